@@ -1,0 +1,180 @@
+"""From a file and overrides to a complete, checked config."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from compressai_runner.config import components, defaults
+from compressai_runner.config.merging import find, merge, with_bases
+from compressai_runner.config.reading import Layer, read_file, read_override
+from compressai_runner.config.schema import (
+    LOADER_KINDS,
+    EngineConfig,
+    Schema,
+    complete_loader,
+    loader_kind,
+    validate,
+)
+from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.support.secrets import redact_tree
+
+FORMAT_VERSION = 1
+DEFAULT_STEPS = 100_000
+DRY_RUN_STEPS = 3
+DRY_RUN_BATCH = 2
+
+_COLLECTIONS = {
+    "models": components.MODELS,
+    "optimizers": components.OPTIMIZERS,
+    "schedulers": components.SCHEDULERS,
+    "callbacks": components.CALLBACKS,
+    "loggers": components.LOGGERS,
+}
+_SINGLES = {"runner": components.RUNNERS, "model": components.MODELS, "task": components.TASKS}
+
+
+@dataclass(frozen=True)
+class Config:
+    """Every setting of a run. Entries that were removed from the defaults are None."""
+
+    data: dict[str, Any]
+    origins: dict[str, str]
+    file: Path
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.data["root"]).expanduser() / self.data["name"]
+
+
+def to_yaml(data: dict[str, Any]) -> str:
+    """Settings as a file that gives them again, but for their secrets."""
+    data = {"format_version": FORMAT_VERSION, **redact_tree(data)}
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as `1e-4` and `none`, which our reader would take for something else."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        plain = data[:1].isalpha() and data.lower() not in ("none", "null", "true", "false")
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if plain else "'")
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def dry_run_requested() -> bool:
+    return os.environ.get("DRY_RUN", "").lower() in ("1", "true", "yes", "on")
+
+
+def dry_run_name(name: str) -> str:
+    return f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+
+
+def load_config(source: str | Path, overrides: Iterable[str] = (), dry_run: bool = False) -> Config:
+    """Read a config file or preset, with `key=value` overrides."""
+    file = find(str(source), Path())
+    layers = [Layer({"name": file.stem, **defaults.CONFIG})]
+    layers += with_bases(read_file(file), file.parent, (file.resolve(),))
+    changes = [with_bases(read_override(text), Path()) for text in overrides]
+    layers += [layer for change in changes for layer in change]
+    data: dict[str, Any] = {}
+    origins = {"": str(file)}
+    for layer in layers:
+        origins |= layer.origins
+        with located(origins):
+            _check_removals(data, layer.data)
+        data = merge(data, layer.data)
+    with located(origins):
+        data = _complete(data)
+    return Config(_dry(data) if dry_run else data, origins, file)
+
+
+@contextlib.contextmanager
+def located(origins: dict[str, str]) -> Iterator[None]:
+    """Put the file and line before an error that names a key."""
+    try:
+        yield
+    except InputError as error:
+        if not error.key:
+            raise
+        key = error.key
+        while key not in origins:
+            key = key.rpartition(".")[0]
+        raise InputError(f"{origins[key]}: {error}") from error.__cause__
+
+
+def _check_removals(low: dict[str, Any], high: dict[str, Any]) -> None:
+    """A mistyped `loggers.aimm: null` would otherwise leave `aim` in place, unnoticed."""
+    for key, value in high.items():
+        if value is None and key not in Schema.model_fields:
+            raise InputError(f"unknown key. {suggest(key, Schema.model_fields)}", key)
+        if key in (*_COLLECTIONS, "loaders") and isinstance(value, dict):
+            below = low.get(key) if isinstance(low.get(key), dict) else {}
+            known = {**defaults.CONFIG.get(key, {}), **(below or {})}
+            for name in value:
+                usual = name in known or (key == "loaders" and name in LOADER_KINDS)
+                if value[name] is None and not usual:
+                    cure = suggest(name, known)
+                    raise InputError(f"there is no such entry to remove. {cure}", f"{key}.{name}")
+
+
+def _complete(raw: dict[str, Any]) -> dict[str, Any]:
+    if raw.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise InputError("written by a newer release. Upgrade compressai-runner.", "format_version")
+    data = validate(Schema, raw).model_dump()
+    if data["steps"] and data["epochs"]:
+        raise InputError("give `steps` or `epochs`, not both.", "epochs")
+    if not data["epochs"]:
+        data["steps"] = data["steps"] or DEFAULT_STEPS
+    if data["init_from"] and data["load_from"]:
+        raise InputError("give `init_from` (weights) or `load_from` (all), not both.", "init_from")
+    data["engine"] = validate(EngineConfig, data["engine"], "engine").model_dump()
+    if not data["loaders"]:
+        raise InputError("add one, such as `train: {path: photos}`.", "loaders")
+    order = sorted(data["loaders"], key=lambda name: LOADER_KINDS.index(loader_kind(name)))
+    data["loaders"] = {
+        name: complete_loader(name, data["loaders"][name]).model_dump(exclude_none=True)
+        for name in order
+    }
+    for key, registry in _SINGLES.items():
+        data[key] = registry.complete(data[key], key)
+    for key, registry in _COLLECTIONS.items():
+        for name, spec in data[key].items():
+            implied = {"type": name} if key in ("callbacks", "loggers") else {}
+            data[key][name] = registry.complete(implied | spec, f"{key}.{name}")
+        data[key] |= {name: None for name in defaults.CONFIG.get(key, {}) if name not in data[key]}
+    # The default seed is 0, so "no seed" has to be written down.
+    kept = {k: v for k, v in data.items() if v not in (None, [], {}) or k == "seed"}
+    first = ("name", "root", "seed", "steps", "epochs", "steps_per_epoch", "model", "task")
+    return {key: kept[key] for key in first if key in kept} | kept
+
+
+def _dry(data: dict[str, Any]) -> dict[str, Any]:
+    """The overlay that makes a config a quick trial, in a folder and an Aim repo of its own."""
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    loaders: dict[str, Any] = {}
+    for name, loader in data["loaders"].items():
+        trains = loader_kind(name) == "train"
+        loaders[name] = {"workers": 0} if trains else {"workers": 0, "limit": DRY_RUN_BATCH}
+        if "batch_size" in loader:
+            loaders[name]["batch_size"] = min(loader["batch_size"], DRY_RUN_BATCH * ranks)
+    overlay = {
+        "root": str(Path(data["root"]) / "dry-runs"),
+        "name": dry_run_name(data["name"]),
+        "steps": DRY_RUN_STEPS * max(1, sum(loader_kind(name) == "train" for name in loaders)),
+        "steps_per_epoch": DRY_RUN_STEPS,
+        "loaders": loaders,
+    }
+    if "load_from" in data:  # its steps would leave none to try
+        overlay |= {"load_from": None, "init_from": data["load_from"]}
+    return merge(data, overlay)

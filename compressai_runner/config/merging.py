@@ -1,0 +1,71 @@
+"""Stacks a config's layers: defaults, `base` entries, the file, then overrides."""
+
+from pathlib import Path
+from typing import Any
+
+from compressai_runner.config.reading import Layer, read_file
+from compressai_runner.support.errors import InputError, suggest
+
+_PACKAGE = Path(__file__).parents[1]
+# The wheel holds the presets inside the package; a checkout has them beside it.
+PRESETS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+MAX_FILES = 200
+
+# Setting one of these drops the other from the layers below.
+_RIVALS = {"steps": "epochs", "epochs": "steps"}
+_LOADER_RIVALS = {"path": "dataset", "dataset": "path"}
+
+
+def preset_names() -> list[str]:
+    files = sorted(PRESETS.rglob("*.yaml"))
+    return [file.relative_to(PRESETS).with_suffix("").as_posix() for file in files]
+
+
+def find(source: str, folder: Path) -> Path:
+    """A file, relative to `folder`, or else a preset."""
+    file = folder / Path(source).expanduser()
+    if file.is_file():
+        return file
+    if source in preset_names():
+        return PRESETS / f"{source}.yaml"
+    nearby = [p.name for p in file.parent.glob("*.y*ml")] if file.parent.is_dir() else []
+    cure = suggest(Path(source).name, [*preset_names(), *nearby])
+    raise InputError(f"'{source}' is neither a file nor a preset. {cure}")
+
+
+def with_bases(layer: Layer, folder: Path, chain: tuple[Path, ...] = ()) -> list[Layer]:
+    """`layer`, after the layers that its `base` names, lowest first."""
+    bases = layer.data.pop("base", None) or []
+    where = f"{layer.origins.get('base')}: base"
+    layers: list[Layer] = []
+    for base in bases if isinstance(bases, list) else [bases]:
+        try:
+            file = find(str(base), folder)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        if file.resolve() in chain:
+            raise InputError(f"{where}: {file} ends up including itself. Remove one link.")
+        layers += with_bases(read_file(file), file.parent, (*chain, file.resolve()))
+        if len(layers) > MAX_FILES:
+            raise InputError(f"{where}: over {MAX_FILES} files are included. Flatten them.")
+    return [*layers, layer]
+
+
+def merge(low: dict[str, Any], high: dict[str, Any], path: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Mappings merge, lists replace, null removes, and a new `type` drops inherited arguments."""
+    if "type" in high and "type" in low and str(high["type"]).lower() != str(low["type"]).lower():
+        low = {}
+    in_loader = len(path) == 2 and path[0] == "loaders"
+    rivals = _LOADER_RIVALS if in_loader else {} if path else _RIVALS
+    beaten = {rivals[key] for key in rivals if high.get(key) is not None}
+    merged = {key: value for key, value in low.items() if key not in beaten}
+    for key, value in high.items():
+        below = merged.get(key)
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, dict):
+            below = {"type": below} if isinstance(below, str) else below  # `model: mbt2018`
+            merged[key] = merge(below if isinstance(below, dict) else {}, value, (*path, key))
+        else:
+            merged[key] = value
+    return merged

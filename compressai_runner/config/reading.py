@@ -1,0 +1,166 @@
+"""YAML to plain data, remembering where each key came from.
+
+Stock PyYAML follows YAML 1.1: it reads `1e-4` as text, `12:30` as 750 and `no` as false, and keeps
+the last of two equal keys. So PyYAML only parses here, and this module decides what scalars mean.
+"""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from compressai_runner.support.errors import InputError
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
+# `name: 0.010` and `path: 2020` are text, letter for letter.
+_TEXT_KEYS = {"name", "root", "path", "split", "type", "init_from", "load_from", "experiment"}
+_NULLS = {"", "~", "null", "none"}
+_INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
+_FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(?P<exponent>[eE][-+]?\d+)?")
+# Braces would end a flow mapping, so a reference is parsed in private-use characters.
+_REFERENCE = re.compile(r"\$\{env:(\w+)\}")
+_MASKED = re.compile("\ue000(\\w+)\ue001")
+
+
+@dataclass
+class Layer:
+    """Settings from one or more sources. `origins` maps dotted keys to `file:line`."""
+
+    data: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+
+
+def read_file(path: Path) -> Layer:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES:,} bytes; is it really a config?")
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    reader = _Reader(str(path), numbered=True)
+    data = reader.read(text, ())
+    if not isinstance(data, dict):
+        raise InputError(f"{path} must hold `key: value` lines, such as `steps: 1000`.")
+    return Layer(data, reader.origins)
+
+
+def read_override(argument: str) -> Layer:
+    """`a.b=1` as the layer {a: {b: 1}}."""
+    key, equals, text = argument.partition("=")
+    path = tuple(key.strip().split("."))
+    if not equals or not all(path) or len(path) > MAX_DEPTH:
+        raise InputError(f"'{argument}' is not an override. Write key=value, as in steps=1000.")
+    reader = _Reader("command line", numbered=False)
+    if not text.strip():
+        raise InputError("the value is empty. To remove an entry, set it to null.", key)
+    # The shell has done the quoting: only brackets and quotes call for YAML's syntax.
+    structured = text.lstrip()[0] in ("\"'" if path[-1] in _TEXT_KEYS else "[{\"'")
+    data = reader.read(text, path) if structured else reader.scalar(_mask(text), True, path)
+    for depth in range(len(path), 0, -1):
+        data = {path[depth - 1]: data}
+        reader.origins[".".join(path[:depth])] = reader.source
+    return Layer(data, reader.origins)
+
+
+def _mask(text: str) -> str:
+    return _REFERENCE.sub("\ue000\\1\ue001", text)
+
+
+def _typed(text: str) -> Any:
+    word = text.strip().lower()
+    if word in ("true", "false"):
+        return word == "true"
+    if len(word) > 100:
+        return text
+    if _INTEGER.fullmatch(word):
+        return int(word)
+    if match := _FLOAT.fullmatch(word):
+        number = float(word)
+        return int(number) if match["exponent"] and number.is_integer() else number
+    return float(word.replace(".", "")) if word in (".inf", "-.inf") else text
+
+
+class _Reader:
+    def __init__(self, source: str, numbered: bool) -> None:
+        self.source = source
+        self.numbered = numbered
+        self.origins: dict[str, str] = {}
+        self.values = 0
+
+    def read(self, text: str, path: tuple[str, ...]) -> Any:
+        try:
+            node = yaml.compose(_mask(text), yaml.SafeLoader)
+            return None if node is None else self._convert(node, path, depth=0)
+        except yaml.MarkedYAMLError as error:
+            cure = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+            where = self._place(error.problem_mark)
+            raise InputError(f"{where}: not valid YAML: {error.problem}.{cure}") from None
+        except (yaml.YAMLError, RecursionError) as error:
+            raise InputError(f"{self.source}: not valid YAML: {error}") from None
+
+    def scalar(self, text: str, plain: bool, path: tuple[str, ...]) -> Any:
+        if plain and text.strip().lower() in _NULLS:
+            return None
+        if "${" in text:
+            raise self._error("the only interpolation is ${env:NAME}.", path)
+        text = _MASKED.sub(lambda match: self._variable(match[1], path), text)
+        return _typed(text) if plain and not _TEXT_KEYS.intersection(path[-1:]) else text
+
+    def _variable(self, name: str, path: tuple[str, ...]) -> str:
+        if not os.environ.get(name):
+            raise self._error(f"the environment variable {name} is not set. Export it.", path)
+        return os.environ[name]
+
+    def _convert(self, node: yaml.Node, path: tuple[str, ...], depth: int) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES or depth > MAX_DEPTH:
+            raise InputError(
+                f"{self.source}: over {MAX_VALUES:,} values or {MAX_DEPTH} levels. Simplify it."
+            )
+        if not re.fullmatch(r"tag:yaml\.org,2002:[a-z]+", node.tag):
+            raise self._error(f"tags such as {node.tag} are not supported. Use `type:`.", path)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._convert(item, path, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path, depth)
+        assert isinstance(node, yaml.ScalarNode)
+        return self.scalar(node.value, node.style is None, path)
+
+    def _mapping(self, node: yaml.Node, path: tuple[str, ...], depth: int) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            where = self._place(key.start_mark)
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{where}: a key must be a plain name.")
+            if key.value == "<<":
+                merged = self._convert(value, path, depth + 1)
+                for mapping in merged if isinstance(merged, list) else [merged]:
+                    if not isinstance(mapping, dict):
+                        raise InputError(f"{where}: `<<` takes mappings only.")
+                    inherited = mapping | inherited
+                continue
+            child = (*path, key.value)
+            self.origins[".".join(child)] = where
+            if key.value in own:
+                raise self._error("this key is set twice. Keep one.", child)
+            own[key.value] = self._convert(value, child, depth + 1)
+            if isinstance(value, yaml.ScalarNode) and not value.value and value.style is None:
+                # A forgotten value or a wrong indent must not remove an entry unnoticed.
+                raise self._error("no value. Write one, or {} for the defaults, or null.", child)
+        return inherited | own
+
+    def _place(self, mark: Any) -> str:
+        return f"{self.source}:{mark.line + 1}" if self.numbered and mark else self.source
+
+    def _error(self, message: str, path: tuple[str, ...]) -> InputError:
+        key = ".".join(path)
+        return InputError(f"{self.origins.get(key, self.source)}: {key}: {message}")

@@ -1,0 +1,100 @@
+"""What arguments a component takes, and whether the given ones fit."""
+
+import ast
+import inspect
+import typing
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from compressai_runner.config.schema import explain
+from compressai_runner.support.errors import InputError, closest, suggest
+
+PACKAGE = "compressai_runner"
+REQUIRED = inspect.Parameter.empty
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def read_defaults(target: str) -> dict[str, Any] | None:
+    """The parameters of one of our components, read from its source. None if it takes any.
+
+    Importing it would import torch, and a mistyped key would be reported ten seconds later.
+    """
+    module, _, name = target.partition(":")
+    path = Path(__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
+    node = next(n for n in ast.parse(path.read_bytes()).body if getattr(n, "name", "") == name)
+    if isinstance(node, ast.ClassDef):
+        node = next((n for n in node.body if getattr(n, "name", "") == "__init__"), node)
+    if not isinstance(node, ast.FunctionDef):
+        return {}
+    if node.args.kwarg:
+        return None
+    names = [argument.arg for argument in node.args.args if argument.arg != "self"]
+    defaults = [ast.literal_eval(default) for default in node.args.defaults]
+    return dict(zip(names, [REQUIRED] * (len(names) - len(defaults)) + defaults, strict=True))
+
+
+def parameters(factory: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The named parameters, following `**kwargs` to the base classes, and whether it has those."""
+    found = inspect.signature(factory).parameters
+    named = {name: p for name, p in found.items() if p.kind not in _VARIADIC}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in found.values())
+    if takes_any and isinstance(factory, type) and factory.__mro__[1] is not object:
+        for name, p in parameters(factory.__mro__[1])[0].items():
+            named.setdefault(name, p.replace(default=None) if p.default is REQUIRED else p)
+    return named, takes_any
+
+
+def check_names(given: Collection[str], valid: Collection[str], owner: str, key: str) -> None:
+    for name in given:
+        if name not in valid:
+            raise InputError(
+                f"{owner} has no such argument. {suggest(name, valid)}", f"{key}.{name}"
+            )
+
+
+def check_arguments(
+    factory: Callable[..., Any], given: Mapping[str, Any], supplied: Collection[str], key: str
+) -> dict[str, Any]:
+    """`given`, converted to the types that `factory` asks for. The runner passes `supplied`."""
+    named, takes_any = parameters(factory)
+    owner = getattr(factory, "__name__", "it")
+    origin = getattr(factory, "__module__", "").partition(".")[0]
+    # Somebody's `**kwargs` may really be read, so there only likely slips are refused.
+    lenient = takes_any and origin not in ("compressai", "torch")
+    unset = [name for name in named if name not in given]
+    suspects = [name for name in given if not lenient or closest(name, unset)]
+    check_names(suspects, named, owner, key)
+    missing = [n for n in unset if named[n].default is REQUIRED and n not in supplied]
+    if missing:
+        raise InputError(f"{owner} needs {' and '.join(missing)}. Add {key}.{missing[0]}.", key)
+    if origin == PACKAGE:
+        function = (
+            inspect.getattr_static(factory, "__init__") if isinstance(factory, type) else factory
+        )
+        types = typing.get_type_hints(function, include_extras=True)
+    else:
+        types = {n: _simple_type(named[n], v) for n, v in given.items() if n in named}
+    return {n: convert(v, types.get(n, Any), f"{key}.{n}") for n, v in given.items()}
+
+
+def convert(value: Any, annotation: Any, key: str) -> Any:
+    adapter = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        raise explain(error, key, []) from None
+
+
+def _simple_type(parameter: inspect.Parameter, value: Any) -> Any:
+    """Other people's annotations are often loose. But `bias: no` must never mean true."""
+    if isinstance(value, str):
+        for simple in (bool, int, float):
+            if (
+                parameter.annotation in (simple, simple.__name__)
+                or type(parameter.default) is simple
+            ):
+                return simple
+    return Any

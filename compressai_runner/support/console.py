@@ -1,0 +1,54 @@
+"""Messages for the user, on the terminal and in the run's `train.log`."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from compressai_runner.support.secrets import redact
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            tqdm.write(record.getMessage(), file=sys.stderr)
+        elif record.levelno >= logging.INFO and os.environ.get("RANK", "0") == "0":
+            tqdm.write(record.getMessage(), file=sys.stdout)
+            sys.stdout.flush()  # a cluster's log file should be current
+
+
+_log = logging.getLogger("compressai_runner")
+_log.addHandler(_Terminal())
+_log.setLevel(logging.DEBUG)
+_log.propagate = False
+
+
+def say(message: str) -> None:
+    _log.info(redact(message))
+
+
+def record(message: str) -> None:
+    """For `train.log` alone."""
+    _log.debug(redact(message))
+
+
+def warn(message: str) -> None:
+    _log.warning(redact(f"warning: {message}"))
+
+
+@contextlib.contextmanager
+def copied_to(path: Path) -> Iterator[None]:
+    """Append every message to `path` as well."""
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    _log.addHandler(handler)
+    try:
+        yield
+    finally:
+        _log.removeHandler(handler)
+        with contextlib.suppress(OSError):  # a full disk has been reported already
+            handler.close()

@@ -1,0 +1,59 @@
+"""What git knows about a folder. Without git, or outside a repo, that is nothing."""
+
+import os
+import subprocess
+import threading
+from pathlib import Path
+
+MAX_BYTES = 2_000_000
+MAX_SECONDS = 20
+
+
+def _git(folder: Path, *arguments: str) -> str | None:
+    command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", *arguments]
+    try:
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+    except OSError:
+        return None
+    deadline = threading.Timer(MAX_SECONDS, process.kill)
+    deadline.start()
+    with process:
+        assert process.stdout is not None
+        output = process.stdout.read(MAX_BYTES)
+        if len(output) == MAX_BYTES:
+            process.kill()
+    deadline.cancel()
+    text = output.decode(errors="replace")
+    if process.returncode < 0 or len(output) == MAX_BYTES:
+        return f"{text}\n[cut after {MAX_BYTES:,} bytes or {MAX_SECONDS} seconds]\n"
+    return text if process.returncode == 0 else None
+
+
+def tracks(file: Path) -> bool:
+    """A package in a `.venv` lies inside somebody's repo without being a checkout."""
+    return _git(file.parent, "ls-files", "--error-unmatch", "--", file.name) is not None
+
+
+def report(folder: Path) -> str | None:
+    """The commit, as comment lines, and then a patch that `git apply` takes."""
+    if (top := _git(folder, "rev-parse", "--show-toplevel")) is None:
+        return None
+    commit = _git(folder, "rev-parse", "--verify", "HEAD")
+    facts = {
+        "repository": top,
+        "commit": commit or "none yet",
+        "branch": _git(folder, "branch", "--show-current"),
+        "remote": _git(folder, "remote", "get-url", "origin"),
+    }
+    lines = [f"{name}: {value.strip()}" for name, value in facts.items() if value]
+    lines += (_git(folder, "status", "--short") or "").splitlines()[:200]
+    base = commit or _git(folder, "hash-object", "-t", "tree", os.devnull) or ""
+    plain = ("--no-color", "--no-ext-diff", "--no-textconv", "--src-prefix=a/", "--dst-prefix=b/")
+    diff = _git(folder, "diff", *plain, base.strip())
+    return "".join(f"# {line}\n" for line in lines) + (diff or "")

@@ -1,0 +1,49 @@
+"""Keeps credentials out of everything that is recorded."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+HIDDEN = "<hidden>"
+
+_WORDS = r"(?:(?:api|access|secret|private)[_-]?key|secret|password|passwd|token|credentials?)"
+_SECRET_NAME = re.compile(rf"{_WORDS}$", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(rf"{_WORDS}|_(?:KEY|PASS|PAT)$", re.IGNORECASE)
+# The text in group 1 stays. Unquoted values must not look like code: `token = x[0]` is no secret.
+_PATTERNS = [
+    re.compile(r"(://)[^/\s@]{1,500}(?=@)"),
+    re.compile(rf"""(?i)({_WORDS}["']?[ \t]{{0,9}}[:=][ \t]{{0,9}}["'])[^\s"']+(?=["'])"""),
+    re.compile(rf"(?i)({_WORDS}(?:=|: ))[^\s\"'(),<\[\]]{{6,200}}(?=[\s'\"]|$)"),
+    re.compile(rf"(?i)(--[\w-]{{0,40}}{_WORDS} )\S+"),
+    re.compile(r"()\b(?:gh[pousr]_|github_pat_|glpat-|sk-)[\w-]{20,}"),
+    re.compile(r"()\b(?:hf_[A-Za-z0-9]{30,}|AKIA[A-Z0-9]{16})"),
+    re.compile(r"(PRIVATE KEY-----)[\sA-Za-z0-9+/=-]{20,8000}?(?=-----END)"),
+]
+
+
+def redact(text: str) -> str:
+    """Hide URL logins, `password=...` and its kin, and the values of secret variables."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_VARIABLE.search(name):
+            text = text.replace(value, HIDDEN)
+    for pattern in _PATTERNS:
+        text = pattern.sub(rf"\1{HIDDEN}", text)
+    return text
+
+
+def redact_tree(value: Any) -> Any:
+    """`redact` for nested settings, where a key's name can also mark a secret."""
+    if isinstance(value, Mapping):
+        return {
+            key: HIDDEN if _is_secret(key, item) else redact_tree(item)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [redact_tree(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def _is_secret(key: object, value: object) -> bool:
+    long_number = isinstance(value, int) and value > 9999
+    return (isinstance(value, str) or long_number) and bool(_SECRET_NAME.search(str(key)))

@@ -1,0 +1,15 @@
+# A small codec that beats JPEG after about five minutes on two CPU cores.
+name: quickstart
+steps: 3000
+steps_per_epoch: 500
+model: {type: bmshj2018-hyperprior, N: 32, M: 48}
+task: {lmbda: 0.0035}
+loaders:
+  # Seven photos hold few colours; shuffling the channels makes up for it.
+  train: {path: "sample:train", crop: 128, batch_size: 3, augment: [hflip, shuffle_channels]}
+  valid: {path: "sample:test"}
+  infer: {path: "sample:test", every: 2}
+optimizers:
+  net: {lr: 3e-3}
+schedulers:
+  net: {warmup: 50}
