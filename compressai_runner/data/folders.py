@@ -1,0 +1,99 @@
+"""Which files a loader's `path` means."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+from compressai_runner.support.errors import InputError, suggest
+
+SUFFIXES = {
+    *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".avif", ".jp2"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+}
+# Photos inside scikit-image's wheel, which need no download.
+SAMPLES = {
+    "sample:train": [
+        *("coffee.png", "rocket.jpg", "ihc.png", "motorcycle_left.png"),
+        *("camera.png", "brick.png", "grass.png"),
+    ],
+    "sample:test": ["astronaut.png", "chelsea.png"],
+}
+_SPLITS = {
+    "train": ("train", "training"),
+    "valid": ("valid", "val", "validation", "test"),
+    "infer": ("test", "valid", "val", "validation"),
+}
+_VIMEO_FRAMES = {"sep": 7, "tri": 3}
+
+
+def find_images(path: str, kind: str, split: str | None = None) -> tuple[Path, list[str]]:
+    """A folder, and the images in it as sorted relative names."""
+    if path.startswith("sample:"):
+        return _samples(path)
+    root = Path(path).expanduser()
+    if root.is_file():
+        return root.parent, [root.name]
+    if not root.is_dir():
+        raise InputError(f"there is no folder {root} (from {Path.cwd()}). Check the path.")
+    if listed := _vimeo(root, split or ("train" if kind == "train" else "test")):
+        return root, listed
+    root = _split_folder(root, kind, split)
+    if not (names := _walk(root)):
+        raise InputError(f"{root} holds no images. Put PNG, JPEG, WebP, BMP, TIFF or PPM in it.")
+    return root, names
+
+
+def _samples(path: str) -> tuple[Path, list[str]]:
+    if path not in SAMPLES:
+        raise InputError(f"there is no set '{path}'. {suggest(path, SAMPLES)}")
+    package = importlib.util.find_spec("skimage")
+    if package is None or package.origin is None:
+        raise InputError(f"'{path}' needs scikit-image: pip install scikit-image")
+    return Path(package.origin).parent / "data", SAMPLES[path]
+
+
+def _vimeo(root: Path, split: str) -> list[str]:
+    for prefix, frames in _VIMEO_FRAMES.items():
+        lists = {part: root / f"{prefix}_{part}list.txt" for part in ("train", "test")}
+        if (root / "sequences").is_dir() and any(file.exists() for file in lists.values()):
+            file = root / f"{prefix}_{split.replace('valid', 'test')}list.txt"
+            clips = file.read_text(encoding="utf-8-sig").split() if file.is_file() else []
+            if not clips:
+                raise InputError(f"{file} is missing or empty. Restore it, or set `split`.")
+            return [f"sequences/{clip}/im{n + 1}.png" for clip in clips for n in range(frames)]
+    return []
+
+
+def _split_folder(root: Path, kind: str, split: str | None) -> Path:
+    """With `train/` beside `test/` or `valid/`, each loader takes its own side only."""
+    children = {child.name.lower(): child for child in root.iterdir() if child.is_dir()}
+    if split == ".":
+        return root
+    if split is not None:
+        if split.lower() not in children:
+            raise InputError(f"{root} has no folder '{split}'. {suggest(split, children)}")
+        return children[split.lower()]
+    if all(children.keys() & set(_SPLITS[side]) for side in ("train", "valid")):
+        return next(children[name] for name in _SPLITS[kind] if name in children)
+    return root
+
+
+def _walk(root: Path) -> list[str]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename} cannot be listed: {error.strerror}")
+
+    names = []
+    seen = set()
+    for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:  # a link back up the tree
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders[:] = sorted(n for n in subfolders if n[0] != "." and n != "__MACOSX")
+        prefix = "" if folder == str(root) else os.path.relpath(folder, root) + "/"
+        names += [
+            prefix + name
+            for name in files
+            if name[0] != "." and os.path.splitext(name)[1].lower() in SUFFIXES
+        ]
+    return sorted(names)

@@ -1,0 +1,89 @@
+"""Validation and inference data: every image exactly once."""
+
+from collections import Counter, defaultdict
+from collections.abc import Generator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compressai_runner.data.reading import Picture, to_float
+from compressai_runner.data.sources import Source, check_size
+from compressai_runner.data.workers import prefetched
+from compressai_runner.support.errors import InputError
+
+
+class HeldOut:
+    """Whole images, or centre crops, as floats in [0, 1]. Only images of one size share a batch.
+
+    With `named`, a batch is a dict of `image`, `name` and `conversions`. All images are read once
+    at the start, since a mean over fewer images would be another number.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        named: bool,
+        crop: int | None = None,
+        batch_size: int = 1,
+        every: int = 1,
+        workers: int = 0,
+    ) -> None:
+        self.source = source
+        self.named = named
+        self.crop = crop
+        self.batch_size = batch_size
+        self.every = every
+        self.workers = workers
+        self.description = f"{len(source):,} images in {source.description}"
+        by_size: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        conversions: Counter[str] = Counter()
+        surveys = prefetched(self._survey, ((i,) for i in range(len(source))), workers)
+        for index, (size, changes) in enumerate(surveys):
+            by_size[size].append(index)
+            conversions.update(changes)
+        self.smallest_side = min(min(size) for size in by_size)
+        self.notes = [f"{count} of them: {change}" for change, count in conversions.items()]
+        self._batches = sorted(
+            indices[first : first + batch_size]
+            for indices in by_size.values()
+            for first in range(0, len(indices), batch_size)
+        )
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        return self.batches()
+
+    def batches(self, rank: int = 0, ranks: int = 1) -> Generator[Any, None, None]:
+        yield from prefetched(self._batch, ((b,) for b in self._batches[rank::ranks]), self.workers)
+
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
+
+    def _survey(self, index: int) -> tuple[tuple[int, ...], tuple[str, ...]]:
+        try:
+            picture = self.source.read(index)
+            return tuple(self._cropped(picture).shape[1:]), picture.conversions
+        except InputError as error:
+            raise InputError(f"{error}. Mend or remove it: every image must be scored.") from None
+
+    def _batch(self, indices: list[int]) -> Any:
+        pictures = [self.source.read(index) for index in indices]
+        images = to_float(torch.stack([self._cropped(picture) for picture in pictures]))
+        if not self.named:
+            return images
+        return {
+            "image": images,
+            "name": [picture.name for picture in pictures],
+            "conversions": [picture.conversions for picture in pictures],
+        }
+
+    def _cropped(self, picture: Picture) -> Tensor:
+        if self.crop is None:
+            return picture.pixels
+        _, height, width = picture.pixels.shape
+        check_size(picture.name, width, height, self.crop)
+        top, left = (height - self.crop) // 2, (width - self.crop) // 2
+        return picture.pixels[:, top : top + self.crop, left : left + self.crop]

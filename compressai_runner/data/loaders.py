@@ -1,0 +1,73 @@
+"""Builds an image loader from its settings."""
+
+import os
+from collections.abc import Mapping, Sized
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from compressai_runner.config.components import DATASETS
+from compressai_runner.config.schema import LoaderConfig, complete_loader, loader_kind
+from compressai_runner.data.folders import SAMPLES, find_images
+from compressai_runner.data.held_out import HeldOut
+from compressai_runner.data.sources import DatasetSource, FileSource, Source, iterate
+from compressai_runner.data.stream import Cropper, SequentialStream, ShuffledStream, Stream
+from compressai_runner.support.errors import InputError
+
+_NAMED_SKIPS = 10
+
+
+def build_loader(name: str, spec: Mapping[str, Any]) -> Stream | HeldOut:
+    kind, config = loader_kind(name), complete_loader(name, spec)
+    key = f"loaders.{name}.{'path' if config.path else 'dataset'}"
+    dataset = None if config.path else DATASETS.build(config.dataset, key)
+    try:
+        if kind == "train":
+            return _stream(config, dataset)
+        source = _source(config, dataset, kind)
+        workers = _workers(config, few=len(source) < 100)
+        batch_size, every = config.batch_size or 1, config.every or 1
+        return HeldOut(source, kind == "infer", config.crop, batch_size, every, workers)
+    except InputError as error:
+        raise InputError(str(error), key) from None
+
+
+def _has_index(dataset: Any) -> bool:
+    return isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+
+
+def _source(config: LoaderConfig, dataset: Any, kind: str) -> Source:
+    if config.path:
+        root, names = find_images(config.path, kind, config.split)
+        description = config.path if config.path in SAMPLES else str(root)
+        return FileSource(root, names[: config.limit], description)
+    items = dataset if _has_index(dataset) else list(iterate(dataset, 0, config.limit))
+    if not len(items):
+        raise InputError(f"{type(dataset).__name__} is empty. Check its arguments.")
+    return DatasetSource(items, config.limit)
+
+
+def _stream(config: LoaderConfig, dataset: Any) -> Stream:
+    assert config.crop and config.batch_size
+    cropper = Cropper(config.crop, config.augment or [])
+    if dataset is not None and not _has_index(dataset):
+        return SequentialStream(dataset, config.limit, cropper, config.batch_size)
+    source = _source(config, dataset, "train")
+    skipped = source.keep_croppable(config.crop) if isinstance(source, FileSource) else []
+    if not len(source):
+        raise InputError(f"no image is usable: {skipped[0]}. Lower `crop`, or use other images.")
+    workers = _workers(config, few=isinstance(source, FileSource) and source.is_cached)
+    stream = ShuffledStream(source, cropper, config.batch_size, workers)
+    stream.sample(0, 0)  # a Dataset of the wrong kind fails here, before any training
+    stream.notes = [f"skipped: {reason}" for reason in skipped[:_NAMED_SKIPS]]
+    if len(skipped) > _NAMED_SKIPS:
+        stream.notes.append(f"skipped: {len(skipped) - _NAMED_SKIPS:,} more")
+    return stream
+
+
+def _workers(config: LoaderConfig, few: bool) -> int:
+    if config.workers is not None:
+        return config.workers
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return 0 if few else max(0, min(8, (cores or 1) // ranks - 1))

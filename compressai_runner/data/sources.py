@@ -1,0 +1,151 @@
+"""Numbered images, from files or from a torch Dataset."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from compressai_runner.data.reading import Picture, from_pillow, read_image, stored_size, to_uint8
+from compressai_runner.support import rng
+from compressai_runner.support.errors import InputError
+
+CACHE_BYTES = 512 * 2**20
+
+
+class Source(Protocol):
+    description: str
+
+    def __len__(self) -> int: ...
+
+    def read(self, index: int, seed: int = 0) -> Picture:
+        """The image at `index`. Any randomness in reading it follows `seed`."""
+
+    def fingerprint(self) -> str:
+        """Changes when the content does, and not when it is only moved."""
+
+
+class FileSource:
+    def __init__(self, root: Path, names: list[str], description: str) -> None:
+        self.root = root
+        self.names = names
+        self.description = description
+        self._cache: dict[int, Picture] | None = None
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def read(self, index: int, seed: int = 0) -> Picture:
+        if self._cache is not None and index in self._cache:
+            return self._cache[index]
+        picture = read_image(self.root / self.names[index], self.names[index])
+        if self._cache is not None:
+            self._cache[index] = picture
+        return picture
+
+    def fingerprint(self) -> str:
+        content = hashlib.sha256()
+        for name in self.names:
+            content.update(ascii((name, (self.root / name).stat().st_size)).encode())
+        return f"{len(self)} images, digest {content.hexdigest()[:12]}"
+
+    def keep_croppable(self, crop: int) -> list[str]:
+        """Drop the files that are unreadable or smaller than `crop`, and say why for each."""
+        kept, reasons, decoded_bytes = [], [], 0
+        for name in self.names:
+            try:
+                width, height = stored_size(self.root / name)
+                check_size(str(self.root / name), width, height, crop)
+            except InputError as error:
+                reasons.append(str(error))
+            else:
+                kept.append(name)
+                decoded_bytes += 3 * width * height
+        self.names = kept
+        self._cache = {} if decoded_bytes <= CACHE_BYTES else None
+        return reasons
+
+    @property
+    def is_cached(self) -> bool:
+        return self._cache is not None
+
+
+class DatasetSource:
+    """A Dataset with a length. Its own random transforms are seeded for each sample."""
+
+    def __init__(self, dataset: Any, limit: int | None = None) -> None:
+        self.dataset = dataset
+        self.length = min(len(dataset), limit or len(dataset))
+        self.description = type(dataset).__name__
+
+    def __len__(self) -> int:
+        return self.length
+
+    def read(self, index: int, seed: int = 0) -> Picture:
+        with rng.seeded(seed, index):
+            return _picture(self.dataset[index], f"{index:06d}")
+
+    def fingerprint(self) -> str:
+        return f"{len(self)} items"
+
+
+def iterate(dataset: Any, seed: int, limit: int | None) -> Iterator[Picture]:
+    """One pass over a Dataset that has no index, as a pure function of `seed`."""
+    with rng.seeded(seed):
+        items = itertools.islice(dataset, limit)
+    for index in itertools.count():
+        with rng.seeded(seed, index):
+            item = next(items, None)
+        if item is None:
+            return
+        yield _picture(item, f"{index:06d}")
+
+
+def check_size(name: str, width: int, height: int, crop: int) -> None:
+    if min(width, height) < crop:
+        raise InputError(f"{name} is {width}x{height}, smaller than the crop of {crop}")
+
+
+def image_in(item: Any) -> Any:
+    """The image in a sample or batch: itself, a tuple's first item, or a dict's `image` or `x`."""
+    if isinstance(item, Mapping):
+        return item["image"] if "image" in item else item.get("x", next(iter(item.values())))
+    return item[0] if isinstance(item, tuple | list) else item
+
+
+def _picture(item: Any, name: str) -> Picture:
+    if isinstance(item, Picture):
+        return item
+    image = image_in(item)
+    if isinstance(image, Image.Image):
+        return Picture(name, *from_pillow(image))
+    if not isinstance(image, Tensor | np.ndarray) or image.ndim not in (2, 3):
+        raise InputError(f"item {name} is not a PIL image, or a tensor or array of 2 or 3 axes")
+    pixels = image if isinstance(image, Tensor) else torch.from_numpy(image.copy())
+    pixels = pixels[None] if pixels.ndim == 2 else pixels
+    if pixels.shape[0] not in (1, 3):
+        pixels = pixels.permute(2, 0, 1)
+    if pixels.shape[0] not in (1, 3):
+        raise InputError(f"item {name} has the shape {list(image.shape)}; it needs 1 or 3 channels")
+    if pixels.dtype != torch.uint8:
+        # Resampling overshoots a little; 0..255 and normalised values are far outside.
+        if not pixels.is_floating_point() or pixels.min() < -0.25 or pixels.max() > 1.25:
+            raise InputError(f"item {name} must be uint8, or floats from 0 to 1")
+        pixels = pixels.float()
+    return Picture(name, pixels.expand(3, -1, -1))
+
+
+def pictures_in(batch: Any, number: int) -> list[Picture]:
+    """An inference batch as 8-bit images on the CPU. Unnamed ones are named by batch `number`."""
+    extras = batch if isinstance(batch, Mapping) else {}
+    pictures = []
+    for index, image in enumerate(image_in(batch)):
+        name = str(extras["name"][index]) if "name" in extras else f"{number:06d}-{index}"
+        conversions = tuple(extras["conversions"][index]) if "conversions" in extras else ()
+        pictures.append(Picture(name, to_uint8(_picture(image, name).pixels).cpu(), conversions))
+    return pictures

@@ -1,0 +1,1 @@
+"""Scoring codecs on images, and the result file."""

@@ -1,0 +1,86 @@
+"""The result file: CompressAI's results JSON, with the rows and the protocol behind its numbers."""
+
+import hashlib
+import importlib.metadata
+import json
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from compressai_runner.evaluation.evaluator import Row, ms_ssim_db
+from compressai_runner.evaluation.metrics import MAX_DB, MS_SSIM_MIN_SIDE
+from compressai_runner.support.errors import InputError
+
+FORMAT_VERSION = 1
+
+Result = dict[str, Any]
+
+_ALWAYS = ("bpp", "psnr-rgb", "ms-ssim-rgb", "encoding_time", "decoding_time")
+_WHERE_MEASURED = ("bpp-payload", "bpp-estimate")
+_PROTOCOL = {
+    "bpp": "8 * bytes / (width * height) of the unpadded image; bytes = header + payload",
+    "quality": "of the decoded image, cropped back, clamped and rounded to 8-bit RGB",
+    "psnr": f"from the squared error over all three channels; at most {MAX_DB:g} dB",
+    "ms-ssim": f"pytorch-msssim on RGB; null for an image with a side under {MS_SSIM_MIN_SIDE}",
+    "means": "each image counts once; MS-SSIM in dB is -10 log10(1 - mean)",
+    "times": "seconds from pixels on the host to bytes and back, after one untimed round trip",
+}
+_PACKAGES = ("compressai-runner", "compressai", "torch", "pillow", "pytorch-msssim")
+
+
+@dataclass(frozen=True)
+class Point:
+    """One codec setting and its rows, one for each image."""
+
+    settings: dict[str, Any]
+    rows: list[Row]
+
+
+def fingerprint(digests: Iterable[str]) -> str:
+    """Identifies a set of images by their pixels, whatever their names, order or format."""
+    return hashlib.sha256(" ".join(sorted(digests)).encode()).hexdigest()
+
+
+def means(rows: Sequence[Row]) -> dict[str, float | None]:
+    found: dict[str, float | None] = {}
+    for key in (*_ALWAYS, *_WHERE_MEASURED):
+        values = [row[key] for row in rows if row.get(key) is not None]
+        if values or key in _ALWAYS:
+            found[key] = statistics.fmean(values) if values else None
+    return found | {"ms-ssim-db-rgb": ms_ssim_db(found["ms-ssim-rgb"])}
+
+
+def build_result(name: str, points: Sequence[Point]) -> Result:
+    rows = points[0].rows
+    real = all(row["bytes"] is not None for row in rows)
+    point_means = [means(point.rows) for point in points]
+    return {
+        "name": name,
+        "description": "Real bitstreams" if real else "Entropy estimate; no bytes were written",
+        "format_version": FORMAT_VERSION,
+        "results": {key: [each[key] for each in point_means] for key in point_means[0]},
+        "points": [point.settings for point in points],
+        "data": {
+            "fingerprint": fingerprint(row["digest"] for row in rows),
+            "count": len(rows),
+            "ms-ssim-count": sum(row.get("ms-ssim-rgb") is not None for row in rows),
+        },
+        "protocol": {"rate": "bytes" if real else "estimate", **_PROTOCOL, "versions": _versions()},
+        "images": [{"point": n, **row} for n, point in enumerate(points) for row in point.rows],
+    }
+
+
+def read_result(path: Path) -> Result:
+    result = json.loads(path.read_bytes())
+    if result["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a newer release. Upgrade compressai-runner.")
+    return result
+
+
+def _versions() -> dict[str, str | None]:
+    def version(name: str) -> str | None:
+        return next((found.version for found in importlib.metadata.distributions(name=name)), None)
+
+    return {name: version(name) for name in _PACKAGES}

@@ -1,0 +1,1 @@
+"""What the runner needs to know about models: weights, entropy models, statistics."""

@@ -1,0 +1,23 @@
+"""A model's size, in short and in full."""
+
+from torch import nn
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def summary(model: nn.Module) -> str:
+    size = sum(value.numel() * value.element_size() for value in model.state_dict().values())
+    heading = f"{type(model).__name__}: {count_parameters(model):,} parameters, {size / 1e6:.1f} MB"
+    parts = [f"{name} {count_parameters(child):,}" for name, child in model.named_children()]
+    shown = [*parts[:10], "..."] if len(parts) > 10 else parts
+    return f"{heading} ({', '.join(shown)})" if parts else heading
+
+
+def listing(model: nn.Module) -> str:
+    """The summary, the modules, and the shape and type of each entry of the state dict."""
+    state = model.state_dict()
+    width = max(map(len, state), default=0)
+    rows = [f"{k:{width}}  {list(v.shape)!s:22} {v.dtype}" for k, v in state.items()]
+    return "\n".join([summary(model), "", str(model), "", *rows, ""])

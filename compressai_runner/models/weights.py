@@ -1,0 +1,110 @@
+"""Copying, loading and choosing a model's weights."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor, nn
+
+from compressai_runner.support.errors import InputError, suggest
+
+Weights = dict[str, Tensor]
+
+# What CompressAI's `update()` derives from the weights. Their sizes change with each update.
+_CDF_TABLES = ("_quantized_cdf", "_offset", "_cdf_length")
+_TABLES = (*_CDF_TABLES, "scale_table")
+_OLD_SPELLING = re.compile(r"(^|\.)_(matrix|matrices\.|bias|biases\.|factor|factors\.)(\d+)$")
+_NEW_SPELLING = {"m": "matrices", "b": "biases", "f": "factors"}
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside any layers of DataParallel, DDP and `torch.compile`."""
+    while True:
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+def _leaf(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def export_weights(model: nn.Module) -> Weights:
+    """A state dict on the CPU with empty CDF tables, so that nobody can code with stale ones."""
+    return {
+        key: (value.new_empty(0) if _leaf(key) in _CDF_TABLES else value).to("cpu", copy=True)
+        for key, value in model.state_dict().items()
+    }
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
+    """Load strictly, whatever the wrapper, CompressAI release or table sizes on either side."""
+    own = model.state_dict()
+    if set(weights) != set(own):
+        weights = {_respell(key, own): value for key, value in weights.items()}
+    problems = {
+        "missing": [key for key in own if key not in weights],
+        "unexpected": [key for key in weights if key not in own],
+        "of another shape": [
+            f"{key} {list(weights[key].shape)} for {list(value.shape)}"
+            for key, value in own.items()
+            if key in weights and _leaf(key) not in _TABLES and weights[key].shape != value.shape
+        ],
+    }
+    if lines := [f"  {len(k)} {what}: {', '.join(k[:4])}" for what, k in problems.items() if k]:
+        heading = f"the weights in {source} do not fit {type(model).__name__}; check its arguments:"
+        raise InputError("\n".join([heading, *lines]))
+    for key, buffer in model.named_buffers(remove_duplicate=False):
+        if _leaf(key) in _TABLES and key in weights:
+            buffer.resize_(weights[key].shape)
+    # CompressionModel's own method would only resize and rename again, and less safely.
+    nn.Module.load_state_dict(model, weights)
+
+
+def _respell(key: str, own: Mapping[str, Tensor]) -> str:
+    if key in own:
+        return key
+    key = re.sub(r"^(module\.|_orig_mod\.)+", "", key)
+    if key in own:
+        return key
+    return _OLD_SPELLING.sub(lambda m: f"{m[1]}{_NEW_SPELLING[m[2][0]]}.{m[3]}", key)
+
+
+def snapshot(model: nn.Module) -> Weights:
+    """A copy, on the model's device, of all that training depends on."""
+    return {k: v.clone() for k, v in model.state_dict().items() if _leaf(k) not in _TABLES}
+
+
+@torch.no_grad()
+def overwrite(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Put back a snapshot, or a part of one."""
+    own = model.state_dict()
+    for key, value in weights.items():
+        own[key].copy_(value)
+
+
+@contextlib.contextmanager
+def restored(models: Iterable[nn.Module]) -> Iterator[None]:
+    saved = [(model, snapshot(model)) for model in models]
+    try:
+        yield
+    finally:
+        for model, weights in saved:
+            overwrite(model, weights)
+
+
+def select(named: Mapping[str, nn.Parameter], patterns: Iterable[str], key: str) -> list[str]:
+    """The names of the parameters under each module name or glob, such as `g_a` or `*.bias`."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        found = [n for n in named if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+        if not found:
+            cure = suggest(pattern, {name.partition(".")[0] for name in named})
+            raise InputError(f"no parameter matches '{pattern}'. {cure}", key)
+        chosen.update(found)
+    return [name for name in named if name in chosen]

@@ -1,0 +1,83 @@
+"""Interactive figures. They hold lists, because Aim draws figures made of arrays blank."""
+
+import html
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+import torch
+from torch import Tensor
+
+from compressai_runner.evaluation.results import Result
+
+_AXES = {"psnr-rgb": "PSNR (dB)", "ms-ssim-db-rgb": "MS-SSIM (dB)"}
+_OURS = "#d62728"
+_REFERENCES = ("#1f77b4", "#2ca02c")
+
+
+def _figure(title: str, x: str, y: str) -> go.Figure:
+    figure = go.Figure(layout={"template": "none", "margin": {"t": 50, "r": 20}})
+    return figure.update_layout(title=html.escape(title), xaxis_title=x, yaxis_title=y)
+
+
+def rate_distortion(
+    result: Result,
+    history: Sequence[Mapping[str, Any]],
+    references: Sequence[Result],
+    metric: str,
+    title: str,
+) -> go.Figure:
+    """The run's mean at each inference so far, each image now, and curves on the same images."""
+    figure = _figure(title, "bits per pixel", _AXES[metric])
+    for curve, colour in zip(references, _REFERENCES, strict=False):
+        points = curve["results"]
+        figure.add_scatter(
+            x=points["bpp"], y=points[metric], name=curve["name"], mode="lines+markers",
+            line={"color": colour}, marker={"size": 4},
+        )  # fmt: skip
+    rows = [row for row in result["images"] if row[metric] is not None]
+    figure.add_scatter(
+        x=[row["bpp"] for row in rows], y=[row[metric] for row in rows], name="each image",
+        text=[html.escape(row["name"]) for row in rows], mode="markers",
+        marker={"color": _OURS, "opacity": 0.4, "size": 6},
+    )  # fmt: skip
+    figure.add_scatter(
+        x=[point["bpp"] for point in history], y=[point[metric] for point in history],
+        text=[f"step {point['step']}" for point in history], name=html.escape(result["name"]),
+        mode="lines+markers", line={"color": _OURS, "dash": "dot", "width": 1},
+        marker={"symbol": "diamond", "size": [6] * (len(history) - 1) + [13]},
+    )  # fmt: skip
+    # The references run on to several bits a pixel, which would squeeze the run into a corner.
+    right = max(1.0, 1.3 * max(row["bpp"] for row in rows))
+    shown = [row[metric] for row in (*rows, *history)]
+    for points in (curve["results"] for curve in references):
+        shown += [y for x, y in zip(points["bpp"], points[metric], strict=True) if x <= 1.3 * right]
+    return figure.update_layout(
+        xaxis_range=[0, right], yaxis_range=[min(shown) - 1, max(shown) + 1]
+    )
+
+
+def rate_by_channel(bpp: Mapping[str, Tensor], images: int) -> go.Figure:
+    title = f"Rate by channel, over {images} images"
+    figure = _figure(title, "channel, dearest first", "bits per pixel")
+    for name, rates in bpp.items():
+        values, channels = rates.sort(descending=True)
+        labels = [f"channel {channel}" for channel in channels.tolist()]
+        figure.add_bar(y=values.tolist(), hovertext=labels, name=html.escape(name))
+    return figure.update_layout(showlegend=True)
+
+
+@torch.no_grad()
+def densities(name: str, bottleneck: Any, count: int = 16) -> go.Figure:
+    """The probability that the bottleneck gives each value, for its widest channels."""
+    quantiles = bottleneck.quantiles[:, 0]
+    reach = float((quantiles[:, 2] - quantiles[:, 0]).max().clamp(4, 400)) / 2
+    values = quantiles[:, 1:2] + torch.linspace(-reach, reach, 801, device=quantiles.device)
+    likelihood = bottleneck._likelihood(values[:, None])
+    mass = (likelihood[0] if isinstance(likelihood, tuple) else likelihood)[:, 0]
+    figure = _figure(f"Densities of {name}", "latent value", "probability of a unit bin")
+    for channel in mass.amax(1).argsort()[:count].tolist():
+        kept = mass[channel] > 1e-4
+        x, y = values[channel, kept].tolist(), mass[channel, kept].tolist()
+        figure.add_scatter(x=x, y=y, mode="lines", name=f"channel {channel}")
+    return figure

@@ -1,0 +1,54 @@
+"""Arrays of numbers as pictures, each with its scale."""
+
+import math
+
+import matplotlib
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+_LEGEND_HEIGHT = 34
+_LEGEND_MIN_WIDTH = 256
+
+
+def heat_map(values: Tensor, low: float, high: float, unit: str, colours: str) -> np.ndarray:
+    """`values` in colour, above a bar that shows the scale. NaN is white."""
+    colour_map = matplotlib.colormaps[colours].with_extremes(bad="white")
+    height, width = values.shape
+    scaled = ((values.float() - low) / max(high - low, 1e-12)).numpy()
+    full = max(width, _LEGEND_MIN_WIDTH)
+    picture = Image.new("RGB", (full, height + _LEGEND_HEIGHT), "white")
+    picture.paste(Image.fromarray(colour_map(scaled, bytes=True)))
+    ramp = np.tile(np.linspace(0, 1, full), (10, 1))
+    picture.paste(Image.fromarray(colour_map(ramp, bytes=True)), (0, height + 4))
+    draw = ImageDraw.Draw(picture)
+    labels = ((2, f"{low:.3g}", "la"), (full // 2, unit, "ma"), (full - 2, f"{high:.3g}", "ra"))
+    for x, text, anchor in labels:
+        draw.text((x, height + 16), text, fill="black", anchor=anchor, font_size=13)
+    return np.array(picture)
+
+
+def error_map(original: Tensor, decoded: Tensor) -> np.ndarray:
+    """On a fixed scale, so that steps and runs can be compared."""
+    error = (original.float() - decoded.float()).square().mean(0).sqrt()
+    return heat_map(error, 0, 48, "RMS error, 8-bit levels", "inferno")
+
+
+def bit_map(bits_per_pixel: Tensor) -> np.ndarray:
+    return heat_map(bits_per_pixel, 0, float(bits_per_pixel.max()), "bits per pixel", "viridis")
+
+
+def feature_maps(latent: Tensor, bits: Tensor, count: int = 16) -> np.ndarray:
+    """The channels that cost the most bits, dearest first, each scaled by its own extreme."""
+    chosen = latent[bits.sum((1, 2)).argsort(descending=True)[:count]]
+    chosen = chosen / chosen.abs().amax((1, 2), keepdim=True).clamp(min=1e-9)
+    zoom = max(1, 192 // max(chosen.shape[1:]))
+    tiles = F.pad(F.interpolate(chosen[None], scale_factor=zoom)[0], (0, 3, 0, 3), value=math.nan)
+    columns = math.ceil(math.sqrt(len(tiles)))
+    tiles = F.pad(tiles, (0, 0, 0, 0, 0, -len(tiles) % columns), value=math.nan)
+    grid = torch.cat([torch.cat(list(row), dim=1) for row in tiles.split(columns)])
+    return heat_map(
+        grid, -1, 1, f"{len(chosen)} dearest channels, each to its own scale", "coolwarm"
+    )
