@@ -1,0 +1,76 @@
+"""The experiment runner for learned image compression.
+
+The names below are the public API. They are imported on first use, because torch, Catalyst and
+CompressAI take about ten seconds and `--help` should not.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from compressai_runner.config.components import (
+        CALLBACKS,
+        DATASETS,
+        LOGGERS,
+        LOSSES,
+        MODELS,
+        OPTIMIZERS,
+        RUNNERS,
+        SCHEDULERS,
+        TASKS,
+    )
+    from compressai_runner.config.loading import load_config
+    from compressai_runner.estimator import Estimator  # noqa: F401
+    from compressai_runner.experiment import run_config
+    from compressai_runner.loggers.aim import AimLogger
+    from compressai_runner.runners.base import BaseRunner
+    from compressai_runner.runners.compression import CompressionRunner
+    from compressai_runner.support.errors import InputError, RunError
+    from compressai_runner.tasks.image import ImageTask
+    from compressai_runner.tasks.task import Task
+
+# Estimator is public too, but needs an extra, which `import *` must not.
+__all__ = [
+    "CALLBACKS",
+    "DATASETS",
+    "LOGGERS",
+    "LOSSES",
+    "MODELS",
+    "OPTIMIZERS",
+    "RUNNERS",
+    "SCHEDULERS",
+    "TASKS",
+    "AimLogger",
+    "BaseRunner",
+    "CompressionRunner",
+    "ImageTask",
+    "InputError",
+    "RunError",
+    "Task",
+    "load_config",
+    "run_config",
+]
+
+_HOMES = {
+    **{name: "config.components" for name in __all__ if name.isupper()},
+    "AimLogger": "loggers.aim",
+    "BaseRunner": "runners.base",
+    "CompressionRunner": "runners.compression",
+    "Estimator": "estimator",
+    "ImageTask": "tasks.image",
+    "InputError": "support.errors",
+    "RunError": "support.errors",
+    "Task": "tasks.task",
+    "load_config": "config.loading",
+    "run_config": "experiment",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

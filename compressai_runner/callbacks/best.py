@@ -1,0 +1,103 @@
+"""Keeps the best checkpoints, and those that meet a condition."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+from compressai_runner.callbacks.base import Callback
+from compressai_runner.config.schema import Count
+from compressai_runner.core.loop import Loop
+from compressai_runner.core.monitor import Condition, Monitor, default_metric
+from compressai_runner.support.files import duplicate
+
+
+class KeepBest(Callback):
+    """`<name>.pt` is the best epoch's checkpoint, where `name` is this callback's.
+
+    With `top_k` over 1, the best k are `<name>-<step>.pt`. Each epoch that meets `keep_if` stays as
+    `kept-<step>.pt`. All are hard links to a `last.pt`, so they cost no second write.
+    """
+
+    def __init__(
+        self,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+        top_k: Count = 1,
+        keep_if: str | None = None,
+    ) -> None:
+        super().__init__()
+        self._given = monitor, mode, keep_if
+        self.top_k = top_k
+        self.name = "best"
+        self.on_reset()
+
+    def on_reset(self) -> None:
+        #: (value, step) of the best epochs, best first.
+        self.ranking: list[tuple[float, int]] = []
+        self._kept_step: int | None = None
+        self._metrics: dict[str, Any] | None = None
+
+    def check(self, runner: Loop) -> None:
+        monitor, mode, keep_if = self._given
+        name = next(name for name, callback in runner.callbacks.items() if callback is self)
+        self.name = name if isinstance(name, str) else "best"
+        key = f"callbacks.{name}"
+        self.monitor = Monitor(monitor or default_metric(runner.loaders), mode, f"{key}.monitor")
+        self.condition = Condition(keep_if, f"{key}.keep_if") if keep_if else None
+        for metric in filter(None, [self.monitor if monitor else None, self.condition]):
+            metric.check(runner.known_metrics)
+
+    def on_epoch_start(self, runner: Loop) -> None:
+        self._metrics = None
+
+    def on_epoch_end(self, runner: Loop) -> None:
+        # Early stopping may have put back other weights than those that were scored.
+        replaced = "restored_step" in runner.epoch_metrics["_epoch_"]
+        self._metrics = None if replaced else runner.epoch_metrics
+        if self._given[0]:
+            self.monitor.read(runner.epoch_metrics)  # a wrong name fails, saved or not
+
+    def on_checkpoint(self, runner: Loop) -> None:
+        """Ranking happens here, so that only epochs that are saved can be ranked."""
+        metrics, self._metrics = self._metrics, None
+        if metrics is None:
+            return
+        if self.condition and self.condition.holds(metrics):
+            self._kept_step = runner.step
+        value = metrics.get(self.monitor.loader, {}).get(self.monitor.name, math.nan)
+        if not math.isnan(value):
+            ranking = [*self.ranking, (float(value), runner.step)]
+            self.ranking = sorted(ranking, key=lambda r: self.monitor.badness(r[0]))[: self.top_k]
+
+    def after_checkpoint(self, runner: Loop, path: Path) -> None:
+        steps = [step for _, step in self.ranking]
+        if steps[:1] == [runner.step]:
+            duplicate(path, path.with_name(f"{self.name}.pt"))
+        if self._kept_step == runner.step:
+            duplicate(path, path.with_name(f"kept-{runner.step}.pt"))
+        if self.top_k > 1:
+            if runner.step in steps:
+                duplicate(path, path.with_name(f"{self.name}-{runner.step}.pt"))
+            for file in path.parent.glob(f"{self.name}-*.pt"):
+                step = file.stem.removeprefix(f"{self.name}-")
+                if step.isdigit() and int(step) not in steps:
+                    file.unlink()
+        if self.ranking and runner.folder and self.name == "best":
+            value, best_step = self.ranking[0]
+            runner.folder.note(
+                best={"metric": self.monitor.text, "value": value, "step": best_step}
+            )
+
+    def on_resume(self, runner: Loop) -> None:
+        if runner.folder is None:
+            return
+        if not runner.folder.last.exists():  # the state is another run's, and so are the files
+            self.on_reset()
+        elif not runner.epoch_is_open and runner.started_from == runner.folder.last:
+            self.after_checkpoint(runner, runner.folder.last)  # a kill may have come between
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ranking": self.ranking, "kept_step": self._kept_step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ranking, self._kept_step = state["ranking"], state["kept_step"]

@@ -1,0 +1,73 @@
+"""Ends a run whose metric has stopped improving."""
+
+import math
+from typing import Any, Literal
+
+from compressai_runner.callbacks.base import Callback
+from compressai_runner.config.schema import Count, NonNegative
+from compressai_runner.core.loop import Loop
+from compressai_runner.core.monitor import Monitor, default_metric
+from compressai_runner.models.weights import snapshot
+from compressai_runner.support.console import say
+from compressai_runner.support.errors import InputError
+
+
+class EarlyStop(Callback):
+    """Stops after `patience` readings in a row that do not gain more than `min_delta`."""
+
+    def __init__(
+        self,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+        patience: Count = 10,
+        min_delta: NonNegative = 0.0,
+        restore_best: bool = True,
+    ) -> None:
+        super().__init__()
+        self._given = monitor, mode
+        self.patience = patience
+        self.min_delta = min_delta
+        self.restore_best = restore_best
+        self.on_reset()
+
+    def on_reset(self) -> None:
+        self._state: dict[str, Any] = {"to_beat": math.inf, "waited": 0, "best": math.inf}
+
+    def check(self, runner: Loop) -> None:
+        text, mode = self._given
+        key = "callbacks.early_stop.monitor"
+        self.monitor = Monitor(text or default_metric(runner.loaders), mode, key)
+        if self.monitor.loader == "_epoch_":
+            raise InputError("it must be a loader's metric, such as valid.loss.", key)
+        self.monitor.check(runner.known_metrics)
+
+    def on_loader_end(self, runner: Loop) -> None:
+        """Not at the epoch's end: inference comes next, and should see the final weights."""
+        if runner.loader_key != self.monitor.loader:
+            return
+        value = self.monitor.read({runner.loader_key: runner.loader_metrics})
+        badness, state = self.monitor.badness(math.nan if value is None else value), self._state
+        if badness < state["best"]:
+            state |= {"best": badness, "step": runner.step}
+            if self.restore_best:
+                state["weights"] = {name: snapshot(m) for name, m in runner.models.items()}
+        if badness < state["to_beat"] - self.min_delta:
+            state |= {"to_beat": badness, "waited": 0}
+        else:
+            state["waited"] += 1
+        if state["waited"] >= self.patience:
+            self._stop(runner)
+
+    def _stop(self, runner: Loop) -> None:
+        runner.stop()
+        say(f"Stopping early: {self.monitor.text} has not improved in {self.patience} readings.")
+        if "weights" in self._state and self._state["step"] != runner.step:
+            runner.set_weights(self._state["weights"])
+            runner.epoch_metrics["_epoch_"]["restored_step"] = self._state["step"]
+            say(f"The weights of step {self._state['step']} are restored.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = state

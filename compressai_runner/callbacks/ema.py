@@ -1,0 +1,49 @@
+"""An exponential moving average of the weights, which evaluation and checkpoints then use."""
+
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+
+from compressai_runner.callbacks.base import Callback
+from compressai_runner.core.loop import Loop
+
+
+class Ema(Callback):
+    """With `warmup`, the decay at step n is at most (1 + n) / (10 + n), to forget the start."""
+
+    def __init__(
+        self, decay: Annotated[float, Field(ge=0, lt=1)] = 0.999, warmup: bool = True
+    ) -> None:
+        super().__init__()
+        self.decay = decay
+        self.warmup = warmup
+        self._live: dict[str, torch.nn.Parameter] = {}
+        self._average: dict[str, torch.Tensor] = {}
+
+    def before_run(self, runner: Loop) -> None:
+        self._live = {n: p for n, p in runner.named_parameters().items() if p.is_floating_point()}
+        self.after_load_weights()
+
+    def after_load_weights(self) -> None:
+        self._average = {name: value.detach().clone() for name, value in self._live.items()}
+
+    @torch.no_grad()
+    def after_step(self, runner: Loop) -> None:
+        if not self._live:  # added in mid-run
+            self.before_run(runner)
+        ceiling = (1 + runner.step) / (10 + runner.step) if self.warmup else 1.0
+        weight = 1 - min(self.decay, ceiling)
+        torch._foreach_lerp_([*self._average.values()], [*self._live.values()], weight)
+
+    @torch.no_grad()
+    def before_evaluation(self) -> None:
+        for name, parameter in self._live.items():
+            parameter.copy_(self._average[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"average": self._average}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, value in self._average.items():
+            value.copy_(state["average"][name])

@@ -1,0 +1,59 @@
+"""Shows what the codec does to the first images of each inference loader."""
+
+from pathlib import PurePosixPath
+from typing import Any
+
+from torch import Tensor
+
+from compressai_runner.callbacks.base import Callback, only_warning
+from compressai_runner.codecs.learned import LearnedCodec
+from compressai_runner.config.schema import Count
+from compressai_runner.data.reading import Picture
+from compressai_runner.models.entropy import bottlenecks
+from compressai_runner.visuals import figures, maps
+from compressai_runner.visuals.inspection import inspect_model
+
+
+class Pictures(Callback):
+    """Images, maps, latents and entropy models, for `count` images."""
+
+    def __init__(self, count: Count = 2) -> None:
+        super().__init__()
+        self.count = count
+        self._labels: list[str] = []
+        self._rates: dict[str, Tensor] = {}
+
+    def on_loader_start(self, runner: Any) -> None:
+        self._labels, self._rates = [], {}
+
+    def on_batch_end(self, runner: Any) -> None:
+        for picture, decoded in runner.coded if runner.is_infer_loader and runner.loggers else ():
+            if len(self._labels) < self.count:
+                label = PurePosixPath(picture.name).with_suffix("").as_posix()
+                self._labels.append(picture.name if label in self._labels else label)
+                with only_warning(f"some pictures of {picture.name} are"):
+                    self._show(runner, self._labels[-1], picture, decoded)
+
+    def _show(self, runner: Any, label: str, picture: Picture, decoded: Tensor) -> None:
+        runner.log_image(f"{label}/original", picture.pixels)
+        runner.log_image(f"{label}/reconstruction", decoded)
+        runner.log_image(f"{label}/error", maps.error_map(picture.pixels, decoded))
+        if not isinstance(runner.evaluator.codec, LearnedCodec):
+            return
+        seen = inspect_model(runner.evaluator.codec, picture.pixels)
+        runner.log_image(f"{label}/bits", maps.bit_map(seen.bits_per_pixel))
+        for name, bits in seen.bits.items():
+            self._rates[name] = self._rates.get(name, 0) + bits.sum((1, 2)) / decoded[0].numel()
+        for name, latent in seen.latents.items():
+            runner.log_image(f"{label}/latent_{name}", maps.feature_maps(latent, seen.bits[name]))
+            runner.log_distribution(f"{label}/latent_{name}", latent)
+
+    def on_loader_end(self, runner: Any) -> None:
+        if not self._rates:
+            return
+        with only_warning("some figures are"):
+            images = len(self._labels)
+            rates = {name: total / images for name, total in self._rates.items()}
+            runner.log_figure("rate_by_channel", figures.rate_by_channel(rates, images))
+            for name, bottleneck in bottlenecks(runner.model_module).items():
+                runner.log_figure(f"densities/{name}", figures.densities(name, bottleneck))

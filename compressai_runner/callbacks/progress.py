@@ -1,0 +1,76 @@
+"""A progress bar that only shows what was logged anyway, so it never waits for the device."""
+
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from compressai_runner.callbacks.base import Callback
+from compressai_runner.config.schema import Positive
+from compressai_runner.core.loop import Loop
+from compressai_runner.loggers.console import format_metrics
+from compressai_runner.support.console import say
+
+_SHOWN = ("bpp_noisy", "psnr", "loss")
+_LINE = "step {n_fmt}/{total_fmt} [{rate_noinv_fmt}, {remaining} left{postfix}]"
+
+
+class Progress(Callback):
+    """Where output is not a terminal, it prints a line every `seconds` instead."""
+
+    def __init__(self, seconds: Positive = 30.0) -> None:
+        super().__init__()
+        self.seconds = seconds
+        self._bar: Any = None
+        self._scoring: Any = None
+        self._shown: tuple[float, int] | None = None
+
+    def on_loader_start(self, runner: Loop) -> None:
+        self._shown = None
+        if runner.is_train_loader:
+            self._start = time.monotonic(), runner.step
+        if not (runner.engine.is_main_process and sys.stderr.isatty()):
+            return
+        if not runner.is_train_loader:
+            total = -(-runner.loader_batch_len // runner.engine.num_processes) or None
+            self._scoring = tqdm(desc=runner.loader_key, total=total, leave=False, delay=1)
+        elif self._bar is None:
+            self._bar = tqdm(
+                total=runner.total_steps, initial=runner.step, leave=False, smoothing=0.05,
+                unit=" steps", mininterval=0.5, dynamic_ncols=True,
+                bar_format="{percentage:3.0f}%|{bar}| " + _LINE,
+            )  # fmt: skip
+
+    def after_step(self, runner: Loop) -> None:
+        metrics = {n: runner.step_metrics[n] for n in _SHOWN if n in runner.step_metrics}
+        if self._bar is not None:
+            self._bar.set_postfix_str(format_metrics(metrics), refresh=False)
+            self._bar.update()
+            return
+        now = time.monotonic()
+        since, step = self._shown or self._start
+        if now - since >= self.seconds or runner.step == runner.total_steps:
+            self._shown = now, runner.step
+            line = tqdm.format_meter(
+                runner.step, runner.total_steps, now - since, unit=" steps", bar_format=_LINE,
+                rate=(runner.step - step) / max(now - since, 1e-9), postfix=format_metrics(metrics),
+            )  # fmt: skip
+            say(line.replace("[ ", "["))
+
+    def on_batch_end(self, runner: Loop) -> None:
+        if self._scoring is not None:
+            self._scoring.update()
+
+    def on_loader_end(self, runner: Loop) -> None:
+        if self._scoring is not None:
+            self._scoring.close()
+            self._scoring = None
+
+    def on_experiment_end(self, runner: Loop) -> None:
+        self.on_loader_end(runner)
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    on_exception = on_experiment_end

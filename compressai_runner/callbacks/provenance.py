@@ -1,0 +1,143 @@
+"""Records what it would take to repeat a run."""
+
+import getpass
+import importlib.metadata
+import importlib.util
+import json
+import platform
+import shlex
+import sys
+import sysconfig
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from pathlib import Path
+
+import torch
+
+from compressai_runner.callbacks.base import Callback, only_warning
+from compressai_runner.config.loading import to_yaml
+from compressai_runner.config.schema import Names
+from compressai_runner.core.loop import Loop
+from compressai_runner.core.superlogger import plain
+from compressai_runner.support import git
+from compressai_runner.support.console import warn
+from compressai_runner.support.files import relative_name, write_text
+from compressai_runner.support.secrets import redact
+
+_PACKAGES = ("compressai_runner", "compressai")
+
+
+def record_text(runner: Loop, name: str, text: str) -> None:
+    """Write to this attempt's provenance folder, and log as an artifact."""
+    text = redact(text)
+    if runner.folder is None:
+        runner.log_artifact(name, artifact=text)
+        return
+    path = runner.folder.provenance / relative_name(name)
+    write_text(path, text)
+    runner.log_artifact(name, path_to_artifact=path)
+
+
+class Provenance(Callback):
+    """`repos` names further folders or packages whose commit and diff are recorded."""
+
+    def __init__(self, repos: Names = ()) -> None:  # type: ignore[assignment]
+        super().__init__()
+        self.repos = repos
+
+    def on_experiment_start(self, runner: Loop) -> None:
+        if not runner.engine.is_main_process:
+            return
+        for collect in (_config, _system, _packages, self._diffs, _sources):
+            with only_warning("some provenance is"):
+                for name, text in collect(runner):
+                    record_text(runner, name, text)
+
+    def _diffs(self, runner: Loop) -> Iterator[tuple[str, str]]:
+        folders = {"workdir": Path.cwd()}
+        for package in _PACKAGES:
+            if (file := _package_file(package)) and git.tracks(file):
+                folders[package] = file.parent
+        named = {}
+        for repo in self.repos:
+            path = Path(repo).expanduser()
+            file = None if path.is_dir() else _package_file(repo)
+            folder = file.parent if file and git.tracks(file) else path.resolve()
+            name = folder.name + "_" * sum(f.name == folder.name for f in folders.values())
+            folders[name], named[name] = folder, repo
+        for name, folder in folders.items():
+            if (text := git.report(folder)) is not None:
+                yield f"git/{name}.diff", text
+            elif name in named:
+                warn(f"'{named[name]}' is not a git checkout, so its diff is not recorded")
+
+
+def _package_file(name: str) -> Path | None:
+    spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def _config(runner: Loop) -> Iterator[tuple[str, str]]:
+    yield "config.yaml", to_yaml(plain(runner.hparams))
+
+
+def _system(runner: Loop) -> Iterator[tuple[str, str]]:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = None
+    device = runner.engine.device
+    facts = {
+        "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "command": redact(shlex.join(sys.orig_argv)),
+        "directory": str(Path.cwd()),
+        "user": user,
+        "host": platform.node(),
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        "rank": runner.engine.process_index,
+        "world_size": runner.engine.num_processes,
+        "device": str(device),
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "threads": torch.get_num_threads(),
+        "seed": runner.run_seed,
+        "epoch": runner.epoch_step,
+        "step": runner.step,
+    }
+    yield "system.json", json.dumps(facts, indent=1) + "\n"
+
+
+def _packages(runner: Loop) -> Iterator[tuple[str, str]]:
+    """From the packages' own metadata, since an environment made by uv has no pip."""
+    found: dict[str, tuple[str, str]] = {}
+    for package in importlib.metadata.distributions():
+        metadata = package.metadata
+        if "Name" in metadata:
+            name, version = metadata["Name"], metadata["Version"]
+            origin = json.loads(package.read_text("direct_url.json") or "{}")
+            found.setdefault(name, (version, _requirement(name, version, origin)))
+    names = sorted(found, key=str.lower)
+    yield "pip_list.txt", "".join(f"{name:32} {found[name][0]}\n" for name in names)
+    yield "requirements.txt", "".join(f"{found[name][1]}\n" for name in names)
+
+
+def _requirement(name: str, version: str, origin: dict) -> str:
+    if vcs := origin.get("vcs_info"):
+        return f"{name} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    if origin.get("dir_info", {}).get("editable"):
+        return f"-e {origin['url']}  # {name}=={version}"
+    return f"{name}=={version}"
+
+
+def _sources(runner: Loop) -> Iterator[tuple[str, str]]:
+    """The user's own files behind the models, the task and the runner, tracked or not."""
+    task = getattr(runner, "task", None)
+    parts = [runner, task, getattr(task, "criterion", None), *runner.callbacks.values()]
+    parts += [module for model in runner.models.values() for module in model.modules()]
+    classes = {base for part in parts for base in type(part).__mro__}
+    installed = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
+    for name in sorted({cls.__module__ for cls in classes}):
+        file = getattr(sys.modules.get(name), "__file__", None) or ""
+        is_theirs = name.partition(".")[0] in _PACKAGES or "site-packages" in file
+        if file.endswith(".py") and not is_theirs and not file.startswith(tuple(installed)):
+            yield f"source/{name}.py", importlib.util.decode_source(Path(file).read_bytes())

@@ -1,0 +1,71 @@
+"""Draws the run against JPEG and WebP on the same images."""
+
+from typing import Any
+
+from compressai_runner.callbacks.base import Callback, only_warning
+from compressai_runner.core.feed import held_out_batches
+from compressai_runner.data.sources import pictures_in
+from compressai_runner.evaluation.references import QUALITIES, reference_curve
+from compressai_runner.evaluation.results import Result, read_result
+from compressai_runner.support.files import write_json
+from compressai_runner.visuals.figures import rate_distortion
+
+
+class RdPlot(Callback):
+    """The reference curves are measured at a loader's first inference, and kept."""
+
+    def __init__(self, references: bool = True) -> None:
+        super().__init__()
+        self.references = references
+        self.on_reset()
+
+    def on_reset(self) -> None:
+        self._history: dict[str, list[dict[str, Any]]] = {}
+        self._curves: dict[tuple[str, str], Result] = {}
+
+    def on_loader_end(self, runner: Any) -> None:
+        loader = runner.loader_key
+        if not (runner.is_infer_loader and runner.loggers and loader in runner.results):
+            return
+        result = runner.results[loader]
+        point = {name: values[0] for name, values in result["results"].items()}
+        point |= {"step": runner.step, "data": result["data"]["fingerprint"]}
+        earlier = self._history.get(loader, [])
+        earlier = [p for p in earlier if p["data"] == point["data"] and p["step"] < runner.step]
+        self._history[loader] = history = [*earlier, point]
+        # MS-SSIM costs several times more than the reference codecs themselves.
+        by_ssim = getattr(runner.task, "distortion", "") == "ms-ssim" and bool(point["ms-ssim-rgb"])
+        metrics = ["psnr-rgb", "ms-ssim-rgb"] if by_ssim else ["psnr-rgb"]
+        curves: list[Result] = []
+        with only_warning("the reference curves are"):
+            for codec in QUALITIES if self.references else ():
+                curves.append(self._curve(runner, codec, point["data"], metrics))
+        axis = "ms-ssim-db-rgb" if by_ssim else "psnr-rgb"
+        title = f"{loader}, {result['data']['count']} images, at step {runner.step}"
+        with only_warning("the rate-distortion figure is"):
+            runner.log_figure(
+                "rate_distortion", rate_distortion(result, history, curves, axis, title)
+            )
+
+    def _curve(self, runner: Any, codec: str, fingerprint: str, metrics: list[str]) -> Result:
+        loader = runner.loader_key
+        file = runner.folder and runner.folder.reference(loader, codec)
+        curve = self._curves.get((loader, codec))
+        if curve is None and file and file.exists():
+            curve = read_result(file)
+        if curve is None or curve["data"]["fingerprint"] != fingerprint:
+            batches = held_out_batches(loader, runner.loader, rank=0, ranks=1)
+            pictures = (p for n, batch in enumerate(batches) for p in pictures_in(batch, n))
+            curve = reference_curve(codec, pictures, metrics)
+            if curve["data"]["fingerprint"] != fingerprint:
+                raise ValueError(f"'{loader}' gives other images each time it is read")
+            if file:
+                write_json(file, curve)
+        self._curves[loader, codec] = curve
+        return curve
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self._history}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._history = state["history"]

@@ -1,0 +1,59 @@
+"""Steps a learning-rate scheduler."""
+
+import math
+
+from catalyst import dl
+from torch.optim import lr_scheduler
+
+from compressai_runner.callbacks.base import Callback
+from compressai_runner.core.loop import Loop
+from compressai_runner.core.monitor import Monitor, default_metric
+from compressai_runner.optim.schedules import WarmupDecay
+from compressai_runner.support.errors import InputError
+
+_MADE_FOR_STEPS = (WarmupDecay, lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+
+
+class Schedule(Callback):
+    """After each `step` or each `epoch`. A plateau scheduler reads `monitor` after each epoch."""
+
+    order = dl.CallbackOrder.Scheduler
+
+    def __init__(self, name: str, interval: str | None = None, monitor: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+        self.interval = interval
+        self._metric = monitor
+        self.monitor: Monitor | None = None
+
+    def check(self, runner: Loop) -> None:
+        key, scheduler = f"schedulers.{self.name}", runner.schedulers[self.name]
+        if self.interval not in (None, "step", "epoch"):
+            raise InputError(f"expected step or epoch, got {self.interval!r}.", f"{key}.interval")
+        if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+            if self.interval == "step":
+                raise InputError(
+                    "a plateau is judged after each epoch. Remove it.", f"{key}.interval"
+                )
+            metric = self._metric or default_metric(runner.loaders)
+            self.monitor = Monitor(metric, scheduler.mode, f"{key}.monitor")
+            self.monitor.check(runner.known_metrics)
+        elif self._metric:
+            raise InputError(
+                "only a plateau scheduler reads a metric. Remove it.", f"{key}.monitor"
+            )
+        self.interval = self.interval or (
+            "step" if isinstance(scheduler, _MADE_FOR_STEPS) else "epoch"
+        )
+
+    def after_step(self, runner: Loop) -> None:
+        if self.interval == "step":
+            runner.schedulers[self.name].step()
+
+    def on_epoch_end(self, runner: Loop) -> None:
+        if self.monitor is not None:
+            value = self.monitor.read(runner.epoch_metrics)
+            if value is not None and not math.isnan(value):
+                runner.schedulers[self.name].step(value)
+        elif self.interval == "epoch":
+            runner.schedulers[self.name].step()

@@ -1,0 +1,47 @@
+"""The command line. Each command imports torch only once its input has been checked."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+
+from compressai_runner.cli import rebuild, train, ui
+from compressai_runner.support.errors import InputError, RunError, is_out_of_memory
+from compressai_runner.support.secrets import redact
+
+_COMMANDS = {"train": train, "ui": ui, "rebuild": rebuild}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 when done, 2 for bad input, and another number for a failure or interruption."""
+    parser = argparse.ArgumentParser(
+        prog="compressai-runner", description="Train learned image codecs, and browse them in Aim."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").strip()
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0] not in _COMMANDS:
+        parser.parse_args(words)  # prints the help or the error, and exits
+    # Only a command's own parser can take overrides on both sides of an option.
+    arguments = commands.choices[words[0]].parse_intermixed_args(words[1:])
+    warnings.filterwarnings("ignore", ".*torch.jit.script.*")  # by CompressAI's point-cloud code
+    try:
+        _COMMANDS[words[0]].run(arguments)
+    except InputError as error:
+        return _fail(error, 2)
+    except (RunError, OSError) as error:
+        return _fail(error, 1)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return _fail(error, 1)
+    return 0
+
+
+def _fail(error: Exception, status: int) -> int:
+    print(redact(f"error: {str(error) or type(error).__name__}"), file=sys.stderr)
+    return status

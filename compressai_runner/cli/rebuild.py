@@ -1,0 +1,14 @@
+"""Make a new Aim repo from the run folders. The old one is kept aside."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("root", nargs="?", default="runs", help="the runs' folder (default: runs)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from compressai_runner.loggers.rebuild import rebuild
+
+    rebuild(Path(arguments.root).expanduser())

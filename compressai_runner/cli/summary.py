@@ -1,0 +1,58 @@
+"""What a run says at its end, read from its folder."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from compressai_runner.config.loading import Config
+from compressai_runner.core.run_folder import RunFolder
+from compressai_runner.evaluation.references import QUALITIES, rate_at
+from compressai_runner.evaluation.results import read_result
+
+
+def print_summary(config: Config) -> None:
+    folder = RunFolder(config.folder)
+    for loader in config.data["loaders"]:
+        if folder.result(loader).exists():
+            print("", *_comparison(folder, loader), sep="\n")
+    print(f"\nThe run is in {folder.path}")
+    if best := folder.read_record().get("best"):
+        print(f"best.pt is from step {best['step']}, with {best['metric']} {best['value']:.4g}")
+    if aim := config.data["loggers"].get("aim"):
+        root = str(aim.get("repo", config.data["root"]))
+        print(f"Browse it with: {_program()} ui {shlex.quote(root)}")
+
+
+def _comparison(folder: RunFolder, loader: str) -> Iterator[str]:
+    result = read_result(folder.result(loader))
+    bpp, psnr = result["results"]["bpp"][0], result["results"]["psnr-rgb"][0]
+    count, step = result["data"]["count"], result["points"][0]["step"]
+    yield f"{loader}: {count} images at step {step}. {result['description']}."
+    yield f"  this codec  {bpp:.4f} bpp at {psnr:.2f} dB"
+    for codec in QUALITIES:
+        file = folder.reference(loader, codec)
+        curve = read_result(file) if file.exists() else None
+        if curve is None or curve["data"]["fingerprint"] != result["data"]["fingerprint"]:
+            continue
+        if rate := rate_at(curve, psnr):
+            verdict = f"{abs(bpp / rate - 1):.1%} {'fewer' if bpp < rate else 'more'} bits"
+            yield f"  {codec:10}  {rate:.4f} bpp at {psnr:.2f} dB: this codec needs {verdict}"
+        else:
+            points = zip(curve["results"]["bpp"], curve["results"]["psnr-rgb"], strict=True)
+            rate, quality = min(points, key=lambda point: abs(point[1] - psnr))
+            yield f"  {codec:10}  {rate:.4f} bpp at {quality:.2f} dB, its nearest setting"
+
+
+def _program() -> str:
+    """A command that works in the user's shell, where this environment may not be active."""
+    script = Path(sys.executable).with_name("compressai-runner")
+    if shutil.which(script.name) == str(script):
+        return script.name
+    if not script.exists():
+        return f"{shlex.quote(sys.executable)} -m compressai_runner"
+    return shlex.quote(
+        os.path.relpath(script) if script.is_relative_to(Path.cwd()) else str(script)
+    )

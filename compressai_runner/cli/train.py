@@ -1,0 +1,38 @@
+"""Train a codec from a config. The same command again resumes the run."""
+
+import argparse
+import os
+
+from compressai_runner.config.loading import dry_run_requested, load_config, to_yaml
+from compressai_runner.config.merging import preset_names
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", required=True, help="a YAML file, or a preset's name")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="as in task.lmbda=0.025")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="try a few small steps, in a folder of their own"
+    )
+    parser.add_argument(
+        "--print-config", action="store_true", help="print the resolved config, and do no more"
+    )
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = "\n  ".join(["presets:", *preset_names()])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    dry_run = arguments.dry_run or dry_run_requested()
+    config = load_config(arguments.config, arguments.overrides, dry_run)
+    if arguments.print_config:
+        print(to_yaml(config.data), end="")
+        return
+    # OpenMP's idle threads spin 300,000 times by default. When another process wants the same
+    # cores, that makes a step tens of times slower. It is read when torch is first imported.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    from compressai_runner.experiment import run_config
+
+    runner = run_config(config)
+    if runner.engine.is_main_process:
+        from compressai_runner.cli.summary import print_summary
+
+        print_summary(config)

@@ -1,0 +1,58 @@
+"""Batches of any make: tensors, arrays, and tuples, lists or dicts of them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def _map(function: Callable[[Any], Any], batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _map(function, value) for key, value in batch.items()}
+    if isinstance(batch, list | tuple) and not _is_column(batch):
+        items = [_map(function, item) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return function(batch)
+
+
+def _is_column(items: Any) -> bool:
+    """A list with one string or number for each sample, as collation leaves names."""
+    return all(isinstance(item, str | bytes | int | float) for item in items)
+
+
+def _leaves(batch: Any) -> Iterator[Any]:
+    leaves: list[Any] = []
+    _map(leaves.append, batch)
+    return iter(leaves)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+            # NumPy's floats are doubles unless somebody took care; models' are not.
+            dtype = torch.get_default_dtype() if leaf.dtype == np.float64 else None
+            leaf = torch.as_tensor(leaf.copy(), dtype=dtype)
+        if isinstance(leaf, Tensor):
+            return leaf.to(device, non_blocking=device.type == "cuda")
+        return leaf
+
+    return _map(move, batch)
+
+
+def batch_size(batch: Any) -> int:
+    """The length of the first tensor or array, or else of the first list."""
+    arrays = (len(leaf) for leaf in _leaves(batch) if getattr(leaf, "ndim", 0))
+    lists = (len(leaf) for leaf in _leaves(batch) if isinstance(leaf, list | tuple))
+    return next(arrays, None) or next(lists, 1)
+
+
+def take(batch: Any, samples: slice) -> Any:
+    size = batch_size(batch)
+
+    def cut(leaf: Any) -> Any:
+        per_sample = getattr(leaf, "ndim", 0) or isinstance(leaf, list | tuple)
+        return leaf[samples] if per_sample and len(leaf) == size else leaf
+
+    return _map(cut, batch)

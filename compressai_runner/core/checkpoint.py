@@ -1,0 +1,100 @@
+"""Checkpoint files: written atomically, checked when read, and never unpickled."""
+
+import collections
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.support.files import atomic_writer, duplicate
+
+FORMAT_VERSION = 1
+
+Checkpoint = dict[str, Any]
+
+
+class DamagedCheckpoint(InputError):
+    pass
+
+
+def storable(value: Any, key: str) -> Any:
+    """`value` on the CPU, in the types that `torch.load(weights_only=True)` accepts."""
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy())
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Mapping):
+        items = {storable(k, key): storable(v, f"{key}.{k}") for k, v in value.items()}
+        return collections.Counter(items) if isinstance(value, collections.Counter) else items
+    for container in (list, tuple, set):
+        if isinstance(value, container):
+            return container(storable(item, key) for item in value)
+    if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype, torch.device):
+        return value
+    raise InputError(
+        f"{key} is a {type(value).__name__}, which a checkpoint cannot hold. "
+        "Keep to tensors, numbers, text, and lists or dicts of them."
+    )
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path) -> None:
+    """What `path` held until now lives on as `keep_as`."""
+    try:
+        with atomic_writer(path) as file:
+            torch.save(checkpoint, file)
+            if path.exists():
+                duplicate(path, keep_as)
+    except (OSError, RuntimeError) as error:
+        # torch reports a failed write as a RuntimeError about its zip writer.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise RunError(
+            f"cannot write {path}: {cause}. The checkpoint before is intact: "
+            "make room, and run the same command again."
+        ) from error
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """One of ours, or anybody's dict of tensors."""
+    if not path.is_file():
+        raise InputError(f"there is no checkpoint {path}. Check the path.")
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:  # torch does not check the sums that it writes
+                if entry := archive.testzip():
+                    raise ValueError(f"wrong checksum in {entry}")
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    except pickle.UnpicklingError:
+        raise DamagedCheckpoint(
+            f"{path} is damaged, or holds more than tensors and numbers"
+        ) from None
+    except Exception as error:
+        raise DamagedCheckpoint(f"{path} is damaged ({type(error).__name__})") from None
+    if not isinstance(checkpoint, dict):
+        raise DamagedCheckpoint(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint")
+    if is_ours(checkpoint) and checkpoint["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a newer release. Upgrade compressai-runner.")
+    return checkpoint
+
+
+def is_ours(checkpoint: Checkpoint) -> bool:
+    return "format_version" in checkpoint and "models" in checkpoint
+
+
+def weights_in(checkpoint: Checkpoint, source: Path) -> dict[str, dict[str, Tensor]]:
+    """State dicts by model name. CompressAI's script and Catalyst each have a key for theirs."""
+    if is_ours(checkpoint):
+        return checkpoint["models"]
+    weights = checkpoint.get("state_dict", checkpoint.get("model_state_dict", checkpoint))
+    if not weights or not all(isinstance(value, Tensor) for value in weights.values()):
+        raise InputError(f"{source} holds no state dict; its keys are {list(checkpoint)[:8]}.")
+    return {"model": weights}

@@ -1,0 +1,171 @@
+"""The device, the precision, and the other ranks.
+
+Catalyst's engines break on current Accelerate, whose precision is also process-wide and whose
+`prepare` pads validation sets with duplicates. So Accelerate only starts the process group here.
+Models are not wrapped either: gradients are averaged once for each optimiser step, which also
+serves several models, parameters without a gradient, and accumulation.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from catalyst import dl
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
+
+from compressai_runner.config.schema import EngineConfig, validate
+from compressai_runner.core.meters import reduce_totals
+from compressai_runner.models.weights import unwrap
+from compressai_runner.support.errors import InputError
+
+_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Engine(dl.Engine):
+    """Under torchrun, each process's Engine joins the others."""
+
+    def __init__(
+        self, device: str = "auto", precision: str = "auto", compile: bool | str = "auto"
+    ) -> None:
+        given = {"device": str(device), "precision": precision, "compile": compile}
+        config = validate(EngineConfig, given, "engine")
+        distributed = int(os.environ.get("WORLD_SIZE", "1")) > 1
+        self._device = _choose_device(config.device, distributed)
+        super().__init__(cpu=distributed and self._device.type == "cpu", mixed_precision="no")
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        self.half_type = _HALF.get(config.precision)
+        self.compiles = config.compile is True
+        self.grad_scaler = torch.amp.GradScaler(
+            self._device.type, enabled=config.precision == "fp16"
+        )
+        # Decisions cross between ranks on the host, so that they never wait for a GPU.
+        self._host_group: Any = dist.new_group(backend="gloo") if self.num_processes > 1 else None
+        #: Whether every loss given to `backward` in this step was finite; None before the first.
+        self.loss_is_finite: Tensor | None = None
+        #: This rank's weight in `mean_reduce_ddp_metrics`; None while ranks are not in step.
+        self.metric_weight: float | None = 1.0
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def prepare(self, *objects: Any, **kwargs: Any) -> Any:
+        ready = [o.to(self.device) if isinstance(o, nn.Module) else o for o in objects]
+        return ready[0] if len(ready) == 1 else tuple(ready)
+
+    def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        return unwrap(model)
+
+    def autocast(self, enabled: bool = True) -> torch.autocast:
+        # No cache of cast weights: a step may update a model and then use it again.
+        enabled = enabled and self.half_type is not None
+        return torch.autocast(self.device.type, self.half_type, enabled, cache_enabled=False)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function) if self.compiles else function
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        finite = loss.detach().isfinite().all()
+        self.loss_is_finite = (
+            finite if self.loss_is_finite is None else self.loss_is_finite & finite
+        )
+        with self.autocast(enabled=False):
+            self.grad_scaler.scale(loss).backward(**kwargs)
+
+    def any_rank(self, flag: bool) -> bool:
+        """True on every rank if `flag` is true on one."""
+        if self.num_processes == 1:
+            return flag
+        count = torch.tensor([int(flag)])
+        dist.all_reduce(count, group=self._host_group)
+        return bool(count)
+
+    def from_all_ranks(self, value: Any) -> list[Any]:
+        if self.num_processes == 1:
+            return [value]
+        values: list[Any] = [None] * self.num_processes
+        dist.all_gather_object(values, value, group=self._host_group)
+        return values
+
+    def from_main(self, value: Any) -> Any:
+        values = [value]
+        if self.num_processes > 1:
+            dist.broadcast_object_list(values, src=0, group=self._host_group)
+        return values[0]
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Bad input that one rank finds is reported by all, and none is left waiting."""
+        message = None
+        try:
+            yield
+        except InputError as error:
+            if self.num_processes == 1:
+                raise
+            message = str(error)
+        if messages := [m for m in self.from_all_ranks(message) if m]:
+            raise InputError(messages[0])
+
+    def mean_reduce_ddp_metrics(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        if self.num_processes == 1 or self.metric_weight is None:
+            return metrics
+        weight = self.metric_weight
+        totals = {k: (float(v) * weight, weight) for k, v in metrics.items()} if weight else {}
+        return {
+            k: total / n for k, (total, n) in reduce_totals(self.from_all_ranks(totals)).items()
+        }
+
+    @torch.no_grad()
+    def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self.num_processes > 1 else ():
+            dist.broadcast(tensor, src=0)
+
+    @torch.no_grad()
+    def average_gradients(self, parameters: list[Tensor], finite: Tensor) -> Tensor:
+        """Average over the ranks, in one message. Returns whether `finite` holds on all of them."""
+        if self.num_processes == 1:
+            return finite
+        # Ranks may have used different parameters, so an absent gradient is sent as zeros.
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        flat = parameters_to_vector([*(g.contiguous() for g in gradients), (~finite).float()])
+        dist.all_reduce(flat)
+        *parts, failures = flat.div_(self.num_processes).split([*map(torch.numel, gradients), 1])
+        for parameter, gradient, part in zip(parameters, gradients, parts, strict=True):
+            parameter.grad = gradient.copy_(part.view(parameter.shape))
+        return failures[0] == 0
+
+
+def _choose_device(name: str, distributed: bool) -> torch.device:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and not count):
+        return torch.device("cpu")
+    if distributed and ":" in name:
+        raise InputError("under torchrun each rank takes its own GPU. Use cuda.", "engine.device")
+    index = int(name.partition(":")[2] or (os.environ.get("LOCAL_RANK", "0") if distributed else 0))
+    if index >= count:
+        cure = "Use a lower number, or fewer ranks." if count else "Use cpu or auto."
+        raise InputError(
+            f"cuda:{index} is not there; torch sees {count} GPUs. {cure}", "engine.device"
+        )
+    return torch.device("cuda", index)
+
+
+def build_engine(spec: Any, cpu: bool = False, fp16: bool = False) -> Engine:
+    """Our Engine, from itself, its arguments, a device's name, or a stock Catalyst engine."""
+    if isinstance(spec, Engine):
+        return spec
+    if isinstance(spec, dl.DistributedDataParallelEngine | dl.DataParallelEngine):
+        raise InputError(
+            "for several GPUs, leave it out and start the script by torchrun.", "engine"
+        )
+    if isinstance(spec, dl.Engine):
+        spec = {"device": spec.device.type, "precision": spec.mixed_precision.replace("no", "fp32")}
+    elif isinstance(spec, str | torch.device):
+        spec = {"device": str(spec)}
+    implied = {"device": "cpu" if cpu else "auto", "precision": "fp16" if fp16 else "auto"}
+    return Engine(**validate(EngineConfig, implied | (spec or {}), "engine").model_dump())

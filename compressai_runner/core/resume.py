@@ -1,0 +1,76 @@
+"""Chooses the checkpoint that a run starts from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from compressai_runner.config.schema import Settings
+from compressai_runner.core.checkpoint import (
+    Checkpoint,
+    DamagedCheckpoint,
+    is_ours,
+    read_checkpoint,
+)
+from compressai_runner.core.run_folder import RunFolder
+from compressai_runner.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class Start:
+    """`own` goes on with this run, `state` takes all from another one, `weights` only those."""
+
+    kind: Literal["own", "state", "weights"]
+    path: Path
+    checkpoint: Checkpoint
+    damaged: tuple[Path, ...] = ()
+
+
+def own_start(folder: RunFolder, resume: str | Path | None) -> Start | None:
+    """The run's own latest good checkpoint, or the one of its own that `resume` names."""
+    chosen = _file(resume).resolve() if resume else None
+    inside = chosen is not None and chosen.parent == folder.checkpoints.resolve()
+    if chosen and inside and chosen.name != folder.last.name and is_ours(read_checkpoint(chosen)):
+        return Start("own", chosen, read_checkpoint(chosen))
+    if (
+        chosen
+        and not inside
+        and folder.last.exists()
+        and folder.record.get("origin") != str(chosen)
+    ):
+        raise InputError(
+            f"{folder.path} holds a run that did not start there. Use another logdir.", "resume"
+        )
+    damaged: list[Path] = []
+    for path in (folder.last, folder.previous, folder.best):
+        try:
+            if path.exists():
+                return Start("own", path, read_checkpoint(path), tuple(damaged))
+        except DamagedCheckpoint:
+            damaged.append(path)
+    if damaged or folder.record.get("step"):
+        raise InputError(
+            f"{folder.path} has trained, but its checkpoints are damaged or gone. "
+            "Put one back as checkpoints/last.pt, or start under another name."
+        )
+    return None
+
+
+def outside_start(settings: Settings, resume: str | Path | None) -> Start | None:
+    given = {"resume": resume, "load_from": settings.load_from, "init_from": settings.init_from}
+    key = next((key for key, source in given.items() if source), None)
+    if key is None:
+        return None
+    path = _file(given[key] or "")
+    try:
+        checkpoint = read_checkpoint(path)
+    except InputError as error:
+        raise InputError(str(error), key) from None
+    if key == "load_from" and not is_ours(checkpoint):
+        raise InputError(f"{path} is not from this runner. Use init_from for its weights.", key)
+    whole = key != "init_from" and is_ours(checkpoint)
+    return Start("state" if whole else "weights", path, checkpoint)
+
+
+def _file(source: str | Path) -> Path:
+    path = Path(source).expanduser()
+    return RunFolder(path).last if path.is_dir() else path

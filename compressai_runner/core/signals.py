@@ -1,0 +1,39 @@
+"""Turns a request to end the process into a flag that the loop reads between steps."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+class Signals:
+    def __init__(self, impatient: bool = True) -> None:
+        self.received: int | None = None
+        self._impatient = impatient
+        self._interrupts = 0
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():  # only it can have handlers
+            yield
+            return
+        previous = {number: signal.signal(number, self._note) for number in _SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler if handler is not None else signal.SIG_DFL)
+
+    def _note(self, number: int, frame: Any) -> None:
+        self.received = number
+        self._interrupts += number == signal.SIGINT
+        if self._interrupts > 1 and self._impatient:
+            raise KeyboardInterrupt
+
+
+def exit_for(number: int) -> BaseException:
+    """What to raise so that the process ends as that signal asks."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

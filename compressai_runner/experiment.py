@@ -1,0 +1,74 @@
+"""From a config to a run. This is the only module that sees the whole config."""
+
+from pathlib import Path
+from typing import Any
+
+from compressai_runner.config.components import RUNNERS
+from compressai_runner.config.difference import differences
+from compressai_runner.config.importing import import_object, search_in
+from compressai_runner.config.loading import Config, load_config, located, to_yaml
+from compressai_runner.config.schema import Settings
+from compressai_runner.core.run_folder import RunFolder
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import write_text
+
+
+def run_config(config: Config) -> Any:
+    """Start, resume or extend the run that `config` describes, and return its runner."""
+    data = config.data
+    _check_same_run(config)
+    search_in(Path.cwd(), config.file.parent)
+    with located(config.origins):
+        for module in data.get("imports", []):
+            import_object(module, "imports")
+        runner = RUNNERS.build(data["runner"], "runner")
+        if not hasattr(runner, "infer_step") or not hasattr(runner, "results"):
+            raise InputError("it must subclass compressai_runner.CompressionRunner.", "runner")
+        loggers = dict(data["loggers"])
+        if loggers.get("aim") and loggers["aim"]["type"] == "aim":
+            loggers["aim"] = {"repo": data["root"], "name": data["name"]} | loggers["aim"]
+        runner.train(
+            model={"model": data["model"], **data["models"]} if "models" in data else data["model"],
+            task=data["task"],
+            loaders=data["loaders"],
+            optimizer=data["optimizers"],
+            scheduler=data["schedulers"],
+            callbacks={"_config": _KeepConfig(config), **data["callbacks"]},
+            loggers=loggers,
+            engine=data["engine"],
+            seed=data["seed"],
+            num_epochs=data.get("epochs", 1),
+            logdir=config.folder,
+            hparams=data,
+            dry_run=False,  # the config has had its overlay
+            **{key: data.get(key) for key in Settings.model_fields},
+        )
+    return runner
+
+
+def _check_same_run(config: Config) -> None:
+    folder = RunFolder(config.folder)
+    if not folder.read_record() or not folder.has_results:
+        return
+    if not folder.config.exists():
+        raise InputError(f"{folder.path} holds a run that has no config.yaml. Use another name.")
+    if changes := differences(load_config(folder.config).data, config.data):
+        raise InputError(
+            "\n  ".join([f"{folder.path} holds a run with other settings:", *changes])
+            + f"\nGive this one another name (name=...); init_from={folder.path} takes the weights."
+        )
+
+
+class _KeepConfig:
+    """Writes `config.yaml` once the folder is ours."""
+
+    order = 0
+    adds_metrics = False
+
+    def __init__(self, config: Config) -> None:
+        self._data = config.data
+
+    def on_experiment_start(self, runner: Any) -> None:
+        folder = runner.folder
+        if folder and not (self._data["phase"] == "infer" and folder.config.exists()):
+            write_text(folder.config, to_yaml(self._data))

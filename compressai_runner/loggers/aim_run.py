@@ -1,0 +1,100 @@
+"""Writes one run into an Aim repo. Everything here blocks."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from compressai_runner.loggers.base import Place
+from compressai_runner.support.files import locked
+
+MAX_TEXT_BYTES = 4_000_000
+
+
+class AimRun:
+    """Goes on with the run `run_hash` if the repo has it, and otherwise starts one."""
+
+    def __init__(
+        self, repo: str, experiment: str | None, name: str | None, run_hash: str | None
+    ) -> None:
+        import aim
+
+        self._aim = aim
+        if "://" in repo:
+            self._open(repo, experiment, run_hash)
+        else:
+            root = Path(repo).expanduser().resolve()
+            root = root.parent if root.name == ".aim" else root
+            # Aim's own locks let processes that open a fresh repo together crash.
+            with locked(root / ".aim.lock", wait=True):
+                self._create(root)
+                # A soft lock, which only a killed process can have left: we hold the real one.
+                (root / ".aim" / "locks" / "structured_db_lock").unlink(missing_ok=True)
+                self._open(str(root), experiment, run_hash)
+        if name:
+            self.run.name = name
+
+    def _create(self, root: Path) -> None:
+        """Make the repo aside and move it in, so that a kill cannot leave half of one."""
+        if (root / ".aim").exists():
+            return
+        aside = root / ".aim.partial"
+        shutil.rmtree(aside, ignore_errors=True)
+        self._aim.Repo(str(aside), init=True).close()
+        os.rename(aside / ".aim", root / ".aim")
+        shutil.rmtree(aside)
+
+    def _open(self, path: str, experiment: str | None, run_hash: str | None) -> None:
+        repo = self._aim.Repo(path)
+        resumes = bool(run_hash and repo.run_exists(run_hash))
+        if resumes:  # a kill -9 leaves Aim's lock behind; the run folder's is the one that counts
+            repo._lock_manager.release_locks(run_hash, force=True)
+        self.run = self._aim.Run(
+            run_hash if resumes else None,
+            repo=repo,
+            experiment=experiment,
+            system_tracking_interval=None,
+            capture_terminal_logs=False,
+            log_system_params=False,  # it would record passwords
+        )
+
+    def hparams(self, hparams: dict[str, Any]) -> None:
+        self.run["hparams"] = hparams
+
+    def metrics(self, metrics: dict[str, float], per: str, place: Place) -> None:
+        self._track({name: float(value) for name, value in metrics.items()}, None, place, per=per)
+
+    def image(self, tag: str, image: np.ndarray | str, place: Place) -> None:
+        self._track(self._aim.Image(image, caption=tag), tag, place, kind="image")
+
+    def figure(self, tag: str, data: dict[str, Any], place: Place) -> None:
+        import plotly.graph_objects as go
+
+        self._track(self._aim.Figure(go.Figure(data)), tag, place, kind="figure")
+
+    def histogram(self, tag: str, histogram: dict[str, Any], place: Place) -> None:
+        counts = np.array(histogram["counts"], dtype=float)
+        distribution = self._aim.Distribution.from_histogram(counts, histogram["range"])
+        self._track(distribution, tag, place, kind="histogram")
+
+    def text(self, tag: str, text: str, place: Place) -> None:
+        self._track(self._aim.Text(text), tag, place, kind="text")
+
+    def close(self) -> None:
+        repo = self.run.repo
+        self.run.close()
+        repo.close()
+
+    def _track(self, value: Any, name: str | None, place: Place, **context: str) -> None:
+        """In Aim, one name and context hold one type of value: hence `kind`."""
+        context = ({"loader": place.loader} if place.loader else {}) | context
+        self.run.track(value, name, step=place.step, epoch=place.epoch, context=context)
+
+
+def text_of(path: Path) -> str:
+    """What Aim shows for a file. It keeps no files itself, unless it is given a storage URI."""
+    size = path.stat().st_size
+    content = path.read_bytes() if size <= MAX_TEXT_BYTES else b"\0"
+    return f"{path} ({size:,} bytes)" if b"\0" in content else content.decode(errors="replace")

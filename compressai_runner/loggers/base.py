@@ -1,0 +1,40 @@
+"""What our loggers share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from catalyst.core.logger import ILogger
+
+
+@dataclass(frozen=True)
+class Place:
+    """When, and from which loader, something is logged."""
+
+    step: int
+    epoch: int
+    loader: str | None
+
+
+def place_of(runner: Any) -> Place:
+    # A stock Catalyst runner has no count of optimiser steps.
+    step = getattr(runner, "step", runner.batch_step)
+    return Place(step, runner.epoch_step, runner.loader_key)
+
+
+class Logger(ILogger):
+    """Sorts Catalyst's three scopes into rows `per` step and `per` epoch."""
+
+    def __init__(self) -> None:
+        super().__init__(log_batch_metrics=True, log_epoch_metrics=True)
+
+    def log_metrics(self, metrics: dict[str, Any], scope: str, runner: Any) -> None:
+        place = place_of(runner)
+        if scope == "epoch":  # the loaders' own metrics came with the scope `loader`
+            metrics, place = metrics.get("_epoch_", {}), Place(place.step, place.epoch, "_epoch_")
+            metrics = {name: value for name, value in metrics.items() if name != "epoch"}
+        # Validation batches all belong to one step, so only their mean is kept.
+        if metrics and (scope != "batch" or runner.is_train_loader or place.loader is None):
+            self.log_row(metrics, "step" if scope == "batch" else "epoch", place)
+
+    def log_row(self, metrics: dict[str, float], per: str, place: Place) -> None:
+        """Take one row of metrics."""

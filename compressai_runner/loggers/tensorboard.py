@@ -1,0 +1,52 @@
+"""TensorBoard, by optimiser step. Catalyst's logger counts samples and has no histograms."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensorboardX import SummaryWriter
+
+from compressai_runner.loggers.base import Logger, Place, place_of
+
+
+class TensorBoardLogger(Logger):
+    def __init__(self, logdir: Path) -> None:
+        super().__init__()
+        self._folder = Path(logdir) / "tensorboard"
+        self._first_step = 0
+        self._writer: SummaryWriter | None = None
+
+    @property
+    def logger(self) -> SummaryWriter:
+        if self._writer is None:
+            # `purge_step` hides what a killed attempt logged after its last checkpoint.
+            self._writer = SummaryWriter(str(self._folder), purge_step=self._first_step)
+        return self._writer
+
+    def log_hparams(self, hparams: dict[str, Any], runner: Any = None) -> None:
+        self._first_step = place_of(runner).step + 1
+        lines = [f"    {key}: {value}" for key, value in hparams.items()]  # indented: not Markdown
+        self.logger.add_text("hparams", "\n".join(lines), self._first_step)
+
+    def log_row(self, metrics: dict[str, float], per: str, place: Place) -> None:
+        for name, value in metrics.items():
+            self.logger.add_scalar(f"{place.loader}_per_{per}/{name}", value, place.step)
+
+    def log_image(self, tag: str, image: np.ndarray, runner: Any, scope: str | None = None) -> None:
+        place = place_of(runner)
+        self.logger.add_image(f"{place.loader}/{tag}", image, place.step, dataformats="HWC")
+
+    def log_distribution(
+        self, tag: str, values: np.ndarray, runner: Any, scope: str | None = None
+    ) -> None:
+        place = place_of(runner)
+        self.logger.add_histogram(f"{place.loader}/{tag}", values, place.step, bins=64)
+
+    def flush_log(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def close_log(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None

@@ -1,0 +1,1 @@
+"""The loop, put together with its components, callbacks and loggers."""

@@ -1,0 +1,174 @@
+"""CompressionRunner: trains a Task, and scores it on real bitstreams."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from compressai_runner.config import defaults
+from compressai_runner.config.components import TASKS
+from compressai_runner.data.reading import Picture
+from compressai_runner.data.sources import pictures_in
+from compressai_runner.evaluation.evaluator import Evaluator, Row
+from compressai_runner.evaluation.results import Point, Result, build_result, means
+from compressai_runner.models.entropy import make_codable
+from compressai_runner.models.weights import restored
+from compressai_runner.runners.base import BaseRunner
+from compressai_runner.support import rng
+from compressai_runner.support.console import warn
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import write_json
+from compressai_runner.tasks.task import Task
+
+# An inference loader's metrics, and their names in result files.
+_INFER_METRICS = {
+    "bpp": "bpp",
+    "bpp_estimate": "bpp-estimate",
+    "psnr": "psnr-rgb",
+    "ms_ssim": "ms-ssim-rgb",
+    "ms_ssim_db": "ms-ssim-db-rgb",
+    "encoding_time": "encoding_time",
+    "decoding_time": "decoding_time",
+}
+# The coder's own overhead, a few bytes for each string, is no sign of a fault.
+_GAP_SHARE, _GAP_BYTES = 0.1, 64
+
+
+class CompressionRunner(BaseRunner):
+    """Without an `optimizer`, it uses the default recipe: SOAP with warm-up and decay."""
+
+    _default_callbacks: ClassVar[dict[str, Any]] = defaults.COMPRESSION_CALLBACKS
+    _default_clip = 1.0
+    task: Task
+    evaluator: Evaluator
+
+    def __init__(self, model: Any = None, engine: Any = None) -> None:
+        super().__init__(model, engine)
+        self._task: Any = "image"
+        #: The latest result of each inference loader, as in `eval/<loader>.json`.
+        self.results: dict[str, Result] = {}
+        #: The current inference batch: each image, and its decoded pixels.
+        self.coded: list[tuple[Picture, Tensor]] = []
+        self._rows: list[Row] = []
+
+    def train(self, *, task: Any = None, **arguments: Any) -> None:  # type: ignore[override]
+        """As `BaseRunner.train`, with a `task`: a config, a factory or a ready Task."""
+        self._task = task or self._task
+        if arguments.get("criterion") is not None and task is None:
+            self._task = {"type": "image", "loss": arguments.pop("criterion")}
+        super().train(**arguments)
+
+    def train_step(self, batch: Any) -> dict[str, Tensor]:
+        metrics = self._training_loss(batch)
+        self._update_batch_metrics(metrics)
+        # One backward pass serves both losses, since their parameters are disjoint.
+        self.update(metrics["loss"] + metrics.get("aux_loss", 0))
+        return metrics
+
+    def valid_step(self, batch: Any) -> dict[str, Tensor]:
+        metrics = self.task.loss(batch)
+        self._update_batch_metrics(metrics)
+        return metrics
+
+    def infer_step(self, batch: Any) -> list[Row]:
+        number = (
+            self.loader_batch_step - 1
+        ) * self.engine.num_processes + self.engine.process_index
+        rows = []
+        for picture in pictures_in(batch, number):
+            row, decoded = self.evaluator.score(picture)
+            rows.append(row)
+            self.coded.append((picture, decoded))
+        self._rows += rows
+        self.batch_metrics.update(self._metrics_of(rows))
+        return rows
+
+    def get_optimizer(self, model: Any) -> Any:
+        return defaults.OPTIMIZERS if self._optimizer is None else self._optimizer
+
+    def get_scheduler(self, optimizer: Any) -> Any:
+        by_default = self._optimizer is None and self._scheduler is None
+        return defaults.SCHEDULERS if by_default else self._scheduler
+
+    def on_loader_start(self, runner: Any) -> None:
+        super().on_loader_start(runner)
+        self._rows = []
+        if self.is_infer_loader and self._has_codec:
+            self.evaluator = Evaluator(self.task.codec())
+
+    def on_batch_start(self, runner: Any) -> None:
+        super().on_batch_start(runner)
+        self.coded = []
+
+    def _setup_components(self) -> None:
+        super()._setup_components()
+        self.task = TASKS.build(self._task, "task", model=self.model_module, models=self.models)
+        if not isinstance(self.task, Task):
+            raise InputError(
+                f"{type(self.task).__name__} must subclass compressai_runner.Task.", "task"
+            )
+        self._training_loss = self.engine.compiled(self.task.loss)
+        self.results = {}
+
+    def _check_input(self) -> None:
+        infers = [name for name in self.loaders if name.startswith("infer")]
+        if infers and not self._has_codec and not self.overrides("infer_step", CompressionRunner):
+            raise InputError(
+                "the task has no codec() to score. Add one, or remove it.", f"loaders.{infers[0]}"
+            )
+        with torch.no_grad(), rng.preserved(self.engine.device), restored(self.models.values()):
+            names = self.task.check(self.loaders)
+        # Somebody else's runner or callback may add metrics of its own.
+        ours = not any(getattr(each, "adds_metrics", True) for each in self.callbacks.values())
+        if ours and type(self) is CompressionRunner:
+            self.expected_metrics = {**names, **dict.fromkeys(infers, _INFER_METRICS.keys())}
+        super()._check_input()
+
+    @property
+    def _has_codec(self) -> bool:
+        return type(self.task).codec is not Task.codec
+
+    def _take_evaluation_weights(self) -> None:
+        super()._take_evaluation_weights()
+        for model in self.models.values():
+            make_codable(model)
+
+    def _end_loader(self) -> None:
+        ranks = self.engine.from_all_ranks(self._rows) if self.is_infer_loader else []
+        if rows := sorted((row for rank in ranks for row in rank), key=lambda row: row["name"]):
+            self.loader_metrics.update(self._metrics_of(rows))
+            self._publish(rows)
+        super()._end_loader()
+
+    def _metrics_of(self, rows: list[Row]) -> dict[str, float]:
+        values = means(rows)
+        if rows[0]["bytes"] is None:  # an estimate must not go by the real rate's name
+            del values["bpp"]
+        found = {name: values.get(key) for name, key in _INFER_METRICS.items()}
+        return {name: value for name, value in found.items() if value is not None}
+
+    def _publish(self, rows: list[Row]) -> None:
+        name = self.folder.record["name"] if self.folder else type(self.model_module).__name__
+        point = Point({"step": self.step, **self.evaluator.codec.describe()}, rows)
+        self.results[self.loader_key] = result = build_result(name, [point])
+        if self.folder:
+            write_json(self.folder.result(self.loader_key), result)
+        for problem in _problems(rows) if self.engine.is_main_process else ():
+            warn(f"{self.loader_key}: {problem}")
+
+
+def _problems(rows: list[Row]) -> list[str]:
+    problems = []
+    if absent := sum(row["ms-ssim-rgb"] is None for row in rows):
+        problems.append(f"{absent} of {len(rows)} images are too small for MS-SSIM")
+    if rows[0]["bytes"] is None:
+        problems.append("the model has no compress(), so its rate is only an estimate")
+    elif "bpp-estimate" in rows[0]:
+        real = sum(row["payload_bytes"] for row in rows)
+        estimate = sum(row["bpp-estimate"] * row["width"] * row["height"] / 8 for row in rows)
+        if abs(real - estimate) > _GAP_SHARE * estimate + _GAP_BYTES * len(rows):
+            problems.append(
+                f"the streams take {real:,} bytes, but the model predicts {estimate:,.0f}. "
+                "Early in training that is usual; later, forward() and compress() disagree"
+            )
+    return problems

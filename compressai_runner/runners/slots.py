@@ -1,0 +1,136 @@
+"""Fills the runner's slots. Each takes a config, a factory or a ready object; one, or several."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from compressai_runner.config import components
+from compressai_runner.config.registry import Registry
+from compressai_runner.config.schema import Names, NonNegative, loader_kind
+from compressai_runner.config.signatures import convert
+from compressai_runner.core.context import by_name
+from compressai_runner.core.monitor import Monitor
+from compressai_runner.data.loaders import build_loader
+from compressai_runner.models.entropy import is_quantile
+from compressai_runner.models.weights import select
+from compressai_runner.support.errors import InputError, suggest
+
+_PHASES = {"train": ("train",), "train_valid": ("train", "valid"), "infer": ("infer",)}
+
+
+def slot_key(spec: Any, name: str, default: Any = None) -> Any:
+    return spec.get(name, default) if isinstance(spec, Mapping) else default
+
+
+def like(given: Any, built: dict[str, Any]) -> Any:
+    """A mapping if a mapping was given, and otherwise the one component."""
+    several = isinstance(given, Mapping) and "type" not in given
+    return built if several else next(iter(built.values()), None)
+
+
+def build_loaders(specs: Mapping[str, Any], phase: str) -> dict[str, Any]:
+    loaders = {}
+    for name, spec in specs.items():
+        if loader_kind(name) in _PHASES.get(phase, [loader_kind(name)]) and spec is not None:
+            if not name.replace("-", "_").isidentifier():
+                raise InputError("name it with letters, digits and underscores.", f"loaders.{name}")
+            loaders[name] = build_loader(name, spec) if isinstance(spec, Mapping) else spec
+    if not loaders:
+        raise InputError(f"there is no loader for the phase '{phase}'. Add one.", "loaders")
+    return loaders
+
+
+def build_models(given: Any) -> Any:
+    built = {}
+    for name, spec in by_name(given, "model").items():
+        key = "model" if name == "model" else f"models.{name}"
+        built[name] = components.MODELS.build(spec, key)
+        if not isinstance(built[name], nn.Module):
+            raise InputError(f"it gives a {type(built[name]).__name__}, not a torch module.", key)
+    if not built:
+        raise InputError("there is none. Give one.", "model")
+    return like(given, built)
+
+
+def build_criteria(given: Any) -> Any:
+    def build(name: str, spec: Any) -> Any:  # a function is a loss itself, not a factory
+        is_spec = isinstance(spec, str | Mapping | type)
+        return components.LOSSES.build(spec, f"criterion.{name}") if is_spec else spec
+
+    return like(given, {name: build(name, spec) for name, spec in by_name(given, "loss").items()})
+
+
+def build_optimizers(given: Any, models: Mapping[str, nn.Module]) -> Any:
+    """`aux` takes the quantiles, and one with `only` what it names. The others take the rest."""
+    specs = by_name(given, "net")
+    built: dict[str, Any] = {n: spec for n, spec in specs.items() if isinstance(spec, Optimizer)}
+    taken = {p for o in built.values() for group in o.param_groups for p in group["params"]}
+    unbuilt = [name for name in specs if name not in built]
+    for name in sorted(unbuilt, key=lambda name: not slot_key(specs[name], "only")):
+        key, spec = f"optimizers.{name}", specs[name]
+        build = components.OPTIMIZERS.prepare(spec, key)
+        parameters = [p for p in _parameters(name, spec, models) if p not in taken]
+        if parameters:
+            taken.update(parameters)
+            built[name] = build(parameters)
+        elif name != "aux":  # a model need not have an entropy bottleneck
+            raise InputError("no parameters are left for it. Set its `model` or `only`.", key)
+    return like(given, {name: built[name] for name in specs if name in built})
+
+
+def _parameters(name: str, spec: Any, models: Mapping[str, nn.Module]) -> list[nn.Parameter]:
+    key = f"optimizers.{name}"
+    usual = next(owner for owner in (name, "model", *models) if owner in models)
+    if (owner := str(slot_key(spec, "model", usual))) not in models:
+        raise InputError(f"there is no model '{owner}'. {suggest(owner, models)}", f"{key}.model")
+    named = dict(models[owner].named_parameters())
+    if only := convert(slot_key(spec, "only", []), Names, f"{key}.only"):
+        named = {chosen: named[chosen] for chosen in select(named, only, f"{key}.only")}
+    return [p for key, p in named.items() if is_quantile(key) == (name == "aux")]
+
+
+def clip_norms(given: Any, default: float) -> dict[str, float]:
+    """The gradient norm that each optimiser is held to; 0 for none."""
+    return {
+        name: convert(
+            slot_key(spec, "clip", 0 if name == "aux" else default),
+            NonNegative,
+            f"optimizers.{name}.clip",
+        )
+        for name, spec in by_name(given, "net").items()
+    }
+
+
+def build_schedulers(given: Any, optimizers: Mapping[str, Any], total_steps: int | None) -> Any:
+    """A scheduler that is not ready yet is built on the optimiser of its own name."""
+    built = {}
+    for name, spec in by_name(given, "net").items():
+        key = f"schedulers.{name}"
+        if not isinstance(spec, type) and hasattr(spec, "step"):
+            built[name] = spec
+            continue
+        if name not in optimizers:
+            cure = f"Name it after one ({', '.join(optimizers)}), or set it to null."
+            raise InputError(f"there is no optimiser '{name}' to schedule. {cure}", key)
+        context: dict[str, Any] = {"total_steps": total_steps}
+        if metric := slot_key(spec, "monitor"):
+            monitor = Monitor(str(metric), slot_key(spec, "mode"), f"{key}.monitor")
+            monitor.check_direction()
+            context["mode"] = monitor.mode
+        built[name] = components.SCHEDULERS.build(spec, key, optimizers[name], **context)
+    return like(given, built)
+
+
+def prepare_named(
+    registry: Registry, section: str, specs: Mapping[Any, Any]
+) -> dict[Any, Callable[..., Any]]:
+    """Callbacks and loggers, whose `type` is their name unless it is given."""
+    return {
+        name: registry.prepare(
+            {"type": name, **spec} if isinstance(spec, Mapping) else spec, f"{section}.{name}"
+        )
+        for name, spec in specs.items()
+        if spec is not None
+    }

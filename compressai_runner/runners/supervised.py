@@ -1,0 +1,50 @@
+"""The step of a BaseRunner that nobody has subclassed: features in, logits out, as in Catalyst."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from catalyst import dl
+from catalyst.core.callback import IBackwardCallback, ICriterionCallback, IOptimizerCallback
+
+from compressai_runner.callbacks.base import Callback
+from compressai_runner.core.loop import Loop
+from compressai_runner.support.errors import InputError
+
+
+def forward(runner: Loop, batch: Any) -> Any:
+    """Leaves `features`, `targets` and `logits` in `runner.batch`, for stock callbacks."""
+    if not isinstance(batch, Mapping):
+        items = batch if isinstance(batch, list | tuple) else [batch]
+        batch = dict(zip(("features", "targets"), items, strict=False))
+    if "features" not in batch:
+        raise InputError(
+            f"a batch has the keys {list(batch)}. Name them features and targets (an input_proc "
+            "hook can), or override train_step and valid_step."
+        )
+    logits = runner.model(batch["features"])
+    runner.batch = {**batch, "logits": logits}
+    scored = runner.criterion is not None and not runner.has_callback(ICriterionCallback)
+    if scored and ("targets" in batch or not runner.is_infer_loader):
+        loss = runner.criterion(logits, batch.get("targets", batch["features"]))
+        runner._update_batch_metrics(loss if isinstance(loss, Mapping) else {"loss": loss})
+    return logits
+
+
+class _Update(Callback):
+    order = dl.CallbackOrder.Optimizer
+
+    def on_batch_end(self, runner: Loop) -> None:
+        if runner.is_train_loader:
+            if "loss" not in runner.batch_metrics:
+                raise InputError("there is no 'loss' to minimise. Give a criterion.")
+            runner.update(runner.batch_metrics["loss"])
+
+
+def missing_callbacks(runner: Loop) -> dict[str, Any]:
+    """What it takes to train, beyond the stock callbacks that the user has given."""
+    backward, steps = map(runner.has_callback, (IBackwardCallback, IOptimizerCallback))
+    if not runner.optimizers or (backward and steps):
+        return {}
+    if backward:
+        return {"_optimizer": dl.OptimizerCallback("loss")}
+    return {"_backward": dl.BackwardCallback("loss")} if steps else {"_update": _Update()}

@@ -1,0 +1,145 @@
+"""Image compression, for models with CompressAI's interface."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compressai_runner.codecs.learned import LearnedCodec
+from compressai_runner.codecs.padding import pad, unpad
+from compressai_runner.config.components import LOSSES
+from compressai_runner.config.schema import Count, Positive
+from compressai_runner.data.held_out import HeldOut
+from compressai_runner.data.reading import to_float
+from compressai_runner.data.sources import image_in
+from compressai_runner.data.stream import Stream
+from compressai_runner.evaluation.metrics import MAX_DB, MS_SSIM_MIN_SIDE
+from compressai_runner.models.entropy import in_float32
+from compressai_runner.support.errors import InputError, describe
+from compressai_runner.tasks.losses import Distortion, bits_per_pixel
+from compressai_runner.tasks.task import Task
+
+_MULTIPLES = (16, 32, 64, 128, 256)
+
+
+class ImageTask(Task):
+    """`loss(output, target)` is called like CompressAI's criteria: it gives a tensor or a dict."""
+
+    def __init__(
+        self,
+        model: Any,
+        lmbda: Positive = 0.013,
+        distortion: Distortion = "mse",
+        loss: Any = None,
+        pad_multiple: Count = 64,
+    ) -> None:
+        self.model = model
+        self.distortion = distortion
+        self.pad_multiple = pad_multiple
+        is_function = callable(loss) and not isinstance(loss, type)
+        context = {"lmbda": lmbda, "distortion": distortion}
+        spec = loss or "rate_distortion"
+        self.criterion = loss if is_function else LOSSES.build(spec, "task.loss", **context)
+        self._device = next(model.parameters()).device
+        if isinstance(self.criterion, nn.Module):
+            self.criterion.to(self._device)
+
+    def loss(self, batch: Any) -> dict[str, Tensor]:
+        x = to_float(image_in(batch))
+        return self.score(self.forward(x), x)
+
+    def forward(self, x: Tensor) -> dict[str, Any]:
+        """The model's output. Outside training, images of any size are padded and cropped back."""
+        if self.model.training:
+            return self.model(x)
+        output = self.model(pad(x, self.pad_multiple))
+        return {**output, "x_hat": unpad(output["x_hat"], *x.shape[-2:])}
+
+    def score(self, output: dict[str, Any], x: Tensor) -> dict[str, Tensor]:
+        """The metrics of that output, in float32 whatever the precision."""
+        return in_float32(self._score, self._device.type, output, x)
+
+    def _score(self, output: dict[str, Any], x: Tensor) -> dict[str, Tensor]:
+        result = self.criterion(output, x)
+        metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        rate = metrics.pop("bpp_loss") if "bpp_loss" in metrics else bits_per_pixel(output, x)
+        # Training adds noise where coding rounds, and neither rate is the one that bytes give.
+        metrics["bpp_noisy" if self.model.training else "bpp_estimate"] = rate
+        error = (output["x_hat"].detach().clamp(0, 1) - x).square().flatten(1).mean(1)
+        metrics["psnr"] = (-10 * error.log10()).clamp(max=MAX_DB).mean()
+        has_aux = self.model.training and hasattr(self.model, "aux_loss")
+        if has_aux and isinstance(aux_loss := self.model.aux_loss(), Tensor):  # or a plain 0
+            metrics["aux_loss"] = aux_loss
+        return metrics
+
+    def codec(self) -> LearnedCodec:
+        return LearnedCodec(self.model, self.pad_multiple)
+
+    def check(self, loaders: Mapping[str, Any]) -> dict[str, list[str]]:
+        names = {}
+        if any(not name.startswith("train") for name in loaders):
+            # An odd multiple: a model that needs twice as much would take an even one.
+            self._check_side(self.pad_multiple * (3 if self.pad_multiple <= 64 else 1), None)
+        for name, loader in loaders.items():
+            if isinstance(loader, Stream):
+                side, key = loader.cropper.size, f"loaders.{name}.crop"
+                self._check_side(side, key)
+            elif isinstance(loader, HeldOut) and name.startswith("valid"):
+                side, key = min(loader.smallest_side, 256), f"loaders.{name}"
+            else:
+                continue
+            if self.distortion == "ms-ssim" and side < MS_SSIM_MIN_SIDE:
+                raise InputError(
+                    f"MS-SSIM needs sides over 160 pixels, and here is one of {side}. "
+                    "Use a crop of 192 or more, and images at least as large.",
+                    key,
+                )
+            self.model.train(isinstance(loader, Stream))
+            names[name] = self._metric_names(side)
+        return names
+
+    def _noise(self, side: int) -> Tensor:
+        return torch.rand(2, 3, side, side, device=self._device)
+
+    def _metric_names(self, side: int) -> list[str]:
+        try:
+            metrics = self.loss(self._noise(side))
+        except Exception as error:
+            raise InputError(f"the loss cannot be computed: {describe(error)}", "task") from error
+        if "loss" not in metrics:
+            raise InputError(f"it returns {list(metrics)}, without the key 'loss'.", "task.loss")
+        return list(metrics)
+
+    def _failure(self, side: int) -> str | None:
+        """Why the model cannot take squares of this side, if it cannot."""
+        x = self._noise(side)
+        try:
+            output = self.model.eval()(x)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return describe(error)
+        if not isinstance(output, Mapping) or not {"x_hat", "likelihoods"} <= output.keys():
+            return "forward must return a dict with 'x_hat' and 'likelihoods'"
+        if output["x_hat"].shape != x.shape:
+            return f"its x_hat has the shape {list(output['x_hat'].shape)}"
+        return None
+
+    def _check_side(self, side: int, crop_key: str | None) -> None:
+        if (failure := self._failure(side)) is None:
+            return
+        model = type(self.model).__name__
+        multiple = next(
+            (m for m in _MULTIPLES if self._failure(3 * m if m < 128 else m) is None), 0
+        )
+        if not multiple:
+            raise InputError(f"{model} does not work as an image model: {failure}", "model")
+        if crop_key is None:
+            message = f"{model} needs sides that are multiples of {multiple}. Set it to that."
+            raise InputError(message, "task.pad_multiple")
+        larger = (side // multiple + 1) * multiple
+        message = (
+            f"{model} cannot take {side}x{side}. Use a multiple of {multiple}, such as {larger}."
+        )
+        raise InputError(message, crop_key)
