@@ -9,6 +9,7 @@ from compressai_runner.config.importing import import_object, search_in
 from compressai_runner.config.loading import Config, load_config, located, to_yaml
 from compressai_runner.config.schema import Settings
 from compressai_runner.core.run_folder import RunFolder
+from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import write_text
 
@@ -17,6 +18,9 @@ def run_config(config: Config) -> Any:
     """Start, resume or extend the run that `config` describes, and return its runner."""
     data = config.data
     _check_same_run(config)
+    has_weights = RunFolder(config.folder).last.exists() or data.keys() & {"init_from", "load_from"}
+    if data["phase"] == "infer" and not has_weights:
+        warn(f"{config.folder} has no checkpoint, so the model is scored as it is initialised")
     search_in(Path.cwd(), config.file.parent)
     with located(config.origins):
         for module in data.get("imports", []):

@@ -1,6 +1,6 @@
 # A small codec that beats JPEG after about five minutes on two CPU cores.
 name: quickstart
-steps: 3000
+steps: 2500
 steps_per_epoch: 500
 model: {type: bmshj2018-hyperprior, N: 32, M: 48}
 task: {lmbda: 0.0035}
@@ -11,5 +11,6 @@ loaders:
   infer: {path: "sample:test", every: 2}
 optimizers:
   net: {lr: 3e-3}
+  aux: {lr: 1e-2}
 schedulers:
   net: {warmup: 50}

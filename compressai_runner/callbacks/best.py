@@ -35,6 +35,7 @@ class KeepBest(Callback):
         #: (value, step) of the best epochs, best first.
         self.ranking: list[tuple[float, int]] = []
         self._kept_step: int | None = None
+        self._from_another_run = False
         self._metrics: dict[str, Any] | None = None
 
     def check(self, runner: Loop) -> None:
@@ -89,15 +90,18 @@ class KeepBest(Callback):
             )
 
     def on_resume(self, runner: Loop) -> None:
-        if runner.folder is None:
+        source = runner.started_from
+        if runner.folder is None or source is None:
             return
-        if not runner.folder.last.exists():  # the state is another run's, and so are the files
-            self.on_reset()
-        elif not runner.epoch_is_open and runner.started_from == runner.folder.last:
-            self.after_checkpoint(runner, runner.folder.last)  # a kill may have come between
+        if source.parent.resolve() != runner.folder.checkpoints.resolve():
+            self._from_another_run = True  # whose files are not here
+            self.ranking, self._kept_step = [], None
+        elif not runner.epoch_is_open:
+            self.after_checkpoint(runner, source)  # a kill may have come before the links
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ranking": self.ranking, "kept_step": self._kept_step}
+        return {"metric": self.monitor.text, "ranking": self.ranking, "kept_step": self._kept_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.ranking, self._kept_step = state["ranking"], state["kept_step"]
+        if state["metric"] == self.monitor.text and not self._from_another_run:
+            self.ranking, self._kept_step = state["ranking"], state["kept_step"]

@@ -29,7 +29,7 @@ _PACKAGES = ("compressai_runner", "compressai")
 
 def record_text(runner: Loop, name: str, text: str) -> None:
     """Write to this attempt's provenance folder, and log as an artifact."""
-    text = redact(text)
+    text = redact(text, runner.hparams)
     if runner.folder is None:
         runner.log_artifact(name, artifact=text)
         return
@@ -89,7 +89,7 @@ def _system(runner: Loop) -> Iterator[tuple[str, str]]:
     device = runner.engine.device
     facts = {
         "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "command": redact(shlex.join(sys.orig_argv)),
+        "command": redact(shlex.join(sys.orig_argv), runner.hparams),
         "directory": str(Path.cwd()),
         "user": user,
         "host": platform.node(),

@@ -48,7 +48,10 @@ class Schedule(Callback):
 
     def after_step(self, runner: Loop) -> None:
         if self.interval == "step":
-            runner.schedulers[self.name].step()
+            scheduler = runner.schedulers[self.name]
+            # A skipped first step is no reason for torch's warning about the order of calls.
+            scheduler.optimizer._opt_called = True
+            scheduler.step()
 
     def on_epoch_end(self, runner: Loop) -> None:
         if self.monitor is not None:

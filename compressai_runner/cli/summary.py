@@ -18,6 +18,8 @@ def print_summary(config: Config) -> None:
     for loader in config.data["loaders"]:
         if folder.result(loader).exists():
             print("", *_comparison(folder, loader), sep="\n")
+        elif loader.startswith("infer"):
+            print(f"\n{loader} has no result. Add phase=infer to score the run on it.")
     print(f"\nThe run is in {folder.path}")
     if best := folder.read_record().get("best"):
         print(f"best.pt is from step {best['step']}, with {best['metric']} {best['value']:.4g}")

@@ -27,8 +27,9 @@ def run(arguments: argparse.Namespace) -> None:
         print(to_yaml(config.data), end="")
         return
     # OpenMP's idle threads spin 300,000 times by default. When another process wants the same
-    # cores, that makes a step tens of times slower. It is read when torch is first imported.
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    # cores, that makes a step tens of times slower. This value spares most of that, and costs
+    # about a tenth on idle cores. It is read when torch is first imported.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     from compressai_runner.experiment import run_config
 
     runner = run_config(config)

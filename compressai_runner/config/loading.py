@@ -59,7 +59,7 @@ def to_yaml(data: dict[str, Any]) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text such as `1e-4` and `none`, which our reader would take for something else."""
+    """Quotes text such as `1e-4` and `None`, which our reader would take for something else."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True

@@ -28,8 +28,8 @@ def find(source: str, folder: Path) -> Path:
         return file
     if source in preset_names():
         return PRESETS / f"{source}.yaml"
-    nearby = [p.name for p in file.parent.glob("*.y*ml")] if file.parent.is_dir() else []
-    cure = suggest(Path(source).name, [*preset_names(), *nearby])
+    nearby = [str(Path(source).parent / other.name) for other in file.parent.glob("*.y*ml")]
+    cure = suggest(source, [*preset_names(), *nearby])
     raise InputError(f"'{source}' is neither a file nor a preset. {cure}")
 
 

@@ -20,7 +20,7 @@ MAX_DEPTH = 32
 
 # `name: 0.010` and `path: 2020` are text, letter for letter.
 _TEXT_KEYS = {"name", "root", "path", "split", "type", "init_from", "load_from", "experiment"}
-_NULLS = {"", "~", "null", "none"}
+_NULLS = {"", "~", "null", "Null", "NULL", "None"}  # `norm: none` is an option's name
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(?P<exponent>[eE][-+]?\d+)?")
 # Braces would end a flow mapping, so a reference is parsed in private-use characters.
@@ -107,7 +107,7 @@ class _Reader:
             raise InputError(f"{self.source}: not valid YAML: {error}") from None
 
     def scalar(self, text: str, plain: bool, path: tuple[str, ...]) -> Any:
-        if plain and text.strip().lower() in _NULLS:
+        if plain and text.strip() in _NULLS:
             return None
         if "${" in text:
             raise self._error("the only interpolation is ${env:NAME}.", path)

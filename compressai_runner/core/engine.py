@@ -35,7 +35,7 @@ class Engine(dl.Engine):
         config = validate(EngineConfig, given, "engine")
         distributed = int(os.environ.get("WORLD_SIZE", "1")) > 1
         self._device = _choose_device(config.device, distributed)
-        super().__init__(cpu=distributed and self._device.type == "cpu", mixed_precision="no")
+        super().__init__(cpu=distributed and self._device.type == "cpu")
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         self.half_type = _HALF.get(config.precision)
@@ -53,6 +53,11 @@ class Engine(dl.Engine):
     @property
     def device(self) -> torch.device:
         return self._device
+
+    @property
+    def use_fp16(self) -> bool:
+        """Catalyst's AUCCallback asks; Accelerate has dropped it."""
+        return self.half_type is not None
 
     def prepare(self, *objects: Any, **kwargs: Any) -> Any:
         ready = [o.to(self.device) if isinstance(o, nn.Module) else o for o in objects]

@@ -39,6 +39,8 @@ class Loop(Context):
         self.run_seed = 0
         self.epoch_is_open = False
         self.step_is_open = False
+        #: Where the training data stood before the step that is open, to go back to on an error.
+        self.place_before_step: dict[str, Any] = {}
         #: While a training loader runs: its name, and the step that ends its turn under `steps`.
         self.turn: tuple[str, int] | None = None
         self._outputs: list[Any] = []
@@ -100,6 +102,7 @@ class Loop(Context):
         batches = self._admitted(feed.endless() if self.settings.steps else feed.one_pass())
         with torch.enable_grad():
             while self.step < last_step and not self._should_break():
+                self.place_before_step = feed.state_dict()
                 if not (group := list(itertools.islice(batches, self.settings.accumulate))):
                     break
                 self._run_step(group, ends_turn=self.step + 1 == last_step)
@@ -163,6 +166,7 @@ class Loop(Context):
         self._run_event("on_batch_end")
 
     def _end_loader(self) -> None:
+        self._take_check_run_stop()
         # Before the event, in which callbacks come first and would find no metrics.
         self.loader_metrics.update(self._means(self.meter_totals()))
         getattr(self, f"{self._kind}_end")(self._outputs)
@@ -291,10 +295,14 @@ class Loop(Context):
                 yield batch
 
     def _should_break(self) -> bool:
-        stop = self.need_early_stop and self.is_train_loader
-        if self.need_early_stop and self.has_callback(dl.CheckRunCallback):
-            stop, self.need_early_stop = True, False  # by it, that callback means this loader only
+        stop = self._take_check_run_stop() or (self.need_early_stop and self.is_train_loader)
         return self._agree([stop, *self.extensions.call("should_break")])
+
+    def _take_check_run_stop(self) -> bool:
+        """Catalyst's `check=True` raises the run's flag when it means the current loader only."""
+        if meant := self.need_early_stop and self.has_callback(dl.CheckRunCallback):
+            self.need_early_stop = False
+        return meant
 
     def _agree(self, votes: list[Any]) -> bool:
         return self.engine.any_rank(any(votes)) if self.is_train_loader else any(votes)

@@ -23,6 +23,8 @@ class Start:
     path: Path
     checkpoint: Checkpoint
     damaged: tuple[Path, ...] = ()
+    #: Whether the run's ending was seen through. A kill can come right after its last checkpoint.
+    closed: bool = False
 
 
 def own_start(folder: RunFolder, resume: str | Path | None) -> Start | None:
@@ -44,7 +46,8 @@ def own_start(folder: RunFolder, resume: str | Path | None) -> Start | None:
     for path in (folder.last, folder.previous, folder.best):
         try:
             if path.exists():
-                return Start("own", path, read_checkpoint(path), tuple(damaged))
+                closed = path == folder.last and folder.record.get("status") == "finished"
+                return Start("own", path, read_checkpoint(path), tuple(damaged), closed)
         except DamagedCheckpoint:
             damaged.append(path)
     if damaged or folder.record.get("step"):

@@ -129,7 +129,7 @@ class Session(Loop):
         if self._nothing_to_do and start and start.kind == "state":
             message = f"{start.path} is at step {self.step} already. Raise steps or epochs."
             raise InputError(message, "resume" if self._resume else "load_from")
-        self._nothing_to_do &= start is not None and not start.damaged
+        self._nothing_to_do &= start is not None and start.closed
         if start and self._nothing_to_do:
             state.load_models(self, start.checkpoint, start.path)
         elif self.engine.is_main_process:
@@ -220,11 +220,14 @@ class Session(Loop):
             self._must_rejoin, self._start = False, None
 
     def _evaluate_only(self) -> None:
-        self.epoch_is_open = self.epoch_step > 0  # then the checkpoint's epoch is not left
+        """Every loader runs, and no checkpoint is written."""
         self.turn, self.need_early_stop = None, True
-        self._run_event("on_epoch_start")
-        self._run_epoch()
-        self._run_event("on_epoch_end")
+        as_in_catalyst = self.started_from is None and self.settings.phase == "all"
+        for _ in range(self.num_epochs if as_in_catalyst else 1):
+            self.epoch_is_open = self.step > 0  # a checkpoint's scores belong to its own epoch
+            self._run_event("on_epoch_start")
+            self._run_epoch()
+            self._run_event("on_epoch_end")
 
     # Saving and ending.
 
@@ -258,6 +261,7 @@ class Session(Loop):
         self._in_loop = False
         if self.step_is_open and not self.updater.in_mid_step:
             self.step -= 1
+            self.feeds[self.loader_key].load_state_dict(self.place_before_step)
         try:
             self._save([state.rank_state(self)], after_error=True)
         except Exception as error:

@@ -73,6 +73,7 @@ def capture(loop: Loop, ranks: list[dict[str, Any]]) -> Checkpoint:
         "counters": storable({name: getattr(loop, name) for name in _COUNTERS}, "metrics"),
         "rng": [rank["rng"] for rank in ranks],
         "meters": reduce_totals(rank["meters"] for rank in ranks),
+        "optimizer_types": {name: type(o).__name__ for name, o in loop.optimizers.items()},
         **part_states(loop),
     }
 
@@ -90,6 +91,13 @@ def load_models(loop: Loop, checkpoint: Checkpoint, source: Path) -> None:
 
 def restore(loop: Loop, checkpoint: Checkpoint, source: Path, started: bool = True) -> None:
     """Everything. Until the run has `started`, not the callbacks, which may still set up."""
+    for name, optimizer in loop.optimizers.items():
+        now = type(optimizer).__name__
+        if (then := checkpoint["optimizer_types"].get(name, now)) != now:
+            message = (
+                f"{source} has the state of {then}, not {now}. Use init_from for weights alone."
+            )
+            raise InputError(message, f"optimizers.{name}")
     load_models(loop, checkpoint, source)
     for name, model in loop.models.items():
         weights.overwrite(model, checkpoint["training_weights"].get(name, {}))

@@ -54,7 +54,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
                 raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
             yield image
     except Image.UnidentifiedImageError:
-        raise InputError(f"{path} is not an image in a known format") from None
+        raise InputError(f"{path} is not an image that Pillow can open; save it as PNG") from None
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
 

@@ -1,5 +1,6 @@
 """Aim, as a Catalyst logger that works off the training thread."""
 
+import itertools
 import queue
 import threading
 from collections.abc import Callable
@@ -114,7 +115,9 @@ class AimLogger(Logger):
         if not opened.wait(PATIENCE_SECONDS):
             self._complain(TimeoutError(f"{repo} did not open"))
         elif self._run is not None and folder is not None:
-            folder.note(aim_hash=self._run.run.hash)
+            folder.note(
+                aim_hash=self._run.run.hash, aim_experiment=self.experiment, aim_name=names[1]
+            )
 
     def _work(self, opened: threading.Event, repo: str, *names: str | None) -> None:
         try:
@@ -124,11 +127,9 @@ class AimLogger(Logger):
             return
         finally:
             opened.set()
-        job: _Job | None = AimRun.close
-        while job is not None:
-            job = self._jobs.get()
+        for job in itertools.chain(iter(self._jobs.get, None), [AimRun.close]):
             try:
-                (job or AimRun.close)(run)
+                job(run)
             except Exception as error:
                 self._complain(error)
 

@@ -1,7 +1,6 @@
 """Writes one run into an Aim repo. Everything here blocks."""
 
-import os
-import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -40,19 +39,17 @@ class AimRun:
         """Make the repo aside and move it in, so that a kill cannot leave half of one."""
         if (root / ".aim").exists():
             return
-        aside = root / ".aim.partial"
-        shutil.rmtree(aside, ignore_errors=True)
-        self._aim.Repo(str(aside), init=True).close()
-        os.rename(aside / ".aim", root / ".aim")
-        shutil.rmtree(aside)
+        with tempfile.TemporaryDirectory(prefix=".aim-partial-", dir=root) as aside:
+            self._aim.Repo(aside, init=True).close()
+            Path(aside, ".aim").rename(root / ".aim")
 
     def _open(self, path: str, experiment: str | None, run_hash: str | None) -> None:
         repo = self._aim.Repo(path)
-        resumes = bool(run_hash and repo.run_exists(run_hash))
-        if resumes:  # a kill -9 leaves Aim's lock behind; the run folder's is the one that counts
-            repo._lock_manager.release_locks(run_hash, force=True)
+        known = run_hash if run_hash and repo.run_exists(run_hash) else None
+        if known:  # a kill -9 leaves Aim's lock behind; the run folder's is the one that counts
+            repo._lock_manager.release_locks(known, force=True)
         self.run = self._aim.Run(
-            run_hash if resumes else None,
+            known,
             repo=repo,
             experiment=experiment,
             system_tracking_interval=None,
@@ -84,8 +81,13 @@ class AimRun:
 
     def close(self) -> None:
         repo = self.run.repo
-        self.run.close()
-        repo.close()
+        # Left to the garbage collector, the databases would keep this process from resuming.
+        databases = list(repo.container_pool.values())
+        for resource in (self.run, *databases, repo):
+            resource.close()
+        if repo.structured_db is not None:  # or a rebuilt repo at this path would get the old file
+            repo.structured_db.session_cls.remove()
+            repo.structured_db.engine.dispose()
 
     def _track(self, value: Any, name: str | None, place: Place, **context: str) -> None:
         """In Aim, one name and context hold one type of value: hence `kind`."""

@@ -13,7 +13,7 @@ from compressai_runner.core.run_folder import RunFolder
 from compressai_runner.loggers.aim_run import AimRun, text_of
 from compressai_runner.loggers.base import Place
 from compressai_runner.loggers.media import FIGURE, HISTOGRAM, NO_LOADER
-from compressai_runner.support.console import say
+from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError
 
 
@@ -48,9 +48,9 @@ def rebuild(root: Path) -> None:
 def _replay(folder: RunFolder, root: Path) -> None:
     file = folder.path / "hparams.json"
     hparams = json.loads(file.read_bytes()) if file.exists() else {}
-    named = (hparams.get("loggers") or {}).get("aim") or {}
-    name = named.get("name") or folder.path.relative_to(root).as_posix()
-    with contextlib.closing(AimRun(str(root), named.get("experiment"), name, None)) as run:
+    name = folder.record.get("aim_name") or folder.record["name"]
+    experiment = folder.record.get("aim_experiment")
+    with contextlib.closing(AimRun(str(root), experiment, name, None)) as run:
         run.hparams(hparams)
         epochs = _replay_metrics(folder, run)
         for step_folder in sorted(folder.path.glob("images/*/*")):
@@ -69,7 +69,12 @@ def _replay_metrics(folder: RunFolder, run: AimRun) -> dict[int, int]:
     """Returns the epoch of each step."""
     epochs = {}
     lines = folder.metrics.read_bytes().split(b"\n")[:-1] if folder.metrics.exists() else []
-    for row in map(json.loads, lines):
+    for number, line in enumerate(lines, 1):
+        try:
+            row = json.loads(line)
+        except ValueError:
+            warn(f"{folder.metrics}:{number} is damaged, and left out")
+            continue
         place, per = Place(row.pop("step"), row.pop("epoch"), row.pop("loader")), row.pop("per")
         run.metrics({k: math.nan if v is None else v for k, v in row.items()}, per, place)
         epochs[place.step] = place.epoch

@@ -100,7 +100,8 @@ class BaseRunner(Session):
             "_timer": self._timeit and dl.TimerCallback,
             "_check": self._check and dl.CheckRunCallback,
             "_overfit": self._overfit and dl.BatchOverfitCallback,
-            "_profile": self._profile and dl.ProfilerCallback,
+            "_profile": self._profile
+            and dl.ProfilerCallback(tensorboard_path=str(Path(self._logdir or ".", "tb_profile"))),
             "progress": self._verbose and "progress",
         }
         return {name: spec for name, spec in asked.items() if spec} | callbacks

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -10,11 +10,12 @@ HIDDEN = "<hidden>"
 _WORDS = r"(?:(?:api|access|secret|private)[_-]?key|secret|password|passwd|token|credentials?)"
 _SECRET_NAME = re.compile(rf"{_WORDS}$", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(rf"{_WORDS}|_(?:KEY|PASS|PAT)$", re.IGNORECASE)
+_CODE = r"Tensor|Optional|torch\.|nn\.|self\.|args\."
 # The text in group 1 stays. Unquoted values must not look like code: `token = x[0]` is no secret.
 _PATTERNS = [
     re.compile(r"(://)[^/\s@]{1,500}(?=@)"),
     re.compile(rf"""(?i)({_WORDS}["']?[ \t]{{0,9}}[:=][ \t]{{0,9}}["'])[^\s"']+(?=["'])"""),
-    re.compile(rf"(?i)({_WORDS}(?:=|: ))[^\s\"'(),<\[\]]{{6,200}}(?=[\s'\"]|$)"),
+    re.compile(rf"(?i)({_WORDS}(?:=|: ))(?!{_CODE})[^\s\"'(),<\[\]]{{6,200}}(?=[\s'\"]|$)"),
     re.compile(rf"(?i)(--[\w-]{{0,40}}{_WORDS} )\S+"),
     re.compile(r"()\b(?:gh[pousr]_|github_pat_|glpat-|sk-)[\w-]{20,}"),
     re.compile(r"()\b(?:hf_[A-Za-z0-9]{30,}|AKIA[A-Z0-9]{16})"),
@@ -22,11 +23,11 @@ _PATTERNS = [
 ]
 
 
-def redact(text: str) -> str:
-    """Hide URL logins, `password=...` and its kin, and the values of secret variables."""
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_VARIABLE.search(name):
-            text = text.replace(value, HIDDEN)
+def redact(text: str, settings: Any = None) -> str:
+    """Hide URL logins, `password=...` and kin, and secret variables' and settings' values."""
+    variables = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+    for value in [*(v for v in variables if len(v) >= 8), *_secret_values(settings)]:
+        text = text.replace(value, HIDDEN)
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{HIDDEN}", text)
     return text
@@ -42,6 +43,13 @@ def redact_tree(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [redact_tree(item) for item in value]
     return redact(value) if isinstance(value, str) else value
+
+
+def _secret_values(settings: Any) -> Iterator[str]:
+    for key, value in settings.items() if isinstance(settings, Mapping) else ():
+        if _is_secret(key, value) and len(str(value)) >= 4:
+            yield str(value)
+        yield from _secret_values(value)
 
 
 def _is_secret(key: object, value: object) -> bool:
