@@ -1,0 +1,91 @@
+import getpass
+import json
+import socket
+import sys
+from pathlib import Path
+
+import torch
+from helpers import git, run
+
+from compressai_runner import load_config
+
+FOLDER = Path("runs/tiny/provenance/1")
+ON = "callbacks.provenance={}"
+
+
+def repo(folder="."):
+    Path(folder).mkdir(exist_ok=True)
+    git("init", "-q", cwd=folder)
+    Path(folder, "notes.txt").write_text("old\n")
+    git("add", "notes.txt", cwd=folder)
+    git("commit", "-qm", "first", cwd=folder)
+    Path(folder, "notes.txt").write_text("new\n")
+
+
+def test_each_attempt_records_what_it_takes_to_repeat_it(train, capsys):
+    repo()
+    repo("other")
+    source = "from compressai.models import ScaleHyperprior\nclass Net(ScaleHyperprior): pass\n"
+    Path("untracked_model.py").write_text(source)
+    settings = [
+        "model={type: untracked_model.Net, N: 8, M: 12}",
+        "callbacks.provenance.repos=other",
+    ]
+    runner = train(*settings)
+    assert load_config(FOLDER / "config.yaml").data == runner.hparams
+    assert (FOLDER / "source/untracked_model.py").read_text() == source
+    assert f"torch=={torch.__version__.split('+')[0]}" in (FOLDER / "requirements.txt").read_text()
+    assert "compressai " in (FOLDER / "pip_list.txt").read_text()
+    assert git("rev-parse", "HEAD") in (FOLDER / "git/workdir.diff").read_text()
+    assert "+new" in (FOLDER / "git/other.diff").read_text()
+    assert not (FOLDER / "git/compressai.diff").exists()
+    git("checkout", "notes.txt")
+    git("apply", FOLDER / "git/workdir.diff")
+    assert Path("notes.txt").read_text() == "new\n"
+
+    count = sum(parameter.numel() for parameter in runner.model.parameters())
+    console = capsys.readouterr().out
+    assert f"{count:,} parameters" in console and "g_a.0.weight" not in console
+    assert "[8, 3, 5, 5]" in (FOLDER / "model.txt").read_text()
+    assert json.loads(Path("runs/tiny/hparams.json").read_text())["stats"] == {"num_params": count}
+
+    train(*settings, "steps=7", "callbacks.model_summary.full=true")
+    assert "g_a.0.weight" in capsys.readouterr().out
+    system = json.loads(Path("runs/tiny/provenance/2/system.json").read_text())
+    expected = {"step": 6, "epoch": 2, "rank": 0, "device": "cpu"}
+    assert (
+        system.items()
+        >= (expected | {"user": getpass.getuser(), "host": socket.gethostname()}).items()
+    )
+
+
+def test_no_git_never_stops_a_run(train, monkeypatch):
+    repo()
+    monkeypatch.setenv("PATH", "")
+    assert train(ON).step == 6
+    assert not (FOLDER / "git").exists() and (FOLDER / "pip_list.txt").exists()
+
+
+def test_a_repo_with_no_commit_and_a_huge_diff_is_recorded_in_part(train):
+    git("init", "-q")
+    Path("huge.txt").write_bytes(b"not UTF-8: \xff\n" * 1_000_000)
+    git("add", "huge.txt")
+    train(ON)
+    diff = (FOLDER / "git/workdir.diff").read_text()
+    assert "commit: none yet" in diff and "+not UTF-8" in diff and "[cut after" in diff
+    assert len(diff) < 2_100_000
+
+
+def test_no_secret_reaches_any_file(train, monkeypatch):
+    repo()
+    git("remote", "add", "origin", "https://me:hunter2remote@example.invalid/r.git")
+    Path("notes.txt").write_text("API_KEY=hunter2diff\n")
+    Path("keyed.py").write_text("class Logger:\n    def __init__(self, api_key, note): pass\n")
+    monkeypatch.setenv("SERVICE_TOKEN", "hunter2environment")
+    logger = (
+        "loggers.keyed={type: keyed.Logger, api_key: hunter2config, note: ${env:SERVICE_TOKEN}}"
+    )
+    monkeypatch.setattr(sys, "orig_argv", ["python", logger, "--password", "hunter2argument"])
+    train(ON, logger, "loggers.aim={}", "loggers.tensorboard={}")
+    assert "example.invalid" in (FOLDER / "git/workdir.diff").read_text()
+    assert run(["grep", "-rl", "hunter2", "runs"]).stdout == ""

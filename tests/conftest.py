@@ -1,0 +1,73 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Two test workers share two cores, and child processes must do the same arithmetic as the tests.
+os.environ["OMP_NUM_THREADS"] = "1"
+# Catalyst imports Comet wherever it is installed.
+os.environ["COMET_ERROR_TRACKING_ENABLE"] = "false"
+os.environ["COMET_DISABLE_AUTO_LOGGING"] = "1"
+os.environ.pop("DRY_RUN", None)
+
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def outside_data():
+    folder = os.environ.get("COMPRESSAI_RUNNER_TEST_DATA")
+    if not folder:
+        pytest.skip("set COMPRESSAI_RUNNER_TEST_DATA to a folder with kodak/, formats/ and curves/")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Pieces of real photos: ten to train on, and three of unequal sizes to score."""
+    import skimage.data
+    from PIL import Image
+
+    root = tmp_path_factory.mktemp("photos")
+    (root / "train").mkdir()
+    (root / "test").mkdir()
+    coffee, astronaut = skimage.data.coffee(), skimage.data.astronaut()
+    for n in range(10):
+        piece = coffee[20 * n : 20 * n + 200, 35 * n : 35 * n + 210]
+        Image.fromarray(piece).save(root / "train" / f"{n}.png")
+    for n, (height, width) in enumerate([(192, 192), (170, 200), (200, 165)]):
+        piece = astronaut[90 * n : 90 * n + height, 100 : 100 + width]
+        Image.fromarray(piece).save(root / "test" / f"{n}.png")
+    return root
+
+
+@pytest.fixture(scope="session")
+def tiny(photos):
+    """A config file for a run of about a second."""
+    file = photos.parent / "tiny.yaml"
+    file.write_text(f"""\
+name: tiny
+steps: 6
+steps_per_epoch: 3
+model: {{type: bmshj2018-hyperprior, N: 8, M: 12}}
+loaders:
+  train: {{path: {photos}, crop: 64, batch_size: 4}}
+  valid: {{path: {photos}}}
+engine: {{device: cpu}}
+loggers: {{aim: null, tensorboard: null}}
+callbacks: {{provenance: null}}
+""")
+    return file
+
+
+@pytest.fixture
+def train(tiny):
+    from compressai_runner import load_config, run_config
+
+    return lambda *overrides: run_config(load_config(tiny, overrides))

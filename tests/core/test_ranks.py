@@ -1,0 +1,112 @@
+"""Two real processes, joined by gloo on loopback."""
+
+import json
+import os
+import socket
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import REPO, assert_identical, checkpoint, classification, rows, run
+
+from compressai_runner import BaseRunner
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {"GLOO_SOCKET_IFNAME": interface, "PYTHONPATH": str(REPO / "tests")}
+    return run([*launcher, *address, *arguments], env=os.environ | environment, timeout=300)
+
+
+WITNESS = """
+    import os, signal, torch
+
+    class Witness:
+        def input_proc(self, batch, runner):
+            if runner.is_train_loader and (runner.step, runner.engine.process_index) == (2, 1):
+                return batch * float("nan")
+
+        def after_step(self, runner):
+            if (runner.step, runner.engine.process_index) == (5, 1) and os.path.exists("stop"):
+                os.remove("stop")
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        def after_run(self, runner):
+            torch.save(runner.model.state_dict(), f"rank{runner.engine.process_index}.pt")
+"""
+
+
+def test_torchrun_keeps_ranks_identical_scores_each_image_once_and_resumes(tiny, photos, train):
+    Path("witness.py").write_text(textwrap.dedent(WITNESS))
+    settings = [
+        *("model={type: bmshj2018-hyperprior-vbr, N: 8, M: 12}", "callbacks.w=witness.Witness"),
+        *("steps=9", f"loaders.infer.path={photos}", "callbacks.rd_plot=null"),
+    ]
+    command = ["-m", "compressai_runner.train", "--config", tiny, *settings]
+    whole = torchrun(*command, "name=whole")
+    assert whole.returncode == 0, whole.stderr
+    assert whole.stdout.count("step 9 valid") == 1
+    assert_identical(torch.load("rank0.pt"), torch.load("rank1.pt"))
+    assert rows("runs/whole", loader="_epoch_")[-1]["skipped_steps"] == 1
+
+    alone = train(*settings, "name=alone", "loaders.train=null", "init_from=runs/whole")
+    together = json.loads(Path("runs/whole/eval/infer.json").read_text())
+    assert [image["name"] for image in together["images"]] == ["0.png", "1.png", "2.png"]
+    assert together["results"]["bpp"] == pytest.approx(
+        alone.results["infer"]["results"]["bpp"], rel=1e-2
+    )
+    valid = rows("runs/whole", loader="valid")[-1]["loss"]
+    assert valid == pytest.approx(alone.epoch_metrics["valid"]["loss"], rel=1e-5)
+
+    Path("stop").touch()
+    assert torchrun(*command).returncode != 0
+    assert checkpoint("runs/tiny")["step"] == 5
+    run(["cp", "-r", "runs/tiny", "runs/single"], check=True)
+    assert torchrun(*command).returncode == 0
+    assert_identical(checkpoint("runs/tiny")["models"], checkpoint("runs/whole")["models"])
+
+    train(*settings, "name=single")
+    single, pair = (rows(f"runs/{name}", per="step") for name in ("single", "whole"))
+    assert [row["step"] for row in single] == list(range(1, 10))
+    for ours, theirs in zip(single[5:], pair[5:], strict=True):  # the same crops, other noise
+        assert ours["mse"] == pytest.approx(theirs["mse"], rel=0.02)
+
+
+PIPELINE = """
+    import json, torch
+    from catalyst import dl
+    from helpers import classification
+    from compressai_runner import BaseRunner
+
+    class StopOnOneRank:
+        def after_step(self, runner):
+            if (runner.step, runner.engine.process_index) == (12, 1):
+                runner.stop()
+
+    callbacks = [
+        dl.CriterionCallback("logits", "targets", "loss"), dl.BackwardCallback("loss"),
+        dl.OptimizerCallback("loss"), dl.AccuracyCallback("logits", "targets"), StopOnOneRank(),
+    ]
+    runner = BaseRunner()
+    runner.train(**classification(shuffle=True) | {"callbacks": callbacks}, num_epochs=5)
+    result = runner.model.state_dict(), runner.epoch_metrics["valid"], runner.step
+    torch.save(result, f"rank{runner.engine.process_index}.pt")
+"""
+
+
+def test_a_stock_pipeline_on_two_ranks_equals_one_process():
+    Path("pipeline.py").write_text(textwrap.dedent(PIPELINE))
+    done = torchrun("pipeline.py")
+    assert done.returncode == 0, done.stderr
+    (weights, valid, step), other = torch.load("rank0.pt"), torch.load("rank1.pt")
+    assert_identical((weights, valid, step), other)
+    alone = BaseRunner()
+    alone.train(**classification(shuffle=True), num_epochs=2)
+    torch.testing.assert_close(weights, alone.model.state_dict())
+    assert (step, valid["loss"]) == (12, pytest.approx(alone.epoch_metrics["valid"]["loss"]))

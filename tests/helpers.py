@@ -1,0 +1,120 @@
+"""What several test files share."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+REPO = Path(__file__).parents[1]
+TRAIN = [sys.executable, "-m", "compressai_runner.train"]
+
+
+def checkpoint(run, name="last"):
+    return torch.load(Path(run) / "checkpoints" / f"{name}.pt", weights_only=True)
+
+
+def rows(run, **wanted):
+    found = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
+    return [row for row in found if wanted.items() <= row.items()]
+
+
+def record(run):
+    return json.loads((Path(run) / "run.json").read_text())
+
+
+def assert_identical(a, b):
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def assert_same_run(a, b):
+    """Weights, optimisers and every row of metrics but for the timers'."""
+    first, second = checkpoint(a), checkpoint(b)
+    assert first["step"] == second["step"]
+    assert_identical(first["models"], second["models"])
+    assert_identical(first["training_weights"], second["training_weights"])
+    assert_identical(first["optimizers"]["net"]["state"], second["optimizers"]["net"]["state"])
+    assert_identical(checkpoint(a, "best")["models"], checkpoint(b, "best")["models"])
+    untimed = [
+        [{k: v for k, v in r.items() if "time" not in k} for r in rows(run)] for run in (a, b)
+    ]
+    assert untimed[0] == untimed[1]
+    for file in ("train_steps.csv", "train_epochs.csv", "valid_epochs.csv"):
+        assert Path(a, "csv", file).read_text() == Path(b, "csv", file).read_text()
+
+
+def wait_for(condition, process, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, f"the process ended with {process.returncode}"
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def run(command, **options):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+
+
+def git(*arguments, cwd="."):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    return run(["git", *identity, *arguments], cwd=cwd, check=True).stdout.strip()
+
+
+def points(count=22):
+    generator = torch.Generator().manual_seed(count)
+    x = torch.randn(count, 4, generator=generator)
+    return x, (x[:, 0] + x[:, 1] > 0).long()
+
+
+def classification(dropout=0.0, shuffle=False, lr=0.05):
+    """Arguments for `BaseRunner.train`, the same at each call. A pass has 6 batches."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(dropout), nn.Tanh(), nn.Linear(8, 2))
+    return {
+        "model": model,
+        "criterion": nn.CrossEntropyLoss(),
+        "optimizer": torch.optim.Adam(model.parameters(), lr),
+        "loaders": {
+            "train": DataLoader(TensorDataset(*points(22)), 4, shuffle=shuffle),
+            "valid": DataLoader(TensorDataset(*points(10)), 4),
+        },
+        "callbacks": {"provenance": None},
+        "cpu": True,
+    }
+
+
+def with_callbacks(arguments, **callbacks):
+    return arguments | {"callbacks": arguments["callbacks"] | callbacks}
+
+
+class Scripted:
+    """Gives `valid.score` a chosen value in each epoch, and keeps each epoch's weights."""
+
+    order = 0
+
+    def __init__(self, scores):
+        self.scores = scores
+        self.weights = {}
+
+    def on_loader_end(self, runner):
+        if runner.is_valid_loader:
+            runner.loader_metrics["score"] = self.scores[runner.epoch_step - 1]
+            state = runner.model_module.state_dict()
+            self.weights[runner.epoch_step] = {key: value.clone() for key, value in state.items()}
+
+
+class Crash(Exception):
+    pass
+
+
+class CrashAfter:
+    def __init__(self, step):
+        self.step = step
+
+    def before_step(self, runner):
+        if runner.step == self.step + 1:
+            raise Crash
