@@ -10,7 +10,7 @@ demo: .venv/.installed
 	$(BIN)/python -m compressai_runner.train --config conf/quickstart.yaml
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,8 @@
 """Writes one run into an Aim repo. Everything here blocks."""
 
+import atexit
+import functools
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -34,6 +37,8 @@ class AimRun:
                 self._open(str(root), experiment, run_hash)
         if name:
             self.run.name = name
+        if (3, 12) <= sys.version_info < (3, 12, 3):
+            _clean_up_without_a_thread()
 
     def _create(self, root: Path) -> None:
         """Make the repo aside and move it in, so that a kill cannot leave half of one."""
@@ -93,6 +98,15 @@ class AimRun:
         """In Aim, one name and context hold one type of value: hence `kind`."""
         context = ({"loader": place.loader} if place.loader else {}) | context
         self.run.track(value, name, step=place.step, epoch=place.epoch, context=context)
+
+
+@functools.cache
+def _clean_up_without_a_thread() -> None:
+    """Aim's exit handler starts a thread, which these Pythons answer with a traceback."""
+    from aim.ext.cleanup import AutoClean
+
+    atexit.unregister(AutoClean.cleanup)
+    atexit.register(AutoClean._cleanup)
 
 
 def text_of(path: Path) -> str:

@@ -101,7 +101,9 @@ class BaseRunner(Session):
             "_check": self._check and dl.CheckRunCallback,
             "_overfit": self._overfit and dl.BatchOverfitCallback,
             "_profile": self._profile
-            and dl.ProfilerCallback(tensorboard_path=str(Path(self._logdir or ".", "tb_profile"))),
+            and dl.ProfilerCallback(
+                profiler_kwargs={}, tensorboard_path=str(Path(self._logdir or ".", "tb_profile"))
+            ),
             "progress": self._verbose and "progress",
         }
         return {name: spec for name, spec in asked.items() if spec} | callbacks
