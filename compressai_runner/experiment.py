@@ -18,9 +18,7 @@ def run_config(config: Config) -> Any:
     """Start, resume or extend the run that `config` describes, and return its runner."""
     data = config.data
     _check_same_run(config)
-    has_weights = RunFolder(config.folder).last.exists() or data.keys() & {"init_from", "load_from"}
-    if data["phase"] == "infer" and not has_weights:
-        warn(f"{config.folder} has no checkpoint, so the model is scored as it is initialised")
+    _check_weights(config)
     search_in(Path.cwd(), config.file.parent)
     with located(config.origins):
         for module in data.get("imports", []):
@@ -50,13 +48,25 @@ def run_config(config: Config) -> Any:
     return runner
 
 
+def _check_weights(config: Config) -> None:
+    data = config.data
+    if RunFolder(config.folder).last.exists() or data.keys() & {"init_from", "load_from"}:
+        return
+    if data["phase"] == "infer":
+        raise InputError(
+            f"{config.folder} has no checkpoint to score. Check `name`, or give init_from."
+        )
+    if not any(name.startswith("train") for name in data["loaders"]):
+        warn("there is no training loader and no init_from, so the model is scored as initialised")
+
+
 def _check_same_run(config: Config) -> None:
     folder = RunFolder(config.folder)
     if not folder.read_record() or not folder.has_results:
         return
     if not folder.config.exists():
         raise InputError(f"{folder.path} holds a run that has no config.yaml. Use another name.")
-    if changes := differences(load_config(folder.config).data, config.data):
+    if changes := differences(load_config(folder.config, dry_run=False).data, config.data):
         raise InputError(
             "\n  ".join([f"{folder.path} holds a run with other settings:", *changes])
             + f"\nGive this one another name (name=...); init_from={folder.path} takes the weights."

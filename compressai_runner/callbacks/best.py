@@ -100,8 +100,14 @@ class KeepBest(Callback):
             self.after_checkpoint(runner, source)  # a kill may have come before the links
 
     def state_dict(self) -> dict[str, Any]:
-        return {"metric": self.monitor.text, "ranking": self.ranking, "kept_step": self._kept_step}
+        judged = {"metric": self.monitor.text, "mode": self.monitor.mode}
+        return judged | {"ranking": self.ranking, "kept_step": self._kept_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["metric"] == self.monitor.text and not self._from_another_run:
+        if self._from_another_run:
+            return
+        # A phase without validation must not put its own idea of the best in the real one's place.
+        if not self._given[0] and state["metric"].startswith("valid"):
+            self.monitor = Monitor(state["metric"], state["mode"])
+        if state["metric"] == self.monitor.text:
             self.ranking, self._kept_step = state["ranking"], state["kept_step"]

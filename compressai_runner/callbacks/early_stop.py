@@ -41,7 +41,7 @@ class EarlyStop(Callback):
             raise InputError("it must be a loader's metric, such as valid.loss.", key)
         self.monitor.check(runner.known_metrics)
 
-    def on_loader_end(self, runner: Loop) -> None:
+    def after_loader(self, runner: Loop) -> None:
         """Not at the epoch's end: inference comes next, and should see the final weights."""
         if runner.loader_key != self.monitor.loader:
             return

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from compressai_runner.config.loading import dry_run_requested, load_config, to_yaml
+from compressai_runner.config.loading import load_config, to_yaml
 from compressai_runner.config.merging import preset_names
 
 
@@ -21,8 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    dry_run = arguments.dry_run or dry_run_requested()
-    config = load_config(arguments.config, arguments.overrides, dry_run)
+    config = load_config(arguments.config, arguments.overrides, arguments.dry_run or None)
     if arguments.print_config:
         print(to_yaml(config.data), end="")
         return

@@ -8,7 +8,7 @@ LOSSES = Registry(
     "loss",
     {"rate_distortion": "tasks.losses:RateDistortion"},
     compressai="CRITERIONS",
-    supplied=("lmbda", "distortion"),
+    supplied=("lmbda", "distortion", "metric"),
 )
 DATASETS = Registry("data set", {}, compressai="DATASETS")
 OPTIMIZERS = Registry(

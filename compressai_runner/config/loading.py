@@ -80,8 +80,11 @@ def dry_run_name(name: str) -> str:
     return f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
 
-def load_config(source: str | Path, overrides: Iterable[str] = (), dry_run: bool = False) -> Config:
-    """Read a config file or preset, with `key=value` overrides."""
+def load_config(
+    source: str | Path, overrides: Iterable[str] = (), dry_run: bool | None = None
+) -> Config:
+    """Read a config file or preset, with `key=value` overrides. DRY_RUN=1 sets `dry_run`."""
+    dry_run = dry_run_requested() if dry_run is None else dry_run
     file = find(str(source), Path())
     layers = [Layer({"name": file.stem, **defaults.CONFIG})]
     layers += with_bases(read_file(file), file.parent, (file.resolve(),))
@@ -141,11 +144,8 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
     data["engine"] = validate(EngineConfig, data["engine"], "engine").model_dump()
     if not data["loaders"]:
         raise InputError("add one, such as `train: {path: photos}`.", "loaders")
-    order = sorted(data["loaders"], key=lambda name: LOADER_KINDS.index(loader_kind(name)))
-    data["loaders"] = {
-        name: complete_loader(name, data["loaders"][name]).model_dump(exclude_none=True)
-        for name in order
-    }
+    for name, loader in data["loaders"].items():
+        data["loaders"][name] = complete_loader(name, loader).model_dump(exclude_none=True)
     for key, registry in _SINGLES.items():
         data[key] = registry.complete(data[key], key)
     for key, registry in _COLLECTIONS.items():
@@ -177,4 +177,6 @@ def _dry(data: dict[str, Any]) -> dict[str, Any]:
     }
     if "load_from" in data:  # its steps would leave none to try
         overlay |= {"load_from": None, "init_from": data["load_from"]}
+    elif data["phase"] == "infer" and "init_from" not in data:
+        overlay["init_from"] = str(Path(data["root"], data["name"]))
     return merge(data, overlay)

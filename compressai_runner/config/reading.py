@@ -19,7 +19,7 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
 # `name: 0.010` and `path: 2020` are text, letter for letter.
-_TEXT_KEYS = {"name", "root", "path", "split", "type", "init_from", "load_from", "experiment"}
+_TEXT_KEYS = {"name", "root", "path", "type", "init_from", "load_from", "experiment"}
 _NULLS = {"", "~", "null", "Null", "NULL", "None"}  # `norm: none` is an option's name
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(?P<exponent>[eE][-+]?\d+)?")

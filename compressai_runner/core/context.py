@@ -24,6 +24,7 @@ from compressai_runner.support.errors import InputError, suggest
 class Context(Superlogger, dl.Runner):
     engine: Engine
     updater: Updater
+    loaders: dict[str, Any]
     batch_metrics: dict[str, Any]
     loader_metrics: dict[str, Any]
     epoch_metrics: dict[str, dict[str, Any]]
@@ -47,6 +48,7 @@ class Context(Superlogger, dl.Runner):
         self.step_metrics: dict[str, float] = {}
         #: Metric names by loader, where they are known before the loader has run.
         self.expected_metrics: dict[str, Collection[str]] = {}
+        self.frozen_at_start: list[str] = []
         self._added: dict[str, Any] = {}
         self._training_weights: dict[str, weights.Weights] | None = None
 
@@ -97,7 +99,8 @@ class Context(Superlogger, dl.Runner):
             if is_scalar(value):
                 if name not in self.batch_meters:
                     self.batch_meters[name] = Meter(finite_only=self.is_train_loader)
-                self.batch_meters[name].update(value, self.batch_size)
+                reading = value.detach() if isinstance(value, Tensor) else value
+                self.batch_meters[name].update(reading, self.batch_size)
 
     def extend(self, extension: Any, name: str | None = None) -> Any:
         """Add a callback, or any object with hooks, for this run and the later ones."""
@@ -140,6 +143,9 @@ class Context(Superlogger, dl.Runner):
             for key, parameter in model.named_parameters("" if model is main else name)
         }
 
+    def frozen_names(self) -> list[str]:
+        return [key for key, value in self.named_parameters().items() if not value.requires_grad]
+
     def _set_trainable(self, names: Collection[str], trainable: bool) -> None:
         named = self.named_parameters()
         parts = [name for name in names if name not in self.models]
@@ -163,6 +169,11 @@ class Context(Superlogger, dl.Runner):
         self._training_weights = {name: weights.snapshot(m) for name, m in self.models.items()}
         try:
             self._take_evaluation_weights()
+            # Only what was just replaced goes back. A callback's own changes, in here, are meant.
+            self._training_weights = {
+                name: weights.differing(self._training_weights[name], model.state_dict())
+                for name, model in self.models.items()
+            }
             yield
         finally:
             for name, model in self.models.items():
@@ -177,7 +188,7 @@ class Context(Superlogger, dl.Runner):
         for name, state in states.items():
             weights.overwrite(self.models[name], state)
             if self._training_weights is not None:
-                self._training_weights[name] = weights.snapshot(self.models[name])
+                self._training_weights[name] = {}
         self.extensions.call("after_load_weights")
 
 

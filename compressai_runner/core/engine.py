@@ -47,6 +47,7 @@ class Engine(dl.Engine):
         self._host_group: Any = dist.new_group(backend="gloo") if self.num_processes > 1 else None
         #: Whether every loss given to `backward` in this step was finite; None before the first.
         self.loss_is_finite: Tensor | None = None
+        self.finish_gradients: Callable[[], Any] = lambda: None
         #: This rank's weight in `mean_reduce_ddp_metrics`; None while ranks are not in step.
         self.metric_weight: float | None = 1.0
 
@@ -81,6 +82,10 @@ class Engine(dl.Engine):
         )
         with self.autocast(enabled=False):
             self.grad_scaler.scale(loss).backward(**kwargs)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """Accelerate's `clip_grad_norm_` calls this too, and so clips the true gradients."""
+        self.finish_gradients()
 
     def any_rank(self, flag: bool) -> bool:
         """True on every rank if `flag` is true on one."""

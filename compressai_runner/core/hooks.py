@@ -17,6 +17,7 @@ HOOKS: dict[str, str | None] = {
     "after_run": None,
     "before_step": None,
     "after_step": None,
+    "after_loader": None,
     "should_break": None,
     "should_continue": "batch",
     "input_proc": "batch",

@@ -15,7 +15,7 @@ from catalyst.utils.misc import maybe_recursive_call
 from compressai_runner.core.batches import batch_size, to_device
 from compressai_runner.core.context import Context
 from compressai_runner.core.feed import Feed, held_out_batches, length, make_feed
-from compressai_runner.core.meters import Totals, mean, reduce_totals, to_floats
+from compressai_runner.core.meters import Totals, mean, reduce_totals, to_floats, totals_of
 from compressai_runner.core.signals import Signals
 from compressai_runner.models.entropy import update_tables
 from compressai_runner.support import rng
@@ -107,12 +107,12 @@ class Loop(Context):
                     break
                 self._run_step(group, ends_turn=self.step + 1 == last_step)
                 self._save_point(due=False)
-        if not self.settings.steps:
-            feed.end_pass()
-        self.turn = None
         self._check_skips()
         self.engine.copy_from_main(b for model in self.models.values() for b in model.buffers())
         self._end_loader()
+        if not self.settings.steps:
+            feed.end_pass()
+        self.turn = None
 
     def _run_step(self, group: list[Any], ends_turn: bool) -> None:
         self.step += 1
@@ -172,6 +172,7 @@ class Loop(Context):
         getattr(self, f"{self._kind}_end")(self._outputs)
         self._outputs = []
         self._run_event("on_loader_end")
+        self.extensions.call("after_loader")
         self.need_early_stop = self.engine.any_rank(self.need_early_stop)
 
     def _save_point(self, due: bool) -> None:
@@ -259,7 +260,7 @@ class Loop(Context):
         return any(callback_isinstance(each, kinds) for each in self.callbacks.values())
 
     def meter_totals(self) -> Totals:
-        return {name: meter.totals() for name, meter in self.batch_meters.items()}
+        return {name: totals_of(meter) for name, meter in self.batch_meters.items()}
 
     def _means(self, totals: Totals) -> dict[str, float]:
         summed = reduce_totals(self.engine.from_all_ranks(totals))

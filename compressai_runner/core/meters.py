@@ -38,6 +38,17 @@ class Meter:
     def mean(self) -> float:
         return mean(*self.totals())
 
+    def compute(self) -> tuple[float, float]:
+        """(mean, standard deviation), as Catalyst's meters answer. The second is not kept: NaN."""
+        return self.mean, math.nan
+
+
+def totals_of(meter: Any) -> tuple[float, float]:
+    """For our meters, and for a Catalyst AdditiveMetric that a subclass has put among them."""
+    if isinstance(meter, Meter):
+        return meter.totals()
+    return float(meter.mean) * meter.num_samples, float(meter.num_samples)
+
 
 def mean(total: float, weight: float) -> float:
     return total / weight if weight else math.nan

@@ -27,21 +27,33 @@ class Start:
     closed: bool = False
 
 
-def own_start(folder: RunFolder, resume: str | Path | None) -> Start | None:
-    """The run's own latest good checkpoint, or the one of its own that `resume` names."""
-    chosen = _file(resume).resolve() if resume else None
-    inside = chosen is not None and chosen.parent == folder.checkpoints.resolve()
-    if chosen and inside and chosen.name != folder.last.name and is_ours(read_checkpoint(chosen)):
-        return Start("own", chosen, read_checkpoint(chosen))
+def own_start(folder: RunFolder, resume: str | Path | None, trains: bool) -> Start | None:
+    """The run's own latest good checkpoint. An earlier one, named by `resume`, can be scored."""
+    latest = _latest(folder)
     if (
-        chosen
-        and not inside
-        and folder.last.exists()
-        and folder.record.get("origin") != str(chosen)
+        latest is None
+        or resume is None
+        or (chosen := _file(resume).resolve()) == folder.last.resolve()
     ):
+        return latest
+    if chosen.parent != folder.checkpoints.resolve():
+        if folder.record.get("origin") == str(chosen):
+            return latest
+        message = f"{folder.path} holds a run that did not start there. Use another logdir."
+        raise InputError(message, "resume")
+    checkpoint = read_checkpoint(chosen)
+    if not trains:
+        return Start("own" if is_ours(checkpoint) else "weights", chosen, checkpoint)
+    if checkpoint.get("step") != latest.checkpoint["step"]:
         raise InputError(
-            f"{folder.path} holds a run that did not start there. Use another logdir.", "resume"
+            f"training on from {chosen.name} would overwrite this run, which is at step "
+            f"{latest.checkpoint['step']}. Use another logdir, or go on from last.pt.",
+            "resume",
         )
+    return latest
+
+
+def _latest(folder: RunFolder) -> Start | None:
     damaged: list[Path] = []
     for path in (folder.last, folder.previous, folder.best):
         try:

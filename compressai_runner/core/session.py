@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.core import state
-from compressai_runner.core.checkpoint import write_checkpoint
+from compressai_runner.core.checkpoint import read_checkpoint, write_checkpoint
 from compressai_runner.core.loop import Interrupted, Loop
 from compressai_runner.core.resume import Start, outside_start, own_start
 from compressai_runner.core.run_folder import RunFolder
@@ -69,7 +69,11 @@ class Session(Loop):
         self.signals = Signals(impatient=self.engine.num_processes == 1)
         self.on_experiment_start(self)
         if self._nothing_to_do:
-            say(f"This run is finished, at step {self.step}. More steps or epochs extend it.")
+            early = " It was stopped early." if self.need_early_stop else ""
+            say(
+                f"This run is finished, at step {self.step}.{early} More steps or epochs extend it."
+            )
+            self._settle()
             return
         with contextlib.ExitStack() as running:
             running.enter_context(self.signals.caught())
@@ -87,6 +91,14 @@ class Session(Loop):
         self._take_evaluation_weights()  # the models end as last.pt has them
         self.extensions.call("after_run")
         self._run_event("on_experiment_end")
+        self._settle()
+
+    def _settle(self) -> None:
+        """Leave things as the caller expects them, whether the run ended now or long ago."""
+        if self._load_best_on_end and self._logdir:
+            best = self.folder.best if self.folder and self.folder.best.exists() else None
+            if found := self.engine.from_main(best and (read_checkpoint(best), best)):
+                state.load_models(self, *found)
 
     def on_experiment_end(self, runner: Any) -> None:
         if self.folder and self._trains:
@@ -112,6 +124,7 @@ class Session(Loop):
     def _begin(self, logdir: Path | None, loggers: dict[str, Callable[..., Any]]) -> None:
         """All input has been checked, so the run may leave its first trace."""
         self.reset()
+        self.frozen_at_start = self.frozen_names()
         self._logger_states, self._logged_hparams = {}, {}
         self._data = {
             name: loader.fingerprint()
@@ -144,7 +157,7 @@ class Session(Loop):
         outside = None if folder.last.exists() else outside_start(self.settings, self._resume)
         self._open.enter_context(folder.claimed())
         self.folder = folder
-        return own_start(folder, self._resume) or outside
+        return own_start(folder, self._resume, self._trains) or outside
 
     def _load(self, start: Start) -> None:
         if start.kind == "weights":
@@ -157,6 +170,8 @@ class Session(Loop):
                     "Restore them, or go on under another name with load_from.",
                     f"loaders.{name}.path",
                 )
+        if self._trains:
+            state.check_optimizers(self, start.checkpoint, start.path)
         state.restore(self, start.checkpoint, start.path, started=False)
         if start.kind == "own":
             self._logger_states = start.checkpoint["loggers"]
@@ -171,7 +186,7 @@ class Session(Loop):
             folder.note(status=status, **facts)
             self._open.enter_context(console.copied_to(folder.path / "train.log"))
             for path in start.damaged if start else ():
-                warn(f"{path} is damaged; falling back to the checkpoint before it")
+                warn(f"{path} is damaged; falling back to an earlier checkpoint")
                 path.replace(path.with_suffix(".damaged"))
             if start and start.damaged:
                 duplicate(start.path, folder.last)
@@ -190,6 +205,8 @@ class Session(Loop):
                 self.loggers[name] = build(logdir=self.folder and str(self.folder.path))
             except Exception as error:
                 warn(f"logger '{name}' cannot start, and the run goes on: {describe(error)}")
+                continue
+            if not self._trains:  # scoring only adds rows
                 continue
             # Without a saved state, its own fresh one: that clears the rows of a killed start.
             if saved := self._logger_states.get(name) or self._tell(name, "state_dict"):

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
+from catalyst import dl
 
 from compressai_runner.core.checkpoint import FORMAT_VERSION, Checkpoint, storable, weights_in
 from compressai_runner.core.loop import Loop
 from compressai_runner.core.meters import Meter, reduce_totals
 from compressai_runner.models import weights
 from compressai_runner.support import rng
+from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 
 _COUNTERS = (
@@ -19,13 +20,29 @@ _COUNTERS = (
 )
 
 
+class _StockPatience:
+    """The state dict that Catalyst's EarlyStoppingCallback lacks."""
+
+    def __init__(self, callback: Any) -> None:
+        self._fields = vars(callback)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: self._fields[name] for name in ("best_score", "num_no_improvement_epochs")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._fields.update(state)
+
+
 def _stateful(loop: Loop) -> dict[str, Mapping[Any, Any]]:
     """Everything with a `state_dict`, by its section in the checkpoint."""
     groups = {
         "optimizers": loop.optimizers,
         "schedulers": loop.schedulers,
         "criteria": loop.criterion if isinstance(loop.criterion, dict) else {"": loop.criterion},
-        "callbacks": loop.callbacks,
+        "callbacks": {
+            name: _StockPatience(each) if type(each) is dl.EarlyStoppingCallback else each
+            for name, each in loop.callbacks.items()
+        },
         "parts": {"updater": loop.updater, "task": getattr(loop, "task", None), "runner": loop},
         "feeds": {name: loop.feed_for(name) for name in loop.loaders if name.startswith("train")},
     }
@@ -63,17 +80,17 @@ def capture(loop: Loop, ranks: list[dict[str, Any]]) -> Checkpoint:
     checkpoint |= {key: storable(checkpoint[key], key) for key in checkpoint.keys() - known}
     return checkpoint | {
         "training_weights": {
-            name: {k: v for k, v in state.items() if not torch.equal(v, exported[name][k])}
-            for name, state in training.items()
+            name: weights.differing(state, exported[name]) for name, state in training.items()
         },
-        "frozen": [k for k, p in loop.named_parameters().items() if not p.requires_grad],
+        "frozen": loop.frozen_names(),
+        "frozen_at_start": loop.frozen_at_start,
         "seed": loop.run_seed,
         "duration": loop.settings.steps or loop.num_epochs,
         "stopped": loop.need_early_stop,
         "counters": storable({name: getattr(loop, name) for name in _COUNTERS}, "metrics"),
         "rng": [rank["rng"] for rank in ranks],
         "meters": reduce_totals(rank["meters"] for rank in ranks),
-        "optimizer_types": {name: type(o).__name__ for name, o in loop.optimizers.items()},
+        "optimizer_settings": {name: _settings(o) for name, o in loop.optimizers.items()},
         **part_states(loop),
     }
 
@@ -89,20 +106,36 @@ def load_models(loop: Loop, checkpoint: Checkpoint, source: Path) -> None:
         weights.load_weights(models[name], states[name], str(source))
 
 
+def _settings(optimizer: Any) -> dict[str, str]:
+    """What the optimiser was made with, which no scheduler changes."""
+    return {"type": type(optimizer).__name__} | {k: str(v) for k, v in optimizer.defaults.items()}
+
+
+def check_optimizers(loop: Loop, checkpoint: Checkpoint, source: Path) -> None:
+    """An optimiser's state brings its settings along, which must not happen unnoticed."""
+    for name, optimizer in loop.optimizers.items():
+        now, key = _settings(optimizer), f"optimizers.{name}"
+        then = checkpoint["optimizer_settings"].get(name, now)
+        cure = "init_from takes the weights alone"
+        if then["type"] != now["type"]:
+            raise InputError(
+                f"{source} has the state of {then['type']}, not {now['type']}; {cure}.", key
+            )
+        for setting in (s for s in now if then.get(s, now[s]) != now[s]):
+            warn(
+                f"{key}.{setting} stays {then[setting]} as in {source}, not {now[setting]}; {cure}"
+            )
+
+
 def restore(loop: Loop, checkpoint: Checkpoint, source: Path, started: bool = True) -> None:
     """Everything. Until the run has `started`, not the callbacks, which may still set up."""
-    for name, optimizer in loop.optimizers.items():
-        now = type(optimizer).__name__
-        if (then := checkpoint["optimizer_types"].get(name, now)) != now:
-            message = (
-                f"{source} has the state of {then}, not {now}. Use init_from for weights alone."
-            )
-            raise InputError(message, f"optimizers.{name}")
     load_models(loop, checkpoint, source)
     for name, model in loop.models.items():
         weights.overwrite(model, checkpoint["training_weights"].get(name, {}))
+    # What code froze in mid-run comes back. What `freeze` says is a setting of each run.
     for key, parameter in loop.named_parameters().items():
-        parameter.requires_grad_(key not in checkpoint["frozen"])
+        if (key in checkpoint["frozen"]) != (key in checkpoint["frozen_at_start"]):
+            parameter.requires_grad_(key not in checkpoint["frozen"])
     if loop.run_seed != checkpoint["seed"]:
         loop.run_seed = checkpoint["seed"]
         loop.feeds.clear()

@@ -1,11 +1,12 @@
 """All that happens around `optimizer.step()`: averaging, unscaling, clipping, skipping."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten_with_path
@@ -18,8 +19,15 @@ class Updater:
     """Applies the same rules to our own updates and to a stock callback's `optimizer.step()`."""
 
     def __init__(
-        self, engine: Engine, optimizers: Mapping[str, Optimizer], clips: Mapping[str, float]
+        self,
+        engine: Engine,
+        models: Iterable[nn.Module],
+        optimizers: Mapping[str, Optimizer],
+        clips: Mapping[str, float],
     ) -> None:
+        # A forward pass changes their statistics, so a skipped step must put those back too.
+        self._norms = [m for model in models for m in model.modules() if hasattr(m, "running_mean")]
+        self._statistics: list[tuple[Tensor, Tensor]] = []
         self.engine = engine
         self.optimizers = optimizers
         self.clips = clips
@@ -29,7 +37,9 @@ class Updater:
         self.has_ever_stepped = False
         self._true = torch.ones((), dtype=torch.bool, device=engine.device)
         self._step_was_good: Tensor | None = None
-        self._unscaled: set[str] = set()
+        self._unscaled: set[str] = set()  # since the scaler's last update
+        self._ready: set[str] = set()  # whose gradients are true, and not yet used
+        engine.finish_gradients = self._finish_gradients
         self._own_step = False
         self._batches_in_step = 1
         self._last_batch = True
@@ -47,6 +57,9 @@ class Updater:
 
         def before(*args: Any) -> None:
             if not self._own_step:
+                if not self._last_batch:
+                    message = "the optimiser is stepped at every batch. Call runner.update(loss)"
+                    raise InputError(f"{message}, or accumulate in your own code.", "accumulate")
                 undo.enter_context(self._undone_unless(self._prepare([name]), [name]))
 
         hooks.enter_context(self.optimizers[name].register_step_pre_hook(before))
@@ -57,6 +70,8 @@ class Updater:
         self._batches_in_step, self._last_batch = count, index == count - 1
         if index == 0:
             self.engine.loss_is_finite = None
+            buffers = [b for norm in self._norms for b in norm.buffers() if not is_lazy(b)]
+            self._statistics = [(buffer, buffer.clone()) for buffer in buffers]
 
     @property
     def in_mid_step(self) -> bool:
@@ -71,7 +86,9 @@ class Updater:
                     f"there is no optimiser '{name}'. {suggest(name, self.optimizers)}"
                 )
         # Naming the inputs keeps a generator's loss out of its critic's gradients.
-        self.engine.backward(loss / self._batches_in_step, inputs=self._parameters(names))
+        if not (parameters := self._parameters(names)):
+            raise InputError(f"all that {' and '.join(names)} would train is frozen.", "freeze")
+        self.engine.backward(loss / self._batches_in_step, inputs=parameters)
         if not self._last_batch:
             return
         with self.engine.autocast(enabled=False):
@@ -82,10 +99,13 @@ class Updater:
             self.optimizers[name].zero_grad()
 
     def end_step(self) -> None:
+        self._ready.clear()
         if self._unscaled:
             self._update_scale()
         if self._step_was_good is not None:
             bad, self._step_was_good = ~self._step_was_good, None
+            for buffer, before in self._statistics:
+                buffer.copy_(torch.where(bad, before, buffer))
             self.skipped += bad
             self.skipped_in_a_row.add_(1).mul_(bad)
             self.has_ever_stepped = True
@@ -106,20 +126,29 @@ class Updater:
     def _dense(self, names: list[str]) -> list[Any]:
         return [p for p in self._parameters(names) if p.grad is not None and not p.grad.is_sparse]
 
-    def _prepare(self, names: list[str]) -> Tensor:
-        """Make the gradients ready. Returns whether they and the loss are finite on all ranks."""
+    def _finish_gradients(self, names: Sequence[str] = ()) -> Tensor:
+        """Average and unscale them. Returns whether the loss was finite on all ranks."""
+        names = list(names or self.optimizers)
         finite = self.engine.loss_is_finite
         scaled = finite is not None and self.engine.grad_scaler.is_enabled()
         good = self._true if finite is None else finite
         good = self.engine.average_gradients(self._parameters(names), good)
-        if self._unscaled.intersection(names):
+        waiting = [name for name in names if name not in self._ready and self._dense([name])]
+        if self._unscaled.intersection(waiting):
             self._update_scale()
+        for name in waiting if scaled else ():
+            self.engine.grad_scaler.unscale_(self.optimizers[name])
+            self._unscaled.add(name)
+        self._ready.update(waiting)
+        return good
+
+    def _prepare(self, names: list[str]) -> Tensor:
+        """Make the gradients ready. Returns whether they and the loss are finite on all ranks."""
+        good = self._finish_gradients(names)
+        self._ready.difference_update(names)
         for name in names:
             if not (parameters := self._dense([name])):
                 continue
-            if scaled:
-                self.engine.grad_scaler.unscale_(self.optimizers[name])
-                self._unscaled.add(name)
             norm = get_total_norm([p.grad for p in parameters])
             good = good & norm.isfinite()
             if self.clips.get(name):
@@ -178,7 +207,9 @@ def undone_unless(good: Tensor, optimizers: Sequence[Optimizer]) -> Iterator[Non
 
 
 def _held(optimizers: Sequence[Optimizer]) -> list[Tensor]:
-    return [p for o in optimizers for group in o.param_groups for p in group["params"]]
+    """Each parameter once, even if two optimisers hold it."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    return list({p: None for group in groups for p in group["params"]})
 
 
 def _tensors(optimizers: Sequence[Optimizer], device: torch.device) -> dict[Any, Tensor]:

@@ -59,14 +59,16 @@ class CsvLogger(Logger):
         name = f"{loader}_{per}s.csv"
         row = {"step": place.step, "epoch": place.epoch} | metrics
         if new := [column for column in row if column not in self._columns.get(name, [])]:
-            self._rewrite(name, self._rows.get(name, 0), new)
+            self._rewrite(name, self._rows.get(name), new)
         _append(self._folder / name, _as_csv([[row.get(c, "") for c in self._columns[name]]]))
         self._rows[name] += 1
 
-    def _rewrite(self, name: str, count: int, new_columns: list[str]) -> None:
+    def _rewrite(self, name: str, count: int | None, wanted: list[str]) -> None:
+        """Keep the first `count` rows, or all of them, under a header with the `wanted` columns."""
         path = self._folder / name
-        text = path.read_text(encoding="utf-8") if path.exists() and count else ""
-        columns, *rows = list(itertools.islice(csv.reader(io.StringIO(text)), count + 1)) or [[]]
+        text = path.read_text(encoding="utf-8") if path.exists() and count != 0 else ""
+        columns, *rows = list(csv.reader(io.StringIO(text))) or [[]]
+        rows, new_columns = rows[:count], [column for column in wanted if column not in columns]
         self._columns[name], self._rows[name] = columns + new_columns, len(rows)
         padded = [row + [""] * len(new_columns) for row in rows]
         write_text(path, _as_csv([self._columns[name], *padded]))

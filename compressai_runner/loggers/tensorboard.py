@@ -13,22 +13,23 @@ class TensorBoardLogger(Logger):
     def __init__(self, logdir: Path) -> None:
         super().__init__()
         self._folder = Path(logdir) / "tensorboard"
-        self._first_step = 0
+        self._step = 0
+        self._purge_from: int | None = None
         self._writer: SummaryWriter | None = None
 
     @property
     def logger(self) -> SummaryWriter:
         if self._writer is None:
             # `purge_step` hides what a killed attempt logged after its last checkpoint.
-            self._writer = SummaryWriter(str(self._folder), purge_step=self._first_step)
+            self._writer = SummaryWriter(str(self._folder), purge_step=self._purge_from)
         return self._writer
 
     def log_hparams(self, hparams: dict[str, Any], runner: Any = None) -> None:
-        self._first_step = place_of(runner).step + 1
         lines = [f"    {key}: {value}" for key, value in hparams.items()]  # indented: not Markdown
-        self.logger.add_text("hparams", "\n".join(lines), self._first_step)
+        self.logger.add_text("hparams", "\n".join(lines), place_of(runner).step)
 
     def log_row(self, metrics: dict[str, float], per: str, place: Place) -> None:
+        self._step = place.step
         for name, value in metrics.items():
             self.logger.add_scalar(f"{place.loader}_per_{per}/{name}", value, place.step)
 
@@ -41,6 +42,12 @@ class TensorBoardLogger(Logger):
     ) -> None:
         place = place_of(runner)
         self.logger.add_histogram(f"{place.loader}/{tag}", values, place.step, bins=64)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self._step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._step, self._purge_from = state["step"], state["step"] + 1
 
     def flush_log(self) -> None:
         if self._writer is not None:

@@ -1,14 +1,20 @@
 """A model's size, in short and in full."""
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+
+def _state(model: nn.Module) -> dict[str, Tensor]:
+    """A lazy layer has no size before its first batch, and is left out."""
+    return {key: value for key, value in model.state_dict().items() if not is_lazy(value)}
 
 
 def count_parameters(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
+    return sum(p.numel() for p in model.parameters() if not is_lazy(p))
 
 
 def summary(model: nn.Module) -> str:
-    size = sum(value.numel() * value.element_size() for value in model.state_dict().values())
+    size = sum(value.numel() * value.element_size() for value in _state(model).values())
     heading = f"{type(model).__name__}: {count_parameters(model):,} parameters, {size / 1e6:.1f} MB"
     parts = [f"{name} {count_parameters(child):,}" for name, child in model.named_children()]
     shown = [*parts[:10], "..."] if len(parts) > 10 else parts
@@ -17,7 +23,7 @@ def summary(model: nn.Module) -> str:
 
 def listing(model: nn.Module) -> str:
     """The summary, the modules, and the shape and type of each entry of the state dict."""
-    state = model.state_dict()
+    state = _state(model)
     width = max(map(len, state), default=0)
     rows = [f"{k:{width}}  {list(v.shape)!s:22} {v.dtype}" for k, v in state.items()]
     return "\n".join([summary(model), "", str(model), "", *rows, ""])

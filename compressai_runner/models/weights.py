@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from compressai_runner.support.errors import InputError, suggest
 
@@ -53,7 +54,10 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
         "of another shape": [
             f"{key} {list(weights[key].shape)} for {list(value.shape)}"
             for key, value in own.items()
-            if key in weights and _leaf(key) not in _TABLES and weights[key].shape != value.shape
+            if key in weights
+            and _leaf(key) not in _TABLES
+            and not is_lazy(value)
+            and weights[key].shape != value.shape
         ],
     }
     if lines := [f"  {len(k)} {what}: {', '.join(k[:4])}" for what, k in problems.items() if k]:
@@ -77,7 +81,12 @@ def _respell(key: str, own: Mapping[str, Tensor]) -> str:
 
 def snapshot(model: nn.Module) -> Weights:
     """A copy, on the model's device, of all that training depends on."""
-    return {k: v.clone() for k, v in model.state_dict().items() if _leaf(k) not in _TABLES}
+    state = model.state_dict()
+    return {k: v.clone() for k, v in state.items() if _leaf(k) not in _TABLES and not is_lazy(v)}
+
+
+def differing(weights: Weights, others: Mapping[str, Tensor]) -> Weights:
+    return {key: value for key, value in weights.items() if not torch.equal(value, others[key])}
 
 
 @torch.no_grad()

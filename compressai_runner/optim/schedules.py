@@ -41,6 +41,8 @@ class WarmupDecay(LRScheduler):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_epoch = state_dict["steps"]
+        groups = zip(self.optimizer.param_groups, self.base_lrs, strict=True)
+        self.base_lrs = [group.get("initial_lr", given) for group, given in groups]
         for group, lr in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
             group["lr"] = lr
 

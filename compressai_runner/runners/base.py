@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from catalyst import dl
-from catalyst.core.callback import IOptimizerCallback, ISchedulerCallback
+from catalyst.core.callback import ISchedulerCallback
 
 from compressai_runner.callbacks.base import Callback
 from compressai_runner.callbacks.best import KeepBest
@@ -17,12 +17,12 @@ from compressai_runner.callbacks.schedule import Schedule
 from compressai_runner.config import components, defaults
 from compressai_runner.config.loading import DRY_RUN_STEPS, dry_run_name, dry_run_requested
 from compressai_runner.config.schema import Settings, loader_kind, validate
-from compressai_runner.core import state
-from compressai_runner.core.checkpoint import read_checkpoint
+from compressai_runner.core.batches import to_device
 from compressai_runner.core.context import by_name
 from compressai_runner.core.engine import Engine, build_engine
 from compressai_runner.core.feed import FewBatches, length
 from compressai_runner.core.loop import Loop
+from compressai_runner.core.monitor import default_metric
 from compressai_runner.core.session import Session
 from compressai_runner.core.update import Updater
 from compressai_runner.runners import slots, supervised
@@ -75,7 +75,8 @@ class BaseRunner(Session):
         loader_kind(name)
         self._added_loaders[name] = loader
         if self._in_loop:
-            self.loaders[name] = slots.build_loaders({name: loader}, "all")[name]
+            added = slots.build_loaders({name: loader}, "all")
+            self.loaders = slots.in_running_order({**self.loaders, **added})
 
     def train_step(self, batch: Any) -> Any:
         """Compute a loss, report it by `_update_batch_metrics`, and pass it to `update`."""
@@ -86,6 +87,15 @@ class BaseRunner(Session):
 
     def infer_step(self, batch: Any) -> Any:
         return supervised.forward(self, batch)
+
+    @torch.no_grad()
+    def predict_batch(self, batch: Any, **kwargs: Any) -> dict[str, Any]:
+        """What Catalyst's `predict_loader` yields."""
+        features = supervised.named(to_device(batch, self.engine.device))["features"]
+        return {"logits": self.model(features, **kwargs)}
+
+    def predict_loader(self, *, engine: Any = None, cpu: bool = False, **arguments: Any) -> Any:
+        return super().predict_loader(engine=build_engine(engine or self.engine, cpu), **arguments)
 
     def get_engine(self) -> Engine:
         return self._engine
@@ -134,13 +144,6 @@ class BaseRunner(Session):
             warn("no optimiser has stepped in this epoch; call self.update(loss) in train_step")
         super().on_epoch_end(runner)
 
-    def on_experiment_end(self, runner: Any) -> None:
-        if self._load_best_on_end and self._logdir:
-            best = self.folder.best if self.folder and self.folder.best.exists() else None
-            if found := self.engine.from_main(best and (read_checkpoint(best), best)):
-                state.load_models(self, *found)
-        super().on_experiment_end(runner)
-
     def _setup_loaders(self) -> None:
         specs = {**self.get_loaders(), **self._added_loaders}
         self.loaders = slots.build_loaders(specs, self.settings.phase)
@@ -167,7 +170,7 @@ class BaseRunner(Session):
         given = self.get_optimizer(model=self.model)
         self.optimizer = slots.build_optimizers(given, self.models)
         clips = slots.clip_norms(given, self._default_clip if self._clip is None else self._clip)
-        self.updater = Updater(self.engine, self.optimizers, clips)
+        self.updater = Updater(self.engine, self.models.values(), self.optimizers, clips)
         self._scheduler_specs = self.get_scheduler(optimizer=self.optimizer)
         total = self.total_steps if self._trains else 1
         self.scheduler = slots.build_schedulers(self._scheduler_specs, self.optimizers, total)
@@ -176,10 +179,8 @@ class BaseRunner(Session):
         usual = dict(self._default_callbacks)
         if self._valid_metric:
             mode = {True: "min", False: "max", None: None}[self._minimize_valid_metric]
-            usual["best"] = {
-                "monitor": f"{self._valid_loader or 'valid'}.{self._valid_metric}",
-                "mode": mode,
-            }
+            loader = self._valid_loader or default_metric(self.loaders).partition(".")[0]
+            usual["best"] = {"monitor": f"{loader}.{self._valid_metric}", "mode": mode}
         given = {**self.get_callbacks(), **self._added}
         builders = slots.prepare_named(components.CALLBACKS, "callbacks", usual | given)
         self.callbacks = {name: build(logdir=self._logdir) for name, build in builders.items()}
@@ -189,10 +190,6 @@ class BaseRunner(Session):
                 for name, callback in self.callbacks.items()
                 if not isinstance(callback, KeepBest | EarlyStop)
             }
-        if self.settings.accumulate > 1 and self.has_callback(IOptimizerCallback):
-            raise InputError(
-                "OptimizerCallback steps by itself. Use its accumulation_steps.", "accumulate"
-            )
         if self.overrides("handle_batch", Loop):  # plain Catalyst: the user does all of the step
             return
         if not self.overrides("train_step", BaseRunner):

@@ -3,15 +3,17 @@
 from typing import Any, ClassVar
 
 import torch
+from catalyst.core.callback import IBackwardCallback, IOptimizerCallback
 from torch import Tensor
 
 from compressai_runner.config import defaults
 from compressai_runner.config.components import TASKS
+from compressai_runner.core.loop import Loop
 from compressai_runner.data.reading import Picture
 from compressai_runner.data.sources import pictures_in
 from compressai_runner.evaluation.evaluator import Evaluator, Row
-from compressai_runner.evaluation.results import Point, Result, build_result, means
-from compressai_runner.models.entropy import make_codable
+from compressai_runner.evaluation.results import Point, Result, build_result, means, read_result
+from compressai_runner.models.entropy import make_codable, update_tables
 from compressai_runner.models.weights import restored
 from compressai_runner.runners.base import BaseRunner
 from compressai_runner.support import rng
@@ -54,8 +56,6 @@ class CompressionRunner(BaseRunner):
     def train(self, *, task: Any = None, **arguments: Any) -> None:  # type: ignore[override]
         """As `BaseRunner.train`, with a `task`: a config, a factory or a ready Task."""
         self._task = task or self._task
-        if arguments.get("criterion") is not None and task is None:
-            self._task = {"type": "image", "loss": arguments.pop("criterion")}
         super().train(**arguments)
 
     def train_step(self, batch: Any) -> dict[str, Tensor]:
@@ -102,7 +102,10 @@ class CompressionRunner(BaseRunner):
 
     def _setup_components(self) -> None:
         super()._setup_components()
-        self.task = TASKS.build(self._task, "task", model=self.model_module, models=self.models)
+        context = {"model": self.model_module, "models": self.models}
+        if callable(self.criterion):
+            context["loss"] = self.criterion
+        self.task = TASKS.build(self._task, "task", **context)
         if not isinstance(self.task, Task):
             raise InputError(
                 f"{type(self.task).__name__} must subclass compressai_runner.Task.", "task"
@@ -111,6 +114,20 @@ class CompressionRunner(BaseRunner):
         self.results = {}
 
     def _check_input(self) -> None:
+        if not (
+            self.overrides("train_step", CompressionRunner) or self.overrides("handle_batch", Loop)
+        ):
+            if self.criterion is not None and self.criterion is not getattr(
+                self.task, "criterion", None
+            ):
+                raise InputError(
+                    "the task has a loss of its own. Give one or the other.", "criterion"
+                )
+            if self.has_callback(IBackwardCallback, IOptimizerCallback):
+                message = (
+                    "CompressionRunner steps by itself. Remove the backward and optimizer ones."
+                )
+                raise InputError(message, "callbacks")
         infers = [name for name in self.loaders if name.startswith("infer")]
         if infers and not self._has_codec and not self.overrides("infer_step", CompressionRunner):
             raise InputError(
@@ -132,6 +149,14 @@ class CompressionRunner(BaseRunner):
         super()._take_evaluation_weights()
         for model in self.models.values():
             make_codable(model)
+
+    def _settle(self) -> None:
+        super()._settle()
+        for model in self.models.values():
+            update_tables(model)  # ready to code
+        for name in self.loaders.keys() - self.results.keys():
+            if self.folder and self.folder.result(name).exists():
+                self.results[name] = read_result(self.folder.result(name))
 
     def _end_loader(self) -> None:
         ranks = self.engine.from_all_ranks(self._rows) if self.is_infer_loader else []

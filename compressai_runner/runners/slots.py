@@ -1,5 +1,6 @@
 """Fills the runner's slots. Each takes a config, a factory or a ready object; one, or several."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch.optim import Optimizer
 
 from compressai_runner.config import components
 from compressai_runner.config.registry import Registry
-from compressai_runner.config.schema import Names, NonNegative, loader_kind
+from compressai_runner.config.schema import LOADER_KINDS, Names, NonNegative, loader_kind
 from compressai_runner.config.signatures import convert
 from compressai_runner.core.context import by_name
 from compressai_runner.core.monitor import Monitor
@@ -39,7 +40,12 @@ def build_loaders(specs: Mapping[str, Any], phase: str) -> dict[str, Any]:
             loaders[name] = build_loader(name, spec) if isinstance(spec, Mapping) else spec
     if not loaders:
         raise InputError(f"there is no loader for the phase '{phase}'. Add one.", "loaders")
-    return loaders
+    return in_running_order(loaders)
+
+
+def in_running_order(loaders: Mapping[str, Any]) -> dict[str, Any]:
+    """Training first: what is scored in an epoch must be what its checkpoint holds."""
+    return dict(sorted(loaders.items(), key=lambda item: LOADER_KINDS.index(loader_kind(item[0]))))
 
 
 def build_models(given: Any) -> Any:
@@ -75,6 +81,9 @@ def build_optimizers(given: Any, models: Mapping[str, nn.Module]) -> Any:
         if parameters:
             taken.update(parameters)
             built[name] = build(parameters)
+            closure = inspect.signature(built[name].step).parameters.get("closure")
+            if closure is not None and closure.default is closure.empty:
+                raise InputError("its step needs a closure, which the runner cannot give.", key)
         elif name != "aux":  # a model need not have an entropy bottleneck
             raise InputError("no parameters are left for it. Set its `model` or `only`.", key)
     return like(given, {name: built[name] for name in specs if name in built})

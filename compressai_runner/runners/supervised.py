@@ -11,8 +11,7 @@ from compressai_runner.core.loop import Loop
 from compressai_runner.support.errors import InputError
 
 
-def forward(runner: Loop, batch: Any) -> Any:
-    """Leaves `features`, `targets` and `logits` in `runner.batch`, for stock callbacks."""
+def named(batch: Any) -> Mapping[str, Any]:
     if not isinstance(batch, Mapping):
         items = batch if isinstance(batch, list | tuple) else [batch]
         batch = dict(zip(("features", "targets"), items, strict=False))
@@ -21,6 +20,12 @@ def forward(runner: Loop, batch: Any) -> Any:
             f"a batch has the keys {list(batch)}. Name them features and targets (an input_proc "
             "hook can), or override train_step and valid_step."
         )
+    return batch
+
+
+def forward(runner: Loop, batch: Any) -> Any:
+    """Leaves `features`, `targets` and `logits` in `runner.batch`, for stock callbacks."""
+    batch = named(batch)
     logits = runner.model(batch["features"])
     runner.batch = {**batch, "logits": logits}
     scored = runner.criterion is not None and not runner.has_callback(ICriterionCallback)

@@ -47,7 +47,7 @@ def redact_tree(value: Any) -> Any:
 
 def _secret_values(settings: Any) -> Iterator[str]:
     for key, value in settings.items() if isinstance(settings, Mapping) else ():
-        if _is_secret(key, value) and len(str(value)) >= 4:
+        if _is_secret(key, value) and len(str(value)) >= 6:
             yield str(value)
         yield from _secret_values(value)
 

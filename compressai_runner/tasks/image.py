@@ -16,6 +16,7 @@ from compressai_runner.data.sources import image_in
 from compressai_runner.data.stream import Stream
 from compressai_runner.evaluation.metrics import MAX_DB, MS_SSIM_MIN_SIDE
 from compressai_runner.models.entropy import in_float32
+from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, describe
 from compressai_runner.tasks.losses import Distortion, bits_per_pixel
 from compressai_runner.tasks.task import Task
@@ -38,9 +39,15 @@ class ImageTask(Task):
         self.distortion = distortion
         self.pad_multiple = pad_multiple
         is_function = callable(loss) and not isinstance(loss, type)
-        context = {"lmbda": lmbda, "distortion": distortion}
+        context = {
+            "lmbda": lmbda,
+            "distortion": distortion,
+            "metric": distortion,
+        }  # CompressAI's name
         spec = loss or "rate_distortion"
         self.criterion = loss if is_function else LOSSES.build(spec, "task.loss", **context)
+        if distortion == "ms-ssim" and lmbda < 0.5 and loss is None:
+            warn(f"lmbda {lmbda} is on the scale for MSE; for MS-SSIM, 2.4 to 220 is usual")
         self._device = next(model.parameters()).device
         if isinstance(self.criterion, nn.Module):
             self.criterion.to(self._device)

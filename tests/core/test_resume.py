@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from catalyst import dl
 from helpers import (
     Crash,
     CrashAfter,
+    Scripted,
     assert_identical,
     assert_same_run,
     checkpoint,
@@ -293,3 +295,59 @@ def test_a_with_block_saves_and_closes_after_an_error():
         assert closed == [True]
     assert closed == [True, True] and Path("run/artifacts/afterwards.txt").exists()
     assert [row["step"] for row in rows("run", per="step")] == [1, 2, 3, 4, 5, 6]
+
+
+def test_an_earlier_checkpoint_can_be_scored_but_never_rewinds_its_run():
+    given = with_callbacks(classification(), script=Scripted([1, 0, 0]))
+    BaseRunner().train(**given, num_epochs=3, logdir="run", valid_metric="score",
+                       minimize_valid_metric=False)  # fmt: skip
+    history, table = rows("run"), Path("run/csv/valid_epochs.csv").read_text()
+    best = {"logdir": "run", "resume": "run/checkpoints/best.pt"}
+    with pytest.raises(InputError, match="would overwrite this run, which is at step 18"):
+        BaseRunner().train(**classification(), num_epochs=2, **best)
+    scorer = BaseRunner()
+    scorer.train(**classification() | {"loaders": {"valid": given["loaders"]["valid"]}}, **best)
+    assert scorer.epoch_metrics["valid"]["loss"] == rows("run", loader="valid")[0]["loss"]
+    assert rows("run")[: len(history)] == history and checkpoint("run")["step"] == 18
+    assert Path("run/csv/valid_epochs.csv").read_text().startswith(table)
+
+
+def test_a_phase_without_validation_leaves_best_alone(train):
+    train()
+    train("steps=9", "phase=train")
+    assert checkpoint("runs/tiny", "best")["step"] == 6
+
+
+def test_load_from_follows_its_own_freeze_and_says_which_settings_stay(train, capsys):
+    train("name=first", "steps=3", "freeze=g_s")
+    runner = train("load_from=runs/first", "freeze=g_a", "optimizers.net.lr=0.5")
+    assert {name.split(".")[0] for name in runner.frozen_names()} == {"g_a"}
+    assert "optimizers.net.lr stays 0.001" in capsys.readouterr().err
+    assert rows("runs/tiny", per="step")[0]["lr"] == 0.001
+
+
+def test_what_code_froze_and_stock_patience_survive_a_resume():
+    class Freeze:
+        def after_step(self, runner):
+            if runner.step == 2:
+                runner.freeze("0")
+
+    def attempt(**callbacks):
+        stop = dl.EarlyStoppingCallback(2, "valid", "loss", minimize=True, min_delta=99)
+        runner = BaseRunner()
+        given = with_callbacks(classification(), stop=stop, freeze=Freeze(), **callbacks)
+        runner.train(**given, num_epochs=9, logdir="run")
+        return runner
+
+    with pytest.raises(Crash):
+        attempt(crash=CrashAfter(13))
+    resumed = attempt()
+    assert resumed.epoch_step == 3 and resumed.frozen_names() == ["0.weight", "0.bias"]
+
+
+def test_a_finished_run_hands_back_the_same_results_and_a_model_that_codes(train, photos):
+    infer = f"loaders.infer={{path: {photos}, limit: 1}}"
+    first, again = train(infer), train(infer)
+    assert again.results == first.results
+    x = torch.rand(1, 3, 64, 64)
+    assert again.model.compress(x)["strings"] == first.model.compress(x)["strings"]

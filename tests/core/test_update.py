@@ -8,7 +8,7 @@ from helpers import assert_identical, checkpoint, classification, points, record
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from compressai_runner import OPTIMIZERS, BaseRunner, RunError
+from compressai_runner import OPTIMIZERS, BaseRunner, InputError, RunError
 from compressai_runner.core.meters import Meter
 from compressai_runner.core.update import undone_unless
 
@@ -110,3 +110,49 @@ def test_clipping_sees_unscaled_gradients_and_fp16_backs_off_on_overflow(callbac
     assert runner.epoch_metrics["_epoch_"]["skipped_steps"] == 2
     assert runner.engine.grad_scaler.get_scale() == 2**14
     assert model.weight.item() == pytest.approx(-6.0)
+
+
+def test_a_skipped_step_leaves_batch_statistics_as_they_were():
+    def trained(batches):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2))
+        return train_on(batches, model=model, optimizer="adam").model.state_dict()
+
+    x, y = points()
+    assert_identical(trained([(x, y), (x * math.nan, y), (x, y)]), trained([(x, y)] * 2))
+
+
+def test_a_parameter_that_two_optimisers_hold_is_taken_back_once():
+    weight = nn.Parameter(torch.ones(1))
+    weight.grad = torch.ones(1)
+    optimizers = [torch.optim.SGD([weight], 0.1, weight_decay=1) for _ in range(2)]
+    with undone_unless(torch.tensor(False), optimizers):
+        optimizers[0].step()
+    assert weight.item() == 1
+
+
+class ByHand(BaseRunner):
+    def handle_batch(self, batch):
+        self.engine.backward(self.model(batch).float().sum())
+        self.norm = self.engine.clip_grad_norm_(self.model.parameters(), 0.25)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def test_clipping_by_hand_under_fp16_sees_the_true_gradient():
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    runner = ByHand(engine={"device": "cpu", "precision": "fp16"})
+    loaders = {"train": [torch.full((1, 1), 0.5)] * 3}  # the first step overflows
+    runner.train(model=model, optimizer={"type": "sgd", "lr": 1}, loaders=loaders)
+    assert (runner.norm.item(), model.weight.item()) == pytest.approx((0.5, -0.5), rel=1e-4)
+
+
+def test_accumulate_is_refused_where_the_user_steps_at_every_batch():
+    with pytest.raises(InputError, match="accumulate: the optimiser is stepped at every batch"):
+        ByHand(engine="cpu").train(
+            model=nn.Linear(1, 1),
+            optimizer="sgd",
+            loaders={"train": torch.ones(4, 1, 1)},
+            accumulate=2,
+        )

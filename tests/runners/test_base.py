@@ -2,6 +2,8 @@ import contextlib
 import copy
 import math
 import re
+import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -406,8 +408,6 @@ def test_running_out_of_memory_gets_advice(capsys):
 
 
 def test_the_timers_add_up_to_the_run():
-    import time
-
     def slow():
         time.sleep(0.2)
         yield torch.ones(2)
@@ -419,6 +419,7 @@ def test_the_timers_add_up_to_the_run():
     assert times["time_run"] >= 0.4 + times["time_data"] + times["time_step"] + times["time_eval"]
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++ on a CPU")
 def test_a_task_can_be_compiled():
     from compressai_runner import CompressionRunner, Task
 
@@ -443,3 +444,50 @@ def test_a_task_can_be_compiled():
         results.append(runner.epoch_metrics["train"])
     assert [result["compiling"] for result in results] == [0, 1]
     assert math.isclose(results[0]["loss"], results[1]["loss"], rel_tol=1e-4)
+
+
+def test_validation_scores_the_epochs_own_weights_whatever_the_loaders_order():
+    given = classification()
+    runner = trained(given, loaders=dict(reversed(given["loaders"].items())))
+    x, y = points(10)
+    loss = F.cross_entropy(given["model"](x), y).item()
+    assert runner.epoch_metrics["valid"]["loss"] == pytest.approx(loss)
+
+
+def test_catalysts_way_with_meters_works_with_early_stopping():
+    from catalyst.metrics import AdditiveMetric
+
+    class Classic(BaseRunner):
+        def on_loader_start(self, runner):
+            super().on_loader_start(runner)
+            self.batch_meters["theirs"] = AdditiveMetric(compute_on_call=False)
+
+        def handle_batch(self, batch):
+            self._update_batch_metrics({"theirs": 1.0, "ours": 2.0})
+
+        def on_loader_end(self, runner):
+            self.loader_metrics["loss"] = sum(m.compute()[0] for m in self.batch_meters.values())
+            super().on_loader_end(runner)
+
+    runner = trained(
+        with_callbacks(classification(), early_stop={"patience": 1}), Classic(), num_epochs=9
+    )
+    assert runner.epoch_step == 2
+    assert runner.epoch_metrics["valid"] == {"theirs": 1, "ours": 2, "loss": 3}
+
+
+def test_a_callbacks_change_to_the_weights_during_validation_stays():
+    class Prune:
+        def on_loader_end(self, runner):
+            if runner.is_valid_loader:
+                nn.init.zeros_(runner.model[0].weight)
+
+    assert not trained(with_callbacks(classification(), prune=Prune())).model[0].weight.any()
+
+
+def test_a_lazy_model_trains_resumes_and_predicts():
+    for epochs in (1, 2):
+        runner = trained(classification(), model=nn.LazyLinear(2), optimizer="sgd",
+                         num_epochs=epochs, logdir="run")  # fmt: skip
+    (prediction,) = runner.predict_loader(loader=[points()])
+    assert runner.step == 12 and torch.equal(prediction["logits"], runner.model(points()[0]))

@@ -15,7 +15,7 @@ from compressai.registry import MODELS
 from helpers import REPO, assert_identical, checkpoint, record, rows
 from torch import nn
 
-from compressai_runner import CompressionRunner, InputError, load_config, run_config
+from compressai_runner import CompressionRunner, ImageTask, InputError, load_config, run_config
 from compressai_runner.data.loaders import build_loader
 
 IMAGE_MODELS = [name for name in MODELS if "pcc" not in name and name != "ssf2020"]
@@ -259,6 +259,8 @@ def test_a_gap_between_real_and_estimated_rate_warns(train, photos, users_file, 
         (["callbacks.early_stop.monitor=val.loss"], "Did you mean 'valid'?"),
         (["callbacks.erly_stop={}"], "Did you mean 'early_stop'?"),
         (["loggers.wandbb={}"], "unknown logger"),
+        (["phase=infer"], "has no checkpoint to score"),
+        (["optimizers.net.type=LBFGS"], "needs a closure"),
         (["freeze=g_x"], "no parameter matches 'g_x'"),
         (["init_from=absent.pt"], "there is no checkpoint absent.pt"),
         (["schedulers.other={type: plateau}"], "no optimiser 'other'"),
@@ -319,3 +321,21 @@ def test_the_adversarial_example_updates_both_models_in_turn(train, photos):
     assert set(saved["optimizers"]) == set(runner.optimizers) == {"net", "aux", "critic"}
     start = checkpoint("runs/quickstart")["models"]["model"]["g_s.0.weight"]
     assert 0 < (saved["models"]["model"]["g_s.0.weight"] - start).abs().max() < 0.1
+
+
+def test_the_loss_that_was_asked_for_is_the_one_that_trains(train, photos):
+    theirs = ["task={loss: RateDistortionLoss, distortion: ms-ssim, lmbda: 9}", "steps=1"]
+    metrics = train(*theirs, "loaders.train.crop=192").epoch_metrics["valid"]
+    assert metrics["loss"] == pytest.approx(
+        metrics["bpp_estimate"] + 9 * (1 - metrics["ms_ssim_loss"])
+    )
+
+    given = {"model": ScaleHyperprior(4, 4), "loaders": {"valid": {"path": str(photos)}}}
+    runner = CompressionRunner(engine="cpu")
+    runner.train(**given, task="image", criterion=RateDistortionLoss(0.5))
+    metrics = runner.epoch_metrics["valid"]
+    assert metrics["loss"] == pytest.approx(
+        metrics["bpp_estimate"] + 0.5 * 255**2 * metrics["mse_loss"]
+    )
+    with pytest.raises(InputError, match="a loss of its own"):
+        runner.train(**given, task=ImageTask(given["model"]), criterion=RateDistortionLoss(0.5))
