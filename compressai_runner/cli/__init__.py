@@ -1,6 +1,7 @@
 """The command line. Each command imports torch only once its input has been checked."""
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.parse_args(words)  # prints the help or the error, and exits
     # Only a command's own parser can take overrides on both sides of an option.
     arguments = commands.choices[words[0]].parse_intermixed_args(words[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name must not end a run in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.filterwarnings("ignore", ".*torch.jit.script.*")  # by CompressAI's point-cloud code
     try:
         _COMMANDS[words[0]].run(arguments)

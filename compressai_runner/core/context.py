@@ -25,6 +25,7 @@ class Context(Superlogger, dl.Runner):
     engine: Engine
     updater: Updater
     loaders: dict[str, Any]
+    loader_key: Any  # None until the first loader starts
     batch_metrics: dict[str, Any]
     loader_metrics: dict[str, Any]
     epoch_metrics: dict[str, dict[str, Any]]

@@ -182,7 +182,7 @@ class Loop(Context):
         minutes = (time.monotonic() - self._saved_at) / 60
         if due or self.engine.any_rank(minutes >= self.settings.checkpoint_minutes):
             # Weights that keep giving NaN must not take the place of the last good ones.
-            if self.is_finished or int(self.updater.skipped_in_a_row) < 2:
+            if (due and self.is_finished) or int(self.updater.skipped_in_a_row) < 2:
                 self.save_checkpoint()
             self._saved_at = time.monotonic()
 
