@@ -69,6 +69,8 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    # A background job ignores SIGINT, and would hand that down to a run that is still starting.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     chance, root = random.Random(arguments.seed), Path(tempfile.mkdtemp(prefix="kill-test-"))
     broken, unbroken = root / "broken", root / "unbroken"
     steps = f"steps={20 * arguments.kills + 40}"
