@@ -20,6 +20,14 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """A model that a test makes must not depend on which tests ran before it."""
+    import torch
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def outside_data():
     folder = os.environ.get("COMPRESSAI_RUNNER_TEST_DATA")
