@@ -1,6 +1,6 @@
 """Batches of any make: tensors, arrays, and tuples, lists or dicts of them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,6 @@ def _is_column(items: Any) -> bool:
     return all(isinstance(item, str | bytes | int | float) for item in items)
 
 
-def _leaves(batch: Any) -> Iterator[Any]:
-    leaves: list[Any] = []
-    _map(leaves.append, batch)
-    return iter(leaves)
-
-
 def to_device(batch: Any, device: torch.device) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
@@ -43,8 +37,10 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 def batch_size(batch: Any) -> int:
     """The length of the first tensor or array, or else of the first list."""
-    arrays = (len(leaf) for leaf in _leaves(batch) if getattr(leaf, "ndim", 0))
-    lists = (len(leaf) for leaf in _leaves(batch) if isinstance(leaf, list | tuple))
+    leaves: list[Any] = []
+    _map(leaves.append, batch)
+    arrays = (len(leaf) for leaf in leaves if getattr(leaf, "ndim", 0))
+    lists = (len(leaf) for leaf in leaves if isinstance(leaf, list | tuple))
     return next(arrays, None) or next(lists, 1)
 
 

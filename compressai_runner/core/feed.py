@@ -79,9 +79,8 @@ class Feed:
         return next(self._batches, _END)
 
     def _read(self) -> Generator[Any, None, None]:
-        sampler = getattr(self.loader, "sampler", None)
-        sharded = isinstance(sampler, DistributedSampler)
-        if isinstance(sampler, DistributedSampler):
+        sampler: Any = getattr(self.loader, "sampler", None)
+        if sharded := isinstance(sampler, DistributedSampler):
             sampler.set_epoch(self.passes + 1)
         if (generator := getattr(self.loader, "generator", None)) is not None:
             generator.manual_seed(rng.derive(self.seed, self.passes))

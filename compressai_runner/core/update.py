@@ -85,9 +85,9 @@ class Updater:
                 raise InputError(
                     f"there is no optimiser '{name}'. {suggest(name, self.optimizers)}"
                 )
-        # Naming the inputs keeps a generator's loss out of its critic's gradients.
         if not (parameters := self._parameters(names)):
             raise InputError(f"all that {' and '.join(names)} would train is frozen.", "freeze")
+        # Naming the inputs keeps a generator's loss out of its critic's gradients.
         self.engine.backward(loss / self._batches_in_step, inputs=parameters)
         if not self._last_batch:
             return
@@ -120,8 +120,7 @@ class Updater:
             self._own_step = False
 
     def _parameters(self, names: list[str]) -> list[Tensor]:
-        groups = [group for name in names for group in self.optimizers[name].param_groups]
-        return [p for group in groups for p in group["params"] if p.requires_grad]
+        return [p for p in _held([self.optimizers[name] for name in names]) if p.requires_grad]
 
     def _dense(self, names: list[str]) -> list[Any]:
         return [p for p in self._parameters(names) if p.grad is not None and not p.grad.is_sparse]

@@ -39,7 +39,7 @@ class JsonlLogger(Logger):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._path.exists():
             with self._path.open("rb+") as file:
-                lines = itertools.islice(file, state.get("rows", 0))
+                lines = itertools.islice(file, state["rows"])
                 sizes = [len(line) for line in lines if line.endswith(b"\n")]
                 file.truncate(sum(sizes))
             self._rows = len(sizes)
@@ -77,7 +77,7 @@ class CsvLogger(Logger):
         return {"rows": dict(self._rows)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        counts = state.get("rows", {})
+        counts = state["rows"]
         for path in [*self._folder.glob("*_steps.csv"), *self._folder.glob("*_epochs.csv")]:
             self._rewrite(path.name, counts.get(path.name, 0), [])
 

@@ -113,21 +113,18 @@ class CompressionRunner(BaseRunner):
         self._training_loss = self.engine.compiled(self.task.loss)
         self.results = {}
 
+    def _check_built_in_step(self) -> None:
+        """Refuse what our own `train_step` would ignore, or do a second time."""
+        if self.criterion not in (None, getattr(self.task, "criterion", None)):
+            raise InputError("the task has a loss of its own. Give one or the other.", "criterion")
+        if self.has_callback(IBackwardCallback, IOptimizerCallback):
+            message = "CompressionRunner steps by itself. Remove the backward and optimizer ones."
+            raise InputError(message, "callbacks")
+
     def _check_input(self) -> None:
-        if not (
-            self.overrides("train_step", CompressionRunner) or self.overrides("handle_batch", Loop)
-        ):
-            if self.criterion is not None and self.criterion is not getattr(
-                self.task, "criterion", None
-            ):
-                raise InputError(
-                    "the task has a loss of its own. Give one or the other.", "criterion"
-                )
-            if self.has_callback(IBackwardCallback, IOptimizerCallback):
-                message = (
-                    "CompressionRunner steps by itself. Remove the backward and optimizer ones."
-                )
-                raise InputError(message, "callbacks")
+        own_step = self.overrides("train_step", CompressionRunner)
+        if not own_step and not self.overrides("handle_batch", Loop):
+            self._check_built_in_step()
         infers = [name for name in self.loaders if name.startswith("infer")]
         if infers and not self._has_codec and not self.overrides("infer_step", CompressionRunner):
             raise InputError(
