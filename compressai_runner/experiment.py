@@ -8,7 +8,7 @@ from compressai_runner.config.difference import differences
 from compressai_runner.config.importing import import_object, search_in
 from compressai_runner.config.loading import Config, load_config, located, to_yaml
 from compressai_runner.config.schema import Settings
-from compressai_runner.core.run_folder import RunFolder
+from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import write_text

@@ -1,16 +1,22 @@
 """The command line. Each command imports torch only once its input has been checked."""
 
 import argparse
+import importlib
 import io
+import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
 
-from compressai_runner.cli import rebuild, train, ui
 from compressai_runner.support.errors import InputError, RunError, is_out_of_memory
 from compressai_runner.support.secrets import redact
 
-_COMMANDS = {"train": train, "ui": ui, "rebuild": rebuild}
+# A command is a module here with `add_arguments` and `run`. Its docstring is its help.
+_COMMANDS = {
+    found.name: importlib.import_module(f"{__name__}.{found.name}")
+    for found in pkgutil.iter_modules(__path__)
+    if not found.name.startswith("_")
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -33,6 +33,6 @@ def run(arguments: argparse.Namespace) -> None:
 
     runner = run_config(config)
     if runner.engine.is_main_process:
-        from compressai_runner.cli.summary import print_summary
+        from compressai_runner.cli._summary import print_summary
 
         print_summary(config)

@@ -14,10 +14,10 @@ from compressai_runner.config.schema import Settings
 from compressai_runner.core.engine import Engine
 from compressai_runner.core.hooks import Extensions
 from compressai_runner.core.meters import Meter, is_scalar
-from compressai_runner.core.run_folder import RunFolder
 from compressai_runner.core.superlogger import Superlogger
 from compressai_runner.core.update import Updater
 from compressai_runner.models import weights
+from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.errors import InputError, suggest
 
 

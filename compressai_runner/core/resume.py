@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Literal
 
 from compressai_runner.config.schema import Settings
-from compressai_runner.core.checkpoint import (
+from compressai_runner.store.checkpoint import (
     Checkpoint,
     DamagedCheckpoint,
     is_ours,
     read_checkpoint,
 )
-from compressai_runner.core.run_folder import RunFolder
+from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.errors import InputError
 
 

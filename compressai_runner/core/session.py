@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.core import state
-from compressai_runner.core.checkpoint import read_checkpoint, write_checkpoint
 from compressai_runner.core.loop import Interrupted, Loop
 from compressai_runner.core.resume import Start, outside_start, own_start
-from compressai_runner.core.run_folder import RunFolder
 from compressai_runner.core.signals import Signals, exit_for
 from compressai_runner.models.entropy import float32_entropy_models
+from compressai_runner.store.checkpoint import read_checkpoint, write_checkpoint
+from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support import console, rng
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory

@@ -6,10 +6,10 @@ from typing import Any
 
 from catalyst import dl
 
-from compressai_runner.core.checkpoint import FORMAT_VERSION, Checkpoint, storable, weights_in
 from compressai_runner.core.loop import Loop
 from compressai_runner.core.meters import Meter, reduce_totals
 from compressai_runner.models import weights
+from compressai_runner.store.checkpoint import FORMAT_VERSION, Checkpoint, storable, weights_in
 from compressai_runner.support import rng
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError

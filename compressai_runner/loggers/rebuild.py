@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from compressai_runner.core.run_folder import RunFolder
 from compressai_runner.loggers.aim_run import AimRun, text_of
 from compressai_runner.loggers.base import Place
 from compressai_runner.loggers.media import FIGURE, HISTOGRAM, NO_LOADER
+from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError
 

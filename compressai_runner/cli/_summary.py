@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from compressai_runner.config.loading import Config
-from compressai_runner.core.run_folder import RunFolder
 from compressai_runner.evaluation.references import QUALITIES, rate_at
 from compressai_runner.evaluation.results import read_result
+from compressai_runner.store.run_folder import RunFolder
 
 
 def print_summary(config: Config) -> None:

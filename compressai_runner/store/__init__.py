@@ -1,0 +1,1 @@
+"""The files of a run, for those who write them and those who only read."""
