@@ -8,8 +8,8 @@ from compressai_runner.support.secrets import redact_tree
 # What may change when a run goes on. Data may move, because its content is checked instead.
 _FREE_KEYS = (
     *("name", "root", "steps", "epochs", "phase", "log_every", "checkpoint_minutes", "imports"),
-    *("loggers.*", "engine.device", "engine.compile"),
-    *("loaders.infer*", "loaders.*.path", "loaders.*.workers"),
+    *("loggers.*", "engine.device", "engine.compile", "engine.graph"),
+    *("loaders.infer*", "loaders.*.path", "loaders.*.workers", "loaders.*.cache"),
 )
 _FREE_CALLBACKS = {
     *("early_stop", "model_summary", "pictures", "progress", "provenance", "rd_plot", "timer")

@@ -69,6 +69,7 @@ class LoaderConfig(Section):
     augment: Annotated[list[Augmentation], BeforeValidator(_listed)] | None = None
     workers: Annotated[int, Number, Field(ge=0, le=256)] | None = None
     every: Count | None = None
+    cache: bool | None = None
 
     @model_validator(mode="after")
     def _one_source(self) -> "LoaderConfig":
@@ -82,7 +83,11 @@ _LOADER_DEFAULTS: dict[str, dict[str, Any]] = {
     "valid": {"batch_size": 1, "every": 1},
     "infer": {"every": 10},
 }
-_NOT_FOR = {"train": ["every"], "valid": ["augment"], "infer": ["augment", "crop", "batch_size"]}
+_NOT_FOR = {
+    "train": ["every"],
+    "valid": ["augment", "cache"],
+    "infer": ["augment", "cache", "crop", "batch_size"],
+}
 
 
 def loader_kind(name: str) -> str:
@@ -113,6 +118,7 @@ class EngineConfig(Section):
     device: Annotated[str, Word, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     precision: Precision = "auto"
     compile: Annotated[Literal["auto"] | bool, Word] = "auto"
+    graph: Annotated[Literal["auto"] | bool, Word] = "auto"
 
 
 class Settings(Section):
