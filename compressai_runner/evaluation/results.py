@@ -52,7 +52,9 @@ def means(rows: Sequence[Row]) -> dict[str, float | None]:
     return found | {"ms-ssim-db-rgb": ms_ssim_db(found["ms-ssim-rgb"])}
 
 
-def build_result(name: str, points: Sequence[Point]) -> Result:
+def build_result(name: str, points: Sequence[Point], path: Path | None = None) -> Result:
+    """`path` is the folder that the images' names start from."""
+    points = sorted(points, key=lambda point: statistics.fmean(row["bpp"] for row in point.rows))
     rows = points[0].rows
     real = all(row["bytes"] is not None for row in rows)
     point_means = [means(point.rows) for point in points]
@@ -66,6 +68,7 @@ def build_result(name: str, points: Sequence[Point]) -> Result:
             "fingerprint": fingerprint(row["digest"] for row in rows),
             "count": len(rows),
             "ms-ssim-count": sum(row.get("ms-ssim-rgb") is not None for row in rows),
+            **({"path": str(path)} if path else {}),
         },
         "protocol": {"rate": "bytes" if real else "estimate", **_PROTOCOL, "versions": _versions()},
         "images": [{"point": n, **row} for n, point in enumerate(points) for row in point.rows],
