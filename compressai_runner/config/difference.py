@@ -1,16 +1,19 @@
-"""Whether two configs describe the same run."""
+"""Whether two configs describe the same run, and in which keys runs differ."""
 
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from compressai_runner.support.secrets import redact_tree
 
-# What may change when a run goes on. Data may move, because its content is checked instead.
-_FREE_KEYS = (
-    *("name", "root", "steps", "epochs", "phase", "log_every", "checkpoint_minutes", "imports"),
+# What has no bearing on the trained model.
+_INCIDENTAL_KEYS = (
+    *("format_version", "name", "root", "phase", "log_every", "checkpoint_minutes", "imports"),
     *("loggers.*", "engine.device", "engine.compile", "engine.graph"),
-    *("loaders.infer*", "loaders.*.path", "loaders.*.workers", "loaders.*.cache"),
+    *("loaders.infer*", "loaders.*.workers", "loaders.*.cache"),
 )
+# What else may change when a run goes on. Data may move, because its content is checked instead.
+_FREE_KEYS = ("steps", "epochs", "loaders.*.path")
 _FREE_CALLBACKS = {
     *("early_stop", "model_summary", "pictures", "progress", "provenance", "rd_plot", "timer")
 }
@@ -26,15 +29,54 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     ]
 
 
-def _substance(config: dict[str, Any]) -> dict[str, Any]:
+def settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The dotted keys that bear on the trained model, with secrets hidden."""
+    callbacks = config.get("callbacks")
     callbacks = {
         name: spec
-        for name, spec in config["callbacks"].items()
-        if spec and spec["type"] not in _FREE_CALLBACKS
+        for name, spec in (callbacks.items() if isinstance(callbacks, dict) else ())
+        if isinstance(spec, dict) and str(spec.get("type")) not in _FREE_CALLBACKS
     }
-    flat = _flatten(redact_tree(config | {"callbacks": callbacks}), "")
-    flat = {k: v for k, v in flat.items() if not any(fnmatchcase(k, free) for free in _FREE_KEYS)}
-    return flat | {"counted in": "epochs" if "epochs" in config else "steps"}
+    return _without(_flatten(redact_tree({**config, "callbacks": callbacks}), ""), _INCIDENTAL_KEYS)
+
+
+def distinctions(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """For each run's `settings`, those that tell it from the others. None is "not set".
+
+    Where a component's type differs, its arguments count only among the runs of one type.
+    """
+    keys = list(dict.fromkeys(key for run in runs for key in run))
+    found: list[dict[str, Any]] = [{} for _ in runs]
+    for key in keys:
+        owners = [k for k in keys if k.endswith(".type") and k != key and key.startswith(k[:-4])]
+        kinds = [repr([run.get(owner) for owner in owners]) for run in runs]
+        first: dict[str, Any] = {}
+        pairs = list(zip(kinds, (run.get(key) for run in runs), strict=True))
+        varied = {kind for kind, value in pairs if first.setdefault(kind, value) != value}
+        for own, (kind, value) in zip(found, pairs, strict=True):
+            if kind in varied:
+                own[key] = value
+    return found
+
+
+def label(keys: Mapping[str, Any]) -> str:
+    """Settings as the overrides that give them: `model.N=192, seed=1`."""
+    return ", ".join(f"{key}={as_typed(value)}" for key, value in keys.items())
+
+
+def as_typed(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(as_typed, value))}]"
+    return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
+
+
+def _substance(config: dict[str, Any]) -> dict[str, Any]:
+    counted = "epochs" if "epochs" in config else "steps"
+    return _without(settings(config), _FREE_KEYS) | {"counted in": counted}
+
+
+def _without(flat: dict[str, Any], patterns: Sequence[str]) -> dict[str, Any]:
+    return {k: v for k, v in flat.items() if not any(fnmatchcase(k, p) for p in patterns)}
 
 
 def _flatten(value: Any, key: str) -> dict[str, Any]:

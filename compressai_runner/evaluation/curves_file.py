@@ -1,0 +1,172 @@
+"""Reads a curve from JSON: our result files, CompressAI's, and those in papers' repositories.
+
+The file is someone else's data. Nothing that it names is opened or imported here.
+"""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from compressai_runner.evaluation.curves import Curve, RatePoint, axis_of, standard_name
+from compressai_runner.evaluation.image_sets import Images, recognise, set_named_in
+from compressai_runner.support.errors import InputError
+
+FORMAT_VERSION = 1
+MAX_BYTES = 256 * 2**20
+MAX_POINTS = 10_000
+_MAX_DB = 100.0
+
+
+class _Row(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    name: str
+    width: int
+    height: int
+    point: int | None = None
+    digest: str | None = None
+
+
+class _Point(BaseModel):
+    source: str | None = None
+    device: str | None = None
+    config: dict[str, Any] | None = None
+    complexity: dict[str, Any] | None = None
+
+
+class _Data(BaseModel):
+    fingerprint: str | None = None
+    count: int | None = None
+    path: str | None = None
+
+
+class _Ours(BaseModel):
+    """What our files add to CompressAI's format."""
+
+    format_version: int
+    data: _Data = _Data()
+    protocol: dict[str, Any] = {}
+    points: list[_Point] = []
+    images: list[_Row] = []
+
+
+def read_curve(path: Path, published: Mapping[str, str]) -> Curve:
+    """`published` gives the standard set for the `figures_digest` of well-known curves."""
+    file = _load(path)
+    means = points_of(file.get("results", file), str(path))
+    name = str(file.get("name") or path.stem).encode(errors="backslashreplace").decode()
+    if "format_version" in file:
+        return _our_curve(file, name, path, means)
+    meta = file["meta"] if isinstance(file.get("meta"), dict) else {}
+    clues = {
+        "published": published.get(figures_digest(means)),
+        "file": set_named_in(str(meta.get("dataset", file.get("dataset")))),
+        "path": set_named_in(path.stem) or set_named_in(path.absolute().parent.name),
+    }
+    images = next((Images(found, how) for how, found in clues.items() if found), Images())
+    # CompressAI's eval_model says `Inference (ans)` or `Inference (entropy estimation)`.
+    about = str(file.get("description")).lower()
+    rate = "estimate" if "estimat" in about else "payload" if "(ans)" in about else "unstated"
+    return Curve(name, str(path), tuple(map(RatePoint, means)), images, rate)
+
+
+def figures_digest(means: Sequence[Mapping[str, float]]) -> str:
+    """Identifies a curve by its rates, whatever its file is called."""
+    rates = sorted(point.get("bpp") or point["bitrate"] for point in means)
+    return hashlib.sha256(" ".join(f"{rate:.6g}" for rate in rates).encode()).hexdigest()[:12]
+
+
+def points_of(results: Any, where: str) -> list[dict[str, float]]:
+    """CompressAI's lists as one mapping for each rate point, in our spelling."""
+    columns: dict[str, list[Any]] = {}
+    for key, value in results.items() if isinstance(results, dict) else ():
+        name, values = standard_name(key), value if isinstance(value, list) else [value]
+        vital = name in ("bpp", "bitrate") or name.startswith(("psnr", "ms-ssim"))
+        odd = [v for v in values if v is not None and type(v) not in (int, float)]
+        if odd and vital:
+            raise InputError(f"{where}: `{key}` must hold plain numbers, not {odd[0]!r:.40}.")
+        if odd or not (vital or isinstance(value, list)):
+            continue
+        if columns.setdefault(name, values) is not values:
+            raise InputError(f"{where} has two lists that mean `{name}`. Keep one.")
+    rate = "bpp" if "bpp" in columns else "bitrate"
+    if not 0 < len(columns.get(rate, ())) <= MAX_POINTS:
+        raise InputError(
+            f"{where} holds no curve of 1 to {MAX_POINTS:,} points. Expected "
+            '{"results": {"bpp": [...], "psnr-rgb": [...]}}.'
+        )
+    count = len(columns[rate])
+    for name, values in columns.items():
+        if values and len(values) != count:
+            raise InputError(
+                f"{where} has {count} values of `{rate}`, but {len(values)} of `{name}`."
+            )
+    means = [_measures({k: v[n] for k, v in columns.items() if v}) for n in range(count)]
+    if not all(point.get(rate, 0) > 0 for point in means):
+        raise InputError(f"{where}: every `{rate}` must be a number above 0.")
+    return means
+
+
+def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    return {k: float(v) for k, v in values.items() if type(v) in (int, float) and abs(v) < 1e100}
+
+
+def _measures(values: Mapping[str, Any]) -> dict[str, float]:
+    """The finite numbers, with MS-SSIM also in dB. No raw MS-SSIM is above 1: that one is in dB."""
+    found = {standard_name(key): value for key, value in _numbers(values).items()}
+    for name, value in list(found.items()):
+        if (axis := axis_of(name)) == name:
+            continue
+        if value > 1.001:
+            found.setdefault(axis, found.pop(name))
+        else:
+            found.setdefault(axis, -10 * math.log10(1 - value) if value < 1 else _MAX_DB)
+    return found
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_BYTES or not path.is_file():
+            raise InputError(f"{path} is not a file of at most {MAX_BYTES:,} bytes.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        file = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a result file in JSON: {error}") from None
+    return file if isinstance(file, dict) else {}
+
+
+def _our_curve(file: dict[str, Any], name: str, path: Path, means: list[dict[str, float]]) -> Curve:
+    if isinstance(file["format_version"], int) and file["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a newer release. Upgrade compressai-runner.")
+    try:
+        ours = _Ours.model_validate(file)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise InputError(f"{path} is damaged at {key}: {first['msg']}.") from None
+    rows: dict[int, dict[str, dict[str, Any]]] = {number: {} for number in range(len(means))}
+    seen: Counter[Any] = Counter()
+    for row in ours.images:
+        number = seen[row.name] if row.point is None else row.point
+        if number not in rows:
+            raise InputError(f"{path} is damaged: {row.name} has a row for a point that is absent.")
+        image = row.digest or row.name
+        facts = {"name": row.name, "width": row.width, "height": row.height, "digest": row.digest}
+        rows[number][f"{image}/{seen[number, image]}"] = _measures(row.model_extra or {}) | facts
+        seen.update([row.name, (number, image)])  # a set may hold one picture twice
+    settings = ours.points if len(ours.points) == len(means) else [_Point()] * len(means)
+    points = tuple(
+        RatePoint(means[n], rows[n], _numbers(s.complexity or {}), s.config, s.device, s.source)
+        for n, s in enumerate(settings)
+    )
+    images = recognise(Images(**ours.data.model_dump()), list(rows[0].values()))
+    rate = "estimate" if ours.protocol.get("rate") == "estimate" else "file"
+    return Curve(name, str(path), points, images, rate)
