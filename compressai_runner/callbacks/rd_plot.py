@@ -1,10 +1,13 @@
-"""Draws the run against JPEG and WebP on the same images."""
+"""Draws the run against JPEG and WebP on the same images, and a standard set's published curves."""
 
 from typing import Any
 
 from compressai_runner.callbacks.base import Callback, only_warning
 from compressai_runner.core.feed import held_out_batches
 from compressai_runner.data.sources import pictures_in
+from compressai_runner.evaluation.anchors import anchors_on
+from compressai_runner.evaluation.curves import Curve
+from compressai_runner.evaluation.image_sets import Images, recognise
 from compressai_runner.evaluation.references import QUALITIES, reference_curve
 from compressai_runner.evaluation.results import Result, read_result
 from compressai_runner.support.files import write_json
@@ -43,9 +46,9 @@ class RdPlot(Callback):
         axis = "ms-ssim-db-rgb" if by_ssim else "psnr-rgb"
         title = f"{loader}, {result['data']['count']} images, at step {runner.step}"
         with only_warning("the rate-distortion figure is"):
-            runner.log_figure(
-                "rate_distortion", rate_distortion(result, history, curves, axis, title)
-            )
+            published = _published(result, axis) if self.references else {}
+            figure = rate_distortion(result, history, curves, axis, title, published)
+            runner.log_figure("rate_distortion", figure)
 
     def _curve(self, runner: Any, codec: str, fingerprint: str, metrics: list[str]) -> Result:
         loader = runner.loader_key
@@ -69,3 +72,13 @@ class RdPlot(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._history = state["history"]
+
+
+def _published(result: Result, metric: str) -> dict[str, Curve]:
+    """The classical codecs that were not measured here, and models trained for this metric."""
+    images = recognise(Images(fingerprint=result["data"]["fingerprint"]), result["images"])
+    found = anchors_on(images)
+    for name in [name for name in found if f"{name}-ms-ssim" in found]:
+        del found[f"{name}-ms-ssim" if metric.startswith("psnr") else name]
+    measured = [codec.lower() for codec in QUALITIES]
+    return {n: curve for n, curve in found.items() if n not in measured and metric in curve.metrics}

@@ -35,6 +35,12 @@ def anchors_called(name: str) -> list[Curve]:
     ]
 
 
+def anchors_on(images: Images) -> dict[str, Curve]:
+    """By name, all that were published for these images."""
+    found = ((name, curve) for name in anchor_names() for curve in anchors_called(name))
+    return {name: curve for name, curve in found if curve.images.standard == images.standard}
+
+
 def anchor_for(name: str, test: Curve) -> Curve:
     """The anchor on the images of `test`."""
     found = {str(curve.images.standard): curve for curve in anchors_called(name)}

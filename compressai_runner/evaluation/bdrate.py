@@ -81,8 +81,10 @@ def compare(anchor: Curve, test: Curve, metric: str, method: str = "pchip") -> B
         raise NoBdRate(f"{anchor.name} has `{anchor.rate_key}`, but {test.name} `{test.rate_key}`.")
     # Like with like: against a curve without headers, ours are left out too.
     bare = any(curve.rate in ("payload", "estimate") for curve in curves)
-    keys = ["bpp-payload" if bare and c.has("bpp-payload") else c.rate_key for c in curves]
-    for curve in curves:
+    keys = ["bpp-payload" if bare and _has_header(c) else c.rate_key for c in curves]
+    for curve, other, key in zip(curves, (test, anchor), keys, strict=True):
+        if key == "bpp-payload":
+            notes.append(f"{other.label} counts no header, so {curve.name} counts `bpp-payload`.")
         if metric not in curve.metrics:
             raise NoBdRate(f"{curve.name} has no {metric}. It has: {', '.join(curve.metrics)}.")
     a, b = (curve.pairs(metric, key) for curve, key in zip(curves, keys, strict=True))
@@ -119,6 +121,11 @@ def checked_method(method: str) -> str:
     if method.lower() not in METHODS:
         raise InputError(f"there is no method '{method}'. {suggest(method, METHODS)}")
     return method.lower()
+
+
+def _has_header(curve: Curve) -> bool:
+    means = (point.means for point in curve.points)
+    return curve.has("bpp-payload") and any(m["bpp-payload"] != m.get("bpp") for m in means)
 
 
 def _bd_rate(

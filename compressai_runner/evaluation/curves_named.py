@@ -12,6 +12,7 @@ from compressai_runner.evaluation.anchors import (
     anchor_for,
     anchor_names,
     anchors_called,
+    anchors_on,
     published_sets,
 )
 from compressai_runner.evaluation.curves import Curve
@@ -50,7 +51,7 @@ def candidates(name: str | Path) -> list[Curve]:
 def choose(name: str | Path, among: Sequence[Curve], test: Curve) -> list[Curve]:
     """The curves that `name` means on the images of `test`. Raises OtherImages if there is none."""
     if anchor := bare_anchor(name):
-        if not (test.images.standard and anchors_on(anchor, test.images)):
+        if anchor not in anchors_on(test.images):
             for run in test.runs:  # a run measures JPEG and WebP on its own images
                 file = RunFolder(run).reference(str(test.images.loader), anchor)
                 if file.exists() and may_match((own := read_curve(file, {})).images, test.images):
@@ -60,10 +61,6 @@ def choose(name: str | Path, among: Sequence[Curve], test: Curve) -> list[Curve]
     if not fitting:
         check_same([(str(name), among[0].images), (test.origin, test.images)])
     return fitting
-
-
-def anchors_on(name: str, images: Images) -> list[Curve]:
-    return [curve for curve in anchors_called(name) if curve.images.standard == images.standard]
 
 
 def _read(name: str | Path) -> list[Curve]:

@@ -8,11 +8,14 @@ import plotly.graph_objects as go
 import torch
 from torch import Tensor
 
+from compressai_runner.evaluation.curves import Curve
 from compressai_runner.evaluation.results import Result
 
 _AXES = {"psnr-rgb": "PSNR (dB)", "ms-ssim-db-rgb": "MS-SSIM (dB)"}
 _OURS = "#d62728"
 _REFERENCES = ("#1f77b4", "#2ca02c")
+# Other published curves wait in the legend for a click.
+_SHOWN = {"vtm": "#222222", "bpg": "#999999", "elic": "#9467bd", "elic-ms-ssim": "#9467bd"}
 
 
 def _figure(title: str, x: str, y: str) -> go.Figure:
@@ -26,8 +29,10 @@ def rate_distortion(
     references: Sequence[Result],
     metric: str,
     title: str,
+    published: Mapping[str, Curve],
 ) -> go.Figure:
     """The run's mean at each inference so far, each image now, and curves on the same images."""
+    estimated = " (estimate)" * (result["protocol"]["rate"] == "estimate")
     figure = _figure(title, "bits per pixel", _AXES[metric])
     for curve, colour in zip(references, _REFERENCES, strict=False):
         points = curve["results"]
@@ -37,21 +42,30 @@ def rate_distortion(
         )  # fmt: skip
     rows = [row for row in result["images"] if row[metric] is not None]
     figure.add_scatter(
-        x=[row["bpp"] for row in rows], y=[row[metric] for row in rows], name="each image",
+        x=[row["bpp"] for row in rows], y=[row[metric] for row in rows],
+        name="each image" + estimated,
         text=[html.escape(row["name"]) for row in rows], mode="markers",
         marker={"color": _OURS, "opacity": 0.4, "size": 6},
     )  # fmt: skip
     figure.add_scatter(
         x=[point["bpp"] for point in history], y=[point[metric] for point in history],
-        text=[f"step {point['step']}" for point in history], name=html.escape(result["name"]),
+        text=[f"step {point['step']}" for point in history],
+        name=html.escape(result["name"]) + estimated,
         mode="lines+markers", line={"color": _OURS, "dash": "dot", "width": 1},
         marker={"symbol": "diamond", "size": [6] * (len(history) - 1) + [13]},
     )  # fmt: skip
+    for name, anchor in published.items():
+        rates, qualities = map(list, zip(*anchor.pairs(metric), strict=True))
+        figure.add_scatter(
+            x=rates, y=qualities, name=f"{anchor.name}, published", mode="lines",
+            line={"color": _SHOWN.get(name), "dash": "dash", "width": 1.5},
+            visible=True if name in _SHOWN else "legendonly",
+        )  # fmt: skip
     # The references run on to several bits a pixel, which would squeeze the run into a corner.
     right = max(1.0, 1.3 * max(row["bpp"] for row in rows))
     shown = [row[metric] for row in (*rows, *history)]
-    for points in (curve["results"] for curve in references):
-        shown += [y for x, y in zip(points["bpp"], points[metric], strict=True) if x <= 1.3 * right]
+    for line in (t for t in figure.data if "lines" in t.mode and t.visible != "legendonly"):
+        shown += [y for x, y in zip(line.x, line.y, strict=True) if x <= 1.3 * right]
     return figure.update_layout(
         xaxis_range=[0, right], yaxis_range=[min(shown) - 1, max(shown) + 1]
     )

@@ -1,0 +1,47 @@
+"""The report's folder. A new report replaces an old one's files, and no others."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import atomic_writer, write_json
+
+FORMAT_VERSION = 1
+_LIST = ".report.json"
+_OURS = re.compile(r"index\.html|(figures|tables)/[a-z0-9-]+\.[a-z]+")
+
+
+def earlier_files(out: Path) -> set[str]:
+    """What an earlier report wrote there. Refuses a folder that holds something else."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return set()
+    try:
+        listed = json.loads((out / _LIST).read_bytes())
+        newer = listed["format_version"] > FORMAT_VERSION
+        names = {name for name in listed["files"] if _OURS.fullmatch(name)}
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{out} exists, and is not a report. Name a new or empty folder."
+        ) from None
+    if newer:
+        raise InputError(f"{out} is from a newer release. Upgrade compressai-runner.")
+    return names
+
+
+def write_folder(out: Path, files: Mapping[str, bytes]) -> None:
+    earlier = earlier_files(out)
+    for name in files.keys() - earlier:
+        if (out / name).exists():
+            raise InputError(
+                f"{out / name} is not the report's own. Move it, or use another folder."
+            )
+    # Listed before they are written, so that an interrupted report can be replaced too.
+    write_json(out / _LIST, {"format_version": FORMAT_VERSION, "files": sorted({*earlier, *files})})
+    for name, content in files.items():
+        with atomic_writer(out / name) as file:
+            file.write(content)
+    for name in earlier - files.keys():
+        (out / name).unlink(missing_ok=True)
+    write_json(out / _LIST, {"format_version": FORMAT_VERSION, "files": sorted(files)})

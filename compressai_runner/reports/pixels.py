@@ -1,0 +1,116 @@
+"""Finds a result's images and codecs again, and cuts pictures for the page.
+
+Torch is imported only once there is an image to read.
+"""
+
+import base64
+import contextlib
+import importlib
+import io
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from compressai_runner.data.folders import find_images
+from compressai_runner.evaluation.curves import Curve, RatePoint
+from compressai_runner.support.errors import InputError
+
+CROP = 128
+THUMBNAIL = 360
+# A crop's codec must give the result's own PSNR, but for another machine's arithmetic.
+_TOLERANCE_DB = 0.05
+
+
+class Unavailable(Exception):
+    """Why a picture cannot be shown."""
+
+
+class Pixels:
+    """Images are arrays of (height, width, 3), found by the keys of the curves' rows."""
+
+    def __init__(self, curves: Sequence[Curve]) -> None:
+        self.curves = curves
+        self.rows = {k: row for c in reversed(curves) for k, row in c.points[0].rows.items()}
+
+    def original(self, image: str) -> np.ndarray:
+        reason = "the results do not say where their images are."
+        for file, wanted in self._places(image):
+            reason = f"{file} is gone."
+            if os.path.isfile(file):
+                from compressai_runner.data.reading import digest, read_image
+
+                try:
+                    pixels = read_image(file).pixels
+                except InputError:
+                    pixels = None
+                if pixels is not None and digest(pixels) == wanted:
+                    return pixels.permute(1, 2, 0).numpy()
+                reason = f"{file} is no longer the image that was measured."
+        raise Unavailable(reason)
+
+    def decoded(self, point: RatePoint, image: str) -> np.ndarray:
+        import torch
+
+        from compressai_runner.evaluation.metrics import psnr
+
+        pixels = torch.from_numpy(self.original(image)).permute(2, 0, 1).contiguous()
+        recorded = point.rows[image].get("psnr-rgb", np.nan)
+        try:
+            sources = importlib.import_module("compressai_runner.evaluation.sources")
+            for codec in sources.open_source(str(point.source)):
+                estimate = None if codec.writes_bytes else codec.estimate(pixels)
+                found = (
+                    estimate.reconstruction if estimate else codec.decode(codec.encode(pixels).data)
+                )
+                if abs(psnr(pixels, found) - recorded) <= _TOLERANCE_DB:
+                    return found.permute(1, 2, 0).numpy()
+        except Exception as error:  # a model that fails must not cost the rest of the report
+            raise Unavailable(str(error).partition("\n")[0] or type(error).__name__) from error
+        raise Unavailable(f"{point.source} no longer gives the result that was measured.")
+
+    def _places(self, image: str) -> Iterator[tuple[Path, str]]:
+        for curve in self.curves:
+            row, path = curve.points[0].rows.get(image), curve.images.path
+            if not (row and path):
+                continue
+            root = Path(path)
+            # An earlier release's run has only its loader's `path`, which may be a split's parent.
+            if curve.runs and not os.path.isfile(root / row["name"]):
+                with contextlib.suppress(InputError):
+                    root = find_images(path, "infer", curve.images.split)[0]
+            yield root / row["name"], row["digest"]
+
+
+def thumbnail(pixels: np.ndarray) -> str:
+    image = Image.fromarray(pixels)
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    return _data_url(image, "JPEG", quality=80)
+
+
+def crops_of(original: np.ndarray, decoded: Sequence[np.ndarray]) -> tuple[str, list[str]]:
+    """Where the decoded images differ most, and that place in the original and in each of them."""
+    first, *others = decoded if len(decoded) > 1 else [original, *decoded]
+    height, width = (min(CROP, side) for side in original.shape[:2])
+
+    def window(image: np.ndarray, top: int, left: int) -> np.ndarray:
+        return image[top : top + height, left : left + width]
+
+    def difference(corner: tuple[int, int]) -> int:
+        base = window(first, *corner).astype(np.int16)
+        return sum(int(np.abs(window(other, *corner) - base).sum()) for other in others)
+
+    tops = range(0, original.shape[0] - height + 1, CROP // 2)
+    lefts = range(0, original.shape[1] - width + 1, CROP // 2)
+    top, left = max(((top, left) for top in tops for left in lefts), key=difference)
+    crops = [Image.fromarray(window(image, top, left)) for image in (original, *decoded)]
+    return f"{width}x{height} pixels from ({left}, {top})", [_data_url(c, "PNG") for c in crops]
+
+
+def _data_url(image: Image.Image, kind: str, **options: Any) -> str:
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,145 @@
+"""Sorts curves by their images, finds each set's anchors, and compares."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from compressai_runner.config.difference import distinctions, label
+from compressai_runner.evaluation.bdrate import BdRate, NoBdRate, compare
+from compressai_runner.evaluation.curves import Curve
+from compressai_runner.evaluation.curves_named import candidates, choose, read_curves
+from compressai_runner.evaluation.curves_runs import shared_settings
+from compressai_runner.evaluation.image_sets import Images, OtherImages, may_match
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`outcome` is the figure, or why there is none."""
+
+    anchor: Curve
+    test: Curve
+    metric: str
+    outcome: BdRate | str
+
+
+@dataclass
+class Section:
+    """All that was measured on one set of images."""
+
+    tests: list[Curve]
+    anchors: list[Curve] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def curves(self) -> list[Curve]:
+        return [*self.tests, *self.anchors]
+
+    @property
+    def images(self) -> Images:
+        """The fullest account of the images that any of the curves gives."""
+        known = (curve.images for curve in self.curves)
+        return max(known, key=lambda i: (bool(i.standard), bool(i.fingerprint), bool(i.path)))
+
+    @property
+    def metrics(self) -> list[str]:
+        found = dict.fromkeys(
+            name for curve in self.tests or self.anchors for name in curve.metrics
+        )
+        return sorted(found, key=lambda name: not name.startswith("psnr"))
+
+    def main_figure(self, test: Curve) -> BdRate | None:
+        """The curve's BD-rate against the first anchor, in the first metric."""
+        for each in self.comparisons:
+            first = each.anchor is self.anchors[0] and each.metric == self.metrics[0]
+            if first and each.test is test and isinstance(each.outcome, BdRate):
+                return each.outcome
+        return None
+
+
+def build_sections(
+    results: Sequence[str | Path], anchors: Sequence[str | Path], method: str
+) -> list[Section]:
+    sections = _by_images(read_curves(results))
+    for name in anchors:
+        _add_anchor(name, sections)
+    for section in sections:
+        if not anchors and len(section.tests) > 1:
+            section.anchors = section.tests[:1]
+        section.anchors = _once(section.anchors)
+        section.tests = _once(section.anchors + section.tests)[len(section.anchors) :]
+        named = _told_apart(section.curves)
+        section.tests, section.anchors = named[: len(section.tests)], named[len(section.tests) :]
+        section.comparisons = [
+            Comparison(anchor, test, metric, _outcome(anchor, test, metric, method))
+            for metric in section.metrics
+            for anchor in section.anchors
+            for test in section.tests
+            if metric in test.metrics
+        ]
+    return sections
+
+
+def _by_images(curves: list[Curve]) -> list[Section]:
+    # `vtm` among the results means the one on the results' images, not one for each set.
+    sets = {curve.images.standard for curve in curves if not curve.published}
+    placed = {c.name for c in curves if c.published and c.images.standard in sets}
+    curves = [
+        c for c in curves if not c.published or c.images.standard in sets or c.name not in placed
+    ]
+    sections: list[Section] = []
+    for curve in sorted(curves, key=lambda curve: curve.images.key is None):
+        fitting = [s for s in sections if may_match(s.images, curve.images)]
+        alike = [s for s in fitting if s.images.key == curve.images.key]
+        # A file that does not name its images joins a set only where there is just one choice.
+        homes = alike or (fitting if curve.images.key is None and len(fitting) == 1 else [])
+        if homes:
+            homes[0].tests.append(curve)
+        else:
+            sections.append(Section([curve]))
+    return sections
+
+
+def _add_anchor(name: str | Path, sections: list[Section]) -> None:
+    among, refusals = candidates(name), []
+    for section in sections:
+        try:
+            section.anchors += choose(name, among, section.tests[0])
+        except OtherImages as refusal:
+            refusals.append(refusal)
+            section.notes.append(f"{name} is left out here: {refusal}")
+    if len(refusals) == len(sections):
+        raise refusals[0]
+
+
+def _once(curves: list[Curve]) -> list[Curve]:
+    """A file that is named twice, or as a result and as an anchor, is one curve."""
+    found: dict[str, Curve] = {}
+    for curve in curves:
+        found.setdefault(repr((curve.name, [point.means for point in curve.points])), curve)
+    return list(found.values())
+
+
+def _told_apart(curves: list[Curve]) -> list[Curve]:
+    """Curves of one name get the settings in which they differ or, failing that, their origin."""
+    curves = list(curves)
+    for name, count in Counter(curve.name for curve in curves).items():
+        places = [n for n, curve in enumerate(curves) if curve.name == name and count > 1]
+        twins = [curves[n] for n in places]
+        choices = (
+            [label(keys) for keys in distinctions([shared_settings(curve) for curve in twins])],
+            ["published" if curve.published else Path(curve.origin).name for curve in twins],
+            [curve.origin for curve in twins],
+        )
+        extras = next((c for c in choices if all(c) and len(set(c)) == count), choices[-1])
+        for place, extra in zip(places, extras, strict=True):
+            curves[place] = replace(curves[place], name=f"{name} ({extra})")
+    return curves
+
+
+def _outcome(anchor: Curve, test: Curve, metric: str, method: str) -> BdRate | str:
+    try:
+        return compare(anchor, test, metric, method)
+    except NoBdRate as reason:
+        return f"No BD-rate: {reason}"

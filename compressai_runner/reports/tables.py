@@ -1,0 +1,130 @@
+"""A section's tables, before any format."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from compressai_runner.config.difference import as_typed, distinctions
+from compressai_runner.evaluation.bdrate import BdRate
+from compressai_runner.evaluation.curves import RATES, Curve, axis_title, in_decibels, metric_title
+from compressai_runner.evaluation.curves_runs import shared_settings
+from compressai_runner.reports.sections import Section
+
+Cell = str | float | tuple[float, float] | None
+
+# A cost's key in a result: its title, its format, and the unit that it is shown in.
+COSTS = {
+    "parameters": ("Parameters (M)", ".3f", 1e6),
+    "kmacs_encoder": ("Encoder (kMACs/pixel)", ".1f", 1),
+    "kmacs_decoder": ("Decoder (kMACs/pixel)", ".1f", 1),
+    "peak_memory_bytes": ("Peak memory (MiB)", ".0f", 2**20),
+    "encoding_time": ("Encoding (ms)", ".1f", 1e-3),
+    "decoding_time": ("Decoding (ms)", ".1f", 1e-3),
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    """`spec` formats its numbers; a column without one holds text."""
+
+    title: str
+    spec: str = ""
+
+    def show(self, cell: Cell) -> str:
+        if isinstance(cell, tuple):
+            return " to ".join(map(self.show, cell))
+        return "" if cell is None else format(cell, self.spec)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    title: str
+    columns: list[Column]
+    rows: list[list[Cell]]
+    notes: list[str]
+
+
+def _table(
+    name: str, title: str, columns: list[Column], rows: list[list[Any]], notes: Sequence[str] = ()
+) -> Table:
+    """Without the columns that are empty."""
+    rows = [row + [None] * (len(columns) - len(row)) for row in rows]
+    kept = [n for n in range(len(columns)) if any(row[n] is not None for row in rows)]
+    rows = [[row[n] for n in kept] for row in rows]
+    return Table(name, title, [columns[n] for n in kept], rows, list(dict.fromkeys(notes)))
+
+
+def bd_rates(section: Section, metric: str) -> Table:
+    title, unit = metric_title(metric), " (dB)" * in_decibels(metric)
+    columns = [
+        *(Column("Curve"), Column("Anchor"), Column("BD-rate (%)", "+.2f")),
+        *(Column(f"BD-{title}{unit}", "+.3f"), Column("Per-image mean (%)", "+.2f")),
+        *(Column("Its 95% interval", "+.2f"), Column("Images", "d")),
+        *(Column(f"{title} range{unit}", ".2f"), Column("Points"), Column("Method")),
+    ]
+    rows: list[list[Any]] = []
+    notes = []
+    for each in (each for each in section.comparisons if each.metric == metric):
+        found = each.outcome
+        rows.append([each.test.label, each.anchor.label])
+        if not isinstance(found, BdRate):
+            notes.append(found)
+            continue
+        rows[-1] += [found.rate, found.quality, found.per_image_mean, found.confidence]
+        rows[-1] += [len(found.per_image) or None, found.interval]
+        rows[-1] += [f"{found.points[1]} and {found.points[0]}", found.method]
+        notes += found.notes
+    return _table(f"bd-rate-{metric}", f"BD-rate in {title}", columns, rows, notes)
+
+
+def cost(curve: Curve, key: str) -> float | None:
+    """The mean over the curve's points, in the unit of COSTS."""
+    values = [(point.means | point.complexity).get(key) for point in curve.points]
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) / COSTS[key][2] if known else None
+
+
+def complexity(section: Section) -> Table:
+    columns = [
+        Column("Curve"),
+        *(Column(t, spec) for t, spec, _ in COSTS.values()),
+        Column("Device"),
+    ]
+    rows: list[list[Any]] = []
+    for curve in section.curves:
+        costs = [cost(curve, key) for key in COSTS]
+        if any(value is not None for value in costs):
+            devices = sorted({point.device or "not stated" for point in curve.points})
+            rows.append([curve.label, *costs, ", ".join(devices)])
+    note = (
+        "Means over each curve's points. Times are for one image, and compare only on one machine."
+    )
+    return _table("complexity", "Complexity", columns, rows, [note])
+
+
+def origins(section: Section) -> Table:
+    """What each curve is: its source, what its rate counts, and the settings that set it apart."""
+    described = [curve for curve in section.curves if shared_settings(curve)]
+    apart = distinctions([shared_settings(curve) for curve in described])
+    own = {id(curve): keys for curve, keys in zip(described, apart, strict=True)}
+    keys = list(dict.fromkeys(key for each in apart for key in each))
+    columns = [Column("Curve"), Column("Points", "d"), Column("Rate counts")]
+    rows: list[list[Any]] = []
+    for curve in section.curves:
+        values = own.get(id(curve), {})
+        shown = [as_typed(values[key]) if key in values else None for key in keys]
+        rows.append([curve.label, len(curve.points), RATES[curve.rate], *shown, curve.origin])
+    return _table("curves", "Curves", [*columns, *map(Column, keys), Column("Source")], rows)
+
+
+def points(section: Section) -> Table:
+    keys = [*dict.fromkeys(curve.rate_key for curve in section.curves), *section.metrics]
+    columns = [Column("Curve"), *(Column(axis_title(key), ".4f") for key in keys)]
+    rows: list[list[Any]] = [
+        [curve.label, *map(point.means.get, keys)]
+        for curve in section.curves
+        for point in sorted(curve.points, key=lambda point: point.means[curve.rate_key])
+    ]
+    return _table("points", "Rate points", columns, rows)
