@@ -1,17 +1,24 @@
 """What the evaluator asks of a codec."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from compressai_runner.support.errors import InputError
+
+
+class UndecodableError(InputError):
+    """Bytes from which this codec cannot restore the encoder's image."""
+
 
 @dataclass(frozen=True)
 class Encoded:
-    """A whole file. All of it but `payload_bytes` is header."""
+    """A whole file. All of it but `payload_bytes` is header; by default none is."""
 
     data: bytes
-    payload_bytes: int
+    payload_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,8 @@ class Codec:
 
     #: False for a model that cannot write bitstreams yet, and has only `estimate`.
     writes_bytes = True
+    #: Where it came from, for its point in a result: `source`, `label`, `step`, `config`.
+    origin: Mapping[str, Any] = {}
 
     def encode(self, pixels: Tensor) -> Encoded:
         raise NotImplementedError
@@ -38,4 +47,11 @@ class Codec:
 
     def describe(self) -> dict[str, Any]:
         """The settings that a reviewer needs to repeat this point."""
-        raise NotImplementedError
+        return {"codec": type(self).__name__}
+
+    def identity(self) -> str | None:
+        """Text that changes whenever the output might. Without it, no finished row is reused."""
+        return None
+
+    def check_size(self, width: int, height: int) -> None:
+        """Raise InputError if an image of this size cannot be coded here."""

@@ -1,25 +1,37 @@
 """A model with CompressAI's interface, as a Codec."""
 
 import contextlib
+import functools
+import hashlib
 import inspect
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compressai_runner.codecs import container
-from compressai_runner.codecs.codec import Codec, Encoded, Estimate
-from compressai_runner.codecs.padding import pad, unpad
+from compressai_runner.codecs import arithmetic, container, shapes
+from compressai_runner.codecs.codec import Codec, Encoded, Estimate, UndecodableError
+from compressai_runner.codecs.memory import require_memory
+from compressai_runner.codecs.padding import pad, padded, unpad
+from compressai_runner.codecs.rans import Watch
 from compressai_runner.data.reading import to_float, to_uint8
+from compressai_runner.models.architectures import code_digest
+from compressai_runner.models.complexity import Cost
 from compressai_runner.models.entropy import total_bits
-from compressai_runner.support.errors import RunError
+from compressai_runner.models.weights import weights_digest
+from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
+
+# A latent of 320 channels at a sixteenth of the size has 1.25.
+_MAX_SYMBOLS_PER_PIXEL = 6
+# Beyond the tensors: the kernels' own copies, and bytes a pixel for the coder's Python lists.
+_WORKSPACE_FACTOR, _LIST_BYTES = 1.5, 100
+_SURELY_FITS = 768 * 512
 
 
 class LearnedCodec(Codec):
-    """The model must be in eval mode, with fresh tables."""
+    """The model must be in eval mode, with fresh tables, and stay as it is."""
 
     def __init__(self, model: Any, pad_multiple: int = 64) -> None:
         self.model = model
@@ -28,25 +40,50 @@ class LearnedCodec(Codec):
         self.writes_bytes = hasattr(model, "compress") and hasattr(model, "decompress")
 
     def encode(self, pixels: Tensor) -> Encoded:
-        with self._coding():
-            output = self.model.compress(self.model_input(pixels))
+        if pixels.ndim != 3 or len(pixels) != 3:
+            raise InputError(f"pixels must be (3, height, width), not {tuple(pixels.shape)}.")
+        x, (_, height, width) = self.model_input(pixels), pixels.shape
+        with self._coding(*x.shape[-2:]) as watch:
+            output = self.model.compress(x)
+        strings, shape = output["strings"], shapes.as_stored(output["shape"])
+        if self._shape_rule and shape == self._shape_rule.predict(*x.shape[-2:]):
+            shape = None
         wanted = list(inspect.signature(self.model.decompress).parameters)[2:]
         extras = {name: output[name] for name in wanted if name in output}
-        _, height, width = pixels.shape
-        stream = container.Stream(width, height, output["strings"], output["shape"], extras)
-        return Encoded(container.pack(stream), container.payload_bytes(stream.strings))
+        check = self._check(watch.encoded_sum(container.strings_in(strings)), width, height)
+        stream = container.Stream(width, height, strings, shape, extras, self._model_id, check)
+        return Encoded(container.pack(stream), container.payload_bytes(strings))
 
     def decode(self, data: bytes) -> Tensor:
         stream = container.unpack(data)
-        with self._coding():
-            output = self.model.decompress(stream.strings, stream.shape, **stream.extras)
+        if stream.model_id not in (self._model_id, b""):
+            raise UndecodableError(
+                f"it was made by another model ({stream.model_id.hex()}, and this is "
+                f"{self._model_id.hex()}). Use the bundle that encoded it."
+            )
+        self.check_size(stream.width, stream.height)
+        size = padded(stream.height, self.pad_multiple), padded(stream.width, self.pad_multiple)
+        shape = self._shape_for(stream, *size)
+        try:
+            with self._coding(*size) as watch:
+                output = self.model.decompress(stream.strings, shape, **stream.extras)
+        except Exception as error:
+            if isinstance(error, UndecodableError) or is_out_of_memory(error):
+                raise
+            raise UndecodableError(f"the model's decompress() fails: {describe(error)}") from error
+        check = self._check(watch.decoded_sum(), stream.width, stream.height)
+        if stream.symbol_check not in (check, b""):
+            raise UndecodableError(
+                "the decoded symbols are not the encoder's, so its arithmetic was different. "
+                "Decode on the kind of device, and with the torch release, that encoded it."
+            )
         return self._pixels(output, stream.height, stream.width)
 
     def estimate(self, pixels: Tensor) -> Estimate:
-        with self._coding():
+        with arithmetic.exact(self.device):
             output = self.model(self.model_input(pixels))
         bits = total_bits(output["likelihoods"]).item()
-        if not math.isfinite(bits):  # and the native coder must never see such latents
+        if not math.isfinite(bits):
             raise RunError("the model gives NaN or infinite likelihoods, so it cannot code.")
         return Estimate(bits, self._pixels(output, *pixels.shape[1:]))
 
@@ -54,6 +91,7 @@ class LearnedCodec(Codec):
         on_gpu = self.device.type == "cuda"
         return {
             "codec": type(self.model).__name__,
+            "model_digest": self._digest.hex()[:16],
             "padding": f"zeros, centred, to a multiple of {self.pad_multiple}",
             "pad_multiple": self.pad_multiple,
             "container_version": container.VERSION,
@@ -61,21 +99,80 @@ class LearnedCodec(Codec):
             "threads": torch.get_num_threads(),
         }
 
+    def identity(self) -> str:
+        return f"{self._digest.hex()} {code_digest(self.model)}"
+
+    def check_size(self, width: int, height: int) -> None:
+        area = padded(width, self.pad_multiple) * padded(height, self.pad_multiple)
+        if area <= _SURELY_FITS:
+            return
+        needed = area * (_WORKSPACE_FACTOR * self._bytes_per_pixel + _LIST_BYTES)
+        require_memory(needed, f"an image of {width}x{height}", self.device)
+
+    def prepare(self) -> None:
+        """Make now the trials that the first use would make, so that nobody counts them."""
+        _ = self._digest, self._shape_rule, self._bytes_per_pixel
+
     def model_input(self, pixels: Tensor) -> Tensor:
         return pad(to_float(pixels[None].to(self.device)), self.pad_multiple)
+
+    def trial_input(self, height: int, width: int) -> Tensor:
+        """Faint noise, which leaves the global random state alone."""
+        noise = torch.rand(1, 3, height, width, generator=torch.Generator().manual_seed(width))
+        return (0.4 + 0.2 * noise).to(self.device)
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        return hashlib.sha256(weights_digest(self.model) + b"%d" % self.pad_multiple).digest()
+
+    @property
+    def _model_id(self) -> bytes:
+        return self._digest[: container.MODEL_BYTES]
+
+    def _check(self, symbols: int, width: int, height: int) -> bytes:
+        # With the whole digest in it, this also tells apart two models of the same short id.
+        content = self._digest + f"{width} {height} {symbols}".encode()
+        return hashlib.sha256(content).digest()[: container.SYMBOL_BYTES]
+
+    @functools.cached_property
+    def _bytes_per_pixel(self) -> float:
+        side = padded(256, self.pad_multiple)
+        with arithmetic.exact(self.device), Cost() as cost:
+            self.model(self.trial_input(side, side))
+        return cost.peak_bytes / side**2
+
+    @functools.cached_property
+    def _shape_rule(self) -> shapes.ShapeRule | None:
+        unit, found = padded(64, self.pad_multiple), []
+        try:
+            for size in ((unit, unit), (shapes.TALLER * unit, shapes.WIDER * unit)):
+                with self._coding(*size):
+                    found.append(self.model.compress(self.trial_input(*size))["shape"])
+            rule = shapes.ShapeRule(unit, *map(shapes.as_stored, found))
+            rule.predict(unit, unit)
+        except Exception:  # a model that takes no small images, or has more than sizes in `shape`
+            return None
+        return rule
+
+    def _shape_for(self, stream: container.Stream, height: int, width: int) -> Any:
+        if (rule := self._shape_rule) is None:
+            return stream.shape
+        if stream.shape is None:
+            return rule.predict(height, width)
+        if not rule.allows(stream.shape, height, width):
+            raise UndecodableError("the shape of its latents does not fit the size of its image.")
+        return stream.shape
 
     def _pixels(self, output: dict[str, Any], height: int, width: int) -> Tensor:
         # The copy to the host also waits for the GPU, which is what makes coding times true.
         return to_uint8(unpad(output["x_hat"][0], height, width)).cpu()
 
     @contextlib.contextmanager
-    def _coding(self) -> Iterator[None]:
-        """The decoder must repeat the encoder's arithmetic exactly."""
+    def _coding(self, height: int, width: int) -> Iterator[Watch]:
+        watch = Watch(_MAX_SYMBOLS_PER_PIXEL * height * width)
         with (
-            torch.no_grad(),
-            torch.autocast(self.device.type, enabled=False),
-            torch.backends.cudnn.flags(True, benchmark=False, deterministic=True, allow_tf32=False),
-            warnings.catch_warnings(),
+            arithmetic.exact(self.device),
+            watch.watching(),
+            arithmetic.entropy_path_on_one_thread(self.model),
         ):
-            warnings.filterwarnings("ignore", "Inference on GPU is not recommended")
-            yield
+            yield watch

@@ -4,6 +4,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def padded(side: int, multiple: int) -> int:
+    return side + -side % multiple
+
+
 def pad(x: Tensor, multiple: int) -> Tensor:
     rows, columns = -x.shape[-2] % multiple, -x.shape[-1] % multiple
     if not rows and not columns:

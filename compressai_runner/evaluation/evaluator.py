@@ -4,21 +4,23 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from compressai_runner.codecs.codec import Codec
+from compressai_runner.codecs.codec import Codec, Encoded, UndecodableError
 from compressai_runner.data.reading import Picture, digest
-from compressai_runner.evaluation.metrics import METRICS, decibels
+from compressai_runner.evaluation.metrics import METRICS, decibels, measure
 from compressai_runner.support.errors import RunError
 
 Row = dict[str, Any]
 
 
 class Evaluator:
-    def __init__(self, codec: Codec, metrics: Iterable[str] = tuple(METRICS)) -> None:
+    def __init__(self, codec: Codec, metrics: Iterable[str] | None = None) -> None:
         self.codec = codec
-        self.metrics = list(metrics)
-        self._warm = False
+        self.metrics = list(METRICS if metrics is None else metrics)
+        #: Whether the codec has made its untimed round trip.
+        self.warm = False
 
     def score(self, picture: Picture) -> tuple[Row, Tensor]:
         """The image's row of the result file, and the decoded image."""
@@ -27,7 +29,10 @@ class Evaluator:
         row: Row = {"name": picture.name, "width": width, "height": height}
         estimate = self.codec.estimate(pixels)
         if self.codec.writes_bytes:
-            measured, decoded = self._round_trip(pixels)
+            try:
+                measured, decoded = self._round_trip(pixels)
+            except UndecodableError as error:
+                raise RunError(f"{picture.name} was encoded, but not decoded: {error}") from error
             row |= measured
         else:
             assert estimate is not None
@@ -38,30 +43,37 @@ class Evaluator:
         if decoded.shape != pixels.shape:
             shapes = f"{list(decoded.shape)}, not {list(pixels.shape)}"
             raise RunError(f"{picture.name} was decoded to the shape {shapes}.")
-        row |= {name: METRICS[name](pixels, decoded) for name in self.metrics}
+        if decoded.dtype != torch.uint8:
+            raise RunError(f"{picture.name} was decoded to {decoded.dtype}, not to torch.uint8.")
+        row |= measure(self.metrics, pixels, decoded)
         if "ms-ssim-rgb" in row:
             row["ms-ssim-db-rgb"] = ms_ssim_db(row["ms-ssim-rgb"])
         return row | {"digest": digest(pixels), "conversions": list(picture.conversions)}, decoded
 
     def _round_trip(self, pixels: Tensor) -> tuple[Row, Tensor]:
-        if not self._warm:
-            self.codec.decode(self.codec.encode(pixels).data)
-            self._warm = True
+        if not self.warm:
+            self.codec.decode(self._encode(pixels).data)
+            self.warm = True
         start = time.perf_counter()
-        encoded = self.codec.encode(pixels)
+        encoded = self._encode(pixels)
         middle = time.perf_counter()
-        decoded = self.codec.decode(encoded.data)
+        decoded = self.codec.decode(encoded.data).cpu()  # which also waits for a GPU
         end = time.perf_counter()
         area = pixels.shape[1] * pixels.shape[2]
+        payload = len(encoded.data) if encoded.payload_bytes is None else encoded.payload_bytes
         return {
             "bytes": len(encoded.data),
-            "header_bytes": len(encoded.data) - encoded.payload_bytes,
-            "payload_bytes": encoded.payload_bytes,
+            "header_bytes": len(encoded.data) - payload,
+            "payload_bytes": payload,
             "bpp": 8 * len(encoded.data) / area,
-            "bpp-payload": 8 * encoded.payload_bytes / area,
+            "bpp-payload": 8 * payload / area,
             "encoding_time": middle - start,
             "decoding_time": end - middle,
         }, decoded
+
+    def _encode(self, pixels: Tensor) -> Encoded:
+        encoded = self.codec.encode(pixels)
+        return Encoded(encoded) if isinstance(encoded, bytes) else encoded
 
 
 def ms_ssim_db(value: float | None) -> float | None:

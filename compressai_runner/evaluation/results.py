@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.evaluation.evaluator import Row, ms_ssim_db
-from compressai_runner.evaluation.metrics import MAX_DB, MS_SSIM_MIN_SIDE
+from compressai_runner.evaluation.metrics import MAX_DB, METRICS, MS_SSIM_MIN_SIDE
 from compressai_runner.support.errors import InputError
 
 FORMAT_VERSION = 1
@@ -27,6 +27,8 @@ _PROTOCOL = {
     "means": "each image counts once; MS-SSIM in dB is -10 log10(1 - mean)",
     "times": "seconds from pixels on the host to bytes and back, after one untimed round trip",
 }
+# The coder's own overhead, a few bytes for each string, is no sign of a fault.
+_GAP_SHARE, _GAP_BYTES = 0.1, 64
 _PACKAGES = ("compressai-runner", "compressai", "torch", "pillow", "pytorch-msssim")
 
 
@@ -45,9 +47,10 @@ def fingerprint(digests: Iterable[str]) -> str:
 
 def means(rows: Sequence[Row]) -> dict[str, float | None]:
     found: dict[str, float | None] = {}
-    for key in (*_ALWAYS, *_WHERE_MEASURED):
+    always = [*_ALWAYS, *(name for name in METRICS if name in rows[0])]
+    for key in (*always, *_WHERE_MEASURED):
         values = [row[key] for row in rows if row.get(key) is not None]
-        if values or key in _ALWAYS:
+        if values or key in always:
             found[key] = statistics.fmean(values) if values else None
     return found | {"ms-ssim-db-rgb": ms_ssim_db(found["ms-ssim-rgb"])}
 
@@ -58,11 +61,12 @@ def build_result(name: str, points: Sequence[Point], path: Path | None = None) -
     rows = points[0].rows
     real = all(row["bytes"] is not None for row in rows)
     point_means = [means(point.rows) for point in points]
+    keys = dict.fromkeys(key for each in point_means for key in each)
     return {
         "name": name,
         "description": "Real bitstreams" if real else "Entropy estimate; no bytes were written",
         "format_version": FORMAT_VERSION,
-        "results": {key: [each[key] for each in point_means] for key in point_means[0]},
+        "results": {key: [each.get(key) for each in point_means] for key in keys},
         "points": [point.settings for point in points],
         "data": {
             "fingerprint": fingerprint(row["digest"] for row in rows),
@@ -70,9 +74,27 @@ def build_result(name: str, points: Sequence[Point], path: Path | None = None) -
             "ms-ssim-count": sum(row.get("ms-ssim-rgb") is not None for row in rows),
             **({"path": str(path)} if path else {}),
         },
-        "protocol": {"rate": "bytes" if real else "estimate", **_PROTOCOL, "versions": _versions()},
+        "protocol": {"rate": "bytes" if real else "estimate", **_PROTOCOL, "versions": versions()},
         "images": [{"point": n, **row} for n, point in enumerate(points) for row in point.rows],
     }
+
+
+def problems(rows: Sequence[Row]) -> list[str]:
+    """What a reader of one point's means must be told."""
+    found = []
+    if absent := sum(row.get("ms-ssim-rgb", 0) is None for row in rows):
+        found.append(f"{absent} of {len(rows)} images are too small for MS-SSIM")
+    if rows[0]["bytes"] is None:
+        found.append("the model has no compress(), so its rate is only an estimate")
+    elif "bpp-estimate" in rows[0]:
+        real = sum(row["payload_bytes"] for row in rows)
+        estimate = sum(row["bpp-estimate"] * row["width"] * row["height"] / 8 for row in rows)
+        if abs(real - estimate) > _GAP_SHARE * estimate + _GAP_BYTES * len(rows):
+            found.append(
+                f"the streams take {real:,} bytes, but the model predicts {estimate:,.0f}. "
+                "Early in training that is usual; later, forward() and compress() disagree"
+            )
+    return found
 
 
 def read_result(path: Path) -> Result:
@@ -82,7 +104,7 @@ def read_result(path: Path) -> Result:
     return result
 
 
-def _versions() -> dict[str, str | None]:
+def versions() -> dict[str, str | None]:
     def version(name: str) -> str | None:
         return next((found.version for found in importlib.metadata.distributions(name=name)), None)
 

@@ -1,6 +1,7 @@
 """Copying, loading and choosing a model's weights."""
 
 import contextlib
+import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -76,7 +77,26 @@ def _respell(key: str, own: Mapping[str, Tensor]) -> str:
     key = re.sub(r"^(module\.|_orig_mod\.)+", "", key)
     if key in own:
         return key
+    if (renamed := key.replace(".downsample.", ".skip.")) in own:
+        return renamed
     return _OLD_SPELLING.sub(lambda m: f"{m[1]}{_NEW_SPELLING[m[2][0]]}.{m[3]}", key)
+
+
+def unwrapped(weights: Mapping[str, Tensor]) -> Weights:
+    """Without the prefixes that DataParallel, DDP and `torch.compile` give to every key."""
+    if weights and all(key.startswith(("module.", "_orig_mod.")) for key in weights):
+        return unwrapped({key.partition(".")[2]: value for key, value in weights.items()})
+    return dict(weights)
+
+
+def weights_digest(model: nn.Module) -> bytes:
+    """Identifies the weights and tables, whatever their device and memory layout."""
+    content = hashlib.sha256()
+    for key, value in sorted(unwrap(model).state_dict().items()):
+        if isinstance(value, Tensor) and value.numel():
+            content.update(f"{key}{list(value.shape)}".encode())
+            content.update(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return content.digest()
 
 
 def snapshot(model: nn.Module) -> Weights:

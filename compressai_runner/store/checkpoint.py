@@ -1,5 +1,6 @@
 """Checkpoint files: written atomically, checked when read, and never unpickled."""
 
+import argparse
 import collections
 import pickle
 import zipfile
@@ -17,6 +18,14 @@ from compressai_runner.support.files import atomic_writer, duplicate
 FORMAT_VERSION = 1
 
 Checkpoint = dict[str, Any]
+
+# What training scripts keep beside their weights, and which runs no code: a loss as a numpy number
+# (under numpy 1's and numpy 2's name), and parsed arguments.
+_HARMLESS: list[Any] = [
+    *((np.float64().__reduce__()[0], f"numpy.{m}.multiarray.scalar") for m in ("core", "_core")),
+    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64", "bool")),
+    *(np.dtype, argparse.Namespace),
+]
 
 
 class DamagedCheckpoint(InputError):
@@ -70,7 +79,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
             with zipfile.ZipFile(path) as archive:  # torch does not check the sums that it writes
                 if entry := archive.testzip():
                     raise ValueError(f"wrong checksum in {entry}")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(_HARMLESS):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
     except pickle.UnpicklingError:
@@ -94,7 +104,8 @@ def weights_in(checkpoint: Checkpoint, source: Path) -> dict[str, dict[str, Tens
     """State dicts by model name. CompressAI's script and Catalyst each have a key for theirs."""
     if is_ours(checkpoint):
         return checkpoint["models"]
-    weights = checkpoint.get("state_dict", checkpoint.get("model_state_dict", checkpoint))
+    keys = ("state_dict", "model_state_dict", "model")
+    weights = next((checkpoint[k] for k in keys if isinstance(checkpoint.get(k), dict)), checkpoint)
     if not weights or not all(isinstance(value, Tensor) for value in weights.values()):
         raise InputError(f"{source} holds no state dict; its keys are {list(checkpoint)[:8]}.")
     return {"model": weights}

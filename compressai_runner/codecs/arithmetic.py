@@ -1,0 +1,39 @@
+"""A decoder must repeat the encoder's entropy parameters to the last bit."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+
+@contextlib.contextmanager
+def exact(device: torch.device) -> Iterator[None]:
+    with (
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.backends.cudnn.flags(True, benchmark=False, deterministic=True, allow_tf32=False),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Inference on GPU is not recommended")
+        yield
+
+
+@contextlib.contextmanager
+def entropy_path_on_one_thread(model: nn.Module) -> Iterator[None]:
+    """On a CPU, the thread count chooses the kernels and the order of their sums.
+
+    The transforms `g_a` and `g_s` do most of the work and steer no coder: they keep all threads.
+    """
+    threads = torch.get_num_threads()
+    with contextlib.ExitStack() as stack:
+        if threads > 1:
+            stack.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(1)
+            for part in (child for name, child in model.named_children() if name in ("g_a", "g_s")):
+                before = part.register_forward_pre_hook(lambda *_: torch.set_num_threads(threads))
+                after = part.register_forward_hook(lambda *_: torch.set_num_threads(1))
+                stack.enter_context(before)
+                stack.enter_context(after)
+        yield

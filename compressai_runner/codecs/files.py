@@ -1,0 +1,82 @@
+"""An image file to a coded file, and back."""
+
+from pathlib import Path
+
+from PIL import Image, PngImagePlugin
+from torch import Tensor
+
+from compressai_runner.codecs import container
+from compressai_runner.codecs.codec import UndecodableError
+from compressai_runner.codecs.loading import ModelName, load_bundle
+from compressai_runner.data.reading import MAX_PIXELS, read_image
+from compressai_runner.support.console import warn
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import atomic_writer
+
+_LOSSLESS = {".png": "PNG", ".ppm": "PPM", ".bmp": "BMP", ".tif": "TIFF", ".tiff": "TIFF"}
+_SOFTWARE = "compressai-runner"
+_MAX_BYTES = 4 * MAX_PIXELS
+
+
+def encode_file(
+    bundle: Path, image: Path, out: Path, model: ModelName, device: str, force: bool
+) -> tuple[int, Tensor]:
+    """The file's size, and the pixels that went into it."""
+    if _holds_something(out, bundle, image) and not force and not _is_stream(out):
+        raise InputError(f"{out} exists, and `encode` did not write it. Add --force to replace it.")
+    picture = read_image(image)
+    codec = load_bundle(bundle, model=model, device=device)
+    codec.check_size(picture.pixels.shape[2], picture.pixels.shape[1])
+    for change in picture.conversions:
+        warn(f"{image}: {change}")
+    data = codec.encode(picture.pixels).data
+    with atomic_writer(out) as file:
+        file.write(data)
+    return len(data), picture.pixels
+
+
+def decode_file(
+    bundle: Path, coded: Path, out: Path, model: ModelName, device: str, force: bool
+) -> Tensor:
+    if out.suffix.lower() not in _LOSSLESS:
+        raise InputError(f"{out} must keep each pixel. End its name in {', '.join(_LOSSLESS)}.")
+    if _holds_something(out, bundle, coded) and not force and not _is_decoded(out):
+        raise InputError(f"{out} exists, and `decode` did not write it. Add --force to replace it.")
+    if not coded.is_file():
+        raise InputError(f"there is no file {coded}. Check the path.")
+    try:
+        if coded.stat().st_size > _MAX_BYTES:
+            raise UndecodableError("it is larger than any file that `encode` writes.")
+        data = coded.read_bytes()
+        container.unpack(data)  # before the model, which takes seconds to load
+        pixels = load_bundle(bundle, model=model, device=device).decode(data)
+    except UndecodableError as error:
+        raise UndecodableError(f"cannot decode {coded}: {error}") from None
+    mark = PngImagePlugin.PngInfo()
+    mark.add_text("Software", _SOFTWARE)
+    with atomic_writer(out) as file:
+        image = Image.fromarray(pixels.permute(1, 2, 0).numpy())
+        image.save(file, _LOSSLESS[out.suffix.lower()], pnginfo=mark)
+    return pixels
+
+
+def _holds_something(out: Path, *inputs: Path) -> bool:
+    if not out.exists():
+        return False
+    if not out.is_file():
+        raise InputError(f"{out} is not a plain file. Name a file to write.")
+    if any(each.exists() and out.samefile(each) for each in inputs):
+        raise InputError(f"{out} is an input too. Name another file to write.")
+    return out.stat().st_size > 0
+
+
+def _is_stream(path: Path) -> bool:
+    return path.stat().st_size <= _MAX_BYTES and container.is_intact(path.read_bytes())
+
+
+def _is_decoded(path: Path) -> bool:
+    try:
+        with Image.open(path) as image:
+            return image.info.get("Software") == _SOFTWARE
+    except (OSError, Image.DecompressionBombError):
+        return False

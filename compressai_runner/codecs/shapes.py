@@ -1,0 +1,69 @@
+"""Works out a model's `shape` from the image's size, so that no file need hold it, or be trusted.
+
+`shape` is opaque: ELIC's is a nested dict. But each number in it is constant, or grows with the
+height, the width or both, and two small trial images show which.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+#: The second trial image's sides, in units of the first one's.
+TALLER, WIDER = 2, 3
+
+
+@dataclass(frozen=True)
+class ShapeRule:
+    """`small` is the shape of a square of side `unit`, and `large` that of the second image."""
+
+    unit: int
+    small: Any
+    large: Any
+
+    def predict(self, height: int, width: int) -> Any:
+        """Raises ValueError if the shape does not follow from the size."""
+        rows, columns = height / self.unit, width / self.unit
+        growth = {1: 1, TALLER: rows, WIDER: columns, TALLER * WIDER: rows * columns}
+
+        def follow(small: Any, large: Any) -> Any:
+            if type(small) is type(large) is int and small and large / small in growth:
+                return round(small * growth[large // small])
+            if pairs := _pairs(small, large):
+                items = [follow(*pair) for pair in pairs]
+                is_dict = isinstance(small, dict)
+                return dict(zip(small, items, strict=True)) if is_dict else tuple(items)
+            if small != large:
+                raise ValueError
+            return small
+
+        return follow(self.small, self.large)
+
+    def allows(self, shape: Any, height: int, width: int) -> bool:
+        """Whether no tensor of that shape has more elements for each pixel than in the trial."""
+        blocks = math.ceil(height / self.unit) * math.ceil(width / self.unit)
+
+        def fits(small: Any, given: Any) -> bool:
+            if not (pairs := _pairs(small, given)):
+                both_numbers = type(small) is type(given) is int
+                return 0 <= given <= small * blocks if both_numbers else small == given
+            sizes = [pair for pair in pairs if type(pair[0]) is type(pair[1]) is int]
+            most = blocks * math.prod(a for a, _ in sizes)
+            return all(fits(*pair) for pair in pairs) and math.prod(b for _, b in sizes) <= most
+
+        return fits(self.small, shape)
+
+
+def as_stored(shape: Any) -> Any:
+    """With tuples for all sequences, as it comes out of a file."""
+    if isinstance(shape, dict):
+        return {key: as_stored(value) for key, value in shape.items()}
+    return tuple(map(as_stored, shape)) if isinstance(shape, list | tuple) else shape
+
+
+def _pairs(first: Any, second: Any) -> list[tuple[Any, Any]]:
+    """The items of two containers of one build, side by side."""
+    if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
+        return [(first[key], second[key]) for key in first]
+    if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
+        return list(zip(first, second, strict=True))
+    return []

@@ -1,0 +1,160 @@
+"""From sources and a folder of images to one curve's result."""
+
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from compressai_runner.codecs.classical import PillowCodec
+from compressai_runner.codecs.codec import Codec
+from compressai_runner.codecs.learned import LearnedCodec
+from compressai_runner.codecs.loading import ModelName
+from compressai_runner.codecs.memory import free_memory, require_memory
+from compressai_runner.data.folders import find_images
+from compressai_runner.data.reading import read_image
+from compressai_runner.evaluation import jobs
+from compressai_runner.evaluation.complexity import complexity
+from compressai_runner.evaluation.evaluator import Evaluator, Row
+from compressai_runner.evaluation.jobs import Entry
+from compressai_runner.evaluation.journal import Journal, work_key
+from compressai_runner.evaluation.metrics import METRICS, bytes_per_pixel
+from compressai_runner.evaluation.results import Point, Result, build_result, problems
+from compressai_runner.evaluation.sources import open_source
+from compressai_runner.support.console import say, warn
+from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
+from compressai_runner.support.files import write_json
+
+Source = str | Path | Codec
+
+
+def evaluate(
+    sources: Source | Iterable[Source],
+    data: str | Path,
+    out: str | Path | None = None,
+    name: str | None = None,
+    *,
+    model: ModelName = None,
+    metrics: Iterable[str] | None = None,
+    device: str = "auto",
+    pad_multiple: int | None = None,
+    workers: int | None = None,
+) -> Result:
+    """Score each source's rate points on the images in `data`, as one curve.
+
+    The result is also written to `out`, whose finished rows are not measured again.
+    """
+    out = None if out is None else Path(out).expanduser()
+    chosen, journal = METRICS.chosen(metrics), Journal(out)
+    root, names = find_images(str(data), "infer")
+    codecs = _open(sources, model=model, device=device, pad_multiple=pad_multiple)
+    entries = [jobs.survey(root, each) for each in names]
+    keys = [work_key(codec, chosen) or uuid.uuid4().hex[:16] for codec in codecs]
+    work = _Evaluation(dict(zip(keys, codecs, strict=True)), entries, chosen, journal)
+    work.run(workers or jobs.cores())
+    points = [work.point(key, codec) for key, codec in zip(keys, codecs, strict=True)]
+    result = build_result(name or _name(codecs, out), points, root.resolve())
+    if out:
+        write_json(out, result)
+    journal.discard()
+    changes = Counter(change for entry in entries for change in entry.conversions)
+    notes = [f"{count} of the images: {change}" for change, count in changes.items()]
+    for note in dict.fromkeys([*notes, *(each for p in points for each in problems(p.rows))]):
+        warn(note)
+    return result
+
+
+def _open(sources: Source | Iterable[Source], **options: Any) -> list[Codec]:
+    codecs: list[Codec] = []
+    for source in [sources] if isinstance(sources, str | Path | Codec) else sources:
+        if not isinstance(source, str | Path | Codec):
+            raise InputError(f"a source is text, a path or a Codec, not a {type(source).__name__}.")
+        codecs += [source] if isinstance(source, Codec) else open_source(source, **options)
+    if not codecs:
+        raise InputError("there is no source to evaluate. Give one.")
+    if len({codec.writes_bytes for codec in codecs}) > 1:
+        raise InputError("some sources write bytes and others only estimate. Evaluate them apart.")
+    return codecs
+
+
+def _name(codecs: Sequence[Codec], out: Path | None) -> str:
+    labels = list(dict.fromkeys(c.origin.get("label", type(c).__name__) for c in codecs))
+    return out.stem if out and len(labels) > 1 else " + ".join(labels)
+
+
+class _Evaluation:
+    def __init__(
+        self, codecs: dict[str, Codec], entries: list[Entry], metrics: list[str], journal: Journal
+    ) -> None:
+        self._codecs = codecs
+        self._entries = entries
+        self._metrics = metrics
+        self._journal = journal
+        self._largest = max(entries, key=lambda entry: entry.width * entry.height)
+        self._size = f"{self._largest.width}x{self._largest.height}"
+
+    def run(self, workers: int) -> None:
+        distinct = {entry.digest: entry for entry in self._entries}.values()
+        pairs = [(key, entry) for key in self._codecs for entry in distinct]
+        left = [(key, entry) for key, entry in pairs if not self._journal.get(key, entry.digest)]
+        for key, entry in left:
+            self._check_size(self._codecs[key], entry)
+        self._journal.open()
+        if done := len(pairs) - len(left):
+            say(f"{done} of {len(pairs)} rows are finished already.")
+        with tqdm(total=len(pairs), initial=done, unit="image", leave=False, disable=None) as bar:
+            for key, row in self._rows(left, workers):
+                self._journal.add(key, row["digest"], row)
+                bar.update()
+
+    def point(self, key: str, codec: Codec) -> Point:
+        settings = {**codec.describe(), **codec.origin, "key": key}
+        settings.pop("label", None)
+        if found := self._journal.get(key, self._size):
+            settings |= {"complexity": found, "complexity_size": self._size}
+        rows = [
+            self._journal.get(key, e.digest) | {"name": e.name, "conversions": list(e.conversions)}
+            for e in self._entries
+        ]
+        return Point(settings, rows)
+
+    def _check_size(self, codec: Codec, entry: Entry) -> None:
+        try:
+            codec.check_size(entry.width, entry.height)
+            require_memory(entry.width * entry.height * bytes_per_pixel(self._metrics), "scoring")
+        except InputError as error:
+            raise InputError(f"{entry.path}: {error}") from None
+
+    def _rows(self, left: list[tuple[str, Entry]], workers: int) -> Iterator[tuple[str, Row]]:
+        classical = [pair for pair in left if isinstance(self._codecs[pair[0]], PillowCodec)]
+        workers = min(workers, len(classical), self._room_for_workers())
+        if workers > 1:
+            pairs = [(self._codecs[key], entry) for key, entry in classical]
+            rows = jobs.in_workers(pairs, self._metrics, workers)
+            yield from zip((key for key, _ in classical), rows, strict=True)
+        for key, codec in self._codecs.items():
+            evaluator = Evaluator(codec, self._metrics)
+            if isinstance(codec, LearnedCodec) and not self._journal.get(key, self._size):
+                evaluator.warm = self._profile(key, codec)
+            for entry in self._entries:
+                if not self._journal.get(key, entry.digest):
+                    yield key, jobs.score(evaluator, entry)[0]
+
+    def _room_for_workers(self) -> int:
+        coding = [c.format.bytes_per_pixel for c in self._codecs.values() if type(c) is PillowCodec]
+        each = max([bytes_per_pixel(self._metrics), *coding])
+        return free_memory() // (each * self._largest.width * self._largest.height)
+
+    def _profile(self, key: str, codec: LearnedCodec) -> bool:
+        try:
+            found = complexity(codec, read_image(self._largest.path).pixels)
+        except Exception as error:  # if the model itself is at fault, its first row will say so
+            if is_out_of_memory(error):
+                raise
+            if not isinstance(error, RunError):
+                warn(f"the complexity is left out: {describe(error)}")
+            return False
+        self._journal.add(key, self._size, found)
+        return True

@@ -1,0 +1,91 @@
+"""What a source's text means: one Codec for each of its rate points."""
+
+import os
+from pathlib import Path
+
+from compressai_runner.codecs import bundle
+from compressai_runner.codecs.classical import FORMATS, PillowCodec
+from compressai_runner.codecs.codec import Codec
+from compressai_runner.codecs.loading import ModelName, load_codec
+from compressai_runner.codecs.zoo import zoo_files
+from compressai_runner.models.architectures import is_registered
+from compressai_runner.support.errors import InputError
+
+_CLASSICAL = {word: name for name, each in FORMATS.items() for word in each.words}
+
+
+def open_source(
+    text: str | Path,
+    *,
+    model: ModelName = None,
+    device: str = "auto",
+    pad_multiple: int | None = None,
+) -> list[Codec]:
+    """A run folder, checkpoint, bundle, `ARCHITECTURE:FILE`, `zoo:NAME:1,2` or `webp:20,50`."""
+    word, colon, rest = str(text).partition(":")
+    kind, path = word.strip().lower(), Path(os.path.expanduser(text))
+    if kind in _CLASSICAL and not _is_stored(path):
+        return _classical(_CLASSICAL[kind], rest, str(text))
+    if os.path.exists(path):
+        return [load_codec(path, model, device, pad_multiple)]
+    if kind == "zoo":
+        return _zoo(rest.lower(), device, pad_multiple)
+    if colon and is_registered(word):
+        return [load_codec(Path(os.path.expanduser(rest)), word, device, pad_multiple)]
+    raise InputError(
+        f"there is no run or file {text} (from {Path.cwd()}). Other sources are zoo:NAME:1,2,3 and "
+        f"CODEC:20,50,80 with {', '.join(each.words[0] for each in FORMATS.values())}."
+    )
+
+
+def export(
+    source: str | Path,
+    out: str | Path,
+    *,
+    model: ModelName = None,
+    pad_multiple: int | None = None,
+) -> Path:
+    """Write the bundle of a run, a checkpoint or one model of the zoo."""
+    out = Path(out).expanduser()
+    bundle.check_target(out)
+    codecs = open_source(source, model=model, device="cpu", pad_multiple=pad_multiple)
+    if len(codecs) > 1:
+        raise InputError(f"{source} is {len(codecs)} codecs, and a bundle holds one. Choose one.")
+    bundle.write_bundle(codecs[0], out)
+    return out
+
+
+def _is_stored(path: Path) -> bool:
+    """A folder of images may well be called `webp`."""
+    return os.path.isfile(path) or os.path.exists(path / "run.json")
+
+
+def _classical(name: str, settings: str, text: str) -> list[Codec]:
+    kind = FORMATS[name]
+    low, high = kind.limits
+    values = _numbers(settings, text) or kind.usual
+    for value in values:
+        if not low <= value <= high or (kind.setting == "quality" and value != int(value)):
+            number = "whole number" if kind.setting == "quality" else "number"
+            raise InputError(f"{text}: {name}'s {kind.setting} is a {number} from {low} to {high}.")
+    return [PillowCodec(name, value) for value in values]
+
+
+def _zoo(text: str, device: str, pad_multiple: int | None) -> list[Codec]:
+    name, _, rest = text.partition(":")
+    qualities, _, metric = rest.partition(":")
+    name, metric, codecs = name.replace("_", "-"), metric or "mse", []
+    for quality, file in zoo_files(name, _numbers(qualities, f"zoo:{text}"), metric).items():
+        codec = load_codec(file, name, device, pad_multiple)
+        label = name if metric == "mse" else f"{name} ({metric})"
+        codec.origin = {**codec.origin, "source": f"zoo:{name}:{quality}:{metric}", "label": label}
+        codecs.append(codec)
+    return codecs
+
+
+def _numbers(listed: str, text: str) -> list[float]:
+    try:
+        numbers = [float(word) for word in listed.split(",") if word.strip()]
+    except ValueError:
+        raise InputError(f"{text}: give numbers with commas between them, as in 1,2,3.") from None
+    return list(dict.fromkeys(int(n) if n.is_integer() else n for n in numbers))

@@ -1,0 +1,55 @@
+"""What a piece of work costs, counted while it really runs."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+_aten = torch.ops.aten
+_FLOPS = {
+    # torch has a formula for each attention kernel but the CPU's.
+    _aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[
+        _aten._scaled_dot_product_flash_attention
+    ],
+    **flop_registry,
+}
+
+
+class Cost(TorchDispatchMode):
+    """Counts the work inside its `with` block, by the formulas of torch's flop counter.
+
+    That counter itself is too slow for an autoregressive coder's million small operations.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: Multiply-accumulates in convolutions, matrix products and attention.
+        self.macs = 0
+        #: The most that the tensors made in the block hold at one time, on any device.
+        self.peak_bytes = 0
+        self._bytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if formula := _FLOPS.get(func.overloadpacket):
+            self.macs += formula(*args, **kwargs, out_val=result) // 2
+        given = _storages((*args, *kwargs.values()))  # a view, or work in place, takes no more
+        for key, storage in _storages(result if isinstance(result, tuple) else [result]).items():
+            if key not in given:
+                self._change(storage.nbytes())
+                weakref.finalize(storage, self._change, -storage.nbytes())
+        return result
+
+    def _change(self, size: int) -> None:
+        self._bytes += size
+        self.peak_bytes = max(self.peak_bytes, self._bytes)
+
+
+def _storages(values: Iterable[Any]) -> dict[int, Any]:
+    storages = [value.untyped_storage() for value in values if isinstance(value, Tensor)]
+    return {id(storage): storage for storage in storages}
