@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from compressai_runner.evaluation.curves import Curve, RatePoint, axis_of, standard_name
+from compressai_runner.evaluation.curves import Curve, RatePoint, axis_of, is_quality, standard_name
 from compressai_runner.evaluation.image_sets import Images, recognise, set_named_in
 from compressai_runner.support.errors import InputError
 
@@ -58,6 +58,8 @@ class _Ours(BaseModel):
 def read_curve(path: Path, published: Mapping[str, str]) -> Curve:
     """`published` gives the standard set for the `figures_digest` of well-known curves."""
     file = _load(path)
+    if type(file.get("format_version")) is int and file["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a newer release. Upgrade compressai-runner.")
     means = points_of(file.get("results", file), str(path))
     name = str(file.get("name") or path.stem).encode(errors="backslashreplace").decode()
     if "format_version" in file:
@@ -109,6 +111,8 @@ def points_of(results: Any, where: str) -> list[dict[str, float]]:
     means = [_measures({k: v[n] for k, v in columns.items() if v}) for n in range(count)]
     if not all(point.get(rate, 0) > 0 for point in means):
         raise InputError(f"{where}: every `{rate}` must be a number above 0.")
+    if not any(is_quality(name) for point in means for name in point):
+        raise InputError(f"{where} has no measure of quality. Add a list such as `psnr-rgb`.")
     return means
 
 
@@ -140,12 +144,10 @@ def _load(path: Path) -> dict[str, Any]:
         file = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a result file in JSON: {error}") from None
-    return file if isinstance(file, dict) else {}
+    return {key.lower(): value for key, value in file.items()} if isinstance(file, dict) else {}
 
 
 def _our_curve(file: dict[str, Any], name: str, path: Path, means: list[dict[str, float]]) -> Curve:
-    if isinstance(file["format_version"], int) and file["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a newer release. Upgrade compressai-runner.")
     try:
         ours = _Ours.model_validate(file)
     except ValidationError as error:

@@ -1,6 +1,7 @@
 """A chart as a vector PDF, one column of a two-column paper wide."""
 
 import io
+import textwrap
 from typing import Any
 
 import matplotlib.style
@@ -60,6 +61,7 @@ def pdf(chart: Chart) -> bytes:
             axes.set(xscale="log", xlim=(ticks[0], ticks[-1]), ymargin=0.12)
             axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
             axes.minorticks_off()
+            axes.set_title(textwrap.fill(chart.title, 56, max_lines=2), size=8)  # names the anchor
         blank = ["-"] * len(labels)
         if inside:
             legend = axes.legend(axes.lines, blank, loc="best", edgecolor="none")

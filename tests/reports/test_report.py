@@ -1,0 +1,170 @@
+import csv
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from curve_files import RATES, foreign, ours, stored_run
+from playwright.sync_api import expect, sync_playwright
+
+from compressai_runner.cli import main
+from compressai_runner.reports.report import report
+
+NAMES = ["<script>alert(1)</script>", "50%_a&b", "=SUM(1)", r"$x$ $\oops$", "_[a](b)|'<b>c λ"]
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+def table(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory):
+    """A report in which curve n needs 10 (n + 1)% fewer bits than the anchor, on average."""
+    root = tmp_path_factory.mktemp("hostile")
+    costs = {"complexity": {"parameters": 5_075_843, "kmacs_decoder": 43.5}, "device": "cpu"}
+    files = [
+        ours(
+            root / f"{n}.json",
+            [0.9 - n / 10 + change for change in (0.02, -0.02, 0, 0.01, -0.01)],
+            names=NAMES,
+            name=name,
+            points=[costs] * 4,
+        )
+        for n, name in enumerate(NAMES)
+    ]
+    report(files, ours(root / "base.json", [1] * 5, name="</script>"), root / "out")
+    return root / "out"
+
+
+def test_the_page_draws_offline_and_shows_names_as_text(hostile):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("install Chromium to test the page")
+    shutil.copy(hostile / "index.html", "alone.html")
+    address, faults = Path("alone.html").resolve().as_uri(), []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        page = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True)
+        page.on("request", lambda request: request.url == address or faults.append(request.url))
+        page.on("console", lambda line: line.type == "error" and faults.append(line.text))
+        page.on("pageerror", faults.append)
+        page.on("dialog", lambda dialog: (faults.append("a script ran"), dialog.dismiss()))
+        page.goto(address)
+
+        curves = page.locator(".chart").first
+        expect(curves.locator(".legendtext")).to_have_text([*NAMES, "</script>"])
+        expect(curves.locator(".scatterlayer path.point")).to_have_count(24)
+        curves.locator(".scatterlayer path.point").nth(3).hover(force=True)
+        expect(curves.locator(".hovertext")).to_contain_text(NAMES[0])
+        curves.locator(".legendtoggle").first.click()
+        expect(curves.locator(".scatterlayer path.point")).to_have_count(20)
+        expect(page.locator(".chart").nth(2).locator(".scatterlayer path.point")).to_have_count(5)
+
+        rows = page.locator("table").first.locator("tbody tr")
+        expect(rows.locator("td:nth-child(1)")).to_have_text(NAMES)
+        expect(rows.locator("td:nth-child(3)")).to_have_text([f"-{n}0.00" for n in range(1, 6)])
+        ranked = page.locator(".sides").first.locator("figcaption b")
+        expect(ranked).to_have_text([NAMES[n] for n in (1, 4, 2, 0, 3)])
+        for link in page.locator("main a").all():
+            assert (hostile / link.get_attribute("href")).is_file()
+
+        page.set_viewport_size({"width": 380, "height": 800})
+        expect(curves.locator("svg").first).to_have_attribute("width", re.compile(r"^3\d\d"))
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380
+        browser.close()
+    assert faults == []
+
+
+def test_names_stay_text_in_latex_markdown_and_csv(hostile):
+    (file,) = hostile.glob("tables/*bd-rate*.tex")
+    lines = file.read_text(encoding="utf-8").splitlines()
+    body = lines[lines.index(r"\midrule") + 1 : lines.index(r"\bottomrule")]
+    assert [line.split(" & ")[0] for line in body] == [
+        r"\textless{}script\textgreater{}alert(1)\textless{}/script\textgreater{}",
+        r"50\%\_a\&b",
+        "=SUM(1)",
+        r"\$x\$ \$\textbackslash{}oops\$",
+        r"\_{[}a](b)\textbar{}'\textless{}b\textgreater{}c $\lambda$",
+    ]
+    assert body[0].split(" & ")[2] == "$-10.00$"
+
+    markdown_it = pytest.importorskip("markdown_it")
+    text = file.with_suffix(".md").read_text(encoding="utf-8")
+    cells = [t.children for t in markdown_it.MarkdownIt().enable("table").parse(text) if t.children]
+    assert {part.type for cell in cells for part in cell} == {"text"}
+    assert set(NAMES) <= {cell[0].content for cell in cells}
+
+    rows = table(file.with_suffix(".csv"))
+    assert [row["Curve"] for row in rows] == [*NAMES[:2], "'=SUM(1)", *NAMES[3:]]
+    assert float(rows[0]["BD-rate (%)"]) == pytest.approx(-10)
+    assert -12 < float(rows[0]["Its 95% interval, from"]) < -10
+    assert table(next(hostile.glob("tables/*complexity.csv")))[0]["Parameters (M)"] == "5.075843"
+
+
+def test_figures_are_vector_pdfs_a_column_wide_with_truetype_fonts(hostile):
+    files = list(hostile.glob("figures/*.pdf"))
+    assert len(files) == 3  # the curves, and BD-rate against time and against kMACs
+    for content in map(Path.read_bytes, files):
+        assert float(re.search(rb"/MediaBox \[ 0 0 ([\d.]+)", content)[1]) == pytest.approx(
+            3.4 * 72
+        )
+        assert b"/FontFile2" in content
+        assert b"/Type3" not in content and b"/Subtype /Image" not in content
+
+
+def test_each_set_of_images_gets_a_section_with_its_own_anchors(capsys):
+    results = [foreign("kodak/a.json"), foreign("tecnick/a.json"), "elic"]
+    assert main(["report", *results, "--anchor", "vtm", "--anchor", "bpg", "--out", "out"]) == 0
+    assert "bpg is left out" in capsys.readouterr().err
+    kodak, tecnick = (table(f"out/tables/{s}-bd-rate-psnr-rgb.csv") for s in ("kodak", "tecnick"))
+    pairs = [(row["Curve"], row["Anchor"]) for row in (*kodak, *tecnick)]
+    assert pairs == [("a", "VTM"), ("ELIC", "VTM"), ("a", "BPG"), ("ELIC", "BPG"), ("a", "VTM")]
+    assert float(kodak[1]["BD-rate (%)"]) == pytest.approx(-7.024, abs=5e-4)
+    assert kodak[0]["BD-rate (%)"] != tecnick[0]["BD-rate (%)"]
+
+
+def test_an_anchor_that_fits_no_result_is_refused_and_nothing_is_written():
+    assert main(["report", ours("a.json"), "--anchor", "vtm", "--out", "out"]) == 2
+    assert not Path("out").exists()
+
+
+def test_runs_are_labelled_by_their_keys_and_a_lone_estimate_says_what_it_is():
+    for n, factor in ((8, 1), (16, 0.8)):
+        for rate in RATES:
+            stored_run(
+                f"runs/{n}/{rate}", {"model": {"N": n}, "task": {"lmbda": rate}}, rate, factor
+            )
+    ours("guess.json", rates=[0.3], protocol={"rate": "estimate"})
+    page = report(["runs", "guess.json"], None, "out").read_text(encoding="utf-8")
+    rows = table("out/tables/infer-bd-rate-psnr-rgb.csv")
+    assert [row["Curve"] for row in rows] == ["model.N=8", "guess (estimate)"]
+    assert rows[0]["Anchor"] == "model.N=16" and float(rows[0]["BD-rate (%)"]) == pytest.approx(25)
+    assert rows[1]["BD-rate (%)"] == "" and "guess has too few points" in page
+    assert '"name": "guess (estimate)"' in page and "0.300 bpp (estimate)" in page
+
+
+def test_curves_of_one_name_are_told_apart_and_an_anchor_is_not_its_own_test():
+    files = [foreign(f"{n}.json", psnr=[28, 31, 34, 38 + n], name="m") for n in range(3)]
+    report(files, files[1], "out")
+    rows = table(next(Path("out/tables").glob("*bd-rate*.csv")))
+    assert [(r["Curve"], r["Anchor"]) for r in rows] == [
+        (f"m ({n}.json)", "m (1.json)") for n in "02"
+    ]
+
+
+def test_a_report_replaces_an_earlier_report_and_nothing_else(capsys):
+    Path("site").mkdir()
+    Path("site/index.html").write_text("mine")
+    for out in ("site", "site/index.html"):
+        assert main(["report", "elic", "--out", out]) == 2
+        assert "is not a report" in capsys.readouterr().err
+    assert [file.read_text() for file in Path("site").iterdir()] == ["mine"]
+
+    report("elic", "vtm", "out")
+    Path("out/tables/notes.md").write_text("mine")
+    report(foreign("tecnick.json"), "vtm", "out")
+    assert Path("out/tables/notes.md").exists() and not list(Path("out").rglob("kodak*"))
+    Path("out/tables/kodak-points.tex").write_text("mine")
+    assert main(["report", "elic", "--out", "out"]) == 2
+    assert Path("out/tables/kodak-points.tex").read_text() == "mine"

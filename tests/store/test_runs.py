@@ -1,0 +1,62 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from curve_files import save, stored_run
+from helpers import record
+
+from compressai_runner.cli import main
+from compressai_runner.config.difference import distinctions
+from compressai_runner.store.runs import list_runs
+
+HOLD = """
+import time
+from compressai_runner.store.run_folder import RunFolder
+with RunFolder("runs/a").claimed():
+    print(flush=True)
+    time.sleep(600)
+"""
+
+
+def test_runs_shows_status_step_best_and_only_the_keys_that_differ(train, capsys):
+    train("name=a", "steps=3", "task.lmbda=0.01")
+    train("name=group/b", "steps=3", "task.lmbda=0.02", "log_every=1")
+    capsys.readouterr()
+    assert main(["runs"]) == 0
+    best = record("runs/a")["best"]["value"]
+    _, a, b = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert a == ["a", "finished", "3", "valid.loss", f"{best:.5g}", "at", "3", "task.lmbda=0.01"]
+    assert (b[0], b[-2:]) == ("group/b", ["3", "task.lmbda=0.02"])
+    assert main(["runs", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)[1]["differences"] == {"task.lmbda": 0.02}
+
+
+def test_a_run_is_running_only_while_its_process_lives():
+    save("runs/a/run.json", {"format_version": 1, "status": "running"})
+    with subprocess.Popen([sys.executable, "-c", HOLD], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        live = list_runs("runs")[0].status
+        process.kill()
+    assert (live, list_runs("runs")[0].status) == ("running", "killed")
+
+
+def test_a_damaged_run_hides_no_other_and_no_secret_is_shown(capsys):
+    for name in "abc":
+        stored_run(f"runs/{name}", {"model": {"type": name, "api_key": f"{name}-classified"}}, 0.1)
+    stored_run("runs/d", {"model": {"type": "a", "api_key": "d-classified"}}, 0.1)
+    Path("runs/b/run.json").write_text("{")
+    assert [run.status for run in list_runs()] == ["finished", "unreadable", "finished", "finished"]
+    assert main(["runs"]) == 0
+    assert "classified" not in capsys.readouterr().out
+    assert main(["runs", "nowhere"]) == 2
+
+
+def test_a_components_arguments_tell_apart_only_the_runs_of_its_type():
+    soap = {"optimizers.net.type": "soap", "optimizers.net.frequency": 10, "seed": 0}
+    adam = {"optimizers.net.type": "adam", "optimizers.net.eps": 1e-8, "seed": 0}
+    assert distinctions([soap, adam, adam | {"optimizers.net.eps": 1}]) == [
+        {"optimizers.net.type": "soap"},
+        {"optimizers.net.type": "adam", "optimizers.net.eps": 1e-8},
+        {"optimizers.net.type": "adam", "optimizers.net.eps": 1},
+    ]
