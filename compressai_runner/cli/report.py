@@ -12,12 +12,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--method", default="pchip", help="pchip (default), akima or cubic")
     crops = "leave out the zoomed crops, for which images are coded again"
     parser.add_argument("--no-crops", dest="crops", action="store_false", help=crops)
+    code = "for the crops, import the code that the runs' configs name, such as your own model"
+    parser.add_argument("--run-code", action="store_true", help=code)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from compressai_runner.reports.report import report
 
     page = report(
-        arguments.results, arguments.anchor, arguments.out, arguments.method, arguments.crops
+        arguments.results, arguments.anchor, arguments.out, method=arguments.method, crops=arguments.crops, run_code=arguments.run_code
     )
-    print(f"Open {page}. The PDFs are in {page.parent / 'figures'}, the tables beside them.")
+    print(f"Open {page}. For a paper, see figures/ and tables/ beside it.")

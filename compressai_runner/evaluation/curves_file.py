@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from compressai_runner.evaluation.curves import Curve, RatePoint, axis_of, is_quality, standard_name
 from compressai_runner.evaluation.image_sets import Images, recognise, set_named_in
@@ -37,6 +37,15 @@ class _Point(BaseModel):
     device: str | None = None
     config: dict[str, Any] | None = None
     complexity: dict[str, Any] | None = None
+    codec: Any = None
+    quality: Any = None
+
+    @model_validator(mode="after")
+    def _name_classical_source(self) -> "_Point":
+        """A run's JPEG and WebP curves give only their settings."""
+        if self.source is None and self.codec in ("JPEG", "WebP"):
+            self.source = f"{self.codec}:{self.quality}"
+        return self
 
 
 class _Data(BaseModel):

@@ -1,5 +1,6 @@
 """Curves from run folders: runs that differ only in lambda are the points of one curve."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -18,14 +19,17 @@ _STARTS = ("init_from", "load_from")
 def run_curves(folder: RunFolder) -> list[Curve]:
     """One for each inference loader that has a result."""
     folder.read_record()  # refuses a newer release's layout
-    config = stored_config(folder)
+    config, size = stored_config(folder), _size(folder)
     curves = []
     for file in sorted(folder.result("*").parent.glob("[!.]*.json")):
         curve = read_curve(file, {})
         loader = config.get("loaders", {}).get(file.stem) or {}
         path = curve.images.path or loader.get("path")
         images = replace(curve.images, path=path, split=loader.get("split"), loader=file.stem)
-        points = tuple(replace(p, config=config, source=str(folder.path)) for p in curve.points)
+        points = tuple(
+            replace(p, config=config, source=str(folder.path), complexity=size | p.complexity)
+            for p in curve.points
+        )
         runs = (folder.path,)
         curves.append(replace(curve, origin=str(runs[0]), points=points, images=images, runs=runs))
     return curves
@@ -47,6 +51,14 @@ def shared_settings(curve: Curve) -> dict[str, Any]:
     """The settings that all of a curve's points have in common, but for lambda."""
     first, *others = (settings(point.config or {}) for point in curve.points)
     return {k: v for k, v in first.items() if k != _LAMBDA and all(o.get(k) == v for o in others)}
+
+
+def _size(folder: RunFolder) -> dict[str, float]:
+    try:
+        logged = json.loads((folder.path / "hparams.json").read_bytes())
+        return {"parameters": float(logged["stats"]["num_params"])}
+    except (OSError, ValueError, KeyError, TypeError):  # only one of the loggers writes it
+        return {}
 
 
 def _split(curves: list[Curve], ignoring: list[tuple[str, ...]]) -> list[list[Curve]]:

@@ -42,8 +42,8 @@ class Gallery:
     notes: list[str] = field(default_factory=list)
 
 
-def build_gallery(section: Section, crops: bool) -> Gallery:
-    gallery, pixels = Gallery(), Pixels(section.curves)
+def build_gallery(section: Section, crops: bool, run_code: bool) -> Gallery:
+    gallery, pixels = Gallery(), Pixels(section.curves, run_code)
     subjects = [c for c in section.tests or section.anchors if all(p.rows for p in c.points)]
     rankings = (_ranking(section, curve, pixels) for curve in subjects if section.metrics)
     gallery.rankings = [ranking for ranking in rankings if ranking.best]

@@ -5,7 +5,6 @@ Torch is imported only once there is an image to read.
 
 import base64
 import contextlib
-import importlib
 import io
 import os
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,8 @@ from PIL import Image
 
 from compressai_runner.data.folders import find_images
 from compressai_runner.evaluation.curves import Curve, RatePoint
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.runs import stored_config
 from compressai_runner.support.errors import InputError
 
 CROP = 128
@@ -32,7 +33,8 @@ class Unavailable(Exception):
 class Pixels:
     """Images are arrays of (height, width, 3), found by the keys of the curves' rows."""
 
-    def __init__(self, curves: Sequence[Curve]) -> None:
+    def __init__(self, curves: Sequence[Curve], run_code: bool) -> None:
+        self.run_code = run_code
         self.curves = curves
         self.rows = {k: row for c in reversed(curves) for k, row in c.points[0].rows.items()}
 
@@ -56,12 +58,15 @@ class Pixels:
         import torch
 
         from compressai_runner.evaluation.metrics import psnr
+        from compressai_runner.evaluation.sources import open_source
 
         pixels = torch.from_numpy(self.original(image)).permute(2, 0, 1).contiguous()
         recorded = point.rows[image].get("psnr-rgb", np.nan)
         try:
-            sources = importlib.import_module("compressai_runner.evaluation.sources")
-            for codec in sources.open_source(str(point.source)):
+            if not self.run_code:
+                _refuse_code(str(point.source))
+            for codec in open_source(str(point.source)):
+                codec.check_size(pixels.shape[2], pixels.shape[1])
                 estimate = None if codec.writes_bytes else codec.estimate(pixels)
                 found = (
                     estimate.reconstruction if estimate else codec.decode(codec.encode(pixels).data)
@@ -83,6 +88,18 @@ class Pixels:
                 with contextlib.suppress(InputError):
                     root = find_images(path, "infer", curve.images.split)[0]
             yield root / row["name"], row["digest"]
+
+
+def _refuse_code(source: str) -> None:
+    """Opening a run, or a checkpoint inside one, imports what its config.yaml names."""
+    for text in (source, source.partition(":")[2]):  # as in ARCHITECTURE:FILE
+        path = Path(os.path.expanduser(text)).absolute()
+        for run in map(RunFolder, (path, path.parent.parent) if text else ()):
+            if not (os.path.isdir(run.checkpoints) and (config := stored_config(run))):
+                continue
+            stock = "." not in config["model"]["type"] and config["task"]["type"] == "image"
+            if not stock or config.keys() & {"imports", "base"}:
+                raise InputError(f"{run.config} names code to load. If you trust it, add --run-code.")
 
 
 def thumbnail(pixels: np.ndarray) -> str:

@@ -9,7 +9,7 @@ from compressai_runner.reports import charts, tables
 from compressai_runner.reports.charts import Chart
 from compressai_runner.reports.folder import earlier_files, write_folder
 from compressai_runner.reports.formats import FORMATS
-from compressai_runner.reports.gallery import build_gallery
+from compressai_runner.reports.gallery import Gallery, build_gallery
 from compressai_runner.reports.page import page
 from compressai_runner.reports.paper import pdf
 from compressai_runner.reports.sections import Section, build_sections
@@ -21,11 +21,12 @@ Names = str | Path | Sequence[str | Path]
 
 
 def report(
-    results: Names, anchor: Names | None, out: str | Path, method: str = "pchip", crops: bool = True
+    results: Names, anchor: Names | None, out: str | Path, *, method: str = "pchip", crops: bool = True, run_code: bool = False
 ) -> Path:
     """Write a report into the folder `out`, and return the path of its page.
 
-    Without an anchor, the first curve on each set of images serves as one.
+    Without an anchor, the first curve on each set of images serves as one. For crops, a run's
+    own model class is imported only with `run_code`.
     """
     out = Path(out).expanduser()
     earlier_files(out)  # refused before the work, not after
@@ -37,7 +38,7 @@ def report(
         slug = _slug(section.images.standard or section.images.title)
         while slug in (part.slug for part in parts):
             slug += f"-{len(parts) + 1}"
-        parts.append(Part(section, slug, crops))
+        parts.append(Part(section, slug, build_gallery(section, crops, run_code)))
         for note in section.notes:
             warn(note)
     files = {name: content for part in parts for name, content in part.files()}
@@ -48,7 +49,7 @@ def report(
 class Part:
     """What the report shows of one set of images."""
 
-    def __init__(self, section: Section, slug: str, crops: bool) -> None:
+    def __init__(self, section: Section, slug: str, gallery: Gallery) -> None:
         self.slug = slug
         self.title, self.count = section.images.title, section.images.count
         self.notes = section.notes
@@ -59,7 +60,7 @@ class Part:
         costs = (charts.trade_off(section, key) for key in ("decoding_time", "kmacs_decoder"))
         self.trade_offs = [chart for chart in costs if chart.series]
         self.origins, self.points = tables.origins(section), tables.points(section)
-        self.gallery = build_gallery(section, crops)
+        self.gallery = gallery
 
     def file(self, item: Chart | Table, suffix: str) -> str:
         folder = "figures" if isinstance(item, Chart) else "tables"

@@ -1,0 +1,87 @@
+import base64
+import html
+import io
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from compressai_runner.cli import main
+from compressai_runner.evaluation.evaluate import evaluate
+from compressai_runner.reports.report import report
+
+
+def crops(page):
+    """Each strip's image, corner and tiles, and the section's text."""
+    text = page.read_text(encoding="utf-8").split("<h3>Zoomed crops")[1].split("<h3>")[0]
+    strips = []
+    for card in text.split("<h4>")[1:]:
+        name, left, top = re.match(r"(.+?), 128x128 pixels from \((\d+), (\d+)\)", card).groups()
+        tiles = {
+            title: Image.open(io.BytesIO(base64.b64decode(data)))
+            for data, title in re.findall(r'base64,([^"]+)" alt="([^"]+)"', card)
+        }
+        strips.append((name, (int(left), int(top), int(left) + 128, int(top) + 128), tiles))
+    return strips, html.unescape(text)
+
+
+def coded(image, kind, quality):
+    file = io.BytesIO()
+    image.save(file, kind, quality=quality)
+    return file.tell(), Image.open(file)
+
+
+@pytest.fixture
+def results(photos):
+    shutil.copytree(photos / "test", "images")
+    for source in ("webp:10,50", "jpeg:5,20,60"):
+        evaluate(source, "images", f"{source[:4]}.json", metrics=["psnr-rgb"], workers=1)
+    return "webp.json", "jpeg.json"
+
+
+def test_crops_are_the_codecs_own_pixels_at_the_nearest_rates(results):
+    strips, _ = crops(report(*results, "out"))
+    assert len(strips) == 2
+    for name, box, tiles in strips:
+        original = Image.open(f"images/{name}")
+        webps = [coded(original, "WebP", quality) for quality in (10, 50)]
+        jpegs = [coded(original, "JPEG", quality) for quality in (5, 20, 60)]
+        pairs = [(abs(np.log(a[0] / b[0])), a[1], b[1]) for a in webps for b in jpegs]
+        _, webp, jpeg = min(pairs, key=lambda pair: pair[0])
+        for title, expected in {"Original": original, "WebP": webp, "JPEG": jpeg}.items():
+            assert np.array_equal(tiles[title], expected.crop(box))
+
+
+def test_a_changed_codec_or_image_gives_a_reason_and_no_picture(results):
+    content = json.loads(Path("jpeg.json").read_text())
+    for point in content["points"]:
+        point["source"] = "jpeg:95"
+    Path("jpeg.json").write_text(json.dumps(content))
+    strips, text = crops(report(*results, "out"))
+    assert list(strips[0][2]) == ["Original", "WebP"] and "jpeg:95 no longer gives" in text
+
+    Path("images", strips[0][0]).unlink()
+    Image.new("RGB", (192, 192)).save(Path("images", strips[1][0]))
+    strips, text = crops(report(*results, "out"))
+    assert not strips and "is gone" in text and "no longer the image that was measured" in text
+
+
+def test_a_runs_crops_need_no_flag_until_its_config_names_code(train, photos, monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    train("steps=3", f"loaders.infer.path={photos}")
+    strips, _ = crops(report("runs/tiny", "webp", "out"))
+    assert list(strips[0][2]) == ["Original", "tiny", "WebP"]
+
+    evaluate("runs/tiny", photos, "result.json", metrics=["psnr-rgb"])
+    Path("named_by_a_run.py").write_text("open('imported', 'w').close()")
+    with open("runs/tiny/config.yaml", "a") as config:
+        config.write("imports: [named_by_a_run]\n")
+    for result in ("result.json", "runs/tiny"):
+        strips, text = crops(report(result, None, "out"))
+        assert not strips and "add --run-code" in text and not Path("imported").exists()
+    assert main(["report", "result.json", "--out", "out", "--run-code"]) == 0
+    assert crops(Path("out/index.html"))[0] and Path("imported").exists()
