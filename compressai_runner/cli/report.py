@@ -20,6 +20,11 @@ def run(arguments: argparse.Namespace) -> None:
     from compressai_runner.reports.report import report
 
     page = report(
-        arguments.results, arguments.anchor, arguments.out, method=arguments.method, crops=arguments.crops, run_code=arguments.run_code
+        arguments.results,
+        arguments.anchor,
+        arguments.out,
+        method=arguments.method,
+        crops=arguments.crops,
+        run_code=arguments.run_code,
     )
     print(f"Open {page}. For a paper, see figures/ and tables/ beside it.")

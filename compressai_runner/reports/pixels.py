@@ -99,7 +99,9 @@ def _refuse_code(source: str) -> None:
                 continue
             stock = "." not in config["model"]["type"] and config["task"]["type"] == "image"
             if not stock or config.keys() & {"imports", "base"}:
-                raise InputError(f"{run.config} names code to load. If you trust it, add --run-code.")
+                raise InputError(
+                    f"{run.config} names code to load. If you trust it, add --run-code."
+                )
 
 
 def thumbnail(pixels: np.ndarray) -> str:

@@ -21,7 +21,13 @@ Names = str | Path | Sequence[str | Path]
 
 
 def report(
-    results: Names, anchor: Names | None, out: str | Path, *, method: str = "pchip", crops: bool = True, run_code: bool = False
+    results: Names,
+    anchor: Names | None,
+    out: str | Path,
+    *,
+    method: str = "pchip",
+    crops: bool = True,
+    run_code: bool = False,
 ) -> Path:
     """Write a report into the folder `out`, and return the path of its page.
 

@@ -24,17 +24,6 @@ def test_the_list_gives_each_anchors_set_rate_and_source(capsys):
     assert main(["bdrate", "--list"]) == 0
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
     on_kodak = ["vtm", "hm", "bpg", "av1", "jpeg", "webp", "jpeg2000", "elic", "mbt2018-ms-ssim"]
-        "vtm",
-        "hm",
-        "bpg",
-        "av1",
-        "jpeg",
-        "webp",
-        "jpeg2000",
-        "elic",
-        "mbt2018",
-        "cheng2020-attn-ms-ssim",
-    ]
     assert {"vtm@tecnick", "vtm@clic-pro-valid", *(f"{n}@kodak" for n in on_kodak)} <= lines.keys()
     assert all("github.com/" in line for line in lines.values())
     assert " payload " in lines["mbt2018@kodak"] and " file " in lines["vtm@kodak"]
