@@ -4,6 +4,7 @@ import importlib.util
 import os
 from pathlib import Path
 
+from compressai_runner.data import standard
 from compressai_runner.support.errors import InputError, suggest
 
 SUFFIXES = {
@@ -30,7 +31,7 @@ def find_images(path: str, kind: str, split: str | None = None) -> tuple[Path, l
     """A folder, and the images in it as sorted relative names."""
     if path.startswith("sample:"):
         return _samples(path)
-    root = Path(path).expanduser()
+    root = standard.locate(path) if path.startswith(standard.PREFIX) else Path(path).expanduser()
     if root.is_file():
         return root.parent, [root.name]
     if not root.is_dir():
