@@ -85,21 +85,40 @@ def load_config(
 ) -> Config:
     """Read a config file or preset, with `key=value` overrides. DRY_RUN=1 sets `dry_run`."""
     dry_run = dry_run_requested() if dry_run is None else dry_run
+    file, layers, changes = read_layers(source, overrides)
+    config = resolve(file, [*layers, *changes])
+    return as_dry_run(config, int(os.environ.get("WORLD_SIZE", "1"))) if dry_run else config
+
+
+def read_layers(
+    source: str | Path, overrides: Iterable[str]
+) -> tuple[Path, list[Layer], list[Layer]]:
+    """The file, the layers up to and with it, and those of the overrides."""
     file = find(str(source), Path())
-    layers = [Layer({"name": file.stem, **defaults.CONFIG})]
+    layers = [Layer({"name": file.stem, **defaults.CONFIG}, {"": str(file)})]
     layers += with_bases(read_file(file), file.parent, (file.resolve(),))
-    changes = [with_bases(read_override(text), Path()) for text in overrides]
-    layers += [layer for change in changes for layer in change]
-    data: dict[str, Any] = {}
-    origins = {"": str(file)}
+    changes = [layer for text in overrides for layer in with_bases(read_override(text), Path())]
+    return file, layers, changes
+
+
+def stack(layers: Iterable[Layer]) -> Layer:
+    whole = Layer()
     for layer in layers:
-        origins |= layer.origins
-        with located(origins):
-            _check_removals(data, layer.data)
-        data = merge(data, layer.data)
-    with located(origins):
-        data = _complete(data)
-    return Config(_dry(data) if dry_run else data, origins, file)
+        whole.origins |= layer.origins
+        with located(whole.origins):
+            _check_removals(whole.data, layer.data)
+        whole.data = merge(whole.data, layer.data)
+    return whole
+
+
+def resolve(file: Path, layers: Iterable[Layer]) -> Config:
+    whole = stack(layers)
+    with located(whole.origins):
+        return Config(_complete(whole.data), whole.origins, file)
+
+
+def as_dry_run(config: Config, ranks: int) -> Config:
+    return Config(_dry(config.data, ranks), config.origins, config.file)
 
 
 @contextlib.contextmanager
@@ -121,7 +140,7 @@ def _check_removals(low: dict[str, Any], high: dict[str, Any]) -> None:
     for key, value in high.items():
         if value is None and key not in Schema.model_fields:
             raise InputError(f"unknown key. {suggest(key, Schema.model_fields)}", key)
-        if key in (*_COLLECTIONS, "loaders") and isinstance(value, dict):
+        if key in (*_COLLECTIONS, "loaders", "sweep") and isinstance(value, dict):
             below = low.get(key) if isinstance(low.get(key), dict) else {}
             known = {**defaults.CONFIG.get(key, {}), **(below or {})}
             for name in value:
@@ -134,6 +153,13 @@ def _check_removals(low: dict[str, Any], high: dict[str, Any]) -> None:
 def _complete(raw: dict[str, Any]) -> dict[str, Any]:
     if raw.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise InputError("written by a newer release. Upgrade compressai-runner.", "format_version")
+    if raw.pop("sweep", None):
+        raise InputError(
+            "this config is a study of several runs. Start it with `compressai-runner sweep` "
+            "(from Python, run_sweep), or add sweep=null to train a single run.",
+            "sweep",
+        )
+    raw.pop("study", None)
     data = validate(Schema, raw).model_dump()
     if data["steps"] and data["epochs"]:
         raise InputError("give `steps` or `epochs`, not both.", "epochs")
@@ -159,9 +185,8 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
     return {key: kept[key] for key in first if key in kept} | kept
 
 
-def _dry(data: dict[str, Any]) -> dict[str, Any]:
+def _dry(data: dict[str, Any], ranks: int) -> dict[str, Any]:
     """The overlay that makes a config a quick trial, in a folder and an Aim repo of its own."""
-    ranks = int(os.environ.get("WORLD_SIZE", "1"))
     loaders: dict[str, Any] = {}
     for name, loader in data["loaders"].items():
         trains = loader_kind(name) == "train"

@@ -6,6 +6,8 @@ the last of two equal keys. So PyYAML only parses here, and this module decides 
 
 import os
 import re
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,7 +51,7 @@ def read_file(path: Path) -> Layer:
     data = reader.read(text, ())
     if not isinstance(data, dict):
         raise InputError(f"{path} must hold `key: value` lines, such as `steps: 1000`.")
-    return Layer(data, reader.origins)
+    return reader.layer(data)
 
 
 def read_override(argument: str) -> Layer:
@@ -62,12 +64,22 @@ def read_override(argument: str) -> Layer:
     if not text.strip():
         raise InputError("the value is empty. To remove an entry, set it to null.", key)
     # The shell has done the quoting: only brackets and quotes call for YAML's syntax.
-    structured = text.lstrip()[0] in ("\"'" if path[-1] in _TEXT_KEYS else "[{\"'")
+    is_text = path[-1] in _TEXT_KEYS and path[0] != "sweep"
+    structured = text.lstrip()[0] in ("\"'" if is_text else "[{\"'")
     data = reader.read(text, path) if structured else reader.scalar(_mask(text), True, path)
     for depth in range(len(path), 0, -1):
         data = {path[depth - 1]: data}
         reader.origins[".".join(path[:depth])] = reader.source
-    return Layer(data, reader.origins)
+    return reader.layer(data)
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """What nested mappings hold, by dotted key."""
+    if isinstance(value, dict) and (value or not key):
+        for name, item in value.items():
+            yield from leaves(item, f"{key}.{name}" if key else name)
+    else:
+        yield key, value
 
 
 def _mask(text: str) -> str:
@@ -112,7 +124,18 @@ class _Reader:
         if "${" in text:
             raise self._error("the only interpolation is ${env:NAME}.", path)
         text = _MASKED.sub(lambda match: self._variable(match[1], path), text)
-        return _typed(text) if plain and not _TEXT_KEYS.intersection(path[-1:]) else text
+        is_text = ".".join(path).rpartition(".")[2] in _TEXT_KEYS  # a sweep's keys hold dots
+        return _typed(text) if plain and not is_text else text
+
+    def layer(self, data: dict[str, Any]) -> Layer:
+        """A sweep's keys become dotted, however they were written, so that layers can meet."""
+        if isinstance(data.get("sweep"), dict):
+            axes = list(leaves(data["sweep"]))
+            data["sweep"] = dict(axes)
+            for key, count in Counter(key for key, _ in axes).items():
+                if count > 1:
+                    raise self._error("this key is set twice. Keep one.", ("sweep", key))
+        return Layer(data, self.origins)
 
     def _variable(self, name: str, path: tuple[str, ...]) -> str:
         if not os.environ.get(name):

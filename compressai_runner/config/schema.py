@@ -151,6 +151,25 @@ class RunConfig(Section):
     callbacks: dict[str, Component | None] = {}
     loggers: dict[str, Component | None] = {}
     engine: dict[str, Any] = {}
+    # These two make a config a study. They never reach a run.
+    sweep: dict[str, Any] = {}
+    study: dict[str, Any] = {}
+
+
+class WarmStartConfig(Section):
+    parent: Any
+    steps: Count
+    overrides: Names = []
+
+
+class StudyConfig(Section):
+    launcher: Annotated[Literal["local", "slurm"], Word] = "local"
+    jobs: Annotated[int, Number, Field(ge=1, le=1000)] | None = None
+    ranks: Annotated[int, Number, Field(ge=1, le=64)] | None = None
+    rate: str = "task.lmbda"
+    anchors: Names = ["jpeg", "webp"]
+    warm_start: dict[str, Any] | None = None
+    slurm: dict[str, Any] = {}
 
 
 class Schema(Settings, RunConfig):

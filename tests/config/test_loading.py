@@ -162,7 +162,7 @@ def test_a_wrong_override_is_named(override, message):
 
 @pytest.mark.parametrize("preset", preset_names())
 def test_every_preset_resolves_and_its_resolved_form_gives_itself(preset):
-    data = load("", f"base={preset}", "loggers.csv=null", "name=1e-4", "seed=null")
+    data = load("", f"base={preset}", "sweep=null", "loggers.csv=null", "name=1e-4", "seed=null")
     Path("resolved.yaml").write_text(to_yaml(data))
     assert load_config("resolved.yaml").data == data
     assert yaml.safe_load(to_yaml(data))["name"] == "1e-4"

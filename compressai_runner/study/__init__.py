@@ -1,0 +1,1 @@
+"""A study: a grid of ordinary runs, from the config to the report."""

@@ -1,0 +1,126 @@
+"""The end of a sweep: the members' results as curves, their BD-rates, and the report."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from compressai_runner.config.loading import located
+from compressai_runner.data.sources import FileSource
+from compressai_runner.evaluation.bdrate import BdRate
+from compressai_runner.evaluation.curves import in_decibels, metric_title
+from compressai_runner.evaluation.curves_named import candidates, choose, read_curves
+from compressai_runner.evaluation.image_sets import OtherImages
+from compressai_runner.evaluation.references import QUALITIES, reference_curve
+from compressai_runner.evaluation.results import Point, build_result, read_result
+from compressai_runner.reports.report import report
+from compressai_runner.reports.sections import Section, build_sections
+from compressai_runner.study import grid
+from compressai_runner.study.checking import pictures_of
+from compressai_runner.study.member import Member
+from compressai_runner.study.plan import Study
+from compressai_runner.study.summary import log_summary
+from compressai_runner.support.console import say, warn
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import write_json
+from compressai_runner.support.secrets import redact_tree
+
+_MEASURED = {name.lower(): name for name in QUALITIES}
+
+
+def check_anchors(study: Study) -> None:
+    for name in study.settings.anchors:
+        with located(study.origins):
+            try:
+                if name.lower() not in _MEASURED:
+                    candidates(name)
+            except InputError as error:
+                raise InputError(str(error), "study.anchors") from None
+
+
+def conclude(study: Study, members: list[Member], loaders: dict[str, Any]) -> dict[str, list[Path]]:
+    """`loaders` gives the images for each fingerprint. Returns the result files by loader."""
+    results, sections = {}, {}
+    for name in dict.fromkeys(name for member in members for name in member.images):
+        scored = [member for member in members if name in member.images]
+        results[name] = files = list(_write_curves(study, name, scored, loaders))
+        sets = {member.images[name]: loaders[member.images[name]] for member in scored}
+        anchors = list(_anchors(study, files, sets))
+        sections[name] = build_sections(files, anchors, "pchip")
+        say("\n".join(line for each in sections[name] for line in _lines(name, each)))
+        say(f"The report is {report(files, anchors, study.folder / 'report' / name)}")
+    if sections:
+        log_summary(study, sections)
+    elif members:
+        say("There are no curves, since no member was scored on an `infer` loader.")
+    return results
+
+
+def _write_curves(
+    study: Study, loader: str, members: list[Member], loaders: dict[str, Any]
+) -> Iterator[Path]:
+    variants = defaultdict(list)
+    for member in members:
+        variants[grid.label(member.variant)].append(member)
+    for label, group in variants.items():
+        name = grid.describe(group[0].variant) or study.name
+        if len({member.images[loader] for member in group}) > 1:
+            raise InputError(f"the points of {name} are scored on different images in {loader}.")
+        points = [_point(member, loader) for member in group]
+        file = study.folder / "results" / loader / f"{label or 'curve'}.json"
+        write_json(file, build_result(name, points, _root(loaders[group[0].images[loader]])))
+        yield file
+
+
+def _point(member: Member, loader: str) -> Point:
+    result = read_result(member.folder.result(loader))
+    origin = {
+        "source": str(member.folder.path.absolute()),
+        "config": redact_tree(member.config.data),
+    }
+    rows = [{k: v for k, v in row.items() if k != "point"} for row in result["images"]]
+    return Point(result["points"][0] | origin, rows)
+
+
+def _root(loader: Any) -> Path | None:
+    return loader.source.root.resolve() if isinstance(loader.source, FileSource) else None
+
+
+def _anchors(study: Study, files: list[Path], sets: dict[str, Any]) -> Iterator[str | Path]:
+    curves = read_curves(files)
+    for name in study.settings.anchors:
+        if codec := _MEASURED.get(name.lower()):
+            yield from (_measured(study, codec, *each) for each in sets.items())
+            continue
+        among, refusals = candidates(name), []
+        for curve in curves:
+            try:
+                choose(name, among, curve)
+            except OtherImages as refusal:
+                refusals.append(refusal)
+        if len(refusals) < len(curves):
+            yield name
+        else:  # `vtm` may be meant for Kodak alone
+            warn(f"{name} is left out: {refusals[0]}")
+
+
+def _measured(study: Study, codec: str, fingerprint: str, loader: Any) -> Path:
+    """The codec's curve on these very images, measured once."""
+    file = study.folder / "results" / "anchors" / f"{codec.lower()}-{fingerprint[:12]}.json"
+    if not file.exists():
+        say(f"Measuring {codec} on {loader.description}.")
+        curve = reference_curve(codec, pictures_of(loader), ["psnr-rgb", "ms-ssim-rgb"])
+        curve["data"] |= {"path": str(root)} if (root := _root(loader)) else {}
+        write_json(file, curve)
+    return file
+
+
+def _lines(loader: str, section: Section) -> Iterator[str]:
+    yield f"\n{loader}, {section.images.count} images: BD-rates by pchip (below 0 saves bits)"
+    for each in section.comparisons:
+        metric, found = metric_title(each.metric), each.outcome
+        if isinstance(found, BdRate):
+            (low, high), unit = found.interval, " dB" * in_decibels(each.metric)
+            over = f"over {low:.2f} to {high:.2f}{unit}, from {found.points[1]} points"
+            found = f"{found.rate:+.2f}% {over}"
+        yield f"  {each.test.label} against {each.anchor.label}, {metric}: {found}"

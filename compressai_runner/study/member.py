@@ -1,0 +1,76 @@
+"""One run of a study, and what its folder says is left to do."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from compressai_runner.config.loading import Config, load_config
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.study.grid import Values
+from compressai_runner.support.errors import InputError
+
+Need = Literal["train", "score"]
+
+
+@dataclass(eq=False)
+class Member:
+    label: str
+    #: The swept values other than the rate. Members that share them form one curve.
+    variant: Values
+    config: Config
+    parent: "Member | None" = None
+    #: The fingerprint of each inference loader's images, known once the member has been checked.
+    images: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.folder)
+
+    @property
+    def log(self) -> Path:
+        return self.config.folder.parent / "logs" / f"{self.label}.log"
+
+    def stored(self) -> dict[str, Any] | None:
+        """The settings that the run has, once it has come far enough to be bound by them."""
+        folder = self.folder
+        if folder.read_record() and folder.has_results and folder.config.exists():
+            return load_config(folder.config, dry_run=False).data
+        return None
+
+    def need(self) -> Need | None:
+        data, record = self.config.data, self.folder.read_record()
+        if data["phase"] != "infer" and any(name.startswith("train") for name in data["loaders"]):
+            stored = self.stored() if record.get("status") == "finished" else None
+            # The stored length, not the step: a run that stopped early is finished too.
+            if not stored or any(stored.get(k, 0) < data.get(k, 0) for k in ("steps", "epochs")):
+                return "train"
+        return None if all(self._is_scored(name, record) for name in self.images) else "score"
+
+    def config_for(self, need: Need) -> Config:
+        return changed(self.config, phase="infer") if need == "score" else self.config
+
+    def _is_scored(self, loader: str, record: dict[str, Any]) -> bool:
+        try:
+            result = json.loads(self.folder.result(loader).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return False
+        step = result["points"][0]["step"]
+        same_images = result["data"]["fingerprint"] == self.images[loader]
+        return same_images and step == record.get("step", step)
+
+
+def changed(config: Config, **settings: Any) -> Config:
+    """`config` with other top-level settings. None removes one."""
+    data = config.data | settings
+    return replace(config, data={k: v for k, v in data.items() if settings.get(k, 0) is not None})
+
+
+@contextlib.contextmanager
+def blamed(label: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"member {label}: {error}") from error.__cause__

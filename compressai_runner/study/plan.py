@@ -1,0 +1,175 @@
+"""From a config with `sweep` to its members. Nothing here imports torch, or writes."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from compressai_runner.config import loading
+from compressai_runner.config.difference import differences
+from compressai_runner.config.loading import Config, located
+from compressai_runner.config.merging import with_bases
+from compressai_runner.config.reading import Layer, leaves, read_override
+from compressai_runner.config.schema import StudyConfig, WarmStartConfig, validate
+from compressai_runner.study import grid, slurm_options
+from compressai_runner.study.member import Member, blamed, changed
+from compressai_runner.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    root: Path
+    settings: StudyConfig
+    sweep: dict[str, Any]
+    members: list[Member]
+    origins: dict[str, str]
+    #: A member's processes on each node, and its nodes.
+    ranks: int
+    nodes: int
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.name
+
+
+def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool = False) -> Study:
+    file, layers, changes = loading.read_layers(source, overrides)
+    whole = loading.stack([*layers, *changes])
+    sweep = whole.data.get("sweep")
+    with located(whole.origins):
+        if not sweep or not isinstance(sweep, dict):
+            cure = "`sweep: {task.lmbda: [0.0035, 0.013]}`. A single run is for `train`."
+            raise InputError(f"expected keys with their values, such as {cure}", "sweep")
+        settings = validate(StudyConfig, whole.data.get("study", {}), "study")
+        if "rate" in settings.model_fields_set and settings.rate not in sweep:
+            raise InputError(f"{settings.rate} is not a key of `sweep`.", "study.rate")
+        ranks, nodes = slurm_options.shape(settings)
+        points = grid.points(sweep)
+        warm, warm_layers = _warm_start(settings, points, whole.origins)
+    below = [*layers, *changes, Layer({"sweep": None})]
+    above = _overrides_inside(sweep, changes)
+    members, parents = [], {}
+    for values in points:
+        label = grid.label(values)
+        is_child = warm is not None and values[settings.rate] != warm.parent
+        with blamed(label):
+            own = _layers(values, whole.origins, file.parent)
+            config = loading.resolve(file, [*below, *own, *above, *(warm_layers * is_child)])
+            _check_ladders(sweep, config)
+        variant = {key: value for key, value in values.items() if key != settings.rate}
+        members.append(Member(label, variant, config))
+        if warm is not None and is_child:
+            parents[label] = grid.label(values | {settings.rate: warm.parent})
+    _check_distinct(members)
+    name = members[0].config.data["name"]
+    name = loading.dry_run_name(name) if dry_run else name
+    for member in members:
+        config = loading.as_dry_run(member.config, ranks * nodes) if dry_run else member.config
+        loggers = config.data["loggers"]
+        if loggers["aim"] and loggers["aim"]["type"] == "aim":  # so that Aim groups the members
+            loggers = loggers | {"aim": {"experiment": name} | loggers["aim"]}
+        member.config = changed(config, name=f"{name}/{member.label}", loggers=loggers)
+    by_label = {member.label: member for member in members}
+    for member in members:
+        with blamed(member.label):
+            if member.label in parents:
+                _start_from(member, by_label[parents[member.label]])
+            _check_same_run(member)
+    root = Path(members[0].config.data["root"]).expanduser()
+    return Study(name, root, settings, sweep, members, whole.origins, ranks, nodes)
+
+
+def _layers(values: grid.Values, origins: dict[str, str], folder: Path) -> list[Layer]:
+    """Wider keys come first, and a `type` before its arguments, which it would otherwise drop."""
+
+    def depth(key: str) -> int:
+        return -1 if key == "base" else key.removesuffix(".type").count(".")
+
+    layers = []
+    for key in sorted(values, key=lambda key: (depth(key), key)):
+        place = origins.get(f"sweep.{key}", origins[""])
+        # null may stand beside a value for an entry that the config does not have otherwise.
+        for value in [{}, None] if values[key] is None else [values[key]]:
+            places = dict.fromkeys([key, *dict(leaves(value, key))], place)
+            for name in reversed(key.split(".")):
+                value = {name: value}
+            layers += with_bases(Layer(value, places), folder)
+    return layers
+
+
+def _overrides_inside(sweep: dict[str, Any], changes: list[Layer]) -> list[Layer]:
+    """`model.N=8` must outlast a swept `model`. An override of a swept key itself is a slip."""
+    inside = tuple(f"{key.removesuffix('.type')}." for key in sweep)
+    kept = []
+    for layer in changes:
+        keys = [key for key, _ in leaves(layer.data) if layer.origins.get(key) == "command line"]
+        for key in filter(sweep.__contains__, keys):
+            raise InputError(
+                f"{key} is swept, so {key}=... would have no effect. Give its values as "
+                f"'sweep.{key}=[...]', or add sweep.{key}=null."
+            )
+        if keys and all(key.startswith(inside) and not key.endswith(".type") for key in keys):
+            kept.append(layer)
+    return kept
+
+
+def _warm_start(
+    settings: StudyConfig, points: list[grid.Values], origins: dict[str, str]
+) -> tuple[WarmStartConfig | None, list[Layer]]:
+    if settings.warm_start is None:
+        return None, []
+    key = "study.warm_start"
+    warm = validate(WarmStartConfig, settings.warm_start, key)
+    if not any(settings.rate in each and each[settings.rate] == warm.parent for each in points):
+        message = f"{warm.parent!r} is not among the values of sweep.{settings.rate}. Choose one."
+        raise InputError(message, f"{key}.parent")
+    layers = [Layer({"steps": warm.steps, "init_from": None, "load_from": None})]
+    place = origins.get(f"{key}.overrides", origins[""])
+    for text in warm.overrides:
+        try:
+            layer = read_override(text)
+        except InputError as error:
+            raise InputError(str(error), f"{key}.overrides") from None
+        for name, _ in leaves(layer.data):
+            if name in (settings.rate, "name", "root", "init_from", "load_from"):
+                raise InputError(f"the study sets {name} itself. Remove it.", f"{key}.overrides")
+        layers += with_bases(Layer(layer.data, dict.fromkeys(layer.origins, place)), Path())
+    return warm, layers
+
+
+def _start_from(member: Member, parent: Member) -> None:
+    if any(member.config.data.get(k) != parent.config.data.get(k) for k in ("model", "models")):
+        raise InputError(f"a warm start needs the model of {parent.label}, and this is another.")
+    # A study that was moved keeps the path that its members started from.
+    before = (member.stored() or {}).get("init_from", "")
+    source = before if Path(before).name == parent.label else str(parent.config.folder)
+    member.parent, member.config = parent, changed(member.config, init_from=source)
+
+
+def _check_ladders(sweep: dict[str, Any], config: Config) -> None:
+    distortion = str(config.data["task"].get("distortion", "")).lower()
+    for key, ladder in sweep.items():
+        if isinstance(ladder, str) and distortion in grid.LADDERS.keys() - {ladder.lower()}:
+            raise InputError(
+                f"sweep.{key} is the ladder for {ladder}, but task.distortion is {distortion}. "
+                "Make them agree, or list the values."
+            )
+
+
+def _check_distinct(members: list[Member]) -> None:
+    seen: dict[str, Member] = {}
+    for member in members:
+        for key in (member.label.lower(), json.dumps(member.config.data, sort_keys=True)):
+            if (twin := seen.setdefault(key, member)) is not member:
+                raise InputError(f"{twin.label} and {member.label} are the same run. Keep one.")
+
+
+def _check_same_run(member: Member) -> None:
+    stored = member.stored()
+    if stored and (changes := differences(stored, member.config.data)):
+        raise InputError(
+            "\n  ".join([f"{member.folder.path} holds a run with other settings:", *changes])
+            + "\nGive this study another name (name=...)."
+        )

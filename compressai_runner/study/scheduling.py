@@ -1,0 +1,95 @@
+"""Starts each member when there is room and its parent has finished, until all have ended."""
+
+import time
+
+from compressai_runner.core.signals import Signals, exit_for
+from compressai_runner.study.launcher import Launcher
+from compressai_runner.study.member import Member, Need
+from compressai_runner.study.table import MemberTable, tail
+from compressai_runner.support.console import say
+from compressai_runner.support.errors import InputError, RunError
+
+_PAUSE_SECONDS = 0.5
+
+
+class Scheduler:
+    def __init__(self, members: list[Member], launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._states = {member: "waiting" if member.need() else "finished" for member in members}
+        #: What each running member was started for; None for one that an earlier sweep started.
+        self._running: dict[Member, Need | None] = {}
+        self._log_starts: dict[Member, int] = {}
+        self._failures: dict[Member, str] = {}
+
+    def run(self) -> dict[Member, str]:
+        """Returns why each member that failed did so."""
+        signals, stopping = Signals(), False
+        try:
+            with signals.caught(), MemberTable() as table:
+                self._running = dict.fromkeys(self._launcher.adopt())
+                table.show(self._states)
+                while True:
+                    if signals.received and not stopping:
+                        stopping = True
+                        say("Stopping: the members are saving. A second Ctrl-C leaves at once.")
+                        self._launcher.stop()
+                    self._collect(stopping)
+                    self._start(signals)
+                    table.show(self._states)
+                    if not self._running and (stopping or "waiting" not in self._states.values()):
+                        break
+                    time.sleep(_PAUSE_SECONDS)
+        finally:
+            self._launcher.close()
+        if signals.received:
+            say("Run the same command again to go on.")
+            raise exit_for(signals.received)
+        return self._failures
+
+    def _collect(self, stopping: bool) -> None:
+        alive = self._launcher.poll()
+        self._states |= alive
+        for member in [member for member in self._running if member not in alive]:
+            tried = self._running.pop(member)
+            try:
+                need = member.need()
+            except InputError as error:
+                self._fail(member, str(error))
+                continue
+            if need is None:
+                self._states[member] = "finished"
+            elif stopping:
+                self._states[member] = "stopped"
+            elif tried is None or (tried, need) == ("train", "score"):
+                self._states[member] = "waiting"
+            else:
+                self._fail(member, self._cause(member))
+
+    def _start(self, signals: Signals) -> None:
+        waiting = [member for member, state in self._states.items() if state == "waiting"]
+        # Parents go first, since others wait for them.
+        for member in sorted(waiting, key=lambda member: member.parent is not None):
+            if signals.received or len(self._running) >= self._launcher.jobs:
+                return
+            parent = member.parent
+            if parent and self._states[parent] != "finished" and not member.folder.last.exists():
+                if parent in self._failures:
+                    self._fail(member, f"it starts from {parent.label}, which failed")
+                continue
+            need = member.need() or "train"
+            self._log_starts[member] = member.log.stat().st_size if member.log.exists() else 0
+            try:
+                self._launcher.start(member, member.config_for(need))
+            except (RunError, OSError) as error:
+                self._fail(member, str(error))
+            else:
+                self._running[member] = need
+                self._states[member] = self._launcher.poll().get(member, "running")
+
+    def _fail(self, member: Member, cause: str) -> None:
+        self._states[member], self._failures[member] = "failed", cause
+
+    def _cause(self, member: Member) -> str:
+        lines = tail(member.log, self._log_starts[member], size=65536)
+        said = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+        return f"{said[0] if said else self._launcher.ending(member)}\n    log: {member.log}"

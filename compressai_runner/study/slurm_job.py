@@ -1,0 +1,57 @@
+"""What runs on each node of a SLURM job: the member's process, and the answer to signals."""
+
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import submitit
+
+from compressai_runner.study import worker
+from compressai_runner.study.slurm_commands import ask
+
+
+@dataclass
+class Job(submitit.helpers.Checkpointable):
+    """It is pickled into the study's folder, so the config is not here but in the environment."""
+
+    log: Path
+    ranks: int
+
+    def __call__(self) -> None:
+        job = submitit.JobEnvironment()
+        warning = signal.Signals[f"SIG{job.USR_SIG}"]
+        # SLURM may signal every process of the job. The member inherits this, and so survives.
+        requeue = signal.signal(warning, signal.SIG_IGN)
+        log = self.log.with_suffix(f".node{job.node}.log") if job.node else self.log
+        process = worker.start(log, {}, self._torchrun(job))
+        received: set[int] = set()
+        for number in (warning, signal.SIGTERM):
+            signal.signal(number, lambda number, frame: received.add(number))
+        while process.poll() is None:
+            if received:
+                worker.ask_to_stop(process)
+            time.sleep(0.2)
+        if process.returncode and (warning in received or (received and _is_in_grace(job))):
+            assert callable(requeue)
+            requeue(warning, None)  # submitit's own handler, now that the member has saved
+        elif process.returncode:
+            raise RuntimeError(f"the member ended with status {process.returncode}; see {log}")
+
+    def _torchrun(self, job: submitit.JobEnvironment) -> list[str]:
+        ranks = f"--nproc-per-node={self.ranks}"
+        if job.num_nodes == 1:
+            return worker.on_one_node(self.ranks)
+        port = 20000 + int(job.raw_job_id) % 10000  # jobs that share a node need their own
+        return [
+            *(ranks, f"--nnodes={job.num_nodes}", f"--node-rank={job.node}"),
+            *(f"--master-addr={job.hostnames[0]}", f"--master-port={port}"),
+        ]
+
+
+def _is_in_grace(job: submitit.JobEnvironment) -> bool:
+    """After SIGTERM, a cancelled or requeued job is COMPLETING, and needs no more from us.
+
+    A preempted one runs on for its grace time. If it just exited, SLURM would not requeue it.
+    """
+    return ask("squeue", "--noheader", "--format=%T", f"--jobs={job.job_id}").strip() == "RUNNING"

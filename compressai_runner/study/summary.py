@@ -1,0 +1,84 @@
+"""The study's own run in Aim. It has a run folder too, so that `rebuild` keeps it."""
+
+import html
+import shlex
+from dataclasses import dataclass
+
+import plotly.graph_objects as go
+
+from compressai_runner.evaluation.bdrate import BdRate
+from compressai_runner.loggers.aim import AimLogger
+from compressai_runner.loggers.media import MediaLogger
+from compressai_runner.reports.charts import Chart, rate_distortion
+from compressai_runner.reports.sections import Section
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.study.plan import Study
+from compressai_runner.support.console import say
+
+
+@dataclass
+class _Place:
+    """What a logger reads of a runner. The step is fixed, so a repeat replaces the figures."""
+
+    folder: RunFolder
+    loader_key: str | None = None
+    step: int = 0
+    batch_step: int = 0
+    epoch_step: int = 0
+
+
+def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
+    folder = RunFolder(study.folder / "summary")
+    loggers: list[MediaLogger | AimLogger] = [MediaLogger(folder.path)]
+    aim = study.members[0].config.data["loggers"].get("aim") or {}
+    repo = aim.get("repo", study.root)
+    if aim.get("type") == "aim":
+        loggers.append(AimLogger(repo, aim["experiment"], study.name))
+    rates = [
+        {"loader": loader, "curve": each.test.label, "anchor": each.anchor.label}
+        | {"metric": each.metric, "percent": each.outcome.rate}
+        for loader, found in sections.items()
+        for section in found
+        for each in section.comparisons
+        if isinstance(each.outcome, BdRate)
+    ]
+    figures = {
+        (loader, f"{metric}-{number}" if number > 1 else metric): _figure(
+            rate_distortion(section, metric), f"{study.name}: {loader}"
+        )
+        for loader, found in sections.items()
+        for number, section in enumerate(found, 1)
+        for metric in section.metrics
+    }
+    with folder.claimed():
+        folder.note(status="finished")
+        for logger in loggers:
+            try:
+                logger.log_hparams({"sweep": study.sweep, "bd_rates": rates}, _Place(folder))
+                for (loader, name), figure in figures.items():
+                    logger.log_figure(f"curves/{name}", figure, _Place(folder, loader))
+            finally:
+                logger.close_log()
+    if len(loggers) > 1:
+        say(f"The curves are in Aim, as the run '{study.name}' of {repo}.")
+        if study.settings.launcher == "slurm" and "://" not in str(repo):
+            say(
+                f"To add the members, run: compressai-runner rebuild {shlex.quote(str(study.root))}"
+            )
+
+
+def _figure(chart: Chart, title: str) -> go.Figure:
+    figure = go.Figure(layout={"template": "none", "margin": {"t": 50, "r": 20}})
+    for series in chart.series:
+        figure.add_scatter(
+            x=[x for x, _ in series.points], y=[y for _, y in series.points],
+            name=html.escape(series.label), mode="lines+markers",
+            line={"color": series.colour, "dash": series.dash}, marker={"symbol": series.marker},
+        )  # fmt: skip
+    x_range, y_range = chart.ranges or (None, None)
+    return figure.update_layout(
+        title=html.escape(title),
+        showlegend=True,
+        xaxis={"title": chart.x_title, "range": x_range},
+        yaxis={"title": chart.y_title, "range": y_range},
+    )

@@ -1,0 +1,94 @@
+"""A study from its config to its report."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from compressai_runner.config.loading import dry_run_requested
+from compressai_runner.study.launcher import Launcher
+from compressai_runner.study.plan import Study, load_study
+from compressai_runner.support.console import say
+from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.support.files import locked, write_json
+
+FORMAT_VERSION = 1
+
+_OURS = ("logs", "results", "report", "summary")
+
+
+def run_sweep(
+    config: str | Path, overrides: Iterable[str] = (), dry_run: bool | None = None
+) -> dict[str, list[Path]]:
+    """Start, finish or extend the study in a config file or preset, and report it.
+
+    Returns the variants' result files, by inference loader. If members have failed, it reports the
+    others and then raises RunError.
+    """
+    study = load_study(config, overrides, dry_run_requested() if dry_run is None else dry_run)
+    _check_folder(study.folder)
+    launcher = _launcher(study)
+    # These import torch, so all that can be checked without it has come first.
+    from compressai_runner.study.checking import check_study
+    from compressai_runner.study.conclusion import check_anchors, conclude
+    from compressai_runner.study.scheduling import Scheduler
+
+    count = len(study.members)
+    say(f"Checking every member of {study.folder}.")
+    loaders = check_study(study)
+    check_anchors(study)
+    with _claimed(study):
+        failures = Scheduler(study.members, launcher).run()
+        causes = [f"{member.label}: {cause}" for member, cause in failures.items()]
+        try:
+            finished = [member for member in study.members if member not in failures]
+            results = conclude(study, finished, loaders)
+        except InputError as error:
+            if not failures:
+                raise
+            causes.append(f"and the others cannot be reported: {error}")
+    if failures:
+        heading = f"{len(failures)} of {count} members failed. The same command tries them again."
+        raise RunError("\n  ".join([heading, *causes]))
+    return results
+
+
+def _launcher(study: Study) -> Launcher:
+    if study.settings.launcher == "slurm":
+        from compressai_runner.study.slurm import SlurmLauncher
+
+        return SlurmLauncher(study)
+    from compressai_runner.study.local import LocalLauncher
+
+    return LocalLauncher(study)
+
+
+def _check_folder(folder: Path) -> None:
+    record = folder / "study.json"
+    if (folder / "run.json").exists():
+        raise InputError(f"{folder} holds a single run. Give the study another name (name=...).")
+    if not record.exists():
+        for name in (name for name in _OURS if (folder / name).exists()):
+            raise InputError(f"{folder} holds {name}, but is not a study. Use another name.")
+        return
+    try:
+        newer = json.loads(record.read_bytes())["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{record} is not a study's record. Use another name.") from None
+    if newer:
+        raise InputError(f"{folder} is from a newer release. Upgrade compressai-runner.")
+
+
+@contextlib.contextmanager
+def _claimed(study: Study) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked(study.folder / ".lock", wait=False))
+        except BlockingIOError:
+            message = f"another sweep is working on {study.folder}. Wait for it, or stop it."
+            raise InputError(message) from None
+        except OSError as error:
+            raise InputError(f"cannot use {study.folder}: {error.strerror}.", "root") from None
+        record = {"sweep": study.sweep, "members": [member.label for member in study.members]}
+        write_json(study.folder / "study.json", {"format_version": FORMAT_VERSION, **record})
+        yield

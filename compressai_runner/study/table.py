@@ -1,0 +1,88 @@
+"""The members' table: live on a terminal; elsewhere a line for each change, and once at the end."""
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from compressai_runner.study.member import Member
+from compressai_runner.support.console import say
+
+_COLOURS = {"running": "cyan", "finished": "green", "failed": "red"}
+_AT_REST = ("finished", "waiting")
+
+
+class MemberTable:
+    def __init__(self) -> None:
+        self._console = Console()
+        self._states: dict[Member, str] = {}
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+
+    def __enter__(self) -> "MemberTable":
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if self._console.is_terminal:
+            self._live.stop()
+        # A log file has no width to fit into.
+        console = self._console if self._console.is_terminal else Console(width=250)
+        console.print(_table(self._states))
+
+    def show(self, states: Mapping[Member, str]) -> None:
+        if self._console.is_terminal:
+            room = max(1, self._console.height - 3)
+            shown = set(sorted(states, key=lambda member: states[member] in _AT_REST)[:room])
+            table = _table({member: state for member, state in states.items() if member in shown})
+            table.caption = f"and {len(states) - room} more" if len(states) > room else None
+            self._live.update(table, refresh=True)
+        else:
+            for member, state in states.items():
+                if self._states and state != self._states[member]:
+                    say(f"{member.label}: {state}")
+        self._states = dict(states)
+
+
+def _table(states: Mapping[Member, str]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("member", overflow="fold")
+    table.add_column("state", no_wrap=True)
+    for heading in ("step", "bpp", "PSNR", "on"):
+        table.add_column(heading, justify="left" if heading == "on" else "right", no_wrap=True)
+    for member, state in states.items():
+        colour = _COLOURS.get(state.partition(" ")[0], "")
+        table.add_row(Text(member.label), Text(state, colour), *map(Text, _progress(member)))
+    return table
+
+
+def _progress(member: Member) -> list[str]:
+    """The step, and the latest rate and quality with the loader that they come from."""
+    rows = []
+    for line in tail(member.folder.metrics):
+        with contextlib.suppress(ValueError):  # the first and the last may be parts of a row
+            rows.append(json.loads(line))
+    rows = [row for row in rows if isinstance(row, dict)]
+    total = member.config.data.get("steps")
+    step = f"{rows[-1]['step'] if rows else 0}" + (f"/{total}" if total else "")
+    for row in reversed(rows):
+        rates = [row[key] for key in ("bpp", "bpp_estimate", "bpp_noisy") if row.get(key)]
+        if rates and row.get("psnr"):
+            return [step, f"{rates[0]:.4f}", f"{row['psnr']:.2f}", row["loader"]]
+    return [step]
+
+
+def tail(path: Path, start: int = 0, size: int = 8192) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(start, file.seek(0, os.SEEK_END) - size))
+            return file.read().decode(errors="replace").splitlines()
+    except OSError:  # not there yet, or replaced at this moment
+        return []

@@ -1,0 +1,84 @@
+"""A member's process: how it is started, and what it does.
+
+Its config comes through the environment, so that secrets reach no file, and so that a config file
+edited meanwhile changes nothing. Its standard input is a pipe that nobody writes to. When that
+closes, because whoever started it says so or has been killed, it saves and exits.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from compressai_runner.config.loading import Config
+from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.support.files import locked
+from compressai_runner.support.secrets import redact
+
+VARIABLE = "COMPRESSAI_RUNNER_MEMBER"
+_MODULE = "compressai_runner.study.worker"
+
+
+def packed(config: Config) -> dict[str, str]:
+    return {VARIABLE: json.dumps([config.data, config.origins, str(config.file)])}
+
+
+def start(log: Path, variables: Mapping[str, str], torchrun: Sequence[str]) -> subprocess.Popen:
+    """`torchrun` holds its options, if the member has several ranks."""
+    through = ["-m", "torch.distributed.run", *torchrun] if torchrun else []
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            [sys.executable, *through, "-m", _MODULE, log.stem],  # the name is for `ps`
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env={"GOMP_SPINCOUNT": "10000", **os.environ, **variables},  # as `train` sets it
+            start_new_session=True,  # a Ctrl-C is for the sweep, which passes it on once
+        )
+
+
+def on_one_node(ranks: int) -> list[str]:
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return options if ranks > 1 else []
+
+
+def ask_to_stop(process: subprocess.Popen) -> None:
+    assert process.stdin is not None
+    process.stdin.close()
+
+
+def _stop_when_alone() -> None:
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _main() -> int:
+    threading.Thread(target=_stop_when_alone, daemon=True).start()
+    data, origins, file = json.loads(os.environ.pop(VARIABLE))
+    config = Config(data, origins, Path(file))
+    warnings.filterwarnings("ignore", ".*torch.jit.script.*")  # by CompressAI's point-cloud code
+    try:
+        from compressai_runner.experiment import run_config
+
+        if (lock := config.folder / ".lock").exists():
+            with locked(lock, wait=True):  # the process of a killed sweep may still be saving
+                pass
+        run_config(config)
+    except Exception as error:
+        known = isinstance(error, InputError | RunError)
+        trace = "" if known else traceback.format_exc()
+        summary = str(error) if known else f"{type(error).__name__}: {error}"
+        print(redact(f"{trace}error: {summary}", data), file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -1,0 +1,8 @@
+# The quick start's codec at four rates: a curve, and BD-rates against JPEG and WebP.
+# It needs no download, and is sized for about half an hour on two CPU cores.
+base: quickstart
+name: small-study
+steps: 7000
+steps_per_epoch: 1000
+sweep:
+  task.lmbda: [0.0018, 0.0035, 0.0067, 0.013]

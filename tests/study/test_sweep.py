@@ -1,0 +1,232 @@
+"""Starting a member's process takes seconds, so where that is not the point, they train here."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import bjontegaard
+import psutil
+import pytest
+from helpers import assert_same_run, checkpoint, record, rows, wait_for
+
+from compressai_runner.cli import main
+from compressai_runner.experiment import run_config
+from compressai_runner.loggers.rebuild import rebuild
+from compressai_runner.study import local, scheduling
+from compressai_runner.study.member import changed
+from compressai_runner.study.plan import load_study
+from compressai_runner.study.sweep import run_sweep
+from compressai_runner.support.errors import RunError
+
+LIGHT = """\
+optimizers: {net: {type: adam, lr: 3e-3}}
+callbacks: {pictures: null, rd_plot: null}
+sweep: {task.lmbda: [0.01, 0.02]}
+study: {anchors: [], jobs: 1}
+"""
+LOW, HIGH = Path("runs/tiny/task.lmbda=0.01"), Path("runs/tiny/task.lmbda=0.02")
+SECRET = "correct-horse-battery"
+PARTS = """\
+import os, pathlib
+
+class Needs:
+    def __init__(self, api_key):
+        assert api_key == os.environ["MY_KEY"]
+        self.api_key = api_key
+
+    def before_step(self, runner):
+        if runner.hparams["task"]["lmbda"] == 0.02 and not pathlib.Path("mended").exists():
+            raise ConnectionError(f"{self.api_key} was refused")
+"""
+
+
+@pytest.fixture(autouse=True)
+def study(tiny, in_own_folder):
+    Path("s.yaml").write_text(f"base: {tiny}\n{LIGHT}")
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Runs the members in this process, and lists them."""
+    started = []
+
+    def start(self, member, config):
+        started.append((member.label, config.data["phase"]))
+        self._codes[member] = 1
+        with contextlib.suppress(ConnectionError):
+            run_config(config)
+
+    monkeypatch.setattr(local.LocalLauncher, "start", start)
+    monkeypatch.setattr(scheduling, "_PAUSE_SECONDS", 0)
+    return started
+
+
+@pytest.fixture
+def failing(monkeypatch):
+    """The override that makes the member with lmbda 0.02 fail in its first step."""
+    Path("study_parts.py").write_text(PARTS)
+    monkeypatch.setenv("MY_KEY", SECRET)
+    return "callbacks.needs={type: study_parts.Needs, api_key: ${env:MY_KEY}}"
+
+
+def sweep(*overrides):
+    return main(["sweep", "--config", "s.yaml", *overrides])
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sweep.model=[{N: 8}, {NN: 8}]", "model.NN"),
+        ("sweep.loaders.valid.path=[sample:test, nowhere]", "there is no folder nowhere"),
+        ("sweep.loaders.train.crop=[64, 72]", "Use a multiple of 64"),
+        ("sweep.task.lmbda=[0.01, -1]", "member task.lmbda=-1"),
+        ("sweep.init_from=[null, gone.pt]", "there is no checkpoint gone.pt"),
+        ("study.ranks=3", "3 ranks cannot share it"),
+        ("engine.device=cuda:99", "engine.device"),
+        ("study.anchors=[jpeg, vtmm]", "Did you mean 'vtm'?"),
+    ],
+)
+def test_no_member_starts_unless_all_can(override, message, started, capsys):
+    assert sweep("sweep.task.lmbda=[0.01]", override) == 2
+    assert message in capsys.readouterr().err
+    assert started == [] and not Path("runs").exists()
+
+
+def test_a_repeat_does_only_what_is_new(started, photos, capsys):
+    def work(*overrides):
+        started.clear()
+        assert sweep(*overrides) == 0
+        return [(label.partition("=")[2], phase) for label, phase in started]
+
+    assert work("sweep.task.lmbda=[0.02]") == [("0.02", "all")]
+    assert work() == [("0.01", "all")]
+    assert work() == work("steps=3") == []
+    assert work("steps=7") == [("0.01", "all"), ("0.02", "all")]
+    assert [row["step"] for row in rows(LOW, per="step")] == list(range(1, 8))
+    one = ("sweep.task.lmbda=[0.01]", "steps=7")
+    for image in ("0.png", "1.png"):  # other images under the same loader's name
+        assert work(*one, f"loaders.infer.path={photos}/test/{image}") == [("0.01", "infer")]
+        assert read("runs/tiny/results/infer/curve.json")["images"][0]["name"] == image
+    assert sweep("seed=1") == 2
+    assert "seed: 0 -> 1" in capsys.readouterr().err
+
+
+def test_a_child_waits_for_its_parent_starts_from_its_weights_and_may_be_moved(started, train):
+    warm = "study.warm_start={parent: 0.02, steps: 2, overrides: [optimizers.net.lr=1e-4]}"
+    assert sweep(warm, "study.jobs=2") == 0
+    assert [label for label, _ in started] == [HIGH.name, LOW.name]
+    by_hand = ["steps=2", "task.lmbda=0.01", "optimizers.net={type: adam, lr: 1e-4}"]
+    train("name=by-hand", f"init_from={HIGH}", *by_hand)
+    assert_same_run(LOW, "runs/by-hand")
+    Path("runs").rename("moved")
+    assert sweep(warm, "root=moved") == 0 and len(started) == 2
+
+
+def test_a_failure_leaves_the_rest_reported_and_is_tried_again(started, failing, photos):
+    overrides = [failing, f"loaders.infer.path={photos}/test/0.png"]
+    with pytest.raises(RunError, match="1 of 2 members failed"):
+        run_sweep("s.yaml", [*overrides, "sweep.task.lmbda=[0.02, 0.01]"])
+    assert len(read("runs/tiny/results/infer/curve.json")["points"]) == 1
+    assert Path("runs/tiny/report/infer/index.html").exists()
+    Path("mended").touch()
+    (file,) = run_sweep("s.yaml", overrides)["infer"]
+    assert len(read(file)["points"]) == 2
+    assert [label for label, _ in started] == [HIGH.name, LOW.name, HIGH.name]
+    assert not [f for f in Path("runs").rglob("*") if f.is_file() and SECRET in str(f.read_bytes())]
+
+
+def test_the_children_of_a_failed_parent_do_not_start(started, failing, capsys):
+    assert sweep(failing, "study.warm_start={parent: 0.02, steps: 2}") == 1
+    assert f"it starts from {HIGH.name}, which failed" in capsys.readouterr().err
+    assert len(started) == 1
+
+
+def test_a_study_ends_with_curves_bd_rates_and_one_aim_run(started, photos, capsys):
+    overrides = [f"loaders.infer.path={photos}/test/0.png", "loggers.aim={}", "steps=1"]
+    overrides += ["sweep.model.N=[4, 8]", "study.anchors=[jpeg, webp, vtm]"]
+    # So short a run has no curve worth the name, so these are the members' scores.
+    scores = {(4, 0.01): (0.5, 28), (4, 0.02): (0.9, 32), (8, 0.01): (0.4, 29), (8, 0.02): (1, 34)}
+    for member in load_study("s.yaml", overrides).members:
+        run_config(changed(member.config, loggers=member.config.data["loggers"] | {"aim": None}))
+        result, data = read(member.folder.result("infer")), member.config.data
+        bpp, psnr = scores[data["model"]["N"], data["task"]["lmbda"]]
+        result["images"][0] |= {"bpp": bpp, "psnr-rgb": psnr}
+        member.folder.result("infer").write_text(json.dumps(result))
+    files = run_sweep("s.yaml", overrides)["infer"]
+    said = capsys.readouterr()
+    assert [read(file)["results"]["psnr-rgb"] for file in files] == [[28, 32], [29, 34]]
+    assert "vtm is left out" in said.err
+    for codec in ("JPEG", "WebP"):
+        (anchor,) = map(read, Path("runs/tiny/results/anchors").glob(f"{codec.lower()}*"))
+        assert anchor["data"]["fingerprint"] == read(files[1])["data"]["fingerprint"]
+        theirs = anchor["results"]["bpp"], anchor["results"]["psnr-rgb"]
+        options = {"method": "pchip", "require_matching_points": False, "min_overlap": 0}
+        expected = bjontegaard.bd_rate(*theirs, [0.4, 1], [29, 34], **options)
+        assert f"model.N=8 against {codec}, PSNR: {expected:+.2f}%" in said.out
+    assert sweep(*overrides) == 0 and started == []
+    runs = [path.name for path in Path("runs/.aim/meta/chunks").iterdir()]
+    assert runs == [record("runs/tiny/summary")["aim_hash"]]
+    (figure,) = Path("runs/tiny/summary/images").rglob("psnr-rgb.figure.json")
+    names = [trace["name"] for trace in read(figure)["data"]]
+    assert names == ["model.N=4", "model.N=8", "JPEG", "WebP"]
+    rebuild(Path("runs"))
+    assert len(list(Path("runs/.aim/meta/chunks").iterdir())) == 5
+
+
+def test_a_study_takes_no_folder_that_holds_something_else(train, capsys):
+    train("steps=1")
+    assert sweep() == 2 and "holds a single run" in capsys.readouterr().err
+    Path("runs/mine/results").mkdir(parents=True)
+    assert sweep("name=mine") == 2 and "is not a study" in capsys.readouterr().err
+
+
+def test_a_secret_reaches_a_members_process_and_no_file(failing, capsys):
+    assert sweep(failing, "sweep.task.lmbda=[0.02]") == 1
+    assert "ConnectionError: <hidden> was refused" in capsys.readouterr().err
+    assert not [f for f in Path("runs").rglob("*") if f.is_file() and SECRET in str(f.read_bytes())]
+
+
+def test_a_killed_sweeps_member_saves_and_ends_and_the_next_sweep_finishes(started, capsys):
+    overrides = ["sweep.task.lmbda=[0.01]", "log_every=1", "steps_per_epoch=1e6"]
+    command = [sys.executable, "-m", "compressai_runner", "sweep", "--config", "s.yaml"]
+    with subprocess.Popen([*command, *overrides, "steps=1e6"]) as process:
+        try:
+            wait_for((LOW / "metrics.jsonl").exists, process)
+            children = psutil.Process(process.pid).children()
+            assert sweep(*overrides) == 2 and "another sweep" in capsys.readouterr().err
+        finally:
+            process.kill()
+    wait_for_end(children)
+    step = checkpoint(LOW)["step"]
+    assert record(LOW)["status"] == "interrupted" and step == rows(LOW)[-1]["step"]
+    assert sweep(*overrides, f"steps={step + 2}") == 0
+    assert [row["step"] for row in rows(LOW, per="step")] == list(range(1, step + 3))
+
+
+def wait_for_end(processes):
+    for _ in range(600):
+        alive = psutil.wait_procs(processes, timeout=0.1)[1]
+        if all(process.status() == psutil.STATUS_ZOMBIE for process in alive):
+            return
+    for process in alive:
+        process.kill()
+    pytest.fail("a member has outlived its sweep")
+
+
+def test_a_signal_stops_the_sweep_before_it_starts_another_member(started, monkeypatch):
+    def poll(self):
+        if started:
+            signal.raise_signal(signal.SIGTERM)
+        return {}
+
+    monkeypatch.setattr(local.LocalLauncher, "poll", poll)
+    with pytest.raises(SystemExit, match="143"):
+        sweep()
+    assert len(started) == 1
