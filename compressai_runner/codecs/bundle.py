@@ -51,7 +51,8 @@ def parse(content: dict[str, Any], path: Path) -> Bundle:
 def check_target(path: Path) -> None:
     """Only a bundle gives way to a bundle."""
     try:
-        free = not path.exists() or not path.stat().st_size or is_bundle(read_checkpoint(path))
+        empty = path.is_file() and not path.stat().st_size
+        free = empty or not path.exists() or is_bundle(read_checkpoint(path))
     except InputError:
         free = False
     if not free:

@@ -1,4 +1,4 @@
-"""Standard codecs, through Pillow's builds of their libraries, each on one thread."""
+"""Standard codecs, through Pillow's builds of their libraries, each encoding on one thread."""
 
 import importlib.metadata
 import io
@@ -52,10 +52,10 @@ FORMATS = {
         ("avif",),
         32768,
         {"subsampling": "4:4:4", "speed": 6, "max_threads": 1},
-        bytes_per_pixel=300,
+        bytes_per_pixel=120,
     ),
     "JPEG XL": Format(
-        "JXL", "", ("jxl", "jpegxl"), 2**30, {"effort": 7, "num_threads": 0}, bytes_per_pixel=300
+        "JXL", "", ("jxl", "jpegxl"), 2**30, {"effort": 7, "num_threads": 0}, bytes_per_pixel=120
     ),
 }
 

@@ -92,7 +92,8 @@ class Watch:
 
     def _decode(self, native: Any, coder: Any, string: bytes, indexes: Any, *tables: Any) -> Any:
         # Only a string of very few bits for each symbol is worth the count.
-        if len(indexes) > 500 * len(string) and _fewest_bits(indexes, tables[0]) > 8 * len(string):
+        sparse = len(indexes) > 500 * len(string) > 0
+        if sparse and _fewest_bits(indexes, tables[0]) > 8 * len(string):
             raise UndecodableError(
                 "it holds too few bytes for an image of the size that it claims."
             )

@@ -1,5 +1,6 @@
 """From sources and a folder of images to one curve's result."""
 
+import sys
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -104,7 +105,8 @@ class _Evaluation:
         self._journal.open()
         if done := len(pairs) - len(left):
             say(f"{done} of {len(pairs)} rows are finished already.")
-        with tqdm(total=len(pairs), initial=done, unit="image", leave=False, disable=None) as bar:
+        pace = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 60, "delay": 5}
+        with tqdm(total=len(pairs), initial=done, unit="image", leave=False, **pace) as bar:
             for key, row in self._rows(left, workers):
                 self._journal.add(key, row["digest"], row)
                 bar.update()

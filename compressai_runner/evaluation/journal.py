@@ -38,6 +38,8 @@ class Journal:
     """Values by a point's key and a subject: an image's digest, or the size that was profiled."""
 
     def __init__(self, out: Path | None) -> None:
+        if out and out.exists() and not out.is_file():
+            raise InputError(f"{out} is not a plain file. Name one, such as {out / 'result.json'}.")
         self._file = out and out.with_name(f".{out.name}.rows")
         self._values: dict[tuple[str, str], Any] = {}
         if out and out.exists() and out.stat().st_size:
@@ -82,6 +84,6 @@ class Journal:
                 self._values[keys[row.pop("point")], row["digest"]] = row
             for key, point in zip(keys, result["points"], strict=True):
                 self._values[key, point.get("complexity_size")] = point.get("complexity")
-        except (IsADirectoryError, ValueError, LookupError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError):
             message = f"{out} exists, and is not a result of this release. Choose another --out."
             raise InputError(message) from None

@@ -58,7 +58,7 @@ def build_model(spec: Spec, weights: Mapping[str, Tensor], source: str) -> tuple
     sizes = {name: value for name, value in _sizes(plain).items() if name in own}
     if is_stock and "N" not in sizes:
         raise InputError(f"{source} is no {spec['type']}: its keys start with {list(plain)[:4]}.")
-    spec = {**spec, **sizes}
+    spec = {"type": spec["type"], **sizes}  # no other argument that a file gives gets through
     return _loaded(MODELS.build(spec, "model"), weights, source), spec
 
 
