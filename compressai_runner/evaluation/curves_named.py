@@ -35,7 +35,9 @@ from compressai_runner.support.errors import InputError, closest
 
 def read_curves(names: Sequence[str | Path]) -> list[Curve]:
     curves = [curve for name in names for curve in _read(name)]
-    return joined([c for c in curves if c.runs]) + [c for c in curves if not c.runs]
+    order = [curve.runs[:1] or curve.origin for curve in curves]
+    found = joined([c for c in curves if c.runs]) + [c for c in curves if not c.runs]
+    return sorted(found, key=lambda curve: order.index(curve.runs[:1] or curve.origin))
 
 
 def bare_anchor(name: str | Path) -> str | None:

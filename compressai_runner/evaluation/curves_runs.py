@@ -39,7 +39,7 @@ def joined(curves: Sequence[Curve]) -> list[Curve]:
     """Single runs' curves, joined over lambda and named by the keys in which they then differ."""
     found = []
     for same_images in _grouped(curves, lambda curve: curve.images.fingerprint):
-        once = list({curve.runs[0].resolve(): curve for curve in same_images}.values())
+        once = [each[0] for each in _grouped(same_images, lambda curve: curve.runs[0].resolve())]
         # Fine-tuned points have their own starts. That splits a curve only if a lambda repeats.
         groups = [_join(group) for group in _split(once, [(_LAMBDA, *_STARTS), (_LAMBDA,)])]
         apart = distinctions([shared_settings(curve) for curve in groups])

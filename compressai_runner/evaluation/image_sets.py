@@ -136,7 +136,7 @@ def check_same(named: Sequence[tuple[str, Images]]) -> list[str]:
         by_path = "path" in (a.grounds, b.grounds)
         raise OtherImages(
             f"{first} was measured on {a}, and {second} on other images ({b}). "
-            + ("If a file's path misleads, name its images: FILE@SET. " if by_path else "")
+            + ("If a file's path misleads, move it or write FILE@SET. " if by_path else "")
             + "Measure both on the same images; `evaluate` does that for JPEG, WebP and others."
         )
     if a.fingerprint and b.fingerprint:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from compressai_runner.evaluation.curves import Curve, RatePoint, in_decibels, metric_title
-from compressai_runner.reports.pixels import Pixels, Unavailable, crops_of, thumbnail
+from compressai_runner.reports.pixels import Pixels, Unavailable, crops_of
 from compressai_runner.reports.sections import Section
 
 SHOWN = 3
@@ -77,11 +77,7 @@ def _ranking(section: Section, curve: Curve, pixels: Pixels) -> Ranking:
     scored.sort()
 
     def tile(image: str, caption: str) -> Tile:
-        try:
-            picture = thumbnail(pixels.original(image))
-        except Unavailable:
-            picture = None
-        return Tile(middle.rows[image]["name"], caption, picture, image)
+        return Tile(middle.rows[image]["name"], caption, pixels.thumbnail(image), image)
 
     best = min(SHOWN, -(-len(scored) // 2))
     ends = scored[:best], scored[best:][::-1][:SHOWN]

@@ -53,7 +53,7 @@ def _figure(chart: Chart) -> dict[str, Any]:
     else:
         ticks = log_ticks(chart)
         x |= {"type": "log", "tickvals": ticks, "range": [math.log10(ticks[n]) for n in (0, -1)]}
-        y |= {"rangemode": "tozero", "zerolinecolor": "#aab0ba"}
+        y |= {"zerolinecolor": "#aab0ba"}
     lines = sum(len(each.label_lines(40)) for each in chart.series)
     layout = {
         "xaxis": x,

@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+import warnings
 from typing import Any
 
 import matplotlib.style
@@ -44,7 +45,8 @@ def pdf(chart: Chart) -> bytes:
     columns = 2 if longest <= 26 and not inside else 1
     lines = 0 if inside else -(-sum(label.count("\n") + 1 for label in labels) // columns)
     file = io.BytesIO()
-    with matplotlib.style.context(["default", _STYLE]):
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # drawn as a box; see the manual
         figure = Figure((WIDTH, HEIGHT + lines * _LEGEND_LINE), layout="constrained")
         axes = figure.subplots()
         for each in chart.series:

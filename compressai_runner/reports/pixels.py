@@ -37,6 +37,7 @@ class Pixels:
         self.run_code = run_code
         self.curves = curves
         self.rows = {k: row for c in reversed(curves) for k, row in c.points[0].rows.items()}
+        self._thumbnails: dict[str, str] = {}
 
     def original(self, image: str) -> np.ndarray:
         reason = "the results do not say where their images are."
@@ -53,6 +54,14 @@ class Pixels:
                     return pixels.permute(1, 2, 0).numpy()
                 reason = f"{file} is no longer the image that was measured."
         raise Unavailable(reason)
+
+    def thumbnail(self, image: str) -> str | None:
+        if image not in self._thumbnails:
+            with contextlib.suppress(Unavailable):
+                small = Image.fromarray(self.original(image))
+                small.thumbnail((THUMBNAIL, THUMBNAIL))
+                self._thumbnails[image] = _data_url(small, "JPEG", quality=80)
+        return self._thumbnails.get(image)
 
     def decoded(self, point: RatePoint, image: str) -> np.ndarray:
         import torch
@@ -104,27 +113,23 @@ def _refuse_code(source: str) -> None:
                 )
 
 
-def thumbnail(pixels: np.ndarray) -> str:
-    image = Image.fromarray(pixels)
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    return _data_url(image, "JPEG", quality=80)
-
-
 def crops_of(original: np.ndarray, decoded: Sequence[np.ndarray]) -> tuple[str, list[str]]:
-    """Where the decoded images differ most, and that place in the original and in each of them."""
-    first, *others = decoded if len(decoded) > 1 else [original, *decoded]
+    """The place with the most detail, in the original and in each decoded image.
+
+    It is chosen from the original alone, so that it favours no codec.
+    """
     height, width = (min(CROP, side) for side in original.shape[:2])
 
     def window(image: np.ndarray, top: int, left: int) -> np.ndarray:
         return image[top : top + height, left : left + width]
 
-    def difference(corner: tuple[int, int]) -> int:
-        base = window(first, *corner).astype(np.int16)
-        return sum(int(np.abs(window(other, *corner) - base).sum()) for other in others)
+    def detail(corner: tuple[int, int]) -> int:
+        piece = window(original, *corner).astype(np.int16)
+        return sum(int(np.abs(np.diff(piece, axis=axis)).sum()) for axis in (0, 1))
 
     tops = range(0, original.shape[0] - height + 1, CROP // 2)
     lefts = range(0, original.shape[1] - width + 1, CROP // 2)
-    top, left = max(((top, left) for top in tops for left in lefts), key=difference)
+    top, left = max(((top, left) for top in tops for left in lefts), key=detail)
     crops = [Image.fromarray(window(image, top, left)) for image in (original, *decoded)]
     return f"{width}x{height} pixels from ({left}, {top})", [_data_url(c, "PNG") for c in crops]
 

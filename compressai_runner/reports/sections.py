@@ -7,7 +7,7 @@ from pathlib import Path
 
 from compressai_runner.config.difference import distinctions, label
 from compressai_runner.evaluation.bdrate import BdRate, NoBdRate, compare
-from compressai_runner.evaluation.curves import Curve
+from compressai_runner.evaluation.curves import Curve, metric_title
 from compressai_runner.evaluation.curves_named import candidates, choose, read_curves
 from compressai_runner.evaluation.curves_runs import shared_settings
 from compressai_runner.evaluation.image_sets import Images, OtherImages, may_match
@@ -76,7 +76,13 @@ def build_sections(
             for metric in section.metrics
             for anchor in section.anchors
             for test in section.tests
-            if metric in test.metrics
+            if metric in test.metrics and metric in anchor.metrics
+        ]
+        section.notes += [
+            f"{anchor.label} has no {metric_title(metric)} to compare with."
+            for anchor in section.anchors
+            for metric in section.metrics
+            if metric not in anchor.metrics
         ]
     return sections
 

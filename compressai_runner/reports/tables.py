@@ -37,6 +37,9 @@ class Column:
         return "" if cell is None else format(cell, self.spec)
 
 
+BD_RATE = Column("BD-rate (%)", "+.2f")
+
+
 @dataclass(frozen=True)
 class Table:
     name: str
@@ -49,9 +52,9 @@ class Table:
 def _table(
     name: str, title: str, columns: list[Column], rows: list[list[Any]], notes: Sequence[str] = ()
 ) -> Table:
-    """Without the columns that are empty."""
+    """Without the columns that are empty, but for the main figure's."""
     rows = [row + [None] * (len(columns) - len(row)) for row in rows]
-    kept = [n for n in range(len(columns)) if any(row[n] is not None for row in rows)]
+    kept = [n for n, c in enumerate(columns) if c is BD_RATE or any(r[n] is not None for r in rows)]
     rows = [[row[n] for n in kept] for row in rows]
     return Table(name, title, [columns[n] for n in kept], rows, list(dict.fromkeys(notes)))
 
@@ -59,7 +62,7 @@ def _table(
 def bd_rates(section: Section, metric: str) -> Table:
     title, unit = metric_title(metric), " (dB)" * in_decibels(metric)
     columns = [
-        *(Column("Curve"), Column("Anchor"), Column("BD-rate (%)", "+.2f")),
+        *(Column("Curve"), Column("Anchor"), BD_RATE),
         *(Column(f"BD-{title}{unit}", "+.3f"), Column("Per-image mean (%)", "+.2f")),
         *(Column("Its 95% interval", "+.2f"), Column("Images", "d")),
         *(Column(f"{title} range{unit}", ".2f"), Column("Points"), Column("Method")),

@@ -153,6 +153,14 @@ def test_curves_of_one_name_are_told_apart_and_an_anchor_is_not_its_own_test():
     ]
 
 
+def test_names_in_any_script_or_none_do_not_stop_a_report(recwarn):
+    names = ["caf\udce9.png", "图像.png", "a\nb\0"]
+    files = [ours(f"{n}.json", [1 - n / 9] * 3, names, name=name) for n, name in enumerate(names)]
+    assert "图像.png" in report(files, None, "out").read_text(encoding="utf-8")
+    assert len(next(Path("out/tables").glob("*curves.md")).read_bytes().splitlines()) == 2 + 3
+    assert not [each for each in recwarn if each.category is UserWarning]
+
+
 def test_a_report_replaces_an_earlier_report_and_nothing_else(capsys):
     Path("site").mkdir()
     Path("site/index.html").write_text("mine")
