@@ -47,7 +47,7 @@ def test_the_page_draws_offline_and_shows_names_as_text(hostile):
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True)
         page.on("request", lambda request: request.url == address or faults.append(request.url))
-        page.on("console", lambda line: line.type == "error" and faults.append(line.text))
+        page.on("console", lambda line: faults.append(line.text))
         page.on("pageerror", faults.append)
         page.on("dialog", lambda dialog: (faults.append("a script ran"), dialog.dismiss()))
         page.goto(address)
