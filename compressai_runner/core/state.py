@@ -108,7 +108,8 @@ def load_models(loop: Loop, checkpoint: Checkpoint, source: Path) -> None:
 
 def _settings(optimizer: Any) -> dict[str, str]:
     """What the optimiser was made with, which no scheduler changes."""
-    return {"type": type(optimizer).__name__} | {k: str(v) for k, v in optimizer.defaults.items()}
+    settings = {k: str(v) for k, v in optimizer.defaults.items() if k != "fused"}
+    return {"type": type(optimizer).__name__} | settings
 
 
 def check_optimizers(loop: Loop, checkpoint: Checkpoint, source: Path) -> None:

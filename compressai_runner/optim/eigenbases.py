@@ -1,0 +1,167 @@
+"""The covariances and eigenbases that SOAP keeps for each axis of each parameter.
+
+In a parameter's state, `GG` and `Q` list them by axis, with [] for an axis that has none.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MAX_SIDE = 10_000
+_MAX_KERNEL_AREA = 64
+
+
+def _axes(shape: torch.Size) -> list[int]:
+    return [axis for axis, side in enumerate(shape) if len(shape) > 1 and 1 < side <= _MAX_SIDE]
+
+
+def _covariance(stack: Tensor, axis: int) -> Tensor:
+    """Of one axis, for each tensor in the stack."""
+    rows = stack.movedim(axis + 1, 1).flatten(2)
+    return rows @ rows.mT
+
+
+def first_state(gradient: Tensor, weight: float) -> dict[str, Any]:
+    state: dict[str, Any] = {
+        key: gradient.new_zeros(gradient.shape) for key in ("exp_avg", "exp_avg_sq")
+    }
+    state |= {key: [[] for _ in gradient.shape] for key in ("GG", "Q")}
+    for axis in _axes(gradient.shape):
+        state["GG"][axis] = covariance = weight * _covariance(gradient[None], axis)[0]
+        # Once, so on the host and in float64, where it converges on any input.
+        state["Q"][axis] = torch.linalg.eigh(covariance.cpu().double())[1].flip(1).to(gradient)
+    return state
+
+
+@dataclass
+class _Bucket:
+    """Parameters of one shape. For each axis, `rows` is their place in the pool of its side."""
+
+    shape: torch.Size
+    count: int
+    rows: dict[int, slice] = field(default_factory=dict)
+
+    @property
+    def has_kernel(self) -> bool:
+        """Products along an axis of 3 or 5 are slow, so a kernel's two axes go through as one."""
+        planar = len(self.shape) == 4 and {2, 3} <= self.rows.keys()
+        return planar and math.prod(self.shape[2:]) <= _MAX_KERNEL_AREA
+
+
+class Eigenbases:
+    """For parameters that lie end to end in a flat tensor, sorted by shape.
+
+    Matrices of one side share a pool, so one batched product serves all parameters of a shape, and
+    one factorisation all axes of a side.
+    """
+
+    def __init__(self, states: list[dict[str, Any]]) -> None:
+        self._buckets: list[_Bucket] = []
+        members: dict[int, list[tuple[dict[str, Any], int]]] = defaultdict(list)
+        for shape, same in itertools.groupby(states, lambda state: state["exp_avg"].shape):
+            alike = list(same)
+            self._buckets.append(bucket := _Bucket(shape, len(alike)))
+            for axis in _axes(shape):
+                pool = members[shape[axis]]
+                bucket.rows[axis] = slice(len(pool), len(pool) + len(alike))
+                pool += [(state, axis) for state in alike]
+        self._covariances = {side: _pool(pool, "GG") for side, pool in members.items()}
+        self._bases = {side: _pool(pool, "Q") for side, pool in members.items()}
+
+    def _stacks(self, flat: Tensor) -> list[tuple[_Bucket, Tensor]]:
+        parts = flat.split([b.count * math.prod(b.shape) for b in self._buckets])
+        return [
+            (b, part.view(b.count, *b.shape)) for b, part in zip(self._buckets, parts, strict=True)
+        ]
+
+    def rotate(self, flat: Tensor, back: bool = False) -> Tensor:
+        """Into the eigenbases, or back out of them."""
+        parts = []
+        for bucket, x in self._stacks(flat):
+            # Each product moves the first axis to the end, so all of them restore the order.
+            for side, basis in self._factors(bucket):
+                x = x.reshape(bucket.count, side, -1).mT
+                if basis is not None:
+                    x = torch.bmm(x, basis.mT if back else basis)
+            parts.append(x.reshape(-1))
+        return torch.cat(parts)
+
+    def _factors(self, bucket: _Bucket) -> list[tuple[int, Any]]:
+        factors: list[tuple[int, Any]] = [
+            (side, self._bases[side][bucket.rows[axis]] if axis in bucket.rows else None)
+            for axis, side in enumerate(bucket.shape)
+        ]
+        if not bucket.has_kernel:
+            return factors
+        (height, down), (width, across) = factors[2:]
+        kronecker = down[:, :, None, :, None] * across[:, None, :, None, :]
+        return [
+            *factors[:2],
+            (height * width, kronecker.reshape(-1, height * width, height * width)),
+        ]
+
+    def observe(self, gradient: Tensor, weight: Tensor) -> None:
+        """Move the covariances towards those of this gradient."""
+        news: dict[int, list[Tensor]] = defaultdict(list)
+        for bucket, stack in self._stacks(gradient):
+            for axis in bucket.rows:
+                if axis < 2 or not bucket.has_kernel:
+                    news[bucket.shape[axis]].append(_covariance(stack, axis))
+            if bucket.has_kernel:
+                height, width = bucket.shape[2:]
+                taps = stack.view(bucket.count, -1, height * width)
+                joint = (taps.mT @ taps).view(-1, height, width, height, width)
+                news[height].append(joint.diagonal(dim1=2, dim2=4).sum(3))
+                news[width].append(joint.diagonal(dim1=1, dim2=3).sum(3))
+        for side, pool in self._covariances.items():
+            pool.lerp_(torch.cat(news[side]), weight)
+
+    def renew(self, variance: Tensor) -> None:
+        """One step of orthogonal iteration. `variance` follows the new order of the directions."""
+        orders = {}
+        for side, bases in self._bases.items():
+            old, covariance = bases.double(), self._covariances[side].double()
+            scale = covariance.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-200)[:, None, None]
+            moved = (covariance / scale) @ old
+            orders[side] = order = (old * moved).sum(1).argsort(dim=1, descending=True, stable=True)
+            # A trace of the old basis stands in for directions that no gradient has taken.
+            moved = moved.add_(old, alpha=1e-12).take_along_dim(order[:, None], 2)
+            new, failed = orthonormal(moved)
+            bases.copy_(
+                torch.where(failed[:, None, None], old.take_along_dim(order[:, None], 2), new)
+            )
+        for bucket, stack in self._stacks(variance):
+            for axis, rows in bucket.rows.items():
+                shape = [side if at == axis else 1 for at, side in enumerate(bucket.shape)]
+                order = orders[bucket.shape[axis]][rows].view(bucket.count, *shape)
+                stack.copy_(stack.gather(axis + 1, order.expand_as(stack)))
+
+
+def _pool(members: list[tuple[dict[str, Any], int]], key: str) -> Tensor:
+    pool = torch.stack([state[key][axis] for state, axis in members])
+    for (state, axis), view in zip(members, pool, strict=True):
+        state[key][axis] = view
+    return pool
+
+
+def orthonormal(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """The Q of each float64 matrix's QR factorisation, and whether it failed.
+
+    Three passes of Cholesky QR, of which the first is shifted so that it cannot break down. Unlike
+    `torch.linalg.qr`, that is one batched job on a GPU.
+    """
+    q = matrices / matrices.norm(dim=1, keepdim=True)
+    side = q.shape[1]
+    failed = torch.zeros(len(q), dtype=torch.bool, device=q.device)
+    for shift in (1e-15 * side**2, 0, 0):
+        gram = q.mT @ q
+        gram.diagonal(dim1=1, dim2=2).add_(shift)
+        lower, info = torch.linalg.cholesky_ex(gram)
+        q = torch.linalg.solve_triangular(lower.mT, q, upper=True, left=False)
+        failed |= info != 0
+    return q, failed | ~q.isfinite().flatten(1).all(1)

@@ -1,0 +1,113 @@
+import copy
+
+import pytest
+import pytorch_optimizer
+import torch
+from helpers import assert_identical
+from hypothesis import given
+from hypothesis import strategies as st
+from recorder import Recorder
+
+from compressai_runner import InputError
+from compressai_runner.optim.eigenbases import orthonormal
+from compressai_runner.optim.optimizers import soap
+
+# Each first gradient has full rank along each axis, so its eigenbases are unique.
+SHAPES = [
+    (6, 4, 3, 3),
+    (4, 6, 5, 3),
+    (6, 4, 3, 3),
+    (5, 5),
+    (7,),
+    (3, 3, 1),
+    (4, 4, 1, 1),
+    (2, 3, 9, 9),
+]
+SETTINGS = {"lr": 0.01, "betas": (0.9, 0.99), "weight_decay": 0.1, "precondition_frequency": 3}
+
+
+def parameters():
+    torch.manual_seed(0)
+    return [torch.nn.Parameter(torch.randn(shape, dtype=torch.float64)) for shape in SHAPES]
+
+
+def advance(optimizer, steps):
+    held = optimizer.param_groups[0]["params"]
+    for step in steps:
+        torch.manual_seed(step)
+        for parameter in held:
+            parameter.grad = torch.randn_like(parameter) + parameter.detach()
+        optimizer.step()
+    return held
+
+
+def test_it_takes_the_steps_of_the_librarys_soap():
+    ours = advance(soap(parameters(), **SETTINGS), range(1, 20))
+    theirs = advance(pytorch_optimizer.SOAP(parameters(), **SETTINGS), range(1, 20))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)  # its QR is in float32
+    assert all((new - old).abs().mean() > 0.01 for new, old in zip(ours, parameters(), strict=True))
+
+
+@pytest.mark.parametrize("stop", [1, 2, 7])
+@pytest.mark.parametrize("first", [soap, pytorch_optimizer.SOAP])
+def test_it_goes_on_from_its_own_state_and_from_the_librarys(first, stop):
+    before = first(parameters(), **SETTINGS)
+    after = soap(copy.deepcopy(advance(before, range(1, stop + 1))), **SETTINGS)
+    after.load_state_dict(copy.deepcopy(before.state_dict()))
+    resumed, unbroken = (advance(each, range(stop + 1, 14)) for each in (after, before))
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0 if first is soap else 1e-6)
+
+
+def test_the_librarys_soap_cannot_be_replayed_which_is_why_there_is_ours():
+    def drift(make, **group):
+        replayed, plain = make(parameters(), **SETTINGS), make(parameters(), **SETTINGS)
+        held, wanted = advance(replayed, [1, 2]), advance(plain, [1, 2])
+        replayed.param_groups[0].update(group)
+        _, replay = Recorder().capture(replayed.step)
+        for _ in range(8):
+            replay()
+            getattr(replayed, "tend", lambda: None)()
+            plain.step()
+        return max((a - b).abs().max() for a, b in zip(held, wanted, strict=True))
+
+    assert drift(soap, capturable=True) == 0
+    assert drift(pytorch_optimizer.SOAP) > 0.01
+
+
+def test_a_parameter_may_join_late_or_rest():
+    held = parameters()
+    optimizer = soap(held, **SETTINGS)
+    for step in range(12):
+        before = copy.deepcopy(held)
+        for number, parameter in enumerate(held):
+            parameter.grad = None if number == step // 4 else torch.randn_like(parameter)
+        optimizer.step()
+        assert_identical(held[step // 4], before[step // 4])
+    assert all(not torch.equal(new, old) for new, old in zip(held[:2], before[:2], strict=True))
+
+
+@given(side=st.integers(2, 40), decades=st.integers(0, 12), seed=st.integers(0, 99))
+def test_bases_are_those_of_qr_however_ill_conditioned_the_matrix(side, decades, seed):
+    torch.manual_seed(seed)
+    left, right = torch.linalg.qr(torch.randn(2, side, side, dtype=torch.float64)).Q
+    matrix = left * torch.logspace(0, -decades, side, dtype=torch.float64) @ right
+    (q,), failed = orthonormal(matrix[None])
+    assert not failed
+    torch.testing.assert_close(q.T @ q, torch.eye(side).double(), rtol=0, atol=1e-10)
+    assert (q.T @ matrix).tril(-1).abs().max() < 1e-10
+
+
+def test_zero_gradients_leave_all_finite():
+    held = parameters()
+    optimizer = soap(held, lr=0.01, precondition_frequency=2)
+    for parameter in held * 6:
+        parameter.grad = torch.zeros_like(parameter)
+        optimizer.step()
+    assert_identical(held, parameters())
+
+
+def test_a_complex_parameter_is_refused():
+    weight = torch.nn.Parameter(torch.ones(2, 2, dtype=torch.complex64))
+    weight.grad = torch.ones_like(weight)
+    with pytest.raises(InputError, match="Use adam"):
+        soap([weight]).step()
