@@ -1,6 +1,5 @@
 """Builds an image loader from its settings."""
 
-import os
 from collections.abc import Mapping, Sized
 from typing import Any
 
@@ -8,10 +7,13 @@ from torch.utils.data import IterableDataset
 
 from compressai_runner.config.components import DATASETS
 from compressai_runner.config.schema import LoaderConfig, complete_loader, loader_kind
+from compressai_runner.data.cached_stream import CachedStream
+from compressai_runner.data.cropping import Cropper
 from compressai_runner.data.folders import SAMPLES, find_images
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.sources import DatasetSource, FileSource, Source, iterate
-from compressai_runner.data.stream import Cropper, SequentialStream, ShuffledStream, Stream
+from compressai_runner.data.stream import SequentialStream, ShuffledStream, Stream
+from compressai_runner.data.workers import spare_cores
 from compressai_runner.support.errors import InputError
 
 _NAMED_SKIPS = 10
@@ -53,11 +55,14 @@ def _stream(config: LoaderConfig, dataset: Any) -> Stream:
     if dataset is not None and not _has_index(dataset):
         return SequentialStream(dataset, config.limit, cropper, config.batch_size)
     source = _source(config, dataset, "train")
-    skipped = source.keep_croppable(config.crop) if isinstance(source, FileSource) else []
+    skipped = []
+    if isinstance(source, FileSource):
+        skipped = source.keep_croppable(config.crop, cached=config.cache is not False)
     if not len(source):
         raise InputError(f"no image is usable: {skipped[0]}. Lower `crop`, or use other images.")
-    workers = _workers(config, few=isinstance(source, FileSource) and source.is_cached)
-    stream = ShuffledStream(source, cropper, config.batch_size, workers)
+    stream = ShuffledStream(source, cropper, config.batch_size, _workers(config, few=False))
+    if isinstance(source, FileSource) and config.cache is not False:
+        stream = CachedStream(source, cropper, config.batch_size, config.workers, config.cache)
     stream.sample(0, 0)  # a Dataset of the wrong kind fails here, before any training
     stream.notes = [f"skipped: {reason}" for reason in skipped[:_NAMED_SKIPS]]
     if len(skipped) > _NAMED_SKIPS:
@@ -68,6 +73,4 @@ def _stream(config: LoaderConfig, dataset: Any) -> Stream:
 def _workers(config: LoaderConfig, few: bool) -> int:
     if config.workers is not None:
         return config.workers
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return 0 if few else max(0, min(8, (cores or 1) // ranks - 1))
+    return 0 if few else spare_cores()

@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from compressai_runner.data.cache import HOME_VARIABLE, DecodedCache, stamp
 from compressai_runner.data.reading import Picture, from_pillow, read_image, stored_size, to_uint8
 from compressai_runner.support import rng
+from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
-
-CACHE_BYTES = 512 * 2**20
 
 
 class Source(Protocol):
@@ -35,18 +35,19 @@ class FileSource:
         self.root = root
         self.names = names
         self.description = description
-        self._cache: dict[int, Picture] | None = None
+        #: Training images that are in it are not decoded again.
+        self.cache = DecodedCache(root)
+        self._stamps: dict[str, str] = {}
+        self._decoded_bytes: dict[str, int] = {}
 
     def __len__(self) -> int:
         return len(self.names)
 
     def read(self, index: int, seed: int = 0) -> Picture:
-        if self._cache is not None and index in self._cache:
-            return self._cache[index]
-        picture = read_image(self.root / self.names[index], self.names[index])
-        if self._cache is not None:
-            self._cache[index] = picture
-        return picture
+        name = self.names[index]
+        if name in self.cache.entries:
+            return Picture(name, self.cache.read(name))
+        return read_image(self.root / name, name)
 
     def fingerprint(self) -> str:
         content = hashlib.sha256()
@@ -54,25 +55,34 @@ class FileSource:
             content.update(ascii((name, (self.root / name).stat().st_size)).encode())
         return f"{len(self)} images, digest {content.hexdigest()[:12]}"
 
-    def keep_croppable(self, crop: int) -> list[str]:
+    def keep_croppable(self, crop: int, cached: bool) -> list[str]:
         """Drop the files that are unreadable or smaller than `crop`, and say why for each."""
-        kept, reasons, decoded_bytes = [], [], 0
+        self._stamps = {name: stamp(self.root / name) for name in self.names} if cached else {}
+        known = self.cache.current(self._stamps) if cached else {}
+        reasons = []
         for name in self.names:
             try:
-                width, height = stored_size(self.root / name)
-                check_size(str(self.root / name), width, height, crop)
+                entry = known.get(name)
+                width, height = (
+                    (entry.width, entry.height) if entry else stored_size(self.root / name)
+                )
+                check_size(f"{self.root}/{name}", width, height, crop)
             except InputError as error:
                 reasons.append(str(error))
             else:
-                kept.append(name)
-                decoded_bytes += 3 * width * height
-        self.names = kept
-        self._cache = {} if decoded_bytes <= CACHE_BYTES else None
+                self._decoded_bytes[name] = 3 * width * height
+        self.names = list(self._decoded_bytes)
         return reasons
 
-    @property
-    def is_cached(self) -> bool:
-        return self._cache is not None
+    def fill_cache(self, workers: int) -> None:
+        try:
+            self.cache.open(self._stamps, self._decoded_bytes, workers)
+        except OSError as error:
+            cause = error.strerror or str(error).strip().rpartition("\n")[2]
+            warn(
+                f"no cache of decoded images in {self.cache.folder.parent}, so reading is slower: "
+                f"{cause}. Set {HOME_VARIABLE} to a folder on a larger local disk"
+            )
 
 
 class DatasetSource:

@@ -4,16 +4,18 @@ Sample number n, with its crop and flips, is a pure function of (seed, n). So a 
 data is one integer, whatever the number of workers or ranks.
 """
 
+import contextlib
 import itertools
 import math
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from compressai_runner.data.reading import to_float
+from compressai_runner.data.cropping import Cropper, Window
+from compressai_runner.data.reading import Picture, to_float
 from compressai_runner.data.sources import Source, check_size, iterate
 from compressai_runner.data.workers import prefetched
 from compressai_runner.support import rng
@@ -22,25 +24,7 @@ from compressai_runner.support.errors import InputError
 
 _MAX_BAD_IN_A_ROW = 100
 
-
-class Cropper:
-    def __init__(self, size: int, augment: Sequence[str]) -> None:
-        self.size = size
-        self.augment = augment
-
-    def __call__(self, pixels: Tensor, random: np.random.Generator) -> Tensor:
-        top, left = (random.integers(side - self.size + 1) for side in pixels.shape[1:])
-        crop = pixels[:, top : top + self.size, left : left + self.size]
-        hflip, vflip, transpose, shuffle = random.random(4) < 0.5
-        if hflip and "hflip" in self.augment:
-            crop = crop.flip(2)
-        if vflip and "vflip" in self.augment:
-            crop = crop.flip(1)
-        if transpose and "transpose" in self.augment:
-            crop = crop.transpose(1, 2)
-        if shuffle and "shuffle_channels" in self.augment:
-            crop = crop[random.permutation(3).tolist()]
-        return crop
+T = TypeVar("T")
 
 
 class Stream:
@@ -51,6 +35,11 @@ class Stream:
         self.batch_size = batch_size
         self.description = description
         self.notes: list[str] = []
+        self.device = torch.device("cpu")
+
+    def prepare(self, device: torch.device, batches: int | None) -> None:
+        """Get ready to serve about that many batches, on `device`."""
+        self.device = device
 
     def batches(
         self, seed: int, start: int = 0, rank: int = 0, ranks: int = 1
@@ -83,13 +72,31 @@ class ShuffledStream(Stream):
         self, seed: int, start: int = 0, rank: int = 0, ranks: int = 1
     ) -> Generator[Tensor, None, None]:
         share = self.batch_size // ranks
-        firsts = itertools.count(start + rank * share, self.batch_size)
-        yield from prefetched(self._batch, ((seed, n, share) for n in firsts), self.workers)
+        jobs = ((seed, n, share) for n in itertools.count(start + rank * share, self.batch_size))
+        with contextlib.closing(prefetched(self._batch, jobs, self.workers)) as batches:
+            for batch in batches:
+                # As bytes, which is a quarter of the traffic between processes and to a GPU.
+                yield to_float(batch.to(self.device, non_blocking=True))
 
     def _batch(self, seed: int, first: int, count: int) -> Tensor:
-        return to_float(torch.stack([self.sample(seed, n) for n in range(first, first + count)]))
+        crops = [self.sample(seed, n) for n in range(first, first + count)]
+        mixed = len({crop.dtype for crop in crops}) > 1
+        return torch.stack([to_float(crop) for crop in crops] if mixed else crops)
 
     def sample(self, seed: int, number: int) -> Tensor:
+        picture, window = self.choose(seed, number, self._picture)
+        return window.cut(picture.pixels)
+
+    def _picture(self, index: int, seed: int) -> tuple[Picture, int, int]:
+        picture = self.source.read(index, seed)
+        _, height, width = picture.pixels.shape
+        check_size(picture.name, width, height, self.cropper.size)
+        return picture, height, width
+
+    def choose(
+        self, seed: int, number: int, read: Callable[[int, int], tuple[T, int, int]]
+    ) -> tuple[T, Window]:
+        """A sample's image, as `read` gives it with its height and width, and its place in that."""
         turn, place = divmod(number, len(self.source))
         if self._order[0] != (seed, turn):
             shuffler = np.random.default_rng(rng.derive(seed, "order", turn))
@@ -99,16 +106,14 @@ class ShuffledStream(Stream):
         for offset in range(min(len(self.source), _MAX_BAD_IN_A_ROW)):
             index = int(self._order[1][(place + offset) % len(self.source)])
             try:
-                picture = self.source.read(index, sample_seed)
-                _, height, width = picture.pixels.shape
-                check_size(picture.name, width, height, self.cropper.size)
+                image, height, width = read(index, sample_seed)
             except InputError as error:
                 problem = error
                 if index not in self._reported and len(self.source) > 1:
                     self._reported.add(index)
                     warn(f"skipping a training image: {error}")
             else:
-                return self.cropper(picture.pixels, np.random.default_rng(sample_seed))
+                return image, self.cropper.draw(height, width, np.random.default_rng(sample_seed))
         raise InputError(f"no usable training image in {self.source.description}: {problem}")
 
 
@@ -135,7 +140,7 @@ class SequentialStream(Stream):
             for picture in iterate(self.dataset, rng.derive(seed, turn), self.limit):
                 _, height, width = picture.pixels.shape
                 check_size(f"item {picture.name}", width, height, self.cropper.size)
-                yield self.cropper(picture.pixels, random)
+                yield self.cropper.draw(height, width, random).cut(picture.pixels)
             if picture is None:
                 raise InputError(
                     f"{self.description} gave no items. It must start again each time."

@@ -1,6 +1,7 @@
 """Runs loading jobs ahead of the loop, in worker processes."""
 
 import itertools
+import os
 import signal
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
@@ -9,6 +10,16 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from compressai_runner.support.errors import InputError
+
+
+def cores() -> int:
+    found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return found or 1
+
+
+def spare_cores() -> int:
+    """Those that one rank can give to loading, beside its training."""
+    return max(0, min(8, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
 
 
 def prefetched(

@@ -1,0 +1,60 @@
+"""Where a training sample lies in its image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Window:
+    size: int
+    top: int
+    left: int
+    hflip: bool
+    vflip: bool
+    transpose: bool
+    channels: list[int]
+
+    def cut(self, pixels: Tensor) -> Tensor:
+        crop = pixels[:, self.top : self.top + self.size, self.left : self.left + self.size]
+        if flips := [axis for axis, flip in ((1, self.vflip), (2, self.hflip)) if flip]:
+            crop = crop.flip(flips)
+        crop = crop.transpose(1, 2) if self.transpose else crop
+        return crop if self.channels == [0, 1, 2] else crop[self.channels]
+
+    def walk(self, start: int, height: int, width: int) -> list[int]:
+        """The same crop for `gather`, of an image at `start`: where each channel begins, and how
+        far it is to the next row and to the next column.
+        """
+        top = self.top + self.vflip * (self.size - 1)
+        left = self.left + self.hflip * (self.size - 1)
+        corners = [start + (channel * height + top) * width + left for channel in self.channels]
+        steps = [-width if self.vflip else width, -1 if self.hflip else 1]
+        return corners + (steps[::-1] if self.transpose else steps)
+
+
+def gather(pixels: Tensor, walks: Tensor, size: int) -> Tensor:
+    """A batch of crops from images that lie end to end, in a few kernels whatever their sizes."""
+    along = torch.arange(size, device=pixels.device)
+    rows = walks[:, :3, None] + walks[:, 3, None, None] * along
+    columns = walks[:, 4, None] * along
+    return pixels.take(rows[..., None] + columns[:, None, None])
+
+
+class Cropper:
+    def __init__(self, size: int, augment: Sequence[str]) -> None:
+        self.size = size
+        self.augment = augment
+
+    def draw(self, height: int, width: int, random: np.random.Generator) -> Window:
+        top, left = (int(random.integers(side - self.size + 1)) for side in (height, width))
+        kinds = ("hflip", "vflip", "transpose", "shuffle_channels")
+        hflip, vflip, transpose, shuffle = (
+            coin < 0.5 and kind in self.augment
+            for coin, kind in zip(random.random(4).tolist(), kinds, strict=True)
+        )
+        channels = random.permutation(3).tolist() if shuffle else [0, 1, 2]
+        return Window(self.size, top, left, hflip, vflip, transpose, channels)
