@@ -29,17 +29,21 @@ class Engine(dl.Engine):
     """Under torchrun, each process's Engine joins the others."""
 
     def __init__(
-        self, device: str = "auto", precision: str = "auto", compile: bool | str = "auto"
+        self,
+        device: str = "auto",
+        precision: str = "auto",
+        compile: bool | str = "auto",
+        graph: bool | str = "auto",
     ) -> None:
-        given = {"device": str(device), "precision": precision, "compile": compile}
-        config = validate(EngineConfig, given, "engine")
+        given = {"device": str(device), "precision": precision, "compile": compile, "graph": graph}
+        self.config = config = validate(EngineConfig, given, "engine")
         distributed = int(os.environ.get("WORLD_SIZE", "1")) > 1
         self._device = _choose_device(config.device, distributed)
         super().__init__(cpu=distributed and self._device.type == "cpu")
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        self.half_type = _HALF.get(config.precision)
-        self.compiles = config.compile is True
+        #: `auto` is float32 until the built-in step, which alone is known to be safe, takes half.
+        self.precision = config.precision.replace("auto", "fp32")
         self.grad_scaler = torch.amp.GradScaler(
             self._device.type, enabled=config.precision == "fp16"
         )
@@ -54,6 +58,10 @@ class Engine(dl.Engine):
     @property
     def device(self) -> torch.device:
         return self._device
+
+    @property
+    def half_type(self) -> torch.dtype | None:
+        return _HALF.get(self.precision)
 
     @property
     def use_fp16(self) -> bool:
@@ -72,14 +80,16 @@ class Engine(dl.Engine):
         enabled = enabled and self.half_type is not None
         return torch.autocast(self.device.type, self.half_type, enabled, cache_enabled=False)
 
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(function) if self.compiles else function
-
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        finite = loss.detach().isfinite().all()
+        self.note_loss(loss.detach().isfinite().all())
+        self.scaled_backward(loss, **kwargs)
+
+    def note_loss(self, finite: Tensor) -> None:
         self.loss_is_finite = (
             finite if self.loss_is_finite is None else self.loss_is_finite & finite
         )
+
+    def scaled_backward(self, loss: Tensor, **kwargs: Any) -> None:
         with self.autocast(enabled=False):
             self.grad_scaler.scale(loss).backward(**kwargs)
 
@@ -145,8 +155,11 @@ class Engine(dl.Engine):
         flat = parameters_to_vector([*(g.contiguous() for g in gradients), (~finite).float()])
         dist.all_reduce(flat)
         *parts, failures = flat.div_(self.num_processes).split([*map(torch.numel, gradients), 1])
-        for parameter, gradient, part in zip(parameters, gradients, parts, strict=True):
-            parameter.grad = gradient.copy_(part.view(parameter.shape))
+        shaped = [part.view(p.shape) for part, p in zip(parts, parameters, strict=True)]
+        if gradients:
+            torch._foreach_copy_(gradients, shaped)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
         return failures[0] == 0
 
 

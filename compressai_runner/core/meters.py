@@ -21,15 +21,14 @@ class Meter:
         self.weight: Any = weight
 
     def update(self, value: Any, weight: float = 1) -> None:
-        if isinstance(value, Tensor):
-            value = value.detach().double().reshape(())
-        value = torch.as_tensor(value, dtype=torch.float64)
-        counted: Any = weight
+        # Each operation here is a kernel launch, for each metric of each step.
+        value = torch.as_tensor(value, dtype=torch.float64).detach().reshape(())
         if self.finite_only:
-            counted = value.isfinite() * weight
-            value = value.nan_to_num(0.0, 0.0, 0.0)
-        self.total = self.total + value * weight
-        self.weight = self.weight + counted
+            value, raw = value.nan_to_num(0.0, 0.0, 0.0), value
+            self.weight = _plus(self.weight, value == raw, weight)
+        else:
+            self.weight = self.weight + weight
+        self.total = _plus(self.total, value, weight)
 
     def totals(self) -> tuple[float, float]:
         return float(self.total), float(self.weight)
@@ -41,6 +40,10 @@ class Meter:
     def compute(self) -> tuple[float, float]:
         """(mean, standard deviation), as Catalyst's meters answer. The second is not kept: NaN."""
         return self.mean, math.nan
+
+
+def _plus(total: Any, value: Tensor, weight: float) -> Tensor:
+    return torch.add(torch.as_tensor(total, dtype=torch.float64), value, alpha=weight)
 
 
 def totals_of(meter: Any) -> tuple[float, float]:

@@ -9,6 +9,7 @@ from compressai_runner.core import state
 from compressai_runner.core.loop import Interrupted, Loop
 from compressai_runner.core.resume import Start, outside_start, own_start
 from compressai_runner.core.signals import Signals, exit_for
+from compressai_runner.data.stream import Stream
 from compressai_runner.models.entropy import float32_entropy_models
 from compressai_runner.store.checkpoint import read_checkpoint, write_checkpoint
 from compressai_runner.store.run_folder import RunFolder
@@ -75,12 +76,11 @@ class Session(Loop):
             )
             self._settle()
             return
+        self._prepare_data()  # before signals are put off: it may take minutes
         with contextlib.ExitStack() as running:
             running.enter_context(self.signals.caught())
             running.enter_context(self.updater.watching())
-            if self.engine.half_type:
-                models = self.models.values()
-                running.enter_context(float32_entropy_models(models, self.engine.device.type))
+            running.enter_context(self._arithmetic())
             self._start_extensions()
             self._in_loop = self._trains
             try:
@@ -92,6 +92,17 @@ class Session(Loop):
         self.extensions.call("after_run")
         self._run_event("on_experiment_end")
         self._settle()
+
+    def _prepare_data(self) -> None:
+        for loader in self.loaders.values():
+            if isinstance(loader, Stream):
+                batches = self.total_steps and self.total_steps * self.settings.accumulate
+                loader.prepare(self.engine.device, batches)
+
+    def _arithmetic(self) -> contextlib.AbstractContextManager[None]:
+        """How the models' layers compute while the run lasts."""
+        halved = self.models.values() if self.engine.half_type else ()
+        return float32_entropy_models(halved, self.engine.device.type)
 
     def _settle(self) -> None:
         """Leave things as the caller expects them, whether the run ended now or long ago."""

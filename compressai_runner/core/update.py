@@ -1,7 +1,7 @@
 """All that happens around `optimizer.step()`: averaging, unscaling, clipping, skipping."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_flatten_with_path
 
 from compressai_runner.core.engine import Engine
+from compressai_runner.optim.stepping import held, skipped_unless
 from compressai_runner.support.errors import InputError, suggest
 
 
@@ -41,7 +41,7 @@ class Updater:
         self._ready: set[str] = set()  # whose gradients are true, and not yet used
         engine.finish_gradients = self._finish_gradients
         self._own_step = False
-        self._batches_in_step = 1
+        self.batches_in_step = 1
         self._last_batch = True
 
     @contextlib.contextmanager
@@ -60,14 +60,14 @@ class Updater:
                 if not self._last_batch:
                     message = "the optimiser is stepped at every batch. Call runner.update(loss)"
                     raise InputError(f"{message}, or accumulate in your own code.", "accumulate")
-                undo.enter_context(self._undone_unless(self._prepare([name]), [name]))
+                undo.enter_context(self._guard(self._prepare([name]), [name]))
 
         hooks.enter_context(self.optimizers[name].register_step_pre_hook(before))
         hooks.enter_context(self.optimizers[name].register_step_post_hook(lambda *_: undo.close()))
 
     def start_batch(self, index: int, count: int) -> None:
         """The next batch is number `index` of the `count` that make one step."""
-        self._batches_in_step, self._last_batch = count, index == count - 1
+        self.batches_in_step, self._last_batch = count, index == count - 1
         if index == 0:
             self.engine.loss_is_finite = None
             buffers = [b for norm in self._norms for b in norm.buffers() if not is_lazy(b)]
@@ -80,6 +80,11 @@ class Updater:
 
     def update(self, loss: Tensor, names: Sequence[str]) -> None:
         names = list(names or self.optimizers)
+        # Naming the inputs keeps a generator's loss out of its critic's gradients.
+        self.engine.backward(loss / self.batches_in_step, inputs=self.trained_by(names))
+        self.apply(names)
+
+    def trained_by(self, names: list[str]) -> list[Tensor]:
         for name in names or ["net"]:
             if name not in self.optimizers:
                 raise InputError(
@@ -87,16 +92,31 @@ class Updater:
                 )
         if not (parameters := self._parameters(names)):
             raise InputError(f"all that {' and '.join(names)} would train is frozen.", "freeze")
-        # Naming the inputs keeps a generator's loss out of its critic's gradients.
-        self.engine.backward(loss / self._batches_in_step, inputs=parameters)
+        return parameters
+
+    def apply(self, names: list[str], move: Callable[[Tensor], Tensor] | None = None) -> None:
+        """After a step's last batch, use the gradients up. `move` stands in for `self.move`."""
         if not self._last_batch:
             return
         with self.engine.autocast(enabled=False):
-            good = self._prepare(names)
-            if good.is_cuda or good:  # reading a CPU tensor waits for nothing
-                self._step(good, names)
-        for name in names:
-            self.optimizers[name].zero_grad()
+            finite = self._finish_gradients(names)
+            self._conclude(move(finite) if move else self.move(finite, names), names)
+        for name in names:  # a graph needs them at the same addresses in each step
+            self.optimizers[name].zero_grad(set_to_none=move is None)
+
+    def move(self, finite: Tensor, names: list[str], may_read: bool = True) -> Tensor:
+        """Clip and step, unless something is not finite. Returns whether all was."""
+        good = self._clip(finite, names)
+        if may_read and good.is_cpu and not good:  # reading a CPU tensor waits for nothing
+            return good
+        self._own_step = True
+        try:
+            with self._guard(good, names, may_read):
+                for name in names:
+                    self.optimizers[name].step()
+        finally:
+            self._own_step = False
+        return good
 
     def end_step(self) -> None:
         self._ready.clear()
@@ -110,17 +130,8 @@ class Updater:
             self.skipped_in_a_row.add_(1).mul_(bad)
             self.has_ever_stepped = True
 
-    def _step(self, good: Tensor, names: list[str]) -> None:
-        self._own_step = True
-        try:
-            with self._undone_unless(good, names):
-                for name in names:
-                    self.optimizers[name].step()
-        finally:
-            self._own_step = False
-
     def _parameters(self, names: list[str]) -> list[Tensor]:
-        return [p for p in _held([self.optimizers[name] for name in names]) if p.requires_grad]
+        return [p for p in held([self.optimizers[name] for name in names]) if p.requires_grad]
 
     def _dense(self, names: list[str]) -> list[Any]:
         return [p for p in self._parameters(names) if p.grad is not None and not p.grad.is_sparse]
@@ -143,8 +154,11 @@ class Updater:
 
     def _prepare(self, names: list[str]) -> Tensor:
         """Make the gradients ready. Returns whether they and the loss are finite on all ranks."""
-        good = self._finish_gradients(names)
-        self._ready.difference_update(names)
+        good = self._clip(self._finish_gradients(names), names)
+        self._conclude(good, names)
+        return good
+
+    def _clip(self, good: Tensor, names: list[str]) -> Tensor:
         for name in names:
             if not (parameters := self._dense([name])):
                 continue
@@ -152,20 +166,20 @@ class Updater:
             good = good & norm.isfinite()
             if self.clips.get(name):
                 clip_grads_with_norm_(parameters, self.clips[name], norm)
-        self._step_was_good = good if self._step_was_good is None else self._step_was_good & good
         return good
+
+    def _conclude(self, good: Tensor, names: list[str]) -> None:
+        self._ready.difference_update(names)
+        self._step_was_good = good if self._step_was_good is None else self._step_was_good & good
 
     def _update_scale(self) -> None:
         self.engine.grad_scaler.update()
         self._unscaled.clear()
 
-    @contextlib.contextmanager
-    def _undone_unless(self, good: Tensor, names: list[str]) -> Iterator[None]:
-        if good.is_cpu and good:
-            yield
-            return
-        with undone_unless(good, [self.optimizers[name] for name in names]):
-            yield
+    def _guard(self, good: Tensor, names: list[str], may_read: bool = True) -> Any:
+        if may_read and good.is_cpu and good:
+            return contextlib.nullcontext()
+        return skipped_unless(good, [self.optimizers[name] for name in names])
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -179,44 +193,3 @@ class Updater:
         self.skipped_in_a_row.fill_(state["skipped_in_a_row"])
         if state["scaler"]:
             self.engine.grad_scaler.load_state_dict(state["scaler"])
-
-
-@contextlib.contextmanager
-def undone_unless(good: Tensor, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    """Take back the optimiser steps made inside if `good` is false, without ever reading it.
-
-    A bad step runs on zero gradients, so all stays finite, and `new * good + old * bad` then picks
-    one of the two exactly. This works for any optimiser; counters that it keeps on the host go on.
-    """
-    keep = good.float()
-    with torch.no_grad():
-        gradients = [p.grad for p in _held(optimizers) if p.grad is not None]
-        for gradient in gradients:
-            gradient.nan_to_num_(0.0, 0.0, 0.0)
-        if gradients:
-            torch._foreach_mul_(gradients, keep)
-        before = _tensors(optimizers, good.device)
-        old = dict(zip(before, torch._foreach_mul(list(before.values()), 1 - keep), strict=True))
-    yield
-    with torch.no_grad():
-        after = _tensors(optimizers, good.device)
-        paths = [path for path in old if path in after and after[path].shape == old[path].shape]
-        torch._foreach_mul_([after[path] for path in paths], keep)
-        torch._foreach_add_([after[path] for path in paths], [old[path] for path in paths])
-
-
-def _held(optimizers: Sequence[Optimizer]) -> list[Tensor]:
-    """Each parameter once, even if two optimisers hold it."""
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    return list({p: None for group in groups for p in group["params"]})
-
-
-def _tensors(optimizers: Sequence[Optimizer], device: torch.device) -> dict[Any, Tensor]:
-    """Weights and optimiser state, by their place: a step may replace a tensor with a new one."""
-    states = [{id(p): state for p, state in o.state.items()} for o in optimizers]
-    leaves, _ = tree_flatten_with_path([_held(optimizers), states])
-    return {
-        path: leaf
-        for path, leaf in leaves
-        if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.device == device
-    }

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compressai_runner.support.patching import patched
+
 
 def _is_a(module: nn.Module, *names: str) -> bool:
     # By name, because papers' repositories often hold their own copy of these classes.
@@ -57,13 +59,11 @@ def make_codable(model: nn.Module) -> None:
 def float32_entropy_models(models: Iterable[nn.Module], device_type: str) -> Iterator[None]:
     """Exempt entropy models from autocast: in bf16, 9.7 bits at a large scale read as 16.5."""
     modules = {module for model in models for module in entropy_models(model).values()}
-    for module in modules:
-        module.forward = functools.partial(in_float32, module.forward, device_type)
-    try:
-        yield
-    finally:
+    with contextlib.ExitStack() as undo:
         for module in modules:
-            del module.forward
+            widened = functools.partial(in_float32, module.forward, device_type)
+            undo.enter_context(patched(module, "forward", widened))
+        yield
 
 
 def in_float32(function: Callable[..., Any], device_type: str, *args: Any, **kwargs: Any) -> Any:

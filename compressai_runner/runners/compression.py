@@ -1,5 +1,6 @@
 """CompressionRunner: trains a Task, and scores it on real bitstreams."""
 
+import contextlib
 from typing import Any, ClassVar
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from compressai_runner.config import defaults
 from compressai_runner.config.components import TASKS
+from compressai_runner.core.levels import choose_levels
 from compressai_runner.core.loop import Loop
+from compressai_runner.core.step import Step
 from compressai_runner.data.reading import Picture
 from compressai_runner.data.sources import pictures_in
 from compressai_runner.evaluation.evaluator import Evaluator, Row
@@ -59,10 +62,8 @@ class CompressionRunner(BaseRunner):
         super().train(**arguments)
 
     def train_step(self, batch: Any) -> dict[str, Tensor]:
-        metrics = self._training_loss(batch)
+        metrics = self._step(batch)
         self._update_batch_metrics(metrics)
-        # One backward pass serves both losses, since their parameters are disjoint.
-        self.update(metrics["loss"] + metrics.get("aux_loss", 0))
         return metrics
 
     def valid_step(self, batch: Any) -> dict[str, Tensor]:
@@ -110,8 +111,18 @@ class CompressionRunner(BaseRunner):
             raise InputError(
                 f"{type(self.task).__name__} must subclass compressai_runner.Task.", "task"
             )
-        self._training_loss = self.engine.compiled(self.task.loss)
         self.results = {}
+
+    @property
+    def _has_built_in_step(self) -> bool:
+        own = self.overrides("train_step", CompressionRunner)
+        return not own and not self.overrides("handle_batch", Loop)
+
+    def _arithmetic(self) -> contextlib.AbstractContextManager[None]:
+        batches = self.total_steps and self.total_steps * self.settings.accumulate
+        levels = choose_levels(self.engine, batches, self._has_built_in_step and self._trains)
+        self._step = Step(self, self.task, levels)
+        return self._step.running()
 
     def _check_built_in_step(self) -> None:
         """Refuse what our own `train_step` would ignore, or do a second time."""
@@ -122,8 +133,7 @@ class CompressionRunner(BaseRunner):
             raise InputError(message, "callbacks")
 
     def _check_input(self) -> None:
-        own_step = self.overrides("train_step", CompressionRunner)
-        if not own_step and not self.overrides("handle_batch", Loop):
+        if self._has_built_in_step:
             self._check_built_in_step()
         infers = [name for name in self.loaders if name.startswith("infer")]
         if infers and not self._has_codec and not self.overrides("infer_step", CompressionRunner):

@@ -48,6 +48,13 @@ def set_state(state: dict[str, Any], device: torch.device) -> None:
         torch.cuda.set_rng_state(state["cuda"], device)
 
 
+def host_fingerprint(device: torch.device) -> Any:
+    """Changes with any draw but those by `device`'s own generator."""
+    state = get_state(torch.device("cpu"))
+    on_host = b"" if device.type == "cpu" else state["torch"].numpy().tobytes()
+    return state["python"], state["numpy"], on_host
+
+
 @contextlib.contextmanager
 def preserved(device: torch.device) -> Iterator[None]:
     """Whatever is drawn inside has no effect on what is drawn afterwards."""

@@ -10,7 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from compressai_runner import OPTIMIZERS, BaseRunner, InputError, RunError
 from compressai_runner.core.meters import Meter
-from compressai_runner.core.update import undone_unless
+from compressai_runner.optim.stepping import (
+    capturable,
+    skipped_unless,
+    stays_on_device,
+    tend,
+    undone_unless,
+)
 
 STOCK = {"backward": dl.BackwardCallback("loss"), "optimizer": dl.OptimizerCallback("loss")}
 
@@ -61,26 +67,35 @@ def test_many_skips_in_a_row_stop_the_run_and_spare_the_last_good_checkpoint():
     assert rows("run", per="step")[-1]["loss"] is None
 
 
-@pytest.mark.parametrize("spec", ["soap", {"type": "sgd", "momentum": 0.9}])
+@pytest.mark.parametrize(
+    "spec", ["soap", "adam", "pytorch_optimizer.SOAP", {"type": "sgd", "momentum": 0.9}]
+)
 def test_a_step_is_kept_or_taken_back_exactly_without_reading_a_tensor(spec):
     """This is the path that a GPU takes at every step."""
     model = nn.Linear(4, 3)
     twin = copy.deepcopy(model)
     guarded, plain = (OPTIMIZERS.build(spec, "k", list(m.parameters())) for m in (model, twin))
+
+    def guarded_step(good):
+        good = torch.tensor(good)
+        if not stays_on_device(guarded):
+            with NoReading(), skipped_unless(good, [guarded]):
+                return guarded.step()
+        rates = torch.tensor([guarded.defaults["lr"]], dtype=torch.float64)
+        with NoReading(), skipped_unless(good, [guarded]), capturable([guarded], rates):
+            guarded.step()
+        tend([guarded], good)
+
     for step in range(13):
         for each in (model, twin):
             each.zero_grad()
             each(points(step + 5)[0]).square().sum().backward()
         plain.step()
-        good = torch.tensor(True)
-        with NoReading(), undone_unless(good, [guarded]):
-            guarded.step()
+        guarded_step(True)
     assert_identical(model.state_dict(), twin.state_dict())
     for _ in range(10):  # one of them renews SOAP's basis
         model.weight.grad.fill_(math.nan)
-        bad = torch.tensor(False)
-        with NoReading(), undone_unless(bad, [guarded]):
-            guarded.step()
+        guarded_step(False)
     assert_identical(model.state_dict(), twin.state_dict())
     assert_identical(guarded.state_dict()["state"], plain.state_dict()["state"])
 

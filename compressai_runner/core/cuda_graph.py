@@ -1,0 +1,57 @@
+"""The calls to CUDA's graph API, and nothing else: all that needs a GPU to be tested."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+
+class CudaGraphs:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        # The default stream cannot be captured. Rehearsals use this one too, so that the libraries'
+        # workspaces and autograd's nodes belong to it before the capture.
+        self._stream = torch.cuda.Stream(device)
+
+    @contextlib.contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        main = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(main)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            main.wait_stream(self._stream)
+
+    @contextlib.contextmanager
+    def noting_waits(self) -> Iterator[list[str]]:
+        """Afterwards, the list has the lines of code that made the host wait for the device."""
+        places: list[str] = []
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield places
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        waits = [each for each in caught if "called a synchronizing" in str(each.message)]
+        places += [f"{each.filename}:{each.lineno}" for each in waits]
+
+    def capture(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """Record `function` without running it. A replay refills the tensors that it returned."""
+        graph = torch.cuda.CUDAGraph()
+        main = torch.cuda.current_stream(self.device)
+        try:
+            # Other threads go on meanwhile: they pin batches, and watch over NCCL.
+            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+                outputs = function()
+        except Exception:
+            # torch leaves a failed capture on its stream, and the generator in capture mode.
+            torch.cuda.set_stream(main)
+            generator = torch.cuda.default_generators[self.device.index]
+            generator.graphsafe_set_state(generator.clone_state())
+            raise
+        return outputs, graph.replay

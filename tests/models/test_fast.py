@@ -1,0 +1,117 @@
+import copy
+
+import pytest
+import torch
+from compressai.entropy_models import EntropyBottleneck
+from compressai.layers import GDN, GDN1, CheckerboardMaskedConv2d, MaskedConv2d
+from compressai.models.utils import conv, deconv
+from compressai.registry import MODELS
+from helpers import assert_identical
+from torch import nn
+
+from compressai_runner import ImageTask
+from compressai_runner.models import fast
+from compressai_runner.models.entropy import float32_entropy_models
+
+LAYERS = {
+    "gdn": (lambda: GDN(5), 5, fast.gdn),
+    "inverse gdn": (lambda: GDN(5, inverse=True), 5, fast.gdn),
+    "rgb in": (lambda: conv(3, 7), 3, fast.rgb_in),
+    "rgb out": (lambda: deconv(7, 3), 7, fast.rgb_out),
+    "rgb out, no bias": (lambda: nn.ConvTranspose2d(7, 3, 5, 2, 2, 1, bias=False), 7, fast.rgb_out),
+    "reflecting": (lambda: nn.Conv2d(3, 4, 5, 2, 2, padding_mode="reflect"), 3, fast.convolution),
+    "transposed": (lambda: deconv(4, 5), 4, fast.convolution),
+    "masked": (lambda: MaskedConv2d(4, 6, 5, padding=2), 4, fast.masked_convolution),
+    "checkerboard": (lambda: CheckerboardMaskedConv2d(4, 6, 5), 4, fast.masked_convolution),
+    "bottleneck": (lambda: EntropyBottleneck(4), 4, fast.bottleneck),
+}
+SMALL = {
+    "bmshj2018-hyperprior": {"N": 4, "M": 6},
+    "mbt2018": {"N": 4, "M": 6},
+    "cheng2020-anchor": {"N": 6},
+    "elic2022-official": {"N": 4, "M": 6, "groups": [2, 4]},
+}
+
+
+@pytest.fixture(autouse=True)
+def packing_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(fast, "PACKING_DEVICES", ("cpu", "cuda"))
+
+
+def perturbed(layer):
+    with torch.no_grad():
+        for parameter in layer.double().parameters():
+            parameter.add_(0.3 * torch.randn_like(parameter))
+    return layer
+
+
+def outputs_and_gradients(layer, x):
+    torch.manual_seed(1)
+    outputs = layer(x := x.clone().requires_grad_())
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    sum((y * torch.randn(y.shape).to(y)).sum() for y in outputs).backward()
+    gradients = {name: p.grad for name, p in layer.named_parameters() if p.grad is not None}
+    if hasattr(layer, "mask"):  # the original has gradients for weights that it zeroes again
+        gradients["weight"] = gradients["weight"] * layer.mask
+    return outputs, x.grad, gradients
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("size", [(8, 12), (7, 9)])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_form_has_the_originals_outputs_and_gradients(name, size, device):
+    make, channels, form = LAYERS[name]
+    layer = perturbed(make()).to(device)
+    original, x = copy.deepcopy(layer), torch.randn(2, channels, *size).double().to(device)
+    assert fast.form_for(layer) is form
+    with fast.fast_forms([layer]):
+        found = outputs_and_gradients(layer, x)
+    torch.testing.assert_close(found, outputs_and_gradients(original, x), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("stop_gradient", [False, True])
+def test_the_compilers_cumulative_is_the_originals(stop_gradient, monkeypatch):
+    class Cumulative(nn.Sequential):
+        def forward(self, x):
+            return self[0]._logits_cumulative(x, stop_gradient)
+
+    layer = Cumulative(perturbed(EntropyBottleneck(4, filters=(2, 5))))
+    original, x = copy.deepcopy(layer), torch.randn(4, 1, 9).double()
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    with fast.fast_forms([layer]):
+        torch.testing.assert_close(
+            outputs_and_gradients(layer, x), outputs_and_gradients(original, x)
+        )
+
+
+def test_a_layer_with_a_forward_of_its_own_is_left_alone():
+    patched = conv(3, 4)
+    patched.forward = lambda x: x
+    assert fast.form_for(GDN1(4)) is fast.form_for(patched) is None
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_outside_training_and_afterwards_the_model_is_the_stock_one(name):
+    model, x = MODELS[name](**SMALL[name]).eval(), torch.rand(1, 3, 64, 64)
+    expected, keys = model(x), [set(vars(layer)) for layer in model.modules()]
+    with fast.fast_forms([model]):
+        assert_identical(model(x), expected)
+        MODELS[name](**SMALL[name]).load_state_dict(model.state_dict())
+    assert [set(vars(layer)) for layer in model.modules()] == keys
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_forward_and_loss_are_one_graph_in_half_precision(name):
+    model = MODELS[name](**SMALL[name])
+    loss, x = ImageTask(model).loss, torch.rand(2, 3, 64, 64)
+    expected = loss(x)["loss"].item()
+    torch.compiler.reset()
+    with (
+        fast.fast_forms([model]),
+        float32_entropy_models([model], "cpu"),
+        torch.autocast("cpu", torch.bfloat16, cache_enabled=False),
+    ):
+        metrics = torch.compile(loss, fullgraph=True, backend="eager", dynamic=False)(x)
+    metrics["loss"].backward()
+    assert metrics["loss"].dtype == torch.float32
+    assert metrics["loss"].item() == pytest.approx(expected, rel=0.02)
