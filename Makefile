@@ -4,13 +4,19 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11 python3.10; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m compressai_runner.train --config conf/quickstart.yaml
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# On a machine with a GPU: make gpu PHOTOS=folder KODAK=folder
+gpu: .venv/.installed-dev
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
+	$(BIN)/pytest -m gpu
+	$(BIN)/python tools/benchmark.py --device cuda --photos "$(PHOTOS)" --kodak "$(KODAK)"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
