@@ -152,7 +152,8 @@ def await_training(attempt):
     def has_gone_on():
         # SLURM holds a requeued job back for two minutes.
         for waiting in output("squeue", "-h", "-p", "main", "-t", "PD", "-o", "%i").split():
-            subprocess.run(["scontrol", "update", f"JobId={waiting}", "StartTime=now"])
+            command = ["scontrol", "update", f"JobId={waiting}", "StartTime=now"]
+            subprocess.run(command, capture_output=True)  # it may have started meanwhile
         now = record()
         return now.get("attempt") == attempt and len(steps()) >= now.get("step", 0) + 10
 

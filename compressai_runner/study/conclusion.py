@@ -66,20 +66,22 @@ def _write_curves(
         name = grid.describe(group[0].variant) or study.name
         if len({member.images[loader] for member in group}) > 1:
             raise InputError(f"the points of {name} are scored on different images in {loader}.")
-        points = [_point(member, loader) for member in group]
+        points = [point for member in group for point in _points(member, loader)]
         file = study.folder / "results" / loader / f"{label or 'curve'}.json"
         write_json(file, build_result(name, points, _root(loaders[group[0].images[loader]])))
         yield file
 
 
-def _point(member: Member, loader: str) -> Point:
+def _points(member: Member, loader: str) -> list[Point]:
     result = read_result(member.folder.result(loader))
     origin = {
         "source": str(member.folder.path.absolute()),
         "config": redact_tree(member.config.data),
     }
-    rows = [{k: v for k, v in row.items() if k != "point"} for row in result["images"]]
-    return Point(result["points"][0] | origin, rows)
+    points = [Point(settings | origin, []) for settings in result["points"]]
+    for row in result["images"]:
+        points[row.pop("point")].rows.append(row)
+    return points
 
 
 def _root(loader: Any) -> Path | None:
@@ -116,7 +118,8 @@ def _measured(study: Study, codec: str, fingerprint: str, loader: Any) -> Path:
 
 
 def _lines(loader: str, section: Section) -> Iterator[str]:
-    yield f"\n{loader}, {section.images.count} images: BD-rates by pchip (below 0 saves bits)"
+    if section.comparisons:
+        yield f"\n{loader}, {section.images.count} images: BD-rates by pchip (below 0 saves bits)"
     for each in section.comparisons:
         metric, found = metric_title(each.metric), each.outcome
         if isinstance(found, BdRate):

@@ -63,7 +63,8 @@ class Scheduler:
             elif tried is None or (tried, need) == ("train", "score"):
                 self._states[member] = "waiting"
             else:
-                self._fail(member, self._cause(member))
+                lacks = "it has no result for its inference loaders: " * (need == "score")
+                self._fail(member, lacks + self._cause(member))
 
     def _start(self, signals: Signals) -> None:
         waiting = [member for member, state in self._states.items() if state == "waiting"]
