@@ -4,8 +4,8 @@
     python tools/slurm_test.py                # the trial
     python tools/slurm_test.py --serve        # only the cluster, until Ctrl-C
 
-The cluster has one node. Its daemons listen on loopback, keep their state in a temporary folder,
-and are stopped at the end. No system service or file is touched.
+The cluster is this machine, under two node names. Its daemons listen on loopback, keep their state
+in a temporary folder, and are stopped at the end. No system service or file is touched.
 """
 
 import argparse
@@ -28,16 +28,15 @@ SLURM_CONF = """\
 ClusterName=trial
 SlurmctldHost={host}({address})
 SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/munge
 AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -47,9 +46,11 @@ SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName={host} NodeAddr={address} CPUs=2 State=UNKNOWN
-PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=60
-PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
+NodeName={host} NodeHostname={host} NodeAddr={address} Port={ports[1]} CPUs=2
+NodeName=localhost NodeHostname={host} NodeAddr={address} Port={ports[2]} CPUs=2
+PartitionName=main Nodes={host} Default=YES PriorityTier=1 GraceTime=60
+PartitionName=urgent Nodes={host} PriorityTier=2 PreemptMode=OFF
+PartitionName=both Nodes=ALL
 """
 STUDY = """\
 base: quickstart
@@ -58,9 +59,8 @@ steps: 1e6
 steps_per_epoch: 1e6
 log_every: 1
 model: {N: 8, M: 12}
-loaders: {train: {crop: 64, batch_size: 2}}
+loaders: {train: {crop: 64, batch_size: 2}, infer: null}
 schedulers: {net: null}
-callbacks: {pictures: null, rd_plot: null}
 sweep: {task.lmbda: [0.01]}
 study: {launcher: slurm, slurm: {time: 30, signal_delay_s: 60, cpus_per_task: 2}}
 """
@@ -103,11 +103,10 @@ def cluster(folder):
     folder.chmod(0o755)  # munge wants a way to its socket
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
-    ports, user = [free_port(address), free_port(address)], getpass.getuser()
+    ports, user = [free_port(address) for _ in range(3)], getpass.getuser()
     settings = {"host": host.partition(".")[0], "address": address, "ports": ports, "user": user}
     (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder, **settings))
-    for name in ("state", "spool"):
-        (folder / name).mkdir()
+    (folder / "state").mkdir()
     os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
     os.environ["PATH"] += ":/usr/sbin"
     munged = ["munged", "--foreground", f"--socket={folder}/munge.socket"]
@@ -120,8 +119,9 @@ def cluster(folder):
 
         start(*munged)
         wait_for("munged", (folder / "munge.socket").exists, 20)
-        daemons = [start("slurmctld", "-D"), start("slurmd", "-D")]
-        wait_for("the node", lambda: "idle" in output("sinfo", "-h", "-o", "%T").split(), 60)
+        daemons = [start("slurmctld", "-D")]
+        daemons += [start("slurmd", "-D", "-N", node) for node in (settings["host"], "localhost")]
+        wait_for("the nodes", lambda: output("sinfo", "-h", "-o", "%T") == "idle", 60)
         for daemon in daemons:
             for connection in psutil.Process(daemon.pid).net_connections():
                 assert ipaddress.ip_address(connection.laddr.ip).is_loopback, connection
@@ -149,11 +149,15 @@ def job():
 
 
 def await_training(attempt):
+    hurried = set()
+
     def has_gone_on():
-        # SLURM holds a requeued job back for two minutes.
-        for waiting in output("squeue", "-h", "-p", "main", "-t", "PD", "-o", "%i").split():
-            command = ["scontrol", "update", f"JobId={waiting}", "StartTime=now"]
-            subprocess.run(command, capture_output=True)  # it may have started meanwhile
+        # SLURM holds a requeued job back for two minutes. Within the same second, the node would
+        # take it for the one that it has just ended.
+        pending = set(output("squeue", "-h", "-p", "main", "-t", "PD", "-o", "%i").split())
+        for waiting in pending - hurried if attempt > 1 else ():
+            output("scontrol", "update", f"JobId={waiting}", "StartTime=now+5")
+            hurried.add(waiting)
         now = record()
         return now.get("attempt") == attempt and len(steps()) >= now.get("step", 0) + 10
 
@@ -166,10 +170,9 @@ def await_save(what):
     print(f"ok: {what}: saved at step {record()['step']}", flush=True)
 
 
-def trial():
+def disturbances():
     import torch
 
-    Path("study.yaml").write_text(STUDY)
     with running(SWEEP) as sweep:
         await_training(1)
         first = job()
@@ -203,9 +206,13 @@ def trial():
     torch.testing.assert_close(ours, unbroken, rtol=0, atol=0)
     print(f"ok: after {record()['attempt']} attempts, the weights of an unbroken run", flush=True)
 
-    subprocess.run([*SWEEP, "steps=20", "name=ranks", "study.ranks=2"], check=True)
-    assert "2 ranks" in Path("runs/ranks", MEMBER.name, "train.log").read_text()
-    print("ok: a member with two ranks under torchrun")
+
+def ranks():
+    shapes = {"two-nodes": "study.slurm={partition: both, nodes: 2}", "two-ranks": "study.ranks=2"}
+    for name, shape in shapes.items():
+        subprocess.run([*SWEEP, "steps=10", f"name={name}", shape], check=True)
+        assert "2 ranks" in Path("runs", name, MEMBER.name, "train.log").read_text()
+        print(f"ok: {name} under torchrun", flush=True)
 
 
 def main():
@@ -221,7 +228,10 @@ def main():
         os.chdir(folder)
         with cluster(folder):
             if not arguments.serve:
-                return trial()
+                Path("study.yaml").write_text(STUDY)
+                ranks()
+                disturbances()
+                return
             print(f"export SLURM_CONF={folder}/slurm.conf", flush=True)
             with contextlib.suppress(KeyboardInterrupt):
                 signal.pause()

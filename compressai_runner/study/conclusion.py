@@ -48,7 +48,9 @@ def conclude(study: Study, members: list[Member], loaders: dict[str, Any]) -> di
         anchors = list(_anchors(study, files, sets))
         sections[name] = build_sections(files, anchors, "pchip")
         say("\n".join(line for each in sections[name] for line in _lines(name, each)))
-        say(f"The report is {report(files, anchors, study.folder / 'report' / name)}")
+        # The config has had its code run already.
+        page = report(files, anchors, study.folder / "report" / name, run_code=True)
+        say(f"The report is {page}")
     if sections:
         log_summary(study, sections)
     elif members:

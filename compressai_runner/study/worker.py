@@ -59,11 +59,8 @@ def _stop_when_alone() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _main() -> int:
-    threading.Thread(target=_stop_when_alone, daemon=True).start()
-    data, origins, file = json.loads(os.environ.pop(VARIABLE))
-    config = Config(data, origins, Path(file))
-    warnings.filterwarnings("ignore", ".*torch.jit.script.*")  # by CompressAI's point-cloud code
+def work(config: Config) -> int:
+    """Run the member, and return an exit status. The sweep reads the line that starts `error:`."""
     try:
         from compressai_runner.experiment import run_config
 
@@ -75,9 +72,16 @@ def _main() -> int:
         known = isinstance(error, InputError | RunError)
         trace = "" if known else traceback.format_exc()
         summary = str(error) if known else f"{type(error).__name__}: {error}"
-        print(redact(f"{trace}error: {summary}", data), file=sys.stderr)
+        print(redact(f"{trace}error: {summary}", config.data), file=sys.stderr)
         return 1
     return 0
+
+
+def _main() -> int:
+    threading.Thread(target=_stop_when_alone, daemon=True).start()
+    data, origins, file = json.loads(os.environ.pop(VARIABLE))
+    warnings.filterwarnings("ignore", ".*torch.jit.script.*")  # by CompressAI's point-cloud code
+    return work(Config(data, origins, Path(file)))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import http.server
+import json
 import stat
 import threading
 import zipfile
@@ -77,6 +78,8 @@ def test_a_fetched_set_is_listed_and_scored_by_its_name(div2k, photos, server, t
     assert [line.split()[0] for line in lines if " fetched " in line] == ["div2k-valid"]
     runner = train("steps=1", "loaders.infer.path=data:div2k-valid", "callbacks.rd_plot=null")
     assert runner.results["infer"]["data"]["count"] == 3
+    assert main(["evaluate", "jpeg:50", "--data", "data:div2k-valid", "--out", "jpeg.json"]) == 0
+    assert json.loads(Path("jpeg.json").read_text())["data"]["count"] == 3
 
 
 def test_training_names_the_command_and_never_downloads(tiny, div2k, server, capsys):

@@ -2,20 +2,19 @@
 
 import contextlib
 import json
+import multiprocessing
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import bjontegaard
 import psutil
 import pytest
-from helpers import assert_same_run, checkpoint, record, rows, wait_for
+from helpers import assert_same_run, checkpoint, record, rows
 
 from compressai_runner.cli import main
 from compressai_runner.experiment import run_config
 from compressai_runner.loggers.rebuild import rebuild
-from compressai_runner.study import local, scheduling
+from compressai_runner.study import conclusion, local, scheduling, worker
 from compressai_runner.study.member import changed
 from compressai_runner.study.plan import load_study
 from compressai_runner.study.sweep import run_sweep
@@ -55,9 +54,9 @@ def started(monkeypatch):
 
     def start(self, member, config):
         started.append((member.label, config.data["phase"]))
-        self._codes[member] = 1
-        with contextlib.suppress(ConnectionError):
-            run_config(config)
+        member.log.parent.mkdir(exist_ok=True)
+        with member.log.open("a") as log, contextlib.redirect_stderr(log):
+            self._codes[member] = worker.work(config)
 
     monkeypatch.setattr(local.LocalLauncher, "start", start)
     monkeypatch.setattr(scheduling, "_PAUSE_SECONDS", 0)
@@ -74,6 +73,10 @@ def failing(monkeypatch):
 
 def sweep(*overrides):
     return main(["sweep", "--config", "s.yaml", *overrides])
+
+
+def files_with_the_secret():
+    return [f for f in Path("runs").rglob("*") if f.is_file() and SECRET in str(f.read_bytes())]
 
 
 def read(path):
@@ -99,7 +102,9 @@ def test_no_member_starts_unless_all_can(override, message, started, capsys):
     assert started == [] and not Path("runs").exists()
 
 
-def test_a_repeat_does_only_what_is_new(started, photos, capsys):
+def test_a_repeat_does_only_what_is_new(started, photos, capsys, monkeypatch):
+    monkeypatch.setattr(conclusion, "report", lambda *_, **__: None)  # drawing takes seconds
+
     def work(*overrides):
         started.clear()
         assert sweep(*overrides) == 0
@@ -131,7 +136,9 @@ def test_a_child_waits_for_its_parent_starts_from_its_weights_and_may_be_moved(s
 
 def test_a_failure_leaves_the_rest_reported_and_is_tried_again(started, failing, photos):
     overrides = [failing, f"loaders.infer.path={photos}/test/0.png"]
-    with pytest.raises(RunError, match="1 of 2 members failed"):
+    with pytest.raises(
+        RunError, match=r"(?s)1 of 2 members .*ConnectionError: <hidden> was refused"
+    ):
         run_sweep("s.yaml", [*overrides, "sweep.task.lmbda=[0.02, 0.01]"])
     assert len(read("runs/tiny/results/infer/curve.json")["points"]) == 1
     assert Path("runs/tiny/report/infer/index.html").exists()
@@ -139,7 +146,7 @@ def test_a_failure_leaves_the_rest_reported_and_is_tried_again(started, failing,
     (file,) = run_sweep("s.yaml", overrides)["infer"]
     assert len(read(file)["points"]) == 2
     assert [label for label, _ in started] == [HIGH.name, LOW.name, HIGH.name]
-    assert not [f for f in Path("runs").rglob("*") if f.is_file() and SECRET in str(f.read_bytes())]
+    assert not files_with_the_secret()
 
 
 def test_the_children_of_a_failed_parent_do_not_start(started, failing, capsys):
@@ -187,27 +194,30 @@ def test_a_study_takes_no_folder_that_holds_something_else(train, capsys):
     assert sweep("name=mine") == 2 and "is not a study" in capsys.readouterr().err
 
 
-def test_a_secret_reaches_a_members_process_and_no_file(failing, capsys):
-    assert sweep(failing, "sweep.task.lmbda=[0.02]") == 1
-    assert "ConnectionError: <hidden> was refused" in capsys.readouterr().err
-    assert not [f for f in Path("runs").rglob("*") if f.is_file() and SECRET in str(f.read_bytes())]
-
-
-def test_a_killed_sweeps_member_saves_and_ends_and_the_next_sweep_finishes(started, capsys):
-    overrides = ["sweep.task.lmbda=[0.01]", "log_every=1", "steps_per_epoch=1e6"]
-    command = [sys.executable, "-m", "compressai_runner", "sweep", "--config", "s.yaml"]
-    with subprocess.Popen([*command, *overrides, "steps=1e6"]) as process:
-        try:
-            wait_for((LOW / "metrics.jsonl").exists, process)
-            children = psutil.Process(process.pid).children()
-            assert sweep(*overrides) == 2 and "another sweep" in capsys.readouterr().err
-        finally:
-            process.kill()
+def test_a_killed_sweeps_member_saves_and_ends_and_the_next_sweep_finishes(
+    failing, request, capsys
+):
+    overrides = [failing, "sweep.task.lmbda=[0.01]", "log_every=1", "steps_per_epoch=1e6"]
+    process = multiprocessing.get_context("fork").Process(
+        target=sweep, args=(*overrides, "steps=1e6")
+    )
+    process.start()
+    try:
+        while not (LOW / "metrics.jsonl").exists():  # so the secret has reached the member
+            process.join(0.05)
+            assert process.is_alive()
+        children = psutil.Process(process.pid).children()
+        assert sweep(*overrides) == 2 and "another sweep" in capsys.readouterr().err
+    finally:
+        process.kill()
+        process.join()
     wait_for_end(children)
     step = checkpoint(LOW)["step"]
     assert record(LOW)["status"] == "interrupted" and step == rows(LOW)[-1]["step"]
+    request.getfixturevalue("started")
     assert sweep(*overrides, f"steps={step + 2}") == 0
     assert [row["step"] for row in rows(LOW, per="step")] == list(range(1, step + 3))
+    assert not files_with_the_secret()
 
 
 def wait_for_end(processes):
