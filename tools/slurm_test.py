@@ -61,6 +61,7 @@ log_every: 1
 model: {N: 8, M: 12}
 loaders: {train: {crop: 64, batch_size: 2}, infer: null}
 schedulers: {net: null}
+engine: {compile: false}
 sweep: {task.lmbda: [0.01]}
 study: {launcher: slurm, slurm: {time: 30, signal_delay_s: 60, cpus_per_task: 2}}
 """

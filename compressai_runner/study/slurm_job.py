@@ -54,4 +54,6 @@ def _is_in_grace(job: submitit.JobEnvironment) -> bool:
 
     A preempted one runs on for its grace time. If it just exited, SLURM would not requeue it.
     """
+    if job.cluster != "slurm":  # submitit's local executor
+        return False
     return ask("squeue", "--noheader", "--format=%T", f"--jobs={job.job_id}").strip() == "RUNNING"

@@ -21,6 +21,7 @@ STUDY = ["sweep.task.lmbda=[0.01]", "study.launcher=slurm"]
 
 def test_a_job_saves_before_it_is_requeued_at_its_time_limit(tiny, monkeypatch):
     long = ["steps=1e6", "steps_per_epoch=1e6", "log_every=1", "optimizers.net.type=adam"]
+    long.append("engine.compile=false")  # `auto` would, for so long a run
     (member,) = load_study(tiny, [*STUDY, *long]).members
     monkeypatch.setenv(*worker.packed(member.config).popitem())
     executor = submitit.LocalExecutor("jobs")

@@ -24,6 +24,7 @@ LIGHT = """\
 optimizers: {net: {type: adam, lr: 3e-3}}
 callbacks: {pictures: null, rd_plot: null}
 sweep: {task.lmbda: [0.01, 0.02]}
+engine: {compile: false}
 study: {anchors: [], jobs: 1}
 """
 LOW, HIGH = Path("runs/tiny/task.lmbda=0.01"), Path("runs/tiny/task.lmbda=0.02")
