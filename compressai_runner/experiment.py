@@ -12,6 +12,7 @@ from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import write_text
+from compressai_runner.support.memory import without_collecting
 
 
 def run_config(config: Config) -> Any:
@@ -21,9 +22,10 @@ def run_config(config: Config) -> Any:
     _check_weights(config)
     search_in(Path.cwd(), config.file.parent)
     with located(config.origins):
-        for module in data.get("imports", []):
-            import_object(module, "imports")
-        runner = RUNNERS.build(data["runner"], "runner")
+        with without_collecting():
+            for module in data.get("imports", []):
+                import_object(module, "imports")
+            runner = RUNNERS.build(data["runner"], "runner")
         if not hasattr(runner, "infer_step") or not hasattr(runner, "results"):
             raise InputError("it must subclass compressai_runner.CompressionRunner.", "runner")
         loggers = dict(data["loggers"])
