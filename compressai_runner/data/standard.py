@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import platformdirs
+
 from compressai_runner.support.errors import InputError, suggest
 
 PREFIX = "data:"
@@ -124,7 +126,7 @@ SETS = {
 
 
 def home() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "compressai-runner", "data")
+    cache = platformdirs.user_cache_path("compressai-runner") / "data"
     return Path(os.environ.get(HOME_VARIABLE) or cache).expanduser()
 
 

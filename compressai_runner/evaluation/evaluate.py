@@ -16,6 +16,7 @@ from compressai_runner.codecs.loading import ModelName
 from compressai_runner.codecs.memory import free_memory, require_memory
 from compressai_runner.data.folders import find_images
 from compressai_runner.data.reading import read_image
+from compressai_runner.data.workers import cores
 from compressai_runner.evaluation import jobs
 from compressai_runner.evaluation.complexity import complexity
 from compressai_runner.evaluation.evaluator import Evaluator, Row
@@ -54,7 +55,7 @@ def evaluate(
     entries = [jobs.survey(root, each) for each in names]
     keys = [work_key(codec, chosen) or uuid.uuid4().hex[:16] for codec in codecs]
     work = _Evaluation(dict(zip(keys, codecs, strict=True)), entries, chosen, journal)
-    work.run(workers or jobs.cores())
+    work.run(workers or cores())
     points = [work.point(key, codec) for key, codec in zip(keys, codecs, strict=True)]
     result = build_result(name or _name(codecs, out), points, root.resolve())
     if out:

@@ -1,6 +1,5 @@
 """Scores (codec, image) pairs, in this process or in one for each core."""
 
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -36,11 +35,6 @@ def survey(root: Path, name: str) -> Entry:
         raise InputError(f"{error}. Mend or remove it: every image must be scored.") from None
     _, height, width = picture.pixels.shape
     return Entry(root / name, name, width, height, digest(picture.pixels), picture.conversions)
-
-
-def cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 def score(evaluator: Evaluator, entry: Entry) -> tuple[Row, torch.Tensor]:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,21 +12,9 @@ from compressai_runner.loggers.aim_run import AimRun, text_of
 from compressai_runner.loggers.base import Place
 from compressai_runner.loggers.media import FIGURE, HISTOGRAM, NO_LOADER
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.runs import find_runs
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError
-
-
-def find_runs(root: Path) -> Iterator[RunFolder]:
-    for folder, subfolders, files in os.walk(root):
-        # A folder with a repo of its own, such as the dry runs', is another root.
-        subfolders[:] = sorted(
-            name
-            for name in subfolders
-            if name[0] != "." and not Path(folder, name, ".aim").exists()
-        )
-        if "run.json" in files:
-            subfolders.clear()
-            yield RunFolder(folder)
 
 
 def rebuild(root: Path) -> None:

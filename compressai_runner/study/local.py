@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from compressai_runner.config.loading import Config, located
+from compressai_runner.data.workers import cores
 from compressai_runner.study import worker
 from compressai_runner.study.member import Member, blamed
 from compressai_runner.study.plan import Study
@@ -25,14 +26,13 @@ class LocalLauncher:
         for member in study.members:
             with blamed(member.label), located(member.config.origins):
                 self._check_device(member.config.data["engine"]["device"])
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         devices = {member.config.data["engine"]["device"] for member in study.members}
         if self._gpus and devices != {"cpu"}:
             places = len(self._gpus) if devices & {"auto", "cuda"} else len(devices)
         else:
-            places = min(cores or 1, _MOST_JOBS_ON_CPU * self._ranks)
+            places = min(cores(), _MOST_JOBS_ON_CPU * self._ranks)
         self.jobs = min(study.settings.jobs or max(1, places // self._ranks), len(study.members))
-        self._threads = max(1, (cores or 1) // (self.jobs * self._ranks))
+        self._threads = max(1, cores() // (self.jobs * self._ranks))
         self._running: dict[Member, tuple[int, subprocess.Popen]] = {}
         self._codes: dict[Member, int] = {}
 
