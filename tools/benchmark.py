@@ -129,7 +129,7 @@ class Bench:
             usual, fast = self.milliseconds(before, after), self.milliseconds(ours)
             name = _name(model)
             times = f"{fast:.1f} ms against {usual:.1f} ms"
-            start = f"{ours['levels']}; {ours['marks'][0] - ours['began']:.0f} s to start"
+            start = _start(ours)
             yield (
                 f"Steps a second with Adam, {name}",
                 f"{target}x",
@@ -143,12 +143,11 @@ class Bench:
                     f"{mine:.2f} GB against {theirs:.2f} GB",
                 )
             if number == 0:
-                short = self.milliseconds(self.run("product", job, **adam))
-                yield (
-                    "The same in a run too short to compile",
-                    "",
-                    f"{usual / short:.2f}x: {short:.1f} ms",
-                )
+                other = "compiled" not in ours["levels"]
+                run = self.run("product", long, **adam, engine={"compile": other})
+                span, start = self.milliseconds(run), _start(run)
+                measured = f"{usual / span:.2f}x: {span:.1f} ms ({start})"
+                yield f"The same with `compile: {str(other).lower()}`", "", measured
                 soap = self.milliseconds(self.run("product", long))
                 limit = "1.5x at most" if ours["memory"] else ""
                 yield (
@@ -204,6 +203,10 @@ class Bench:
         seen = self.run("product", job, base=self.plan.preset, **config)
         share = 1 - (seen["stepping"] - seen["logging"]) / (seen["ended"] - seen["marks"][0])
         yield "Share of logging, validation, inference and checkpoints", "under 10%", f"{share:.1%}"
+
+
+def _start(run: dict[str, Any]) -> str:
+    return f"{run['levels']}; {run['marks'][0] - run['began']:.0f} s to start"
 
 
 def _name(model: dict[str, Any]) -> str:

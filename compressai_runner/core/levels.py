@@ -9,8 +9,8 @@ from compressai_runner.core.cuda_graph import CudaGraphs
 from compressai_runner.core.engine import Engine
 from compressai_runner.support.console import say
 
-# Compiling takes about a minute; docs/performance.md has what a step gains. The rule reads the
-# run's whole length, so that a resumed run does the arithmetic that it began with.
+# Compiling takes about a minute, and saves a GPU some milliseconds a step. The rule reads the run's
+# whole length, so that a resumed run does the arithmetic that it began with.
 MIN_BATCHES_TO_COMPILE = 10_000
 _FIRST_WITH_BF16 = (8, 0)
 
@@ -51,10 +51,11 @@ def choose_levels(engine: Engine, batches: int | None, built_in: bool) -> Levels
             precision = "bf16"
         else:
             say("engine: float32: this GPU has no bf16. engine.precision=fp16 may be faster")
-    if config.compile == "auto":
-        compiled = batches is None or batches >= MIN_BATCHES_TO_COMPILE
+    short = False
+    if config.compile == "auto" and on_gpu:  # a CPU gains nothing over the fast layers
+        short = batches is not None and batches < MIN_BATCHES_TO_COMPILE
+        compiled = not short
     graphs = CudaGraphs(engine.device) if config.graph and on_gpu else None
     levels = Levels(precision, compiled, fast_forms=True, graphs=graphs)
-    short = config.compile == "auto" and not compiled
     say(f"engine: {levels}" + ("; too short a run to repay compiling" if short else ""))
     return levels

@@ -90,6 +90,8 @@ class Step:
         if self.levels.compiled:
             # By default, compiled code would not notice a hook that is added later.
             enter(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
+            # Or the ninth run in a process would find the compiler's cache for this code full.
+            self._arithmetic.callback(torch._dynamo.eval_frame.remove_from_cache, self._loss)
             self._loss = torch.compile(self._loss, dynamic=False)
 
     def _falling_back(self, batch: Any) -> tuple[Metrics, Tensor]:

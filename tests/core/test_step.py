@@ -260,20 +260,23 @@ def test_without_a_c_compiler_the_run_is_the_uncompiled_one(capsys, monkeypatch,
     assert "engine: not compiled: InvalidCxxCompiler" in capsys.readouterr().out
 
 
-def test_only_a_long_run_is_compiled_and_an_older_gpu_stays_in_float32(capsys, monkeypatch):
+def test_only_a_long_gpu_run_is_compiled_and_an_older_gpu_stays_in_float32(capsys, monkeypatch):
     from compressai_runner.core.engine import Engine
 
     engine = Engine("cpu")
-    assert str(levels.choose_levels(engine, 100_000, True)) == "fp32, fast layers, compiled"
-    assert str(levels.choose_levels(engine, 100_000, False)) == "fp32"
-    assert not levels.choose_levels(engine, 500, True).compiled
-    assert "too short a run to repay compiling" in capsys.readouterr().out
+    assert str(levels.choose_levels(engine, 100_000, True)) == "fp32, fast layers"
     engine = Engine("cpu", graph=False)
     engine._device = torch.device("cuda", 0)
-    for capability, precision in [((9, 0), "bf16"), ((7, 5), "fp32")]:
+    for capability, batches, built_in, chosen in [
+        ((9, 0), 100_000, True, "bf16, fast layers, compiled"),
+        ((9, 0), 500, True, "bf16, fast layers"),
+        ((7, 5), None, True, "fp32, fast layers, compiled"),
+        ((9, 0), 100_000, False, "fp32"),
+    ]:
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, found=capability: found)
-        assert levels.choose_levels(engine, 500, True).precision == precision
-    assert capsys.readouterr().out.count("this GPU has no bf16") == 1
+        assert str(levels.choose_levels(engine, batches, built_in)) == chosen
+    said = capsys.readouterr().out
+    assert said.count("this GPU has no bf16") == said.count("too short a run to repay") == 1
 
 
 @pytest.mark.gpu
