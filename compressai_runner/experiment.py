@@ -1,13 +1,23 @@
 """From a config to a run. This is the only module that sees the whole config."""
 
+import gc
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.components import RUNNERS
 from compressai_runner.config.difference import differences
 from compressai_runner.config.importing import import_object, search_in
-from compressai_runner.config.loading import Config, load_config, located, to_yaml
+from compressai_runner.config.loading import (
+    Config,
+    in_stage,
+    load_config,
+    located,
+    stages_of,
+    to_yaml,
+)
 from compressai_runner.config.schema import Settings
+from compressai_runner.core.stage import Stage
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
@@ -17,11 +27,31 @@ from compressai_runner.support.memory import without_collecting
 
 def run_config(config: Config) -> Any:
     """Start, resume or extend the run that `config` describes, and return its runner."""
-    data = config.data
-    _check_same_run(config)
+    folder = RunFolder(config.folder)
+    if changes := changes_from_stored(config):
+        raise InputError(
+            "\n  ".join([f"{folder.path} holds a run with other settings:", *changes])
+            + f"\nGive this one another name (name=...); init_from={folder.path} takes the weights."
+        )
     _check_weights(config)
     search_in(Path.cwd(), config.file.parent)
-    with located(config.origins):
+    parts = stages_of(config)
+    if not parts or config.data["phase"] == "infer":
+        reached = folder.read_record().get("stage", "")
+        return _train(config, parts.get(reached, config), Stage())
+    stages = [Stage(name, n, is_last=n == len(parts) - 1) for n, name in enumerate(parts)]
+    # A fault in the last stage must not wait for the first to end.
+    for stage in [*(replace(each, only_checked=True) for each in stages[1:]), *stages]:
+        runner = None
+        gc.collect()  # the stage before may hold most of a GPU
+        with in_stage(str(stage.name)):
+            runner = _train(config, parts[str(stage.name)], stage)
+    return runner
+
+
+def _train(whole: Config, part: Config, stage: Stage) -> Any:
+    data = part.data
+    with located(part.origins):
         with without_collecting():
             for module in data.get("imports", []):
                 import_object(module, "imports")
@@ -31,19 +61,20 @@ def run_config(config: Config) -> Any:
         loggers = dict(data["loggers"])
         if loggers.get("aim") and loggers["aim"]["type"] == "aim":
             loggers["aim"] = {"repo": data["root"], "name": data["name"]} | loggers["aim"]
+        runner._stage = stage
         runner.train(
             model={"model": data["model"], **data["models"]} if "models" in data else data["model"],
             task=data["task"],
             loaders=data["loaders"],
             optimizer=data["optimizers"],
             scheduler=data["schedulers"],
-            callbacks={"_config": _KeepConfig(config), **data["callbacks"]},
+            callbacks={"_config": _KeepConfig(whole), **data["callbacks"]},
             loggers=loggers,
             engine=data["engine"],
             seed=data["seed"],
             num_epochs=data.get("epochs", 1),
-            logdir=config.folder,
-            hparams=data,
+            logdir=whole.folder,
+            hparams=whole.data,
             dry_run=False,  # the config has had its overlay
             **{key: data.get(key) for key in Settings.model_fields},
         )
@@ -62,17 +93,15 @@ def _check_weights(config: Config) -> None:
         warn("there is no training loader and no init_from, so the model is scored as initialised")
 
 
-def _check_same_run(config: Config) -> None:
+def changes_from_stored(config: Config) -> list[str]:
+    """How `config` differs in substance from the run that its folder holds, if it holds one."""
     folder = RunFolder(config.folder)
     if not folder.read_record() or not folder.has_results:
-        return
+        return []
     if not folder.config.exists():
         raise InputError(f"{folder.path} holds a run that has no config.yaml. Use another name.")
-    if changes := differences(load_config(folder.config, dry_run=False).data, config.data):
-        raise InputError(
-            "\n  ".join([f"{folder.path} holds a run with other settings:", *changes])
-            + f"\nGive this one another name (name=...); init_from={folder.path} takes the weights."
-        )
+    stored = load_config(folder.config, dry_run=False)
+    return differences(stored, config, folder.record.get("stage"))
 
 
 class _KeepConfig:

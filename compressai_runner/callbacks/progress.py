@@ -37,7 +37,7 @@ class Progress(Callback):
             self._scoring = tqdm(desc=runner.loader_key, total=total, leave=False, delay=1)
         elif self._bar is None:
             self._bar = tqdm(
-                total=runner.total_steps, initial=runner.step, leave=False, smoothing=0.05,
+                total=_last_step(runner), initial=runner.step, leave=False, smoothing=0.05,
                 unit=" steps", mininterval=0.5, dynamic_ncols=True,
                 bar_format="{percentage:3.0f}%|{bar}| " + _LINE,
             )  # fmt: skip
@@ -50,10 +50,10 @@ class Progress(Callback):
             return
         now = time.monotonic()
         since, step = self._shown or self._start
-        if now - since >= self.seconds or runner.step == runner.total_steps:
+        if now - since >= self.seconds or runner.step == _last_step(runner):
             self._shown = now, runner.step
             line = tqdm.format_meter(
-                runner.step, runner.total_steps, now - since, unit=" steps", bar_format=_LINE,
+                runner.step, _last_step(runner), now - since, unit=" steps", bar_format=_LINE,
                 rate=(runner.step - step) / max(now - since, 1e-9), postfix=format_metrics(metrics),
             )  # fmt: skip
             say(line.replace("[ ", "["))
@@ -74,3 +74,7 @@ class Progress(Callback):
             self._bar = None
 
     on_exception = on_experiment_end
+
+
+def _last_step(runner: Loop) -> int | None:
+    return runner.settings.steps or runner.total_steps

@@ -22,7 +22,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 when done, 2 for bad input, and another number for a failure or interruption."""
     parser = argparse.ArgumentParser(
-        prog="compressai-runner", description="Train learned image codecs, and browse them in Aim."
+        prog="compressai-runner", description="Train, evaluate and compare learned image codecs."
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():

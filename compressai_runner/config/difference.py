@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from compressai_runner.config.loading import Config, stages_of
 from compressai_runner.support.secrets import redact_tree
 
 # What has no bearing on the trained model.
@@ -19,9 +20,27 @@ _FREE_CALLBACKS = {
 }
 
 
-def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """One line for each key of substance whose value differs."""
-    before, after = _substance(old), _substance(new)
+def differences(old: Config, new: Config, stage: str | None) -> list[str]:
+    """One line for each key of substance whose value differs.
+
+    `stage` is that of the run's last checkpoint. The stages after it are free to change.
+    """
+    then, now = stages_of(old), stages_of(new)
+    if not then and not now:
+        return _lines(_substance(old.data), _substance(new.data))
+    stage = stage if stage in then else next(iter(then), None)
+    begun = list(then)[: list(then).index(stage) + 1] if stage else []
+    if not begun or list(now)[: len(begun)] != begun:
+        return [f"stages: {as_typed(begun or None)} -> {as_typed(list(now) or None)}"]
+    lines = []
+    for name in begun:
+        pair = then[name].data, now[name].data
+        before, after = (_substance(d) | {"steps": name == stage or d["steps"]} for d in pair)
+        lines += [f"stage {name}: {line}" for line in _lines(before, after)]
+    return lines
+
+
+def _lines(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     return [
         f"{key}: {before.get(key, 'not set')} -> {after.get(key, 'not set')}"
         for key in before | after

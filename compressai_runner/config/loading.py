@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from compressai_runner.config import components, defaults
+from compressai_runner.config import components, defaults, stages
 from compressai_runner.config.merging import find, merge, with_bases
 from compressai_runner.config.reading import Layer, read_file, read_override
 from compressai_runner.config.schema import (
@@ -114,11 +114,35 @@ def stack(layers: Iterable[Layer]) -> Layer:
 def resolve(file: Path, layers: Iterable[Layer]) -> Config:
     whole = stack(layers)
     with located(whole.origins):
-        return Config(_complete(whole.data), whole.origins, file)
+        config = Config(_complete(whole.data), whole.origins, file)
+    stages_of(config)
+    return config
+
+
+def stages_of(config: Config) -> dict[str, Config]:
+    """Each stage as a config of its own."""
+    found = {}
+    for name in config.data.get("stages", ()):
+        with in_stage(name):
+            found[name] = resolve(config.file, stages.layers_of(config.data, config.origins, name))
+            if not any(loader.startswith("train") for loader in found[name].data["loaders"]):
+                raise InputError("it has steps, but no training loader. Add one.")
+    return found
+
+
+@contextlib.contextmanager
+def in_stage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"stage {name}: {error}") from error.__cause__
 
 
 def as_dry_run(config: Config, ranks: int) -> Config:
-    return Config(_dry(config.data, ranks), config.origins, config.file)
+    data = merge(config.data, _few_steps(config.data, ranks) | _aside(config.data))
+    if parts := {name: _few_steps(each.data, ranks) for name, each in stages_of(config).items()}:
+        data = merge(data, {"stages": parts}) | {"steps": sum(p["steps"] for p in parts.values())}
+    return Config(data, config.origins, config.file)
 
 
 @contextlib.contextmanager
@@ -163,6 +187,8 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
     data = validate(Schema, raw).model_dump()
     if data["steps"] and data["epochs"]:
         raise InputError("give `steps` or `epochs`, not both.", "epochs")
+    if data["stages"]:
+        data["steps"] = stages.total_steps(data)
     if not data["epochs"]:
         data["steps"] = data["steps"] or DEFAULT_STEPS
     if data["init_from"] and data["load_from"]:
@@ -185,23 +211,29 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
     return {key: kept[key] for key in first if key in kept} | kept
 
 
-def _dry(data: dict[str, Any], ranks: int) -> dict[str, Any]:
-    """The overlay that makes a config a quick trial, in a folder and an Aim repo of its own."""
+def _few_steps(data: dict[str, Any], ranks: int) -> dict[str, Any]:
+    """The overlay that makes a config a quick trial."""
     loaders: dict[str, Any] = {}
     for name, loader in data["loaders"].items():
         trains = loader_kind(name) == "train"
         loaders[name] = {"workers": 0} if trains else {"workers": 0, "limit": DRY_RUN_BATCH}
         if "batch_size" in loader:
             loaders[name]["batch_size"] = min(loader["batch_size"], DRY_RUN_BATCH * ranks)
-    overlay = {
-        "root": str(Path(data["root"]) / "dry-runs"),
-        "name": dry_run_name(data["name"]),
+    return {
         "steps": DRY_RUN_STEPS * max(1, sum(loader_kind(name) == "train" for name in loaders)),
         "steps_per_epoch": DRY_RUN_STEPS,
         "loaders": loaders,
+    }
+
+
+def _aside(data: dict[str, Any]) -> dict[str, Any]:
+    """The overlay that gives a trial a folder and an Aim repo of its own."""
+    overlay: dict[str, Any] = {
+        "root": str(Path(data["root"]) / "dry-runs"),
+        "name": dry_run_name(data["name"]),
     }
     if "load_from" in data:  # its steps would leave none to try
         overlay |= {"load_from": None, "init_from": data["load_from"]}
     elif data["phase"] == "infer" and "init_from" not in data:
         overlay["init_from"] = str(Path(data["root"], data["name"]))
-    return merge(data, overlay)
+    return overlay

@@ -12,8 +12,8 @@ PRESETS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 MAX_FILES = 200
 
 # Setting one of these drops the other from the layers below.
-_RIVALS = {"steps": "epochs", "epochs": "steps"}
-_LOADER_RIVALS = {"path": "dataset", "dataset": "path"}
+_RIVALS = {"steps": ["epochs"], "epochs": ["steps"], "stages": ["steps", "epochs"]}
+_LOADER_RIVALS = {"path": ["dataset"], "dataset": ["path"]}
 
 
 def preset_names() -> list[str]:
@@ -57,11 +57,13 @@ def merge(low: dict[str, Any], high: dict[str, Any], path: tuple[str, ...] = ())
         low = {}
     in_loader = len(path) == 2 and path[0] == "loaders"
     rivals = _LOADER_RIVALS if in_loader else {} if path else _RIVALS
-    beaten = {rivals[key] for key in rivals if high.get(key) is not None}
+    beaten = {rival for key in rivals if high.get(key) is not None for rival in rivals[key]}
     merged = {key: value for key, value in low.items() if key not in beaten}
     for key, value in high.items():
         below = merged.get(key)
-        if value is None:
+        if value is None and path[:1] == ("stages",) and path[1:]:
+            merged[key] = None  # it takes effect when the stage is laid over the run
+        elif value is None:
             merged.pop(key, None)
         elif isinstance(value, dict):
             below = {"type": below} if isinstance(below, str) else below  # `model: mbt2018`

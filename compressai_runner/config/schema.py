@@ -118,7 +118,7 @@ class EngineConfig(Section):
     device: Annotated[str, Word, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     precision: Precision = "auto"
     compile: Annotated[Literal["auto"] | bool, Word] = "auto"
-    graph: Annotated[Literal["auto"] | bool, Word] = "auto"
+    graph: bool = True
 
 
 class Settings(Section):
@@ -151,6 +151,7 @@ class RunConfig(Section):
     callbacks: dict[str, Component | None] = {}
     loggers: dict[str, Component | None] = {}
     engine: dict[str, Any] = {}
+    stages: dict[str, dict[str, Any]] = {}
     # These two make a config a study. They never reach a run.
     sweep: dict[str, Any] = {}
     study: dict[str, Any] = {}

@@ -14,6 +14,7 @@ from compressai_runner.config.schema import Settings
 from compressai_runner.core.engine import Engine
 from compressai_runner.core.hooks import Extensions
 from compressai_runner.core.meters import Meter, is_scalar
+from compressai_runner.core.stage import Stage
 from compressai_runner.core.superlogger import Superlogger
 from compressai_runner.core.update import Updater
 from compressai_runner.models import weights
@@ -42,6 +43,7 @@ class Context(Superlogger, dl.Runner):
         #: Optimiser steps so far, counting the one in progress.
         self.step = 0
         self.total_steps: int | None = None
+        self._stage = Stage()
         #: The checkpoint that this attempt began with, if any.
         self.started_from: Path | None = None
         self.batch_meters: dict[str, Meter] = {}

@@ -33,7 +33,7 @@ class Engine(dl.Engine):
         device: str = "auto",
         precision: str = "auto",
         compile: bool | str = "auto",
-        graph: bool | str = "auto",
+        graph: bool = True,
     ) -> None:
         given = {"device": str(device), "precision": precision, "compile": compile, "graph": graph}
         self.config = config = validate(EngineConfig, given, "engine")

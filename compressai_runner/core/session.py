@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,8 @@ class Session(Loop):
         # torchrun passes a Ctrl-C on to ranks that have had it already.
         self.signals = Signals(impatient=self.engine.num_processes == 1)
         self.on_experiment_start(self)
+        if self._nothing_to_do and (self._stage.only_checked or not self._stage.is_last):
+            return
         if self._nothing_to_do:
             early = " It was stopped early." if self.need_early_stop else ""
             say(
@@ -113,7 +116,8 @@ class Session(Loop):
 
     def on_experiment_end(self, runner: Any) -> None:
         if self.folder and self._trains:
-            self.folder.note(status="finished")
+            self._stage.keep_checkpoints(self.folder)
+            self.folder.note(status="finished" if self._stage.is_last else "running")
         self.flush_log()
 
     @property
@@ -134,6 +138,9 @@ class Session(Loop):
 
     def _begin(self, logdir: Path | None, loggers: dict[str, Callable[..., Any]]) -> None:
         """All input has been checked, so the run may leave its first trace."""
+        self._nothing_to_do = self._stage.only_checked
+        if self._nothing_to_do:
+            return
         self.reset()
         self.frozen_at_start = self.frozen_names()
         self._logger_states, self._logged_hparams = {}, {}
@@ -144,7 +151,14 @@ class Session(Loop):
         }
         with self.engine.failing_together():
             start = self._claim(logdir) if self.engine.is_main_process else None
-        self._start = start = self.engine.from_main(start)
+        if (start := self.engine.from_main(start)) and start.kind == "own":
+            if self._stage.is_past(start.checkpoint):
+                self._nothing_to_do = True
+                return
+            self._stage, checkpoint = self._stage.entered(start.checkpoint)
+            start = replace(start, checkpoint=checkpoint)
+            self.settings.steps = self.settings.steps and self.settings.steps + self._stage.start
+        self._start = start
         self.started_from = start and start.path
         if start is not None:
             self._load(start)
@@ -201,9 +215,11 @@ class Session(Loop):
                 path.replace(path.with_suffix(".damaged"))
             if start and start.damaged:
                 duplicate(start.path, folder.last)
+        if stage := self._stage.name:
+            say(f"Stage {stage}: steps {self._stage.start + 1} to {self.settings.steps}.")
         if start and start.kind == "weights":
             say(f"Starting from the weights in {start.path}.")
-        elif start:
+        elif start and not (stage and self.step == self._stage.start):
             verb = "Resuming" if self._trains else "Evaluating"
             say(f"{verb} from step {self.step} ({start.path}).")
             if start.checkpoint.get("after_error"):
@@ -272,9 +288,11 @@ class Session(Loop):
         self._logger_states |= {name: saved for name, saved in states.items() if saved}
         checkpoint = state.capture(self, ranks)
         checkpoint |= {"loggers": self._logger_states, "data": self._data, **facts}
+        checkpoint |= self._stage.facts()
         write_checkpoint(self.folder.last, checkpoint, keep_as=self.folder.previous)
         self.extensions.call("after_checkpoint", self.folder.last)
-        self.folder.note(step=self.step, epoch=self.epoch_step)
+        stage = {"stage": self._stage.name} if self._stage.name else {}
+        self.folder.note(step=self.step, epoch=self.epoch_step, **stage)
 
     def _obey_signal(self) -> None:
         number = next(filter(None, self.engine.from_all_ranks(self.signals.received)))

@@ -94,11 +94,14 @@ def _rehearse(member: Member, loaders: dict[str, Any]) -> None:
     data = member.config.data
     config = changed(
         member.config,
-        loaders=loaders,
+        loaders=data["loaders"] if "stages" in data else loaders,  # stages change their settings
         engine={"device": "cpu", "compile": False},
         loggers=dict.fromkeys(data["loggers"]),
         callbacks={"_ready": {"type": f"{__name__}.StopWhenReady"}, **data["callbacks"]},
     )
+    if stages := data.get("stages"):
+        on_cpu = {name: {k: v for k, v in s.items() if k != "engine"} for name, s in stages.items()}
+        config = changed(config, stages=on_cpu)
     if member.folder.last.exists():
         config = changed(config, init_from=None, load_from=None, phase="all")
     elif data["phase"] == "infer" and (member.parent or not {"init_from", "load_from"} & {*data}):

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.config import loading
-from compressai_runner.config.difference import differences
 from compressai_runner.config.loading import Config, located
 from compressai_runner.config.merging import with_bases
 from compressai_runner.config.reading import Layer, leaves, read_override
 from compressai_runner.config.schema import StudyConfig, WarmStartConfig, validate
+from compressai_runner.experiment import changes_from_stored
 from compressai_runner.study import grid, slurm_options
 from compressai_runner.study.member import Member, blamed, changed
 from compressai_runner.support.errors import InputError
@@ -167,8 +167,7 @@ def _check_distinct(members: list[Member]) -> None:
 
 
 def _check_same_run(member: Member) -> None:
-    stored = member.stored()
-    if stored and (changes := differences(stored, member.config.data)):
+    if changes := changes_from_stored(member.config):
         raise InputError(
             "\n  ".join([f"{member.folder.path} holds a run with other settings:", *changes])
             + "\nGive this study another name (name=...)."

@@ -169,10 +169,13 @@ def test_every_preset_resolves_and_its_resolved_form_gives_itself(preset):
 
 
 def test_only_changes_of_substance_make_another_run():
-    first = load()
+    def changes(*overrides):
+        load()
+        return differences(load_config("c.yaml"), load_config("c.yaml", overrides), None)
+
     free = ["steps=9", "loaders.train.workers=3", "loaders.infer.path=k", "loggers.aim=null"]
-    assert differences(first, load("", *free, "callbacks.early_stop={}", "task.lmbda=0.013")) == []
-    assert differences(first, load("", "task.lmbda=0.1", "callbacks.ema.decay=0.9"))[:2] == [
+    assert changes(*free, "callbacks.early_stop={}", "task.lmbda=0.013") == []
+    assert changes("task.lmbda=0.1", "callbacks.ema.decay=0.9")[:2] == [
         "task.lmbda: 0.013 -> 0.1",
         "callbacks.ema.type: not set -> ema",
     ]

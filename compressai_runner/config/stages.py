@@ -1,0 +1,48 @@
+"""The `stages` section: parts of one run, each with its own steps and overrides."""
+
+import re
+from typing import Any
+
+from compressai_runner.config import defaults
+from compressai_runner.config.reading import Layer
+from compressai_runner.config.schema import Settings, validate
+from compressai_runner.support.errors import InputError, suggest
+
+MAX_STAGES = 100
+KEYS = (
+    *("steps", "steps_per_epoch", "accumulate", "freeze", "log_every"),
+    *("task", "loaders", "optimizers", "schedulers", "callbacks", "engine"),
+)
+
+
+def total_steps(data: dict[str, Any]) -> int:
+    """Checks what is particular to stages. Their overrides are checked as configs."""
+    if len(data["stages"]) > MAX_STAGES:
+        raise InputError(f"there are over {MAX_STAGES}. Use a schedule instead.", "stages")
+    if len({name.lower() for name in data["stages"]}) < len(data["stages"]):
+        raise InputError("two names differ only in case. Rename one.", "stages")
+    for name, stage in data["stages"].items():
+        key = f"stages.{name}"
+        if not re.fullmatch(r"[\w-]{1,64}", name):
+            raise InputError("name it with letters, digits, - and _.", key)
+        for other in stage.keys() - KEYS:
+            raise InputError(f"a stage cannot set it. {suggest(other, KEYS)}", f"{key}.{other}")
+        stage["steps"] = validate(Settings, {"steps": stage.get("steps")}, key).steps
+        if stage["steps"] is None:
+            raise InputError("each stage needs its own. Add it.", f"{key}.steps")
+    total = sum(stage["steps"] for stage in data["stages"].values())
+    if data["epochs"] or data["steps"] not in (None, total):
+        cure = "Set stages.NAME.steps, or stages=null."
+        key = "epochs" if data["epochs"] else "steps"
+        raise InputError(f"the stages' own steps make the run's length. {cure}", key)
+    if data["load_from"]:
+        raise InputError("each stage has optimisers of its own. Use init_from.", "load_from")
+    return total
+
+
+def layers_of(data: dict[str, Any], origins: dict[str, str], name: str) -> list[Layer]:
+    """A stage is the run's settings under its own, and owes nothing to the stages before it."""
+    prefix = f"stages.{name}."
+    own = {k.removeprefix(prefix): place for k, place in origins.items() if k.startswith(prefix)}
+    shared = {key: value for key, value in data.items() if key != "stages"}
+    return [Layer(defaults.CONFIG), Layer(shared, origins), Layer(data["stages"][name], own)]

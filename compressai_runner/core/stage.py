@@ -1,0 +1,71 @@
+"""A stage is a run that goes on from the checkpoint of the stage before, in the same folder."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.support.files import duplicate
+
+Checkpoint = dict[str, Any]  # its own module would import torch before the config is checked
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The default is the one stage of a run without stages."""
+
+    name: str | None = None
+    number: int = 0
+    is_last: bool = True
+    #: Steps before it. An early stop can end a stage, so only a checkpoint knows.
+    start: int = 0
+    #: Set everything up, to find bad input, and then leave.
+    only_checked: bool = False
+
+    def facts(self) -> Checkpoint:
+        place = {"name": self.name, "number": self.number, "start": self.start}
+        return {"stage": place} if self.name else {}
+
+    def is_past(self, checkpoint: Checkpoint) -> bool:
+        return bool(self.name) and _number(checkpoint) > self.number
+
+    def entered(self, checkpoint: Checkpoint) -> tuple["Stage", Checkpoint]:
+        """This stage with its start, and what it takes from the run's own checkpoint."""
+        if not self.name:
+            return self, checkpoint
+        if _number(checkpoint) == self.number:
+            return replace(self, start=checkpoint.get("stage", {}).get("start", 0)), checkpoint
+        return replace(self, start=checkpoint["step"]), _handed_on(checkpoint)
+
+    def keep_checkpoints(self, folder: RunFolder) -> None:
+        for file in (folder.last, folder.best) if self.name else ():
+            if file.exists():
+                duplicate(file, file.with_name(f"{self.name}.{file.name}"))
+
+
+def _number(checkpoint: Checkpoint) -> int:
+    return checkpoint.get("stage", {}).get("number", 0)
+
+
+def _handed_on(checkpoint: Checkpoint) -> Checkpoint:
+    """The scored weights, the counters, the random state and the place in the data. All that
+    belongs to an objective starts afresh, the ranking behind best.pt included.
+    """
+    fresh = (
+        "training_weights",
+        "optimizers",
+        "optimizer_settings",
+        "schedulers",
+        "criteria",
+        "data",
+    )
+    return (
+        checkpoint
+        | {key: {} for key in fresh}
+        | {
+            "callbacks": {k: state for k, state in checkpoint["callbacks"].items() if k == "timer"},
+            "parts": {k: state for k, state in checkpoint["parts"].items() if k != "task"},
+            "frozen": [],
+            "frozen_at_start": [],
+            "stopped": False,
+        }
+    )
