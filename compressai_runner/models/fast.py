@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from compressai.entropy_models import EntropyBottleneck
+from compressai.entropy_models import EntropyBottleneck, GaussianConditional
 from compressai.layers import GDN, MaskedConv2d
 from torch import Tensor, nn
 
@@ -31,6 +31,22 @@ def _channels_last(x: Tensor) -> Tensor:
 def convolution(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The input alone decides the layout, so weights and optimiser state keep theirs."""
     return type(layer).forward(layer, _channels_last(x) if x.ndim == 4 else x, *args, **kwargs)
+
+
+def subsampling(layer: Any, x: Tensor) -> Tensor:
+    """A strided 1x1 convolution, as one without a stride over the pixels that it would read.
+
+    On a CPU, the strided one's backward pass can corrupt the heap if its input is channels_last.
+    """
+    rows, columns = layer.stride
+    picked = x[..., ::rows, ::columns]
+    picked = _channels_last(picked) if x.ndim == 4 else picked
+    return F.conv2d(picked, layer.weight, layer.bias, groups=layer.groups)
+
+
+def conditional(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Noise is drawn in the order of memory. In the usual layout, a seed gives the usual noise."""
+    return type(layer).forward(layer, x.contiguous(), *args, **kwargs)
 
 
 def masked_convolution(layer: Any, x: Tensor) -> Tensor:
@@ -141,6 +157,8 @@ def form_for(layer: Any) -> Form | None:
     if "forward" in vars(layer):
         return None
     if type(layer) is nn.Conv2d:
+        if (layer.kernel_size, layer.padding) == ((1, 1), (0, 0)) and layer.stride != (1, 1):
+            return subsampling
         return rgb_in if _halves_rgb(layer, layer.in_channels) else convolution
     if type(layer) is nn.ConvTranspose2d:
         doubles = _halves_rgb(layer, layer.out_channels) and layer.output_padding == (1, 1)
@@ -149,6 +167,7 @@ def form_for(layer: Any) -> Form | None:
         GDN.forward: gdn,
         MaskedConv2d.forward: masked_convolution,
         EntropyBottleneck.forward: bottleneck,
+        GaussianConditional.forward: conditional,
     }
     return forms.get(type(layer).forward)
 

@@ -20,6 +20,7 @@ LAYERS = {
     "rgb out": (lambda: deconv(7, 3), 7, fast.rgb_out),
     "rgb out, no bias": (lambda: nn.ConvTranspose2d(7, 3, 5, 2, 2, 1, bias=False), 7, fast.rgb_out),
     "reflecting": (lambda: nn.Conv2d(3, 4, 5, 2, 2, padding_mode="reflect"), 3, fast.convolution),
+    "strided 1x1": (lambda: nn.Conv2d(3, 4, 1, (2, 3)), 3, fast.subsampling),
     "transposed": (lambda: deconv(4, 5), 4, fast.convolution),
     "masked": (lambda: MaskedConv2d(4, 6, 5, padding=2), 4, fast.masked_convolution),
     "checkerboard": (lambda: CheckerboardMaskedConv2d(4, 6, 5), 4, fast.masked_convolution),
