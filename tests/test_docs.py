@@ -28,7 +28,8 @@ def test_the_pipeline_pages_examples_run():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_configs_resolve_and_its_links_lead_somewhere(page):
     for block in blocks(page, "yaml"):
-        Path("c.yaml").write_text(block if "loaders:" in block else f"base: quickstart\n{block}")
+        whole = re.search("^loaders:", block, re.MULTILINE)
+        Path("c.yaml").write_text(block if whole else f"base: quickstart\n{block}")
         assert load_config("c.yaml").data["model"]
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target

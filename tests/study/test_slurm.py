@@ -1,5 +1,6 @@
 """What runs without SLURM. tools/slurm_test.py tries the rest against a real one."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -21,7 +22,6 @@ STUDY = ["sweep.task.lmbda=[0.01]", "study.launcher=slurm"]
 
 def test_a_job_saves_before_it_is_requeued_at_its_time_limit(tiny, monkeypatch):
     long = ["steps=1e6", "steps_per_epoch=1e6", "log_every=1", "optimizers.net.type=adam"]
-    long.append("engine.compile=false")  # `auto` would, for so long a run
     (member,) = load_study(tiny, [*STUDY, *long]).members
     monkeypatch.setenv(*worker.packed(member.config).popitem())
     executor = submitit.LocalExecutor("jobs")
@@ -38,7 +38,11 @@ def test_a_job_saves_before_it_is_requeued_at_its_time_limit(tiny, monkeypatch):
             os.kill(process.pid, signal.SIGUSR2)
         wait_for(lambda: said().count("Loading pickle") == 2, controller)
     finally:
-        job.cancel()
+        # Not `job.cancel()`: that is a SIGINT, which tests that run in the background ignore.
+        leader = psutil.Process(controller.pid)
+        for process in [leader, *leader.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         controller.wait()
     assert "Requeued job" in said()
     assert record(run)["status"] == "interrupted"
