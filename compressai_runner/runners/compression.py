@@ -15,7 +15,14 @@ from compressai_runner.core.step import Step
 from compressai_runner.data.reading import Picture
 from compressai_runner.data.sources import pictures_in
 from compressai_runner.evaluation.evaluator import Evaluator, Row
-from compressai_runner.evaluation.results import Point, Result, build_result, means, read_result
+from compressai_runner.evaluation.results import (
+    Point,
+    Result,
+    build_result,
+    means,
+    problems,
+    read_result,
+)
 from compressai_runner.models.entropy import make_codable, update_tables
 from compressai_runner.models.weights import restored
 from compressai_runner.runners.base import BaseRunner
@@ -35,8 +42,6 @@ _INFER_METRICS = {
     "encoding_time": "encoding_time",
     "decoding_time": "decoding_time",
 }
-# The coder's own overhead, a few bytes for each string, is no sign of a fault.
-_GAP_SHARE, _GAP_BYTES = 0.1, 64
 
 
 class CompressionRunner(BaseRunner):
@@ -185,22 +190,5 @@ class CompressionRunner(BaseRunner):
         self.results[self.loader_key] = result = build_result(name, [point])
         if self.folder:
             write_json(self.folder.result(self.loader_key), result)
-        for problem in _problems(rows) if self.engine.is_main_process else ():
+        for problem in problems(rows) if self.engine.is_main_process else ():
             warn(f"{self.loader_key}: {problem}")
-
-
-def _problems(rows: list[Row]) -> list[str]:
-    problems = []
-    if absent := sum(row["ms-ssim-rgb"] is None for row in rows):
-        problems.append(f"{absent} of {len(rows)} images are too small for MS-SSIM")
-    if rows[0]["bytes"] is None:
-        problems.append("the model has no compress(), so its rate is only an estimate")
-    elif "bpp-estimate" in rows[0]:
-        real = sum(row["payload_bytes"] for row in rows)
-        estimate = sum(row["bpp-estimate"] * row["width"] * row["height"] / 8 for row in rows)
-        if abs(real - estimate) > _GAP_SHARE * estimate + _GAP_BYTES * len(rows):
-            problems.append(
-                f"the streams take {real:,} bytes, but the model predicts {estimate:,.0f}. "
-                "Early in training that is usual; later, forward() and compress() disagree"
-            )
-    return problems
