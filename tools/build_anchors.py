@@ -31,6 +31,19 @@ CLASSICAL = {
 }
 
 
+# The settings are those of CompressAI's scripts for video; its files record none.
+MEASURED = {"frames": None, "matrix": "bt709", "colour_range": "full"}
+VIDEO = {
+    "x264": ("x264", "x264-medium-tune-zerolatency", "x264 medium, FFmpeg 3.4.8", 250),
+    "x265": ("x265", "x265-medium-tune-zerolatency", "x265 medium, FFmpeg 3.4.8", 250),
+    "ssf2020": ("ssf2020", "ssf2020-mse-ans-vimeo", "The zoo's ssf2020", 0),
+}
+
+
+def video_settings(name: str) -> dict[str, Any]:
+    return {"video": {"intra_period": VIDEO[name][3], **MEASURED}} if name in VIDEO else {}
+
+
 def wanted(folder: Path) -> Iterator[tuple[str, str, str, str, str]]:
     """Name, title, file, what the rate counts, and source."""
     for name, (title, file, tool) in CLASSICAL.items():
@@ -51,12 +64,19 @@ def wanted(folder: Path) -> Iterator[tuple[str, str, str, str, str]]:
             model = path.name.removeprefix("compressai-").partition("_")[0]
             source = f"The zoo of {COMPRESSAI}"
             yield model + suffix, model + title, f"kodak/{path.name}", "payload", source
+    for name, (title, file, tool, _) in VIDEO.items():
+        yield name, title, f"uvg/{file}.json", "file", f"{tool}, measured by {COMPRESSAI}"
+    source = f"VTM 15.0, low delay, measured by {COMPRESSAI}"
+    yield "vtm", "VTM", "uvg/VTM-v15.0-lowdelay.json", "file", source
+    source = f"Agustsson et al., CVPR 2020, as listed by {COMPRESSAI}"
+    yield "ssf2020-paper", "ssf2020 (paper)", "uvg/ssf2020-from-authors.json", "unstated", source
 
 
 def figures(curve: Curve) -> dict[str, list[float]]:
     """Rate and quality to 7 digits. Times are left out: they are of another machine."""
-    points = sorted((point.means for point in curve.points), key=lambda means: means["bpp"])
-    return {key: [float(f"{p[key]:.7g}") for p in points] for key in ("bpp", *curve.metrics)}
+    keys = [curve.rate_key, *(name for name in curve.metrics if name != "mse-rgb")]
+    points = sorted((point.means for point in curve.points), key=lambda means: means[keys[0]])
+    return {key: [float(f"{p[key]:.7g}") for p in points] for key in keys}
 
 
 def build(folder: Path) -> dict[str, Any]:
@@ -67,6 +87,7 @@ def build(folder: Path) -> dict[str, Any]:
     entries = [
         {"name": name, "title": title, "images": curves[file].images.standard, "rate": rate}
         | {"source": source, "file": Path(file).name, "points": figures(curves[file])}
+        | video_settings(name)
         for name, title, file, rate, source in wanted(folder)
     ]
     known = {name: sorted(digests[name]) for name in sorted(filter(None, digests))}

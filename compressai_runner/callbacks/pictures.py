@@ -7,6 +7,7 @@ from torch import Tensor
 
 from compressai_runner.callbacks.base import Callback, only_warning
 from compressai_runner.codecs.learned import LearnedCodec
+from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.config.schema import Count
 from compressai_runner.data.reading import Picture
 from compressai_runner.models.entropy import bottlenecks
@@ -38,9 +39,10 @@ class Pictures(Callback):
         runner.log_image(f"{label}/original", picture.pixels)
         runner.log_image(f"{label}/reconstruction", decoded)
         runner.log_image(f"{label}/error", maps.error_map(picture.pixels, decoded))
-        if not isinstance(runner.evaluator.codec, LearnedCodec):
+        codec = runner.evaluator.codec
+        if not isinstance(codec, LearnedCodec) or isinstance(codec, VideoCodec):
             return
-        seen = inspect_model(runner.evaluator.codec, picture.pixels)
+        seen = inspect_model(codec, picture.pixels)
         runner.log_image(f"{label}/bits", maps.bit_map(seen.bits_per_pixel))
         for name, bits in seen.bits.items():
             self._rates[name] = self._rates.get(name, 0) + bits.sum((1, 2)) / decoded[0].numel()

@@ -1,4 +1,4 @@
-"""Draws the run against JPEG and WebP on the same images, and a standard set's published curves."""
+"""Draws the run against standard codecs on the same data, and a standard set's published curves."""
 
 from typing import Any
 
@@ -8,8 +8,13 @@ from compressai_runner.data.sources import pictures_in
 from compressai_runner.evaluation.anchors import anchors_on
 from compressai_runner.evaluation.curves import Curve
 from compressai_runner.evaluation.image_sets import Images, recognise
-from compressai_runner.evaluation.references import QUALITIES, reference_curve
-from compressai_runner.evaluation.results import Result, read_result
+from compressai_runner.evaluation.references import (
+    is_reference_for,
+    reference_curve,
+    references_for,
+    video_curve,
+)
+from compressai_runner.evaluation.results import Result, counted, read_result
 from compressai_runner.support.files import write_json
 from compressai_runner.visuals.figures import rate_distortion
 
@@ -31,36 +36,43 @@ class RdPlot(Callback):
         if not (runner.is_infer_loader and runner.loggers and loader in runner.results):
             return
         result = runner.results[loader]
-        point = {name: values[0] for name, values in result["results"].items()}
-        point |= {"step": runner.step, "data": result["data"]["fingerprint"]}
+        means, when = (
+            result["results"],
+            {"step": runner.step, "data": result["data"]["fingerprint"]},
+        )
+        points = [{k: v[n] for k, v in means.items()} | when for n in range(len(result["points"]))]
+        point = points[0]
         earlier = self._history.get(loader, [])
         earlier = [p for p in earlier if p["data"] == point["data"] and p["step"] < runner.step]
-        self._history[loader] = history = [*earlier, point]
+        self._history[loader] = history = [*earlier, *points]
         # MS-SSIM costs several times more than the reference codecs themselves.
         by_ssim = getattr(runner.task, "distortion", "") == "ms-ssim" and bool(point["ms-ssim-rgb"])
         metrics = ["psnr-rgb", "ms-ssim-rgb"] if by_ssim else ["psnr-rgb"]
         curves: list[Result] = []
         with only_warning("the reference curves are"):
-            for codec in QUALITIES if self.references else ():
-                curves.append(self._curve(runner, codec, point["data"], metrics))
+            for codec in references_for(result) if self.references else ():
+                curves.append(self._curve(runner, codec, result, metrics))
         axis = "ms-ssim-db-rgb" if by_ssim else "psnr-rgb"
-        title = f"{loader}, {result['data']['count']} images, at step {runner.step}"
+        title = f"{loader}, {counted(result)}, at step {runner.step}"
         with only_warning("the rate-distortion figure is"):
             published = _published(result, axis) if self.references else {}
             figure = rate_distortion(result, history, curves, axis, title, published)
             runner.log_figure("rate_distortion", figure)
 
-    def _curve(self, runner: Any, codec: str, fingerprint: str, metrics: list[str]) -> Result:
+    def _curve(self, runner: Any, codec: str, result: Result, metrics: list[str]) -> Result:
         loader = runner.loader_key
         file = runner.folder and runner.folder.reference(loader, codec)
         curve = self._curves.get((loader, codec))
         if curve is None and file and file.exists():
             curve = read_result(file)
-        if curve is None or curve["data"]["fingerprint"] != fingerprint:
+        if curve is None or not is_reference_for(curve, result):
             batches = held_out_batches(loader, runner.loader, rank=0, ranks=1)
-            pictures = (p for n, batch in enumerate(batches) for p in pictures_in(batch, n))
-            curve = reference_curve(codec, pictures, metrics)
-            if curve["data"]["fingerprint"] != fingerprint:
+            if "video" in result["protocol"]:
+                curve = video_curve(codec, list(batches), result, metrics)
+            else:
+                pictures = (p for n, batch in enumerate(batches) for p in pictures_in(batch, n))
+                curve = reference_curve(codec, pictures, metrics)
+            if not is_reference_for(curve, result):
                 raise ValueError(f"'{loader}' gives other images each time it is read")
             if file:
                 write_json(file, curve)
@@ -76,9 +88,13 @@ class RdPlot(Callback):
 
 def _published(result: Result, metric: str) -> dict[str, Curve]:
     """The classical codecs that were not measured here, and models trained for this metric."""
-    images = recognise(Images(fingerprint=result["data"]["fingerprint"]), result["images"])
+    known = Images(fingerprint=result["data"]["fingerprint"], count=result["data"]["count"])
+    images = recognise(known, result["images"])
     found = anchors_on(images)
     for name in [name for name in found if f"{name}-ms-ssim" in found]:
         del found[f"{name}-ms-ssim" if metric.startswith("psnr") else name]
-    measured = [codec.lower() for codec in QUALITIES]
+    if video := result["protocol"].get("video"):  # with another matrix, they are of other pictures
+        keys = ("matrix", "colour_range")
+        found = {n: c for n, c in found.items() if all(c.video.get(k) == video[k] for k in keys)}
+    measured = [codec.lower() for codec in references_for(result)]
     return {n: curve for n, curve in found.items() if n not in measured and metric in curve.metrics}

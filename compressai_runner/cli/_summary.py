@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from compressai_runner.config.loading import Config
-from compressai_runner.evaluation.references import QUALITIES, rate_at
-from compressai_runner.evaluation.results import read_result
+from compressai_runner.evaluation.references import is_reference_for, rate_at, references_for
+from compressai_runner.evaluation.results import Result, counted, read_result
 from compressai_runner.store.run_folder import RunFolder
 
 
@@ -30,17 +30,31 @@ def print_summary(config: Config) -> None:
 
 def _comparison(folder: RunFolder, loader: str) -> Iterator[str]:
     result = read_result(folder.result(loader))
-    bpp, psnr = result["results"]["bpp"][0], result["results"]["psnr-rgb"][0]
-    count, step = result["data"]["count"], result["points"][0]["step"]
-    yield f"{loader}: {count} images at step {step}. {result['description']}."
+    step = result["points"][0]["step"]
+    yield f"{loader}: {counted(result)} at step {step}. {result['description']}."
+    files = {codec: folder.reference(loader, codec) for codec in references_for(result)}
+    curves = {codec: read_result(file) for codec, file in files.items() if file.exists()}
+    curves = {codec: curve for codec, curve in curves.items() if is_reference_for(curve, result)}
+    pairs = list(zip(result["results"]["bpp"], result["results"]["psnr-rgb"], strict=True))
+    if len(pairs) == 1:
+        yield from _one_point(*pairs[0], curves)
+        return
+    for number, (point, (bpp, psnr)) in enumerate(zip(result["points"], pairs, strict=True)):
+        rates = {codec: rate_at(curve, psnr) for codec, curve in curves.items()}
+        verdicts = [f"{_verdict(bpp, rate)} than {codec}" for codec, rate in rates.items() if rate]
+        line = f"  level {point.get('level', number)}  {bpp:.4f} bpp at {psnr:.2f} dB"
+        yield f"{line}: {', '.join(verdicts)}" if verdicts else line
+
+
+def _verdict(bpp: float, rate: float) -> str:
+    return f"{abs(bpp / rate - 1):.1%} {'fewer' if bpp < rate else 'more'} bits"
+
+
+def _one_point(bpp: float, psnr: float, curves: dict[str, Result]) -> Iterator[str]:
     yield f"  this codec  {bpp:.4f} bpp at {psnr:.2f} dB"
-    for codec in QUALITIES:
-        file = folder.reference(loader, codec)
-        curve = read_result(file) if file.exists() else None
-        if curve is None or curve["data"]["fingerprint"] != result["data"]["fingerprint"]:
-            continue
+    for codec, curve in curves.items():
         if rate := rate_at(curve, psnr):
-            verdict = f"{abs(bpp / rate - 1):.1%} {'fewer' if bpp < rate else 'more'} bits"
+            verdict = _verdict(bpp, rate)
             yield f"  {codec:10}  {rate:.4f} bpp at {psnr:.2f} dB: this codec needs {verdict}"
         else:
             points = zip(curve["results"]["bpp"], curve["results"]["psnr-rgb"], strict=True)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from compressai_runner.cli._models import add_model_arguments, import_user_code, path
+from compressai_runner.cli._models import add_model_arguments, import_user_code, path, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,6 +10,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("image", type=path, metavar="IMAGE")
     parser.add_argument("file", type=path, metavar="FILE", help="the file to write")
     parser.add_argument("--force", action="store_true", help="replace FILE, whatever it holds")
+    rate = parser.add_mutually_exclusive_group()
+    rate.add_argument(
+        "--level", type=int, metavar="N", help="of a variable-rate bundle (default: the middle one)"
+    )
+    rate.add_argument(
+        "--max-bytes", type=positive, metavar="N", help="the highest level whose file fits"
+    )
     add_model_arguments(parser, pads=False, runs=True)
 
 
@@ -18,6 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
     from compressai_runner.codecs.files import encode_file
 
     paths = arguments.bundle, arguments.image, arguments.file
-    size, pixels = encode_file(*paths, arguments.model, arguments.device, arguments.force)
-    _, height, width = pixels.shape
-    print(f"{arguments.file}: {size:,} bytes, {8 * size / (width * height):.4f} bpp")
+    rate = arguments.level, arguments.max_bytes
+    size, stream = encode_file(*paths, arguments.model, arguments.device, arguments.force, *rate)
+    bpp = 8 * size / (stream.width * stream.height)
+    level = "" if stream.level is None else f", level {stream.level}"
+    print(f"{arguments.file}: {size:,} bytes, {bpp:.4f} bpp{level}")

@@ -9,12 +9,15 @@ from torch import Tensor
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned import LearnedCodec
+from compressai_runner.codecs.variable_rate import VariableRateCodec
+from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.models.architectures import stock_models
 from compressai_runner.store.checkpoint import read_checkpoint, storable
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import atomic_writer
 
 VERSION = 1
+_TASKS = {LearnedCodec: "image", VariableRateCodec: "variable_rate"}
 
 
 class Bundle(BaseModel):
@@ -26,6 +29,7 @@ class Bundle(BaseModel):
     pad_multiple: Annotated[int, Field(ge=1, le=1024)]
     #: Under this key, CompressAI's own tools find it too.
     state_dict: dict[str, Tensor]
+    levels: list[int] | None = None
     label: str | None = None
     step: int | None = None
     config: dict[str, Any] | None = None
@@ -36,7 +40,7 @@ def is_bundle(content: dict[str, Any]) -> bool:
 
 
 def parse(content: dict[str, Any], path: Path) -> Bundle:
-    if content["bundle_version"] > VERSION or content.get("task", "image") != "image":
+    if content["bundle_version"] > VERSION or content.get("task", "image") not in _TASKS.values():
         raise InputError(f"{path} was written by a newer release. Upgrade compressai-runner.")
     try:
         bundle = Bundle.model_validate(content)
@@ -60,7 +64,9 @@ def check_target(path: Path) -> None:
 
 
 def write_bundle(codec: Codec, path: Path) -> None:
-    if type(codec) is not LearnedCodec:
+    if isinstance(codec, VideoCodec):
+        raise InputError("bundles hold image codecs only. `evaluate` takes the run itself.")
+    if not isinstance(codec, LearnedCodec) or type(codec) not in _TASKS:
         raise InputError(f"a bundle holds a learned image model, not a {type(codec).__name__}.")
     cls = type(codec.model)
     if not codec.writes_bytes:
@@ -70,6 +76,8 @@ def write_bundle(codec: Codec, path: Path) -> None:
         spec["type"] = f"{cls.__module__}.{cls.__qualname__}"
     known: dict[str, Any] = {key: codec.origin.get(key) for key in ("label", "step", "config")}
     bundle = Bundle(
+        task=_TASKS[type(codec)],
+        levels=getattr(codec, "levels", None),
         model=spec,
         pad_multiple=codec.pad_multiple,
         state_dict=storable(codec.model.state_dict(), "model"),

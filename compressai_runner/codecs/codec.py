@@ -1,6 +1,6 @@
 """What the evaluator asks of a codec."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,10 @@ class Codec:
 
     def decode(self, data: bytes) -> Tensor:
         raise NotImplementedError
+
+    def points(self) -> Sequence["Codec"]:
+        """A codec for each rate point, if this one has several."""
+        return [self]
 
     def estimate(self, pixels: Tensor) -> Estimate | None:
         """What the codec's own probability model predicts, if it has one."""

@@ -17,7 +17,7 @@ VERSION = 2
 MODEL_BYTES, SYMBOL_BYTES = 2, 3
 
 _HAS_NOTES = 0x80
-_STRINGS, _SHAPE, _EXTRAS = range(3)
+_STRINGS, _SHAPE, _EXTRAS, _LEVEL = range(4)
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Stream:
     #: These two are empty in a stream of version 1.
     model_id: bytes = bytes(MODEL_BYTES)
     symbol_check: bytes = bytes(SYMBOL_BYTES)
+    #: That of a variable-rate codec.
+    level: int | None = None
 
 
 def pack(stream: Stream) -> bytes:
@@ -43,6 +45,7 @@ def pack(stream: Stream) -> bytes:
     notes = {} if usual else {_STRINGS: stream.strings}
     notes |= {} if stream.shape is None else {_SHAPE: stream.shape}
     notes |= {_EXTRAS: stream.extras} if stream.extras else {}
+    notes |= {} if stream.level is None else {_LEVEL: stream.level}
     parts = [stream.model_id, stream.symbol_check, _varint(stream.width), _varint(stream.height)]
     if notes:
         packed = msgpack.packb(notes, default=_number)
@@ -68,6 +71,8 @@ def unpack(data: bytes) -> Stream:
         stream = _version_1(data) if data[0] == 1 else _version_2(data)
         sides = (stream.width, stream.height)
         if not all(type(n) is int and n > 0 for n in sides) or not isinstance(stream.extras, dict):
+            raise ValueError
+        if stream.level is not None and type(stream.level) is not int:
             raise ValueError
     except (ValueError, TypeError, RecursionError, msgpack.UnpackException):
         raise UndecodableError("its header is not valid. Get a whole copy.") from None
@@ -108,7 +113,8 @@ def _version_2(data: bytes) -> Stream:
     lengths = [_read_varint(file) for _ in range(count - 1)]
     strings = [[_take(file, length)] for length in lengths] + ([[file.read()]] if count else [])
     strings = _as_lists(notes.get(_STRINGS, strings))
-    return Stream(width, height, strings, notes.get(_SHAPE), notes.get(_EXTRAS, {}), *checks)
+    shape, extras, level = notes.get(_SHAPE), notes.get(_EXTRAS, {}), notes.get(_LEVEL)
+    return Stream(width, height, strings, shape, extras, *checks, level)
 
 
 def _checksum(first: bytes, body: bytes) -> bytes:

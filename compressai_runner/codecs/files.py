@@ -8,6 +8,7 @@ from torch import Tensor
 from compressai_runner.codecs import container
 from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.loading import ModelName, load_bundle
+from compressai_runner.codecs.variable_rate import VariableRateCodec
 from compressai_runner.data.reading import MAX_PIXELS, read_image
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
@@ -19,9 +20,16 @@ _MAX_BYTES = 4 * MAX_PIXELS
 
 
 def encode_file(
-    bundle: Path, image: Path, out: Path, model: ModelName, device: str, force: bool
-) -> tuple[int, Tensor]:
-    """The file's size, and the pixels that went into it."""
+    bundle: Path,
+    image: Path,
+    out: Path,
+    model: ModelName,
+    device: str,
+    force: bool,
+    level: int | None = None,
+    max_bytes: int | None = None,
+) -> tuple[int, container.Stream]:
+    """The file's size, and what it holds."""
     if _holds_something(out, bundle, image) and not force and not _is_stream(out):
         raise InputError(f"{out} exists, and `encode` did not write it. Add --force to replace it.")
     picture = read_image(image)
@@ -29,10 +37,19 @@ def encode_file(
     codec.check_size(picture.pixels.shape[2], picture.pixels.shape[1])
     for change in picture.conversions:
         warn(f"{image}: {change}")
-    data = codec.encode(picture.pixels).data
+    if level is None and max_bytes is None:
+        data = codec.encode(picture.pixels).data
+    elif not isinstance(codec, VariableRateCodec):
+        raise InputError(
+            f"{bundle} has one rate. For --level and --max-bytes, train the task variable_rate."
+        )
+    elif level is not None:
+        data = codec.at(level).encode(picture.pixels).data
+    elif max_bytes is not None:
+        data = codec.encode_within(picture.pixels, max_bytes).data
     with atomic_writer(out) as file:
         file.write(data)
-    return len(data), picture.pixels
+    return len(data), container.unpack(data)
 
 
 def decode_file(

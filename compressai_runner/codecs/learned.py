@@ -24,7 +24,7 @@ from compressai_runner.models.weights import weights_digest
 from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
 
 # A latent of 320 channels at a sixteenth of the size has 1.25.
-_MAX_SYMBOLS_PER_PIXEL = 6
+MAX_SYMBOLS_PER_PIXEL = 6
 # Beyond the tensors: the kernels' own copies, and bytes a pixel for the coder's Python lists.
 _WORKSPACE_FACTOR, _LIST_BYTES = 1.5, 100
 _SURELY_FITS = 768 * 512
@@ -32,6 +32,9 @@ _SURELY_FITS = 768 * 512
 
 class LearnedCodec(Codec):
     """The model must be in eval mode, with fresh tables, and stay as it is."""
+
+    #: Only a variable-rate codec has one.
+    level: int | None = None
 
     def __init__(self, model: Any, pad_multiple: int = 64) -> None:
         self.model = model
@@ -44,14 +47,16 @@ class LearnedCodec(Codec):
             raise InputError(f"pixels must be (3, height, width), not {tuple(pixels.shape)}.")
         x, (_, height, width) = self.model_input(pixels), pixels.shape
         with self._coding(*x.shape[-2:]) as watch:
-            output = self.model.compress(x)
+            output = self.model.compress(x, **self._arguments)
         strings, shape = output["strings"], shapes.as_stored(output["shape"])
         if self._shape_rule and shape == self._shape_rule.predict(*x.shape[-2:]):
             shape = None
         wanted = list(inspect.signature(self.model.decompress).parameters)[2:]
         extras = {name: output[name] for name in wanted if name in output}
         check = self._check(watch.encoded_sum(container.strings_in(strings)), width, height)
-        stream = container.Stream(width, height, strings, shape, extras, self._model_id, check)
+        stream = container.Stream(
+            width, height, strings, shape, extras, self._model_id, check, self.level
+        )
         return Encoded(container.pack(stream), container.payload_bytes(strings))
 
     def decode(self, data: bytes) -> Tensor:
@@ -61,12 +66,16 @@ class LearnedCodec(Codec):
                 f"it was made by another model ({stream.model_id.hex()}, and this is "
                 f"{self._model_id.hex()}). Use the bundle that encoded it."
             )
+        return self._decode(stream)
+
+    def _decode(self, stream: container.Stream) -> Tensor:
         self.check_size(stream.width, stream.height)
         size = padded(stream.height, self.pad_multiple), padded(stream.width, self.pad_multiple)
         shape = self._shape_for(stream, *size)
         try:
             with self._coding(*size) as watch:
-                output = self.model.decompress(stream.strings, shape, **stream.extras)
+                arguments = stream.extras | self._arguments
+                output = self.model.decompress(stream.strings, shape, **arguments)
         except Exception as error:
             if isinstance(error, UndecodableError) or is_out_of_memory(error):
                 raise
@@ -81,7 +90,7 @@ class LearnedCodec(Codec):
 
     def estimate(self, pixels: Tensor) -> Estimate:
         with arithmetic.exact(self.device):
-            output = self.model(self.model_input(pixels))
+            output = self.forward(self.model_input(pixels))
         bits = total_bits(output["likelihoods"]).item()
         if not math.isfinite(bits):
             raise RunError("the model gives NaN or infinite likelihoods, so it cannot code.")
@@ -113,6 +122,9 @@ class LearnedCodec(Codec):
         """Make now the trials that the first use would make, so that nobody counts them."""
         _ = self._digest, self._shape_rule, self._bytes_per_pixel
 
+    def forward(self, x: Tensor) -> dict[str, Any]:
+        return self.model(x, **self._arguments)
+
     def model_input(self, pixels: Tensor) -> Tensor:
         return pad(to_float(pixels[None].to(self.device)), self.pad_multiple)
 
@@ -120,6 +132,11 @@ class LearnedCodec(Codec):
         """Faint noise, which leaves the global random state alone."""
         noise = torch.rand(1, 3, height, width, generator=torch.Generator().manual_seed(width))
         return (0.4 + 0.2 * noise).to(self.device)
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        """What the model's `forward`, `compress` and `decompress` are told beside their input."""
+        return {}
 
     @functools.cached_property
     def _digest(self) -> bytes:
@@ -131,14 +148,15 @@ class LearnedCodec(Codec):
 
     def _check(self, symbols: int, width: int, height: int) -> bytes:
         # With the whole digest in it, this also tells apart two models of the same short id.
-        content = self._digest + f"{width} {height} {symbols}".encode()
+        level = "" if self.level is None else f" {self.level}"
+        content = self._digest + f"{width} {height} {symbols}{level}".encode()
         return hashlib.sha256(content).digest()[: container.SYMBOL_BYTES]
 
     @functools.cached_property
     def _bytes_per_pixel(self) -> float:
         side = padded(256, self.pad_multiple)
         with arithmetic.exact(self.device), Cost() as cost:
-            self.model(self.trial_input(side, side))
+            self.forward(self.trial_input(side, side))
         return cost.peak_bytes / side**2
 
     @functools.cached_property
@@ -147,7 +165,8 @@ class LearnedCodec(Codec):
         try:
             for size in ((unit, unit), (shapes.TALLER * unit, shapes.WIDER * unit)):
                 with self._coding(*size):
-                    found.append(self.model.compress(self.trial_input(*size))["shape"])
+                    output = self.model.compress(self.trial_input(*size), **self._arguments)
+                found.append(output["shape"])
             rule = shapes.ShapeRule(unit, *map(shapes.as_stored, found))
             rule.predict(unit, unit)
         except Exception:  # a model that takes no small images, or has more than sizes in `shape`
@@ -169,7 +188,7 @@ class LearnedCodec(Codec):
 
     @contextlib.contextmanager
     def _coding(self, height: int, width: int) -> Iterator[Watch]:
-        watch = Watch(_MAX_SYMBOLS_PER_PIXEL * height * width)
+        watch = Watch(MAX_SYMBOLS_PER_PIXEL * height * width)
         with (
             arithmetic.exact(self.device),
             watch.watching(),

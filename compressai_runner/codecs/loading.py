@@ -11,15 +11,25 @@ from torch import Tensor, nn
 from compressai_runner.codecs import bundle
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned import LearnedCodec
+from compressai_runner.codecs.learned_video import LearnedVideoCodec
 from compressai_runner.codecs.trial import check_model
+from compressai_runner.codecs.variable_rate import VariableRateCodec
+from compressai_runner.codecs.video import VideoSettings
 from compressai_runner.config.components import TASKS
 from compressai_runner.config.importing import import_object, search_in
 from compressai_runner.config.loading import load_config
 from compressai_runner.config.reading import read_override
-from compressai_runner.models.architectures import Spec, build_model, is_registered, stock_models
+from compressai_runner.models.architectures import (
+    Spec,
+    build_model,
+    is_registered,
+    is_video_model,
+    stock_models,
+)
 from compressai_runner.models.tables import freeze_tables, make_tables
 from compressai_runner.store.checkpoint import is_ours, read_checkpoint, weights_in
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.runs import stored_config
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.secrets import redact_tree
@@ -39,7 +49,11 @@ def load_bundle(path: str | Path, *, model: ModelName = None, device: str = "aut
 
 
 def load_codec(
-    path: Path, model: ModelName = None, device: str = "auto", pad_multiple: int | None = None
+    path: Path,
+    model: ModelName = None,
+    device: str = "auto",
+    pad_multiple: int | None = None,
+    run_code: bool = True,
 ) -> Codec:
     """A run folder means its `last.pt`, as it does for `init_from`."""
     if path.is_dir():
@@ -50,13 +64,13 @@ def load_codec(
     if bundle.is_bundle(checkpoint):
         return _from_bundle(path, checkpoint, model, target)
     states = weights_in(checkpoint, path)
-    config, trusted = _config_of(path, checkpoint)
+    config, trusted = _config_of(path, checkpoint, run_code)
     main = "model" if "model" in states else next(iter(states))
     spec = _choose_spec(config.get("model"), model, path, trusted)
     network, spec = _build(spec, states[main], path, target)
-    task = config.get("task", {"type": "image"})
-    if task["type"] == "image":
-        codec: Codec = LearnedCodec(network, pad_multiple or task.get("pad_multiple", 64))
+    task = config.get("task", {"type": "video" if is_video_model(network) else "image"})
+    if task["type"] in TASKS._builtins:
+        codec: Codec = _built_in(task, network, pad_multiple)
     elif trusted:
         others = config.get("models", {}).items()
         models = {name: _build(each, states[name], path, target)[0] for name, each in others}
@@ -79,6 +93,17 @@ def load_codec(
     return codec
 
 
+def _built_in(task: Spec, network: nn.Module, pad_multiple: int | None) -> LearnedCodec:
+    """Without the task itself, whose `loss` may name code."""
+    multiple = pad_multiple or task.get("pad_multiple", 128 if task["type"] == "video" else 64)
+    if task["type"] == "video":
+        given = {key: task.get(key) for key in VideoSettings.model_fields}
+        return LearnedVideoCodec(network, multiple, VideoSettings().changed(**given))
+    if task["type"] == "variable_rate":
+        return VariableRateCodec(network, multiple, task.get("levels"))
+    return LearnedCodec(network, multiple)
+
+
 def choose_device(name: str) -> torch.device:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     usable = {"auto": "cuda:0" if count else "cpu", "cpu": "cpu"}
@@ -95,13 +120,14 @@ def _from_bundle(path: Path, content: Any, model: ModelName, device: torch.devic
     spec = _choose_spec(found.model, model, path, trusted=False)
     network, spec = build_model(spec, found.state_dict, str(path))
     freeze_tables(network, found.state_dict, str(path))
-    codec = LearnedCodec(network.to(device), found.pad_multiple)
+    task = {"type": found.task, "levels": found.levels}
+    codec = _built_in(task, network.to(device), found.pad_multiple)
     known = found.model_dump(include={"label", "model", "step", "config"}, exclude_none=True)
     codec.origin = {"source": str(path.absolute()), **known}
     return codec
 
 
-def _config_of(path: Path, checkpoint: Any) -> tuple[dict[str, Any], bool]:
+def _config_of(path: Path, checkpoint: Any, run_code: bool) -> tuple[dict[str, Any], bool]:
     """The config, and whether it may name code: a run's `config.yaml` may, as it does to train."""
     if not is_ours(checkpoint):
         return {}, False
@@ -111,6 +137,8 @@ def _config_of(path: Path, checkpoint: Any) -> tuple[dict[str, Any], bool]:
         return {}, False  # it was trained from Python
     if path.absolute().parent != folder.checkpoints or not folder.config.is_file():
         return config, False
+    if not run_code and _names_code(stored_config(folder)):
+        raise InputError(f"{folder.config} names code to load. If you trust it, add --run-code.")
     own = load_config(folder.config, dry_run=False).data
     if own["model"] != config["model"]:  # a file that was copied in from another run
         return config, False
@@ -121,6 +149,11 @@ def _config_of(path: Path, checkpoint: Any) -> tuple[dict[str, Any], bool]:
         except InputError as error:  # the model need not depend on it
             warn(f"{folder.config}: {error}")
     return own, True
+
+
+def _names_code(config: Spec) -> bool:
+    stock = is_registered(config["model"]["type"]) and config["task"]["type"] in TASKS._builtins
+    return not stock or "imports" in config or "base" in config
 
 
 def _choose_spec(stored: Spec | None, given: ModelName, path: Path, trusted: bool) -> Spec:

@@ -30,7 +30,7 @@ def _failure(codec: LearnedCodec, multiple: int) -> str | None:
     x = codec.trial_input(side, side)
     try:
         with arithmetic.exact(codec.device):
-            output = codec.model(x)
+            output = codec.forward(x)
     except Exception as error:
         return describe(error)
     if not isinstance(output, Mapping) or not {"x_hat", "likelihoods"} <= output.keys():

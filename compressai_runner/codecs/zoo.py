@@ -10,8 +10,9 @@ from compressai_runner.support.errors import InputError, suggest
 
 def zoo_files(name: str, qualities: Sequence[float], metric: str) -> dict[int, Path]:
     """By quality. Unlike CompressAI's loader, this leaves the unpickling to our safe reader."""
-    from compressai.zoo.image import model_urls
+    from compressai.zoo import image, video
 
+    model_urls = image.model_urls | video.model_urls
     if name not in model_urls:
         raise InputError(f"the zoo has no '{name}'. {suggest(name, model_urls)}")
     if metric not in model_urls[name]:

@@ -3,7 +3,15 @@
 from compressai_runner.config.registry import Registry
 
 MODELS = Registry("model", {}, compressai="MODELS")
-TASKS = Registry("task", {"image": "tasks.image:ImageTask"}, supplied=("model", "models"))
+TASKS = Registry(
+    "task",
+    {
+        "image": "tasks.image:ImageTask",
+        "variable_rate": "tasks.variable_rate:VariableRateTask",
+        "video": "tasks.video:VideoTask",
+    },
+    supplied=("model", "models"),
+)
 LOSSES = Registry(
     "loss",
     {"rate_distortion": "tasks.losses:RateDistortion"},

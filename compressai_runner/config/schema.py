@@ -70,6 +70,7 @@ class LoaderConfig(Section):
     workers: Annotated[int, Number, Field(ge=0, le=256)] | None = None
     every: Count | None = None
     cache: bool | None = None
+    frames: Count | None = None
 
     @model_validator(mode="after")
     def _one_source(self) -> "LoaderConfig":

@@ -1,7 +1,9 @@
 """Which files a loader's `path` means."""
 
+import contextlib
 import importlib.util
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from compressai_runner.data import standard
@@ -11,6 +13,7 @@ SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".avif", ".jp2"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
 }
+CLIP_SUFFIXES = {".yuv", ".y4m"}
 # Photos inside scikit-image's wheel, which need no download.
 SAMPLES = {
     "sample:train": [
@@ -39,9 +42,40 @@ def find_images(path: str, kind: str, split: str | None = None) -> tuple[Path, l
     if listed := _vimeo(root, split or ("train" if kind == "train" else "test")):
         return root, listed
     root = _split_folder(root, kind, split)
-    if not (names := _walk(root)):
+    if not (names := _walk(root, SUFFIXES)):
         raise InputError(f"{root} holds no images. Put PNG, JPEG, WebP, BMP, TIFF or PPM in it.")
     return root, names
+
+
+def find_clips(path: str, split: str | None = None) -> tuple[Path, list[str]]:
+    """As `find_images`, for the raw video of an inference."""
+    root = Path(path).expanduser()
+    if root.is_file() and root.suffix.lower() in CLIP_SUFFIXES:
+        return root.parent, [root.name]
+    if root.is_dir():
+        root = _split_folder(root, "infer", split)
+        if names := _walk(root, CLIP_SUFFIXES):
+            return root, names
+    raise InputError(
+        f"there is no .yuv or .y4m video at {path} (from {Path.cwd()}). Check the path, or convert "
+        "the clips, as by: ffmpeg -i clip.mp4 clip.y4m"
+    )
+
+
+def holds_clips(path: str, split: str | None = None) -> bool:
+    """Whether there is raw video at `path`, and no image."""
+    with contextlib.suppress(InputError):
+        _, names = find_images(path, "infer", split)  # which takes any single file
+        return Path(names[0]).suffix.lower() in CLIP_SUFFIXES
+    with contextlib.suppress(InputError):
+        return bool(find_clips(path, split))
+    return False
+
+
+def check_data(path: str) -> None:
+    """Refuses a path with nothing to score."""
+    if not holds_clips(path):
+        find_images(path, "infer")
 
 
 def _samples(path: str) -> tuple[Path, list[str]]:
@@ -79,7 +113,7 @@ def _split_folder(root: Path, kind: str, split: str | None) -> Path:
     return root
 
 
-def _walk(root: Path) -> list[str]:
+def _walk(root: Path, suffixes: Collection[str]) -> list[str]:
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be listed: {error.strerror}")
 
@@ -95,6 +129,6 @@ def _walk(root: Path) -> list[str]:
         names += [
             prefix + name
             for name in files
-            if name[0] != "." and os.path.splitext(name)[1].lower() in SUFFIXES
+            if name[0] != "." and os.path.splitext(name)[1].lower() in suffixes
         ]
     return sorted(names)

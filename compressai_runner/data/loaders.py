@@ -1,4 +1,4 @@
-"""Builds an image loader from its settings."""
+"""Builds a loader of images or video from its settings."""
 
 from collections.abc import Mapping, Sized
 from typing import Any
@@ -8,8 +8,10 @@ from torch.utils.data import IterableDataset
 from compressai_runner.config.components import DATASETS
 from compressai_runner.config.schema import LoaderConfig, complete_loader, loader_kind
 from compressai_runner.data.cached_stream import CachedStream
+from compressai_runner.data.clips import ClipSet
 from compressai_runner.data.cropping import Cropper
-from compressai_runner.data.folders import SAMPLES, find_images
+from compressai_runner.data.folders import SAMPLES, find_clips, find_images, holds_clips
+from compressai_runner.data.frames import FrameSource, FrameStream, HeldOutFrames, runs_of
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.sources import DatasetSource, FileSource, Source, iterate
 from compressai_runner.data.stream import SequentialStream, ShuffledStream, Stream
@@ -24,6 +26,10 @@ def build_loader(name: str, spec: Mapping[str, Any]) -> Stream | HeldOut:
     key = f"loaders.{name}.{'path' if config.path else 'dataset'}"
     dataset = None if config.path else DATASETS.build(config.dataset, key)
     try:
+        if config.frames or (
+            kind == "infer" and config.path and holds_clips(config.path, config.split)
+        ):
+            return _video(config, kind)
         if kind == "train":
             return _stream(config, dataset)
         source = _source(config, dataset, kind)
@@ -32,6 +38,29 @@ def build_loader(name: str, spec: Mapping[str, Any]) -> Stream | HeldOut:
         return HeldOut(source, kind == "infer", config.crop, batch_size, every, workers)
     except InputError as error:
         raise InputError(str(error), key) from None
+
+
+def _video(config: LoaderConfig, kind: str) -> Stream | HeldOut:
+    if not config.path:
+        raise InputError("`frames` needs a `path`. Pass a Dataset of your own as a DataLoader.")
+    if kind == "infer":
+        root, names = find_clips(config.path, config.split)
+        return ClipSet(root, names[: config.limit], config.frames, config.every or 1)
+    assert config.frames and config.batch_size
+    root, names = find_images(config.path, kind, config.split)
+    # Training takes a run from every frame on, and validation sees no frame twice.
+    runs = runs_of(names, config.frames, 1 if kind == "train" else config.frames)[: config.limit]
+    files = FileSource(root, list(dict.fromkeys(name for run in runs for name in run)), str(root))
+    if kind == "valid":
+        workers = _workers(config, few=len(files) < 100)
+        settings = config.crop, config.batch_size, config.every or 1, workers
+        return HeldOutFrames(FrameSource(files, runs), *settings)
+    assert config.crop
+    skipped = files.keep_croppable(config.crop, cached=config.cache is not False)
+    if not len(source := FrameSource(files, runs)):
+        raise InputError(f"no run is usable: {skipped[0]}. Lower `crop`, or use other frames.")
+    cropper, workers = Cropper(config.crop, config.augment or []), _workers(config, few=False)
+    return _ready(FrameStream(source, cropper, config.batch_size, workers, config.cache), skipped)
 
 
 def _has_index(dataset: Any) -> bool:
@@ -63,6 +92,10 @@ def _stream(config: LoaderConfig, dataset: Any) -> Stream:
     stream = ShuffledStream(source, cropper, config.batch_size, _workers(config, few=False))
     if isinstance(source, FileSource) and config.cache is not False:
         stream = CachedStream(source, cropper, config.batch_size, config.workers, config.cache)
+    return _ready(stream, skipped)
+
+
+def _ready(stream: ShuffledStream, skipped: list[str]) -> Stream:
     stream.sample(0, 0)  # a Dataset of the wrong kind fails here, before any training
     stream.notes = [f"skipped: {reason}" for reason in skipped[:_NAMED_SKIPS]]
     if len(skipped) > _NAMED_SKIPS:

@@ -29,6 +29,7 @@ def anchors_called(name: str) -> list[Curve]:
             Images(entry["images"], "published"),
             entry["rate"],
             published=True,
+            video=entry.get("video", {}),
         )
         for entry in _data()["anchors"]
         if entry["name"] == name

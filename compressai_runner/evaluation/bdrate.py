@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 from scipy.interpolate import Akima1DInterpolator, PchipInterpolator
 
-from compressai_runner.evaluation.curves import RATES, Curve, axis_of, in_decibels
+from compressai_runner.evaluation.curves import RATES, Curve, axis_of, in_decibels, shared_rate_key
 from compressai_runner.evaluation.curves_named import candidates, choose, read_curves
 from compressai_runner.evaluation.image_sets import OtherImages, check_same
+from compressai_runner.evaluation.video_settings import check_settings
 from compressai_runner.support.errors import InputError, suggest
 
 # The points that each method needs on each curve.
@@ -77,11 +78,12 @@ def compare(anchor: Curve, test: Curve, metric: str, method: str = "pchip") -> B
     metric, method = axis_of(metric), checked_method(method)
     curves = (anchor, test)
     notes = check_same([(curve.name, curve.images) for curve in curves])
-    if anchor.rate_key != test.rate_key:
+    notes += check_settings(anchor, test)
+    if (rate_key := shared_rate_key(curves)) is None:
         raise NoBdRate(f"{anchor.name} has `{anchor.rate_key}`, but {test.name} `{test.rate_key}`.")
     # Like with like: against a curve without headers, ours are left out too.
-    bare = any(curve.rate in ("payload", "estimate") for curve in curves)
-    keys = ["bpp-payload" if bare and _has_header(c) else c.rate_key for c in curves]
+    bare = rate_key == "bpp" and any(curve.rate in ("payload", "estimate") for curve in curves)
+    keys = ["bpp-payload" if bare and _has_header(c) else rate_key for c in curves]
     for curve, other, key in zip(curves, (test, anchor), keys, strict=True):
         if key == "bpp-payload":
             notes.append(f"{other.label} counts no header, so {curve.name} counts `bpp-payload`.")
@@ -186,7 +188,7 @@ def _per_image(
                     [(row[key], row[metric])] if metric in row and key in row else []
                 )
     shared = [image for image in sides[1] if image in sides[0]]
-    found = {}
+    found, noun = {}, curves[1].images.noun
     for image in shared:
         try:
             a, b = (sorted(side[image]) for side in sides)
@@ -195,8 +197,9 @@ def _per_image(
             continue
     if len(found) < len(shared):
         notes.append(
-            f"{len(shared) - len(found)} of {len(shared)} images have no BD-rate of their own (too "
-            "few points, not monotonic, or no overlap), and are left out of the per-image mean."
+            f"{len(shared) - len(found)} of {len(shared)} {noun}s have no BD-rate of their own "
+            f"(too few points, not monotonic, or no overlap), and are left out of the "
+            f"per-{noun} mean."
         )
     return found
 

@@ -3,6 +3,9 @@
 from torch import Tensor
 
 from compressai_runner.codecs.learned import LearnedCodec
+from compressai_runner.codecs.learned_video import LearnedVideoCodec
+from compressai_runner.codecs.padding import padded
+from compressai_runner.data.clips import Clip
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.statistics import count_parameters
 
@@ -19,8 +22,26 @@ def complexity(codec: LearnedCodec, pixels: Tensor) -> dict[str, float]:
             data = codec.encode(pixels).data
         with Cost() as costs["decoder"]:
             codec.decode(data)
+    return _figures(codec, costs, area)
+
+
+def video_complexity(codec: LearnedVideoCodec, clip: Clip) -> dict[str, float]:
+    """Of the clip's second frame, which is an inter frame unless all are intra."""
+    codec.prepare()
+    encode, decode = codec.encoder(clip.form), codec.decoder(clip.form)
+    costs = {}
+    for planes in clip.frames(stop=2):
+        with Cost() as costs["encoder"]:
+            data = encode(planes).data
+        with Cost() as costs["decoder"]:
+            decode(data)
+    area = padded(clip.width, codec.pad_multiple) * padded(clip.height, codec.pad_multiple)
+    return _figures(codec, costs, area)
+
+
+def _figures(codec: LearnedCodec, costs: dict[str, Cost], area: int) -> dict[str, float]:
     state = [value for value in codec.model.state_dict().values() if isinstance(value, Tensor)]
-    work = [cost for name, cost in costs.items() if name != "forward"] or [forward]
+    work = [cost for name, cost in costs.items() if name != "forward"] or [costs["forward"]]
     return {
         "parameters": count_parameters(codec.model),
         **{f"kmacs_{name}": cost.macs / area / 1000 for name, cost in costs.items()},

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ class RatePoint:
     config: dict[str, Any] | None = None
     device: str | None = None
     source: str | None = None
+    level: int | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Curve:
     rate: str = "unstated"
     published: bool = False
     runs: tuple[Path, ...] = ()
+    #: How its clips were coded and scored, where that is known.
+    video: dict[str, Any] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -65,6 +69,11 @@ class Curve:
         """(rate, quality) by rising rate, for the points that have the metric."""
         key = rate_key or self.rate_key
         return sorted({(p.means[key], p.means[metric]) for p in self.points if metric in p.means})
+
+
+def shared_rate_key(curves: Sequence[Curve]) -> str | None:
+    """Our video results have both, and most published ones only `bitrate`."""
+    return next((key for key in ("bpp", "bitrate") if all(c.has(key) for c in curves)), None)
 
 
 def is_quality(name: str) -> bool:

@@ -30,6 +30,7 @@ class _Row(BaseModel):
     height: int
     point: int | None = None
     digest: str | None = None
+    frames: list[dict[str, Any]] = []
 
 
 class _Point(BaseModel):
@@ -39,6 +40,7 @@ class _Point(BaseModel):
     complexity: dict[str, Any] | None = None
     codec: Any = None
     quality: Any = None
+    level: Any = None
 
     @model_validator(mode="after")
     def _name_classical_source(self) -> "_Point":
@@ -170,14 +172,25 @@ def _our_curve(file: dict[str, Any], name: str, path: Path, means: list[dict[str
         if number not in rows:
             raise InputError(f"{path} is damaged: {row.name} has a row for a point that is absent.")
         image = row.digest or row.name
-        facts = {"name": row.name, "width": row.width, "height": row.height, "digest": row.digest}
+        facts = row.model_dump(include={"name", "width", "height", "digest"})
+        if row.frames:
+            facts["frames"] = [_numbers(frame) for frame in row.frames]
         rows[number][f"{image}/{seen[number, image]}"] = _measures(row.model_extra or {}) | facts
         seen.update([row.name, (number, image)])  # a set may hold one picture twice
     settings = ours.points if len(ours.points) == len(means) else [_Point()] * len(means)
     points = tuple(
-        RatePoint(means[n], rows[n], _numbers(s.complexity or {}), s.config, s.device, s.source)
+        RatePoint(
+            means[n],
+            rows[n],
+            _numbers(s.complexity or {}),
+            s.config,
+            s.device,
+            s.source,
+            s.level if type(s.level) is int else None,
+        )
         for n, s in enumerate(settings)
     )
+    video = ours.protocol["video"] if isinstance(ours.protocol.get("video"), dict) else {}
     images = recognise(Images(**ours.data.model_dump()), list(rows[0].values()))
     rate = "estimate" if ours.protocol.get("rate") == "estimate" else "file"
-    return Curve(name, str(path), points, images, rate)
+    return Curve(name, str(path), points, images, rate, video=video)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from compressai_runner.config.difference import distinctions, label, settings
-from compressai_runner.evaluation.curves import Curve
+from compressai_runner.evaluation.curves import Curve, RatePoint
 from compressai_runner.evaluation.curves_file import read_curve
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_config
@@ -24,10 +24,12 @@ def run_curves(folder: RunFolder) -> list[Curve]:
     for file in sorted(folder.result("*").parent.glob("[!.]*.json")):
         curve = read_curve(file, {})
         loader = config.get("loaders", {}).get(file.stem) or {}
-        path = curve.images.path or loader.get("path")
+        # The sample photos lie in some folder of scikit-image's, which is no title for them.
+        is_sample = str(loader.get("path")).startswith("sample:")
+        path = loader["path"] if is_sample else curve.images.path or loader.get("path")
         images = replace(curve.images, path=path, split=loader.get("split"), loader=file.stem)
         points = tuple(
-            replace(p, config=config, source=str(folder.path), complexity=size | p.complexity)
+            replace(p, config=config, source=_source(folder, p), complexity=size | p.complexity)
             for p in curve.points
         )
         runs = (folder.path,)
@@ -51,6 +53,11 @@ def shared_settings(curve: Curve) -> dict[str, Any]:
     """The settings that all of a curve's points have in common, but for lambda."""
     first, *others = (settings(point.config or {}) for point in curve.points)
     return {k: v for k, v in first.items() if k != _LAMBDA and all(o.get(k) == v for o in others)}
+
+
+def _source(folder: RunFolder, point: RatePoint) -> str:
+    """Where the run lies now, which need not be where it was scored."""
+    return str(folder.path) + ("" if point.level is None else f":{point.level}")
 
 
 def _size(folder: RunFolder) -> dict[str, float]:

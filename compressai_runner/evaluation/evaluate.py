@@ -1,4 +1,4 @@
-"""From sources and a folder of images to one curve's result."""
+"""From sources and a folder of images or clips to one curve's result."""
 
 import sys
 import uuid
@@ -12,17 +12,21 @@ from tqdm import tqdm
 from compressai_runner.codecs.classical import PillowCodec
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned import LearnedCodec
+from compressai_runner.codecs.learned_video import LearnedVideoCodec
 from compressai_runner.codecs.loading import ModelName
 from compressai_runner.codecs.memory import free_memory, require_memory
-from compressai_runner.data.folders import find_images
+from compressai_runner.codecs.video import VideoCodec
+from compressai_runner.codecs.x26x import BYTES_PER_PIXEL, X26xCodec
+from compressai_runner.data.clips import Clip, open_clip
+from compressai_runner.data.folders import check_data, find_clips, find_images, holds_clips
 from compressai_runner.data.reading import read_image
 from compressai_runner.data.workers import cores
 from compressai_runner.evaluation import jobs
-from compressai_runner.evaluation.complexity import complexity
+from compressai_runner.evaluation.complexity import complexity, video_complexity
 from compressai_runner.evaluation.evaluator import Evaluator, Row
-from compressai_runner.evaluation.jobs import Entry
+from compressai_runner.evaluation.jobs import Subject
 from compressai_runner.evaluation.journal import Journal, work_key
-from compressai_runner.evaluation.metrics import METRICS, bytes_per_pixel
+from compressai_runner.evaluation.metrics import BUILT_IN, METRICS, bytes_per_pixel
 from compressai_runner.evaluation.results import Point, Result, build_result, problems
 from compressai_runner.evaluation.sources import open_source
 from compressai_runner.support.console import say, warn
@@ -43,16 +47,23 @@ def evaluate(
     device: str = "auto",
     pad_multiple: int | None = None,
     workers: int | None = None,
+    frames: int | None = None,
+    intra_period: int | None = None,
+    matrix: str | None = None,
+    colour_range: str | None = None,
 ) -> Result:
-    """Score each source's rate points on the images in `data`, as one curve.
+    """Score each source's rate points on the images or clips in `data`, as one curve.
 
-    The result is also written to `out`, whose finished rows are not measured again.
+    The result is also written to `out`, whose finished rows are not measured again. The last four
+    settings are for video; a run's own are the default.
     """
     out = None if out is None else Path(out).expanduser()
     chosen, journal = METRICS.chosen(metrics), Journal(out)
-    root, names = find_images(str(data), "infer")
+    check_data(str(data))
     codecs = _open(sources, model=model, device=device, pad_multiple=pad_multiple)
-    entries = [jobs.survey(root, each) for each in names]
+    video = {"frames": frames, "intra_period": intra_period}
+    video |= {"matrix": matrix, "colour_range": colour_range}  # type: ignore[dict-item]
+    root, entries = _survey(str(data), _set_for_video(codecs, video))
     keys = [work_key(codec, chosen) or uuid.uuid4().hex[:16] for codec in codecs]
     work = _Evaluation(dict(zip(keys, codecs, strict=True)), entries, chosen, journal)
     work.run(workers or cores())
@@ -62,7 +73,8 @@ def evaluate(
         write_json(out, result)
     journal.discard()
     changes = Counter(change for entry in entries for change in entry.conversions)
-    notes = [f"{count} of the images: {change}" for change, count in changes.items()]
+    noun = "clips" if isinstance(entries[0], Clip) else "images"
+    notes = [f"{count} of the {noun}: {change}" for change, count in changes.items()]
     for note in dict.fromkeys([*notes, *(each for p in points for each in problems(p.rows))]):
         warn(note)
     return result
@@ -73,12 +85,35 @@ def _open(sources: Source | Iterable[Source], **options: Any) -> list[Codec]:
     for source in [sources] if isinstance(sources, str | Path | Codec) else sources:
         if not isinstance(source, str | Path | Codec):
             raise InputError(f"a source is text, a path or a Codec, not a {type(source).__name__}.")
-        codecs += [source] if isinstance(source, Codec) else open_source(source, **options)
+        codecs += source.points() if isinstance(source, Codec) else open_source(source, **options)
     if not codecs:
         raise InputError("there is no source to evaluate. Give one.")
     if len({codec.writes_bytes for codec in codecs}) > 1:
         raise InputError("some sources write bytes and others only estimate. Evaluate them apart.")
     return codecs
+
+
+def _set_for_video(codecs: list[Codec], given: dict[str, Any]) -> bool:
+    """Whether the codecs are for video. If so, they take the given settings."""
+    video = [codec for codec in codecs if isinstance(codec, VideoCodec)]
+    if video and len(video) < len(codecs):
+        raise InputError("some sources code video and others images. Evaluate them apart.")
+    if not video and (named := [key for key, value in given.items() if value is not None]):
+        raise InputError(f"{named[0]} is a setting for video, and these sources code images.")
+    for codec in video:
+        codec.settings = codec.settings.changed(**given)
+    for key in given:
+        if len({getattr(codec.settings, key) for codec in video}) > 1:
+            option = f"--{key.replace('_', '-')}"
+            raise InputError(f"the sources differ in {key}. Choose one for all with {option}.")
+    return bool(video)
+
+
+def _survey(data: str, video: bool) -> tuple[Path, list[Subject]]:
+    if not video and holds_clips(data):
+        raise InputError(f"{data} is video. Its sources are runs of the video task, x264 and x265.")
+    root, names = find_clips(data) if video else find_images(data, "infer")
+    return root, [open_clip(root / n, n) if video else jobs.survey(root, n) for n in names]
 
 
 def _name(codecs: Sequence[Codec], out: Path | None) -> str:
@@ -88,7 +123,7 @@ def _name(codecs: Sequence[Codec], out: Path | None) -> str:
 
 class _Evaluation:
     def __init__(
-        self, codecs: dict[str, Codec], entries: list[Entry], metrics: list[str], journal: Journal
+        self, codecs: dict[str, Codec], entries: list[Subject], metrics: list[str], journal: Journal
     ) -> None:
         self._codecs = codecs
         self._entries = entries
@@ -96,6 +131,7 @@ class _Evaluation:
         self._journal = journal
         self._largest = max(entries, key=lambda entry: entry.width * entry.height)
         self._size = f"{self._largest.width}x{self._largest.height}"
+        self._unit = "clip" if isinstance(self._largest, Clip) else "image"
 
     def run(self, workers: int) -> None:
         distinct = {entry.digest: entry for entry in self._entries}.values()
@@ -107,7 +143,7 @@ class _Evaluation:
         if done := len(pairs) - len(left):
             say(f"{done} of {len(pairs)} rows are finished already.")
         pace = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 60, "delay": 5}
-        with tqdm(total=len(pairs), initial=done, unit="image", leave=False, **pace) as bar:
+        with tqdm(total=len(pairs), initial=done, unit=self._unit, leave=False, **pace) as bar:
             for key, row in self._rows(left, workers):
                 self._journal.add(key, row["digest"], row)
                 bar.update()
@@ -123,15 +159,20 @@ class _Evaluation:
         ]
         return Point(settings, rows)
 
-    def _check_size(self, codec: Codec, entry: Entry) -> None:
+    def _check_size(self, codec: Codec, entry: Subject) -> None:
         try:
-            codec.check_size(entry.width, entry.height)
+            if isinstance(codec, VideoCodec) and isinstance(entry, Clip):
+                codec.check_form(entry.form)
+            else:
+                codec.check_size(entry.width, entry.height)
             require_memory(entry.width * entry.height * bytes_per_pixel(self._metrics), "scoring")
         except InputError as error:
             raise InputError(f"{entry.path}: {error}") from None
 
-    def _rows(self, left: list[tuple[str, Entry]], workers: int) -> Iterator[tuple[str, Row]]:
-        classical = [pair for pair in left if isinstance(self._codecs[pair[0]], PillowCodec)]
+    def _rows(self, left: list[tuple[str, Subject]], workers: int) -> Iterator[tuple[str, Row]]:
+        # Users' metrics run in this process, and a whole clip cannot be handed over for them.
+        kinds = (PillowCodec, X26xCodec) if set(self._metrics) <= {*BUILT_IN} else (PillowCodec,)
+        classical = [pair for pair in left if isinstance(self._codecs[pair[0]], kinds)]
         workers = min(workers, len(classical), self._room_for_workers())
         if workers > 1:
             pairs = [(self._codecs[key], entry) for key, entry in classical]
@@ -148,11 +189,15 @@ class _Evaluation:
     def _room_for_workers(self) -> int:
         coding = [c.format.bytes_per_pixel for c in self._codecs.values() if type(c) is PillowCodec]
         each = max([bytes_per_pixel(self._metrics), *coding])
+        each += BYTES_PER_PIXEL * isinstance(self._largest, Clip)  # its references stay
         return free_memory() // (each * self._largest.width * self._largest.height)
 
     def _profile(self, key: str, codec: LearnedCodec) -> bool:
         try:
-            found = complexity(codec, read_image(self._largest.path).pixels)
+            if isinstance(codec, LearnedVideoCodec) and isinstance(self._largest, Clip):
+                found = video_complexity(codec, self._largest)
+            else:
+                found = complexity(codec, read_image(self._largest.path).pixels)
         except Exception as error:  # if the model itself is at fault, its first row will say so
             if is_out_of_memory(error):
                 raise

@@ -1,4 +1,4 @@
-"""Scores any Codec by really writing each image to bytes and reading it back."""
+"""Scores any Codec by really writing each image or clip to bytes and reading it back."""
 
 import time
 from collections.abc import Iterable
@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from compressai_runner.codecs.codec import Codec, Encoded, UndecodableError
+from compressai_runner.codecs.video import VideoCodec
+from compressai_runner.data.clips import Clip
 from compressai_runner.data.reading import Picture, digest
 from compressai_runner.evaluation.metrics import METRICS, decibels, measure
-from compressai_runner.support.errors import RunError
+from compressai_runner.evaluation.video import round_trips, score_clip
+from compressai_runner.support.errors import InputError, RunError
 
 Row = dict[str, Any]
 
@@ -22,17 +25,33 @@ class Evaluator:
         #: Whether the codec has made its untimed round trip.
         self.warm = False
 
-    def score(self, picture: Picture) -> tuple[Row, Tensor]:
-        """The image's row of the result file, and the decoded image."""
+    def score(self, subject: Picture | Clip) -> tuple[Row, Tensor]:
+        """Its row of the result file, and the decoded image or last frame."""
+        try:
+            row, decoded = (
+                self._clip(subject) if isinstance(subject, Clip) else self._image(subject)
+            )
+        except UndecodableError as error:
+            raise RunError(f"{subject.name} was encoded, but not decoded: {error}") from error
+        if "ms-ssim-rgb" in row:
+            row["ms-ssim-db-rgb"] = ms_ssim_db(row["ms-ssim-rgb"])
+        return row, decoded
+
+    def _clip(self, clip: Clip) -> tuple[Row, Tensor]:
+        if not isinstance(self.codec, VideoCodec):
+            raise InputError(f"{clip.path} is video, and the codec is for images.")
+        if not self.warm:
+            list(round_trips(self.codec, clip, frames=2))
+            self.warm = True
+        return score_clip(self.codec, clip, self.metrics)
+
+    def _image(self, picture: Picture) -> tuple[Row, Tensor]:
         pixels = picture.pixels
         _, height, width = pixels.shape
         row: Row = {"name": picture.name, "width": width, "height": height}
         estimate = self.codec.estimate(pixels)
         if self.codec.writes_bytes:
-            try:
-                measured, decoded = self._round_trip(pixels)
-            except UndecodableError as error:
-                raise RunError(f"{picture.name} was encoded, but not decoded: {error}") from error
+            measured, decoded = self._round_trip(pixels)
             row |= measured
         else:
             assert estimate is not None
@@ -46,8 +65,6 @@ class Evaluator:
         if decoded.dtype != torch.uint8:
             raise RunError(f"{picture.name} was decoded to {decoded.dtype}, not to torch.uint8.")
         row |= measure(self.metrics, pixels, decoded)
-        if "ms-ssim-rgb" in row:
-            row["ms-ssim-db-rgb"] = ms_ssim_db(row["ms-ssim-rgb"])
         return row | {"digest": digest(pixels), "conversions": list(picture.conversions)}, decoded
 
     def _round_trip(self, pixels: Tensor) -> tuple[Row, Tensor]:

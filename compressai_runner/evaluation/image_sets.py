@@ -19,6 +19,7 @@ class StandardSet:
     fingerprint: str | None = None
     size: tuple[int, int] | None = None
     members: tuple[str, ...] = ()
+    noun: str = "image"
 
 
 SETS = {
@@ -40,7 +41,14 @@ SETS = {
     # CompressAI's curves under these two names are not of the validation sets that papers use.
     "clic2020-professional": StandardSet("CompressAI's CLIC 2020 professional", r"(?!)"),
     "clic2020-mobile": StandardSet("CompressAI's CLIC 2020 mobile", r"(?!)"),
-    "uvg": StandardSet("UVG", r"uvg"),
+    "uvg": StandardSet(
+        "UVG",
+        r"uvg",
+        7,
+        size=(1920, 1080),
+        members=("beauty", "bosphorus", "honeybee", "jockey", "shakendry", "yachtride"),
+        noun="clip",
+    ),
 }
 # The grounds for believing that a curve is of a standard set, where they fall short of proof.
 _DOUBTS = {
@@ -63,6 +71,8 @@ class Images:
     path: str | None = None
     split: str | None = None
     loader: str | None = None
+    #: Whether its rows are those of clips.
+    clips: bool = False
 
     @property
     def title(self) -> str:
@@ -71,13 +81,17 @@ class Images:
         return (self.path and Path(self.path).name) or self.loader or "Unnamed images"
 
     @property
+    def noun(self) -> str:
+        return SETS[self.standard].noun if self.standard else "clip" if self.clips else "image"
+
+    @property
     def key(self) -> str | None:
         return self.standard or self.fingerprint
 
     def __str__(self) -> str:
         if self.standard or not self.count:
             return self.title
-        return f"{self.count} image{'s' * (self.count != 1)}" + (
+        return f"{self.count} {self.noun}{'s' * (self.count != 1)}" + (
             f" in {self.path}" if self.path else ""
         )
 
@@ -91,6 +105,8 @@ def recognise(images: Images, rows: Sequence[Mapping[str, Any]]) -> Images:
     sizes = frozenset((row["width"], row["height"]) for row in rows)
     images = replace(images, sizes=sizes, count=images.count or len(rows) or None)
     names = {PurePosixPath(row["name"]).stem.lower() for row in rows}
+    if any("frames" in row for row in rows):  # their names go on with the size and the format
+        images, names = replace(images, clips=True), {name.partition("_")[0] for name in names}
     for name, known in SETS.items():
         if known.fingerprint and known.fingerprint == images.fingerprint:
             return replace(images, standard=name, grounds="pixels")
@@ -116,6 +132,8 @@ def may_be(images: Images, name: str) -> bool:
     known = SETS[name]
     if images.standard:
         return images.standard == name
+    if images.sizes and images.noun != known.noun:
+        return False
     sizes = [(size, known.size) for size in images.sizes]
     facts = ((images.fingerprint, known.fingerprint), (images.count, known.count), *sizes)
     return all(ours == theirs for ours, theirs in facts if ours and theirs)

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from compressai_runner.codecs.codec import Codec
+from compressai_runner.data.clips import Clip
 from compressai_runner.data.reading import digest, read_image
 from compressai_runner.evaluation.evaluator import Evaluator, Row
 from compressai_runner.evaluation.metrics import BUILT_IN, measure
@@ -28,6 +29,9 @@ class Entry:
     conversions: tuple[str, ...]
 
 
+Subject = Entry | Clip
+
+
 def survey(root: Path, name: str) -> Entry:
     try:
         picture = read_image(root / name, name)
@@ -37,7 +41,9 @@ def survey(root: Path, name: str) -> Entry:
     return Entry(root / name, name, width, height, digest(picture.pixels), picture.conversions)
 
 
-def score(evaluator: Evaluator, entry: Entry) -> tuple[Row, torch.Tensor]:
+def score(evaluator: Evaluator, entry: Subject) -> tuple[Row, torch.Tensor]:
+    if isinstance(entry, Clip):
+        return evaluator.score(entry)
     row, decoded = evaluator.score(read_image(entry.path, entry.name))
     if row["digest"] != entry.digest:
         raise InputError(f"{entry.path} changed during the evaluation. Run the command again.")
@@ -45,7 +51,7 @@ def score(evaluator: Evaluator, entry: Entry) -> tuple[Row, torch.Tensor]:
 
 
 def in_workers(
-    jobs: Sequence[tuple[Codec, Entry]], metrics: Sequence[str], workers: int
+    jobs: Sequence[tuple[Codec, Subject]], metrics: Sequence[str], workers: int
 ) -> Iterator[Row]:
     """Rows in the jobs' order. Processes, since some of Pillow's codecs hold Python's lock.
 
@@ -69,7 +75,7 @@ def in_workers(
 
 class _Work:
     def __init__(
-        self, jobs: Sequence[tuple[Codec, Entry]], metrics: list[str], with_pixels: bool
+        self, jobs: Sequence[tuple[Codec, Subject]], metrics: list[str], with_pixels: bool
     ) -> None:
         evaluators = {codec: Evaluator(codec, metrics) for codec, _ in jobs}
         self._jobs = [(evaluators[codec], entry) for codec, entry in jobs]

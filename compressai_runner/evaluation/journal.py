@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.codecs.codec import Codec
+from compressai_runner.evaluation.curves_file import FORMAT_VERSION
 from compressai_runner.evaluation.metrics import BUILT_IN, METRICS
-from compressai_runner.evaluation.results import FORMAT_VERSION, versions
+from compressai_runner.evaluation.results import versions
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import to_json
 

@@ -1,4 +1,4 @@
-"""Quality measures between two 8-bit images of (3, height, width)."""
+"""Quality measures between two images of (3, height, width), in whole numbers up to `peak`."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -19,16 +19,16 @@ def decibels(error: float) -> float:
     return -10 * math.log10(max(error, 10 ** (-MAX_DB / 10)))
 
 
-def psnr(original: Tensor, decoded: Tensor) -> float:
+def psnr(original: Tensor, decoded: Tensor, peak: int = 255) -> float:
     difference = original.int() - decoded.int()
     squares = difference.square().sum(dtype=torch.int64).item()
-    return decibels(squares / original.numel() / 255**2)
+    return decibels(squares / original.numel() / peak**2)
 
 
-def ms_ssim(original: Tensor, decoded: Tensor) -> float | None:
+def ms_ssim(original: Tensor, decoded: Tensor, peak: int = 255) -> float | None:
     if min(original.shape[1:]) < MS_SSIM_MIN_SIDE:
         return None
-    return pytorch_msssim.ms_ssim(original[None].float(), decoded[None].float(), 255).item()
+    return pytorch_msssim.ms_ssim(original[None].float(), decoded[None].float(), peak).item()
 
 
 Metric = Callable[[Tensor, Tensor], float | None]

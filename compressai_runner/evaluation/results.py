@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from compressai_runner.evaluation.curves_file import FORMAT_VERSION
 from compressai_runner.evaluation.evaluator import Row, ms_ssim_db
 from compressai_runner.evaluation.metrics import MAX_DB, METRICS, MS_SSIM_MIN_SIDE
 from compressai_runner.support.errors import InputError
 
-FORMAT_VERSION = 1
-
 Result = dict[str, Any]
 
 _ALWAYS = ("bpp", "psnr-rgb", "ms-ssim-rgb", "encoding_time", "decoding_time")
-_WHERE_MEASURED = ("bpp-payload", "bpp-estimate")
+_WHERE_MEASURED = (
+    *("bpp-payload", "bpp-estimate"),
+    *("bitrate", "psnr-y", "psnr-u", "psnr-v", "psnr-yuv", "ms-ssim-y"),
+)
 _PROTOCOL = {
     "bpp": "8 * bytes / (width * height) of the unpadded image; bytes = header + payload",
     "quality": "of the decoded image, cropped back, clamped and rounded to 8-bit RGB",
@@ -26,6 +28,14 @@ _PROTOCOL = {
     "ms-ssim": f"pytorch-msssim on RGB; null for an image with a side under {MS_SSIM_MIN_SIDE}",
     "means": "each image counts once; MS-SSIM in dB is -10 log10(1 - mean)",
     "times": "seconds from pixels on the host to bytes and back, after one untimed round trip",
+}
+_VIDEO_PROTOCOL = {
+    "bpp": "8 * bytes / (width * height * frames) of the unpadded clip; bitrate is in kbit/s",
+    "quality": "of each decoded frame, clamped and rounded to the clip's bit depth",
+    "chroma": "enlarged bicubically for RGB, and averaged on the way back",
+    "psnr-yuv": "(4 psnr-y + psnr-u + psnr-v) / 6",
+    "means": "a clip's is the mean over its frames, in dB for PSNR; each clip counts once",
+    "times": "seconds for each frame, from planes on the host to bytes and back",
 }
 # The coder's own overhead, a few bytes for each string, is no sign of a fault.
 _GAP_SHARE, _GAP_BYTES = 0.1, 64
@@ -50,6 +60,8 @@ def means(rows: Sequence[Row]) -> dict[str, float | None]:
     always = [*_ALWAYS, *(name for name in METRICS if name in rows[0])]
     for key in (*always, *_WHERE_MEASURED):
         values = [row[key] for row in rows if row.get(key) is not None]
+        if key == "bitrate" and len(values) < len(rows):  # a clip's frame rate is not known
+            continue
         if values or key in always:
             found[key] = statistics.fmean(values) if values else None
     return found | {"ms-ssim-db-rgb": ms_ssim_db(found["ms-ssim-rgb"])}
@@ -62,6 +74,9 @@ def build_result(name: str, points: Sequence[Point], path: Path | None = None) -
     real = all(row["bytes"] is not None for row in rows)
     point_means = [means(point.rows) for point in points]
     keys = dict.fromkeys(key for each in point_means for key in each)
+    protocol: dict[str, Any] = {"rate": "bytes" if real else "estimate", **_PROTOCOL}
+    if video := points[0].settings.get("video"):
+        protocol |= _VIDEO_PROTOCOL | {"video": video}
     return {
         "name": name,
         "description": "Real bitstreams" if real else "Entropy estimate; no bytes were written",
@@ -74,7 +89,7 @@ def build_result(name: str, points: Sequence[Point], path: Path | None = None) -
             "ms-ssim-count": sum(row.get("ms-ssim-rgb") is not None for row in rows),
             **({"path": str(path)} if path else {}),
         },
-        "protocol": {"rate": "bytes" if real else "estimate", **_PROTOCOL, "versions": versions()},
+        "protocol": protocol | {"versions": versions()},
         "images": [{"point": n, **row} for n, point in enumerate(points) for row in point.rows],
     }
 
@@ -83,7 +98,10 @@ def problems(rows: Sequence[Row]) -> list[str]:
     """What a reader of one point's means must be told."""
     found = []
     if absent := sum(row.get("ms-ssim-rgb", 0) is None for row in rows):
-        found.append(f"{absent} of {len(rows)} images are too small for MS-SSIM")
+        noun = "clips" if "frames" in rows[0] else "images"
+        found.append(f"{absent} of {len(rows)} {noun} are too small for MS-SSIM")
+    if unrated := [row["name"] for row in rows if "frames" in row and not row["frame_rate"]]:
+        found.append(f"there is no bitrate, since {unrated[0]} gives no frame rate, such as _30fps")
     if rows[0]["bytes"] is None:
         found.append("the model has no compress(), so its rate is only an estimate")
     elif "bpp-estimate" in rows[0]:
@@ -95,6 +113,12 @@ def problems(rows: Sequence[Row]) -> list[str]:
                 "Early in training that is usual; later, forward() and compress() disagree"
             )
     return found
+
+
+def counted(result: Result) -> str:
+    """Such as `24 images` or `1 clip`."""
+    count = result["data"]["count"]
+    return f"{count} {'clip' if 'video' in result['protocol'] else 'image'}{'s' * (count != 1)}"
 
 
 def read_result(path: Path) -> Result:

@@ -35,6 +35,11 @@ def is_registered(name: str) -> bool:
     return name in MODELS._registered or name in theirs or name.lower() in theirs
 
 
+def is_video_model(model: Any) -> bool:
+    """Whether a model, or its class, codes frames as `ssf2020` does."""
+    return hasattr(model, "encode_keyframe") and hasattr(model, "encode_inter")
+
+
 def build_model(spec: Spec, weights: Mapping[str, Tensor], source: str) -> tuple[nn.Module, Spec]:
     """The model, loaded strictly, and `spec` with any sizes that came from the weights."""
     factory = MODELS._resolve(spec["type"], "model")
@@ -48,6 +53,8 @@ def build_model(spec: Spec, weights: Mapping[str, Tensor], source: str) -> tuple
             raise InputError(message) from error
         return _loaded(model, weights, source), spec
     is_stock = factory in stock_models().values()
+    if is_stock and is_video_model(factory):  # its arguments leave no trace in the weights
+        return _loaded(MODELS.build(spec, "model"), weights, source), spec
     if not is_stock:  # whose N and M need not mean what CompressAI's do
         try:
             return _loaded(MODELS.build(spec, "model"), weights, source), spec

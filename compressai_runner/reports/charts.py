@@ -2,9 +2,10 @@
 
 import math
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from compressai_runner.evaluation.curves import Curve, axis_title, metric_title
+from compressai_runner.evaluation.curves import Curve, axis_title, metric_title, shared_rate_key
 from compressai_runner.reports.sections import Section
 from compressai_runner.reports.tables import COSTS, cost
 
@@ -13,6 +14,8 @@ _COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _ANCHOR_COLOURS = ("#222222", "#777777", "#8c6d31", "#4b6a88")
 _DASHES = ("dash", "dot", "dashdot")
 _MARKERS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "cross")
+_MAX_MARKERS = 60
+_MAX_CLIPS = 12
 
 Range = tuple[float, float]
 
@@ -40,10 +43,16 @@ class Chart:
     series: list[Series]
     ranges: tuple[Range, Range] | None = None
 
+    @property
+    def has_markers(self) -> bool:
+        return all(len(each.points) <= _MAX_MARKERS for each in self.series)
+
 
 def rate_distortion(section: Section, metric: str) -> Chart:
     subjects = [curve for curve in section.tests or section.anchors if metric in curve.metrics]
-    key = subjects[0].rate_key
+    key = (
+        shared_rate_key([c for c in section.curves if metric in c.metrics]) or subjects[0].rate_key
+    )
     drawn = [curve for curve in section.curves if metric in curve.metrics and curve.has(key)]
     series = [_series(section, curve, curve.pairs(metric, key)) for curve in drawn]
     # Anchors run on to several bits a pixel, which would squeeze the results into a corner.
@@ -54,6 +63,36 @@ def rate_distortion(section: Section, metric: str) -> Chart:
     ranges = (0.0, right), (min(shown) - margin, max(shown) + margin)
     titles = axis_title(key), axis_title(metric)
     return Chart(f"rd-{metric}", metric_title(metric), *titles, series, ranges)
+
+
+def by_frame(section: Section) -> list[Chart]:
+    """For the first clips: each curve at its rate nearest to the first curve's middle one."""
+    series: dict[str, list[Series]] = {}
+    rates: dict[str, float] = {}
+    names = {}
+    for curve in section.curves:
+        for clip in list(curve.points[0].rows)[:_MAX_CLIPS]:
+            rows = [point.rows.get(clip, {}) for point in curve.points]
+            rows = [
+                r for r in rows if r.get("bpp", 0) > 0 and "psnr-rgb" in r.get("frames", [{}])[0]
+            ]
+            if not rows:
+                continue
+            rate = rates.setdefault(clip, sorted(row["bpp"] for row in rows)[len(rows) // 2])
+            row = min(rows, key=lambda row: abs(math.log(row["bpp"] / rate)))
+            points = [(n, f["psnr-rgb"]) for n, f in enumerate(row["frames"], 1) if "psnr-rgb" in f]
+            line = replace(
+                _series(section, curve, points), label=f"{curve.label}, {row['bpp']:.3f} bpp"
+            )
+            series.setdefault(clip, []).append(line)
+            names[clip] = row["name"]
+    charts = []
+    for number, (clip, lines) in enumerate(series.items(), 1):
+        frames, heights = zip(*(point for line in lines for point in line.points), strict=True)
+        ranges = (0.0, max(frames) + 1.0), (min(heights) - 0.5, max(heights) + 0.5)
+        titles = names[clip], "Frame", axis_title("psnr-rgb")
+        charts.append(Chart(f"frames-{number}", *titles, lines, ranges))
+    return charts
 
 
 def trade_off(section: Section, key: str) -> Chart:
@@ -88,7 +127,7 @@ def _heights(points: list[tuple[float, float]], right: float) -> list[float]:
     return heights
 
 
-def _series(section: Section, curve: Curve, points: list[tuple[float, float]]) -> Series:
+def _series(section: Section, curve: Curve, points: list[Any]) -> Series:
     """A curve looks the same in every chart of its section."""
     place = next(n for n, each in enumerate(section.curves) if each is curve)
     anchor = place - len(section.tests)

@@ -102,7 +102,8 @@ def _strip(section: Section, image: str, pixels: Pixels, notes: list[str]) -> St
         raise Unavailable("no curve could be decoded.")
     place, pictures = crops_of(original, decoded)
     shown = [Tile(*words, picture) for words, picture in zip(tiles, pictures, strict=True)]
-    return Strip(f"{pixels.rows[image]['name']}, {place}", shown)
+    frame = "" if (number := pixels.frame(image)) is None else f", frame {number + 1}"
+    return Strip(f"{pixels.rows[image]['name']}{frame}, {place}", shown)
 
 
 def _nearest(

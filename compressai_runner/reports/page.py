@@ -33,7 +33,7 @@ def _figure(chart: Chart) -> dict[str, Any]:
             "x": [x for x, _ in each.points],
             "y": [y for _, y in each.points],
             "name": "<br>".join(map(_text, each.label_lines(40))),
-            "mode": "lines+markers" if chart.ranges else "markers",
+            "mode": "lines" + "+markers" * chart.has_markers if chart.ranges else "markers",
             "line": {"color": each.colour, "dash": each.dash, "width": 1.8},
             "marker": {
                 "color": each.colour,

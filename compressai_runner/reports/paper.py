@@ -53,7 +53,8 @@ def pdf(chart: Chart) -> bytes:
             axes.plot(
                 *zip(*each.points, strict=True), color=each.colour, marker=_MARKERS[each.marker],
                 linestyle=_DASHES[each.dash] if chart.ranges else "",
-                markersize=2.8 if chart.ranges else 5, zorder=3 if each.dash == "solid" else 2,
+                markersize=2.8 * chart.has_markers if chart.ranges else 5,
+                zorder=3 if each.dash == "solid" else 2,
             )  # fmt: skip
         axes.set(xlabel=chart.x_title, ylabel=chart.y_title)
         if chart.ranges:

@@ -16,14 +16,14 @@ from PIL import Image
 
 from compressai_runner.data.folders import find_images
 from compressai_runner.evaluation.curves import Curve, RatePoint
-from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.store.runs import stored_config
 from compressai_runner.support.errors import InputError
 
 CROP = 128
 THUMBNAIL = 360
 # A crop's codec must give the result's own PSNR, but for another machine's arithmetic.
 _TOLERANCE_DB = 0.05
+# Of a clip, an inter frame that is quick to reach.
+_FRAME = 3
 
 
 class Unavailable(Exception):
@@ -38,22 +38,40 @@ class Pixels:
         self.curves = curves
         self.rows = {k: row for c in reversed(curves) for k, row in c.points[0].rows.items()}
         self._thumbnails: dict[str, str] = {}
+        self._clips: dict[str, Any] = {}
+
+    def frame(self, image: str) -> int | None:
+        """The number of the frame that stands for a clip. None for an image."""
+        rows = (point.rows.get(image, {}) for curve in self.curves for point in curve.points)
+        counts = [len(row["frames"]) for row in rows if "frames" in row]
+        return min(_FRAME, min(counts) - 1) if counts else None
 
     def original(self, image: str) -> np.ndarray:
         reason = "the results do not say where their images are."
-        for file, wanted in self._places(image):
+        for curve, file, wanted in self._places(image):
             reason = f"{file} is gone."
             if os.path.isfile(file):
-                from compressai_runner.data.reading import digest, read_image
-
-                try:
-                    pixels = read_image(file).pixels
-                except InputError:
-                    pixels = None
-                if pixels is not None and digest(pixels) == wanted:
-                    return pixels.permute(1, 2, 0).numpy()
-                reason = f"{file} is no longer the image that was measured."
+                with contextlib.suppress(InputError, ValueError):
+                    pixels, found = self._read(curve, image, file)
+                    if found == wanted:
+                        return pixels.permute(1, 2, 0).numpy()
+                reason = f"{file} is no longer the {curve.images.noun} that was measured."
         raise Unavailable(reason)
+
+    def _read(self, curve: Curve, image: str, file: Path) -> tuple[Any, str]:
+        """The pixels, and the digest that a result would have for that file."""
+        from compressai_runner.codecs.video import VideoSettings
+        from compressai_runner.data.clips import open_clip
+        from compressai_runner.data.reading import digest, read_image
+        from compressai_runner.evaluation.video import frame_of
+
+        if (number := self.frame(image)) is None:
+            pixels = read_image(file).pixels
+            return pixels, digest(pixels)
+        if image not in self._clips or self._clips[image].path != file:
+            self._clips[image] = open_clip(file, file.name)
+        clip = self._clips[image]
+        return frame_of(clip, VideoSettings().changed(**curve.video), number), clip.digest
 
     def thumbnail(self, image: str) -> str | None:
         if image not in self._thumbnails:
@@ -66,27 +84,26 @@ class Pixels:
     def decoded(self, point: RatePoint, image: str) -> np.ndarray:
         import torch
 
-        from compressai_runner.evaluation.metrics import psnr
         from compressai_runner.evaluation.sources import open_source
 
         pixels = torch.from_numpy(self.original(image)).permute(2, 0, 1).contiguous()
-        recorded = point.rows[image].get("psnr-rgb", np.nan)
+        row, number = point.rows[image], self.frame(image)
         try:
-            if not self.run_code:
-                _refuse_code(str(point.source))
-            for codec in open_source(str(point.source)):
+            for codec in open_source(str(point.source), run_code=self.run_code):
                 codec.check_size(pixels.shape[2], pixels.shape[1])
-                estimate = None if codec.writes_bytes else codec.estimate(pixels)
-                found = (
-                    estimate.reconstruction if estimate else codec.decode(codec.encode(pixels).data)
-                )
-                if abs(psnr(pixels, found) - recorded) <= _TOLERANCE_DB:
+                if number is None:
+                    recorded, (quality, found) = row, _image_by(codec, pixels)
+                else:
+                    video = next(c.video for c in self.curves if any(p is point for p in c.points))
+                    recorded = row["frames"][number]
+                    quality, found = _frame_by(codec, self._clips[image], video, number)
+                if abs(quality - recorded.get("psnr-rgb", np.nan)) <= _TOLERANCE_DB:
                     return found.permute(1, 2, 0).numpy()
         except Exception as error:  # a model that fails must not cost the rest of the report
             raise Unavailable(str(error).partition("\n")[0] or type(error).__name__) from error
         raise Unavailable(f"{point.source} no longer gives the result that was measured.")
 
-    def _places(self, image: str) -> Iterator[tuple[Path, str]]:
+    def _places(self, image: str) -> Iterator[tuple[Curve, Path, str]]:
         for curve in self.curves:
             row, path = curve.points[0].rows.get(image), curve.images.path
             if not (row and path):
@@ -96,21 +113,24 @@ class Pixels:
             if curve.runs and not os.path.isfile(root / row["name"]):
                 with contextlib.suppress(InputError):
                     root = find_images(path, "infer", curve.images.split)[0]
-            yield root / row["name"], row["digest"]
+            yield curve, root / row["name"], row["digest"]
 
 
-def _refuse_code(source: str) -> None:
-    """Opening a run, or a checkpoint inside one, imports what its config.yaml names."""
-    for text in (source, source.partition(":")[2]):  # as in ARCHITECTURE:FILE
-        path = Path(os.path.expanduser(text)).absolute()
-        for run in map(RunFolder, (path, path.parent.parent) if text else ()):
-            if not (os.path.isdir(run.checkpoints) and (config := stored_config(run))):
-                continue
-            stock = "." not in config["model"]["type"] and config["task"]["type"] == "image"
-            if not stock or config.keys() & {"imports", "base"}:
-                raise InputError(
-                    f"{run.config} names code to load. If you trust it, add --run-code."
-                )
+def _image_by(codec: Any, pixels: Any) -> tuple[float, Any]:
+    """The PSNR, and the decoded pixels."""
+    from compressai_runner.evaluation.metrics import psnr
+
+    estimate = None if codec.writes_bytes else codec.estimate(pixels)
+    found = estimate.reconstruction if estimate else codec.decode(codec.encode(pixels).data)
+    return psnr(pixels, found), found
+
+
+def _frame_by(codec: Any, clip: Any, video: dict[str, Any], number: int) -> tuple[float, Any]:
+    from compressai_runner.evaluation.video import score_clip
+
+    codec.settings = codec.settings.changed(**video | {"frames": number + 1})
+    row, found = score_clip(codec, clip, ["psnr-rgb"])
+    return row["frames"][number]["psnr-rgb"], found
 
 
 def crops_of(original: np.ndarray, decoded: Sequence[np.ndarray]) -> tuple[str, list[str]]:

@@ -58,7 +58,8 @@ class Part:
     def __init__(self, section: Section, slug: str, gallery: Gallery) -> None:
         self.slug = slug
         self.title, self.count = section.images.title, section.images.count
-        self.notes = section.notes
+        self.noun, self.notes = section.images.noun, section.notes
+        self.frames, self.clips = charts.by_frame(section), tables.clips(section)
         self.curves = [charts.rate_distortion(section, metric) for metric in section.metrics]
         found = (tables.bd_rates(section, metric) for metric in section.metrics)
         self.bd_rates = [table for table in found if table.rows]
@@ -73,9 +74,9 @@ class Part:
         return f"{folder}/{self.slug}-{_slug(item.name)}.{suffix}"
 
     def files(self) -> Iterator[tuple[str, bytes]]:
-        for chart in (*self.curves, *self.trade_offs):
+        for chart in (*self.curves, *self.frames, *self.trade_offs):
             yield self.file(chart, "pdf"), pdf(chart)
-        for table in (*self.bd_rates, self.complexity, self.origins, self.points):
+        for table in (*self.bd_rates, self.complexity, self.origins, self.points, self.clips):
             for suffix, write in FORMATS.items() if table.rows else ():
                 yield self.file(table, suffix), _bytes(write(table))
 

@@ -1,5 +1,6 @@
 """Sorts curves by their images, finds each set's anchors, and compares."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from compressai_runner.evaluation.curves import Curve, metric_title
 from compressai_runner.evaluation.curves_named import candidates, choose, read_curves
 from compressai_runner.evaluation.curves_runs import shared_settings
 from compressai_runner.evaluation.image_sets import Images, OtherImages, may_match
+from compressai_runner.evaluation.video_settings import check_settings
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ def build_sections(
         section.tests = _once(section.anchors + section.tests)[len(section.anchors) :]
         named = _told_apart(section.curves)
         section.tests, section.anchors = named[: len(section.tests)], named[len(section.tests) :]
+        for curve, other in itertools.combinations([*section.anchors, *section.tests], 2):
+            section.notes += [n for n in check_settings(curve, other) if n not in section.notes]
         section.comparisons = [
             Comparison(anchor, test, metric, _outcome(anchor, test, metric, method))
             for metric in section.metrics

@@ -9,6 +9,7 @@ from compressai_runner.config.difference import as_typed, distinctions
 from compressai_runner.evaluation.bdrate import BdRate
 from compressai_runner.evaluation.curves import RATES, Curve, axis_title, in_decibels, metric_title
 from compressai_runner.evaluation.curves_runs import shared_settings
+from compressai_runner.evaluation.video_settings import described_settings
 from compressai_runner.reports.sections import Section
 
 Cell = str | float | tuple[float, float] | None
@@ -61,10 +62,11 @@ def _table(
 
 def bd_rates(section: Section, metric: str) -> Table:
     title, unit = metric_title(metric), " (dB)" * in_decibels(metric)
+    noun = section.images.noun
     columns = [
         *(Column("Curve"), Column("Anchor"), BD_RATE),
-        *(Column(f"BD-{title}{unit}", "+.3f"), Column("Per-image mean (%)", "+.2f")),
-        *(Column("Its 95% interval", "+.2f"), Column("Images", "d")),
+        *(Column(f"BD-{title}{unit}", "+.3f"), Column(f"Per-{noun} mean (%)", "+.2f")),
+        *(Column("Its 95% interval", "+.2f"), Column(f"{noun.title()}s", "d")),
         *(Column(f"{title} range{unit}", ".2f"), Column("Points"), Column("Method")),
     ]
     rows: list[list[Any]] = []
@@ -78,7 +80,7 @@ def bd_rates(section: Section, metric: str) -> Table:
         rows[-1] += [found.rate, found.quality, found.per_image_mean, found.confidence]
         rows[-1] += [len(found.per_image) or None, found.interval]
         rows[-1] += [f"{found.points[1]} and {found.points[0]}", found.method]
-        notes += found.notes
+        notes += [note for note in found.notes if note not in section.notes]
     return _table(f"bd-rate-{metric}", f"BD-rate in {title}", columns, rows, notes)
 
 
@@ -101,8 +103,10 @@ def complexity(section: Section) -> Table:
         if any(value is not None for value in costs):
             devices = sorted({point.device or "not stated" for point in curve.points})
             rows.append([curve.label, *costs, ", ".join(devices)])
+    unit = "frame" if section.images.noun == "clip" else "image"
     note = (
-        "Means over each curve's points. Times are for one image, and compare only on one machine."
+        f"Means over each curve's points. Times are for one {unit}, and compare only on one "
+        "machine."
     )
     return _table("complexity", "Complexity", columns, rows, [note])
 
@@ -114,16 +118,32 @@ def origins(section: Section) -> Table:
     own = {id(curve): keys for curve, keys in zip(described, apart, strict=True)}
     keys = list(dict.fromkeys(key for each in apart for key in each))
     columns = [Column("Curve"), Column("Points", "d"), Column("Rate counts")]
+    columns += map(Column, ("Intra period", "Frames", "Colour"))
     rows: list[list[Any]] = []
     for curve in section.curves:
         values = own.get(id(curve), {})
         shown = [as_typed(values[key]) if key in values else None for key in keys]
+        shown = [*(described_settings(curve) if curve.video else [None] * 3), *shown]
         rows.append([curve.label, len(curve.points), RATES[curve.rate], *shown, curve.origin])
     return _table("curves", "Curves", [*columns, *map(Column, keys), Column("Source")], rows)
 
 
+def clips(section: Section) -> Table:
+    keys = ["bpp", "bitrate", *section.metrics]
+    columns = [Column("Clip"), Column("Curve"), *(Column(axis_title(key), ".4f") for key in keys)]
+    rows: list[list[Any]] = [
+        [row["name"], curve.label, *map(row.get, keys)]
+        for curve in section.curves
+        for point in sorted(curve.points, key=lambda point: point.means[curve.rate_key])
+        for row in point.rows.values()
+        if "frames" in row
+    ]
+    return _table("clips", "By clip", columns, sorted(rows, key=lambda row: row[0]))
+
+
 def points(section: Section) -> Table:
-    keys = [*dict.fromkeys(curve.rate_key for curve in section.curves), *section.metrics]
+    rates = [key for key in ("bpp", "bitrate") if any(c.has(key) for c in section.curves)]
+    keys = [*rates, *section.metrics]
     columns = [Column("Curve"), *(Column(axis_title(key), ".4f") for key in keys)]
     rows: list[list[Any]] = [
         [curve.label, *map(point.means.get, keys)]

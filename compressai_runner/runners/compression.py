@@ -7,13 +7,15 @@ import torch
 from catalyst.core.callback import IBackwardCallback, IOptimizerCallback
 from torch import Tensor
 
+from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.config import defaults
 from compressai_runner.config.components import TASKS
 from compressai_runner.core.levels import choose_levels
 from compressai_runner.core.loop import Loop
 from compressai_runner.core.step import Step
+from compressai_runner.data.clips import Clip, ClipSet
 from compressai_runner.data.reading import Picture
-from compressai_runner.data.sources import pictures_in
+from compressai_runner.data.sources import FileSource, pictures_in
 from compressai_runner.evaluation.evaluator import Evaluator, Row
 from compressai_runner.evaluation.results import (
     Point,
@@ -23,6 +25,7 @@ from compressai_runner.evaluation.results import (
     problems,
     read_result,
 )
+from compressai_runner.evaluation.video import frame_of
 from compressai_runner.models.entropy import make_codable, update_tables
 from compressai_runner.models.weights import restored
 from compressai_runner.runners.base import BaseRunner
@@ -37,6 +40,8 @@ _INFER_METRICS = {
     "bpp": "bpp",
     "bpp_estimate": "bpp-estimate",
     "psnr": "psnr-rgb",
+    "psnr_y": "psnr-y",
+    "psnr_yuv": "psnr-yuv",
     "ms_ssim": "ms-ssim-rgb",
     "ms_ssim_db": "ms-ssim-db-rgb",
     "encoding_time": "encoding_time",
@@ -50,6 +55,7 @@ class CompressionRunner(BaseRunner):
     _default_callbacks: ClassVar[dict[str, Any]] = defaults.COMPRESSION_CALLBACKS
     _default_clip = 1.0
     task: Task
+    #: That of the codec's middle rate point, if it has several.
     evaluator: Evaluator
 
     def __init__(self, model: Any = None, engine: Any = None) -> None:
@@ -57,9 +63,10 @@ class CompressionRunner(BaseRunner):
         self._task: Any = "image"
         #: The latest result of each inference loader, as in `eval/<loader>.json`.
         self.results: dict[str, Result] = {}
-        #: The current inference batch: each image, and its decoded pixels.
+        #: The current inference batch: each image, and its decoded pixels from `evaluator`.
         self.coded: list[tuple[Picture, Tensor]] = []
-        self._rows: list[Row] = []
+        self._evaluators: list[Evaluator] = []
+        self._rows: list[tuple[int, Row]] = []
 
     def train(self, *, task: Any = None, **arguments: Any) -> None:  # type: ignore[override]
         """As `BaseRunner.train`, with a `task`: a config, a factory or a ready Task."""
@@ -81,11 +88,13 @@ class CompressionRunner(BaseRunner):
             self.loader_batch_step - 1
         ) * self.engine.num_processes + self.engine.process_index
         rows = []
-        for picture in pictures_in(batch, number):
-            row, decoded = self.evaluator.score(picture)
-            rows.append(row)
-            self.coded.append((picture, decoded))
-        self._rows += rows
+        for subject in [batch] if isinstance(batch, Clip) else pictures_in(batch, number):
+            for point, evaluator in enumerate(self._evaluators):
+                row, decoded = evaluator.score(subject)
+                rows.append(row)
+                self._rows.append((point, row))
+                if evaluator is self.evaluator:
+                    self.coded.append((self._original(subject, row), decoded))
         self.batch_metrics.update(self._metrics_of(rows))
         return rows
 
@@ -100,7 +109,13 @@ class CompressionRunner(BaseRunner):
         super().on_loader_start(runner)
         self._rows = []
         if self.is_infer_loader and self._has_codec:
-            self.evaluator = Evaluator(self.task.codec())
+            codec = self.task.codec()
+            if isinstance(codec, VideoCodec):
+                codec.settings = codec.settings.changed(frames=getattr(self.loader, "frames", None))
+            if self.folder:
+                codec.origin = {**codec.origin, "source": str(self.folder.path.absolute())}
+            self._evaluators = [Evaluator(point) for point in codec.points()]
+            self.evaluator = self._evaluators[len(self._evaluators) // 2]
 
     def on_batch_start(self, runner: Any) -> None:
         super().on_batch_start(runner)
@@ -172,10 +187,18 @@ class CompressionRunner(BaseRunner):
 
     def _end_loader(self) -> None:
         ranks = self.engine.from_all_ranks(self._rows) if self.is_infer_loader else []
-        if rows := sorted((row for rank in ranks for row in rank), key=lambda row: row["name"]):
-            self.loader_metrics.update(self._metrics_of(rows))
+        if rows := sorted((each for rank in ranks for each in rank), key=lambda r: r[1]["name"]):
+            self.loader_metrics.update(self._metrics_of([row for _, row in rows]))
             self._publish(rows)
         super()._end_loader()
+
+    def _original(self, subject: Picture | Clip, row: Row) -> Picture:
+        """Of a clip, the last frame that was coded."""
+        if isinstance(subject, Picture):
+            return subject
+        codec = self.evaluator.codec
+        assert isinstance(codec, VideoCodec)
+        return Picture(subject.name, frame_of(subject, codec.settings, row["frame_count"] - 1))
 
     def _metrics_of(self, rows: list[Row]) -> dict[str, float]:
         values = means(rows)
@@ -184,11 +207,18 @@ class CompressionRunner(BaseRunner):
         found = {name: values.get(key) for name, key in _INFER_METRICS.items()}
         return {name: value for name, value in found.items() if value is not None}
 
-    def _publish(self, rows: list[Row]) -> None:
+    def _publish(self, rows: list[tuple[int, Row]]) -> None:
         name = self.folder.record["name"] if self.folder else type(self.model_module).__name__
-        point = Point({"step": self.step, **self.evaluator.codec.describe()}, rows)
-        self.results[self.loader_key] = result = build_result(name, [point])
+        points = []
+        for number, codec in enumerate(evaluator.codec for evaluator in self._evaluators):
+            settings = {"step": self.step, **codec.describe()}
+            settings |= {"source": codec.origin["source"]} if "source" in codec.origin else {}
+            points.append(Point(settings, [row for point, row in rows if point == number]))
+        source = getattr(self.loader, "source", self.loader)
+        root = source.root.resolve() if isinstance(source, FileSource | ClipSet) else None
+        self.results[self.loader_key] = result = build_result(name, points, root)
         if self.folder:
             write_json(self.folder.result(self.loader_key), result)
-        for problem in problems(rows) if self.engine.is_main_process else ():
+        found = dict.fromkeys(each for point in points for each in problems(point.rows))
+        for problem in found if self.engine.is_main_process else ():
             warn(f"{self.loader_key}: {problem}")

@@ -10,11 +10,14 @@ from compressai_runner.codecs.learned import LearnedCodec
 from compressai_runner.codecs.padding import pad, unpad
 from compressai_runner.config.components import LOSSES
 from compressai_runner.config.schema import Count, Positive
+from compressai_runner.data.clips import ClipSet
+from compressai_runner.data.frames import FrameStream, HeldOutFrames
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.reading import to_float
 from compressai_runner.data.sources import image_in
 from compressai_runner.data.stream import Stream
 from compressai_runner.evaluation.metrics import MAX_DB, MS_SSIM_MIN_SIDE
+from compressai_runner.models.architectures import is_video_model
 from compressai_runner.models.entropy import in_float32
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, describe
@@ -75,16 +78,26 @@ class ImageTask(Task):
         metrics["bpp_noisy" if self.model.training else "bpp_estimate"] = rate
         error = (output["x_hat"].detach().clamp(0, 1) - x).square().flatten(1).mean(1)
         metrics["psnr"] = (-10 * error.log10()).clamp(max=MAX_DB).mean()
-        has_aux = self.model.training and hasattr(self.model, "aux_loss")
-        if has_aux and isinstance(aux_loss := self.model.aux_loss(), Tensor):  # or a plain 0
+        if self.model.training and isinstance(aux_loss := self._aux_loss(), Tensor):  # or a plain 0
             metrics["aux_loss"] = aux_loss
         return metrics
+
+    def _aux_loss(self) -> Any:
+        return self.model.aux_loss() if hasattr(self.model, "aux_loss") else 0
 
     def codec(self) -> LearnedCodec:
         return LearnedCodec(self.model, self.pad_multiple)
 
     def check(self, loaders: Mapping[str, Any]) -> dict[str, list[str]]:
         names = {}
+        if is_video_model(self.model):
+            raise InputError(
+                f"{type(self.model).__name__} codes video. Set it to video.", "task.type"
+            )
+        for name, loader in loaders.items():
+            if isinstance(loader, ClipSet | FrameStream | HeldOutFrames):
+                message = "it gives video, which needs task.type=video. Name a folder of images, "
+                raise InputError(f"{message}without `frames`.", f"loaders.{name}")
         if any(not name.startswith("train") for name in loaders):
             # An odd multiple: a model that needs twice as much would take an even one.
             self._check_side(self.pad_multiple * (3 if self.pad_multiple <= 64 else 1), None)

@@ -23,6 +23,17 @@ def bits_per_pixel(output: dict[str, Any], target: Tensor) -> Tensor:
     return total_bits(output["likelihoods"]) / (target.numel() / target.shape[1])
 
 
+def rate_distortion(
+    output: dict[str, Any], target: Tensor, lmbda: float | Tensor, distortion: Distortion
+) -> dict[str, Tensor]:
+    rate = bits_per_pixel(output, target)
+    if distortion == "mse":
+        mse = F.mse_loss(output["x_hat"], target)
+        return {"loss": rate + lmbda * 255**2 * mse, "bpp_loss": rate, "mse": mse}
+    similarity = pytorch_msssim.ms_ssim(output["x_hat"], target, data_range=1)
+    return {"loss": rate + lmbda * (1 - similarity), "bpp_loss": rate, "ms_ssim": similarity}
+
+
 class RateDistortion(nn.Module):
     """bpp + lmbda * 255^2 * MSE, or bpp + lmbda * (1 - MS-SSIM)."""
 
@@ -32,10 +43,4 @@ class RateDistortion(nn.Module):
         self.distortion = distortion
 
     def forward(self, output: dict[str, Any], target: Tensor) -> dict[str, Tensor]:
-        rate = bits_per_pixel(output, target)
-        if self.distortion == "mse":
-            mse = F.mse_loss(output["x_hat"], target)
-            return {"loss": rate + self.lmbda * 255**2 * mse, "bpp_loss": rate, "mse": mse}
-        similarity = pytorch_msssim.ms_ssim(output["x_hat"], target, data_range=1)
-        loss = rate + self.lmbda * (1 - similarity)
-        return {"loss": loss, "bpp_loss": rate, "ms_ssim": similarity}
+        return rate_distortion(output, target, self.lmbda, self.distortion)

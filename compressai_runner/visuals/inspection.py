@@ -32,7 +32,7 @@ def inspect_model(codec: LearnedCodec, pixels: Tensor) -> Inspection:
             hooks.enter_context(model.g_a.register_forward_hook(lambda m, i, out: seen.append(out)))
         for module in entropy_models(model).values():
             hooks.enter_context(module.register_forward_pre_hook(lambda m, i: seen.extend(i[:1])))
-        likelihoods = likelihood_tensors(model(x)["likelihoods"])
+        likelihoods = likelihood_tensors(codec.forward(x)["likelihoods"])
     bits, latents = {}, {}
     area = torch.zeros(x.shape[-2:])
     for name, likelihood in likelihoods.items():

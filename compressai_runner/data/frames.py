@@ -1,0 +1,114 @@
+"""Runs of consecutive frames from folders of numbered images, as (frames, 3, height, width)."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compressai_runner.data.cropping import Cropper
+from compressai_runner.data.held_out import HeldOut
+from compressai_runner.data.reading import Picture
+from compressai_runner.data.sources import FileSource, check_size
+from compressai_runner.data.stream import ShuffledStream
+from compressai_runner.data.workers import cores
+from compressai_runner.support.errors import InputError
+
+_NUMBERED = re.compile(r"(.*?)(\d+)([^/\d]*\.\w+)", re.DOTALL)
+_MAX_DECODERS = 32
+
+
+def runs_of(names: list[str], frames: int, stride: int) -> list[list[str]]:
+    """A clip is the files whose names differ only in their last number, in that number's order."""
+    clips = defaultdict(list)
+    for name in names:
+        if found := _NUMBERED.fullmatch(name):
+            clips[found[1], found[3].lower()].append((int(found[2]), name))
+    ordered = ([name for _, name in sorted(clip)] for clip in clips.values())
+    runs = [c[n : n + frames] for c in ordered for n in range(0, len(c) - frames + 1, stride)]
+    if not runs:
+        longest = max(map(len, clips.values()), default=0)
+        raise InputError(
+            f"no clip has {frames} frames; the longest has {longest}. Lower `frames`, or give each "
+            "clip a folder of numbered images, such as frame1.png and frame2.png."
+        )
+    return runs
+
+
+class FrameSource:
+    """Each item is a run. As a Picture, its frames lie behind each other in the channels."""
+
+    def __init__(self, files: FileSource, runs: list[list[str]]) -> None:
+        self.files = files
+        self.description = files.description
+        places = {name: place for place, name in enumerate(files.names)}
+        whole = [run for run in runs if all(name in places for name in run)]
+        self._runs = torch.tensor([[places[name] for name in run] for run in whole])
+        self.frames = len(runs[0])
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def pictures(self, index: int) -> list[Picture]:
+        first, *others = pictures = [self.files.read(n) for n in self._runs[index].tolist()]
+        for other in others:
+            if other.pixels.shape != first.pixels.shape:
+                raise InputError(f"{first.name} and {other.name} of one clip differ in size")
+        return pictures
+
+    def read(self, index: int, seed: int = 0) -> Picture:
+        pictures = self.pictures(index)
+        pixels = torch.cat([picture.pixels for picture in pictures])
+        return Picture(pictures[0].name, pixels, pictures[0].conversions)
+
+    def fingerprint(self) -> str:
+        return f"{len(self)} runs of {self.frames} in {self.files.fingerprint()}"
+
+    def __str__(self) -> str:
+        return f"{len(self):,} runs of {self.frames} frames in {self.description}"
+
+
+class FrameStream(ShuffledStream):
+    """Every run once in each pass. Its frames share one crop and one flip."""
+
+    source: FrameSource
+
+    def __init__(
+        self,
+        source: FrameSource,
+        cropper: Cropper,
+        batch_size: int,
+        workers: int,
+        cache: bool | None,
+    ) -> None:
+        super().__init__(source, cropper, batch_size, workers)
+        self.description = str(source)
+        self._cache = cache
+
+    def prepare(self, device: torch.device, batches: int | None) -> None:
+        super().prepare(device, batches)
+        # Nothing is saved by decoding all frames for a run that does not get through them.
+        reads = None if batches is None else batches * self.batch_size * self.source.frames
+        worthwhile = reads is None or reads > len(self.source.files)
+        if self._cache or (self._cache is None and worthwhile):
+            self.source.files.fill_cache(self.workers and min(cores(), _MAX_DECODERS))
+
+    def sample(self, seed: int, number: int) -> Tensor:
+        pictures, window = self.choose(seed, number, self._pictures)
+        return torch.stack([window.cut(picture.pixels) for picture in pictures])
+
+    def _pictures(self, index: int, seed: int) -> tuple[list[Picture], int, int]:
+        pictures = self.source.pictures(index)
+        _, height, width = pictures[0].pixels.shape
+        check_size(pictures[0].name, width, height, self.cropper.size)
+        return pictures, height, width
+
+
+class HeldOutFrames(HeldOut):
+    def __init__(self, source: FrameSource, *settings: Any) -> None:
+        super().__init__(source, False, *settings)
+        self.description = str(source)
+
+    def _batch(self, indices: list[int]) -> Tensor:
+        return super()._batch(indices).unflatten(1, (-1, 3))

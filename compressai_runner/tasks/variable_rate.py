@@ -1,0 +1,84 @@
+"""Image compression at several rates with one of CompressAI's `*-vbr` models."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compressai_runner.codecs.padding import pad, unpad
+from compressai_runner.codecs.variable_rate import STAGE, VariableRateCodec, checked_levels
+from compressai_runner.config.schema import Count, Whole
+from compressai_runner.data.reading import to_float
+from compressai_runner.data.sources import image_in
+from compressai_runner.models.entropy import bottlenecks
+from compressai_runner.support.errors import InputError
+from compressai_runner.tasks.image import ImageTask
+from compressai_runner.tasks.losses import Distortion, rate_distortion
+
+# CompressAI's lambdas for MS-SSIM, beside those for MSE in `model.lmbda`.
+_MS_SSIM_LAMBDAS = (2.4, 4.58, 8.73, 16.64, 31.73, 60.5, 115.37, 220.0)
+
+
+class VariableRateTask(ImageTask):
+    """Each training batch draws one level. Validation is the mean over all of them.
+
+    A level's gain stays as the model sets it, in step with the root of its lambda: the models
+    detach it. So the quantiser's step falls from level to level, whatever training does.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        levels: list[Whole] | None = None,
+        distortion: Distortion = "mse",
+        pad_multiple: Count = 64,
+    ) -> None:
+        super().__init__(model, distortion=distortion, loss=self._loss, pad_multiple=pad_multiple)
+        try:
+            self.levels = checked_levels(model, levels)
+        except InputError as error:
+            key = "task.levels" if hasattr(model, "Gain") else "model"
+            raise InputError(str(error), key) from None
+        lambdas = model.lmbda if distortion == "mse" else _MS_SSIM_LAMBDAS
+        if len(lambdas) != len(model.Gain):
+            raise InputError(f"it has {len(model.Gain)} gains for {len(lambdas)} lambdas.", "model")
+        self._levels = torch.tensor(self.levels, device=self._device)
+        self._lambdas = torch.tensor(lambdas, device=self._device)
+        self._bottlenecks = list(bottlenecks(model).values())
+
+    def loss(self, batch: Any) -> dict[str, Tensor]:
+        x = to_float(image_in(batch))
+        if not self.model.training:
+            scores = [self.score(self._held_out(x, level), x) for level in self.levels]
+            return {key: torch.stack([each[key] for each in scores]).mean() for key in scores[0]}
+        # As a tensor, so that a compiled step or a replayed graph draws anew each time.
+        level = self._levels.index_select(
+            0, torch.randint(len(self.levels), (1,), device=self._device)
+        )
+        run = self._at_gain
+        if hasattr(self.model, "ste_recursive"):  # a compiler would unroll its loop over positions
+            run = torch.compiler.disable(run)
+        output = run(x, self.model.Gain.detach().index_select(0, level))
+        metrics = self.score({**output, "lmbda": self._lambdas.index_select(0, level).sum()}, x)
+        return metrics | {"level": level.float().sum()}
+
+    def codec(self) -> VariableRateCodec:
+        return VariableRateCodec(self.model, self.pad_multiple, self.levels)
+
+    def _aux_loss(self) -> Any:
+        """The model's own overlooks the bottleneck that `vr_entbttlnck` gives it."""
+        return sum(each.loss() for each in self._bottlenecks)
+
+    def _at_gain(self, x: Tensor, gain: Tensor) -> dict[str, Any]:
+        """In training the models take a level only as a Python number, so lend them one level."""
+        return torch.func.functional_call(
+            self.model, {"Gain": gain}, (x,), {"stage": STAGE, "s": 0}, tie_weights=False
+        )
+
+    def _held_out(self, x: Tensor, level: int) -> dict[str, Any]:
+        output = self.model(pad(x, self.pad_multiple), stage=STAGE, s=level)
+        x_hat = unpad(output["x_hat"], *x.shape[-2:])
+        return {**output, "x_hat": x_hat, "lmbda": self._lambdas[level]}
+
+    def _loss(self, output: dict[str, Any], target: Tensor) -> dict[str, Tensor]:
+        return rate_distortion(output, target, output["lmbda"], self.distortion)

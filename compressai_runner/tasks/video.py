@@ -1,0 +1,82 @@
+"""Video compression, for models with the interface of CompressAI's `ssf2020`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compressai_runner.codecs.learned_video import LearnedVideoCodec
+from compressai_runner.codecs.padding import pad, unpad
+from compressai_runner.codecs.video import ColourRange, Matrix, VideoSettings
+from compressai_runner.config.schema import Count, Positive, Whole
+from compressai_runner.data.clips import ClipSet
+from compressai_runner.data.frames import FrameStream, HeldOutFrames
+from compressai_runner.data.held_out import HeldOut
+from compressai_runner.data.reading import to_float
+from compressai_runner.data.stream import Stream
+from compressai_runner.evaluation.metrics import MS_SSIM_MIN_SIDE
+from compressai_runner.support.errors import InputError
+from compressai_runner.tasks.image import ImageTask
+from compressai_runner.tasks.losses import Distortion
+
+
+class VideoTask(ImageTask):
+    """A batch is (runs, frames, 3, height, width). Rate and distortion are means over all frames,
+    so `lmbda` is on the image task's scale. The last three settings are for inference.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        lmbda: Positive = 0.013,
+        distortion: Distortion = "mse",
+        pad_multiple: Count = 128,
+        intra_period: Whole = 0,
+        matrix: Matrix = "bt709",
+        colour_range: ColourRange = "full",
+    ) -> None:
+        super().__init__(model, lmbda, distortion, pad_multiple=pad_multiple)
+        self.settings = VideoSettings().changed(
+            intra_period=intra_period, matrix=matrix, colour_range=colour_range
+        )
+        self.codec()  # which refuses another kind of model
+
+    def loss(self, batch: Any) -> dict[str, Tensor]:
+        """It also takes a list of frames, as CompressAI's `VideoFolder` is collated."""
+        frames = [to_float(x) for x in (batch.unbind(1) if isinstance(batch, Tensor) else batch)]
+        output = self.model([pad(x, self.pad_multiple) for x in frames])
+        x_hat = unpad(torch.cat(output["x_hat"]), *frames[0].shape[-2:])
+        return self.score({**output, "x_hat": x_hat}, torch.cat(frames))
+
+    def codec(self) -> LearnedVideoCodec:
+        return LearnedVideoCodec(self.model, self.pad_multiple, self.settings)
+
+    def check(self, loaders: Mapping[str, Any]) -> dict[str, list[str]]:
+        names = {}
+        for name, loader in loaders.items():
+            key = f"loaders.{name}"
+            if isinstance(loader, FrameStream):
+                side, key = loader.cropper.size, f"{key}.crop"
+                if side % self.pad_multiple:
+                    raise InputError(f"use a multiple of {self.pad_multiple}, not {side}.", key)
+            elif isinstance(loader, HeldOutFrames):
+                side = min(loader.smallest_side, 256)
+            elif isinstance(loader, ClipSet) or not isinstance(loader, Stream | HeldOut):
+                continue
+            elif name.startswith("infer"):
+                raise InputError("video is scored on .yuv or .y4m files. Name their folder.", key)
+            else:
+                raise InputError("video needs runs of frames. Add frames: 3 to it.", key)
+            if self.distortion == "ms-ssim" and side < MS_SSIM_MIN_SIDE:
+                raise InputError(f"MS-SSIM needs sides over 160, not {side}. Use 256.", key)
+            self.model.train(isinstance(loader, Stream))
+            names[name] = self._metric_names(side)
+        return names
+
+    def _noise(self, side: int) -> Tensor:
+        return super()._noise(side)[None]
+
+    def _aux_loss(self) -> Any:
+        losses = super()._aux_loss()
+        return sum(losses) if isinstance(losses, list) else losses

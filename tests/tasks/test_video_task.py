@@ -1,0 +1,121 @@
+"""One real run of ssf2020, which has 34 million parameters whatever it is told."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import pytest
+import skimage.data
+import torch
+from clips import moving, write
+from compressai.utils.video.eval_model import __main__ as theirs
+from helpers import rows
+from PIL import Image
+
+from compressai_runner import load_config, run_config
+from compressai_runner.cli import main
+from compressai_runner.data.clips import open_clip
+from compressai_runner.data.loaders import build_loader
+from compressai_runner.evaluation.evaluate import evaluate
+from compressai_runner.evaluation.evaluator import Evaluator
+from compressai_runner.support.errors import InputError
+from compressai_runner.tasks.video import VideoTask
+
+CLIP = "a_96x80_30fps_420_8bit.yuv"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    root = tmp_path_factory.mktemp("video")
+    (root / "frames").mkdir()
+    for n in range(3):
+        piece = skimage.data.coffee()[n : n + 130, 200 + 2 * n : 340 + 2 * n]
+        Image.fromarray(piece).save(root / f"frames/{n}.png")
+    write(root / "clips" / CLIP, moving(4, 80, 96))
+    (root / "run.yaml").write_text(f"""\
+name: ssf
+root: {root}
+steps: 2
+model: {{type: ssf2020, sigma0: 1.0}}
+task: {{type: video, intra_period: 2}}
+loaders:
+  train: {{path: {root}/frames, frames: 2, crop: 128, batch_size: 1, workers: 0}}
+  infer: {{path: {root}/clips, frames: 3}}
+optimizers: {{net: {{type: sgd, lr: 0.05, momentum: 0}}}}
+schedulers: {{net: null}}
+engine: {{device: cpu}}
+loggers: {{aim: null, tensorboard: null}}
+callbacks: {{provenance: null, best: null}}
+""")
+    return root, run_config(load_config(root / "run.yaml"))
+
+
+def test_a_run_trains_and_is_scored_on_real_packets_beside_x264(trained):
+    root, runner = trained
+    first, second = rows(root / "ssf", per="step")
+    assert second["loss"] < first["loss"] and "aux_loss" in first
+    result = json.loads((root / "ssf/eval/infer.json").read_text())
+    (row,) = result["images"]
+    assert [frame["intra"] for frame in row["frames"]] == [True, False, True]
+    assert row["bytes"] == sum(frame["bytes"] for frame in row["frames"]) > row["payload_bytes"] > 0
+    assert runner.epoch_metrics["infer"]["psnr_yuv"] == row["psnr-yuv"]
+    assert result["data"]["path"] == str(root / "clips")
+    x264 = json.loads((root / "ssf/eval/references/infer/x264.json").read_text())
+    assert x264["protocol"]["video"] == result["protocol"]["video"]
+    assert any((root / "ssf/images").rglob("*reconstruction*"))
+
+
+def test_evaluate_repeats_the_runs_result_and_the_report_shows_it(trained):
+    root, runner = trained
+    result = evaluate(root / "ssf", root / "clips", "ours.json", frames=3)
+    for key in ("bpp", "bitrate", "psnr-rgb", "psnr-y"):
+        assert result["results"][key] == pytest.approx(runner.results["infer"]["results"][key])
+    assert result["points"][0]["complexity"]["kmacs_decoder"] > 0
+    evaluate("x264:30,40", root / "clips", "x264.json", frames=3, intra_period=2, workers=1)
+    quick = ["--anchor", "x264.json", "--out", "report"]
+    assert main(["report", "ours.json", *quick]) == 0
+    page = Path("report/index.html").read_text()
+    assert "1 clip<" in page and "By frame" in page and f"{CLIP}, frame 3" in page
+    titles = re.findall(r'<img src="data:image/png[^"]*" alt="([^"]*)"', page)
+    assert titles == ["Original", "ssf", "x264"]
+    assert CLIP in Path("report/tables/clips-clips.csv").read_text()
+
+
+def test_a_clips_figures_are_those_of_compressais_eval_model(trained, monkeypatch):
+    _, runner = trained
+    monkeypatch.setattr(theirs, "ms_ssim", lambda *_, **__: torch.zeros(()))  # it needs 161 pixels
+    path = write(CLIP, moving(3, 80, 96))
+    codec = runner.task.codec()
+    codec.settings = codec.settings.changed(intra_period=0)
+    expected = theirs.eval_model(codec.model.eval(), path, Path("a.bin"), keep_binaries=True)
+    row, _ = Evaluator(codec).score(open_clip(path, "a"))
+    for key in ("psnr-rgb", "psnr-y", "psnr-u", "psnr-v", "psnr-yuv"):
+        assert row[key] == pytest.approx(expected[key], abs=2e-3)
+    # Its file has a header of 13 bytes, and 20 for each of the five pairs of strings.
+    assert row["payload_bytes"] == Path("a.bin").stat().st_size - 13 - 5 * 20
+
+
+def test_the_loss_is_the_mean_over_frames_on_the_image_tasks_scale(trained):
+    model, clip = trained[1].model_module.eval(), torch.rand(1, 2, 3, 128, 128)
+    with torch.no_grad():
+        output, found = model(list(clip.unbind(1))), VideoTask(model, 0.02).loss(clip)
+    bits = sum(theirs.estimate_bits_frame(frame) for frame in output["likelihoods"])
+    mse = (torch.stack(output["x_hat"], 1) - clip).square().mean()
+    assert math.isclose(found["loss"], bits / (2 * 128**2) + 0.02 * 255**2 * mse, rel_tol=1e-5)
+
+
+def test_a_misfit_of_task_model_and_loader_names_its_key(trained, photos, train):
+    root, runner = trained
+    frames = {"path": str(root / "frames"), "batch_size": 1, "crop": 128}
+    for name, spec, message in (
+        ("train", frames, "Add frames: 3"),
+        ("train", frames | {"frames": 2, "crop": 64}, r"train\.crop: use a multiple of 128"),
+        ("infer", {"path": str(photos)}, r"\.yuv or \.y4m"),
+    ):
+        with pytest.raises(InputError, match=message):
+            runner.task.check({name: build_loader(name, spec)})
+    with pytest.raises(InputError, match="model: ScaleHyperprior is no video model"):
+        train("task.type=video")
+    with pytest.raises(InputError, match=r"loaders\.infer: it gives video"):
+        train(f"loaders.infer.path={root / 'clips'}")
