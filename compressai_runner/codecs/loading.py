@@ -18,6 +18,7 @@ from compressai_runner.codecs.video import VideoSettings
 from compressai_runner.config.components import TASKS
 from compressai_runner.config.importing import import_object, search_in
 from compressai_runner.config.loading import load_config
+from compressai_runner.config.merging import merge
 from compressai_runner.config.reading import read_override
 from compressai_runner.models.architectures import (
     Spec,
@@ -68,7 +69,8 @@ def load_codec(
     main = "model" if "model" in states else next(iter(states))
     spec = _choose_spec(config.get("model"), model, path, trusted)
     network, spec = _build(spec, states[main], path, target)
-    task = config.get("task", {"type": "video" if is_video_model(network) else "image"})
+    task: Spec = {"type": "video" if is_video_model(network) else "image"}
+    task = _task_in(config, checkpoint.get("stage", {}).get("name")) if config else task
     if task["type"] in TASKS._builtins:
         codec: Codec = _built_in(task, network, pad_multiple)
     elif trusted:
@@ -151,8 +153,15 @@ def _config_of(path: Path, checkpoint: Any, run_code: bool) -> tuple[dict[str, A
     return own, True
 
 
+def _task_in(config: Spec, stage: str | None) -> Spec:
+    own = config.get("stages", {}).get(stage, {}).get("task") or {}
+    own = {"type": own} if isinstance(own, str) else own
+    return TASKS.complete(merge(config["task"], own), "task") if own else config["task"]
+
+
 def _names_code(config: Spec) -> bool:
-    stock = is_registered(config["model"]["type"]) and config["task"]["type"] in TASKS._builtins
+    tasks = {_task_in(config, stage)["type"] for stage in (None, *config.get("stages", ()))}
+    stock = is_registered(config["model"]["type"]) and tasks <= TASKS._builtins.keys()
     return not stock or "imports" in config or "base" in config
 
 
