@@ -217,6 +217,8 @@ def _few_steps(data: dict[str, Any], ranks: int) -> dict[str, Any]:
     for name, loader in data["loaders"].items():
         trains = loader_kind(name) == "train"
         loaders[name] = {"workers": 0} if trains else {"workers": 0, "limit": DRY_RUN_BATCH}
+        if loader_kind(name) == "infer" and ("frames" in loader or data["task"]["type"] == "video"):
+            loaders[name]["frames"] = min(loader.get("frames", DRY_RUN_STEPS), DRY_RUN_STEPS)
         if "batch_size" in loader:
             loaders[name]["batch_size"] = min(loader["batch_size"], DRY_RUN_BATCH * ranks)
     return {
