@@ -20,7 +20,10 @@ class _Waits(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         uploads = func is aten.lift_fresh.default and args[0].ndim
-        if uploads or func in (aten._local_scalar_dense.default, aten.nonzero.default):
+        # `x[mask]` calls `nonzero` inside, where this mode does not see it.
+        indices = args[1] if func is aten.index.Tensor else ()
+        selects = any(each is not None and each.dtype == torch.bool for each in indices)
+        if uploads or selects or func in (aten._local_scalar_dense.default, aten.nonzero.default):
             self.found.append(str(func))
         return func(*args, **(kwargs or {}))
 
