@@ -12,10 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="replace FILE, whatever it holds")
     rate = parser.add_mutually_exclusive_group()
     rate.add_argument(
-        "--level", type=int, metavar="N", help="of a variable-rate bundle (default: the middle one)"
+        "--level",
+        type=float,
+        metavar="N",
+        help="such as 3 or 3.5, with a variable-rate bundle",
     )
     rate.add_argument(
-        "--max-bytes", type=positive, metavar="N", help="the highest level whose file fits"
+        "--max-bytes", type=positive, metavar="N", help="or the highest level whose file fits"
     )
     add_model_arguments(parser, pads=False, runs=True)
 

@@ -33,7 +33,7 @@ class Stream:
     model_id: bytes = bytes(MODEL_BYTES)
     symbol_check: bytes = bytes(SYMBOL_BYTES)
     #: That of a variable-rate codec.
-    level: int | None = None
+    level: float | None = None
 
 
 def pack(stream: Stream) -> bytes:
@@ -72,7 +72,7 @@ def unpack(data: bytes) -> Stream:
         sides = (stream.width, stream.height)
         if not all(type(n) is int and n > 0 for n in sides) or not isinstance(stream.extras, dict):
             raise ValueError
-        if stream.level is not None and type(stream.level) is not int:
+        if stream.level is not None and type(stream.level) not in (int, float):
             raise ValueError
     except (ValueError, TypeError, RecursionError, msgpack.UnpackException):
         raise UndecodableError("its header is not valid. Get a whole copy.") from None

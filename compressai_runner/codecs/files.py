@@ -26,7 +26,7 @@ def encode_file(
     model: ModelName,
     device: str,
     force: bool,
-    level: int | None = None,
+    level: float | None = None,
     max_bytes: int | None = None,
 ) -> tuple[int, container.Stream]:
     """The file's size, and what it holds."""

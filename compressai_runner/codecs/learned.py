@@ -34,7 +34,7 @@ class LearnedCodec(Codec):
     """The model must be in eval mode, with fresh tables, and stay as it is."""
 
     #: Only a variable-rate codec has one.
-    level: int | None = None
+    level: float | None = None
 
     def __init__(self, model: Any, pad_multiple: int = 64) -> None:
         self.model = model

@@ -1,9 +1,11 @@
 """One of CompressAI's `*-vbr` models, as a Codec for each of its levels."""
 
+import bisect
 import contextlib
 import copy
 import functools
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,6 +21,8 @@ from compressai_runner.support.patching import patched
 
 #: The models' name for their variable-rate path. Stage 1 is the fixed-rate model.
 STAGE = 2
+# A search for a size ends at this fraction of a level.
+_STEPS_IN_A_LEVEL = 20
 
 
 def checked_levels(model: Any, levels: Sequence[float] | None) -> list[int]:
@@ -35,9 +39,12 @@ def checked_levels(model: Any, levels: Sequence[float] | None) -> list[int]:
 
 
 class VariableRateCodec(LearnedCodec):
-    """Encodes at the middle level, and each of its `points` at its own. All decode any level."""
+    """Encodes at the middle level, and each of its `points` at its own. All decode any level.
 
-    level: int
+    A level such as 2.5 has a gain on the line between those of its neighbours.
+    """
+
+    level: float
 
     def __init__(
         self, model: Any, pad_multiple: int = 64, levels: Sequence[float] | None = None
@@ -46,14 +53,15 @@ class VariableRateCodec(LearnedCodec):
         self.levels = checked_levels(model, levels)
         self.level = self.levels[len(self.levels) // 2]
         self._is_point = False
-        self._hyper_tables: dict[int, Any] = {}
+        self._hyper_tables: dict[float, Any] = {}
 
     def points(self) -> Sequence["VariableRateCodec"]:
         return [self] if self._is_point else [self.at(level) for level in self.levels]
 
-    def at(self, level: int) -> "VariableRateCodec":
-        if level not in self.levels:
-            raise InputError(f"there is no level {level}. Choose from: {self._listed}.")
+    def at(self, level: float) -> "VariableRateCodec":
+        if not self._has(level):
+            raise InputError(f"there is no level {level:g}. Choose a number {self._span}.")
+        level = int(level) if level == int(level) else level
         self.prepare()  # once, for all the copies
         point = copy.copy(self)
         point.level, point._is_point = level, True
@@ -63,34 +71,43 @@ class VariableRateCodec(LearnedCodec):
         return point
 
     def encode_within(self, pixels: Tensor, max_bytes: int) -> Encoded:
-        """At the highest level that fits. From the top, since sizes need not rise with it."""
-        sizes = []
-        for level in reversed(self.levels):
-            if len((encoded := self.at(level).encode(pixels)).data) <= max_bytes:
-                return encoded
-            sizes.append(len(encoded.data))
-        raise InputError(
-            f"no level fits into {max_bytes:,} bytes. The smallest file has {min(sizes):,}."
-        )
+        """By bisection. Where sizes do not rise with the level, a higher one might fit too."""
+        encode = functools.cache(lambda step: self.at(step / _STEPS_IN_A_LEVEL).encode(pixels))
+        steps = range(self.levels[0] * _STEPS_IN_A_LEVEL, self.levels[-1] * _STEPS_IN_A_LEVEL + 1)
+        fitting = bisect.bisect_right(steps, max_bytes, key=lambda step: len(encode(step).data))
+        if not fitting:
+            least = len(encode(steps[0]).data)
+            raise InputError(f"no level fits into {max_bytes:,} bytes. The lowest needs {least:,}.")
+        return encode(steps[fitting - 1])
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"level": self.level}
 
     def _decode(self, stream: container.Stream) -> Tensor:
-        if stream.level is None or stream.level not in self.levels or stream.extras:
+        if stream.level is None or not self._has(stream.level) or stream.extras:
             raise UndecodableError(
-                f"its level is {stream.level}, and this codec has {self._listed}. "
+                f"its level is {stream.level}, and this codec's go {self._span}. "
                 "Use the bundle that encoded it."
             )
         return LearnedCodec._decode(self.at(stream.level), stream)
 
+    def _has(self, level: float) -> bool:
+        return self.levels[0] <= level <= self.levels[-1]
+
     @property
-    def _listed(self) -> str:
-        return ", ".join(map(str, self.levels))
+    def _span(self) -> str:
+        return f"from {self.levels[0]} to {self.levels[-1]}"
+
+    @property
+    def _gain(self) -> Tensor:
+        """In Python's floats, so that every device finds the same."""
+        gains, (below, share) = self.model.Gain.abs().tolist(), divmod(self.level, 1)
+        low, high = gains[int(below)], gains[math.ceil(self.level)]
+        return self.model.Gain.new_tensor(low + share * (high - low))
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        return {"stage": STAGE, "s": self.level}
+        return {"stage": STAGE, "s": int(self.level), "inputscale": self._gain}
 
     @functools.cached_property
     def _digest(self) -> bytes:
@@ -109,8 +126,7 @@ class VariableRateCodec(LearnedCodec):
     def _tables(self, bottleneck: Any) -> Any:
         """With `vr_entbttlnck` the hyper-latent's step follows the level, and so must its table."""
         if self.level not in self._hyper_tables:
-            gain = self.model.Gain[self.level].abs().view(1)
-            step = self.model.lower_bound_zqstep(self.model.gayn2zqstep(1 / gain))
+            step = self.model.lower_bound_zqstep(self.model.gayn2zqstep(1 / self._gain.view(1)))
             with patched(bottleneck, "_buffers", dict(bottleneck._buffers)):
                 bottleneck.update_variable(force=True, qs=step)
                 self._hyper_tables[self.level] = bottleneck._buffers
