@@ -8,6 +8,6 @@ task: {type: video, lmbda: 0.013}
 loaders:
   train: {path: vimeo_septuplet, frames: 3, crop: 256, batch_size: 8}
   valid: {path: vimeo_septuplet, frames: 3, limit: 100}
-  infer: {path: uvg, every: 100}
+  infer: {path: uvg, frames: 32, every: 100} # for whole clips, use `evaluate`
 optimizers:
   net: {type: adam, lr: 1e-4}

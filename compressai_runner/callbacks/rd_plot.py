@@ -4,7 +4,7 @@ from typing import Any
 
 from compressai_runner.callbacks.base import Callback, only_warning
 from compressai_runner.core.feed import held_out_batches
-from compressai_runner.data.sources import pictures_in
+from compressai_runner.data.loaders import subjects_in
 from compressai_runner.evaluation.anchors import anchors_on
 from compressai_runner.evaluation.curves import Curve
 from compressai_runner.evaluation.image_sets import Images, recognise
@@ -12,7 +12,6 @@ from compressai_runner.evaluation.references import (
     is_reference_for,
     reference_curve,
     references_for,
-    video_curve,
 )
 from compressai_runner.evaluation.results import Result, counted, read_result
 from compressai_runner.support.files import write_json
@@ -36,17 +35,16 @@ class RdPlot(Callback):
         if not (runner.is_infer_loader and runner.loggers and loader in runner.results):
             return
         result = runner.results[loader]
-        means, when = (
-            result["results"],
-            {"step": runner.step, "data": result["data"]["fingerprint"]},
-        )
-        points = [{k: v[n] for k, v in means.items()} | when for n in range(len(result["points"]))]
-        point = points[0]
+        means, data = result["results"], result["data"]["fingerprint"]
+        points = [
+            {key: values[n] for key, values in means.items()} | {"step": runner.step, "data": data}
+            for n in range(len(result["points"]))
+        ]
         earlier = self._history.get(loader, [])
-        earlier = [p for p in earlier if p["data"] == point["data"] and p["step"] < runner.step]
+        earlier = [p for p in earlier if p["data"] == data and p["step"] < runner.step]
         self._history[loader] = history = [*earlier, *points]
         # MS-SSIM costs several times more than the reference codecs themselves.
-        by_ssim = getattr(runner.task, "distortion", "") == "ms-ssim" and bool(point["ms-ssim-rgb"])
+        by_ssim = getattr(runner.task, "distortion", "") == "ms-ssim" and all(means["ms-ssim-rgb"])
         metrics = ["psnr-rgb", "ms-ssim-rgb"] if by_ssim else ["psnr-rgb"]
         curves: list[Result] = []
         with only_warning("the reference curves are"):
@@ -67,11 +65,7 @@ class RdPlot(Callback):
             curve = read_result(file)
         if curve is None or not is_reference_for(curve, result):
             batches = held_out_batches(loader, runner.loader, rank=0, ranks=1)
-            if "video" in result["protocol"]:
-                curve = video_curve(codec, list(batches), result, metrics)
-            else:
-                pictures = (p for n, batch in enumerate(batches) for p in pictures_in(batch, n))
-                curve = reference_curve(codec, pictures, metrics)
+            curve = reference_curve(codec, subjects_in(batches), metrics, result)
             if not is_reference_for(curve, result):
                 raise ValueError(f"'{loader}' gives other images each time it is read")
             if file:
@@ -93,8 +87,8 @@ def _published(result: Result, metric: str) -> dict[str, Curve]:
     found = anchors_on(images)
     for name in [name for name in found if f"{name}-ms-ssim" in found]:
         del found[f"{name}-ms-ssim" if metric.startswith("psnr") else name]
-    if video := result["protocol"].get("video"):  # with another matrix, they are of other pictures
-        keys = ("matrix", "colour_range")
+    if video := result["protocol"].get("video"):  # otherwise, they are of other pictures
+        keys = ("frames", "matrix", "colour_range")
         found = {n: c for n, c in found.items() if all(c.video.get(k) == video[k] for k in keys)}
     measured = [codec.lower() for codec in references_for(result)]
     return {n: curve for n, curve in found.items() if n not in measured and metric in curve.metrics}

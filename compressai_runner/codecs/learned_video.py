@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from compressai_runner.codecs import arithmetic, container
@@ -53,6 +54,8 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
                     strings = [string for part in _PARTS for string in output["strings"][part]]
                     shape = output["shape"][_PARTS[0]]
             reference = x_hat.clamp(0, 1)
+            # Or the end of the encoder's work on a GPU would count as the decoder's time.
+            torch.get_device_module(self.device).synchronize(self.device)
             size = form.width, form.height
             check = self._check(watch.encoded_sum(container.strings_in(strings)), *size)
             stream = container.Stream(*size, strings, tuple(shape), {}, self._model_id, check)

@@ -9,7 +9,7 @@ import torch
 
 from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.memory import require_memory
-from compressai_runner.codecs.video import Decoder, Encoder, Packet, VideoCodec
+from compressai_runner.codecs.video import Decoder, Encoder, Packet, VideoCodec, VideoSettings
 from compressai_runner.data.clip_formats import CHROMA_STEPS, Form
 from compressai_runner.data.clips import Planes
 from compressai_runner.support.errors import InputError, RunError
@@ -33,9 +33,10 @@ _MIN_SIDE = {"x264": 2, "x265": 64}
 class X26xCodec(VideoCodec):
     """The bytes are the Annex B stream, with its parameter sets."""
 
-    def __init__(self, name: str, crf: float) -> None:
+    def __init__(self, name: str, crf: float, settings: VideoSettings | None = None) -> None:
         self.name = name
         self.crf = crf
+        self.settings = settings or VideoSettings()
         self.origin = {"source": f"{name}:{crf}", "label": name}
         av = _av()
         if f"lib{name}" not in av.codecs_available:
@@ -43,6 +44,7 @@ class X26xCodec(VideoCodec):
         self._library = f"PyAV {av.__version__}, FFmpeg {av.ffmpeg_version_info}"
 
     def encoder(self, form: Form) -> Encoder:
+        self.check_form(form)
         av, numbers = _av(), itertools.count()
         coder = av.CodecContext.create(f"lib{self.name}", "w")
         coder.width, coder.height, coder.pix_fmt = form.width, form.height, _pixel_format(form)

@@ -1,6 +1,7 @@
 """Builds a loader of images or video from its settings."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -8,12 +9,13 @@ from torch.utils.data import IterableDataset
 from compressai_runner.config.components import DATASETS
 from compressai_runner.config.schema import LoaderConfig, complete_loader, loader_kind
 from compressai_runner.data.cached_stream import CachedStream
-from compressai_runner.data.clips import ClipSet
+from compressai_runner.data.clips import Clip, ClipSet
 from compressai_runner.data.cropping import Cropper
 from compressai_runner.data.folders import SAMPLES, find_clips, find_images, holds_clips
 from compressai_runner.data.frames import FrameSource, FrameStream, HeldOutFrames, runs_of
 from compressai_runner.data.held_out import HeldOut
-from compressai_runner.data.sources import DatasetSource, FileSource, Source, iterate
+from compressai_runner.data.reading import Picture
+from compressai_runner.data.sources import DatasetSource, FileSource, Source, iterate, pictures_in
 from compressai_runner.data.stream import SequentialStream, ShuffledStream, Stream
 from compressai_runner.data.workers import spare_cores
 from compressai_runner.support.errors import InputError
@@ -38,6 +40,18 @@ def build_loader(name: str, spec: Mapping[str, Any]) -> Stream | HeldOut:
         return HeldOut(source, kind == "infer", config.crop, batch_size, every, workers)
     except InputError as error:
         raise InputError(str(error), key) from None
+
+
+def subjects_in(batches: Iterable[Any]) -> Iterator[Picture | Clip]:
+    """What an inference loader gives to be scored."""
+    for number, batch in enumerate(batches):
+        yield from [batch] if isinstance(batch, Clip) else pictures_in(batch, number)
+
+
+def folder_of(loader: Any) -> Path | None:
+    """Where the names of an inference loader's files start from, if it has files."""
+    source = getattr(loader, "source", loader)
+    return source.root.resolve() if isinstance(source, FileSource | ClipSet) else None
 
 
 def _video(config: LoaderConfig, kind: str) -> Stream | HeldOut:

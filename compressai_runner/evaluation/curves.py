@@ -57,6 +57,11 @@ class Curve:
         return "bpp" if self.has("bpp") else "bitrate"
 
     @property
+    def by_rate(self) -> list[RatePoint]:
+        key = self.rate_key
+        return sorted(self.points, key=lambda point: point.means[key])
+
+    @property
     def metrics(self) -> list[str]:
         """Its measures of quality, with MS-SSIM in dB only."""
         names = dict.fromkeys(name for point in self.points for name in point.means)

@@ -88,12 +88,15 @@ class Images:
     def key(self) -> str | None:
         return self.standard or self.fingerprint
 
+    @property
+    def counted(self) -> str:
+        """Such as `24 images`, or nothing if their number is not known."""
+        return f"{self.count} {self.noun}{'s' * (self.count != 1)}" if self.count else ""
+
     def __str__(self) -> str:
         if self.standard or not self.count:
             return self.title
-        return f"{self.count} {self.noun}{'s' * (self.count != 1)}" + (
-            f" in {self.path}" if self.path else ""
-        )
+        return f"{self.counted} in {self.path}" if self.path else self.counted
 
 
 class OtherImages(InputError):

@@ -6,45 +6,47 @@ from collections.abc import Iterable, Sequence
 from scipy.interpolate import PchipInterpolator
 
 from compressai_runner.codecs.classical import PillowCodec
+from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.video import VideoSettings
-from compressai_runner.codecs.x26x import MAX_CRF, USUAL_CRFS, X26xCodec
+from compressai_runner.codecs.x26x import DECODERS, MAX_CRF, USUAL_CRFS, X26xCodec
 from compressai_runner.data.clips import Clip
 from compressai_runner.data.reading import Picture
 from compressai_runner.evaluation.evaluator import Evaluator
 from compressai_runner.evaluation.results import Point, Result, build_result
+from compressai_runner.support.errors import InputError
 
-QUALITIES = {
+_QUALITIES = {
     "JPEG": (1, 3, 5, 7, 10, 15, 25, 40, 60, 80, 90, 97),
     "WebP": (0, 5, 20, 50, 80, 95),
 }
-
-
-def reference_curve(name: str, pictures: Iterable[Picture], metrics: Sequence[str]) -> Result:
-    evaluators = [Evaluator(PillowCodec(name, quality), metrics) for quality in QUALITIES[name]]
-    points = [Point(evaluator.codec.describe(), []) for evaluator in evaluators]
-    for picture in pictures:
-        for evaluator, point in zip(evaluators, points, strict=True):
-            point.rows.append(evaluator.score(picture)[0])
-    return build_result(name, points)
+#: Their names, by what a user types.
+REFERENCES = {name.lower(): name for name in (*_QUALITIES, *DECODERS)}
 
 
 def references_for(result: Result) -> list[str]:
-    """x265 is left to `evaluate`: it is too slow to hold up training for."""
-    return ["x264"] if "video" in result["protocol"] else list(QUALITIES)
+    """Those that are measured unasked. x265 is too slow to hold up training for."""
+    return ["x264"] if "video" in result["protocol"] else list(_QUALITIES)
 
 
-def video_curve(name: str, clips: Sequence[Clip], result: Result, metrics: Sequence[str]) -> Result:
-    """With the settings of `result`."""
-    points = []
-    for crf in (*USUAL_CRFS, MAX_CRF):
-        codec = X26xCodec(name, crf)
-        codec.settings = VideoSettings(**result["protocol"]["video"])
-        for clip in clips:
-            codec.check_form(clip.form)
-        evaluator = Evaluator(codec, metrics)
-        settings = codec.describe() | {"source": codec.origin["source"]}
-        points.append(Point(settings, [evaluator.score(clip)[0] for clip in clips]))
+def reference_curve(
+    name: str, subjects: Iterable[Picture | Clip], metrics: Sequence[str], like: Result
+) -> Result:
+    """Clips are coded with the settings of `like`."""
+    evaluators = [Evaluator(codec, metrics) for codec in _codecs(name, like)]
+    points = [Point(each.codec.describe() | dict(each.codec.origin), []) for each in evaluators]
+    for subject in subjects:
+        for evaluator, point in zip(evaluators, points, strict=True):
+            point.rows.append(evaluator.score(subject)[0])
     return build_result(name, points)
+
+
+def _codecs(name: str, like: Result) -> list[Codec]:
+    video = like["protocol"].get("video")
+    if bool(video) != (name in DECODERS):
+        raise InputError(f"it does not code {'video' if video else 'images'}.")
+    if not video:
+        return [PillowCodec(name, quality) for quality in _QUALITIES[name]]
+    return [X26xCodec(name, crf, VideoSettings(**video)) for crf in (*USUAL_CRFS, MAX_CRF)]
 
 
 def is_reference_for(curve: Result, result: Result) -> bool:

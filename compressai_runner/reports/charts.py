@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,32 +68,29 @@ def rate_distortion(section: Section, metric: str) -> Chart:
 
 def by_frame(section: Section) -> list[Chart]:
     """For the first clips: each curve at its rate nearest to the first curve's middle one."""
-    series: dict[str, list[Series]] = {}
-    rates: dict[str, float] = {}
-    names = {}
+    offers: dict[str, list[tuple[Curve, list[dict[str, Any]]]]] = defaultdict(list)
     for curve in section.curves:
         for clip in list(curve.points[0].rows)[:_MAX_CLIPS]:
-            rows = [point.rows.get(clip, {}) for point in curve.points]
-            rows = [
-                r for r in rows if r.get("bpp", 0) > 0 and "psnr-rgb" in r.get("frames", [{}])[0]
-            ]
-            if not rows:
-                continue
-            rate = rates.setdefault(clip, sorted(row["bpp"] for row in rows)[len(rows) // 2])
-            row = min(rows, key=lambda row: abs(math.log(row["bpp"] / rate)))
-            points = [(n, f["psnr-rgb"]) for n, f in enumerate(row["frames"], 1) if "psnr-rgb" in f]
-            line = replace(
-                _series(section, curve, points), label=f"{curve.label}, {row['bpp']:.3f} bpp"
-            )
-            series.setdefault(clip, []).append(line)
-            names[clip] = row["name"]
+            rows = [point.rows.get(clip, {}) for point in curve.by_rate]
+            if rows := [row for row in rows if row.get("bpp", 0) > 0 and _frames(row)]:
+                offers[clip].append((curve, rows))
     charts = []
-    for number, (clip, lines) in enumerate(series.items(), 1):
+    for number, curves in enumerate(offers.values(), 1):
+        first, lines = curves[0][1][len(curves[0][1]) // 2], []
+        for curve, rows in curves:
+            row = min(rows, key=lambda row: abs(math.log(row["bpp"] / first["bpp"])))
+            label = f"{curve.label}, {row['bpp']:.3f} bpp"
+            lines.append(replace(_series(section, curve, _frames(row)), label=label))
         frames, heights = zip(*(point for line in lines for point in line.points), strict=True)
         ranges = (0.0, max(frames) + 1.0), (min(heights) - 0.5, max(heights) + 0.5)
-        titles = names[clip], "Frame", axis_title("psnr-rgb")
+        titles = first["name"], "Frame", axis_title("psnr-rgb")
         charts.append(Chart(f"frames-{number}", *titles, lines, ranges))
     return charts
+
+
+def _frames(row: dict[str, Any]) -> list[tuple[float, float]]:
+    frames = enumerate(row.get("frames", ()), 1)
+    return [(number, frame["psnr-rgb"]) for number, frame in frames if "psnr-rgb" in frame]
 
 
 def trade_off(section: Section, key: str) -> Chart:

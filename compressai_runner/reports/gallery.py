@@ -65,7 +65,7 @@ def build_gallery(section: Section, crops: bool, run_code: bool) -> Gallery:
 def _ranking(section: Section, curve: Curve, pixels: Pixels) -> Ranking:
     """By each image's BD-rate where there is one, else by its quality at the middle rate."""
     metric, found = section.metrics[0], section.main_figure(curve)
-    middle = sorted(curve.points, key=lambda p: p.means[curve.rate_key])[len(curve.points) // 2]
+    middle = curve.by_rate[len(curve.points) // 2]
     if found and found.per_image:
         basis = f"by BD-rate against {found.names[0]}"
         rates = {k: found.per_image.get(row["name"]) for k, row in middle.rows.items()}

@@ -18,7 +18,7 @@ def page(parts: Sequence[Any]) -> str:
     )
     template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(
-        parts=parts, plotly=get_plotlyjs(), figure=_figure, zip=zip
+        parts=parts, plotly=get_plotlyjs(), figure=plotly_figure, zip=zip
     )
 
 
@@ -27,7 +27,7 @@ def _text(words: str) -> str:
     return html.escape(words, quote=False)
 
 
-def _figure(chart: Chart) -> dict[str, Any]:
+def plotly_figure(chart: Chart) -> dict[str, Any]:
     traces = [
         {
             "x": [x for x, _ in each.points],

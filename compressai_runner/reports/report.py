@@ -57,7 +57,7 @@ class Part:
 
     def __init__(self, section: Section, slug: str, gallery: Gallery) -> None:
         self.slug = slug
-        self.title, self.count = section.images.title, section.images.count
+        self.title, self.counted = section.images.title, section.images.counted
         self.noun, self.notes = section.images.noun, section.notes
         self.frames, self.clips = charts.by_frame(section), tables.clips(section)
         self.curves = [charts.rate_distortion(section, metric) for metric in section.metrics]

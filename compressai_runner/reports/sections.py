@@ -139,6 +139,7 @@ def _told_apart(curves: list[Curve]) -> list[Curve]:
         twins = [curves[n] for n in places]
         choices = (
             [label(keys) for keys in distinctions([shared_settings(curve) for curve in twins])],
+            [label(keys) for keys in distinctions([curve.video for curve in twins])],
             ["published" if curve.published else Path(curve.origin).name for curve in twins],
             [curve.origin for curve in twins],
         )

@@ -1,13 +1,20 @@
 """A section's tables, before any format."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from compressai_runner.config.difference import as_typed, distinctions
 from compressai_runner.evaluation.bdrate import BdRate
-from compressai_runner.evaluation.curves import RATES, Curve, axis_title, in_decibels, metric_title
+from compressai_runner.evaluation.curves import (
+    RATES,
+    Curve,
+    RatePoint,
+    axis_title,
+    in_decibels,
+    metric_title,
+)
 from compressai_runner.evaluation.curves_runs import shared_settings
 from compressai_runner.evaluation.video_settings import described_settings
 from compressai_runner.reports.sections import Section
@@ -129,25 +136,34 @@ def origins(section: Section) -> Table:
 
 
 def clips(section: Section) -> Table:
-    keys = ["bpp", "bitrate", *section.metrics]
-    columns = [Column("Clip"), Column("Curve"), *(Column(axis_title(key), ".4f") for key in keys)]
-    rows: list[list[Any]] = [
-        [row["name"], curve.label, *map(row.get, keys)]
-        for curve in section.curves
-        for point in sorted(curve.points, key=lambda point: point.means[curve.rate_key])
+    rows = [
+        ([row["name"], curve.label], row)
+        for curve, point in _by_rate(section)
         for row in point.rows.values()
         if "frames" in row
     ]
-    return _table("clips", "By clip", columns, sorted(rows, key=lambda row: row[0]))
+    rows.sort(key=lambda row: row[0][0])
+    return _measures(section, "clips", "By clip", ["Clip", "Curve"], rows)
 
 
 def points(section: Section) -> Table:
-    rates = [key for key in ("bpp", "bitrate") if any(c.has(key) for c in section.curves)]
-    keys = [*rates, *section.metrics]
-    columns = [Column("Curve"), *(Column(axis_title(key), ".4f") for key in keys)]
-    rows: list[list[Any]] = [
-        [curve.label, *map(point.means.get, keys)]
-        for curve in section.curves
-        for point in sorted(curve.points, key=lambda point: point.means[curve.rate_key])
-    ]
-    return _table("points", "Rate points", columns, rows)
+    rows = [([curve.label], point.means) for curve, point in _by_rate(section)]
+    return _measures(section, "points", "Rate points", ["Curve"], rows)
+
+
+def _by_rate(section: Section) -> Iterator[tuple[Curve, RatePoint]]:
+    return ((curve, point) for curve in section.curves for point in curve.by_rate)
+
+
+def _measures(
+    section: Section,
+    name: str,
+    title: str,
+    headings: list[str],
+    rows: list[tuple[list[str], dict[str, Any]]],
+) -> Table:
+    """Each row is its cells under `headings`, and its measures."""
+    keys = ["bpp", "bitrate", *section.metrics]
+    columns = [*map(Column, headings)]
+    columns += [Column(axis_title(key), ".1f" if key == "bitrate" else ".4f") for key in keys]
+    return _table(name, title, columns, [[*cells, *map(row.get, keys)] for cells, row in rows])

@@ -13,9 +13,10 @@ from compressai_runner.config.components import TASKS
 from compressai_runner.core.levels import choose_levels
 from compressai_runner.core.loop import Loop
 from compressai_runner.core.step import Step
-from compressai_runner.data.clips import Clip, ClipSet
+from compressai_runner.data.clips import Clip
+from compressai_runner.data.loaders import folder_of
 from compressai_runner.data.reading import Picture
-from compressai_runner.data.sources import FileSource, pictures_in
+from compressai_runner.data.sources import pictures_in
 from compressai_runner.evaluation.evaluator import Evaluator, Row
 from compressai_runner.evaluation.results import (
     Point,
@@ -214,9 +215,7 @@ class CompressionRunner(BaseRunner):
             settings = {"step": self.step, **codec.describe()}
             settings |= {"source": codec.origin["source"]} if "source" in codec.origin else {}
             points.append(Point(settings, [row for point, row in rows if point == number]))
-        source = getattr(self.loader, "source", self.loader)
-        root = source.root.resolve() if isinstance(source, FileSource | ClipSet) else None
-        self.results[self.loader_key] = result = build_result(name, points, root)
+        self.results[self.loader_key] = result = build_result(name, points, folder_of(self.loader))
         if self.folder:
             write_json(self.folder.result(self.loader_key), result)
         found = dict.fromkeys(each for point in points for each in problems(point.rows))

@@ -4,18 +4,18 @@ import contextlib
 import io
 import json
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from compressai_runner.codecs.video import VideoSettings
 from compressai_runner.config.components import LOGGERS
 from compressai_runner.config.importing import import_object, search_in
 from compressai_runner.config.loading import located
-from compressai_runner.data.loaders import build_loader
-from compressai_runner.data.reading import Picture, digest
-from compressai_runner.data.sources import pictures_in
+from compressai_runner.data.clips import Clip
+from compressai_runner.data.loaders import build_loader, subjects_in
+from compressai_runner.data.reading import digest
 from compressai_runner.evaluation.results import fingerprint
 from compressai_runner.experiment import run_config
 from compressai_runner.study.member import Member, blamed, changed
@@ -41,12 +41,18 @@ def check_study(study: Study) -> dict[str, Any]:
     for member in tqdm(study.members, "checking", unit=" members", leave=False, disable=None):
         with blamed(member.label):
             checker.check(member, study.ranks * study.nodes)
+    _check_one_colour(study)
     return checker.by_fingerprint
 
 
-def pictures_of(loader: Any) -> Iterator[Picture]:
-    for number, batch in enumerate(loader):
-        yield from pictures_in(batch, number)
+def _check_one_colour(study: Study) -> None:
+    """The report would refuse a second conversion, but only after all the training."""
+    tasks = [member.config.data["task"] for member in study.members]
+    for key in ("matrix", "colour_range"):
+        given = [{key: task.get(key)} for task in tasks if task["type"] == "video"]
+        if len({VideoSettings().changed(**each).model_dump()[key] for each in given}) > 1:
+            message = "members that differ in it cannot be compared. Set it outside `sweep`."
+            raise InputError(message, f"task.{key}")
 
 
 class _Checker:
@@ -84,7 +90,9 @@ class _Checker:
 
     def _fingerprint(self, loader: Any) -> str:
         if id(loader) not in self._fingerprints:
-            found = fingerprint(digest(picture.pixels) for picture in pictures_of(loader))
+            found = fingerprint(
+                s.digest if isinstance(s, Clip) else digest(s.pixels) for s in subjects_in(loader)
+            )
             self._fingerprints[id(loader)], self.by_fingerprint[found] = found, loader
         return self._fingerprints[id(loader)]
 

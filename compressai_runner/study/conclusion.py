@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.loading import located
-from compressai_runner.data.sources import FileSource
+from compressai_runner.data.loaders import folder_of, subjects_in
 from compressai_runner.evaluation.bdrate import BdRate
 from compressai_runner.evaluation.curves import in_decibels, metric_title
 from compressai_runner.evaluation.curves_named import candidates, choose, read_curves
 from compressai_runner.evaluation.image_sets import OtherImages
-from compressai_runner.evaluation.references import QUALITIES, reference_curve
-from compressai_runner.evaluation.results import Point, build_result, read_result
+from compressai_runner.evaluation.references import REFERENCES, reference_curve, references_for
+from compressai_runner.evaluation.results import Point, Result, build_result, read_result
 from compressai_runner.reports.report import report
 from compressai_runner.reports.sections import Section, build_sections
 from compressai_runner.study import grid
-from compressai_runner.study.checking import pictures_of
 from compressai_runner.study.member import Member
 from compressai_runner.study.plan import Study
 from compressai_runner.study.summary import log_summary
@@ -25,14 +24,12 @@ from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import write_json
 from compressai_runner.support.secrets import redact_tree
 
-_MEASURED = {name.lower(): name for name in QUALITIES}
-
 
 def check_anchors(study: Study) -> None:
     for name in study.settings.anchors:
         with located(study.origins):
             try:
-                if name.lower() not in _MEASURED:
+                if name.lower() not in REFERENCES:
                     candidates(name)
             except InputError as error:
                 raise InputError(str(error), "study.anchors") from None
@@ -44,8 +41,7 @@ def conclude(study: Study, members: list[Member], loaders: dict[str, Any]) -> di
     for name in dict.fromkeys(name for member in members for name in member.images):
         scored = [member for member in members if name in member.images]
         results[name] = files = list(_write_curves(study, name, scored, loaders))
-        sets = {member.images[name]: loaders[member.images[name]] for member in scored}
-        anchors = list(_anchors(study, files, sets))
+        anchors = list(dict.fromkeys(_anchors(study, files, loaders)))
         sections[name] = build_sections(files, anchors, "pchip")
         say("\n".join(line for each in sections[name] for line in _lines(name, each)))
         # The config has had its code run already.
@@ -69,32 +65,34 @@ def _write_curves(
         if len({member.images[loader] for member in group}) > 1:
             raise InputError(f"the points of {name} are scored on different images in {loader}.")
         points = [point for member in group for point in _points(member, loader)]
+        if len({str(point.settings.get("video")) for point in points}) > 1:
+            raise InputError(f"the points of {name} differ in their settings for video.")
         file = study.folder / "results" / loader / f"{label or 'curve'}.json"
-        write_json(file, build_result(name, points, _root(loaders[group[0].images[loader]])))
+        write_json(file, build_result(name, points, folder_of(loaders[group[0].images[loader]])))
         yield file
 
 
 def _points(member: Member, loader: str) -> list[Point]:
     result = read_result(member.folder.result(loader))
-    origin = {
-        "source": str(member.folder.path.absolute()),
-        "config": redact_tree(member.config.data),
-    }
-    points = [Point(settings | origin, []) for settings in result["points"]]
+    run, config = member.folder.path.absolute(), redact_tree(member.config.data)
+    points = []
+    for settings in result["points"]:
+        source = f"{run}:{settings['level']}" if "level" in settings else str(run)
+        points.append(Point(settings | {"source": source, "config": config}, []))
     for row in result["images"]:
         points[row.pop("point")].rows.append(row)
     return points
 
 
-def _root(loader: Any) -> Path | None:
-    return loader.source.root.resolve() if isinstance(loader.source, FileSource) else None
-
-
-def _anchors(study: Study, files: list[Path], sets: dict[str, Any]) -> Iterator[str | Path]:
-    curves = read_curves(files)
-    for name in study.settings.anchors:
-        if codec := _MEASURED.get(name.lower()):
-            yield from (_measured(study, codec, *each) for each in sets.items())
+def _anchors(study: Study, files: list[Path], loaders: dict[str, Any]) -> Iterator[str | Path]:
+    curves, results = read_curves(files), [read_result(file) for file in files]
+    chosen = "anchors" in study.settings.model_fields_set
+    for name in study.settings.anchors if chosen else references_for(results[0]):
+        if codec := REFERENCES.get(name.lower()):
+            try:
+                yield from (_measured(study, codec, result, loaders) for result in results)
+            except InputError as refusal:
+                warn(f"{name} is left out: {refusal}")
             continue
         among, refusals = candidates(name), []
         for curve in curves:
@@ -108,20 +106,22 @@ def _anchors(study: Study, files: list[Path], sets: dict[str, Any]) -> Iterator[
             warn(f"{name} is left out: {refusals[0]}")
 
 
-def _measured(study: Study, codec: str, fingerprint: str, loader: Any) -> Path:
-    """The codec's curve on these very images, measured once."""
-    file = study.folder / "results" / "anchors" / f"{codec.lower()}-{fingerprint[:12]}.json"
+def _measured(study: Study, codec: str, like: Result, loaders: dict[str, Any]) -> Path:
+    """The codec's curve on the very images of `like`, and with its settings, measured once."""
+    fingerprint, video = like["data"]["fingerprint"], like["protocol"].get("video")
+    name = "-".join([codec.lower(), fingerprint[:12], *([grid.label(video)] if video else [])])
+    file, loader = study.folder / "results" / "anchors" / f"{name}.json", loaders[fingerprint]
     if not file.exists():
         say(f"Measuring {codec} on {loader.description}.")
-        curve = reference_curve(codec, pictures_of(loader), ["psnr-rgb", "ms-ssim-rgb"])
-        curve["data"] |= {"path": str(root)} if (root := _root(loader)) else {}
+        curve = reference_curve(codec, subjects_in(loader), ["psnr-rgb", "ms-ssim-rgb"], like)
+        curve["data"] |= {"path": str(root)} if (root := folder_of(loader)) else {}
         write_json(file, curve)
     return file
 
 
 def _lines(loader: str, section: Section) -> Iterator[str]:
     if section.comparisons:
-        yield f"\n{loader}, {section.images.count} images: BD-rates by pchip (below 0 saves bits)"
+        yield f"\n{loader}, {section.images.counted}: BD-rates by pchip (below 0 saves bits)"
     for each in section.comparisons:
         metric, found = metric_title(each.metric), each.outcome
         if isinstance(found, BdRate):

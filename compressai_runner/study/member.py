@@ -59,6 +59,8 @@ class Member:
             return False
         step = result["points"][0]["step"]
         same_images = result["data"]["fingerprint"] == self.images[loader]
+        frames = result["protocol"].get("video", {}).get("frames")
+        same_images &= frames == self.config.data["loaders"][loader].get("frames")
         return same_images and step == record.get("step", step)
 
 

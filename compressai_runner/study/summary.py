@@ -10,6 +10,7 @@ from compressai_runner.evaluation.bdrate import BdRate
 from compressai_runner.loggers.aim import AimLogger
 from compressai_runner.loggers.media import MediaLogger
 from compressai_runner.reports.charts import Chart, rate_distortion
+from compressai_runner.reports.page import plotly_figure
 from compressai_runner.reports.sections import Section
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.study.plan import Study
@@ -68,17 +69,5 @@ def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
 
 
 def _figure(chart: Chart, title: str) -> go.Figure:
-    figure = go.Figure(layout={"template": "none", "margin": {"t": 50, "r": 20}})
-    for series in chart.series:
-        figure.add_scatter(
-            x=[x for x, _ in series.points], y=[y for _, y in series.points],
-            name=html.escape(series.label), mode="lines+markers",
-            line={"color": series.colour, "dash": series.dash}, marker={"symbol": series.marker},
-        )  # fmt: skip
-    x_range, y_range = chart.ranges or (None, None)
-    return figure.update_layout(
-        title=html.escape(title),
-        showlegend=True,
-        xaxis={"title": chart.x_title, "range": x_range},
-        yaxis={"title": chart.y_title, "range": y_range},
-    )
+    layout = {"template": "none", "title": html.escape(title), "height": None, "margin_t": 50}
+    return go.Figure(plotly_figure(chart)).update_layout(**layout)

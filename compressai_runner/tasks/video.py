@@ -65,7 +65,8 @@ class VideoTask(ImageTask):
             elif isinstance(loader, ClipSet) or not isinstance(loader, Stream | HeldOut):
                 continue
             elif name.startswith("infer"):
-                raise InputError("video is scored on .yuv or .y4m files. Name their folder.", key)
+                cure = "Name their folder; if it holds images too, add `frames`."
+                raise InputError(f"video is scored on .yuv or .y4m files. {cure}", key)
             else:
                 raise InputError("video needs runs of frames. Add frames: 3 to it.", key)
             if self.distortion == "ms-ssim" and side < MS_SSIM_MIN_SIDE:

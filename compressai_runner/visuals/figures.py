@@ -8,10 +8,9 @@ import plotly.graph_objects as go
 import torch
 from torch import Tensor
 
-from compressai_runner.evaluation.curves import Curve
+from compressai_runner.evaluation.curves import Curve, axis_title
 from compressai_runner.evaluation.results import Result
 
-_AXES = {"psnr-rgb": "PSNR (dB)", "ms-ssim-db-rgb": "MS-SSIM (dB)"}
 _OURS = "#d62728"
 _EARLIER_CURVES = 4
 _REFERENCES = ("#1f77b4", "#2ca02c")
@@ -38,7 +37,7 @@ def rate_distortion(
     video = "video" in result["protocol"]
     published = {name: c for name, c in published.items() if c.rate_key in result["results"]}
     rate = next((curve.rate_key for curve in published.values()), "bpp")  # UVG's have only kbit/s
-    figure = _figure(title, "bits per pixel" if rate == "bpp" else "kbit/s", _AXES[metric])
+    figure = _figure(title, axis_title(rate), axis_title(metric))
     for curve, colour in zip(references, _REFERENCES, strict=False):
         points = curve["results"]
         figure.add_scatter(
@@ -52,13 +51,13 @@ def rate_distortion(
         text=[html.escape(row["name"]) for row in rows], mode="markers",
         marker={"color": _OURS, "opacity": 0.4, "size": 6},
     )  # fmt: skip
-    title = html.escape(result["name"]) + estimated
+    own = html.escape(result["name"]) + estimated
     if len(result["points"]) > 1:
-        _add_curves(figure, result, history, metric, title)
+        _add_curves(figure, result, history, metric, own)
     else:
         figure.add_scatter(
             x=[point[rate] for point in history], y=[point[metric] for point in history],
-            text=[f"step {point['step']}" for point in history], name=title,
+            text=[f"step {point['step']}" for point in history], name=own,
             mode="lines+markers", line={"color": _OURS, "dash": "dot", "width": 1},
             marker={"symbol": "diamond", "size": [6] * (len(history) - 1) + [13]},
         )  # fmt: skip

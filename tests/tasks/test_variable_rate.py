@@ -6,22 +6,20 @@ import pytest
 import torch
 from coding import lively, photo, save
 from helpers import Crash, CrashAfter, assert_identical, checkpoint, rows
-from recorder import Recorder
+from replaying import fit_replayed
 
-from compressai_runner import CompressionRunner, load_bundle, load_config, run_config
+from compressai_runner import load_bundle, load_config, run_config
 from compressai_runner.cli import main
 from compressai_runner.cli._summary import print_summary
 from compressai_runner.codecs import container
 from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.learned import LearnedCodec
 from compressai_runner.codecs.variable_rate import VariableRateCodec
-from compressai_runner.core import levels
 from compressai_runner.data.reading import read_image
 from compressai_runner.evaluation.curves_named import read_curves
 from compressai_runner.evaluation.evaluate import evaluate
-from compressai_runner.evaluation.sources import export
+from compressai_runner.evaluation.sources import export, open_source
 from compressai_runner.models.tables import make_tables
-from compressai_runner.runners import compression
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.variable_rate import VariableRateTask
 
@@ -47,7 +45,8 @@ def test_one_run_gives_one_curve_to_its_loader_to_evaluate_and_to_the_report(tra
     config, image, bundle = trained
     own = json.loads((config.folder / "eval/infer.json").read_text())
     assert [point["level"] for point in own["points"]] == [0, 3, 7]
-    assert own["results"]["psnr-rgb"] == sorted(set(own["results"]["psnr-rgb"]))
+    for key in ("bpp", "psnr-rgb"):
+        assert own["results"][key] == sorted(set(own["results"][key]))
     assert {row["level"] for row in rows(config.folder, per="step")} == {0, 3, 7}
     for source in (config.folder, bundle):
         result = evaluate(source, image)
@@ -68,7 +67,7 @@ def test_encode_takes_a_level_or_a_size_and_decode_needs_neither(trained, capsys
     measured = json.loads((config.folder / "eval/infer.json").read_text())["images"]
     sizes = [row["bytes"] for row in measured]
     encode = ["encode", str(bundle), str(image), "a.bin"]
-    for option, point in ((["--level", "7"], 2), ([], 1), (["--max-bytes", str(sizes[1] - 1)], 0)):
+    for option, point in ((["--level", "7"], 2), ([], 1), (["--level", "0.0"], 0)):
         assert main([*encode, *option]) == 0 == main(["decode", str(bundle), "a.bin", "a.png"])
         assert Path("a.bin").stat().st_size == sizes[point]
         error = (read_image(Path("a.png")).pixels.float() - read_image(image).pixels).square()
@@ -76,15 +75,44 @@ def test_encode_takes_a_level_or_a_size_and_decode_needs_neither(trained, capsys
         assert psnr == pytest.approx(measured[point]["psnr-rgb"], abs=1e-4)
     assert main([*encode, "--max-bytes", str(sizes[2])]) == 0
     assert capsys.readouterr().out.endswith("level 7\n")
-    assert main([*encode, "--max-bytes", "10"]) == main([*encode, "--level", "5"]) == 2
+    assert main([*encode, "--max-bytes", "10"]) == 2
+    assert main([*encode, "--level", "7.5"]) == main([*encode, "--level", "nan"]) == 2
     errors = capsys.readouterr().err
-    assert f"The smallest file has {sizes[0]}" in errors and "Choose from: 0, 3, 7" in errors
+    assert f"The lowest needs {sizes[0]}" in errors and errors.count("from 0 to 7") == 2
+
+
+def test_a_target_size_is_met_closely_between_the_levels():
+    model, pixels = lively(MODELS[0]), photo(128, 128)
+    make_tables(model, "model")
+    codec = VariableRateCodec(model)
+    target = sum(len(codec.at(level).encode(pixels).data) for level in (5, 6)) // 2
+    data = codec.encode_within(pixels, target).data
+    stream = container.unpack(data)
+    assert 0.97 * target < len(data) <= target and 5 < stream.level < 6
+    with torch.no_grad():
+        gain = torch.lerp(model.Gain[5], model.Gain[6], stream.level - 5)
+        x_hat = model.decompress(stream.strings, (2, 2), inputscale=gain)["x_hat"]
+    assert (codec.decode(data) - x_hat[0] * 255).abs().max() < 0.501
+
+
+def test_a_checkpoint_is_coded_by_the_task_of_its_own_stage(train):
+    folder = train(
+        f"model={{type: {MODELS[0]}, N: 4, M: 6}}",
+        "loaders.valid=null",
+        "stages={one: {steps: 1}, all: {steps: 1, task: {type: Variable_Rate, levels: [2, 4]}}}",
+    ).folder.path
+    assert [codec.level for codec in open_source(folder)] == [2, 4]
+    assert [codec.level for codec in open_source(folder / "checkpoints/one.last.pt")] == [None]
+    config = folder / "config.yaml"
+    config.write_text(config.read_text().replace("Variable_Rate", "mine.Task"))
+    with pytest.raises(InputError, match="names code to load"):
+        open_source(folder, run_code=False)
 
 
 def test_a_file_with_another_level_than_its_own_is_refused(trained):
     codec = load_bundle(trained[2])
     stream = container.unpack(codec.encode(photo()).data)
-    for level in (None, 5, -1, 10**9, "3", True, 0, 7):
+    for level in (None, 5, 3.05, float("nan"), -1, 10**9, "3", True, 0, 7):
         with pytest.raises(UndecodableError):
             codec.decode(container.pack(replace(stream, level=level)))
     with pytest.raises(UndecodableError, match="another model"):
@@ -120,34 +148,37 @@ def test_each_model_trains_and_codes_a_level_as_compressai_does(name, more):
     assert torch.equal(decoded, (x_hat[0] * 255).round().byte())
 
 
-def test_a_replayed_step_draws_its_own_level_and_resumes_exactly(photos, monkeypatch):
-    def with_recorder(*arguments):
-        return replace(levels.choose_levels(*arguments), graphs=Recorder())
-
-    def fit(logdir, **callbacks):
-        runner = CompressionRunner()
-        runner.train(
-            model={"type": MODELS[1], "N": 4, "M": 6},
+@pytest.fixture
+def fit(photos):
+    def fit(logdir, model, graph, steps, **callbacks):
+        return fit_replayed(
+            logdir,
+            graph,
+            model={"type": model, "N": 4, "M": 6},
             task="variable_rate",
-            optimizer={"net": "adam", "aux": "adam"},
             loaders={"train": {"path": str(photos), "crop": 64, "batch_size": 1, "workers": 0}},
-            callbacks={"provenance": None, **callbacks},
-            loggers={"tensorboard": None},
-            steps=12,
-            steps_per_epoch=6,
-            logdir=logdir,
-            cpu=True,
+            callbacks=callbacks,
+            steps=steps,
         )
-        return runner
 
-    fit("plain")
-    monkeypatch.setattr(compression, "choose_levels", with_recorder)
-    assert fit("whole")._step.gradients.replays == 9
-    plain, replayed = ([r["level"] for r in rows(run, per="step")] for run in ("plain", "whole"))
-    assert plain == replayed and len(set(replayed[3:])) > 2
+    return fit
+
+
+@pytest.mark.parametrize(("model", "steps"), [(MODELS[1], 10), (MODELS[2], 5)])
+def test_a_replayed_step_draws_its_own_level(fit, model, steps):
+    assert fit("replayed", model, True, steps) == steps - 3
+    fit("plain", model, False, steps)
+    plain, replayed = (rows(run, per="step") for run in ("plain", "replayed"))
+    assert len({row["level"] for row in replayed[3:]}) > 1
+    for key in ("level", "loss"):
+        assert [row[key] for row in replayed] == pytest.approx([row[key] for row in plain], 1e-4)
+
+
+def test_a_run_resumes_with_the_levels_that_it_would_have_drawn(fit):
+    fit("whole", MODELS[0], False, 6)
     with pytest.raises(Crash):
-        fit("broken", crash=CrashAfter(7))
-    fit("broken")
+        fit("broken", MODELS[0], False, 6, crash=CrashAfter(4))
+    fit("broken", MODELS[0], False, 6)
     assert_identical(checkpoint("broken")["models"], checkpoint("whole")["models"])
 
 
