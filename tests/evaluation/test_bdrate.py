@@ -123,7 +123,7 @@ def test_our_header_is_left_out_only_against_a_curve_without_one(description, ra
 
 
 def test_several_possible_comparisons_are_not_chosen_between():
-    with pytest.raises(InputError, match="3 comparisons"):
+    with pytest.raises(InputError, match="4 comparisons"):
         bd_rate("vtm", "vtm")
 
 
