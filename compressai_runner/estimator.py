@@ -13,14 +13,13 @@ from compressai_runner.data.sources import pictures_in
 from compressai_runner.models.entropy import update_tables
 from compressai_runner.runners.base import BaseRunner
 from compressai_runner.runners.compression import CompressionRunner
+from compressai_runner.support.extras import lacking
 
 try:
     from sklearn.base import BaseEstimator
     from sklearn.utils.validation import check_is_fitted
 except ImportError as error:
-    raise ImportError(
-        "Estimator needs the extra: pip install '.[sklearn]' in compressai-runner's folder"
-    ) from error
+    raise ImportError(lacking("Estimator", "sklearn")) from error
 
 _QUIET = {"provenance": None, "model_summary": None}
 

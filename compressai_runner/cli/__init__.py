@@ -5,11 +5,11 @@ import importlib
 import io
 import pkgutil
 import sys
-import warnings
 from collections.abc import Sequence
 
 from compressai_runner.support.errors import InputError, RunError, is_out_of_memory
 from compressai_runner.support.secrets import redact
+from compressai_runner.support.startup import quieten_imports
 
 # A command is a module here with `add_arguments` and `run`. Its docstring is its help.
 _COMMANDS = {
@@ -22,7 +22,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 when done, 2 for bad input, and another number for a failure or interruption."""
     parser = argparse.ArgumentParser(
-        prog="compressai-runner", description="Train, evaluate and compare learned image codecs."
+        prog="compressai-runner", description="Train, evaluate and compare learned codecs."
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = commands.choices[words[0]].parse_intermixed_args(words[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name must not end a run in any locale
         sys.stdout.reconfigure(errors="backslashreplace")
-    warnings.filterwarnings("ignore", ".*torch.jit.script.*")  # by CompressAI's point-cloud code
+    quieten_imports()
     try:
         _COMMANDS[words[0]].run(arguments)
     except InputError as error:

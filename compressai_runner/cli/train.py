@@ -5,6 +5,7 @@ import os
 
 from compressai_runner.config.loading import load_config, to_yaml
 from compressai_runner.config.merging import preset_names
+from compressai_runner.support.startup import TRAINING_VARIABLES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,10 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.print_config:
         print(to_yaml(config.data), end="")
         return
-    # OpenMP's idle threads spin 300,000 times by default. When another process wants the same
-    # cores, that makes a step tens of times slower. This value spares most of that, and costs
-    # about a tenth on idle cores. It is read when torch is first imported.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.update(TRAINING_VARIABLES | os.environ)
     from compressai_runner.experiment import run_config
 
     runner = run_config(config)

@@ -33,14 +33,5 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(
             f"port {arguments.port} is not free. Choose another with --port."
         ) from None
-    options = [
-        "--repo",
-        str(root),
-        "--host",
-        _HOST,
-        "--port",
-        str(arguments.port),
-        "--workers",
-        "1",
-    ]
+    options = [f"--repo={root}", f"--host={_HOST}", f"--port={arguments.port}", "--workers=1"]
     os.execv(sys.executable, [sys.executable, "-c", _AIM, "up", *options])

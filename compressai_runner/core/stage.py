@@ -1,12 +1,15 @@
 """A stage is a run that goes on from the checkpoint of the stage before, in the same folder."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.files import duplicate
 
-Checkpoint = dict[str, Any]  # its own module would import torch before the config is checked
+if TYPE_CHECKING:  # it imports torch, which must wait until the config has been checked
+    from compressai_runner.store.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Stage:
     def is_past(self, checkpoint: Checkpoint) -> bool:
         return bool(self.name) and _number(checkpoint) > self.number
 
-    def entered(self, checkpoint: Checkpoint) -> tuple["Stage", Checkpoint]:
+    def entered(self, checkpoint: Checkpoint) -> tuple[Stage, Checkpoint]:
         """This stage with its start, and what it takes from the run's own checkpoint."""
         if not self.name:
             return self, checkpoint

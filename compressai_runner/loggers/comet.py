@@ -1,15 +1,13 @@
 """Comet, through Catalyst's logger."""
 
-import importlib.util
 from typing import Any
 
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.extras import import_extra
 
 
 def comet(**arguments: Any) -> Any:
-    """Takes the arguments of `catalyst.loggers.comet.CometLogger`."""
-    if importlib.util.find_spec("comet_ml") is None:
-        raise InputError("it needs the extra: pip install '.[comet]' in compressai-runner's folder")
+    """Takes the arguments of Catalyst's `CometLogger`. Only its offline mode is tested."""
+    import_extra("comet")
     from catalyst.loggers.comet import CometLogger
 
     return CometLogger(**arguments)

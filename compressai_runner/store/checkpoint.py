@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.support.errors import InputError, RunError, from_newer_release
 from compressai_runner.support.files import atomic_writer, duplicate
 
 FORMAT_VERSION = 1
@@ -92,7 +92,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if not isinstance(checkpoint, dict):
         raise DamagedCheckpoint(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint")
     if is_ours(checkpoint) and checkpoint["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a newer release. Upgrade compressai-runner.")
+        raise InputError(from_newer_release(path))
     return checkpoint
 
 

@@ -7,8 +7,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import locked, write_json
+from compressai_runner.support.errors import InputError, from_newer_release
+from compressai_runner.support.files import claimed, write_json
 
 FORMAT_VERSION = 1
 
@@ -43,22 +43,14 @@ class RunFolder:
                 f"{file} is damaged. Go on under another name, with load_from={self.path}."
             ) from None
         if newer:
-            raise InputError(f"{self.path} is from a newer release. Upgrade compressai-runner.")
+            raise InputError(from_newer_release(self.path))
         return self.record
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep other processes out."""
         self.read_record()  # before the lock file goes into a folder that may not be ours
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(locked(self.path / ".lock", wait=False))
-            except BlockingIOError:
-                raise InputError(
-                    f"another process is working on {self.path}. Wait for it, or use another name."
-                ) from None
-            except OSError as error:
-                raise InputError(f"cannot use {self.path}: {error.strerror}.", "root") from None
+        with claimed(self.path, "process"):
             self.read_record()
             yield
 

@@ -12,9 +12,14 @@ from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 
+#: The folder of a study's own Aim run, which holds curves and trains nothing.
+SUMMARY = "summary"
+
 
 @dataclass(frozen=True)
 class RunSummary:
+    """One line of `compressai-runner runs`."""
+
     name: str
     path: Path
     #: running, finished, interrupted, failed, killed or unreadable.
@@ -36,6 +41,8 @@ def list_runs(root: str | Path = "runs") -> list[RunSummary]:
     runs = []
     configs: dict[str, dict[str, Any]] = {}
     for folder in find_runs(root):
+        if folder.path.name == SUMMARY and (folder.path.parent / "study.json").exists():
+            continue
         name = str(folder.path.relative_to(root)) if folder.path != root else root.resolve().name
         try:
             config = stored_config(folder)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +9,7 @@ from typing import Any, Literal
 from compressai_runner.config.loading import Config, load_config
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.study.grid import Values
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import blaming
 
 Need = Literal["train", "score"]
 
@@ -70,9 +69,5 @@ def changed(config: Config, **settings: Any) -> Config:
     return replace(config, data={k: v for k, v in data.items() if settings.get(k, 0) is not None})
 
 
-@contextlib.contextmanager
-def blamed(label: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"member {label}: {error}") from error.__cause__
+def blamed(label: str) -> contextlib.AbstractContextManager[None]:
+    return blaming(f"member {label}")

@@ -13,6 +13,7 @@ from compressai_runner.study.plan import Study
 from compressai_runner.study.slurm_commands import ask
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, RunError, suggest
+from compressai_runner.support.extras import import_extra
 
 POLL_SECONDS = 10
 MAX_TIME_LIMITS = 100
@@ -84,11 +85,7 @@ class SlurmLauncher:
                 self._alive[member] = f"{state} (job {self._ids[member]})"
 
     def _make_executor(self) -> Any:
-        try:
-            import submitit
-        except ImportError:
-            message = "it needs submitit. In the project's folder, run: pip install '.[slurm]'"
-            raise InputError(message, "study.launcher") from None
+        submitit = import_extra("slurm", key="study.launcher")
         parameters = slurm_options.parameters(self._study.settings)
         known = submitit.SlurmExecutor._valid_parameters()
         for name in sorted(parameters.keys() - known):

@@ -1,16 +1,15 @@
 """A study from its config to its report."""
 
-import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from compressai_runner.config.loading import dry_run_requested
 from compressai_runner.study.launcher import Launcher
 from compressai_runner.study.plan import Study, load_study
 from compressai_runner.support.console import say
-from compressai_runner.support.errors import InputError, RunError
-from compressai_runner.support.files import locked, write_json
+from compressai_runner.support.errors import InputError, RunError, from_newer_release
+from compressai_runner.support.files import claimed, write_json
 
 FORMAT_VERSION = 1
 
@@ -37,7 +36,9 @@ def run_sweep(
     say(f"Checking every member of {study.folder}.")
     loaders = check_study(study)
     check_anchors(study)
-    with _claimed(study):
+    with claimed(study.folder, "sweep"):
+        record = {"sweep": study.sweep, "members": [member.label for member in study.members]}
+        write_json(study.folder / "study.json", {"format_version": FORMAT_VERSION, **record})
         failures = Scheduler(study.members, launcher).run()
         causes = [f"{member.label}: {cause}" for member, cause in failures.items()]
         try:
@@ -76,19 +77,4 @@ def _check_folder(folder: Path) -> None:
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{record} is not a study's record. Use another name.") from None
     if newer:
-        raise InputError(f"{folder} is from a newer release. Upgrade compressai-runner.")
-
-
-@contextlib.contextmanager
-def _claimed(study: Study) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(locked(study.folder / ".lock", wait=False))
-        except BlockingIOError:
-            message = f"another sweep is working on {study.folder}. Wait for it, or stop it."
-            raise InputError(message) from None
-        except OSError as error:
-            raise InputError(f"cannot use {study.folder}: {error.strerror}.", "root") from None
-        record = {"sweep": study.sweep, "members": [member.label for member in study.members]}
-        write_json(study.folder / "study.json", {"format_version": FORMAT_VERSION, **record})
-        yield
+        raise InputError(from_newer_release(folder))

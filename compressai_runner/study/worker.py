@@ -12,7 +12,6 @@ import subprocess
 import sys
 import threading
 import traceback
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from compressai_runner.config.loading import Config
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import locked
 from compressai_runner.support.secrets import redact
+from compressai_runner.support.startup import TRAINING_VARIABLES, quieten_imports
 
 VARIABLE = "COMPRESSAI_RUNNER_MEMBER"
 _MODULE = "compressai_runner.study.worker"
@@ -39,7 +39,7 @@ def start(log: Path, variables: Mapping[str, str], torchrun: Sequence[str]) -> s
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env={"GOMP_SPINCOUNT": "10000", **os.environ, **variables},  # as `train` sets it
+            env={**TRAINING_VARIABLES, **os.environ, **variables},
             start_new_session=True,  # a Ctrl-C is for the sweep, which passes it on once
         )
 
@@ -80,7 +80,7 @@ def work(config: Config) -> int:
 def _main() -> int:
     threading.Thread(target=_stop_when_alone, daemon=True).start()
     data, origins, file = json.loads(os.environ.pop(VARIABLE))
-    warnings.filterwarnings("ignore", ".*torch.jit.script.*")  # by CompressAI's point-cloud code
+    quieten_imports()
     return work(Config(data, origins, Path(file)))
 
 

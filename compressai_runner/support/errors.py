@@ -1,8 +1,9 @@
 """The two kinds of failure that are reported without a traceback."""
 
+import contextlib
 import difflib
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class InputError(ValueError):
@@ -15,6 +16,19 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started and cannot go on."""
+
+
+@contextlib.contextmanager
+def blaming(part: str) -> Iterator[None]:
+    """Say which part of a larger whole, such as a stage, some bad input belongs to."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{part}: {error}") from error.__cause__
+
+
+def from_newer_release(what: object) -> str:
+    return f"{what} was written by a newer release. Upgrade compressai-runner."
 
 
 def closest(name: str, valid: Iterable[str]) -> str | None:

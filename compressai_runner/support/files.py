@@ -11,6 +11,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from urllib.parse import quote
 
+from compressai_runner.support.errors import InputError
+
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
@@ -80,4 +82,18 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, by: str) -> Iterator[None]:
+    """Keep others out of a folder under `root`. `by` is what they are called in the refusal."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder / ".lock", wait=False))
+        except BlockingIOError:
+            message = f"another {by} is working on {folder}. Wait for it, or use another name."
+            raise InputError(message) from None
+        except OSError as error:
+            raise InputError(f"cannot use {folder}: {error.strerror}.", "root") from None
         yield

@@ -8,6 +8,7 @@ from helpers import record
 
 from compressai_runner.cli import main
 from compressai_runner.config.difference import distinctions
+from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import list_runs
 
 HOLD = """
@@ -60,3 +61,10 @@ def test_a_components_arguments_tell_apart_only_the_runs_of_its_type():
         {"optimizers.net.type": "adam", "optimizers.net.eps": 1e-8},
         {"optimizers.net.type": "adam", "optimizers.net.eps": 1},
     ]
+
+
+def test_a_studys_summary_is_not_listed_as_a_run():
+    for name in ("study/member", "study/summary", "summary"):
+        RunFolder(Path("runs", name)).note(status="finished")
+    Path("runs/study/study.json").write_text("{}")
+    assert [run.name for run in list_runs()] == ["study/member", "summary"]

@@ -61,7 +61,7 @@ def test_jobs_write_to_an_aim_server_but_to_no_shared_repo(tiny):
     [
         ("study.slurm.partiton=gpu", "Did you mean 'partition'?"),
         ("study.slurm.partition=gpu", "there is no sbatch here"),
-        ("study.jobs=1", "pip install '.[slurm]'"),
+        ("study.jobs=1", "pip install 'submitit>=1.5'"),
     ],
 )
 def test_what_is_missing_for_a_cluster_is_named(tiny, override, message, monkeypatch, capsys):
