@@ -1,5 +1,6 @@
 """A run's whole state, to a checkpoint and back. docs/files.md describes the keys."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,10 @@ from compressai_runner.support.errors import InputError
 
 _COUNTERS = (
     *("epoch_step", "batch_step", "sample_step", "loader_batch_step", "loader_sample_step"),
-    *("epoch_is_open", "turn", "epoch_metrics", "experiment_metrics"),
+    *("epoch_is_open", "turn", "epoch_metrics"),
 )
+# Or each checkpoint of a long run would cost more than the one before. metrics.jsonl has them all.
+MAX_EPOCHS_REMEMBERED = 1000
 
 
 class _StockPatience:
@@ -75,6 +78,9 @@ def capture(loop: Loop, ranks: list[dict[str, Any]]) -> Checkpoint:
         "models": exported,
         "hparams": loop._logged_hparams,
     }
+    counters = {name: getattr(loop, name) for name in _COUNTERS}
+    recent = itertools.islice(reversed(loop.experiment_metrics.items()), MAX_EPOCHS_REMEMBERED)
+    counters["experiment_metrics"] = dict(reversed(list(recent)))
     known = set(checkpoint)
     loop.extensions.call("on_checkpoint", checkpoint)
     checkpoint |= {key: storable(checkpoint[key], key) for key in checkpoint.keys() - known}
@@ -87,7 +93,7 @@ def capture(loop: Loop, ranks: list[dict[str, Any]]) -> Checkpoint:
         "seed": loop.run_seed,
         "duration": loop.settings.steps or loop.num_epochs,
         "stopped": loop.need_early_stop,
-        "counters": storable({name: getattr(loop, name) for name in _COUNTERS}, "metrics"),
+        "counters": storable(counters, "metrics"),
         "rng": [rank["rng"] for rank in ranks],
         "meters": reduce_totals(rank["meters"] for rank in ranks),
         "optimizer_settings": {name: _settings(o) for name, o in loop.optimizers.items()},

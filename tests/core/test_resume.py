@@ -351,3 +351,11 @@ def test_a_finished_run_hands_back_the_same_results_and_a_model_that_codes(train
     assert again.results == first.results
     x = torch.rand(1, 3, 64, 64)
     assert again.model.compress(x)["strings"] == first.model.compress(x)["strings"]
+
+
+def test_a_checkpoint_stops_growing_with_the_number_of_epochs(monkeypatch):
+    monkeypatch.setattr("compressai_runner.core.state.MAX_EPOCHS_REMEMBERED", 2)
+    runner = BaseRunner()
+    runner.train(**classification(), num_epochs=4, logdir="run")
+    assert list(runner.experiment_metrics) == [1, 2, 3, 4]
+    assert list(checkpoint("run")["counters"]["experiment_metrics"]) == [3, 4]
