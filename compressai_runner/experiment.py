@@ -10,7 +10,6 @@ from compressai_runner.config.difference import differences
 from compressai_runner.config.importing import import_object, search_in
 from compressai_runner.config.loading import (
     Config,
-    in_stage,
     load_config,
     located,
     stages_of,
@@ -20,7 +19,7 @@ from compressai_runner.config.schema import Settings
 from compressai_runner.core.stage import Stage
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import warn
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import write_text
 from compressai_runner.support.memory import without_collecting
 
@@ -34,6 +33,7 @@ def run_config(config: Config) -> Any:
             + f"\nGive this one another name (name=...); init_from={folder.path} takes the weights."
         )
     _check_weights(config)
+    _check_optimizers(config)
     search_in(Path.cwd(), config.file.parent)
     parts = stages_of(config)
     if not parts or config.data["phase"] == "infer":
@@ -44,7 +44,7 @@ def run_config(config: Config) -> Any:
     for stage in [*(replace(each, only_checked=True) for each in stages[1:]), *stages]:
         runner = None
         gc.collect()  # the stage before may hold most of a GPU
-        with in_stage(str(stage.name)):
+        with blaming(f"stage {stage.name}"):
             runner = _train(config, parts[str(stage.name)], stage)
     return runner
 
@@ -91,6 +91,12 @@ def _check_weights(config: Config) -> None:
         )
     if not any(name.startswith("train") for name in data["loaders"]):
         warn("there is no training loader and no init_from, so the model is scored as initialised")
+
+
+def _check_optimizers(config: Config) -> None:
+    named = [name for name, spec in config.data["optimizers"].items() if spec]
+    if named == ["aux"] and "stages" not in config.data:
+        warn("the only optimiser is `aux`, so nothing but the quantiles is trained")
 
 
 def changes_from_stored(config: Config) -> list[str]:

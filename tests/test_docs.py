@@ -1,4 +1,5 @@
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -6,9 +7,6 @@ import pytest
 from helpers import REPO, rows, run
 
 from compressai_runner import load_config
-from compressai_runner.config import components
-from compressai_runner.config.registry import Registry
-from compressai_runner.config.schema import EngineConfig, LoaderConfig, Schema
 from compressai_runner.core.hooks import HOOKS
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
@@ -16,6 +14,12 @@ PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def headings(page):
+    """As GitHub names them in links."""
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 def test_the_pipeline_pages_examples_run():
@@ -31,12 +35,17 @@ def test_a_pages_configs_resolve_and_its_links_lead_somewhere(page):
         whole = re.search("^loaders:", block, re.MULTILINE)
         Path("c.yaml").write_text(block if whole else f"base: quickstart\n{block}")
         assert load_config("c.yaml").data["model"]
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not heading or heading in headings(target), f"{file}#{heading}"
 
 
-def test_every_key_component_and_hook_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
-    names = [*Schema.model_fields, *LoaderConfig.model_fields, *EngineConfig.model_fields, *HOOKS]
-    names += [n for r in vars(components).values() if isinstance(r, Registry) for n in r._builtins]
-    assert [name for name in names if f"`{name}`" not in manual] == []
+def test_the_reference_is_what_the_source_says():
+    made = runpy.run_path(str(REPO / "tools/reference.py"))["page"]()
+    assert made == (REPO / "docs/reference.md").read_text(), "run: python tools/reference.py"
+
+
+def test_every_hook_is_in_the_manual():
+    manual = (REPO / "docs/pipelines.md").read_text()
+    assert [name for name in HOOKS if f"`{name}`" not in manual] == []

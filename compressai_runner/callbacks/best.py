@@ -12,10 +12,10 @@ from compressai_runner.support.files import duplicate
 
 
 class KeepBest(Callback):
-    """`<name>.pt` is the best epoch's checkpoint, where `name` is this callback's.
+    """Keeps the best epoch's checkpoint as `<name>.pt`, where `name` is this callback's.
 
-    With `top_k` over 1, the best k are `<name>-<step>.pt`. Each epoch that meets `keep_if` stays as
-    `kept-<step>.pt`. All are hard links to a `last.pt`, so they cost no second write.
+    With `top_k` over 1, the best k are `<name>-<step>.pt`. Each epoch that meets `keep_if`, such as
+    `valid.psnr >= 30`, stays as `kept-<step>.pt`. All are hard links, and cost no second write.
     """
 
     def __init__(

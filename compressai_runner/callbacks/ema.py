@@ -10,7 +10,10 @@ from compressai_runner.core.loop import Loop
 
 
 class Ema(Callback):
-    """With `warmup`, the decay at step n is at most (1 + n) / (10 + n), to forget the start."""
+    """A moving average of the weights, which is then what is scored and exported.
+
+    With `warmup`, the decay at step n is at most (1 + n) / (10 + n), to forget the start.
+    """
 
     def __init__(
         self, decay: Annotated[float, Field(ge=0, lt=1)] = 0.999, warmup: bool = True

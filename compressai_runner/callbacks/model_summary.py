@@ -8,7 +8,7 @@ from compressai_runner.support.console import say
 
 
 class ModelSummary(Callback):
-    """The whole listing goes to `model.txt`, and with `full` to the console too."""
+    """Lists the layers in `model.txt`, and with `full` on the console too."""
 
     def __init__(self, full: bool = False) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ _LINE = "step {n_fmt}/{total_fmt} [{rate_noinv_fmt}, {remaining} left{postfix}]"
 
 
 class Progress(Callback):
-    """Where output is not a terminal, it prints a line every `seconds` instead."""
+    """A bar; where output is not a terminal, a line every `seconds`."""
 
     def __init__(self, seconds: Positive = 30.0) -> None:
         super().__init__()

@@ -39,7 +39,7 @@ def record_text(runner: Loop, name: str, text: str) -> None:
 
 
 class Provenance(Callback):
-    """`repos` names further folders or packages whose commit and diff are recorded."""
+    """Records code, packages and system. `repos` names further checkouts, by folder or package."""
 
     def __init__(self, repos: Names = ()) -> None:  # type: ignore[assignment]
         super().__init__()

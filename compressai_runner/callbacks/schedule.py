@@ -9,7 +9,7 @@ from compressai_runner.callbacks.base import Callback
 from compressai_runner.core.loop import Loop
 from compressai_runner.core.monitor import Monitor, default_metric
 from compressai_runner.optim.schedules import WarmupDecay
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, describe
 
 _MADE_FOR_STEPS = (WarmupDecay, lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 
@@ -48,15 +48,21 @@ class Schedule(Callback):
 
     def after_step(self, runner: Loop) -> None:
         if self.interval == "step":
-            scheduler = runner.schedulers[self.name]
             # A skipped first step is no reason for torch's warning about the order of calls.
-            scheduler.optimizer._opt_called = True
-            scheduler.step()
+            runner.schedulers[self.name].optimizer._opt_called = True
+            self._step(runner)
 
     def on_epoch_end(self, runner: Loop) -> None:
         if self.monitor is not None:
             value = self.monitor.read(runner.epoch_metrics)
             if value is not None and not math.isnan(value):
-                runner.schedulers[self.name].step(value)
+                self._step(runner, value)
         elif self.interval == "epoch":
-            runner.schedulers[self.name].step()
+            self._step(runner)
+
+    def _step(self, runner: Loop, *metric: float) -> None:
+        try:
+            runner.schedulers[self.name].step(*metric)
+        except (ArithmeticError, ValueError) as error:  # torch checks few of their arguments
+            message = f"it failed at step {runner.step}: {describe(error)}. Check its arguments."
+            raise InputError(message, f"schedulers.{self.name}") from error

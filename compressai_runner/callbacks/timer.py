@@ -10,7 +10,7 @@ from compressai_runner.core.loop import Loop
 
 
 class Timer(Callback):
-    """Adds to `_epoch_` the seconds spent on data, steps and evaluation, and the run's so far.
+    """Logs the seconds of `time_data`, `time_step`, `time_eval` and `time_run` under `_epoch_`.
 
     These are the host's times. It never waits for a GPU, whose work shows in whatever does.
     """

@@ -21,13 +21,14 @@ from compressai_runner.config.schema import (
     loader_kind,
     validate,
 )
-from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.support.errors import InputError, blaming, from_newer_release, suggest
 from compressai_runner.support.secrets import redact_tree
 
 FORMAT_VERSION = 1
 DEFAULT_STEPS = 100_000
 DRY_RUN_STEPS = 3
 DRY_RUN_BATCH = 2
+FIRST_KEYS = ("name", "root", "seed", "steps", "epochs", "steps_per_epoch", "model", "task")
 
 _COLLECTIONS = {
     "models": components.MODELS,
@@ -123,19 +124,11 @@ def stages_of(config: Config) -> dict[str, Config]:
     """Each stage as a config of its own."""
     found = {}
     for name in config.data.get("stages", ()):
-        with in_stage(name):
+        with blaming(f"stage {name}"):
             found[name] = resolve(config.file, stages.layers_of(config.data, config.origins, name))
             if not any(loader.startswith("train") for loader in found[name].data["loaders"]):
                 raise InputError("it has steps, but no training loader. Add one.")
     return found
-
-
-@contextlib.contextmanager
-def in_stage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"stage {name}: {error}") from error.__cause__
 
 
 def as_dry_run(config: Config, ranks: int) -> Config:
@@ -176,7 +169,7 @@ def _check_removals(low: dict[str, Any], high: dict[str, Any]) -> None:
 
 def _complete(raw: dict[str, Any]) -> dict[str, Any]:
     if raw.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise InputError("written by a newer release. Upgrade compressai-runner.", "format_version")
+        raise InputError(from_newer_release("it"), "format_version")
     if raw.pop("sweep", None):
         raise InputError(
             "this config is a study of several runs. Start it with `compressai-runner sweep` "
@@ -207,8 +200,7 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
         data[key] |= {name: None for name in defaults.CONFIG.get(key, {}) if name not in data[key]}
     # The default seed is 0, so "no seed" has to be written down.
     kept = {k: v for k, v in data.items() if v not in (None, [], {}) or k == "seed"}
-    first = ("name", "root", "seed", "steps", "epochs", "steps_per_epoch", "model", "task")
-    return {key: kept[key] for key in first if key in kept} | kept
+    return {key: kept[key] for key in FIRST_KEYS if key in kept} | kept
 
 
 def _few_steps(data: dict[str, Any], ranks: int) -> dict[str, Any]:

@@ -25,7 +25,10 @@ _Job = Callable[[AimRun], None]
 
 
 class AimLogger(Logger):
-    """`repo` is the folder that holds `.aim`; by default, the one that holds the run's folder."""
+    """Logs to Aim, for any Catalyst runner.
+
+    `repo` is the folder that holds `.aim`, by default that above the run's, or an `aim://` address.
+    """
 
     def __init__(
         self, repo: str | Path | None = None, experiment: str | None = None, name: str | None = None

@@ -1,4 +1,4 @@
-"""One line for each loader of each epoch."""
+"""Metrics on the terminal."""
 
 from collections.abc import Mapping
 
@@ -12,6 +12,8 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
 
 
 class ConsoleLogger(Logger):
+    """One line for each loader of each epoch."""
+
     def __init__(self) -> None:
         super().__init__()
         self._skipped = 0.0

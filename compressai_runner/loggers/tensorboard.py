@@ -1,4 +1,4 @@
-"""TensorBoard, by optimiser step. Catalyst's logger counts samples and has no histograms."""
+"""TensorBoard. Catalyst's logger counts samples and has no histograms."""
 
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from compressai_runner.loggers.base import Logger, Place, place_of
 
 
 class TensorBoardLogger(Logger):
+    """Scalars, images and histograms in `tensorboard/`, by optimiser step."""
+
     def __init__(self, logdir: Path) -> None:
         super().__init__()
         self._folder = Path(logdir) / "tensorboard"

@@ -27,6 +27,7 @@ def adam(
     eps: Positive = 1e-8,
     weight_decay: NonNegative = 0.0,
 ) -> torch.optim.Optimizer:
+    """torch's, fused."""
     return _fused(torch.optim.Adam, params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
 
@@ -37,12 +38,14 @@ def adamw(
     eps: Positive = 1e-8,
     weight_decay: NonNegative = 0.01,
 ) -> torch.optim.Optimizer:
+    """torch's, fused."""
     return _fused(torch.optim.AdamW, params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
 
 def sgd(
     params: Any, lr: Positive = 1e-2, momentum: NonNegative = 0.0, weight_decay: NonNegative = 0.0
 ) -> torch.optim.Optimizer:
+    """torch's."""
     return torch.optim.SGD(params, lr=lr, momentum=momentum, weight_decay=weight_decay)
 
 

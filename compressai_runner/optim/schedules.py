@@ -55,7 +55,7 @@ def plateau(
     min_lr: NonNegative = 0.0,
     mode: Literal["min", "max"] | None = None,
 ) -> ReduceLROnPlateau:
-    """Lower the rate when the monitored metric stalls. The metric's name gives `mode`."""
+    """Lowers the rate when the metric `monitor` has stalled for `patience` epochs."""
     return ReduceLROnPlateau(
         optimizer, mode or "min", factor, patience, threshold=threshold, min_lr=min_lr
     )

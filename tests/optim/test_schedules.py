@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from compressai_runner import InputError
 from compressai_runner.optim.schedules import WarmupDecay
 
 
@@ -28,3 +29,13 @@ def test_an_extended_run_follows_the_schedule_of_its_new_length():
     rates(short, 100)
     longer.load_state_dict(short.state_dict())
     assert rates(longer, 300) == rates(schedule(400), 400)[100:]
+
+
+def test_a_scheduler_that_fails_on_its_arguments_is_named(train):
+    with pytest.raises(InputError, match=r"schedulers\.net: it failed at step 3: ZeroDivision"):
+        train("schedulers.net={type: StepLR, step_size: 0}")
+
+
+def test_a_run_that_would_train_only_its_quantiles_says_so(train, capsys):
+    train("optimizers.net=null", "schedulers.net=null", "steps=1")
+    assert "nothing but the quantiles" in capsys.readouterr().err

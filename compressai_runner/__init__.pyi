@@ -1,0 +1,33 @@
+# The public names. Each is a promise: later releases keep it, and its arguments, working.
+
+from .codecs.codec import Codec as Codec
+from .codecs.codec import Encoded as Encoded
+from .codecs.loading import load_bundle as load_bundle
+from .config.components import CALLBACKS as CALLBACKS
+from .config.components import DATASETS as DATASETS
+from .config.components import LOGGERS as LOGGERS
+from .config.components import LOSSES as LOSSES
+from .config.components import MODELS as MODELS
+from .config.components import OPTIMIZERS as OPTIMIZERS
+from .config.components import RUNNERS as RUNNERS
+from .config.components import SCHEDULERS as SCHEDULERS
+from .config.components import TASKS as TASKS
+from .config.loading import load_config as load_config
+from .estimator import Estimator as Estimator
+from .evaluation.bdrate import BdRate as BdRate
+from .evaluation.bdrate import bd_rate as bd_rate
+from .evaluation.evaluate import evaluate as evaluate
+from .evaluation.metrics import METRICS as METRICS
+from .evaluation.sources import export as export
+from .experiment import run_config as run_config
+from .loggers.aim import AimLogger as AimLogger
+from .reports.report import report as report
+from .runners.base import BaseRunner as BaseRunner
+from .runners.compression import CompressionRunner as CompressionRunner
+from .store.runs import RunSummary as RunSummary
+from .store.runs import list_runs as list_runs
+from .study.sweep import run_sweep as run_sweep
+from .support.errors import InputError as InputError
+from .support.errors import RunError as RunError
+from .tasks.image import ImageTask as ImageTask
+from .tasks.task import Task as Task

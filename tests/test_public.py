@@ -1,0 +1,67 @@
+"""public.txt lists what has been released. Lines may be added to it, and never taken out."""
+
+import argparse
+import inspect
+from pathlib import Path
+
+import compressai_runner
+from compressai_runner import cli
+from compressai_runner.config import components, schema
+from compressai_runner.config.registry import Registry
+from compressai_runner.core.hooks import HOOKS
+
+SECTIONS = {
+    "a run": schema.Schema,
+    "loaders.*": schema.LoaderConfig,
+    "engine": schema.EngineConfig,
+    "study": schema.StudyConfig,
+    "study.warm_start": schema.WarmStartConfig,
+}
+
+
+def arguments(function):
+    """In order, so that a new one before an old one is noticed."""
+    return inspect.signature(function).parameters if inspect.isfunction(function) else []
+
+
+def offered():
+    """Each owner, and what it takes."""
+    for name in compressai_runner._PUBLIC:
+        value = getattr(compressai_runner, name)
+        yield f"python {name}", arguments(value.__init__ if isinstance(value, type) else value)
+    for name, module in cli._COMMANDS.items():
+        module.add_arguments(parser := argparse.ArgumentParser(add_help=False))
+        yield f"command {name}", [a.dest for a in parser._actions if not a.option_strings]
+        yield f"flags {name}", parser._option_string_actions
+    for prefix, section in SECTIONS.items():
+        yield f"keys of {prefix}", section.model_fields
+    for registry in filter(Registry.__instancecheck__, vars(components).values()):
+        for name in registry._builtins:
+            yield (
+                f"{registry._kind} {name}",
+                inspect.signature(registry._resolve(name, "")).parameters,
+            )
+    yield "hooks", HOOKS
+
+
+def surface():
+    return {owner: [name for name in names if name != "self"] for owner, names in offered()}
+
+
+def released():
+    lines = Path(__file__).with_name("public.txt").read_text().splitlines()
+    return {owner: names.split() for owner, _, names in (line.partition(":") for line in lines)}
+
+
+def test_all_that_was_released_is_still_there_and_arguments_keep_their_places():
+    now = surface()
+    for owner, names in released().items():
+        assert owner in now
+        assert set(names) <= set(now[owner]), owner
+        if owner.startswith(("python", "command")):
+            assert now[owner][: len(names)] == names, owner
+
+
+def test_nothing_becomes_public_without_being_listed():
+    listed = released()
+    assert {o: n for o, n in surface().items() if {*n} != {*listed.get(o, [None])}} == {}

@@ -1,0 +1,150 @@
+"""Writes docs/reference.md from the config's schema, the components and the public names.
+
+    python tools/reference.py
+
+A test fails while the page is out of date.
+"""
+
+import inspect
+import json
+import tempfile
+import typing
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+
+import compressai_runner
+from compressai_runner.config import components, schema
+from compressai_runner.config.difference import as_typed
+from compressai_runner.config.loading import FIRST_KEYS
+from compressai_runner.config.registry import Registry
+
+PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
+HEAD = """\
+# Reference
+
+Every config key, built-in component and public Python name. [Configs](config.md) says how they go
+together. `python tools/reference.py` makes this page from the source; do not edit it.
+"""
+SECTIONS = {
+    "task": components.TASKS,
+    "task.loss": components.LOSSES,
+    "optimizers.*": components.OPTIMIZERS,
+    "schedulers.*": components.SCHEDULERS,
+    "callbacks.*": components.CALLBACKS,
+    "loggers.*": components.LOGGERS,
+}
+WORDS = {"string": "text", "boolean": "flag", "object": "mapping", "array": "list"}
+
+
+def page() -> str:
+    defaults = effective_defaults()
+    loaders = {
+        kind: schema.complete_loader(kind, {"path": "."}).model_dump(exclude={"path"})
+        for kind in schema.LOADER_KINDS
+    }
+    by_kind = {
+        key: ", ".join(f"{k} {shown(d[key])}" for k, d in loaders.items() if d[key] is not None)
+        for key in loaders["train"]
+    }
+    run = {key: shown(value) for key, value in defaults.items() if key not in ("name", "model")}
+    parts = [
+        keys("The run", schema.Schema, run | {"loaders": "required", "engine": "", "name": ""}),
+        keys("`loaders.*`", schema.LoaderConfig, by_kind),
+        keys("`engine`", schema.EngineConfig, {}),
+        keys("`study`", schema.StudyConfig, {}),
+        keys("`study.warm_start`", schema.WarmStartConfig, {}),
+        *(builtins(key, registry) for key, registry in SECTIONS.items()),
+        table("Python", ("`from compressai_runner import`", "What it is"), public_names()),
+    ]
+    return "\n".join([HEAD, *parts])
+
+
+def effective_defaults() -> dict[str, Any]:
+    """What a config that says the least possible resolves to."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "least.yaml")
+        file.write_text("model: any\nloaders: {train: {path: .}}")
+        return compressai_runner.load_config(file, dry_run=False).data
+
+
+def keys(title: str, section: type[BaseModel], defaults: dict[str, str]) -> str:
+    properties = section.model_json_schema()["properties"]
+    rows = []
+    # In the order of a resolved config, which starts with what matters most.
+    for key in dict.fromkeys([*(FIRST_KEYS if section is schema.Schema else ()), *properties]):
+        field = section.model_fields[key]
+        default = "required" if field.is_required() else shown(field.default)
+        assert field.description, f"{section.__name__}.{key} has no docstring"
+        rows.append(
+            (f"`{key}`", kind(properties[key]), defaults.get(key, default), field.description)
+        )
+    return table(title, ("Key", "Type", "Default", "Meaning"), rows)
+
+
+def builtins(key: str, registry: Registry) -> str:
+    rows = []
+    for name in registry._builtins:
+        factory = registry._resolve(name, key)
+        assert factory.__doc__, f"{name} has no docstring"
+        rows.append((f"`{name}`", ", ".join(arguments(factory, registry)), inspect.getdoc(factory)))
+    return table(f"`{key}`", ("`type`", "Arguments and defaults", "What it does"), rows)
+
+
+def arguments(factory: Any, registry: Registry) -> Iterator[str]:
+    hints = typing.get_type_hints(factory.__init__ if isinstance(factory, type) else factory)
+    for name, parameter in inspect.signature(factory).parameters.items():
+        if name not in registry._supplied and parameter.kind is not parameter.VAR_KEYWORD:
+            default = (
+                "required" if parameter.default is parameter.empty else shown(parameter.default)
+            )
+            choices = "Literal" in str(hints[name]) and kind(TypeAdapter(hints[name]).json_schema())
+            yield " ".join(filter(None, [f"`{name}`", default, choices and f"({choices})"]))
+    yield from (f"`{name}`" for name in registry._slot_keys if name not in hints)
+
+
+def public_names() -> Iterator[tuple[str, str]]:
+    for name in compressai_runner._PUBLIC:
+        value = getattr(compressai_runner, name)
+        if isinstance(value, Registry):
+            yield f"`{name}`", f"`@{name}.register(name)` names your own {value._kind}."
+            continue
+        assert value.__doc__, f"{name} has no docstring"
+        if inspect.isfunction(value):
+            name += f"({', '.join(inspect.signature(value).parameters)})"
+        yield f"`{name}`", inspect.cleandoc(value.__doc__).partition("\n\n")[0]
+
+
+def kind(described: dict[str, Any]) -> str:
+    """A JSON schema in a few words."""
+    if "anyOf" in described:
+        return ", ".join(kind(each) for each in described["anyOf"] if each.get("type") != "null")
+    if choices := described.get("enum") or ("const" in described and [described["const"]]):
+        return ", ".join(f"`{choice}`" for choice in choices)
+    if "enum" in described.get("items", {}):
+        return f"list of {kind(described['items'])}"
+    word = WORDS.get(described.get("type", ""), described.get("type", "any"))
+    most = described.get("maximum", described.get("le", float("inf")))
+    return f"{word} up to {most:,}" if most < 10**9 else word
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, dict):
+        names = [value["type"]] if "type" in value else value
+        return ", ".join(f"`{name}`" for name in names)
+    if value in (None, [], ()):
+        return ""
+    if isinstance(value, list | tuple):
+        return f"`{as_typed(list(value))}`"
+    return f"`{value}`" if isinstance(value, str) else json.dumps(value)
+
+
+def table(title: str, heads: tuple[str, ...], rows: Iterable[tuple[Any, ...]]) -> str:
+    lines = [f"| {' | '.join(' '.join(cell.split()) for cell in row)} |" for row in [heads, *rows]]
+    return "\n".join([f"## {title}\n", lines[0], "|---" * len(heads) + "|", *lines[1:]]) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
