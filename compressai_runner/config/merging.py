@@ -1,5 +1,9 @@
 """Stacks a config's layers: defaults, `base` entries, the file, then overrides."""
 
+import glob
+import itertools
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +27,22 @@ def preset_names() -> list[str]:
 
 def find(source: str, folder: Path) -> Path:
     """A file, relative to `folder`, or else a preset."""
-    file = folder / Path(source).expanduser()
-    if file.is_file():
+    file = folder / os.path.expanduser(source)
+    if os.path.isfile(file):
         return file
     if source in preset_names():
         return PRESETS / f"{source}.yaml"
-    nearby = [str(Path(source).parent / other.name) for other in file.parent.glob("*.y*ml")]
+    beside = glob.glob("*.y*ml", root_dir=file.parent)
+    nearby = [str(Path(source).parent / other) for other in beside]
     cure = suggest(source, [*preset_names(), *nearby])
     raise InputError(f"'{source}' is neither a file nor a preset. {cure}")
 
 
-def with_bases(layer: Layer, folder: Path, chain: tuple[Path, ...] = ()) -> list[Layer]:
+def with_bases(
+    layer: Layer, folder: Path, chain: tuple[Path, ...] = (), included: Iterator[int] | None = None
+) -> list[Layer]:
     """`layer`, after the layers that its `base` names, lowest first."""
+    included = included or itertools.count()
     bases = layer.data.pop("base", None) or []
     where = f"{layer.origins.get('base')}: base"
     layers: list[Layer] = []
@@ -45,9 +53,9 @@ def with_bases(layer: Layer, folder: Path, chain: tuple[Path, ...] = ()) -> list
             raise InputError(f"{where}: {error}") from None
         if file.resolve() in chain:
             raise InputError(f"{where}: {file} ends up including itself. Remove one link.")
-        layers += with_bases(read_file(file), file.parent, (*chain, file.resolve()))
-        if len(layers) > MAX_FILES:
+        if next(included) >= MAX_FILES:
             raise InputError(f"{where}: over {MAX_FILES} files are included. Flatten them.")
+        layers += with_bases(read_file(file), file.parent, (*chain, file.resolve()), included)
     return [*layers, layer]
 
 

@@ -19,6 +19,8 @@ from compressai_runner.support.errors import InputError
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+# An alias repeats its text at no cost to the file.
+_MAX_CHARACTERS = 10 * MAX_BYTES
 
 # `name: 0.010` and `path: 2020` are text, letter for letter.
 _TEXT_KEYS = {"name", "root", "path", "type", "init_from", "load_from", "experiment"}
@@ -100,22 +102,46 @@ def _typed(text: str) -> Any:
     return float(word.replace(".", "")) if word in (".inf", "-.inf") else text
 
 
+class _TooLarge(Exception):
+    pass
+
+
+class _Loader(yaml.SafeLoader):
+    """Stops at the limits, since PyYAML takes many seconds for a megabyte."""
+
+    _values = _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._values += not (isinstance(parent, yaml.MappingNode) and index is None)  # not a key
+        if self._values > MAX_VALUES or self._depth > MAX_DEPTH:
+            raise _TooLarge
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+
 class _Reader:
     def __init__(self, source: str, numbered: bool) -> None:
         self.source = source
         self.numbered = numbered
         self.origins: dict[str, str] = {}
-        self.values = 0
+        self.values = self.characters = 0
 
     def read(self, text: str, path: tuple[str, ...]) -> Any:
         try:
-            node = yaml.compose(_mask(text), yaml.SafeLoader)
+            node = yaml.compose(_mask(text), _Loader)
             return None if node is None else self._convert(node, path, depth=0)
         except yaml.MarkedYAMLError as error:
             cure = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
             where = self._place(error.problem_mark)
             raise InputError(f"{where}: not valid YAML: {error.problem}.{cure}") from None
-        except (yaml.YAMLError, RecursionError) as error:
+        except _TooLarge:
+            raise InputError(
+                f"{self.source}: over {MAX_VALUES:,} values, {_MAX_CHARACTERS:,} characters or "
+                f"{MAX_DEPTH} levels, with its aliases written out. Simplify it."
+            ) from None
+        except yaml.YAMLError as error:
             raise InputError(f"{self.source}: not valid YAML: {error}") from None
 
     def scalar(self, text: str, plain: bool, path: tuple[str, ...]) -> Any:
@@ -144,10 +170,9 @@ class _Reader:
 
     def _convert(self, node: yaml.Node, path: tuple[str, ...], depth: int) -> Any:
         self.values += 1
-        if self.values > MAX_VALUES or depth > MAX_DEPTH:
-            raise InputError(
-                f"{self.source}: over {MAX_VALUES:,} values or {MAX_DEPTH} levels. Simplify it."
-            )
+        self.characters += sum(map(len, path)) + len(node.value)
+        if self.values > MAX_VALUES or self.characters > _MAX_CHARACTERS or depth > MAX_DEPTH:
+            raise _TooLarge
         if not re.fullmatch(r"tag:yaml\.org,2002:[a-z]+", node.tag):
             raise self._error(f"tags such as {node.tag} are not supported. Use `type:`.", path)
         if isinstance(node, yaml.SequenceNode):

@@ -131,6 +131,10 @@ def test_anchors_and_merge_keys_work():
         ("base: recipes/adm", "Did you mean 'recipes/adam'?"),
         ("optimizers: {other: {lr: 1}}", "add `type:`"),
         ("x: &x [*x]", "levels"),
+        ("x: " + "[" * 100_000, "levels"),
+        (f"x: &x {'a' * 500_000}\ny: [{'*x,' * 1000}]", "characters"),
+        ("#" * 1_000_000, "is over 1,000,000 bytes"),
+        ("base: ~nobody-of-this-name/c.yaml", "neither a file nor a preset"),
         (
             "x0: &x0 [1, 1]\n"
             + "".join(f"x{n + 1}: &x{n + 1} [*x{n}, *x{n}]\n" for n in range(25)),
@@ -142,6 +146,14 @@ def test_anchors_and_merge_keys_work():
 def test_a_mistake_is_named_with_its_place_and_cure(text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load(text)
+
+
+@pytest.mark.parametrize("bases", ["{0}.yaml", "[{0}.yaml, {0}.yaml]"])
+def test_a_long_or_doubling_chain_of_bases_is_refused(bases):
+    for number in range(1100):
+        Path(f"{number}.yaml").write_text(f"base: {bases.format(number + 1)}")
+    with pytest.raises(InputError, match="over 200 files"):
+        load("base: 0.yaml")
 
 
 @pytest.mark.parametrize(
