@@ -13,7 +13,8 @@ from compressai_runner.evaluation.references import (
     reference_curve,
     references_for,
 )
-from compressai_runner.evaluation.results import Result, counted, read_result
+from compressai_runner.evaluation.result_file import read_result
+from compressai_runner.evaluation.results import Result, counted
 from compressai_runner.support.files import write_json
 from compressai_runner.visuals.figures import rate_distortion
 

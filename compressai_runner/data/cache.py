@@ -11,7 +11,6 @@ import itertools
 import os
 import secrets
 import shutil
-import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -24,10 +23,9 @@ import PIL
 import platformdirs
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from compressai_runner.data.reading import read_image
-from compressai_runner.data.workers import prefetched
+from compressai_runner.data.reading import REDUCED, Header, read_image
+from compressai_runner.data.workers import prefetched, progress
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import atomic_writer, locked
@@ -44,6 +42,8 @@ class Entry(NamedTuple):
     start: int
     height: int
     width: int
+    #: None in the index of an earlier release.
+    losses: tuple[str, ...] | None = None
 
     @property
     def end(self) -> int:
@@ -55,10 +55,10 @@ Entries = dict[str, Entry]
 Place = tuple[str, int, int]
 
 
-def stamp(path: Path) -> str:
+def stamp(path: str | Path) -> str:
     """Changes when the file does. Unlike mtime, ctime cannot be carried over by a copy."""
     try:
-        status = path.stat()
+        status = os.stat(path)
     except OSError:
         return ""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
@@ -80,21 +80,26 @@ class DecodedCache:
         self._file = self.folder
         self._pixels: Tensor | None = None
 
-    def current(self, stamps: Mapping[str, str]) -> dict[str, Entry]:
-        """The entries of those files that have not changed since they were decoded."""
-        return {n: e for n, e in self._read_index()[1].items() if stamps.get(n) == e.stamp}
+    def headers(self, stamps: Mapping[str, str]) -> dict[str, Header]:
+        """Of those files that have not changed since they were decoded."""
+        return {
+            name: Header(entry.width, entry.height, entry.losses)
+            for name, entry in self._read_index()[1].items()
+            if stamps.get(name) == entry.stamp and entry.losses is not None
+        }
 
-    def open(self, stamps: Mapping[str, str], sizes: Mapping[str, int], workers: int) -> None:
-        """Decode what is missing of the images in `sizes`, which gives bytes. Raises OSError."""
+    def open(self, stamps: Mapping[str, str], wanted: Mapping[str, Header], workers: int) -> None:
+        """Decode what is missing of the `wanted` images. Raises OSError."""
         with self._locked():
             self._file, entries = self._read_index()
-            if any(n not in entries or entries[n].stamp != stamps[n] for n in sizes):
+            upgraded = _upgrade(entries, wanted)
+            if upgraded or any(n not in entries or entries[n].stamp != stamps[n] for n in wanted):
                 entries = self._without_stale(entries, stamps)
-                missing = {name: size for name, size in sizes.items() if name not in entries}
+                missing = {name: header for name, header in wanted.items() if name not in entries}
                 self._add(entries, missing, stamps, workers)
             self._index.touch()
             self._pixels = _mapped(self._file)
-        self.entries = {name: entries[name] for name in sizes if name in entries}
+        self.entries = {name: entries[name] for name in wanted if name in entries}
 
     def read(self, name: str) -> Tensor:
         if self._pixels is None:
@@ -119,7 +124,8 @@ class DecodedCache:
     def _read_index(self) -> tuple[Path, dict[str, Entry]]:
         """Whatever is wrong with a cache, the cure is to decode again."""
         with contextlib.suppress(OSError, ValueError, TypeError):
-            file, rows = msgpack.unpackb(self._index.read_bytes(), unicode_errors="surrogateescape")
+            packed = self._index.read_bytes()
+            file, rows = msgpack.unpackb(packed, use_list=False, unicode_errors="surrogateescape")
             entries = {name: Entry(*fields) for name, *fields in rows}
             if max(entry.end for entry in entries.values()) <= (self.folder / file).stat().st_size:
                 return self.folder / file, entries
@@ -141,8 +147,9 @@ class DecodedCache:
         return {}
 
     def _add(
-        self, entries: Entries, sizes: Mapping[str, int], stamps: Mapping[str, str], workers: int
+        self, entries: Entries, new: Mapping[str, Header], stamps: Mapping[str, str], workers: int
     ) -> None:
+        sizes = {name: 3 * header.width * header.height for name, header in new.items()}
         _remove_unused(self.folder.parent, but=self.folder)
         needed, free = sum(sizes.values()), shutil.disk_usage(self.folder).free
         if needed > free / 2:  # checkpoints may need the same disk
@@ -154,7 +161,7 @@ class DecodedCache:
             file.truncate(file.tell() + needed)
             committed = time.monotonic()
             for name, start, height, width in self._decoded(places, workers):
-                entries[name] = Entry(stamps[name], start, height, width)
+                entries[name] = Entry(stamps[name], start, height, width, new[name].losses)
                 if time.monotonic() - committed > SECONDS_BETWEEN_COMMITS:
                     self._commit(file, entries)
                     committed = time.monotonic()
@@ -164,11 +171,11 @@ class DecodedCache:
         jobs = [
             (places[n : n + _IMAGES_IN_A_JOB],) for n in range(0, len(places), _IMAGES_IN_A_JOB)
         ]
+        workers = min(workers, len(jobs[1:]))
         with (
-            tqdm(desc="decoding", total=len(places), unit=" images", leave=False, delay=2,
-                 mininterval=0.2 if sys.stderr.isatty() else 30) as bar,
-            contextlib.closing(prefetched(self._decode, jobs, min(workers, len(jobs) - 1))) as done,
-        ):  # fmt: skip
+            progress(None, "decoding", total=len(places)) as bar,
+            contextlib.closing(prefetched(self._decode, jobs, workers)) as done,
+        ):
             for (job,), written in zip(jobs, done, strict=True):
                 bar.update(len(job))
                 yield from written
@@ -192,6 +199,17 @@ class DecodedCache:
         content = self._file.name, [(name, *entry) for name, entry in entries.items()]
         with atomic_writer(self._index) as index:
             index.write(msgpack.packb(content, unicode_errors="surrogateescape"))
+
+
+def _upgrade(entries: Entries, wanted: Mapping[str, Header]) -> bool:
+    """Keep an earlier release's pixels, but for the kinds of file that it read otherwise."""
+    earlier = [name for name in wanted if name in entries and entries[name].losses is None]
+    for name in earlier:
+        if REDUCED in wanted[name].losses or name.lower().endswith((".tif", ".tiff")):
+            del entries[name]
+        else:
+            entries[name] = entries[name]._replace(losses=wanted[name].losses)
+    return bool(earlier)
 
 
 def _mapped(file: Path) -> Tensor:

@@ -3,17 +3,22 @@
 import contextlib
 import importlib.util
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from compressai_runner.data import standard
-from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.support.errors import InputError, closest, suggest
 
 SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".avif", ".jp2"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
 }
 CLIP_SUFFIXES = {".yuv", ".y4m"}
+# Pictures that a user may well take to be part of the set.
+_UNREAD = {".heic", ".heif", ".jxl", ".exr", ".hdr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"}
+# Beside all names that start with a dot. They hold thumbnails or deleted files, or are locked.
+_LITTER = {"__macosx", "$recycle.bin", "system volume information", "lost+found", "@eadir"}
 # Photos inside scikit-image's wheel, which need no download.
 SAMPLES = {
     "sample:train": [
@@ -30,32 +35,54 @@ _SPLITS = {
 _VIMEO_FRAMES = {"sep": 7, "tri": 3}
 
 
-def find_images(path: str, kind: str, split: str | None = None) -> tuple[Path, list[str]]:
-    """A folder, and the images in it as sorted relative names."""
+class Listing(NamedTuple):
+    """A folder, the images in it as sorted relative names, and what to tell the user of it."""
+
+    root: Path
+    names: list[str]
+    notes: tuple[str, ...] = ()
+
+
+def list_images(path: str, kind: str, split: str | None = None) -> Listing:
     if path.startswith("sample:"):
-        return _samples(path)
-    root = standard.locate(path) if path.startswith(standard.PREFIX) else Path(path).expanduser()
-    if root.is_file():
-        return root.parent, [root.name]
-    if not root.is_dir():
-        raise InputError(f"there is no folder {root} (from {Path.cwd()}). Check the path.")
-    if listed := _vimeo(root, split or ("train" if kind == "train" else "test")):
-        return root, listed
-    root = _split_folder(root, kind, split)
-    if not (names := _walk(root, SUFFIXES)):
-        raise InputError(f"{root} holds no images. Put PNG, JPEG, WebP, BMP, TIFF or PPM in it.")
-    return root, names
+        return Listing(*_samples(path))
+    root = standard.locate(path) if path.startswith(standard.PREFIX) else _expanded(path)
+    if os.path.isfile(root):
+        return Listing(root.parent, [root.name])
+    if not os.path.isdir(root):
+        raise InputError(f"there is no folder {root} (from {Path.cwd()}). {_cure_for(root)}")
+    with _listable():
+        if listed := _vimeo(root, split or ("train" if kind == "train" else "test")):
+            return Listing(root, listed)
+        root = _split_folder(root, kind, split)
+        found = _walk(root, SUFFIXES | _UNREAD)
+    names = [name for name in found if _suffix(name) in SUFFIXES]
+    notes = []
+    if unread := len(found) - len(names):
+        first = next(name for name in found if _suffix(name) in _UNREAD)
+        notes.append(f"left out for their format: {unread:,} of the files, such as {root / first}")
+    if not names:
+        beside = "".join(f" ({note})" for note in notes)
+        raise InputError(
+            f"{root} holds no images{beside}. Put PNG, JPEG, WebP, BMP, TIFF or PPM in it."
+        )
+    return Listing(root, names, tuple(notes))
+
+
+def find_images(path: str, kind: str, split: str | None = None) -> tuple[Path, list[str]]:
+    return list_images(path, kind, split)[:2]
 
 
 def find_clips(path: str, split: str | None = None) -> tuple[Path, list[str]]:
     """As `find_images`, for the raw video of an inference."""
-    root = Path(path).expanduser()
-    if root.is_file() and root.suffix.lower() in CLIP_SUFFIXES:
+    root = _expanded(path)
+    if os.path.isfile(root) and _suffix(root.name) in CLIP_SUFFIXES:
         return root.parent, [root.name]
-    if root.is_dir():
-        root = _split_folder(root, "infer", split)
-        if names := _walk(root, CLIP_SUFFIXES):
-            return root, names
+    if os.path.isdir(root):
+        with _listable():
+            root = _split_folder(root, "infer", split)
+            if names := _walk(root, CLIP_SUFFIXES):
+                return root, names
     raise InputError(
         f"there is no .yuv or .y4m video at {path} (from {Path.cwd()}). Check the path, or convert "
         "the clips, as by: ffmpeg -i clip.mp4 clip.y4m"
@@ -66,7 +93,7 @@ def holds_clips(path: str, split: str | None = None) -> bool:
     """Whether there is raw video at `path`, and no image."""
     with contextlib.suppress(InputError):
         _, names = find_images(path, "infer", split)  # which takes any single file
-        return Path(names[0]).suffix.lower() in CLIP_SUFFIXES
+        return _suffix(names[0]) in CLIP_SUFFIXES
     with contextlib.suppress(InputError):
         return bool(find_clips(path, split))
     return False
@@ -76,6 +103,33 @@ def check_data(path: str) -> None:
     """Refuses a path with nothing to score."""
     if not holds_clips(path):
         find_images(path, "infer")
+
+
+def _expanded(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # pathlib's own raises for an unknown `~name`
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
+def _cure_for(root: Path) -> str:
+    if "*" in str(root):
+        return "Name the folder itself, with no pattern."
+    if os.path.islink(root):
+        return f"It is a link to {os.readlink(root)}, which is not there."
+    with contextlib.suppress(OSError, ValueError):
+        if near := closest(root.name, os.listdir(root.parent)):  # also for accents, as macOS's
+            return f"Did you mean '{root.parent / near}'?"
+    return "Check the path."
+
+
+@contextlib.contextmanager
+def _listable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be listed: {error.strerror}") from None
 
 
 def _samples(path: str) -> tuple[Path, list[str]]:
@@ -92,7 +146,7 @@ def _vimeo(root: Path, split: str) -> list[str]:
         lists = {part: root / f"{prefix}_{part}list.txt" for part in ("train", "test")}
         if (root / "sequences").is_dir() and any(file.exists() for file in lists.values()):
             file = root / f"{prefix}_{split.replace('valid', 'test')}list.txt"
-            clips = file.read_text(encoding="utf-8-sig").split() if file.is_file() else []
+            clips = file.read_text("utf-8-sig", "replace").split() if file.is_file() else []
             if not clips:
                 raise InputError(f"{file} is missing or empty. Restore it, or set `split`.")
             return [f"sequences/{clip}/im{n + 1}.png" for clip in clips for n in range(frames)]
@@ -115,20 +169,17 @@ def _split_folder(root: Path, kind: str, split: str | None) -> Path:
 
 def _walk(root: Path, suffixes: Collection[str]) -> list[str]:
     def refuse(error: OSError) -> None:
-        raise InputError(f"{error.filename} cannot be listed: {error.strerror}")
+        raise error
 
     names = []
-    seen = set()
+    # A link may lead to a folder that was seen, or back up the tree, where the test set lies too.
+    seen = set(map(str, root.resolve().parents))
     for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:  # a link back up the tree
+        if (real := os.path.realpath(folder)) in seen:
             subfolders.clear()
             continue
         seen.add(real)
-        subfolders[:] = sorted(n for n in subfolders if n[0] != "." and n != "__MACOSX")
+        subfolders[:] = sorted(n for n in subfolders if n[0] != "." and n.lower() not in _LITTER)
         prefix = "" if folder == str(root) else os.path.relpath(folder, root) + "/"
-        names += [
-            prefix + name
-            for name in files
-            if name[0] != "." and os.path.splitext(name)[1].lower() in suffixes
-        ]
+        names += [prefix + name for name in files if name[0] != "." and _suffix(name) in suffixes]
     return sorted(names)

@@ -42,6 +42,7 @@ class FrameSource:
     def __init__(self, files: FileSource, runs: list[list[str]]) -> None:
         self.files = files
         self.description = files.description
+        self.notes = files.notes
         places = {name: place for place, name in enumerate(files.names)}
         whole = [run for run in runs if all(name in places for name in run)]
         self._runs = torch.tensor([[places[name] for name in run] for run in whole])

@@ -1,23 +1,22 @@
 """Validation and inference data: every image exactly once."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Generator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compressai_runner.data.reading import Picture, to_float
+from compressai_runner.data.reading import Picture, for_scoring, tally, to_float
 from compressai_runner.data.sources import Source, check_size
 from compressai_runner.data.workers import prefetched
-from compressai_runner.support.errors import InputError
 
 
 class HeldOut:
     """Whole images, or centre crops, as floats in [0, 1]. Only images of one size share a batch.
 
     With `named`, a batch is a dict of `image`, `name` and `conversions`. All images are read once
-    at the start, since a mean over fewer images would be another number.
+    at the start, so that a bad one stops the run before it has trained.
     """
 
     def __init__(
@@ -37,13 +36,13 @@ class HeldOut:
         self.workers = workers
         self.description = f"{len(source):,} images in {source.description}"
         by_size: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        conversions: Counter[str] = Counter()
+        conversions = []
         surveys = prefetched(self._survey, ((i,) for i in range(len(source))), workers)
         for index, (size, changes) in enumerate(surveys):
             by_size[size].append(index)
-            conversions.update(changes)
+            conversions.append(changes)
         self.smallest_side = min(min(size) for size in by_size)
-        self.notes = [f"{count} of them: {change}" for change, count in conversions.items()]
+        self.notes = [*getattr(source, "notes", ()), *tally(conversions, "images")]
         self._batches = sorted(
             indices[first : first + batch_size]
             for indices in by_size.values()
@@ -63,11 +62,9 @@ class HeldOut:
         return self.source.fingerprint()
 
     def _survey(self, index: int) -> tuple[tuple[int, ...], tuple[str, ...]]:
-        try:
+        with for_scoring():
             picture = self.source.read(index)
             return tuple(self._cropped(picture).shape[1:]), picture.conversions
-        except InputError as error:
-            raise InputError(f"{error}. Mend or remove it: every image must be scored.") from None
 
     def _batch(self, indices: list[int]) -> Any:
         pictures = [self.source.read(index) for index in indices]

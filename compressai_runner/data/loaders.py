@@ -11,7 +11,13 @@ from compressai_runner.config.schema import LoaderConfig, complete_loader, loade
 from compressai_runner.data.cached_stream import CachedStream
 from compressai_runner.data.clips import Clip, ClipSet
 from compressai_runner.data.cropping import Cropper
-from compressai_runner.data.folders import SAMPLES, find_clips, find_images, holds_clips
+from compressai_runner.data.folders import (
+    SAMPLES,
+    find_clips,
+    find_images,
+    holds_clips,
+    list_images,
+)
 from compressai_runner.data.frames import FrameSource, FrameStream, HeldOutFrames, runs_of
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.reading import Picture
@@ -83,9 +89,9 @@ def _has_index(dataset: Any) -> bool:
 
 def _source(config: LoaderConfig, dataset: Any, kind: str) -> Source:
     if config.path:
-        root, names = find_images(config.path, kind, config.split)
+        root, names, notes = list_images(config.path, kind, config.split)
         description = config.path if config.path in SAMPLES else str(root)
-        return FileSource(root, names[: config.limit], description)
+        return FileSource(root, names[: config.limit], description, notes)
     items = dataset if _has_index(dataset) else list(iterate(dataset, 0, config.limit))
     if not len(items):
         raise InputError(f"{type(dataset).__name__} is empty. Check its arguments.")
@@ -111,9 +117,10 @@ def _stream(config: LoaderConfig, dataset: Any) -> Stream:
 
 def _ready(stream: ShuffledStream, skipped: list[str]) -> Stream:
     stream.sample(0, 0)  # a Dataset of the wrong kind fails here, before any training
-    stream.notes = [f"skipped: {reason}" for reason in skipped[:_NAMED_SKIPS]]
+    stream.skipped = skipped
+    stream.notes += [f"skipped: {reason}" for reason in skipped[:_NAMED_SKIPS]]
     if len(skipped) > _NAMED_SKIPS:
-        stream.notes.append(f"skipped: {len(skipped) - _NAMED_SKIPS:,} more")
+        stream.notes.append(f"skipped: {len(skipped) - _NAMED_SKIPS:,} more, which train.log names")
     return stream
 
 

@@ -2,20 +2,47 @@
 
 import contextlib
 import hashlib
+import io
+import os
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, ImageCms, ImageFile, TiffImagePlugin
+from PIL.ExifTags import Base as Tag
 from torch import Tensor
 
+from compressai_runner.data import depth
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.patching import patched
 
 MAX_PIXELS = 128_000_000
+REDUCED = "reduced to 8 bits"
+_NO_ALPHA = "alpha dropped"
+_TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels. Cut it into pieces"
+# `ImageOps.exif_transpose` also writes the tags back, which fails on some cameras' own.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Header(NamedTuple):
+    """Known without decoding. The sides may be those before a rotation."""
+
+    width: int
+    height: int
+    losses: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,26 +70,25 @@ def digest(pixels: Tensor) -> str:
     return content.hexdigest()[:16]
 
 
+def tally(conversions: Iterable[tuple[str, ...]], noun: str) -> list[str]:
+    """One line for each kind of conversion in a set."""
+    counts = Counter(change for changes in conversions for change in changes)
+    return [f"{count:,} of the {noun}: {change}" for change, count in counts.items()]
+
+
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def for_scoring() -> Iterator[None]:
+    """A mean over fewer images would be another number, so none of these is skipped."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit
-            image = Image.open(path)
-        with image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
-            yield image
-    except Image.UnidentifiedImageError:
-        raise InputError(f"{path} is not an image that Pillow can open; save it as PNG") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path} cannot be read: {error}") from None
+        yield
+    except InputError as error:
+        raise InputError(f"{error}. Mend or remove it: every image must be scored.") from None
 
 
-def stored_size(path: Path) -> tuple[int, int]:
-    """Width and height from the header alone, before any rotation."""
+def read_header(path: str | Path) -> Header:
     with _opened(path) as image:
-        return image.size
+        alpha = [_NO_ALPHA] * image.has_transparency_data
+        return Header(*image.size, (*_losses(image, depth.white_of(image)), *alpha))
 
 
 def read_image(path: Path, name: str | None = None) -> Picture:
@@ -72,36 +98,80 @@ def read_image(path: Path, name: str | None = None) -> Picture:
 
 
 def from_pillow(image: Image.Image) -> tuple[Tensor, tuple[str, ...]]:
-    notes = []
-    if _is_deep(image):
-        notes.append("reduced to 8 bits")
-    if getattr(image, "n_frames", 1) > 1:
-        notes.append("first frame only")
-    if image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
+    white = depth.white_of(image)
+    notes = _losses(image, white)
+    # Pillow turns a TIFF by itself, and a PNG's tags may lie behind its pixels.
+    turned = image.format == "TIFF" and image.getexif().get(Tag.Orientation) in _UPRIGHT
+    plain = depth.to_eight_bits(image, white) if white > 255 else image
+    plain.load()
+    if image.format != "TIFF" and (turn := image.getexif().get(Tag.Orientation)) in _UPRIGHT:
+        plain, turned = plain.transpose(_UPRIGHT[turn]), True
+    if turned:
         notes.append("turned upright by its EXIF tag")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
-        # Pillow's own conversion clips. The high byte is what it keeps of 16-bit RGB.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        if np.asarray(image.getchannel("A")).min() < 255:
-            notes.append("alpha dropped")
-    elif image.mode in ("1", "L"):
+    if plain.mode in ("1", "L", "LA", "La"):
         notes.append("gray repeated as RGB")
-    elif image.mode not in ("RGB", "P"):
-        notes.append(f"{image.mode} converted to RGB")
-    pixels = torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1).contiguous()
-    return pixels, tuple(notes)
+    if "transparency" in image.info and image.mode != "P":  # one colour stands for it
+        notes.append(_NO_ALPHA)
+    elif plain.has_transparency_data:
+        plain = (plain.convert("LA") if plain.mode == "La" else plain).convert("RGBA")
+        if np.asarray(plain.getchannel("A")).min() < 255:
+            notes.append(_NO_ALPHA)
+    if not _is_srgb(image.info.get("icc_profile")):
+        notes.append("colour profile ignored")
+    rgb = plain if plain.mode == "RGB" else plain.convert("RGB")
+    return torch.from_numpy(np.array(rgb)).permute(2, 0, 1).contiguous(), tuple(notes)
 
 
-def _is_deep(image: Any) -> bool:
-    """Whether the file has over 8 bits a sample. Pillow shows this only before decoding."""
-    if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
-        raise ValueError("its samples are floats or signed, so white is unknown; save 8 or 16 bits")
-    arguments = image.tile[0][3] if getattr(image, "tile", None) else ""
-    raw_mode, *rest = arguments if isinstance(arguments, tuple) else (arguments,)
-    deep_ppm = image.format == "PPM" and bool(rest) and rest[-1] > 255
-    return (
-        image.mode.startswith("I") or deep_ppm or (image.format != "BMP" and ";16" in str(raw_mode))
-    )
+def _losses(image: Image.Image, white: int) -> list[str]:
+    found = {
+        REDUCED: white > 255,
+        "first frame only": getattr(image, "is_animated", False),
+        f"{image.mode} converted to RGB": image.mode in ("CMYK", "YCbCr", "LAB", "HSV"),
+    }
+    return [loss for loss, applies in found.items() if applies]
+
+
+def _is_srgb(profile: bytes | None) -> bool:
+    with contextlib.suppress(ImageCms.PyCMSError):
+        return not profile or "srgb" in ImageCms.getProfileDescription(io.BytesIO(profile)).lower()
+    return False
+
+
+@contextlib.contextmanager
+def _opened(path: str | Path) -> Iterator[Image.Image]:
+    try:
+        with (
+            open(path, "rb") as file,  # by name, Pillow maps a gray TIFF and garbles its rotation
+            # Many a model's file turns this on, and half a download would then pass for a photo.
+            patched(ImageFile, "LOAD_TRUNCATED_IMAGES", False),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", module="PIL")  # of odd tags, and of its own limit
+            with _identified(file) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise ValueError(_TOO_LARGE)
+                yield image
+    except MemoryError:
+        raise
+    except Exception as error:  # on a damaged file, Pillow's parsers raise errors of any kind
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        if isinstance(error, Image.DecompressionBombError):
+            cause = _TOO_LARGE
+        elif isinstance(error, FileNotFoundError) and os.path.islink(path):
+            cause = f"it is a link to {os.readlink(path)}, which is not there"
+        raise InputError(f"{path} cannot be read: {cause}") from None
+
+
+def _identified(file: IO[bytes]) -> Image.Image:
+    try:
+        return Image.open(file)
+    except Image.UnidentifiedImageError:
+        file.seek(0)
+        start = file.read(4)
+    if start in TiffImagePlugin.PREFIXES:
+        file.seek(0)
+        (tags := Image.Exif()).load_from_fp(file)
+        depth.check_tiff_samples(tags)
+        if channels := tags.get(Tag.SamplesPerPixel):
+            raise ValueError(f"Pillow has no mode for this TIFF of {channels} channels. Use PNG")
+    raise ValueError("it is damaged, or no image that Pillow knows" if start else "it is empty")

@@ -2,7 +2,8 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,7 +13,16 @@ from PIL import Image
 from torch import Tensor
 
 from compressai_runner.data.cache import HOME_VARIABLE, DecodedCache, stamp
-from compressai_runner.data.reading import Picture, from_pillow, read_image, stored_size, to_uint8
+from compressai_runner.data.reading import (
+    Header,
+    Picture,
+    from_pillow,
+    read_header,
+    read_image,
+    tally,
+    to_uint8,
+)
+from compressai_runner.data.workers import progress
 from compressai_runner.support import rng
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
@@ -31,14 +41,18 @@ class Source(Protocol):
 
 
 class FileSource:
-    def __init__(self, root: Path, names: list[str], description: str) -> None:
+    def __init__(
+        self, root: Path, names: list[str], description: str, notes: Iterable[str] = ()
+    ) -> None:
         self.root = root
         self.names = names
         self.description = description
+        self.notes = list(notes)
         #: Training images that are in it are not decoded again.
         self.cache = DecodedCache(root)
+        #: Of a training set, once `keep_croppable` has chosen it.
+        self.headers: dict[str, Header] = {}
         self._stamps: dict[str, str] = {}
-        self._decoded_bytes: dict[str, int] = {}
 
     def __len__(self) -> int:
         return len(self.names)
@@ -52,31 +66,37 @@ class FileSource:
     def fingerprint(self) -> str:
         content = hashlib.sha256()
         for name in self.names:
-            content.update(ascii((name, (self.root / name).stat().st_size)).encode())
+            content.update(ascii((name, self.file_size(name))).encode())
         return f"{len(self)} images, digest {content.hexdigest()[:12]}"
+
+    def path(self, name: str) -> str:
+        """As text: making a Path takes longer than the system call that it is for."""
+        return os.path.join(self.root, name)
+
+    def file_size(self, name: str) -> int:
+        known = self._stamps.get(name)
+        return int(known.partition(" ")[0]) if known else os.path.getsize(self.path(name))
 
     def keep_croppable(self, crop: int, cached: bool) -> list[str]:
         """Drop the files that are unreadable or smaller than `crop`, and say why for each."""
-        self._stamps = {name: stamp(self.root / name) for name in self.names} if cached else {}
-        known = self.cache.current(self._stamps) if cached else {}
+        self._stamps = {name: stamp(self.path(name)) for name in self.names}
+        known = self.cache.headers(self._stamps) if cached else {}
         reasons = []
-        for name in self.names:
+        for name in progress(self.names, "reading headers"):
             try:
-                entry = known.get(name)
-                width, height = (
-                    (entry.width, entry.height) if entry else stored_size(self.root / name)
-                )
-                check_size(f"{self.root}/{name}", width, height, crop)
+                header = known.get(name) or read_header(self.path(name))
+                check_size(self.path(name), header.width, header.height, crop)
             except InputError as error:
                 reasons.append(str(error))
             else:
-                self._decoded_bytes[name] = 3 * width * height
-        self.names = list(self._decoded_bytes)
+                self.headers[name] = header
+        self.names = list(self.headers)
+        self.notes += tally((header.losses for header in self.headers.values()), "images")
         return reasons
 
     def fill_cache(self, workers: int) -> None:
         try:
-            self.cache.open(self._stamps, self._decoded_bytes, workers)
+            self.cache.open(self._stamps, self.headers, workers)
         except OSError as error:
             cause = error.strerror or str(error).strip().rpartition("\n")[2]
             warn(

@@ -35,6 +35,8 @@ class Stream:
         self.batch_size = batch_size
         self.description = description
         self.notes: list[str] = []
+        #: Why each file that is left out is.
+        self.skipped: list[str] = []
         self.device = torch.device("cpu")
 
     def prepare(self, device: torch.device, batches: int | None) -> None:
@@ -57,6 +59,7 @@ class ShuffledStream(Stream):
     def __init__(self, source: Source, cropper: Cropper, batch_size: int, workers: int) -> None:
         super().__init__(cropper, batch_size, f"{len(source):,} images in {source.description}")
         self.source = source
+        self.notes += getattr(source, "notes", [])
         self.workers = workers
         self._order: tuple[Any, Any] = (None, None)
         self._reported: set[int] = set()

@@ -1,15 +1,18 @@
-"""Runs loading jobs ahead of the loop, in worker processes."""
+"""Runs many jobs on images: in worker processes, ahead of the loop, with a bar if they last."""
 
 import itertools
 import os
 import signal
+import sys
+import warnings
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
 
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, RunError
 
 
 def cores() -> int:
@@ -22,31 +25,47 @@ def spare_cores() -> int:
     return max(0, min(8, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
 
 
+def progress(items: Iterable[Any] | None, title: str | None = None, **options: Any) -> tqdm:
+    """Silent for quick work. A cluster's log file gets a line each half minute."""
+    pace = (
+        {"delay": 2} if sys.stderr.isatty() else {"delay": 5, "mininterval": 30, "maxinterval": 60}
+    )
+    return tqdm(items, title, leave=False, **{"unit": " images"} | pace | options)
+
+
 def prefetched(
-    function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]], workers: int
+    function: Callable[..., Any],
+    jobs: Iterable[tuple[Any, ...]],
+    workers: int,
+    interruptible: bool = False,
 ) -> Generator[Any, None, None]:
-    """`function(*job)` for each job, in order."""
+    """`function(*job)` for each job, in order. Jobs that take long should be `interruptible`.
+
+    A DataLoader's workers take one thread each, look ahead only a little, and end with us.
+    """
     if not workers:
         yield from itertools.starmap(function, jobs)
         return
-    loader = DataLoader(
-        _Jobs(function),
-        batch_size=None,
-        sampler=jobs,
-        num_workers=workers,
-        collate_fn=_as_it_is,
-        worker_init_fn=_leave_signals_to_the_parent,
-        pin_memory=torch.cuda.is_initialized(),
-        generator=torch.Generator(),  # or it draws a seed from the model's generator
-    )
-    results: Any = iter(loader)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # more than the cores
+        loader = DataLoader(
+            _Jobs(function),
+            batch_size=None,
+            sampler=jobs,
+            num_workers=workers,
+            collate_fn=_as_it_is,
+            worker_init_fn=None if interruptible else _leave_signals_to_the_parent,
+            pin_memory=torch.cuda.is_initialized(),
+            generator=torch.Generator(),  # or it draws a seed from the model's generator
+        )
+        results: Any = iter(loader)
     try:
         for result in results:
-            if isinstance(result, InputError):
+            if isinstance(result, InputError | RunError):
                 raise result
             yield result
     finally:
-        results._shutdown_workers()  # they ignore SIGTERM, so exiting would wait for them forever
+        results._shutdown_workers()  # if they ignore SIGTERM, exiting would wait for them forever
 
 
 class _Jobs(Dataset):
@@ -56,7 +75,7 @@ class _Jobs(Dataset):
     def __getitem__(self, job: tuple[Any, ...]) -> Any:
         try:
             return self.function(*job)
-        except InputError as error:
+        except (InputError, RunError) as error:
             return error  # raised here, it would arrive wrapped in a traceback
 
 

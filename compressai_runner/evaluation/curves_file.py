@@ -4,7 +4,6 @@ The file is someone else's data. Nothing that it names is opened or imported her
 """
 
 import hashlib
-import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,12 +14,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from compressai_runner.evaluation.curves import Curve, RatePoint, axis_of, is_quality, standard_name
 from compressai_runner.evaluation.image_sets import Images, recognise, set_named_in
+from compressai_runner.evaluation.result_file import MAX_DB, read_result
 from compressai_runner.support.errors import InputError
 
-FORMAT_VERSION = 1
-MAX_BYTES = 256 * 2**20
 MAX_POINTS = 10_000
-_MAX_DB = 100.0
 
 
 class _Row(BaseModel):
@@ -68,9 +65,7 @@ class _Ours(BaseModel):
 
 def read_curve(path: Path, published: Mapping[str, str]) -> Curve:
     """`published` gives the standard set for the `figures_digest` of well-known curves."""
-    file = _load(path)
-    if type(file.get("format_version")) is int and file["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a newer release. Upgrade compressai-runner.")
+    file = read_result(path)
     means = points_of(file.get("results", file), str(path))
     name = str(file.get("name") or path.stem).encode(errors="backslashreplace").decode()
     if "format_version" in file:
@@ -140,22 +135,8 @@ def _measures(values: Mapping[str, Any]) -> dict[str, float]:
         if value > 1.001:
             found.setdefault(axis, found.pop(name))
         else:
-            found.setdefault(axis, -10 * math.log10(1 - value) if value < 1 else _MAX_DB)
+            found.setdefault(axis, -10 * math.log10(1 - value) if value < 1 else MAX_DB)
     return found
-
-
-def _load(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_BYTES or not path.is_file():
-            raise InputError(f"{path} is not a file of at most {MAX_BYTES:,} bytes.")
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    try:
-        file = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a result file in JSON: {error}") from None
-    return {key.lower(): value for key, value in file.items()} if isinstance(file, dict) else {}
 
 
 def _our_curve(file: dict[str, Any], name: str, path: Path, means: list[dict[str, float]]) -> Curve:

@@ -1,13 +1,10 @@
 """From sources and a folder of images or clips to one curve's result."""
 
-import sys
+import os
 import uuid
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-from tqdm import tqdm
 
 from compressai_runner.codecs.classical import PillowCodec
 from compressai_runner.codecs.codec import Codec
@@ -18,9 +15,9 @@ from compressai_runner.codecs.memory import free_memory, require_memory
 from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.codecs.x26x import BYTES_PER_PIXEL, X26xCodec
 from compressai_runner.data.clips import Clip, open_clip
-from compressai_runner.data.folders import check_data, find_clips, find_images, holds_clips
-from compressai_runner.data.reading import read_image
-from compressai_runner.data.workers import cores
+from compressai_runner.data.folders import Listing, check_data, find_clips, holds_clips, list_images
+from compressai_runner.data.reading import read_image, tally
+from compressai_runner.data.workers import cores, progress
 from compressai_runner.evaluation import jobs
 from compressai_runner.evaluation.complexity import complexity, video_complexity
 from compressai_runner.evaluation.evaluator import Evaluator, Row
@@ -57,24 +54,23 @@ def evaluate(
     The result is also written to `out`, whose finished rows are not measured again. The last four
     settings are for video; a run's own are the default.
     """
-    out = None if out is None else Path(out).expanduser()
+    out = None if out is None else Path(os.path.expanduser(out))
     chosen, journal = METRICS.chosen(metrics), Journal(out)
     check_data(str(data))
     codecs = _open(sources, model=model, device=device, pad_multiple=pad_multiple)
     video = {"frames": frames, "intra_period": intra_period}
     video |= {"matrix": matrix, "colour_range": colour_range}  # type: ignore[dict-item]
-    root, entries = _survey(str(data), _set_for_video(codecs, video))
+    listing, entries = _survey(str(data), _set_for_video(codecs, video))
     keys = [work_key(codec, chosen) or uuid.uuid4().hex[:16] for codec in codecs]
     work = _Evaluation(dict(zip(keys, codecs, strict=True)), entries, chosen, journal)
     work.run(workers or cores())
     points = [work.point(key, codec) for key, codec in zip(keys, codecs, strict=True)]
-    result = build_result(name or _name(codecs, out), points, root.resolve())
+    result = build_result(name or _name(codecs, out), points, listing.root.resolve())
     if out:
         write_json(out, result)
     journal.discard()
-    changes = Counter(change for entry in entries for change in entry.conversions)
     noun = "clips" if isinstance(entries[0], Clip) else "images"
-    notes = [f"{count} of the {noun}: {change}" for change, count in changes.items()]
+    notes = [*listing.notes, *tally((entry.conversions for entry in entries), noun)]
     for note in dict.fromkeys([*notes, *(each for p in points for each in problems(p.rows))]):
         warn(note)
     return result
@@ -109,11 +105,12 @@ def _set_for_video(codecs: list[Codec], given: dict[str, Any]) -> bool:
     return bool(video)
 
 
-def _survey(data: str, video: bool) -> tuple[Path, list[Subject]]:
+def _survey(data: str, video: bool) -> tuple[Listing, list[Subject]]:
     if not video and holds_clips(data):
         raise InputError(f"{data} is video. Its sources are runs of the video task, x264 and x265.")
-    root, names = find_clips(data) if video else find_images(data, "infer")
-    return root, [open_clip(root / n, n) if video else jobs.survey(root, n) for n in names]
+    listing = Listing(*find_clips(data)) if video else list_images(data, "infer")
+    root, names = listing.root, progress(listing.names, "reading", unit=" files")
+    return listing, [open_clip(root / n, n) if video else jobs.survey(root, n) for n in names]
 
 
 def _name(codecs: Sequence[Codec], out: Path | None) -> str:
@@ -142,8 +139,7 @@ class _Evaluation:
         self._journal.open()
         if done := len(pairs) - len(left):
             say(f"{done} of {len(pairs)} rows are finished already.")
-        pace = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 60, "delay": 5}
-        with tqdm(total=len(pairs), initial=done, unit=self._unit, leave=False, **pace) as bar:
+        with progress(None, total=len(pairs), initial=done, unit=self._unit) as bar:
             for key, row in self._rows(left, workers):
                 self._journal.add(key, row["digest"], row)
                 bar.update()

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.codecs.codec import Codec
-from compressai_runner.evaluation.curves_file import FORMAT_VERSION
 from compressai_runner.evaluation.metrics import BUILT_IN, METRICS
+from compressai_runner.evaluation.result_file import read_result
 from compressai_runner.evaluation.results import versions
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import to_json
@@ -77,8 +77,8 @@ class Journal:
 
     def _read_result(self, out: Path) -> None:
         try:
-            result = json.loads(out.read_bytes())
-            if result["format_version"] > FORMAT_VERSION:
+            result = read_result(out)
+            if "format_version" not in result:
                 raise ValueError
             keys = [point.get("key") for point in result["points"]]
             for row in result["images"]:

@@ -7,12 +7,11 @@ import pytorch_msssim
 import torch
 from torch import Tensor
 
+from compressai_runner.evaluation.result_file import MAX_DB
 from compressai_runner.support.errors import InputError, RunError, describe, suggest
 
 # Five scales of an 11-pixel window need more than 160 pixels.
 MS_SSIM_MIN_SIDE = 161
-# What identical images score, since JSON has no infinity.
-MAX_DB = 100.0
 
 
 def decibels(error: float) -> float:

@@ -1,20 +1,16 @@
-"""The result file: CompressAI's results JSON, with the rows and the protocol behind its numbers."""
+"""Builds a result: CompressAI's results JSON, with the rows and the protocol behind its numbers."""
 
 import hashlib
 import importlib.metadata
-import json
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.evaluation.curves_file import FORMAT_VERSION
 from compressai_runner.evaluation.evaluator import Row, ms_ssim_db
-from compressai_runner.evaluation.metrics import MAX_DB, METRICS, MS_SSIM_MIN_SIDE
-from compressai_runner.support.errors import InputError
-
-Result = dict[str, Any]
+from compressai_runner.evaluation.metrics import METRICS, MS_SSIM_MIN_SIDE
+from compressai_runner.evaluation.result_file import FORMAT_VERSION, MAX_DB, Result
 
 _ALWAYS = ("bpp", "psnr-rgb", "ms-ssim-rgb", "encoding_time", "decoding_time")
 _WHERE_MEASURED = (
@@ -119,13 +115,6 @@ def counted(result: Result) -> str:
     """Such as `24 images` or `1 clip`."""
     count = result["data"]["count"]
     return f"{count} {'clip' if 'video' in result['protocol'] else 'image'}{'s' * (count != 1)}"
-
-
-def read_result(path: Path) -> Result:
-    result = json.loads(path.read_bytes())
-    if result["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a newer release. Upgrade compressai-runner.")
-    return result
 
 
 def versions() -> dict[str, str | None]:

@@ -25,9 +25,10 @@ from compressai_runner.core.loop import Loop
 from compressai_runner.core.monitor import default_metric
 from compressai_runner.core.session import Session
 from compressai_runner.core.update import Updater
+from compressai_runner.data.stream import Stream
 from compressai_runner.runners import slots, supervised
 from compressai_runner.support import rng
-from compressai_runner.support.console import say, warn
+from compressai_runner.support.console import record, say, warn
 from compressai_runner.support.errors import InputError
 
 
@@ -230,5 +231,7 @@ class BaseRunner(Session):
                 say(f"{name}: {loader.description}")
             for note in getattr(loader, "notes", []) if self.engine.is_main_process else ():
                 warn(f"{name}: {note}")
+            for reason in loader.skipped if isinstance(loader, Stream) else ():
+                record(f"{name}: left out: {reason}")
         ranks = self.engine.num_processes
         say(f"device: {self.engine.device}" + (f", {ranks} ranks" if ranks > 1 else ""))

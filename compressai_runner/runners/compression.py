@@ -18,13 +18,13 @@ from compressai_runner.data.loaders import folder_of
 from compressai_runner.data.reading import Picture
 from compressai_runner.data.sources import pictures_in
 from compressai_runner.evaluation.evaluator import Evaluator, Row
+from compressai_runner.evaluation.result_file import read_result
 from compressai_runner.evaluation.results import (
     Point,
     Result,
     build_result,
     means,
     problems,
-    read_result,
 )
 from compressai_runner.evaluation.video import frame_of
 from compressai_runner.models.entropy import make_codable, update_tables

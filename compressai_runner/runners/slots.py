@@ -14,6 +14,7 @@ from compressai_runner.config.signatures import convert
 from compressai_runner.core.context import by_name
 from compressai_runner.core.monitor import Monitor
 from compressai_runner.data.loaders import build_loader
+from compressai_runner.data.overlap import note_overlaps
 from compressai_runner.models.entropy import is_quantile
 from compressai_runner.models.weights import select
 from compressai_runner.support.errors import InputError, suggest
@@ -40,6 +41,7 @@ def build_loaders(specs: Mapping[str, Any], phase: str) -> dict[str, Any]:
             loaders[name] = build_loader(name, spec) if isinstance(spec, Mapping) else spec
     if not loaders:
         raise InputError(f"there is no loader for the phase '{phase}'. Add one.", "loaders")
+    note_overlaps({name: each for name, each in loaders.items() if each is not specs[name]})
     return in_running_order(loaders)
 
 

@@ -12,7 +12,8 @@ from compressai_runner.evaluation.curves import in_decibels, metric_title
 from compressai_runner.evaluation.curves_named import candidates, choose, read_curves
 from compressai_runner.evaluation.image_sets import OtherImages
 from compressai_runner.evaluation.references import REFERENCES, reference_curve, references_for
-from compressai_runner.evaluation.results import Point, Result, build_result, read_result
+from compressai_runner.evaluation.result_file import read_result
+from compressai_runner.evaluation.results import Point, Result, build_result
 from compressai_runner.reports.report import report
 from compressai_runner.reports.sections import Section, build_sections
 from compressai_runner.study import grid

@@ -7,6 +7,7 @@ import sys
 from collections import namedtuple
 from pathlib import Path
 
+import msgpack
 import numpy as np
 import pytest
 import torch
@@ -96,7 +97,7 @@ def test_each_image_is_decoded_once_and_again_only_when_it_changes(decoded, monk
     Path("p/all/train/4.png").unlink()
     assert_identical(samples(), samples(cache=False))
     assert sorted(decoded[13:]) == ["3.png", "new.png"]
-    monkeypatch.setattr(sources, "stored_size", None)  # not even the headers are read again
+    monkeypatch.setattr(sources, "read_header", None)  # not even the headers are read again
     samples()
 
 
@@ -109,6 +110,22 @@ def test_a_run_keeps_its_pixels_while_another_rebuilds_the_cache():
     assert_identical(samples(), samples(cache=False))
     assert_identical(torch.cat(list(itertools.islice(running.batches(7), 8))), expected)
     assert [file.stat().st_size for file in Path("cache").rglob("*.pixels")] == [13 * 3 * 40 * 40]
+
+
+def test_the_first_releases_cache_is_kept_but_for_the_files_that_it_read_otherwise(decoded):
+    Image.fromarray(np.full((40, 40), 255, np.uint16)).save("p/deep.png")
+    expected = samples()
+    index, pixels = (next(Path("cache").rglob(name)) for name in ("index", "*.pixels"))
+    file, rows = msgpack.unpackb(index.read_bytes())
+    index.write_bytes(msgpack.packb([file, [row[:5] for row in rows]]))
+    with pixels.open("r+b") as opened:  # the high byte of 255, where rounding gives 1
+        opened.seek(next(row[2] for row in rows if row[0] == "deep.png"))
+        opened.write(bytes(3 * 40 * 40))
+    decoded.clear()
+    for _ in range(2):
+        assert_identical(samples(), expected)
+        assert decoded == ["deep.png"]
+    assert build_loader("train", SPEC).notes == ["1 of the images: reduced to 8 bits"]
 
 
 @pytest.mark.parametrize("victim", ["index", "*.pixels"])

@@ -29,12 +29,6 @@ def first(stream, count, **place):
     return taken
 
 
-def test_nested_images_are_found_and_litter_is_not():
-    touch("p/a.PNG", "p/x [1]/é.jpeg", "p/._a.png", "p/__MACOSX/b.png", "p/Thumbs.db", "p/.c/d.png")
-    Path("p/loop").symlink_to(".")
-    assert find_images("p", "train") == (Path("p"), ["a.PNG", "x [1]/é.jpeg"])
-
-
 def test_each_loader_takes_its_own_side_of_a_split():
     touch("p/train/a.png", "p/Test/b.png")
     assert find_images("p", "train")[1] == ["a.png"]

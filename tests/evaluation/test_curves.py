@@ -39,6 +39,7 @@ def test_a_curve_is_the_same_however_it_is_spelled_and_saved(content, encoding):
         ('{"bpp": [NaN, 2], "psnr": [30, 31]}', "above 0"),
         ('{"bpp": ["0,1"], "psnr": [30]}', "plain numbers"),
         ('{"bpp": [1], "psnr": [30], "psnr-rgb": [31]}', "two lists"),
+        ('{"bpp": [1], "psnr": [30], "bpp": [2]}', "`bpp` is there twice"),
         ('{"bpp": [1], "time": [30]}', "no measure of quality"),
         ('{"format_version": 2, "results": "laid out anew"}', "newer release"),
         ('{"format_version": 1, "results": {"bpp": 1, "psnr": 9}, "images": [{}]}', "images.0"),
@@ -49,6 +50,14 @@ def test_a_bad_file_is_named_with_its_fault(text, cause, capsys):
     assert main(["bdrate", foreign("a.json"), "bad.json"]) == 2
     said = capsys.readouterr().err
     assert "bad.json" in said and cause in said
+
+
+def test_a_huge_file_is_refused_unread(capsys):
+    with open("huge.json", "wb") as file:
+        file.truncate(2**40)
+    assert main(["bdrate", "vtm", "huge.json"]) == 2
+    assert main(["evaluate", "jpeg:5", "--data", "sample:test", "--out", "huge.json"]) == 2
+    assert capsys.readouterr().err.count("huge.json") == 2
 
 
 def config(lmbda, n=8, **more):

@@ -1,11 +1,13 @@
 import io
 import json
 
+import numpy as np
 import pytest
 import skimage.data
 import skimage.io
 import skimage.metrics
 import torch
+from coding import lively, stock_round_trip
 from compressai.models import ScaleHyperprior
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,10 +17,10 @@ from compressai_runner.codecs import container
 from compressai_runner.codecs.classical import PillowCodec
 from compressai_runner.codecs.learned import LearnedCodec
 from compressai_runner.codecs.padding import pad, unpad
-from compressai_runner.data.reading import Picture, read_image, to_uint8
+from compressai_runner.data.reading import Picture, read_image
 from compressai_runner.evaluation.evaluator import Evaluator
 from compressai_runner.evaluation.references import rate_at
-from compressai_runner.evaluation.results import Point, build_result
+from compressai_runner.evaluation.results import Point, build_result, problems
 
 
 def photo(height, width):
@@ -49,18 +51,45 @@ def test_webp_on_kodak_gives_the_published_point(outside_data):
 
 
 def test_an_odd_size_is_padded_cropped_back_and_charged_to_its_own_pixels():
-    model = ScaleHyperprior(4, 6).eval()
+    model = lively()
     model.update()
     codec, picture = LearnedCodec(model), photo(400, 500)
     row, decoded = Evaluator(codec).score(picture)
-    assert decoded.shape == (3, 400, 500) and decoded.dtype == torch.uint8
+    payload, theirs = stock_round_trip(model, picture.pixels)
+    assert decoded.shape == (3, 400, 500) and torch.equal(decoded, theirs)
     assert row["bpp"] == 8 * len(codec.encode(picture.pixels).data) / 200_000
+    assert row["bpp-payload"] == 8 * payload / 200_000
     assert row["bytes"] == row["header_bytes"] + row["payload_bytes"]
     assert 0 < row["header_bytes"] <= 20
 
 
-def test_output_is_clamped_and_rounded():
-    assert to_uint8(torch.tensor([-0.1, 0.002, 0.999, 1.02])).tolist() == [0, 1, 255, 255]
+@pytest.mark.parametrize("compresses", [True, False])
+def test_output_is_clamped_and_rounded_before_any_metric(compresses):
+    output = torch.tensor([-0.3, 100.6 / 255, 1.4]).view(1, 3, 1, 1)
+
+    class Overshooting(ScaleHyperprior):
+        def forward(self, x):
+            return super().forward(x) | {"x_hat": output.expand_as(x)}
+
+        def decompress(self, strings, shape):
+            return {"x_hat": output.expand_as(super().decompress(strings, shape)["x_hat"])}
+
+    class Unfinished(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = model
+
+        def forward(self, x):
+            return self.inner(x)
+
+    model = Overshooting(4, 6).eval()
+    model.update()
+    model = model if compresses else Unfinished()
+    picture, expected = photo(170, 170), np.full((170, 170, 3), [0, 101, 255], np.uint8)
+    row, decoded = Evaluator(LearnedCodec(model)).score(picture)
+    assert (decoded.permute(1, 2, 0).numpy() == expected).all()
+    psnr = skimage.metrics.peak_signal_noise_ratio(skimage.data.astronaut()[:170, :170], expected)
+    assert row["psnr-rgb"] == pytest.approx(psnr) and (row["bytes"] is not None) == compresses
 
 
 def test_ms_ssim_is_absent_for_a_small_image_and_the_count_is_kept():
@@ -70,6 +99,7 @@ def test_ms_ssim_is_absent_for_a_small_image_and_the_count_is_kept():
     assert small["ms-ssim-rgb"] is None
     assert result["results"]["ms-ssim-rgb"] == [large["ms-ssim-rgb"]]
     assert (result["data"]["count"], result["data"]["ms-ssim-count"]) == (2, 1)
+    assert problems([small, large]) == ["1 of 2 images are too small for MS-SSIM"]
 
 
 def test_the_fingerprint_follows_pixels_and_not_names_or_order():

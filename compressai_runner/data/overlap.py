@@ -1,0 +1,118 @@
+"""Finds held-out images that are trained on too, under whatever name, without decoding a large set.
+
+Each step keeps the files that have their like on the other side, so few reach the costly steps.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import math
+import os
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+from compressai_runner.data.held_out import HeldOut
+from compressai_runner.data.reading import digest, read_header, read_image
+from compressai_runner.data.sources import FileSource
+from compressai_runner.data.stream import Stream
+from compressai_runner.support.errors import InputError
+
+#: On each side, to find a copy in another format. Kodak has 9.4 million.
+PIXELS_TO_DECODE = 20_000_000
+_FILES_TO_DECODE = 200
+_PROBE_BYTES = 256
+
+Key = Callable[[FileSource, str], Hashable]
+#: A set's files that are still in question, with their latest key.
+Side = tuple[FileSource, dict[str, Any]]
+
+
+def note_overlaps(loaders: Mapping[str, Any]) -> None:
+    """Add to the `notes` of each held-out loader what it shares with a training loader."""
+    files = {name: found for name, loader in loaders.items() if (found := _files_of(loader))}
+    for trained, held in itertools.permutations(files, 2):
+        if not (isinstance(loaders[trained], Stream) and isinstance(loaders[held], HeldOut)):
+            continue
+        train, test = files[trained], files[held]
+        if pairs := copies(train, test):
+            first = min(pairs)
+            own, other = test.path(first), train.path(pairs[first])
+            example = own if own == other else f"{own}, which is {other}"
+            loaders[held].notes.append(
+                f"{len(pairs):,} of its {len(test):,} images are in `{trained}` too, such as "
+                f"{example}. Scores on them flatter the model; keep the folders apart"
+            )
+
+
+def copies(train: FileSource, test: FileSource) -> dict[str, str]:
+    """For each test image that was found among the training images, its name there."""
+    sides: list[Side] = [(source, dict.fromkeys(source.names)) for source in (train, test)]
+    found = _pairs(_sifted(sides, FileSource.file_size, _middle, _content))
+    sides[1] = test, {name: None for name in test.names if name not in found}
+    sides = _sifted(sides, _sides)
+    stems = set.intersection(*({_stem(name) for name in names} for _, names in sides))
+    return found | _pairs(_sifted([_affordable(side, stems) for side in sides], _pixels))
+
+
+def _files_of(loader: Any) -> FileSource | None:
+    source = getattr(loader, "source", None)
+    source = getattr(source, "files", source)  # the frames of clips
+    return source if isinstance(source, FileSource) else None
+
+
+def _sifted(sides: list[Side], *keys: Key) -> list[Side]:
+    for key in keys:
+        keyed = [(source, _keys(source, names, key)) for source, names in sides]
+        common = set.intersection(*(set(found.values()) for _, found in keyed))
+        sides = [(s, {n: k for n, k in found.items() if k in common}) for s, found in keyed]
+    return sides
+
+
+def _keys(source: FileSource, names: Mapping[str, Any], key: Key) -> dict[str, Any]:
+    found = {}
+    for name in names:
+        with contextlib.suppress(InputError, OSError):  # a bad file is named elsewhere
+            found[name] = key(source, name)
+    return found
+
+
+def _pairs(sides: list[Side]) -> dict[str, str]:
+    (_, train), (_, test) = sides
+    by_key = {key: name for name, key in train.items()}
+    return {name: by_key[key] for name, key in test.items()}
+
+
+def _affordable(side: Side, stems: set[str]) -> Side:
+    """As many as are quick to decode; first those that have a namesake on the other side."""
+    source, sizes = side
+    chosen: dict[str, Any] = {}
+    pixels = 0
+    for name in sorted(sizes, key=lambda name: _stem(name) not in stems)[:_FILES_TO_DECODE]:
+        if pixels < PIXELS_TO_DECODE:
+            chosen[name] = None
+            pixels += math.prod(sizes[name])
+    return source, chosen
+
+
+def _stem(name: str) -> str:
+    return name.rpartition("/")[2].rpartition(".")[0].lower()
+
+
+def _middle(source: FileSource, name: str) -> Hashable:
+    size = source.file_size(name)
+    with open(source.path(name), "rb", buffering=0) as file:
+        return hash((size, os.pread(file.fileno(), _PROBE_BYTES, size // 2)))
+
+
+def _content(source: FileSource, name: str) -> Hashable:
+    return hashlib.sha256(Path(source.path(name)).read_bytes()).digest()
+
+
+def _sides(source: FileSource, name: str) -> Hashable:
+    width, height, _ = source.headers.get(name) or read_header(source.path(name))
+    return min(width, height), max(width, height)
+
+
+def _pixels(source: FileSource, name: str) -> Hashable:
+    return digest(read_image(source.root / name).pixels)
