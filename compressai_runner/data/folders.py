@@ -101,8 +101,12 @@ def holds_clips(path: str, split: str | None = None) -> bool:
 
 def check_data(path: str) -> None:
     """Refuses a path with nothing to score."""
-    if not holds_clips(path):
-        find_images(path, "infer")
+    try:
+        if not holds_clips(path):
+            find_images(path, "infer")
+    except InputError as error:
+        cure = " For video, convert the clips to .y4m." * Path(path).expanduser().is_dir()
+        raise InputError(f"{error}{cure}") from None
 
 
 def _expanded(path: str) -> Path:
