@@ -1,6 +1,7 @@
 """x264 and x265 through PyAV, on one thread, set as for CompressAI's published curves."""
 
 import itertools
+import re
 from fractions import Fraction
 from typing import Any
 
@@ -26,6 +27,8 @@ _PARAMETERS = {
     "x264": "bframes=0:scenecut=0:keyint={}",
     "x265": "bframes=0:scenecut=0:keyint={}:open-gop=0:info=0:pools=none:log-level=none",
 }
+# x264 lists its settings in an SEI unit, as x265 does without `info=0`. That is no cost of coding.
+_SETTINGS_TEXT = re.compile(rb"\x00\x00\x01\x06\x05.*?x264 - core.*?(?=\x00\x00\x01)", re.DOTALL)
 _NEVER = {"x264": "infinite", "x265": "-1"}
 _MIN_SIDE = {"x264": 2, "x265": 64}
 
@@ -63,7 +66,7 @@ class X26xCodec(VideoCodec):
                 raise RunError(
                     f"{self.name} gave no packet for a frame of {form}: {error}"
                 ) from None
-            return Packet(bytes(packet), intra=packet.is_keyframe)
+            return Packet(_SETTINGS_TEXT.sub(b"", bytes(packet)), intra=packet.is_keyframe)
 
         return encode
 

@@ -53,13 +53,16 @@ class Clip:
 
 def open_clip(path: Path, name: str) -> Clip:
     """Reads the whole file once, so that a fault at its end is found before any work."""
+    notes: tuple[str, ...] = ()
     try:
         stamp = _stamp(path)
         with path.open("rb") as file:
             if _is_y4m(path):
-                form, notes = form_in_header(file.readline(_MAX_LINE)), ()
+                form = form_in_header(file.readline(_MAX_LINE))
+            elif file.peek().startswith(b"YUV4MPEG2 "):
+                raise InputError("it has a YUV4MPEG2 header. Call it .y4m")
             else:
-                form, notes = form_in_name(path.stem)  # type: ignore[assignment]
+                form, notes = form_in_name(path.stem)
             content, length = hashlib.sha256(f"{form} {form.rate}".encode()), 0
             for length, _ in enumerate(_frame_starts(file, path, form), 1):
                 data = file.read(form.frame_bytes)
@@ -110,8 +113,8 @@ def _frame_starts(file: IO[bytes], path: Path, form: Form) -> Iterator[None]:
     size = path.stat().st_size
     if not _is_y4m(path) and size % form.frame_bytes:
         raise InputError(
-            f"its {size:,} bytes are {size / form.frame_bytes:.2f} frames of {form}. Correct the "
-            "size, chroma format or bit depth in its name, or get a whole copy"
+            f"it has {size % form.frame_bytes:,} bytes beyond {size // form.frame_bytes} frames of "
+            f"{form}. Correct the size, chroma format or bit depth in its name, or get a whole copy"
         )
     while file.tell() < size:
         marked = not _is_y4m(path) or file.readline(_MAX_LINE).startswith(b"FRAME")

@@ -9,7 +9,7 @@ def described_settings(curve: Curve) -> tuple[str, str, str]:
     video = curve.video
     return (
         str(video.get("intra_period") or "first frame only"),
-        str(video.get("frames") or "all"),
+        f"up to {video['frames']}" if video.get("frames") else "all",
         f"{video.get('matrix')}, {video.get('colour_range')} range",
     )
 

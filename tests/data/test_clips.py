@@ -44,7 +44,7 @@ def test_the_usual_names_give_a_clips_form_and_say_what_is_assumed(name, form, a
         ("a_80x64_420_444.yuv", 8, "more than one chroma"),
         ("a_80x64_nv12.yuv", 8, "Convert it to planar"),
         ("a_80x64_12bit.yuv", 10, "8 or 10"),
-        ("a_80x60.yuv", 8, r"2\.13 frames of 80x60.*Correct"),
+        ("a_80x60.yuv", 8, "960 bytes beyond 2 frames of 80x60.*Correct"),
         ("a_80x64.yuv", 10, "look like 10 bit"),
         ("a_80x64_10bit.yuv", 8, "samples over 1023"),
         ("a_80x64.y4m", 8, "no valid YUV4MPEG2 header"),
@@ -75,6 +75,8 @@ def test_a_cut_or_changed_clip_is_refused():
     clip.path.write_bytes(clip.path.read_bytes()[:-1])
     with pytest.raises(InputError, match="cut or damaged"):
         open_clip(clip.path, "a")
+    with pytest.raises(InputError, match=r"Call it \.y4m"):
+        open_clip(write("a_80x64.yuv", moving(2), "W80 H64"), "a")
     with pytest.raises(InputError, match="has changed"):
         next(clip.frames())
 

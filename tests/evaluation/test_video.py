@@ -36,6 +36,7 @@ def test_a_row_is_what_compressai_measures_on_the_stream_as_a_file(name, contain
         b"".join(p.data for p in map(codec.encoder(clip.form), clip.frames()))
     )
     assert row["bytes"] == Path("stream").stat().st_size
+    assert b"options:" not in Path("stream").read_bytes()
     assert row["bitrate"] == pytest.approx(row["bytes"] * 8 / (3 / 50) / 1000)
     assert row["bpp"] == pytest.approx(row["bytes"] * 8 / (3 * 162 * 168))
     assert [frame["intra"] for frame in row["frames"]] == [True, False, True]
@@ -60,6 +61,28 @@ def test_a_row_is_what_compressai_measures_on_the_stream_as_a_file(name, contain
         pytest.approx(np.mean([f["psnr-y"] for f in row["frames"]]))
     ]
     assert row["ms-ssim-rgb"] < row["ms-ssim-y"] < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "container", "tag"), [("x264", "h264", "420p10"), ("x265", "hevc", "444")]
+)
+def test_the_psnr_of_each_plane_is_that_of_ffmpegs_filter(name, container, tag):
+    frames = moving(2, chroma=tag[:3], depth=int(tag[4:] or 8))
+    clip = clips.open_clip(write("a.y4m", frames, f"W80 H64 F25:1 C{tag}"), "a")
+    packets = map(X26xCodec(name, 30).encoder(clip.form), clip.frames())
+    Path(f"a.{container}").write_bytes(b"".join(packet.data for packet in packets))
+    (row,) = evaluate(f"{name}:30", clip.path)["images"]
+    with av.open(
+        f"movie=a.{container},setpts=N/25/TB[a];movie=a.y4m[b];[a][b]psnr=f=psnr.txt",
+        format="lavfi",
+    ) as graph:
+        assert len(list(graph.decode())) == 2
+    for frame, line in zip(row["frames"], Path("psnr.txt").read_text().splitlines(), strict=True):
+        expected = dict(word.split(":") for word in line.split())
+        for plane in "yuv":  # which it prints to two decimals
+            assert frame[f"psnr-{plane}"] == pytest.approx(
+                float(expected[f"psnr_{plane}"]), abs=0.006
+            )
 
 
 def test_only_a_few_frames_are_held_at_a_time(monkeypatch):
@@ -97,7 +120,7 @@ def test_two_matrices_are_refused_and_other_differences_are_said(capsys):
         assert capsys.readouterr().err.count("with the same --matrix") == 2
     notes = " ".join(bd_rate("a.json", "c.json").notes)
     assert "intra period differs: first frame only for a, and 2 for c" in notes
-    assert "frame count differs: all for a, and 3 for c" in notes
+    assert "frame count differs: all for a, and up to 3 for c" in notes
 
 
 def test_a_result_on_uvg_meets_the_published_curves_by_bitrate():
@@ -120,6 +143,7 @@ def test_a_result_on_uvg_meets_the_published_curves_by_bitrate():
     ("sources", "data", "options", "message"),
     [
         ("webp:50", "data", {}, "is video. Its sources are"),
+        ("x264:30", "empty", {}, r"For video, .* \.y4m"),
         ("x264:30", "sample:test", {}, r"no \.yuv or \.y4m"),
         (["x264:30", "webp:50"], "data", {}, "Evaluate them apart"),
         ("webp:50", "sample:test", {"frames": 3}, "a setting for video"),
@@ -130,6 +154,7 @@ def test_a_result_on_uvg_meets_the_published_curves_by_bitrate():
 )
 def test_what_does_not_fit_is_refused(sources, data, options, message):
     write(NAME, moving(1))
+    Path("empty").mkdir()
     write("odd_81x64.yuv", moving(1, 64, 81))
     with pytest.raises(InputError, match=message):
         evaluate(sources, data, **options)
