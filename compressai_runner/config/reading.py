@@ -6,6 +6,7 @@ the last of two equal keys. So PyYAML only parses here, and this module decides 
 
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ _TEXT_KEYS = {"name", "root", "path", "type", "init_from", "load_from", "experim
 _NULLS = {"", "~", "null", "Null", "NULL", "None"}  # `norm: none` is an option's name
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(?P<exponent>[eE][-+]?\d+)?")
+_LIKE_A_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")
 # Braces would end a flow mapping, so a reference is parsed in private-use characters.
 _REFERENCE = re.compile(r"\$\{env:(\w+)\}")
 _MASKED = re.compile("\ue000(\\w+)\ue001")
@@ -50,9 +52,11 @@ def read_file(path: Path) -> Layer:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     reader = _Reader(str(path), numbered=True)
-    data = reader.read(text, ())
-    if not isinstance(data, dict):
-        raise InputError(f"{path} must hold `key: value` lines, such as `steps: 1000`.")
+    try:
+        if not isinstance(data := reader.read(text, ()), dict):
+            raise InputError(f"{path} must hold `key: value` lines, such as `steps: 1000`.")
+    except InputError as error:
+        raise InputError(f"{error}{_unseen_in(text)}") from None
     return reader.layer(data)
 
 
@@ -82,6 +86,14 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(item, f"{key}.{name}" if key else name)
     else:
         yield key, value
+
+
+def _unseen_in(text: str) -> str:
+    """Text pasted from a web page looks right, so YAML's own complaint would be a riddle."""
+    if not (found := _LIKE_A_SPACE.search(text)):
+        return ""
+    line = text.count("\n", 0, found.start()) + 1
+    return f" Line {line} holds a {unicodedata.name(found[0]).lower()}; type a plain space."
 
 
 def _mask(text: str) -> str:

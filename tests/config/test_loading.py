@@ -126,6 +126,8 @@ def test_anchors_and_merge_keys_work():
         ("name: ${env:NOT_SET_ANYWHERE}", "NOT_SET_ANYWHERE is not set"),
         ("name: ${task.lmbda}", "the only interpolation"),
         ("task:\n\tlmbda: 1", "c.yaml:4: not valid YAML"),
+        ("seed:\xa01\nsteps: 5", "Line 3 holds a no-break space"),
+        ("task:\n\xa0\xa0lmbda: 1", "Line 4 holds a no-break space"),
         ("seed: !!python/object/apply:os.getpid []", "not supported"),
         ("base: c.yaml", "including itself"),
         ("base: recipes/adm", "Did you mean 'recipes/adam'?"),
