@@ -2,10 +2,8 @@
 
 import importlib.metadata
 import io
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from PIL import Image, features
@@ -15,6 +13,7 @@ from compressai_runner.codecs.codec import Codec, Encoded
 from compressai_runner.codecs.memory import require_memory
 from compressai_runner.data.reading import from_pillow
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.extras import import_extra
 
 
 @dataclass(frozen=True)
@@ -102,11 +101,5 @@ def _library(name: str) -> str | None:
         if feature not in features.get_supported():
             raise InputError(f"this Pillow has no {name}. Run: pip install --upgrade pillow")
         return features.version(feature)
-    try:
-        importlib.import_module("pillow_jxl")
-    except ImportError:
-        project = Path(__file__).parents[2]
-        is_checkout = (project / "pyproject.toml").exists()
-        wanted = f"-e {shlex.quote(f'{project}[jxl]')}" if is_checkout else "pillow-jxl-plugin"
-        raise InputError(f"{name} needs a plugin. Run: pip install {wanted}") from None
+    import_extra("jxl", name)
     return f"pillow-jxl-plugin {importlib.metadata.version('pillow-jxl-plugin')}"

@@ -165,5 +165,5 @@ def test_a_wrong_source_is_explained(text, message):
 
 def test_jpeg_xl_without_its_plugin_names_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_jxl", None)
-    with pytest.raises(InputError, match=r"pip install -e '/.*\[jxl\]'"):
+    with pytest.raises(InputError, match="pip install 'pillow-jxl-plugin"):
         open_source("jxl:50")
