@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 
 from compressai_runner.config.loading import load_config, to_yaml
 from compressai_runner.config.merging import preset_names
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides, arguments.dry_run or None)
     if arguments.print_config:
-        print(to_yaml(config.data), end="")
+        sys.stdout.buffer.write(to_yaml(config.data).encode())  # a config is UTF-8 in any locale
         return
     os.environ.update(TRAINING_VARIABLES | os.environ)
     from compressai_runner.experiment import run_config
