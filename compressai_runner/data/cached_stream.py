@@ -9,8 +9,8 @@ from torch import Tensor
 
 from compressai_runner.data.cache import Entry
 from compressai_runner.data.cropping import Cropper, gather
+from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.reading import to_float
-from compressai_runner.data.sources import FileSource
 from compressai_runner.data.stream import ShuffledStream
 from compressai_runner.data.workers import cores, prefetched, spare_cores
 from compressai_runner.support.console import say

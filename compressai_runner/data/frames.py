@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from compressai_runner.data.cropping import Cropper
+from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.reading import Picture
-from compressai_runner.data.sources import FileSource, check_size
+from compressai_runner.data.sources import check_size
 from compressai_runner.data.stream import ShuffledStream
 from compressai_runner.data.workers import cores
 from compressai_runner.support.errors import InputError

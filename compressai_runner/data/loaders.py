@@ -11,6 +11,7 @@ from compressai_runner.config.schema import LoaderConfig, complete_loader, loade
 from compressai_runner.data.cached_stream import CachedStream
 from compressai_runner.data.clips import Clip, ClipSet
 from compressai_runner.data.cropping import Cropper
+from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.folders import (
     SAMPLES,
     find_clips,
@@ -21,7 +22,7 @@ from compressai_runner.data.folders import (
 from compressai_runner.data.frames import FrameSource, FrameStream, HeldOutFrames, runs_of
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.reading import Picture
-from compressai_runner.data.sources import DatasetSource, FileSource, Source, iterate, pictures_in
+from compressai_runner.data.sources import DatasetSource, Source, iterate, pictures_in
 from compressai_runner.data.stream import SequentialStream, ShuffledStream, Stream
 from compressai_runner.data.workers import spare_cores
 from compressai_runner.support.errors import InputError

@@ -12,9 +12,9 @@ from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
+from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.reading import digest, read_header, read_image
-from compressai_runner.data.sources import FileSource
 from compressai_runner.data.stream import Stream
 from compressai_runner.support.errors import InputError
 

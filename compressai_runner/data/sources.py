@@ -1,10 +1,7 @@
-"""Numbered images, from files or from a torch Dataset."""
+"""What a source of numbered images is, and the images in a torch Dataset's items and batches."""
 
-import hashlib
 import itertools
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,19 +9,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from compressai_runner.data.cache import HOME_VARIABLE, DecodedCache, stamp
 from compressai_runner.data.reading import (
-    Header,
     Picture,
     from_pillow,
-    read_header,
-    read_image,
-    tally,
     to_uint8,
 )
-from compressai_runner.data.workers import progress
 from compressai_runner.support import rng
-from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 
 
@@ -38,71 +28,6 @@ class Source(Protocol):
 
     def fingerprint(self) -> str:
         """Changes when the content does, and not when it is only moved."""
-
-
-class FileSource:
-    def __init__(
-        self, root: Path, names: list[str], description: str, notes: Iterable[str] = ()
-    ) -> None:
-        self.root = root
-        self.names = names
-        self.description = description
-        self.notes = list(notes)
-        #: Training images that are in it are not decoded again.
-        self.cache = DecodedCache(root)
-        #: Of a training set, once `keep_croppable` has chosen it.
-        self.headers: dict[str, Header] = {}
-        self._stamps: dict[str, str] = {}
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def read(self, index: int, seed: int = 0) -> Picture:
-        name = self.names[index]
-        if name in self.cache.entries:
-            return Picture(name, self.cache.read(name))
-        return read_image(self.root / name, name)
-
-    def fingerprint(self) -> str:
-        content = hashlib.sha256()
-        for name in self.names:
-            content.update(ascii((name, self.file_size(name))).encode())
-        return f"{len(self)} images, digest {content.hexdigest()[:12]}"
-
-    def path(self, name: str) -> str:
-        """As text: making a Path takes longer than the system call that it is for."""
-        return os.path.join(self.root, name)
-
-    def file_size(self, name: str) -> int:
-        known = self._stamps.get(name)
-        return int(known.partition(" ")[0]) if known else os.path.getsize(self.path(name))
-
-    def keep_croppable(self, crop: int, cached: bool) -> list[str]:
-        """Drop the files that are unreadable or smaller than `crop`, and say why for each."""
-        self._stamps = {name: stamp(self.path(name)) for name in self.names}
-        known = self.cache.headers(self._stamps) if cached else {}
-        reasons = []
-        for name in progress(self.names, "reading headers"):
-            try:
-                header = known.get(name) or read_header(self.path(name))
-                check_size(self.path(name), header.width, header.height, crop)
-            except InputError as error:
-                reasons.append(str(error))
-            else:
-                self.headers[name] = header
-        self.names = list(self.headers)
-        self.notes += tally((header.losses for header in self.headers.values()), "images")
-        return reasons
-
-    def fill_cache(self, workers: int) -> None:
-        try:
-            self.cache.open(self._stamps, self.headers, workers)
-        except OSError as error:
-            cause = error.strerror or str(error).strip().rpartition("\n")[2]
-            warn(
-                f"no cache of decoded images in {self.cache.folder.parent}, so reading is slower: "
-                f"{cause}. Set {HOME_VARIABLE} to a folder on a larger local disk"
-            )
 
 
 class DatasetSource:

@@ -97,7 +97,9 @@ def points_of(results: Any, where: str) -> list[dict[str, float]]:
         vital = name in ("bpp", "bitrate") or name.startswith(("psnr", "ms-ssim"))
         odd = [v for v in values if v is not None and type(v) not in (int, float)]
         if odd and vital:
-            raise InputError(f"{where}: `{key}` must hold plain numbers, not {odd[0]!r:.40}.")
+            raise InputError(
+                f"{where}: `{key}` must hold plain numbers, without quotes, not {odd[0]!r:.40}."
+            )
         if odd or not (vital or isinstance(value, list)):
             continue
         if columns.setdefault(name, values) is not values:

@@ -2,32 +2,26 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.codecs.classical import PillowCodec
 from compressai_runner.codecs.codec import Codec
-from compressai_runner.codecs.learned import LearnedCodec
-from compressai_runner.codecs.learned_video import LearnedVideoCodec
 from compressai_runner.codecs.loading import ModelName
-from compressai_runner.codecs.memory import free_memory, require_memory
 from compressai_runner.codecs.video import VideoCodec
-from compressai_runner.codecs.x26x import BYTES_PER_PIXEL, X26xCodec
 from compressai_runner.data.clips import Clip, open_clip
 from compressai_runner.data.folders import Listing, check_data, find_clips, holds_clips, list_images
-from compressai_runner.data.reading import read_image, tally
+from compressai_runner.data.reading import tally
 from compressai_runner.data.workers import cores, progress
 from compressai_runner.evaluation import jobs
-from compressai_runner.evaluation.complexity import complexity, video_complexity
-from compressai_runner.evaluation.evaluator import Evaluator, Row
 from compressai_runner.evaluation.jobs import Subject
 from compressai_runner.evaluation.journal import Journal, work_key
-from compressai_runner.evaluation.metrics import BUILT_IN, METRICS, bytes_per_pixel
-from compressai_runner.evaluation.results import Point, Result, build_result, problems
+from compressai_runner.evaluation.metrics import METRICS
+from compressai_runner.evaluation.results import Result, build_result, problems
 from compressai_runner.evaluation.sources import open_source
-from compressai_runner.support.console import say, warn
-from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
+from compressai_runner.evaluation.work import Work
+from compressai_runner.support.console import warn
+from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import write_json
 
 Source = str | Path | Codec
@@ -62,7 +56,7 @@ def evaluate(
     video |= {"matrix": matrix, "colour_range": colour_range}  # type: ignore[dict-item]
     listing, entries = _survey(str(data), _set_for_video(codecs, video))
     keys = [work_key(codec, chosen) or uuid.uuid4().hex[:16] for codec in codecs]
-    work = _Evaluation(dict(zip(keys, codecs, strict=True)), entries, chosen, journal)
+    work = Work(dict(zip(keys, codecs, strict=True)), entries, chosen, journal)
     work.run(workers or cores())
     points = [work.point(key, codec) for key, codec in zip(keys, codecs, strict=True)]
     result = build_result(name or _name(codecs, out), points, listing.root.resolve())
@@ -116,89 +110,3 @@ def _survey(data: str, video: bool) -> tuple[Listing, list[Subject]]:
 def _name(codecs: Sequence[Codec], out: Path | None) -> str:
     labels = list(dict.fromkeys(c.origin.get("label", type(c).__name__) for c in codecs))
     return out.stem if out and len(labels) > 1 else " + ".join(labels)
-
-
-class _Evaluation:
-    def __init__(
-        self, codecs: dict[str, Codec], entries: list[Subject], metrics: list[str], journal: Journal
-    ) -> None:
-        self._codecs = codecs
-        self._entries = entries
-        self._metrics = metrics
-        self._journal = journal
-        self._largest = max(entries, key=lambda entry: entry.width * entry.height)
-        self._size = f"{self._largest.width}x{self._largest.height}"
-        self._unit = "clip" if isinstance(self._largest, Clip) else "image"
-
-    def run(self, workers: int) -> None:
-        distinct = {entry.digest: entry for entry in self._entries}.values()
-        pairs = [(key, entry) for key in self._codecs for entry in distinct]
-        left = [(key, entry) for key, entry in pairs if not self._journal.get(key, entry.digest)]
-        for key, entry in left:
-            self._check_size(self._codecs[key], entry)
-        self._journal.open()
-        if done := len(pairs) - len(left):
-            say(f"{done} of {len(pairs)} rows are finished already.")
-        with progress(None, total=len(pairs), initial=done, unit=self._unit) as bar:
-            for key, row in self._rows(left, workers):
-                self._journal.add(key, row["digest"], row)
-                bar.update()
-
-    def point(self, key: str, codec: Codec) -> Point:
-        settings = {**codec.describe(), **codec.origin, "key": key}
-        settings.pop("label", None)
-        if found := self._journal.get(key, self._size):
-            settings |= {"complexity": found, "complexity_size": self._size}
-        rows = [
-            self._journal.get(key, e.digest) | {"name": e.name, "conversions": list(e.conversions)}
-            for e in self._entries
-        ]
-        return Point(settings, rows)
-
-    def _check_size(self, codec: Codec, entry: Subject) -> None:
-        try:
-            if isinstance(codec, VideoCodec) and isinstance(entry, Clip):
-                codec.check_form(entry.form)
-            else:
-                codec.check_size(entry.width, entry.height)
-            require_memory(entry.width * entry.height * bytes_per_pixel(self._metrics), "scoring")
-        except InputError as error:
-            raise InputError(f"{entry.path}: {error}") from None
-
-    def _rows(self, left: list[tuple[str, Subject]], workers: int) -> Iterator[tuple[str, Row]]:
-        # Users' metrics run in this process, and a whole clip cannot be handed over for them.
-        kinds = (PillowCodec, X26xCodec) if set(self._metrics) <= {*BUILT_IN} else (PillowCodec,)
-        classical = [pair for pair in left if isinstance(self._codecs[pair[0]], kinds)]
-        workers = min(workers, len(classical), self._room_for_workers())
-        if workers > 1:
-            pairs = [(self._codecs[key], entry) for key, entry in classical]
-            rows = jobs.in_workers(pairs, self._metrics, workers)
-            yield from zip((key for key, _ in classical), rows, strict=True)
-        for key, codec in self._codecs.items():
-            evaluator = Evaluator(codec, self._metrics)
-            if isinstance(codec, LearnedCodec) and not self._journal.get(key, self._size):
-                evaluator.warm = self._profile(key, codec)
-            for entry in self._entries:
-                if not self._journal.get(key, entry.digest):
-                    yield key, jobs.score(evaluator, entry)[0]
-
-    def _room_for_workers(self) -> int:
-        coding = [c.format.bytes_per_pixel for c in self._codecs.values() if type(c) is PillowCodec]
-        each = max([bytes_per_pixel(self._metrics), *coding])
-        each += BYTES_PER_PIXEL * isinstance(self._largest, Clip)  # its references stay
-        return free_memory() // (each * self._largest.width * self._largest.height)
-
-    def _profile(self, key: str, codec: LearnedCodec) -> bool:
-        try:
-            if isinstance(codec, LearnedVideoCodec) and isinstance(self._largest, Clip):
-                found = video_complexity(codec, self._largest)
-            else:
-                found = complexity(codec, read_image(self._largest.path).pixels)
-        except Exception as error:  # if the model itself is at fault, its first row will say so
-            if is_out_of_memory(error):
-                raise
-            if not isinstance(error, RunError):
-                warn(f"the complexity is left out: {describe(error)}")
-            return False
-        self._journal.add(key, self._size, found)
-        return True

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from compressai_runner.data import cache, cached_stream, sources
+from compressai_runner.data import cache, cached_stream, file_source
 from compressai_runner.data.cropping import Cropper, gather
 from compressai_runner.data.loaders import build_loader
 
@@ -97,7 +97,7 @@ def test_each_image_is_decoded_once_and_again_only_when_it_changes(decoded, monk
     Path("p/all/train/4.png").unlink()
     assert_identical(samples(), samples(cache=False))
     assert sorted(decoded[13:]) == ["3.png", "new.png"]
-    monkeypatch.setattr(sources, "read_header", None)  # not even the headers are read again
+    monkeypatch.setattr(file_source, "read_header", None)  # not even the headers are read again
     samples()
 
 
