@@ -1,7 +1,8 @@
 """Faster ways to compute CompressAI's layers in training.
 
 A form replaces `forward` on one instance and owns no weights, so state dicts do not change. Outside
-training a layer runs its own code: what is scored is what stock CompressAI computes.
+training a layer runs its own code: what is scored is what stock CompressAI computes. No form
+gives channels_last unless it was given it, and only `layout.block` gives it that.
 """
 
 import contextlib
@@ -11,10 +12,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from compressai.entropy_models import EntropyBottleneck, GaussianConditional
+from compressai.entropy_models import EntropyBottleneck
 from compressai.layers import GDN, MaskedConv2d
 from torch import Tensor, nn
 
+from compressai_runner.models.layout import (
+    block,
+    channels_last,
+    is_block,
+    is_channels_last,
+    pixel_shuffle,
+)
 from compressai_runner.support.patching import patched
 
 Form = Callable[..., Any]
@@ -24,15 +32,6 @@ _PACKED, _PADDED = 12, 16
 PACKING_DEVICES = ("cuda",)
 
 
-def _channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
-
-
-def convolution(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The input alone decides the layout, so weights and optimiser state keep theirs."""
-    return type(layer).forward(layer, _channels_last(x) if x.ndim == 4 else x, *args, **kwargs)
-
-
 def subsampling(layer: Any, x: Tensor) -> Tensor:
     """A strided 1x1 convolution, as one without a stride over the pixels that it would read.
 
@@ -40,13 +39,8 @@ def subsampling(layer: Any, x: Tensor) -> Tensor:
     """
     rows, columns = layer.stride
     picked = x[..., ::rows, ::columns]
-    picked = _channels_last(picked) if x.ndim == 4 else picked
+    picked = channels_last(picked) if is_channels_last(x) else picked.contiguous()
     return F.conv2d(picked, layer.weight, layer.bias, groups=layer.groups)
-
-
-def conditional(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Noise is drawn in the order of memory. In the usual layout, a seed gives the usual noise."""
-    return type(layer).forward(layer, x.contiguous(), *args, **kwargs)
 
 
 def masked_convolution(layer: Any, x: Tensor) -> Tensor:
@@ -62,18 +56,18 @@ def _packed_kernel(weight: Tensor) -> Tensor:
 
 def rgb_in(layer: Any, x: Tensor) -> Tensor:
     """5x5 with stride 2 from 3 channels, as 3x3 from 16. Kernels for 3 channels are slow."""
-    if x.ndim != 4 or x.shape[2] % 2 or x.shape[3] % 2:
-        return convolution(layer, x)
+    if not is_channels_last(x) or x.shape[2] % 2 or x.shape[3] % 2:
+        return type(layer).forward(layer, x)
     blocks = F.pad(F.pixel_unshuffle(x, 2), (0, 0, 0, 0, 0, _PADDED - _PACKED))
-    return F.conv2d(_channels_last(blocks), _packed_kernel(layer.weight), layer.bias, padding=1)
+    return F.conv2d(channels_last(blocks), _packed_kernel(layer.weight), layer.bias, padding=1)
 
 
 def rgb_out(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The transposed convolution to 3 channels, as an ordinary one to 16 and a pixel shuffle."""
-    if x.ndim != 4 or args or kwargs:
-        return convolution(layer, x, *args, **kwargs)
+    if not is_channels_last(x) or args or kwargs:
+        return type(layer).forward(layer, x, *args, **kwargs)
     kernel = _packed_kernel(layer.weight).flip(2, 3).transpose(0, 1)
-    image = F.pixel_shuffle(F.conv2d(_channels_last(x), kernel, padding=1)[:, :_PACKED], 2)
+    image = F.pixel_shuffle(F.conv2d(x, kernel, padding=1)[:, :_PACKED], 2)
     # The float32 bias widens the sum: bf16 has too few bits for a pixel near white.
     return image if layer.bias is None else image + layer.bias[:, None, None]
 
@@ -106,6 +100,8 @@ class _Normalise(torch.autograd.Function):
 
 
 def gdn(layer: Any, x: Tensor) -> Tensor:
+    if not is_channels_last(x):
+        return type(layer).forward(layer, x)
     gamma, beta = layer.gamma_reparam(layer.gamma), layer.beta_reparam(layer.beta)
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
@@ -159,15 +155,17 @@ def form_for(layer: Any) -> Form | None:
     if type(layer) is nn.Conv2d:
         if (layer.kernel_size, layer.padding) == ((1, 1), (0, 0)) and layer.stride != (1, 1):
             return subsampling
-        return rgb_in if _halves_rgb(layer, layer.in_channels) else convolution
+        return rgb_in if _halves_rgb(layer, layer.in_channels) else None
     if type(layer) is nn.ConvTranspose2d:
         doubles = _halves_rgb(layer, layer.out_channels) and layer.output_padding == (1, 1)
-        return rgb_out if doubles else convolution
+        return rgb_out if doubles else None
+    if is_block(layer):
+        return block
     forms: dict[Any, Form] = {
         GDN.forward: gdn,
         MaskedConv2d.forward: masked_convolution,
         EntropyBottleneck.forward: bottleneck,
-        GaussianConditional.forward: conditional,
+        nn.PixelShuffle.forward: pixel_shuffle,
     }
     return forms.get(type(layer).forward)
 
@@ -181,8 +179,10 @@ def _in_training(form: Form, layer: Any, *args: Any, **kwargs: Any) -> Any:
 @contextlib.contextmanager
 def fast_forms(models: Iterable[nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
-        for layer in {layer for model in models for layer in model.modules()}:
-            if form := form_for(layer):
+        # All are chosen first: a layer that has got its form would no longer count as known.
+        forms = {layer: form_for(layer) for model in models for layer in model.modules()}
+        for layer, form in forms.items():
+            if form:
                 method = functools.partial(_in_training, form, layer)
                 undo.enter_context(patched(layer, "forward", method))
             if type(layer) is EntropyBottleneck:

@@ -211,17 +211,17 @@ def test_a_failed_capture_costs_no_step(fit, capsys, monkeypatch):
     assert capsys.readouterr().out.count("RuntimeError") == 2
 
 
-def test_a_layer_that_needs_the_usual_layout_gets_it(fit, capsys):
-    class Flat(nn.Module):
-        def forward(self, x):
-            return x.view(len(x), -1).view(x.shape)
+def test_a_model_that_the_fast_layers_do_not_suit_trains_without_them(fit, capsys):
+    class Penalised(ImageTask):
+        def loss(self, batch):
+            if not torch.is_grad_enabled():
+                return super().loss(batch)
+            x = (batch / 255).requires_grad_()
+            (slope,) = torch.autograd.grad(self.model.g_a(x).square().sum(), x, create_graph=True)
+            slope.square().sum().backward()  # the fast GDN has no second derivative
+            return super().loss(batch)
 
-    def model():
-        made = ScaleHyperprior(4, 6)
-        made.g_a.append(Flat())
-        return made
-
-    assert fit(False, model, steps=2).step == 2
+    assert fit(False, task=Penalised, steps=2).step == 2
     assert "engine: no fast layers: RuntimeError at " in capsys.readouterr().out
 
 

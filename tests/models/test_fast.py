@@ -3,7 +3,13 @@ import copy
 import pytest
 import torch
 from compressai.entropy_models import EntropyBottleneck
-from compressai.layers import GDN, GDN1, CheckerboardMaskedConv2d, MaskedConv2d
+from compressai.layers import (
+    GDN,
+    GDN1,
+    CheckerboardMaskedConv2d,
+    MaskedConv2d,
+    ResidualBlockUpsample,
+)
 from compressai.models.utils import conv, deconv
 from compressai.registry import MODELS
 from helpers import assert_identical
@@ -19,9 +25,10 @@ LAYERS = {
     "rgb in": (lambda: conv(3, 7), 3, fast.rgb_in),
     "rgb out": (lambda: deconv(7, 3), 7, fast.rgb_out),
     "rgb out, no bias": (lambda: nn.ConvTranspose2d(7, 3, 5, 2, 2, 1, bias=False), 7, fast.rgb_out),
-    "reflecting": (lambda: nn.Conv2d(3, 4, 5, 2, 2, padding_mode="reflect"), 3, fast.convolution),
+    "reflecting": (lambda: nn.Conv2d(3, 4, 5, 2, 2, padding_mode="reflect"), 3, None),
     "strided 1x1": (lambda: nn.Conv2d(3, 4, 1, (2, 3)), 3, fast.subsampling),
-    "transposed": (lambda: deconv(4, 5), 4, fast.convolution),
+    "block": (lambda: nn.Sequential(conv(3, 4), GDN(4), deconv(4, 3)), 3, fast.block),
+    "residual block": (lambda: ResidualBlockUpsample(4, 4), 4, fast.block),
     "masked": (lambda: MaskedConv2d(4, 6, 5, padding=2), 4, fast.masked_convolution),
     "checkerboard": (lambda: CheckerboardMaskedConv2d(4, 6, 5), 4, fast.masked_convolution),
     "bottleneck": (lambda: EntropyBottleneck(4), 4, fast.bottleneck),
@@ -65,6 +72,7 @@ def test_a_form_has_the_originals_outputs_and_gradients(name, size, device):
     layer = perturbed(make()).to(device)
     original, x = copy.deepcopy(layer), torch.randn(2, channels, *size).double().to(device)
     assert fast.form_for(layer) is form
+    x = x if form is fast.block else x.contiguous(memory_format=torch.channels_last)
     with fast.fast_forms([layer]):
         found = outputs_and_gradients(layer, x)
     torch.testing.assert_close(found, outputs_and_gradients(original, x), rtol=1e-9, atol=1e-9)
@@ -83,6 +91,42 @@ def test_the_compilers_cumulative_is_the_originals(stop_gradient, monkeypatch):
         torch.testing.assert_close(
             outputs_and_gradients(layer, x), outputs_and_gradients(original, x)
         )
+
+
+def test_the_fast_layout_is_used_inside_compressais_blocks_and_reaches_no_other_code(monkeypatch):
+    layouts = {}
+
+    class Own(nn.Conv2d):
+        def forward(self, x):
+            layouts["own"].append(x.is_contiguous())
+            return super().forward(x)
+
+    def relu(x, inplace):
+        layouts["known"].append(x.is_contiguous())
+        return x
+
+    def known():
+        return nn.Sequential(conv(4, 4, 3, 1), GDN(4), nn.ReLU(), conv(4, 4, 3, 1))
+
+    monkeypatch.setattr(nn.functional, "relu", relu)
+    own, parts = lambda: Own(4, 4, 1), known()
+    model = nn.Sequential(known(), own(), conv(4, 4), own(), GDN(4), own(), parts, own())
+    layouts |= {"own": [], "known": []}
+    with fast.fast_forms([model]):
+        model(torch.rand(2, 4, 8, 8))
+        assert layouts == {"own": [True] * 4, "known": [False] * 2}
+        assert parts[1](parts[0](torch.rand(2, 4, 8, 8))).is_contiguous()  # called layer by layer
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_loss_gets_the_usual_layout_from_compressais_models(name):
+    model = MODELS[name](**SMALL[name])
+    with fast.fast_forms([model]):
+        assert model(torch.rand(2, 3, 64, 64))["x_hat"].is_contiguous()
+    transforms = [
+        m for key, m in model.named_modules() if key.endswith(("g_a", "g_s", "h_a", "h_s"))
+    ]
+    assert [fast.form_for(transform) for transform in transforms] == [fast.block] * 4
 
 
 def test_a_layer_with_a_forward_of_its_own_is_left_alone():
