@@ -111,15 +111,18 @@ def changes_from_stored(config: Config) -> list[str]:
 
 
 class _KeepConfig:
-    """Writes `config.yaml` once the folder is ours."""
+    """Writes `config.yaml` once the folder is ours, and where the code that it names lies."""
 
     order = 0
     adds_metrics = False
 
     def __init__(self, config: Config) -> None:
         self._data = config.data
+        self._code_folders = [str(Path.cwd()), str(config.file.resolve().parent)]
 
     def on_experiment_start(self, runner: Any) -> None:
         folder = runner.folder
         if folder and not (self._data["phase"] == "infer" and folder.config.exists()):
             write_text(folder.config, to_yaml(self._data))
+            earlier = folder.record.get("code_folders", [])
+            folder.note(code_folders=list(dict.fromkeys([*self._code_folders, *earlier])))

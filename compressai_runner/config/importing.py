@@ -1,33 +1,89 @@
 """Importing the user's code by the name that a config gives."""
 
+import contextlib
 import importlib
 import pkgutil
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, describe, suggest
+
+# The latest first.
+_searched: list[Path] = []
 
 
 def search_in(*folders: Path) -> None:
     """Let modules be found in these folders, after the installed ones."""
     for folder in map(Path.resolve, folders):
         if str(folder) not in sys.path:
+            _warn_of_twins(folder)
             sys.path.append(str(folder))
+        _searched[:] = dict.fromkeys([folder, *_searched])
     importlib.invalidate_caches()
 
 
 def import_object(name: str, key: str) -> Any:
     """`package.module`, `package.module.Class` or `folder/file.py:Class`."""
     source, colon, attribute = name.partition(":")
-    file = Path(source).expanduser() if source.endswith(".py") else None
-    if file is not None:
-        if not file.is_file():
-            raise InputError(f"there is no file {file} (from {Path.cwd()}).", key)
-        search_in(file.parent)
-        name = f"{file.stem}{colon}{attribute}"
+    if not source.endswith(".py"):
+        return _resolve(name, key)
+    file = _find(Path(source).expanduser(), key)
+    root, module = _as_module(file)
+    search_in(file.parent, root)
+    with _first_on_path(root if "." in module else file.parent):
+        loaded = _resolve(module, key)
+    origin = Path(getattr(loaded, "__file__", None) or "")
+    if not origin.is_file() or origin.read_bytes() != file.read_bytes():
+        raise InputError(f"another module is called '{module}' already. Rename {file}.", key)
+    return _resolve(f"{module}{colon}{attribute}", key)
+
+
+def _find(file: Path, key: str) -> Path:
+    """A relative path starts from the working directory, or else from a folder of `search_in`."""
+    places = (Path(folder, file) for folder in (Path(), *_searched))
+    if found := next((place for place in places if place.is_file()), None):
+        return found.absolute()
+    raise InputError(f"there is no file {file} (from {Path.cwd()}).", key)
+
+
+def _as_module(file: Path) -> tuple[Path, str]:
+    """The folder above the file's package, if it lies in one, and the name to import it by."""
+    is_relative = re.search(rb"^\s*from\s+\.", file.read_bytes(), re.MULTILINE)
+    above = file.parents[1:] if is_relative else file.parents
+    root = next((f for f in above if not (f / "__init__.py").exists()), file.parent)
+    dotted = ".".join(file.relative_to(root).with_suffix("").parts)
+    return root, dotted if is_relative else file.stem
+
+
+@contextlib.contextmanager
+def _first_on_path(folder: Path) -> Iterator[None]:
+    """As for a script: its own `utils.py` counts, and not an installed package of that name."""
+    sys.path.insert(0, str(folder))
     try:
-        found = pkgutil.resolve_name(name)
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _warn_of_twins(folder: Path) -> None:
+    """Two papers' folders may each have a `layers.py`, and a process holds only one of a name."""
+    for name, module in list(sys.modules.items()):
+        if "." not in name and (loaded := getattr(module, "__dict__", {}).get("__file__")):
+            first = Path(loaded)
+            home = first.parents[1] if first.name == "__init__.py" else first.parent
+            twin = folder / first.relative_to(home)
+            both = home in _searched and twin.is_file() and first.is_file()
+            if both and twin.read_bytes() != first.read_bytes():
+                warn(f"{first} is loaded, so {twin} is not. Use one command for each folder.")
+
+
+def _resolve(name: str, key: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
     except AttributeError as error:
         cure = describe(error)
         if error.name and name.endswith(error.name):
@@ -43,6 +99,3 @@ def import_object(name: str, key: str) -> Any:
         ) from None
     except Exception as error:
         raise InputError(f"cannot import {name}: {describe(error)}", key) from None
-    if file is not None and Path(sys.modules[file.stem].__file__ or "").resolve() != file.resolve():
-        raise InputError(f"another module is called '{file.stem}' already. Rename {file}.", key)
-    return found

@@ -1,6 +1,7 @@
 """What arguments a component takes, and whether the given ones fit."""
 
 import ast
+import dataclasses
 import inspect
 import typing
 from collections.abc import Callable, Collection, Mapping
@@ -75,9 +76,8 @@ def check_arguments(
             inspect.getattr_static(factory, "__init__") if isinstance(factory, type) else factory
         )
         types = typing.get_type_hints(function, include_extras=True)
-    else:
-        types = {n: _simple_type(named[n], v) for n, v in given.items() if n in named}
-    return {n: convert(v, types.get(n, Any), f"{key}.{n}") for n, v in given.items()}
+        return {n: convert(v, types.get(n, Any), f"{key}.{n}") for n, v in given.items()}
+    return {n: _for_others(v, named.get(n), f"{key}.{n}") for n, v in given.items()}
 
 
 def convert(value: Any, annotation: Any, key: str) -> Any:
@@ -88,13 +88,29 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
         raise explain(error, key, []) from None
 
 
-def _simple_type(parameter: inspect.Parameter, value: Any) -> Any:
+def _for_others(value: Any, parameter: inspect.Parameter | None, key: str) -> Any:
     """Other people's annotations are often loose. But `bias: no` must never mean true."""
-    if isinstance(value, str):
+    wanted: Any = parameter and parameter.annotation
+    if parameter and isinstance(value, str):
         for simple in (bool, int, float):
-            if (
-                parameter.annotation in (simple, simple.__name__)
-                or type(parameter.default) is simple
-            ):
-                return simple
-    return Any
+            if wanted in (simple, simple.__name__) or type(parameter.default) is simple:
+                return convert(value, simple, key)
+    if type(value) is dict and dataclasses.is_dataclass(wanted) and isinstance(wanted, type):
+        return wanted(**check_arguments(wanted, value, (), key))
+    return _handed_over(value)
+
+
+class _Fields(dict[Any, Any]):
+    """A mapping from a config, for a constructor that reads `config.N` as for `config["N"]`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the mapping has no '{name}', only {', '.join(map(str, self))}")
+        return self[name]
+
+
+def _handed_over(value: Any) -> Any:
+    """As a copy: a constructor that pops from its list must not change the run's config."""
+    if type(value) is dict:
+        return _Fields({name: _handed_over(item) for name, item in value.items()})
+    return [_handed_over(item) for item in value] if type(value) is list else value

@@ -20,6 +20,7 @@ from torch.nn.utils import parameters_to_vector
 from compressai_runner.config.schema import EngineConfig, validate
 from compressai_runner.core.meters import reduce_totals
 from compressai_runner.models.weights import unwrap
+from compressai_runner.support.devices import choose_device
 from compressai_runner.support.errors import InputError
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -38,7 +39,8 @@ class Engine(dl.Engine):
         given = {"device": str(device), "precision": precision, "compile": compile, "graph": graph}
         self.config = config = validate(EngineConfig, given, "engine")
         distributed = int(os.environ.get("WORLD_SIZE", "1")) > 1
-        self._device = _choose_device(config.device, distributed)
+        local_rank = int(os.environ.get("LOCAL_RANK", "0")) if distributed else None
+        self._device = choose_device(config.device, local_rank, "engine.device")
         super().__init__(cpu=distributed and self._device.type == "cpu")
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
@@ -161,21 +163,6 @@ class Engine(dl.Engine):
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
         return failures[0] == 0
-
-
-def _choose_device(name: str, distributed: bool) -> torch.device:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not count):
-        return torch.device("cpu")
-    if distributed and ":" in name:
-        raise InputError("under torchrun each rank takes its own GPU. Use cuda.", "engine.device")
-    index = int(name.partition(":")[2] or (os.environ.get("LOCAL_RANK", "0") if distributed else 0))
-    if index >= count:
-        cure = "Use a lower number, or fewer ranks." if count else "Use cpu or auto."
-        raise InputError(
-            f"cuda:{index} is not there; torch sees {count} GPUs. {cure}", "engine.device"
-        )
-    return torch.device("cuda", index)
 
 
 def build_engine(spec: Any, cpu: bool = False, fp16: bool = False) -> Engine:

@@ -1,5 +1,7 @@
+import dataclasses
 import functools
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,6 +31,47 @@ def test_a_class_is_found_by_its_file():
     Path("my models").mkdir()
     Path("my models/by_file.py").write_text("from torch.nn import Identity as Net\n")
     assert isinstance(MODELS.build("my models/by_file.py:Net", "model"), nn.Identity)
+
+
+def test_a_files_siblings_come_before_installed_modules(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.delitem(sys.modules, "tabnanny", raising=False)
+    Path("paper").mkdir()
+    Path("paper/tabnanny.py").write_text("from torch.nn import Tanh\n")
+    Path("paper/with_sibling.py").write_text("from tabnanny import Tanh as Net\n")
+    assert isinstance(MODELS.build("paper/with_sibling.py:Net", "model"), nn.Tanh)
+    del sys.modules["tabnanny"]
+
+
+def test_two_folders_with_a_module_of_one_name_are_not_mixed_up_in_silence(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    for folder, layer in (("first", "Tanh"), ("second", "ReLU")):
+        Path(folder).mkdir()
+        Path(folder, "twin_layers.py").write_text(f"from torch.nn import {layer} as Net\n")
+        Path(folder, f"{folder}_paper.py").write_text("from twin_layers import Net\n")
+        MODELS.build(f"{folder}/{folder}_paper.py:Net", "model")
+    assert re.search(r"first/twin_layers.py is loaded, so .*second/twin", capsys.readouterr().err)
+    with pytest.raises(InputError, match="another module is called 'twin_layers'"):
+        MODELS.build("second/twin_layers.py:Net", "model")
+
+
+def test_a_mapping_serves_as_a_config_object_and_the_config_stays_as_it_was():
+    @dataclasses.dataclass
+    class Sizes:
+        N: int
+        M: int = 3
+
+    def make(config, sizes: Sizes):
+        return config.depths.pop(), config["inner"].width, sizes
+
+    registry = Registry("thing", {})
+    registry.register("mine")(make)
+    spec = {"type": "mine", "config": {"depths": [1, 2], "inner": {"width": 7}}, "sizes": {"N": 2}}
+    assert registry.build(spec, "k") == registry.build(spec, "k") == (2, 7, Sizes(2, 3))
+    with pytest.raises(InputError, match="has no 'depths', only depth"):
+        registry.build(spec | {"config": {"depth": 1}}, "k")
+    with pytest.raises(InputError, match=r"k\.sizes\.n: Sizes has no such argument"):
+        registry.build(spec | {"sizes": {"n": 2}}, "k")
 
 
 def test_no_means_false_where_a_flag_is_expected():

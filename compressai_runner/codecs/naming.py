@@ -1,0 +1,100 @@
+"""Which architecture a file holds, and whether the file may name code to load."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from compressai_runner.config.components import TASKS
+from compressai_runner.config.importing import import_object, search_in
+from compressai_runner.config.loading import load_config
+from compressai_runner.config.merging import merge
+from compressai_runner.config.reading import read_override
+from compressai_runner.models.architectures import (
+    Spec,
+    is_registered,
+    stock_models,
+)
+from compressai_runner.store.checkpoint import is_ours
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.runs import stored_config
+from compressai_runner.support.console import warn
+from compressai_runner.support.errors import InputError
+
+#: A registered name, `module.Class`, `file.py:Class`, or a mapping with `type` and arguments.
+ModelName = str | Spec | None
+
+
+def config_of(path: Path, checkpoint: Any, run_code: bool) -> tuple[dict[str, Any], bool]:
+    """The config, and whether it may name code: a run's `config.yaml` may, as it does to train."""
+    if not is_ours(checkpoint):
+        return {}, False
+    folder = RunFolder(path.absolute().parent.parent)
+    config = checkpoint.get("hparams", {})
+    if not all(isinstance(config.get(k), dict) and "type" in config[k] for k in ("model", "task")):
+        return {}, False  # it was trained from Python
+    if path.absolute().parent != folder.checkpoints or not folder.config.is_file():
+        return config, False
+    if not run_code and _names_code(stored_config(folder)):
+        raise InputError(f"{folder.config} names code to load. If you trust it, add --run-code.")
+    own = load_config(folder.config, dry_run=False).data
+    if own["model"] != config["model"]:  # a file that was copied in from another run
+        return config, False
+    search_in(Path.cwd())
+    if _names_code(own):
+        search_in(*map(Path, folder.read_record().get("code_folders", [])))
+    for module in own.get("imports", []):
+        try:
+            import_object(module, "imports")
+        except InputError as error:  # the model need not depend on it
+            warn(f"{folder.config}: {error}")
+    return own, True
+
+
+def task_in(config: Spec, stage: str | None) -> Spec:
+    own = config.get("stages", {}).get(stage, {}).get("task") or {}
+    own = {"type": own} if isinstance(own, str) else own
+    return TASKS.complete(merge(config["task"], own), "task") if own else config["task"]
+
+
+def _names_code(config: Spec) -> bool:
+    tasks = {task_in(config, stage)["type"] for stage in (None, *config.get("stages", ()))}
+    stock = is_registered(config["model"]["type"]) and tasks <= TASKS._builtins.keys()
+    return not stock or "imports" in config or "base" in config
+
+
+def choose_spec(stored: Spec | None, given: ModelName, path: Path, trusted: bool) -> Spec:
+    """One `model` serves many sources, so it yields to a file that names a registered one."""
+    named = _as_spec(given)
+    if named:
+        search_in(Path.cwd())
+    if stored is None:
+        if named is None:
+            raise InputError(
+                f"{path} does not say what its architecture is. Add --model with a name such as "
+                "bmshj2018-hyperprior, or with your own module.Class."
+            )
+        return named
+    if is_registered(stored["type"]):
+        if named and named["type"].lower() != stored["type"].lower():
+            warn(f"{path} says that it is a {stored['type']}, so --model does not apply to it")
+        return stored
+    if named and named["type"].lower() not in stock_models():
+        return {**stored, **named}
+    if not trusted:
+        raise InputError(
+            f"{path} needs code that is not part of CompressAI. If you have that code and trust "
+            f"it, add --model {shlex.quote(repr(stored['type'])[1:-1])}"
+        )
+    return stored
+
+
+def _as_spec(given: ModelName) -> Spec | None:
+    if isinstance(given, str):
+        is_mapping = given.lstrip().startswith("{")
+        given = read_override(f"model={given}").data["model"] if is_mapping else {"type": given}
+    if given is not None and not (
+        isinstance(given, Mapping) and isinstance(given.get("type"), str)
+    ):
+        raise InputError("give a name, or a mapping such as {type: my.Codec, N: 64}.", "model")
+    return given
