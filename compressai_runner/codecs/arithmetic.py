@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from compressai_runner.support.patching import patched
+
 
 @contextlib.contextmanager
 def exact(device: torch.device) -> Iterator[None]:
@@ -15,9 +17,17 @@ def exact(device: torch.device) -> Iterator[None]:
         torch.autocast(device.type, enabled=False),
         torch.backends.cudnn.flags(True, benchmark=False, deterministic=True, allow_tf32=False),
         warnings.catch_warnings(),
+        _without_waiting_for_a_gpu(),
     ):
         warnings.filterwarnings("ignore", "Inference on GPU is not recommended")
         yield
+
+
+def _without_waiting_for_a_gpu() -> contextlib.AbstractContextManager[None]:
+    """Papers time their coding between calls of `synchronize`, which raises if there is no GPU."""
+    if torch.cuda.is_available():
+        return contextlib.nullcontext()
+    return patched(torch.cuda, "synchronize", lambda device=None: None)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from compressai_runner.codecs.variable_rate import VariableRateCodec
 from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.models.architectures import stock_models
 from compressai_runner.store.checkpoint import read_checkpoint, storable
+from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import atomic_writer
 
@@ -70,7 +71,10 @@ def write_bundle(codec: Codec, path: Path) -> None:
         raise InputError(f"a bundle holds a learned image model, not a {type(codec).__name__}.")
     cls = type(codec.model)
     if not codec.writes_bytes:
-        raise InputError(f"{cls.__name__} has no compress() and decompress(). Add them.")
+        warn(
+            f"{cls.__name__} has no compress() and decompress(), so `evaluate` will estimate this "
+            "bundle's rate, and `encode` will refuse it. Export it again when it has them."
+        )
     spec = dict(codec.origin["model"])
     if stock_models().get(spec["type"].lower(), cls) is not cls:  # registered over a stock name
         spec["type"] = f"{cls.__module__}.{cls.__qualname__}"

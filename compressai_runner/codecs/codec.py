@@ -13,6 +13,10 @@ class UndecodableError(InputError):
     """Bytes from which this codec cannot restore the encoder's image."""
 
 
+class OtherSymbolsError(UndecodableError):
+    """The entropy decoder ran to its end, but not with the encoder's probabilities."""
+
+
 @dataclass(frozen=True)
 class Encoded:
     """A whole file. All of it but `payload_bytes` is header; by default none is."""

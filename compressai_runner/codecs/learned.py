@@ -5,14 +5,20 @@ import functools
 import hashlib
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from compressai_runner.codecs import arithmetic, container, shapes
-from compressai_runner.codecs.codec import Codec, Encoded, Estimate, UndecodableError
+from compressai_runner.codecs.codec import (
+    Codec,
+    Encoded,
+    Estimate,
+    OtherSymbolsError,
+    UndecodableError,
+)
 from compressai_runner.codecs.memory import require_memory
 from compressai_runner.codecs.padding import pad, padded, unpad
 from compressai_runner.codecs.rans import Watch
@@ -40,14 +46,16 @@ class LearnedCodec(Codec):
         self.model = model
         self.pad_multiple = pad_multiple
         self.device = next(model.parameters()).device
-        self.writes_bytes = hasattr(model, "compress") and hasattr(model, "decompress")
+        self.writes_bytes = _has(model, "compress") and _has(model, "decompress")
 
     def encode(self, pixels: Tensor) -> Encoded:
         if pixels.ndim != 3 or len(pixels) != 3:
             raise InputError(f"pixels must be (3, height, width), not {tuple(pixels.shape)}.")
+        self._require_coder()
         x, (_, height, width) = self.model_input(pixels), pixels.shape
         with self._coding(*x.shape[-2:]) as watch:
             output = self.model.compress(x, **self._arguments)
+        _require_keys(output, "compress", "strings", "shape")
         strings, shape = output["strings"], shapes.as_stored(output["shape"])
         if self._shape_rule and shape == self._shape_rule.predict(*x.shape[-2:]):
             shape = None
@@ -60,6 +68,7 @@ class LearnedCodec(Codec):
         return Encoded(container.pack(stream), container.payload_bytes(strings))
 
     def decode(self, data: bytes) -> Tensor:
+        self._require_coder()
         stream = container.unpack(data)
         if stream.model_id not in (self._model_id, b""):
             raise UndecodableError(
@@ -82,11 +91,16 @@ class LearnedCodec(Codec):
             raise UndecodableError(f"the model's decompress() fails: {describe(error)}") from error
         check = self._check(watch.decoded_sum(), stream.width, stream.height)
         if stream.symbol_check not in (check, b""):
-            raise UndecodableError(
+            raise OtherSymbolsError(
                 "the decoded symbols are not the encoder's, so its arithmetic was different. "
                 "Decode on the kind of device, and with the torch release, that encoded it."
             )
-        return self._pixels(output, stream.height, stream.width)
+        _require_keys(output, "decompress", "x_hat")
+        if (found := getattr(output["x_hat"], "shape", ())) != (1, 3, *size):
+            raise UndecodableError(
+                f"decompress() gives an x_hat of the shape {list(found)}, not {[1, 3, *size]}."
+            )
+        return self.pixels_of(output, stream.height, stream.width)
 
     def estimate(self, pixels: Tensor) -> Estimate:
         with arithmetic.exact(self.device):
@@ -94,7 +108,7 @@ class LearnedCodec(Codec):
         bits = total_bits(output["likelihoods"]).item()
         if not math.isfinite(bits):
             raise RunError("the model gives NaN or infinite likelihoods, so it cannot code.")
-        return Estimate(bits, self._pixels(output, *pixels.shape[1:]))
+        return Estimate(bits, self.pixels_of(output, *pixels.shape[1:]))
 
     def describe(self) -> dict[str, Any]:
         on_gpu = self.device.type == "cuda"
@@ -128,10 +142,21 @@ class LearnedCodec(Codec):
     def model_input(self, pixels: Tensor) -> Tensor:
         return pad(to_float(pixels[None].to(self.device)), self.pad_multiple)
 
+    def pixels_of(self, output: dict[str, Any], height: int, width: int) -> Tensor:
+        # The copy to the host also waits for the GPU, which is what makes coding times true.
+        return to_uint8(unpad(output["x_hat"][0], height, width)).cpu()
+
     def trial_input(self, height: int, width: int) -> Tensor:
         """Faint noise, which leaves the global random state alone."""
         noise = torch.rand(1, 3, height, width, generator=torch.Generator().manual_seed(width))
         return (0.4 + 0.2 * noise).to(self.device)
+
+    def _require_coder(self) -> None:
+        if not self.writes_bytes:
+            raise InputError(
+                f"{type(self.model).__name__} has no compress() and decompress(), so it cannot "
+                "write or read files. Add them, and export it again."
+            )
 
     @property
     def _arguments(self) -> dict[str, Any]:
@@ -167,7 +192,9 @@ class LearnedCodec(Codec):
                 with self._coding(*size):
                     output = self.model.compress(self.trial_input(*size), **self._arguments)
                 found.append(output["shape"])
-            rule = shapes.ShapeRule(unit, *map(shapes.as_stored, found))
+            rule = shapes.ShapeRule(
+                unit, shapes.as_stored(found[0]), shapes.as_stored(found[1]), found[0]
+            )
             rule.predict(unit, unit)
         except Exception:  # a model that takes no small images, or has more than sizes in `shape`
             return None
@@ -177,14 +204,10 @@ class LearnedCodec(Codec):
         if (rule := self._shape_rule) is None:
             return stream.shape
         if stream.shape is None:
-            return rule.predict(height, width)
+            return shapes.like(rule.example, rule.predict(height, width))
         if not rule.allows(stream.shape, height, width):
             raise UndecodableError("the shape of its latents does not fit the size of its image.")
-        return stream.shape
-
-    def _pixels(self, output: dict[str, Any], height: int, width: int) -> Tensor:
-        # The copy to the host also waits for the GPU, which is what makes coding times true.
-        return to_uint8(unpad(output["x_hat"][0], height, width)).cpu()
+        return shapes.like(rule.example, stream.shape)
 
     @contextlib.contextmanager
     def _coding(self, height: int, width: int) -> Iterator[Watch]:
@@ -195,3 +218,18 @@ class LearnedCodec(Codec):
             arithmetic.entropy_path_on_one_thread(self.model),
         ):
             yield watch
+
+
+def _has(model: Any, name: str) -> bool:
+    """A method that only passes, or raises NotImplementedError, is still to be written."""
+    method = getattr(model, name, None)
+    code = getattr(method, "__code__", None)
+    is_stub = code and not code.co_freevars and set(code.co_names) <= {"NotImplementedError"}
+    return callable(method) and not is_stub
+
+
+def _require_keys(output: Any, method: str, *keys: str) -> None:
+    if not isinstance(output, Mapping) or not all(key in output for key in keys):
+        found = list(output) if isinstance(output, Mapping) else f"a {type(output).__name__}"
+        wanted = " and ".join(map(repr, keys))
+        raise InputError(f"{method}() must return a dict with {wanted}. It returns {found}.")

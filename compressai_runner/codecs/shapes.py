@@ -19,6 +19,8 @@ class ShapeRule:
     unit: int
     small: Any
     large: Any
+    #: The small one in the types that the model gave it.
+    example: Any
 
     def predict(self, height: int, width: int) -> Any:
         """Raises ValueError if the shape does not follow from the size."""
@@ -58,6 +60,16 @@ def as_stored(shape: Any) -> Any:
     if isinstance(shape, dict):
         return {key: as_stored(value) for key, value in shape.items()}
     return tuple(map(as_stored, shape)) if isinstance(shape, list | tuple) else shape
+
+
+def like(example: Any, shape: Any) -> Any:
+    """A stored shape with the lists and `torch.Size`s that the model had, and may count on."""
+    if isinstance(example, dict):
+        return {key: like(example[key], value) for key, value in shape.items()}
+    if not isinstance(example, list | tuple):
+        return shape
+    items = map(like, example, shape)
+    return type(example)(*items) if hasattr(example, "_fields") else type(example)(items)
 
 
 def _pairs(first: Any, second: Any) -> list[tuple[Any, Any]]:

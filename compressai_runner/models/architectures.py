@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from compressai_runner.config.components import MODELS
 from compressai_runner.config.signatures import parameters
+from compressai_runner.models.layout import is_known
 from compressai_runner.models.weights import load_weights, unwrapped
 from compressai_runner.support.errors import InputError, describe
 
@@ -26,6 +27,11 @@ def stock_models() -> dict[str, type]:
     from compressai.registry import MODELS as theirs
 
     return {name: cls for name, cls in theirs.items() if cls.__module__.startswith("compressai.")}
+
+
+def is_stock(model: nn.Module) -> bool:
+    """Whether it is one of CompressAI's architectures, with no layer or hook of anybody else's."""
+    return type(model) in stock_models().values() and all(map(is_known, model.modules()))
 
 
 def is_registered(name: str) -> bool:
@@ -43,30 +49,40 @@ def is_video_model(model: Any) -> bool:
 def build_model(spec: Spec, weights: Mapping[str, Tensor], source: str) -> tuple[nn.Module, Spec]:
     """The model, loaded strictly, and `spec` with any sizes that came from the weights."""
     factory = MODELS._resolve(spec["type"], "model")
-    plain = unwrapped(weights)
-    own_reader = getattr(factory, "from_state_dict", None)
-    if len(spec) == 1 and own_reader and not own_reader.__module__.startswith("compressai."):
-        try:
-            model = own_reader(plain)
-        except Exception as error:
-            message = f"{spec['type']}.from_state_dict fails on {source}: {describe(error)}"
-            raise InputError(message) from error
-        return _loaded(model, weights, source), spec
-    is_stock = factory in stock_models().values()
-    if is_stock and is_video_model(factory):  # its arguments leave no trace in the weights
-        return _loaded(MODELS.build(spec, "model"), weights, source), spec
-    if not is_stock:  # whose N and M need not mean what CompressAI's do
-        try:
-            return _loaded(MODELS.build(spec, "model"), weights, source), spec
-        except InputError:
-            if len(spec) > 1 or not parameters(factory)[0].keys() & _sizes(plain):
-                raise
-    own = inspect.signature(factory).parameters if is_stock else parameters(factory)[0]
-    sizes = {name: value for name, value in _sizes(plain).items() if name in own}
-    if is_stock and "N" not in sizes:
-        raise InputError(f"{source} is no {spec['type']}: its keys start with {list(plain)[:4]}.")
-    spec = {"type": spec["type"], **sizes}  # no other argument that a file gives gets through
+    if factory not in stock_models().values():
+        return _own_model(factory, spec, weights, source)
+    if not is_video_model(factory):  # whose arguments leave no trace in the weights
+        plain, own = unwrapped(weights), inspect.signature(factory).parameters
+        sizes = {name: value for name, value in _sizes(plain).items() if name in own}
+        if "N" not in sizes:
+            keys = list(plain)[:4]
+            raise InputError(f"{source} is no {spec['type']}: its keys start with {keys}.")
+        spec = {"type": spec["type"], **sizes}  # no other argument that a file gives gets through
     return _loaded(MODELS.build(spec, "model"), weights, source), spec
+
+
+def _own_model(
+    factory: Any, spec: Spec, weights: Mapping[str, Tensor], source: str
+) -> tuple[nn.Module, Spec]:
+    """Given no arguments: by its `from_state_dict`, its defaults, or the N and M of its `g_a`."""
+    if len(spec) > 1:
+        return _loaded(MODELS.build(spec, "model"), weights, source), spec
+    plain, aside = unwrapped(weights), ""
+    reader = getattr(factory, "from_state_dict", None)
+    if reader and not reader.__module__.startswith("compressai."):
+        try:
+            return _loaded(reader(plain), weights, source), spec
+        except Exception as error:  # it is often copied from another model, and never called
+            aside = f"\nIts from_state_dict fails too: {describe(error)}"
+    sizes = {name: size for name, size in _sizes(plain).items() if name in parameters(factory)[0]}
+    for arguments in [{}, sizes] if sizes else [{}]:
+        sized = {**spec, **arguments}
+        try:
+            return _loaded(MODELS.build(sized, "model"), weights, source), sized
+        except InputError as error:
+            failure = error
+    example = f"--model '{{type: \"{spec['type']}\", NAME: VALUE, ...}}'"
+    raise InputError(f"{failure}{aside}\nGive the arguments that it was trained with: {example}")
 
 
 def _loaded(model: Any, weights: Mapping[str, Tensor], source: str) -> nn.Module:

@@ -1,9 +1,8 @@
 """Copying, loading and choosing a model's weights."""
 
-import contextlib
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 import torch
@@ -46,9 +45,11 @@ def export_weights(model: nn.Module) -> Weights:
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
     """Load strictly, whatever the wrapper, CompressAI release or table sizes on either side."""
-    own = model.state_dict()
+    own = model.state_dict(keep_vars=True)
     if set(weights) != set(own):
-        weights = {_respell(key, own): value for key, value in weights.items()}
+        spelt = {_plain(key): key for key in own}
+        weights = {k if k in own else spelt.get(_plain(k), k): v for k, v in weights.items()}
+    tables = [key for key in own if key in weights and _is_table(key, own[key], weights[key])]
     problems = {
         "missing": [key for key in own if key not in weights],
         "unexpected": [key for key in weights if key not in own],
@@ -56,7 +57,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
             f"{key} {list(weights[key].shape)} for {list(value.shape)}"
             for key, value in own.items()
             if key in weights
-            and _leaf(key) not in _TABLES
+            and key not in tables
             and not is_lazy(value)
             and weights[key].shape != value.shape
         ],
@@ -64,21 +65,29 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
     if lines := [f"  {len(k)} {what}: {', '.join(k[:4])}" for what, k in problems.items() if k]:
         heading = f"the weights in {source} do not fit {type(model).__name__}; check its arguments:"
         raise InputError("\n".join([heading, *lines]))
-    for key, buffer in model.named_buffers(remove_duplicate=False):
-        if _leaf(key) in _TABLES and key in weights:
-            buffer.resize_(weights[key].shape)
-    # CompressionModel's own method would only resize and rename again, and less safely.
+    for key in tables:
+        _resize(own[key], weights[key])
+    # A model's own method would only resize and rename again, and less safely.
     nn.Module.load_state_dict(model, weights)
 
 
-def _respell(key: str, own: Mapping[str, Tensor]) -> str:
-    if key in own:
-        return key
-    key = re.sub(r"^(module\.|_orig_mod\.)+", "", key)
-    if key in own:
-        return key
-    if (renamed := key.replace(".downsample.", ".skip.")) in own:
-        return renamed
+def _is_table(key: str, own: Tensor, given: Tensor) -> bool:
+    """A model with a coder of its own has other names. Its tables start empty, or are integers."""
+    if isinstance(own, nn.Parameter) or is_lazy(own):
+        return False
+    whole_numbers = not given.is_floating_point() and re.search("cdf|offset", _leaf(key))
+    return _leaf(key) in _TABLES or not own.numel() or not given.numel() or bool(whole_numbers)
+
+
+def _resize(table: Tensor, like: Tensor) -> None:
+    if table.shape != like.shape:
+        table.data = torch.empty_like(like, device=table.device)
+
+
+def _plain(key: str) -> str:
+    """One spelling for all. A paper's own copy of CompressAI's layers may have an old one."""
+    key = re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", ""))
+    key = key.replace(".downsample.", ".skip.")
     return _OLD_SPELLING.sub(lambda m: f"{m[1]}{_NEW_SPELLING[m[2][0]]}.{m[3]}", key)
 
 
@@ -112,19 +121,11 @@ def differing(weights: Weights, others: Mapping[str, Tensor]) -> Weights:
 @torch.no_grad()
 def overwrite(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Put back a snapshot, or a part of one."""
-    own = model.state_dict()
+    own = model.state_dict(keep_vars=True)
     for key, value in weights.items():
+        if _is_table(key, own[key], value):
+            _resize(own[key], value)
         own[key].copy_(value)
-
-
-@contextlib.contextmanager
-def restored(models: Iterable[nn.Module]) -> Iterator[None]:
-    saved = [(model, snapshot(model)) for model in models]
-    try:
-        yield
-    finally:
-        for model, weights in saved:
-            overwrite(model, weights)
 
 
 def select(named: Mapping[str, nn.Parameter], patterns: Iterable[str], key: str) -> list[str]:

@@ -1,6 +1,7 @@
 """CompressionRunner: trains a Task, and scores it on real bitstreams."""
 
 import contextlib
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -27,13 +28,16 @@ from compressai_runner.evaluation.results import (
     problems,
 )
 from compressai_runner.evaluation.video import frame_of
+from compressai_runner.models.borrowing import restored
 from compressai_runner.models.entropy import make_codable, update_tables
-from compressai_runner.models.weights import restored
 from compressai_runner.runners.base import BaseRunner
+from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support import rng
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import write_json
+from compressai_runner.tasks.checkup import examine
+from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.task import Task
 
 # An inference loader's metrics, and their names in result files.
@@ -68,6 +72,7 @@ class CompressionRunner(BaseRunner):
         self.coded: list[tuple[Picture, Tensor]] = []
         self._evaluators: list[Evaluator] = []
         self._rows: list[tuple[int, Row]] = []
+        self._model_faults: list[str] = []
 
     def train(self, *, task: Any = None, **arguments: Any) -> None:  # type: ignore[override]
         """As `BaseRunner.train`, with a `task`: a config, a factory or a ready Task."""
@@ -161,13 +166,31 @@ class CompressionRunner(BaseRunner):
             raise InputError(
                 "the task has no codec() to score. Add one, or remove it.", f"loaders.{infers[0]}"
             )
-        with torch.no_grad(), rng.preserved(self.engine.device), restored(self.models.values()):
+        device, models = self.engine.device, self.models.values()
+        with torch.no_grad(), rng.preserved(device), restored(models, keep_new=True):
             names = self.task.check(self.loaders)
         # Somebody else's runner or callback may add metrics of its own.
         ours = not any(getattr(each, "adds_metrics", True) for each in self.callbacks.values())
         if ours and type(self) is CompressionRunner:
             self.expected_metrics = {**names, **dict.fromkeys(infers, _INFER_METRICS.keys())}
         super()._check_input()
+        self._model_faults = self._examine(infers)
+
+    def _examine(self, infers: list[str]) -> list[str]:
+        """Only a run's first start pays for it. All ranks take part: a layer may need them all."""
+        if not isinstance(self.task, ImageTask) or not self._trains:
+            return []
+        if self.engine.from_main(self._logdir and RunFolder(Path(self._logdir)).last.exists()):
+            return []
+        codes = infers and not self.overrides("infer_step", CompressionRunner)
+        return examine(
+            self.task, self.loaders, self._has_built_in_step, infers[0] if codes else None
+        )
+
+    def _describe(self) -> None:
+        super()._describe()
+        for fault in self._model_faults if self.engine.is_main_process else ():
+            warn(fault)  # only now, so that train.log keeps it
 
     @property
     def _has_codec(self) -> bool:

@@ -50,10 +50,13 @@ def describe(error: BaseException) -> str:
     """One line for an exception in someone else's code: what it was, and where."""
     text = str(error).strip().partition("\n")[0]
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [f for f in frames if "site-packages" not in f.filename and f.filename[0] != "<"]
-    own = [f for f in own if "/compressai_runner/" not in f.filename]
+    own = [frame for frame in frames if is_users_file(frame.filename)]
     place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
     return f"{type(error).__name__}{place}" + (f": {text}" if text else "")
+
+
+def is_users_file(name: str) -> bool:
+    return not ("site-packages" in name or name[0] == "<" or "/compressai_runner/" in name)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from compressai_runner.codecs.learned import LearnedCodec
 from compressai_runner.codecs.padding import pad, unpad
+from compressai_runner.codecs.trial import explain, misfit, telling_side
 from compressai_runner.config.components import LOSSES
 from compressai_runner.config.schema import Count, Positive
 from compressai_runner.data.clips import ClipSet
@@ -20,11 +21,9 @@ from compressai_runner.evaluation.metrics import MAX_DB, MS_SSIM_MIN_SIDE
 from compressai_runner.models.architectures import is_video_model
 from compressai_runner.models.entropy import in_float32
 from compressai_runner.support.console import warn
-from compressai_runner.support.errors import InputError, describe
+from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.losses import Distortion, bits_per_pixel
 from compressai_runner.tasks.task import Task
-
-_MULTIPLES = (16, 32, 64, 128, 256)
 
 
 class ImageTask(Task):
@@ -99,8 +98,7 @@ class ImageTask(Task):
                 message = "it gives video, which needs task.type=video. Name a folder of images, "
                 raise InputError(f"{message}without `frames`.", f"loaders.{name}")
         if any(not name.startswith("train") for name in loaders):
-            # An odd multiple: a model that needs twice as much would take an even one.
-            self._check_side(self.pad_multiple * (3 if self.pad_multiple <= 64 else 1), None)
+            self._check_side(telling_side(self.pad_multiple), None)
         for name, loader in loaders.items():
             if isinstance(loader, Stream):
                 side, key = loader.cropper.size, f"loaders.{name}.crop"
@@ -126,40 +124,22 @@ class ImageTask(Task):
         try:
             metrics = self.loss(self._noise(side))
         except Exception as error:
-            raise InputError(f"the loss cannot be computed: {describe(error)}", "task") from error
+            message = f"the loss cannot be computed: {explain(error, self.model)}"
+            raise InputError(message, "task") from error
         if "loss" not in metrics:
             raise InputError(f"it returns {list(metrics)}, without the key 'loss'.", "task.loss")
         return list(metrics)
 
-    def _failure(self, side: int) -> str | None:
-        """Why the model cannot take squares of this side, if it cannot."""
-        x = self._noise(side)
-        try:
-            output = self.model.eval()(x)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            return describe(error)
-        if not isinstance(output, Mapping) or not {"x_hat", "likelihoods"} <= output.keys():
-            return "forward must return a dict with 'x_hat' and 'likelihoods'"
-        if output["x_hat"].shape != x.shape:
-            return f"its x_hat has the shape {list(output['x_hat'].shape)}"
-        return None
-
     def _check_side(self, side: int, crop_key: str | None) -> None:
-        if (failure := self._failure(side)) is None:
+        if (found := misfit(LearnedCodec(self.model.eval()), side)) is None:
             return
-        model = type(self.model).__name__
-        multiple = next(
-            (m for m in _MULTIPLES if self._failure(3 * m if m < 128 else m) is None), 0
-        )
-        if not multiple:
-            raise InputError(f"{model} does not work as an image model: {failure}", "model")
+        model, multiple = type(self.model).__name__, found.multiple
+        if multiple is None:
+            raise InputError(f"{model} does not work as an image model: {found.failure}", "model")
+        cause = f"\nAt {side}x{side}: {found.failure}"
         if crop_key is None:
             message = f"{model} needs sides that are multiples of {multiple}. Set it to that."
-            raise InputError(message, "task.pad_multiple")
+            raise InputError(message + cause, "task.pad_multiple")
         larger = (side // multiple + 1) * multiple
-        message = (
-            f"{model} cannot take {side}x{side}. Use a multiple of {multiple}, such as {larger}."
-        )
-        raise InputError(message, crop_key)
+        cure = f"Use a multiple of {multiple}, such as {larger}."
+        raise InputError(f"{model} cannot take {side}x{side}. {cure}{cause}", crop_key)

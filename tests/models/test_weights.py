@@ -9,7 +9,7 @@ from torch import nn
 from compressai_runner import InputError
 from compressai_runner.models.entropy import float32_entropy_models
 from compressai_runner.models.statistics import count_parameters
-from compressai_runner.models.weights import export_weights, load_weights
+from compressai_runner.models.weights import export_weights, load_weights, overwrite
 
 SINGULAR = {"matrices": "matrix", "biases": "bias", "factors": "factor"}
 SPELLINGS = {
@@ -29,6 +29,35 @@ def test_weights_load_in_any_spelling_and_into_an_updated_model(spelling):
     weights = {SPELLINGS[spelling](key): value for key, value in source.state_dict().items()}
     load_weights(target, weights, "file")
     assert_identical(target.state_dict(), source.state_dict())
+
+
+def test_a_model_with_old_key_names_or_a_compiled_part_takes_todays_weights():
+    def layer():
+        made = nn.Module()
+        made._matrix0, made._bias0 = (nn.Parameter(torch.zeros(2)) for _ in range(2))
+        return made
+
+    model = nn.ModuleDict({"prior": layer(), "g_a": nn.Linear(1, 1, bias=False)})
+    keys = {"prior.matrices.0": [2], "prior.biases.0": [2], "g_a._orig_mod.weight": [1, 1]}
+    load_weights(model, {key: torch.ones(shape) for key, shape in keys.items()}, "file")
+    assert all((p == 1).all() for p in model.parameters())
+
+
+def test_tables_of_any_name_change_size_and_other_buffers_do_not():
+    def model(**buffers):
+        made = nn.Module()
+        for name, value in buffers.items():
+            made.register_buffer(name, value)
+        return made
+
+    target, table = model(cdf_y=torch.Tensor()), torch.arange(6, dtype=torch.int32)
+    for size in (4, 6, 0):
+        load_weights(target, {"cdf_y": table[:size]}, "file")
+        assert_identical(target.cdf_y, table[:size])
+    overwrite(target, {"cdf_y": table})  # as early stopping does, after an update
+    assert_identical(target.cdf_y, table)
+    with pytest.raises(InputError, match=r"index \[6\] for \[4\]"):
+        load_weights(model(index=table[:4]), {"index": table}, "file")
 
 
 def test_weights_that_do_not_fit_are_listed():
