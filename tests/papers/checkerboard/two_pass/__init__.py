@@ -1,0 +1,3 @@
+from .codec import TwoPassCodec
+
+__all__ = ["TwoPassCodec"]
