@@ -35,6 +35,7 @@ HOME_VARIABLE = "COMPRESSAI_RUNNER_CACHE"
 UNUSED_DAYS = 30
 SECONDS_BETWEEN_COMMITS = 20.0
 _IMAGES_IN_A_JOB = 16
+_MAX_DECODERS = 32
 
 
 class Entry(NamedTuple):
@@ -171,7 +172,7 @@ class DecodedCache:
         jobs = [
             (places[n : n + _IMAGES_IN_A_JOB],) for n in range(0, len(places), _IMAGES_IN_A_JOB)
         ]
-        workers = min(workers, len(jobs[1:]))
+        workers = min(workers, _MAX_DECODERS, len(jobs[1:]))
         with (
             progress(None, "decoding", total=len(places)) as bar,
             contextlib.closing(prefetched(self._decode, jobs, workers)) as done,

@@ -19,7 +19,6 @@ from compressai_runner.support.errors import InputError
 # By then the step has taken the memory that it needs, so what is free is really free.
 BATCHES_BEFORE_UPLOAD = 20
 _BATCHES_IN_A_PLAN = 32
-_MAX_DECODERS = 32
 # On a CPU, cutting crops from so little takes less time than handing them between processes.
 _SMALL_BYTES = 2**30
 
@@ -47,7 +46,7 @@ class CachedStream(ShuffledStream):
         chosen = self._chosen_workers
         # Nothing is saved by decoding all images for a run that does not get through them.
         if self._always or batches is None or batches > len(self):
-            self.source.fill_cache(min(cores(), _MAX_DECODERS) if chosen is None else chosen)
+            self.source.fill_cache(cores() if chosen is None else chosen)
         if chosen is None and not (device.type == "cpu" and 0 < self._bytes() <= _SMALL_BYTES):
             self.workers = spare_cores()
 

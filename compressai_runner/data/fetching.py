@@ -1,6 +1,7 @@
 """Downloads a standard set, or takes it from files fetched by hand, and checks and unpacks it."""
 
 import logging
+import os
 import shutil
 import sys
 import zipfile
@@ -81,7 +82,7 @@ def _download(name: str, source: str, folder: Path) -> list[Path]:
 
 
 def _given(entry: StandardSet, source: str) -> list[Path]:
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if path.is_file():
         return [path]
     if not path.is_dir():

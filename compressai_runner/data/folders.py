@@ -65,6 +65,7 @@ def list_images(path: str, kind: str, split: str | None = None) -> Listing:
         beside = "".join(f" ({note})" for note in notes)
         raise InputError(
             f"{root} holds no images{beside}. Put PNG, JPEG, WebP, BMP, TIFF or PPM in it."
+            + " For video, convert the clips to .y4m." * (kind == "infer")
         )
     return Listing(root, names, tuple(notes))
 
@@ -101,12 +102,8 @@ def holds_clips(path: str, split: str | None = None) -> bool:
 
 def check_data(path: str) -> None:
     """Refuses a path with nothing to score."""
-    try:
-        if not holds_clips(path):
-            find_images(path, "infer")
-    except InputError as error:
-        cure = " For video, convert the clips to .y4m." * Path(path).expanduser().is_dir()
-        raise InputError(f"{error}{cure}") from None
+    if not holds_clips(path):
+        find_images(path, "infer")
 
 
 def _expanded(path: str) -> Path:

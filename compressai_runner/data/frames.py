@@ -17,7 +17,6 @@ from compressai_runner.data.workers import cores
 from compressai_runner.support.errors import InputError
 
 _NUMBERED = re.compile(r"(.*?)(\d+)([^/\d]*\.\w+)", re.DOTALL)
-_MAX_DECODERS = 32
 
 
 def runs_of(names: list[str], frames: int, stride: int) -> list[list[str]]:
@@ -94,7 +93,7 @@ class FrameStream(ShuffledStream):
         reads = None if batches is None else batches * self.batch_size * self.source.frames
         worthwhile = reads is None or reads > len(self.source.files)
         if self._cache or (self._cache is None and worthwhile):
-            self.source.files.fill_cache(self.workers and min(cores(), _MAX_DECODERS))
+            self.source.files.fill_cache(self.workers and cores())
 
     def sample(self, seed: int, number: int) -> Tensor:
         pictures, window = self.choose(seed, number, self._pictures)

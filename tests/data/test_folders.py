@@ -94,6 +94,20 @@ def test_every_skipped_training_image_is_named_before_the_first_step(train, caps
     assert "a.png is 229x1024" in before and all(f"empty{n}.png" in before for n in range(12))
 
 
+@pytest.mark.parametrize("loader", ["train.crop=160", "valid.path=p"])
+def test_an_ms_ssim_loss_on_a_side_of_160_is_refused_before_training(train, loader):
+    put("p/a.png", height=160, width=200)
+    settings = [
+        "model.type=bmshj2018-factorized",
+        "model.N=4",
+        "model.M=4",
+        "loaders.train.crop=176",
+    ]
+    with pytest.raises(InputError, match="MS-SSIM needs sides over 160"):
+        train(*settings, "task.distortion=ms-ssim", f"loaders.{loader}")
+    assert not Path("runs").exists()
+
+
 def test_a_conversion_is_stated_once_and_recorded_in_the_result(train, capsys):
     gray = np.asarray(Image.fromarray(PHOTO).convert("L"))
     for side, top in (("train", 0), ("test", 100)):
