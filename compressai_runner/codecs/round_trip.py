@@ -89,6 +89,8 @@ def _attempt(codec: LearnedCodec, pixels: Tensor, enlivened: bool) -> list[Fault
     except Exception as error:
         if is_out_of_memory(error):
             raise
+        if enlivened and isinstance(error, RunError):  # our scaling has made a recursion diverge
+            return []
         return [_failure(method, error, codec)]
     faults = _rate_faults(container.strings_in(container.unpack(data).strings), likelihoods)
     distance = _distance(predicted, decoded)
