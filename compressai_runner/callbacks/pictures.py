@@ -43,7 +43,8 @@ class Pictures(Callback):
         if not isinstance(codec, LearnedCodec) or isinstance(codec, VideoCodec):
             return
         seen = inspect_model(codec, picture.pixels)
-        runner.log_image(f"{label}/bits", maps.bit_map(seen.bits_per_pixel))
+        if seen.bits:  # likelihoods that are no maps would draw as zero bits
+            runner.log_image(f"{label}/bits", maps.bit_map(seen.bits_per_pixel))
         for name, bits in seen.bits.items():
             self._rates[name] = self._rates.get(name, 0) + bits.sum((1, 2)) / decoded[0].numel()
         for name, latent in seen.latents.items():

@@ -27,6 +27,7 @@ from compressai_runner.models.architectures import code_digest
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.entropy import total_bits
 from compressai_runner.models.weights import weights_digest
+from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
 
 # A latent of 320 channels at a sixteenth of the size has 1.25.
@@ -41,6 +42,8 @@ class LearnedCodec(Codec):
 
     #: Only a variable-rate codec has one.
     level: float | None = None
+    #: Whether to say, once, that a file's symbols cannot be checked. A bundle's files travel.
+    warns_if_unchecked = False
 
     def __init__(self, model: Any, pad_multiple: int = 64) -> None:
         self.model = model
@@ -94,6 +97,13 @@ class LearnedCodec(Codec):
             raise OtherSymbolsError(
                 "the decoded symbols are not the encoder's, so its arithmetic was different. "
                 "Decode on the kind of device, and with the torch release, that encoded it."
+            )
+        unchecked = watch.decoded_bytes() < container.payload_bytes(stream.strings) / 2
+        if unchecked and self.warns_if_unchecked:
+            self.warns_if_unchecked = False
+            warn(
+                f"{type(self.model).__name__} has a coder of its own, whose symbols cannot be "
+                "checked. If the file is from another kind of device, the picture may be wrong."
             )
         _require_keys(output, "decompress", "x_hat")
         if (found := getattr(output["x_hat"], "shape", ())) != (1, 3, *size):

@@ -37,7 +37,9 @@ def load_bundle(path: str | Path, *, model: ModelName = None, device: str = "aut
         raise InputError(f"there is no bundle {path}. Make one with `compressai-runner export`.")
     if not bundle.is_bundle(content := read_checkpoint(path)):
         raise InputError(f"{path} is not a bundle. Make one of it with `compressai-runner export`.")
-    return _from_bundle(path, content, model, choose_device(device))
+    codec = _from_bundle(path, content, model, choose_device(device))
+    codec.warns_if_unchecked = True
+    return codec
 
 
 def load_codec(
@@ -97,7 +99,7 @@ def _built_in(task: Spec, network: nn.Module, pad_multiple: int | None) -> Learn
     return LearnedCodec(network, multiple)
 
 
-def _from_bundle(path: Path, content: Any, model: ModelName, device: torch.device) -> Codec:
+def _from_bundle(path: Path, content: Any, model: ModelName, device: torch.device) -> LearnedCodec:
     found = bundle.parse(content, path)
     spec = choose_spec(found.model, model, path, trusted=False)
     network, spec = build_model(spec, found.state_dict, str(path))

@@ -54,6 +54,9 @@ class Watch:
     def decoded_sum(self) -> int:
         return _sum(self._decoded)
 
+    def decoded_bytes(self) -> int:
+        return sum(len(each.string) for each in self._decoded)
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         from compressai import ans

@@ -13,7 +13,8 @@ from compressai_runner.codecs.learned import LearnedCodec
 from compressai_runner.codecs.padding import padded
 from compressai_runner.codecs.trial import explain, forward_failure
 from compressai_runner.models.borrowing import enliven
-from compressai_runner.models.entropy import likelihood_tensors, make_codable, update_tables
+from compressai_runner.models.entropy import likelihood_tensors
+from compressai_runner.models.updating import make_codable, update_tables
 from compressai_runner.support.errors import InputError, RunError, is_out_of_memory
 
 # The mean difference between two pictures, in 8-bit levels, that arithmetic alone does not make.

@@ -17,7 +17,7 @@ from compressai_runner.core.context import Context
 from compressai_runner.core.feed import Feed, held_out_batches, length, make_feed
 from compressai_runner.core.meters import Totals, mean, reduce_totals, to_floats, totals_of
 from compressai_runner.core.signals import Signals
-from compressai_runner.models.entropy import update_tables
+from compressai_runner.models.updating import update_tables
 from compressai_runner.support import rng
 from compressai_runner.support.errors import RunError
 

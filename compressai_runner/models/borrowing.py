@@ -42,7 +42,8 @@ class _State:
         self._members = self._members_now()
         tensors = [value for value in self._members.values() if isinstance(value, Tensor)]
         self.was_lazy = any(map(is_lazy, tensors))
-        self._tensors = [(t, t.data, t.data.clone()) for t in tensors if not is_lazy(t)]
+        dense = [t for t in tensors if not is_lazy(t) and t.layout == torch.strided]
+        self._tensors = [(t, t.data, t.data.clone()) for t in dense]
 
     def _members_now(self) -> dict[str, Any]:
         registered = (self._attributes.get(k, {}) for k in ("_parameters", "_buffers", "_modules"))

@@ -6,12 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from compressai_runner.models.architectures import stock_models
-from compressai_runner.models.entropy import (
-    bottlenecks,
-    entropy_models,
-    make_codable,
-    update_tables,
-)
+from compressai_runner.models.entropy import bottlenecks, entropy_models
+from compressai_runner.models.updating import make_codable, update_tables
 from compressai_runner.models.weights import load_weights
 from compressai_runner.support.errors import InputError
 

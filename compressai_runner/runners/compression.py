@@ -29,7 +29,7 @@ from compressai_runner.evaluation.results import (
 )
 from compressai_runner.evaluation.video import frame_of
 from compressai_runner.models.borrowing import restored
-from compressai_runner.models.entropy import make_codable, update_tables
+from compressai_runner.models.updating import make_codable, update_tables
 from compressai_runner.runners.base import BaseRunner
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support import rng

@@ -1,11 +1,13 @@
 import json
 import os
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
 import torch
 from coding import lively, photo, save, stock_round_trip
+from compressai.models import FactorizedPrior
 from compressai.registry import MODELS
 from helpers import run
 
@@ -123,6 +125,26 @@ def test_a_bundle_of_own_code_opens_only_when_the_user_names_it(monkeypatch, cap
     assert "--model bundled_models.Mine" in capsys.readouterr().err
     assert not Path("imported").exists()
     assert main([*command, "--model", "bundled_models.Mine"]) == 0
+
+
+class OwnCoder(FactorizedPrior):
+    def compress(self, x):
+        y = self.g_a(x).round().to(torch.int8)
+        return {"strings": [zlib.compress(y.numpy().tobytes())], "shape": y.shape}
+
+    def decompress(self, strings, shape):
+        y = torch.frombuffer(bytearray(zlib.decompress(strings[0])), dtype=torch.int8)
+        return {"x_hat": self.g_s(y.view(shape).float())}
+
+
+def test_decoding_says_so_where_a_models_own_coder_escapes_the_symbols_check(
+    bundle, monkeypatch, capsys
+):
+    monkeypatch.setitem(MODELS, "own-coder", OwnCoder)
+    for each, warns in ((bundle, False), (bundle_of(OwnCoder(6, 12), "own-coder", "own"), True)):
+        assert main(["encode", each, "in.png", "coded"]) == 0
+        assert main(["decode", each, "coded", "out.png"]) == 0
+        assert ("symbols cannot be checked" in capsys.readouterr().err) == warns
 
 
 def test_a_bundle_cannot_name_a_function_to_call_or_hold_a_pickled_one(bundle):

@@ -228,9 +228,10 @@ class Stateful(Sound):
         return y_hat + self.norm(y) / (self.calls + len(self.seen)) + self.drift
 
 
-def fit(model, photos, **more):
+def fit(model, photos, *held_out, **more):
     runner = CompressionRunner(engine="cpu")
     loaders = {"train": {"path": str(photos), "crop": 64, "batch_size": 2}}
+    loaders |= {name: {"path": str(photos), "limit": 1} for name in held_out}
     given = {"steps": 2, "callbacks": QUIET, "loggers": {"tensorboard": None}}
     runner.train(model=model, loaders=loaders, **given | more)
     return runner
@@ -273,3 +274,31 @@ def test_a_faulty_coder_only_warns_a_run_without_inference_and_only_at_its_first
     fit(NoShape, photos, logdir="run")
     assert fit(NoShape, photos, logdir="run", steps=3).step == 3
     assert Path("run/train.log").read_text().count("warning: NoShape: compress() must") == 1
+
+
+def test_unlike_quantisers_are_named_before_the_first_step_and_each_rate_has_its_name(photos):
+    runner = fit(RoundsAboutZero, photos, "valid", "infer", logdir="run")
+    log = Path("run/train.log").read_text()
+    assert log.index("quantise differently") < log.index("bpp_noisy")
+    rates = [[key for key in runner.epoch_metrics[name] if "bpp" in key] for name in runner.loaders]
+    assert rates == [["bpp_noisy"], ["bpp_estimate"], ["bpp", "bpp_estimate"]]
+
+
+class Wrapped(Sound):
+    """Layers that torch has wrapped or rewritten, each in its way."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts = nn.Sequential(
+            nn.LazyConv2d(8, 1),
+            torch.jit.script(nn.Conv2d(8, 8, 1)),
+            nn.utils.parametrizations.weight_norm(nn.Conv2d(8, 8, 1)),
+            nn.utils.spectral_norm(nn.Conv2d(8, 8, 1)),
+        )
+        self.links = torch.eye(2).to_sparse()
+        self.g_a.append(self.parts)
+
+
+def test_lazy_scripted_and_reparametrised_layers_pass_the_check_and_train(photos, capsys):
+    assert fit(Wrapped, photos, "infer", optimizer="adam").step == 2
+    assert "Wrapped:" not in capsys.readouterr().err
