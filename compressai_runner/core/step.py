@@ -5,6 +5,7 @@ accumulation is several replays of the first, and ranks average their gradients 
 """
 
 import contextlib
+import importlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -90,6 +91,10 @@ class Step:
         if self.levels.compiled:
             # By default, compiled code would not notice a hook that is added later.
             enter(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
+            if self.engine.device.type == "cpu":
+                # It would make all convolutions channels_last, where a strided 1x1 one crashes.
+                inductor = importlib.import_module("torch._inductor.config")
+                enter(inductor.patch(layout_optimization=False))
             # Or the ninth run in a process would find the compiler's cache for this code full.
             self._arithmetic.callback(torch._dynamo.eval_frame.remove_from_cache, self._loss)
             self._loss = torch.compile(self._loss, dynamic=False)

@@ -260,6 +260,17 @@ def test_without_a_c_compiler_the_run_is_the_uncompiled_one(capsys, monkeypatch,
     assert "engine: not compiled: InvalidCxxCompiler" in capsys.readouterr().out
 
 
+def test_on_a_cpu_the_compiler_may_not_choose_channels_last(train, monkeypatch):
+    from torch._inductor import config
+
+    seen = []
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **_: seen.append(config.layout_optimization) or f
+    )
+    train("engine.compile=true", "steps=1", "loaders.valid=null")
+    assert seen == [False] and config.layout_optimization
+
+
 def test_only_a_long_gpu_run_is_compiled_and_an_older_gpu_stays_in_float32(capsys, monkeypatch):
     from compressai_runner.core.engine import Engine
 
