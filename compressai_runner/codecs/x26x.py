@@ -14,6 +14,7 @@ from compressai_runner.codecs.video import Decoder, Encoder, Packet, VideoCodec,
 from compressai_runner.data.clip_formats import CHROMA_STEPS, Form
 from compressai_runner.data.clips import Planes
 from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.support.extras import import_extra
 
 DECODERS = {"x264": "h264", "x265": "hevc"}
 USUAL_CRFS = (17, 22, 27, 32, 37, 42, 47)
@@ -107,13 +108,7 @@ class X26xCodec(VideoCodec):
 
 
 def _av() -> Any:
-    try:
-        import av
-    except ImportError:
-        raise InputError(
-            "x264 and x265 need PyAV. In the project's folder, run: pip install '.[video]'"
-        ) from None
-    return av
+    return import_extra("video", "x264 or x265")
 
 
 def _pixel_format(form: Form) -> str:

@@ -235,8 +235,9 @@ class StudyConfig(Section):
     rate: str = "task.lmbda"
     """The swept key that runs along a curve. The other keys make the variants."""
     anchors: Names = ["jpeg", "webp"]
-    """`jpeg` and `webp` are measured on the study's own images. Others are what `report --anchor`
-    takes, such as `vtm` or a result file, and apply to the loaders whose images they fit.
+    """`jpeg`, `webp`, `x264` and `x265` are measured on the study's own data; for video the default
+    is `[x264]`. Others are what `report --anchor` takes, such as `vtm` or a result file, and apply
+    to the loaders whose images they fit.
     """
     warm_start: dict[str, Any] | None = None
     """Trains one rate point in full, and fine-tunes the others from it."""

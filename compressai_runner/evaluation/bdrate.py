@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from scipy.interpolate import Akima1DInterpolator, PchipInterpolator
 
-from compressai_runner.evaluation.curves import RATES, Curve, axis_of, in_decibels, shared_rate_key
+from compressai_runner.evaluation.curves import RATES, Curve, axis_of, in_decibels, metric_title, shared_rate_key
 from compressai_runner.evaluation.curves_named import candidates, choose, read_curves
 from compressai_runner.evaluation.image_sets import OtherImages, check_same
 from compressai_runner.evaluation.video_settings import check_settings
@@ -95,6 +95,12 @@ def compare(anchor: Curve, test: Curve, metric: str, method: str = "pchip") -> B
         notes.append(f"With under {_USUAL_POINTS} points on a curve, the figure is rough.")
     if interval[1] - interval[0] < abs(b[-1][1] - b[0][1]) / 2:
         notes.append(f"{anchor.name} covers under half of the range of {test.name}.")
+    rows = (test.points[0].rows or anchor.points[0].rows).values()
+    if 0 < (count := sum(metric in row for row in rows)) < len(rows):
+        notes.append(
+            f"{metric_title(metric)} is the mean of only {count} of the {len(rows)} "
+            f"{test.images.noun}s, but the rate is of all."
+        )
     per_image = _per_image(curves, keys, metric, method, notes)
     values = np.array(list(per_image.values()))
     counted = [
@@ -102,6 +108,11 @@ def compare(anchor: Curve, test: Curve, metric: str, method: str = "pchip") -> B
     ]
     by_rate = [[(np.log10(r), q) for r, q in side] for side in (a, b)]
     gain = _mean_gap(by_rate[0], by_rate[1], method)
+    if gain and in_decibels(metric) and rate * gain[0] > 0:
+        notes.append(
+            f"{test.name} and {anchor.name} cross: the BD-rate favours one, and the gain in "
+            "quality the other."
+        )
     return BdRate(
         rate=rate,
         quality=gain[0] if gain else None,

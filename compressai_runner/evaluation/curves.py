@@ -16,7 +16,6 @@ RATES = {
     "estimate": "an estimate from the model's likelihoods",
     "unstated": "not stated",
 }
-TIMES = ("encoding_time", "decoding_time")
 _NOT_QUALITY = re.compile(r"bpp.*|bitrate|.*(time|bytes)|qp?|quality|la?mbda|step|epoch")
 _RAW_SSIM = re.compile(r"ms-ssim-(?!db)(.+)")
 

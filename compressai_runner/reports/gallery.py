@@ -50,7 +50,7 @@ def build_gallery(section: Section, crops: bool, run_code: bool) -> Gallery:
     if not crops:
         gallery.notes = ["No crops: they were turned off."]
     elif not gallery.rankings:
-        gallery.notes = ["No crops: these results have no rows for single images."]
+        gallery.notes = [f"No crops: these results have no rows for single {section.images.noun}s."]
     else:
         first = gallery.rankings[0]
         for tile in [*first.best[:1], *first.worst[:1]]:

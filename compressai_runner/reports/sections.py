@@ -49,7 +49,7 @@ class Section:
         found = dict.fromkeys(
             name for curve in self.tests or self.anchors for name in curve.metrics
         )
-        return sorted(found, key=lambda name: not name.startswith("psnr"))
+        return sorted(found, key=lambda name: (name != "psnr-rgb", not name.startswith("psnr")))
 
     def main_figure(self, test: Curve) -> BdRate | None:
         """The curve's BD-rate against the first anchor, in the first metric."""

@@ -20,10 +20,8 @@ _MS_SSIM_LAMBDAS = (2.4, 4.58, 8.73, 16.64, 31.73, 60.5, 115.37, 220.0)
 
 
 class VariableRateTask(ImageTask):
-    """Each training batch draws one level. Validation is the mean over all of them.
-
-    A level's gain stays as the model sets it, in step with the root of its lambda: the models
-    detach it. So the quantiser's step falls from level to level, whatever training does.
+    """One `*-vbr` model for several rates. Each training batch draws one of `levels` (default:
+    all), and validation is the mean over them.
     """
 
     def __init__(
@@ -58,6 +56,7 @@ class VariableRateTask(ImageTask):
         run = self._at_gain
         if hasattr(self.model, "ste_recursive"):  # a compiler would unroll its loop over positions
             run = torch.compiler.disable(run)
+        # The models detach their gains, so the quantiser's steps keep their order in training.
         output = run(x, self.model.Gain.detach().index_select(0, level))
         metrics = self.score({**output, "lmbda": self._lambdas.index_select(0, level).sum()}, x)
         return metrics | {"level": level.float().sum()}

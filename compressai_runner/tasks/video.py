@@ -22,8 +22,8 @@ from compressai_runner.tasks.losses import Distortion
 
 
 class VideoTask(ImageTask):
-    """A batch is (runs, frames, 3, height, width). Rate and distortion are means over all frames,
-    so `lmbda` is on the image task's scale. The last three settings are for inference.
+    """Rate and distortion are means over a run of frames, so `lmbda` is on the image task's scale.
+    The last three settings are for inference.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class VideoTask(ImageTask):
         self.codec()  # which refuses another kind of model
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
-        """It also takes a list of frames, as CompressAI's `VideoFolder` is collated."""
+        """Of (runs, frames, 3, height, width), or of a list of frames, as `VideoFolder` gives."""
         frames = [to_float(x) for x in (batch.unbind(1) if isinstance(batch, Tensor) else batch)]
         output = self.model([pad(x, self.pad_multiple) for x in frames])
         x_hat = unpad(torch.cat(output["x_hat"]), *frames[0].shape[-2:])

@@ -85,6 +85,22 @@ def test_curves_without_a_bd_rate_get_a_message_and_no_number(bpp, psnr, options
     assert cause in said.err and not said.out
 
 
+def test_a_saving_in_rate_beside_a_loss_in_quality_is_pointed_out():
+    flat = bd_rate(foreign("a.json"), foreign("b.json", psnr=[30, 31.5, 31.9, 32]))
+    assert flat.rate < 0 and flat.quality < 0 and any("cross" in note for note in flat.notes)
+    better = bd_rate("a.json", foreign("c.json", psnr=[29, 32, 35, 39]))
+    assert not any("cross" in note for note in better.notes)
+
+
+def test_a_measure_that_some_images_lack_is_pointed_out():
+    content = json.loads(Path(ours("b.json")).read_text())
+    assert not any("mean of only" in note for note in bd_rate(ours("a.json"), "b.json").notes)
+    for row in content["images"]:
+        row["psnr-rgb"] = None if row["name"] == "0.png" else row["psnr-rgb"]
+    notes = bd_rate("a.json", save("b.json", content)).notes
+    assert "PSNR is the mean of only 2 of the 3 images, but the rate is of all." in notes
+
+
 def test_the_per_image_mean_has_the_interval_of_scipys_bootstrap():
     factors = np.random.default_rng(1).normal(0.995, 0.02, 24)
     found = bd_rate(ours("a.json", [1] * 24), ours("b.json", factors.tolist()))

@@ -162,5 +162,5 @@ def test_what_does_not_fit_is_refused(sources, data, options, message):
 
 def test_a_missing_pyav_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(InputError, match=r"pip install '\.\[video\]'"):
+    with pytest.raises(InputError, match="pip install 'av>="):
         evaluate("x265:30", write(NAME, moving(1)))
