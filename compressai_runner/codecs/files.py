@@ -9,6 +9,7 @@ from compressai_runner.codecs import container
 from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.loading import ModelName, load_bundle
 from compressai_runner.codecs.variable_rate import VariableRateCodec
+from compressai_runner.data.folders import CLIP_SUFFIXES
 from compressai_runner.data.reading import MAX_PIXELS, read_image
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
@@ -32,6 +33,8 @@ def encode_file(
     """The file's size, and what it holds."""
     if _holds_something(out, bundle, image) and not force and not _is_stream(out):
         raise InputError(f"{out} exists, and `encode` did not write it. Add --force to replace it.")
+    if image.suffix.lower() in CLIP_SUFFIXES:
+        raise InputError(f"{image} is video, and `encode` takes images. `evaluate` codes clips.")
     picture = read_image(image)
     codec = load_bundle(bundle, model=model, device=device)
     codec.check_size(picture.pixels.shape[2], picture.pixels.shape[1])

@@ -9,7 +9,14 @@ from pathlib import Path
 import numpy as np
 from scipy.interpolate import Akima1DInterpolator, PchipInterpolator
 
-from compressai_runner.evaluation.curves import RATES, Curve, axis_of, in_decibels, metric_title, shared_rate_key
+from compressai_runner.evaluation.curves import (
+    RATES,
+    Curve,
+    axis_of,
+    in_decibels,
+    metric_title,
+    shared_rate_key,
+)
 from compressai_runner.evaluation.curves_named import candidates, choose, read_curves
 from compressai_runner.evaluation.image_sets import OtherImages, check_same
 from compressai_runner.evaluation.video_settings import check_settings

@@ -126,7 +126,9 @@ def test_a_dry_run_codes_only_a_few_frames():
         assert config.data["loaders"]["infer"]["frames"] == taken
 
 
-def test_a_video_run_has_no_bundle(trained, capsys):
+def test_video_has_no_bundle_or_coded_file(trained, capsys):
+    assert main(["encode", "a.bundle", str(trained[0] / "clips" / CLIP), "a.bin"]) == 2
+    assert "is video, and `encode` takes images" in capsys.readouterr().err
     assert main(["export", str(trained[0] / "ssf"), "--out", "a.bundle"]) == 2
     assert "image codecs only" in capsys.readouterr().err and not Path("a.bundle").exists()
 
