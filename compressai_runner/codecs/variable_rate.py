@@ -78,7 +78,9 @@ class VariableRateCodec(LearnedCodec):
         if not fitting:
             least = len(encode(steps[0]).data)
             raise InputError(f"no level fits into {max_bytes:,} bytes. The lowest needs {least:,}.")
-        return encode(steps[fitting - 1])
+        found = steps[fitting - 1]
+        whole = encode(found + -found % _STEPS_IN_A_LEVEL)  # the next, whose header is shorter
+        return whole if len(whole.data) <= max_bytes else encode(found)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"level": self.level}
