@@ -1,12 +1,15 @@
-"""The folders under released/ were written by earlier releases, and never change."""
+"""What lies under released/ was written by earlier releases, and never changes."""
 
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import REPO, rows
+from PIL import Image
 
-from compressai_runner import load_config, run_config
+from compressai_runner import load_config, report, run_config
+from compressai_runner.cli import main
 
 
 def test_a_run_of_format_1_goes_on_as_its_own_release_continued_it(capsys):
@@ -18,3 +21,17 @@ def test_a_run_of_format_1_goes_on_as_its_own_release_continued_it(capsys):
     )
     assert runner.optimizers["net"].param_groups[0]["updates"] == 15
     assert "stays" not in capsys.readouterr().err
+
+
+def test_a_bundle_of_format_1_decodes_a_file_of_format_2_as_its_own_release_did():
+    """The model is factorised, so that its tables are frozen and any machine can decode."""
+    folder = REPO / "tests/released/codec-1"
+    assert main(["decode", str(folder / "codec.bundle"), str(folder / "photo.bin"), "now.png"]) == 0
+    now, then = (np.asarray(Image.open(file), int) for file in ("now.png", folder / "decoded.png"))
+    assert then.std() > 10 and np.abs(now - then).max() <= 1
+
+
+def test_a_result_of_format_1_is_reported_with_its_points():
+    report(REPO / "tests/released/result-1.json", None, "report", crops=False)
+    (table,) = Path("report/tables").glob("*points.md")
+    assert all(bpp in table.read_text() for bpp in ("1.5657", "1.9543", "2.3276", "3.1378"))
