@@ -22,7 +22,7 @@ from typing import Any
 
 from PIL import Image
 
-from compressai_runner.support.startup import TRAINING_VARIABLES
+from compressai_runner.support.startup import TORCH_VARIABLES
 
 Row = tuple[str, str, str]
 HYPERPRIOR = "bmshj2018-hyperprior"
@@ -104,7 +104,7 @@ class Bench:
         whole["engine"] = {"device": job["device"]} | config.get("engine", {})
         Path(job["config"]).write_text(json.dumps(whole))
         # The baseline gets the train command's OpenMP setting: beside its workers it needs it more.
-        settings = {**TRAINING_VARIABLES, "COMPRESSAI_RUNNER_CACHE": str(own / "cache")}
+        settings = {**TORCH_VARIABLES, "COMPRESSAI_RUNNER_CACHE": str(own / "cache")}
         settings["TORCHINDUCTOR_CACHE_DIR"] = str(own / "inductor")
         script, out = Path(__file__).with_name("benchmark_runs.py"), own / "seen.json"
         job |= {"folder": str(own / "run"), "began": time.time()}

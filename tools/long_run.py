@@ -35,15 +35,13 @@ ROWS_PER_EPOCH = 10
 def train(folder: Path, epochs: int) -> tuple[float, float]:
     """The seconds of CPU time, which other work on the machine hardly changes, and the peak MB."""
     command = [sys.executable, "-m", "compressai_runner.train", "--config", "run.yaml"]
-    process = subprocess.Popen(
-        [*command, f"steps={epochs * ROWS_PER_EPOCH}"],
-        cwd=folder,
-        env=os.environ | {"OMP_NUM_THREADS": "1", "COMPRESSAI_RUNNER_CACHE": str(folder / "cache")},
-        stdout=subprocess.DEVNULL,
-    )
+    command.append(f"steps={epochs * ROWS_PER_EPOCH}")
+    env = os.environ | {"OMP_NUM_THREADS": "1", "COMPRESSAI_RUNNER_CACHE": str(folder / "cache")}
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"training in {folder} failed")
+        sys.exit((folder / "log").read_text())
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 

@@ -16,7 +16,7 @@ from compressai_runner.visuals.inspection import inspect_model
 
 
 class Pictures(Callback):
-    """Images, maps, latents and entropy models, for `count` images."""
+    """Reconstructions, maps, latents and entropy models, for each inference's first images."""
 
     def __init__(self, count: Count = 2) -> None:
         super().__init__()

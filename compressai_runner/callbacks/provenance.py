@@ -21,7 +21,7 @@ from compressai_runner.core.loop import Loop
 from compressai_runner.core.superlogger import plain
 from compressai_runner.support import git
 from compressai_runner.support.console import warn
-from compressai_runner.support.files import relative_name, write_text
+from compressai_runner.support.files import relative_name, typed_path, write_text
 from compressai_runner.support.secrets import redact
 
 _PACKAGES = ("compressai_runner", "compressai")
@@ -60,7 +60,7 @@ class Provenance(Callback):
                 folders[package] = file.parent
         named = {}
         for repo in self.repos:
-            path = Path(repo).expanduser()
+            path = typed_path(repo)
             file = None if path.is_dir() else _package_file(repo)
             folder = file.parent if file and git.tracks(file) else path.resolve()
             name = folder.name + "_" * sum(f.name == folder.name for f in folders.values())

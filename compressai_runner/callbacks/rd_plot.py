@@ -18,9 +18,15 @@ from compressai_runner.evaluation.results import Result, counted
 from compressai_runner.support.files import write_json
 from compressai_runner.visuals.figures import rate_distortion
 
+# Each figure and checkpoint holds the trail of earlier inferences, so past this it is thinned.
+MAX_TRAIL = 200
+
 
 class RdPlot(Callback):
-    """The reference curves are measured at a loader's first inference, and kept."""
+    """The rate-distortion figure of each inference loader.
+
+    With `references`, JPEG and WebP (for video, x264) are measured on its images once, and kept.
+    """
 
     def __init__(self, references: bool = True) -> None:
         super().__init__()
@@ -43,6 +49,9 @@ class RdPlot(Callback):
         ]
         earlier = self._history.get(loader, [])
         earlier = [p for p in earlier if p["data"] == data and p["step"] < runner.step]
+        if len(steps := sorted({p["step"] for p in earlier})) > MAX_TRAIL:
+            kept = {*steps[::2]}
+            earlier = [p for p in earlier if p["step"] in kept]
         self._history[loader] = history = [*earlier, *points]
         # MS-SSIM costs several times more than the reference codecs themselves.
         by_ssim = getattr(runner.task, "distortion", "") == "ms-ssim" and all(means["ms-ssim-rgb"])

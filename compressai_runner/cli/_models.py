@@ -5,10 +5,7 @@ import os
 from pathlib import Path
 
 from compressai_runner.config.importing import import_object, search_in
-
-
-def path(text: str) -> Path:
-    return Path(os.path.expanduser(text))
+from compressai_runner.support.startup import TORCH_VARIABLES
 
 
 def positive(text: str) -> int:
@@ -40,7 +37,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, pads: bool, runs: bo
 
 
 def import_user_code(arguments: argparse.Namespace) -> None:
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as in `train`, and before torch is imported
+    os.environ.update(TORCH_VARIABLES | os.environ)
     for module in arguments.imports:
         search_in(Path.cwd())
         import_object(module, "--import")

@@ -2,14 +2,17 @@
 
 import argparse
 
-from compressai_runner.cli._models import add_model_arguments, import_user_code, path
+from compressai_runner.cli._models import add_model_arguments, import_user_code
+from compressai_runner.support.files import typed_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", type=path, metavar="BUNDLE", help="the one that encoded FILE")
-    parser.add_argument("file", type=path, metavar="FILE")
     parser.add_argument(
-        "image", type=path, metavar="IMAGE", help="a PNG, PPM, BMP or TIFF to write"
+        "bundle", type=typed_path, metavar="BUNDLE", help="the one that encoded FILE"
+    )
+    parser.add_argument("file", type=typed_path, metavar="FILE")
+    parser.add_argument(
+        "image", type=typed_path, metavar="IMAGE", help="a PNG, PPM, BMP or TIFF to write"
     )
     parser.add_argument("--force", action="store_true", help="replace IMAGE, whatever it holds")
     add_model_arguments(parser, pads=False, runs=True)

@@ -2,13 +2,14 @@
 
 import argparse
 
-from compressai_runner.cli._models import add_model_arguments, import_user_code, path, positive
+from compressai_runner.cli._models import add_model_arguments, import_user_code, positive
+from compressai_runner.support.files import typed_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", type=path, metavar="BUNDLE", help="from `export`")
-    parser.add_argument("image", type=path, metavar="IMAGE")
-    parser.add_argument("file", type=path, metavar="FILE", help="the file to write")
+    parser.add_argument("bundle", type=typed_path, metavar="BUNDLE", help="from `export`")
+    parser.add_argument("image", type=typed_path, metavar="IMAGE")
+    parser.add_argument("file", type=typed_path, metavar="FILE", help="the file to write")
     parser.add_argument("--force", action="store_true", help="replace FILE, whatever it holds")
     rate = parser.add_mutually_exclusive_group()
     rate.add_argument(

@@ -3,8 +3,9 @@
 import argparse
 from typing import Any
 
-from compressai_runner.cli._models import add_model_arguments, import_user_code, path, positive
+from compressai_runner.cli._models import add_model_arguments, import_user_code, positive
 from compressai_runner.data.folders import check_data
+from compressai_runner.support.files import typed_path
 
 _SOURCES = """\
 sources:
@@ -24,7 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--data", required=True, metavar="PATH", help="a folder, an image or a clip"
     )
     parser.add_argument(
-        "--out", required=True, type=path, metavar="FILE.json", help="its finished rows are reused"
+        "--out",
+        required=True,
+        type=typed_path,
+        metavar="FILE.json",
+        help="its finished rows are reused",
     )
     parser.add_argument("--name", help="the curve's name in tables and figures")
     parser.add_argument("--metrics", metavar="A,B", help="default: all that are registered")

@@ -2,14 +2,15 @@
 
 import argparse
 
-from compressai_runner.cli._models import add_model_arguments, import_user_code, path
+from compressai_runner.cli._models import add_model_arguments, import_user_code
+from compressai_runner.support.files import typed_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", metavar="RUN", help="a run folder (its last.pt), a checkpoint or zoo:NAME:QUALITY"
     )
-    parser.add_argument("--out", required=True, type=path, metavar="BUNDLE")
+    parser.add_argument("--out", required=True, type=typed_path, metavar="BUNDLE")
     add_model_arguments(parser, pads=True, runs=False)
 
 

@@ -1,7 +1,8 @@
 """Make a new Aim repo from the run folders. The old one is kept aside."""
 
 import argparse
-from pathlib import Path
+
+from compressai_runner.support.files import typed_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,4 +12,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from compressai_runner.loggers.rebuild import rebuild
 
-    rebuild(Path(arguments.root).expanduser())
+    rebuild(typed_path(arguments.root))

@@ -6,7 +6,7 @@ import sys
 
 from compressai_runner.config.loading import load_config, to_yaml
 from compressai_runner.config.merging import preset_names
-from compressai_runner.support.startup import TRAINING_VARIABLES
+from compressai_runner.support.startup import TORCH_VARIABLES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.print_config:
         sys.stdout.buffer.write(to_yaml(config.data).encode())  # a config is UTF-8 in any locale
         return
-    os.environ.update(TRAINING_VARIABLES | os.environ)
+    os.environ.update(TORCH_VARIABLES | os.environ)
     from compressai_runner.experiment import run_config
 
     runner = run_config(config)

@@ -4,9 +4,9 @@ import argparse
 import os
 import socket
 import sys
-from pathlib import Path
 
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import typed_path
 
 # The UI has no login, and takes requests from any origin.
 _HOST = "127.0.0.1"
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    root = Path(arguments.root).expanduser()
+    root = typed_path(arguments.root)
     if (root / "run.json").exists():  # one run's folder
         root = next((p for p in root.resolve().parents if (p / ".aim").is_dir()), root)
     if not (root / ".aim").is_dir():

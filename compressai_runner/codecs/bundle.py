@@ -14,7 +14,7 @@ from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.models.architectures import stock_models
 from compressai_runner.store.checkpoint import read_checkpoint, storable
 from compressai_runner.support.console import warn
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, from_newer_release
 from compressai_runner.support.files import atomic_writer
 
 VERSION = 1
@@ -42,7 +42,7 @@ def is_bundle(content: dict[str, Any]) -> bool:
 
 def parse(content: dict[str, Any], path: Path) -> Bundle:
     if content["bundle_version"] > VERSION or content.get("task", "image") not in _TASKS.values():
-        raise InputError(f"{path} was written by a newer release. Upgrade compressai-runner.")
+        raise InputError(from_newer_release(path))
     try:
         bundle = Bundle.model_validate(content)
     except ValidationError as error:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.data.reading import MAX_PIXELS
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, from_newer_release
 
 VERSION = 2
 MODEL_BYTES, SYMBOL_BYTES = 2, 3
@@ -66,7 +66,7 @@ def unpack(data: bytes) -> Stream:
             "it is cut or altered, or `encode` did not write it. Get a whole copy."
         )
     if is_intact(data) and data[0] & ~_HAS_NOTES != VERSION:
-        raise UndecodableError("it was written by a newer release. Upgrade compressai-runner.")
+        raise UndecodableError(from_newer_release("it"))
     try:
         stream = _version_1(data) if data[0] == 1 else _version_2(data)
         sides = (stream.width, stream.height)

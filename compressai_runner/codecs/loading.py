@@ -27,12 +27,13 @@ from compressai_runner.store.checkpoint import is_ours, read_checkpoint, weights
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.devices import choose_device
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import typed_path
 from compressai_runner.support.secrets import redact_tree
 
 
 def load_bundle(path: str | Path, *, model: ModelName = None, device: str = "auto") -> Codec:
     """The codec in a bundle. One of your own class opens only if `model` names that class."""
-    path = Path(path).expanduser()
+    path = typed_path(path)
     if not path.is_file():
         raise InputError(f"there is no bundle {path}. Make one with `compressai-runner export`.")
     if not bundle.is_bundle(content := read_checkpoint(path)):

@@ -11,6 +11,7 @@ from typing import Any
 
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, describe, suggest
+from compressai_runner.support.files import typed_path
 
 # The latest first.
 _searched: list[Path] = []
@@ -31,7 +32,7 @@ def import_object(name: str, key: str) -> Any:
     source, colon, attribute = name.partition(":")
     if not source.endswith(".py"):
         return _resolve(name, key)
-    file = _find(Path(source).expanduser(), key)
+    file = _find(typed_path(source), key)
     root, module = _as_module(file)
     search_in(file.parent, root)
     with _first_on_path(root if "." in module else file.parent):

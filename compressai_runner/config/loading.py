@@ -22,6 +22,7 @@ from compressai_runner.config.schema import (
     validate,
 )
 from compressai_runner.support.errors import InputError, blaming, from_newer_release, suggest
+from compressai_runner.support.files import typed_path
 from compressai_runner.support.secrets import redact_tree
 
 FORMAT_VERSION = 1
@@ -50,7 +51,7 @@ class Config:
 
     @property
     def folder(self) -> Path:
-        return Path(self.data["root"]).expanduser() / self.data["name"]
+        return typed_path(self.data["root"]) / self.data["name"]
 
 
 def to_yaml(data: dict[str, Any]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from compressai_runner.config.reading import Layer, read_file
 from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.support.files import typed_path
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel holds the presets inside the package; a checkout has them beside it.
@@ -27,7 +28,7 @@ def preset_names() -> list[str]:
 
 def find(source: str, folder: Path) -> Path:
     """A file, relative to `folder`, or else a preset."""
-    file = folder / os.path.expanduser(source)
+    file = folder / typed_path(source)
     if os.path.isfile(file):
         return file
     if source in preset_names():

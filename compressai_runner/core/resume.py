@@ -13,6 +13,7 @@ from compressai_runner.store.checkpoint import (
 )
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import typed_path
 
 
 @dataclass(frozen=True)
@@ -87,5 +88,5 @@ def outside_start(settings: Settings, resume: str | Path | None) -> Start | None
 
 
 def _file(source: str | Path) -> Path:
-    path = Path(source).expanduser()
+    path = typed_path(source)
     return RunFolder(path).last if path.is_dir() else path

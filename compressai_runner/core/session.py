@@ -99,8 +99,12 @@ class Session(Loop):
     def _prepare_data(self) -> None:
         for loader in self.loaders.values():
             if isinstance(loader, Stream):
-                batches = self.total_steps and self.total_steps * self.settings.accumulate
-                loader.prepare(self.engine.device, batches)
+                loader.prepare(self.engine.device, self._total_batches)
+
+    @property
+    def _total_batches(self) -> int | None:
+        """Of the whole run or stage, if that is known."""
+        return self.total_steps and self.total_steps * self.settings.accumulate
 
     def _arithmetic(self) -> contextlib.AbstractContextManager[None]:
         """How the models' layers compute while the run lasts."""

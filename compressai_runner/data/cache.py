@@ -28,7 +28,7 @@ from compressai_runner.data.reading import REDUCED, Header, read_image
 from compressai_runner.data.workers import prefetched, progress
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import atomic_writer, locked
+from compressai_runner.support.files import atomic_writer, locked, typed_path
 
 FORMAT_VERSION = 1
 HOME_VARIABLE = "COMPRESSAI_RUNNER_CACHE"
@@ -67,7 +67,7 @@ def stamp(path: str | Path) -> str:
 
 def _home() -> Path:
     base = os.environ.get(HOME_VARIABLE) or platformdirs.user_cache_dir("compressai-runner")
-    return Path(base).expanduser() / "decoded"
+    return typed_path(base) / "decoded"
 
 
 class DecodedCache:

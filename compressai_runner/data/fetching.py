@@ -1,7 +1,6 @@
 """Downloads a standard set, or takes it from files fetched by hand, and checks and unpacks it."""
 
 import logging
-import os
 import shutil
 import sys
 import zipfile
@@ -17,7 +16,7 @@ from compressai_runner.data.folders import SUFFIXES
 from compressai_runner.data.standard import SETS, StandardSet
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError, RunError
-from compressai_runner.support.files import locked, write_json
+from compressai_runner.support.files import locked, typed_path, write_json
 from compressai_runner.support.secrets import redact
 
 FORMAT_VERSION = 1
@@ -82,7 +81,7 @@ def _download(name: str, source: str, folder: Path) -> list[Path]:
 
 
 def _given(entry: StandardSet, source: str) -> list[Path]:
-    path = Path(os.path.expanduser(source))
+    path = typed_path(source)
     if path.is_file():
         return [path]
     if not path.is_dir():

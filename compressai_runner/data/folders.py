@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from compressai_runner.data import standard
 from compressai_runner.support.errors import InputError, closest, suggest
+from compressai_runner.support.files import typed_path
 
 SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".avif", ".jp2"),
@@ -46,7 +47,7 @@ class Listing(NamedTuple):
 def list_images(path: str, kind: str, split: str | None = None) -> Listing:
     if path.startswith("sample:"):
         return Listing(*_samples(path))
-    root = standard.locate(path) if path.startswith(standard.PREFIX) else _expanded(path)
+    root = standard.locate(path) if path.startswith(standard.PREFIX) else typed_path(path)
     if os.path.isfile(root):
         return Listing(root.parent, [root.name])
     if not os.path.isdir(root):
@@ -76,7 +77,7 @@ def find_images(path: str, kind: str, split: str | None = None) -> tuple[Path, l
 
 def find_clips(path: str, split: str | None = None) -> tuple[Path, list[str]]:
     """As `find_images`, for the raw video of an inference."""
-    root = _expanded(path)
+    root = typed_path(path)
     if os.path.isfile(root) and _suffix(root.name) in CLIP_SUFFIXES:
         return root.parent, [root.name]
     if os.path.isdir(root):
@@ -104,10 +105,6 @@ def check_data(path: str) -> None:
     """Refuses a path with nothing to score."""
     if not holds_clips(path):
         find_images(path, "infer")
-
-
-def _expanded(path: str) -> Path:
-    return Path(os.path.expanduser(path))  # pathlib's own raises for an unknown `~name`
 
 
 def _suffix(name: str) -> str:

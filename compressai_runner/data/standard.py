@@ -7,6 +7,7 @@ from pathlib import Path
 import platformdirs
 
 from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.support.files import typed_path
 
 PREFIX = "data:"
 HOME_VARIABLE = "COMPRESSAI_RUNNER_DATA"
@@ -127,7 +128,7 @@ SETS = {
 
 def home() -> Path:
     cache = platformdirs.user_cache_path("compressai-runner") / "data"
-    return Path(os.environ.get(HOME_VARIABLE) or cache).expanduser()
+    return typed_path(os.environ.get(HOME_VARIABLE) or cache)
 
 
 def set_name(text: str) -> str:

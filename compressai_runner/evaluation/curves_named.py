@@ -31,6 +31,7 @@ from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import find_runs
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, closest
+from compressai_runner.support.files import typed_path
 
 
 def read_curves(names: Sequence[str | Path]) -> list[Curve]:
@@ -68,7 +69,7 @@ def choose(name: str | Path, among: Sequence[Curve], test: Curve) -> list[Curve]
 def _read(name: str | Path) -> list[Curve]:
     if anchor := bare_anchor(name):
         return anchors_called(anchor)
-    path = Path(os.path.expanduser(name))
+    path = typed_path(name)
     if os.path.isdir(path):
         return _runs_in(path)
     if os.path.exists(path):

@@ -1,6 +1,5 @@
 """From sources and a folder of images or clips to one curve's result."""
 
-import os
 import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -22,7 +21,7 @@ from compressai_runner.evaluation.sources import open_source
 from compressai_runner.evaluation.work import Work
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import write_json
+from compressai_runner.support.files import typed_path, write_json
 
 Source = str | Path | Codec
 
@@ -48,7 +47,7 @@ def evaluate(
     The result is also written to `out`, whose finished rows are not measured again. The last four
     settings are for video; a run's own are the default.
     """
-    out = None if out is None else Path(os.path.expanduser(out))
+    out = None if out is None else typed_path(out)
     chosen, journal = METRICS.chosen(metrics), Journal(out)
     check_data(str(data))
     codecs = _open(sources, model=model, device=device, pad_multiple=pad_multiple)

@@ -78,6 +78,8 @@ class Images:
     def title(self) -> str:
         if self.standard:
             return SETS[self.standard].title
+        if self.path and Path(self.path).match("skimage/data"):
+            return "Sample photos"
         return (self.path and Path(self.path).name) or self.loader or "Unnamed images"
 
     @property

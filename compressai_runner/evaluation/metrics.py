@@ -41,7 +41,10 @@ _OTHER_COLUMNS = (
 
 
 class Metrics(dict[str, Metric]):
-    """By their names in result files. A measure that does not apply to an image returns None."""
+    """The measures of quality, by their names in result files. `@METRICS.register(name)` adds one.
+
+    A measure that does not apply to an image returns None.
+    """
 
     def register(self, name: str) -> Callable[[Metric], Metric]:
         """A decorator for a function of the original and the decoded pixels."""

@@ -14,6 +14,7 @@ from compressai_runner.codecs.x26x import DECODERS, MAX_CRF, USUAL_CRFS, X26xCod
 from compressai_runner.codecs.zoo import zoo_files
 from compressai_runner.models.architectures import is_registered
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import typed_path
 
 _CLASSICAL = {word: name for name, each in FORMATS.items() for word in each.words}
 
@@ -39,7 +40,7 @@ def _open(
 ) -> list[Codec]:
     options = device, pad_multiple, run_code
     word, colon, rest = str(text).partition(":")
-    kind, path = word.strip().lower(), Path(os.path.expanduser(text))
+    kind, path = word.strip().lower(), typed_path(text)
     if kind in _CLASSICAL and not _is_stored(path):
         return _classical(_CLASSICAL[kind], rest, str(text))
     if kind in DECODERS and not _is_stored(path):
@@ -52,7 +53,7 @@ def _open(
     if whole and re.fullmatch(r"[\d, ]+", levels) and not is_registered(whole):
         return [_at_levels(codec, levels, str(text)) for codec in _open(whole, model, *options)]
     if colon and is_registered(word):
-        return [load_codec(Path(os.path.expanduser(rest)), word, *options)]
+        return [load_codec(typed_path(rest), word, *options)]
     raise InputError(
         f"there is no run or file {text} (from {Path.cwd()}). Other sources are zoo:NAME:1,2,3 and "
         f"CODEC:20,50,80 with {', '.join(each.words[0] for each in FORMATS.values())}, x264, x265."
@@ -67,7 +68,7 @@ def export(
     pad_multiple: int | None = None,
 ) -> Path:
     """Write the bundle of a run, a checkpoint or one model of the zoo."""
-    out = Path(out).expanduser()
+    out = typed_path(out)
     bundle.check_target(out)
     codecs = _open(source, model, "cpu", pad_multiple, run_code=True)
     if len(codecs) > 1:

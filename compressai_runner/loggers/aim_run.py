@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from compressai_runner.loggers.base import Place
-from compressai_runner.support.files import locked
+from compressai_runner.support.files import locked, typed_path
 
 MAX_TEXT_BYTES = 4_000_000
 
@@ -27,7 +27,7 @@ class AimRun:
         if "://" in repo:
             self._open(repo, experiment, run_hash)
         else:
-            root = Path(repo).expanduser().resolve()
+            root = typed_path(repo).resolve()
             root = root.parent if root.name == ".aim" else root
             # Aim's own locks let processes that open a fresh repo together crash.
             with locked(root / ".aim.lock", wait=True):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, from_newer_release
 from compressai_runner.support.files import atomic_writer, write_json
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ def earlier_files(out: Path) -> set[str]:
             f"{out} exists, and is not a report. Name a new or empty folder."
         ) from None
     if newer:
-        raise InputError(f"{out} is from a newer release. Upgrade compressai-runner.")
+        raise InputError(from_newer_release(out))
     return names
 
 

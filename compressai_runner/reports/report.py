@@ -16,6 +16,7 @@ from compressai_runner.reports.sections import Section, build_sections
 from compressai_runner.reports.tables import Table
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import typed_path
 
 Names = str | Path | Sequence[str | Path]
 
@@ -34,7 +35,7 @@ def report(
     Without an anchor, the first curve on each set of images serves as one. For crops, a run's
     own model class is imported only with `run_code`.
     """
-    out = Path(out).expanduser()
+    out = typed_path(out)
     earlier_files(out)  # refused before the work, not after
     if not results:
         raise InputError("name at least one result file or run.")

@@ -55,7 +55,10 @@ _INFER_METRICS = {
 
 
 class CompressionRunner(BaseRunner):
-    """Without an `optimizer`, it uses the default recipe: SOAP with warm-up and decay."""
+    """A BaseRunner that trains a Task, and scores it on real bitstreams.
+
+    Without an `optimizer`, it uses the default recipe: SOAP with warm-up and decay.
+    """
 
     _default_callbacks: ClassVar[dict[str, Any]] = defaults.COMPRESSION_CALLBACKS
     _default_clip = 1.0
@@ -70,6 +73,7 @@ class CompressionRunner(BaseRunner):
         self.results: dict[str, Result] = {}
         #: The current inference batch: each image, and its decoded pixels from `evaluator`.
         self.coded: list[tuple[Picture, Tensor]] = []
+        self._warned: set[str] = set()
         self._evaluators: list[Evaluator] = []
         self._rows: list[tuple[int, Row]] = []
         self._model_faults: list[str] = []
@@ -137,7 +141,7 @@ class CompressionRunner(BaseRunner):
             raise InputError(
                 f"{type(self.task).__name__} must subclass compressai_runner.Task.", "task"
             )
-        self.results = {}
+        self.results, self._warned = {}, set()
 
     @property
     def _has_built_in_step(self) -> bool:
@@ -145,9 +149,10 @@ class CompressionRunner(BaseRunner):
         return not own and not self.overrides("handle_batch", Loop)
 
     def _arithmetic(self) -> contextlib.AbstractContextManager[None]:
-        batches = self.total_steps and self.total_steps * self.settings.accumulate
-        levels = choose_levels(self.engine, batches, self._has_built_in_step and self._trains)
-        self._step = Step(self, self.task, levels)
+        built_in = self._has_built_in_step and self._trains
+        self._step = Step(
+            self, self.task, choose_levels(self.engine, self._total_batches, built_in)
+        )
         return self._step.running()
 
     def _check_built_in_step(self) -> None:
@@ -241,6 +246,7 @@ class CompressionRunner(BaseRunner):
         self.results[self.loader_key] = result = build_result(name, points, folder_of(self.loader))
         if self.folder:
             write_json(self.folder.result(self.loader_key), result)
-        found = dict.fromkeys(each for point in points for each in problems(point.rows))
-        for problem in found if self.engine.is_main_process else ():
-            warn(f"{self.loader_key}: {problem}")
+        for problem in (f"{self.loader_key}: {each}" for p in points for each in problems(p.rows)):
+            if problem not in self._warned and self.engine.is_main_process:
+                self._warned.add(problem)
+                warn(problem)

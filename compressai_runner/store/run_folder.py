@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.support.errors import InputError, from_newer_release
-from compressai_runner.support.files import claimed, write_json
+from compressai_runner.support.files import claimed, typed_path, write_json
 
 FORMAT_VERSION = 1
 
@@ -17,7 +17,7 @@ _OURS = ("config.yaml", "metrics.jsonl", "train.log", "checkpoints/last.pt", "ch
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = typed_path(path)
         self.checkpoints = self.path / "checkpoints"
         self.last = self.checkpoints / "last.pt"
         self.previous = self.checkpoints / "previous.pt"

@@ -11,6 +11,7 @@ from compressai_runner.config.reading import read_file
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import typed_path
 
 #: The folder of a study's own Aim run, which holds curves and trains nothing.
 SUMMARY = "summary"
@@ -35,7 +36,7 @@ class RunSummary:
 
 def list_runs(root: str | Path = "runs") -> list[RunSummary]:
     """Every run under `root`, by name."""
-    root = Path(root).expanduser()
+    root = typed_path(root)
     if not root.is_dir():
         raise InputError(f"there is no folder {root}. Name the `root` of your runs.")
     runs = []

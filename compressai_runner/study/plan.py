@@ -15,6 +15,7 @@ from compressai_runner.experiment import changes_from_stored
 from compressai_runner.study import grid, slurm_options
 from compressai_runner.study.member import Member, blamed, changed
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import typed_path
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
             if member.label in parents:
                 _start_from(member, by_label[parents[member.label]])
             _check_same_run(member)
-    root = Path(members[0].config.data["root"]).expanduser()
+    root = typed_path(members[0].config.data["root"])
     return Study(name, root, settings, sweep, members, whole.origins, ranks, nodes)
 
 

@@ -19,7 +19,7 @@ from compressai_runner.config.loading import Config
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import locked
 from compressai_runner.support.secrets import redact
-from compressai_runner.support.startup import TRAINING_VARIABLES, quieten_imports
+from compressai_runner.support.startup import TORCH_VARIABLES, quieten_imports
 
 VARIABLE = "COMPRESSAI_RUNNER_MEMBER"
 _MODULE = "compressai_runner.study.worker"
@@ -39,7 +39,7 @@ def start(log: Path, variables: Mapping[str, str], torchrun: Sequence[str]) -> s
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env={**TRAINING_VARIABLES, **os.environ, **variables},
+            env={**TORCH_VARIABLES, **os.environ, **variables},
             start_new_session=True,  # a Ctrl-C is for the sweep, which passes it on once
         )
 

@@ -14,6 +14,11 @@ from urllib.parse import quote
 from compressai_runner.support.errors import InputError
 
 
+def typed_path(text: str | Path) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise for a `~name` that is no user."""
+    return Path(os.path.expanduser(text))
+
+
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)

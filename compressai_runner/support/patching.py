@@ -13,5 +13,7 @@ def patched(instance: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        attributes.pop(name, None)
-        attributes.update(before)
+        if before:  # never absent for a moment: another thread may be reading it
+            attributes.update(before)
+        else:
+            attributes.pop(name, None)

@@ -5,7 +5,7 @@ import warnings
 # OpenMP's idle threads spin 300,000 times by default. When another process wants the same cores,
 # that makes a step tens of times slower. This value spares most of that, and costs about a tenth on
 # idle cores. The user's own setting goes first.
-TRAINING_VARIABLES = {"GOMP_SPINCOUNT": "10000"}
+TORCH_VARIABLES = {"GOMP_SPINCOUNT": "10000"}
 
 
 def quieten_imports() -> None:

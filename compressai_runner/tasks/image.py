@@ -27,7 +27,11 @@ from compressai_runner.tasks.task import Task
 
 
 class ImageTask(Task):
-    """`loss(output, target)` is called like CompressAI's criteria: it gives a tensor or a dict."""
+    """Image compression, for a model with CompressAI's interface.
+
+    `loss` is `rate_distortion`, or a class like CompressAI's criteria, which gets `lmbda` and
+    `distortion` if it names them. Held-out images are padded to a multiple of `pad_multiple`.
+    """
 
     def __init__(
         self,
@@ -41,11 +45,8 @@ class ImageTask(Task):
         self.distortion = distortion
         self.pad_multiple = pad_multiple
         is_function = callable(loss) and not isinstance(loss, type)
-        context = {
-            "lmbda": lmbda,
-            "distortion": distortion,
-            "metric": distortion,
-        }  # CompressAI's name
+        # CompressAI's criteria call it `metric`.
+        context = {"lmbda": lmbda, "distortion": distortion, "metric": distortion}
         spec = loss or "rate_distortion"
         self.criterion = loss if is_function else LOSSES.build(spec, "task.loss", **context)
         if distortion == "ms-ssim" and lmbda < 0.5 and loss is None:

@@ -1,6 +1,9 @@
 import json
 from pathlib import Path
 
+import skimage.data
+from PIL import Image
+
 from compressai_runner.evaluation import image_sets
 
 
@@ -22,3 +25,17 @@ def test_the_figure_shows_published_curves_only_on_a_standard_set(train, photos,
     assert traces["VTM, published"]["visible"] is True
     assert traces["mbt2018, published"]["visible"] == "legendonly"
     assert not [name for name in traces if "MS-SSIM" in name or name == "JPEG, published"]
+
+
+def test_a_long_runs_trail_is_thinned_and_a_problem_is_stated_once(train, monkeypatch, capsys):
+    monkeypatch.setattr("compressai_runner.callbacks.rd_plot.MAX_TRAIL", 3)
+    Image.fromarray(skimage.data.coffee()[:64, :64]).save("small.png")
+    infer = "loaders.infer={path: small.png, every: 1}"
+    quick = "callbacks={pictures: null, rd_plot: {references: false}}"
+    runner = train("steps=5", "steps_per_epoch=1", "loaders.valid=null", infer, quick)
+    assert [point["step"] for point in runner["rd_plot"].state_dict()["history"]["infer"]] == [
+        1,
+        3,
+        5,
+    ]
+    assert capsys.readouterr().err.count("too small for MS-SSIM") == 1

@@ -68,3 +68,8 @@ def test_a_studys_summary_is_not_listed_as_a_run():
         RunFolder(Path("runs", name)).note(status="finished")
     Path("runs/study/study.json").write_text("{}")
     assert [run.name for run in list_runs()] == ["study/member", "summary"]
+
+
+def test_a_tilde_that_names_no_user_is_an_ordinary_folder(capsys):
+    RunFolder("~no such user/a").note(status="finished")
+    assert main(["runs", "~no such user"]) == 0 and "finished" in capsys.readouterr().out
