@@ -27,23 +27,28 @@ _log.setLevel(logging.DEBUG)
 _log.propagate = False
 
 
+def _shown(message: str) -> str:
+    """A file name that is not UTF-8 holds surrogates, which a script's stdout would refuse."""
+    return redact(message).encode(errors="backslashreplace").decode()
+
+
 def say(message: str) -> None:
-    _log.info(redact(message))
+    _log.info(_shown(message))
 
 
 def record(message: str) -> None:
     """For `train.log` alone."""
-    _log.debug(redact(message))
+    _log.debug(_shown(message))
 
 
 def warn(message: str) -> None:
-    _log.warning(redact(f"warning: {message}"))
+    _log.warning(_shown(f"warning: {message}"))
 
 
 @contextlib.contextmanager
 def copied_to(path: Path) -> Iterator[None]:
     """Append every message to `path` as well."""
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = logging.FileHandler(path, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     _log.addHandler(handler)
     try:

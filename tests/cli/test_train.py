@@ -47,9 +47,11 @@ def test_the_resolved_config_is_printed_on_request(capsys):
     assert not Path("runs").exists()
 
 
-def test_bad_input_found_late_is_still_one_line_and_exit_2(tiny):
+def test_bad_input_found_late_is_still_short_and_exit_2(tiny):
     done = run([*TRAIN, "--config", tiny, "loaders.train.crop=100"])
-    assert done.returncode == 2 and len(done.stderr.splitlines()) == 1, done.stderr
+    cure, models_own_error = done.stderr.splitlines()
+    assert done.returncode == 2 and cure.endswith("Use a multiple of 64, such as 128.")
+    assert models_own_error.startswith("At 100x100: RuntimeError")
 
 
 def test_the_quick_start_ends_with_its_result_beside_jpegs(capsys):

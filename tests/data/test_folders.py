@@ -71,13 +71,14 @@ def test_untidy_folders_are_trained_on_scored_and_reported(train, monkeypatch, c
     assert sum(name in page for name in names) >= 6 and "No crops" not in page
 
 
-def test_a_name_that_is_not_utf_8_is_trained_on_scored_and_reported(train):
+def test_a_name_that_is_not_utf_8_is_trained_on_scored_and_reported(train, capsys):
     name = os.fsdecode(b"caf\xe9.png")
     try:
         put(f"p/{name}")
     except OSError:
         pytest.skip("this file system takes no such name")
     train("loaders.train.path=p", "loaders.infer.path=p")
+    assert r"such as p/caf\udce9.png" in capsys.readouterr().err
     assert evaluate("jpeg:20,80", "p", "r.json", workers=1)["images"][0]["name"] == name
     assert main(["report", "runs/tiny", "--anchor", "r.json", "--out", "page"]) == 0
 
