@@ -20,6 +20,7 @@ from compressai_runner.core.replay import Replayed
 from compressai_runner.core.replayed_update import ReplayedUpdate, addresses
 from compressai_runner.models.entropy import float32_entropy_models
 from compressai_runner.models.fast import fast_forms
+from compressai_runner.models.reentrant import gradients_dropped, is_reentrant
 from compressai_runner.optim.stepping import held
 from compressai_runner.support import rng
 from compressai_runner.support.console import say
@@ -43,6 +44,7 @@ class Step:
         self._names = list(self.updater.optimizers)
         self._arithmetic = contextlib.ExitStack()
         self._proven = False
+        self._reentrant: bool | None = None
         self.update = levels.graphs and ReplayedUpdate(self.updater, levels.graphs)
         self.gradients = Replayed(
             "the forward and backward pass",
@@ -76,8 +78,18 @@ class Step:
         # One backward pass serves both losses, since their parameters are disjoint.
         total = metrics["loss"] + metrics.get("aux_loss", 0)
         with _added_at_once(parameters):
-            self.engine.scaled_backward(total / self.updater.batches_in_step, inputs=parameters)
+            self._backward(total / self.updater.batches_in_step, parameters)
         return tree_map_only(Tensor, Tensor.detach, metrics), total.isfinite().all()
+
+    def _backward(self, loss: Tensor, parameters: list[Tensor]) -> None:
+        if self._reentrant is None:
+            self._reentrant = is_reentrant(loss)
+        if not self._reentrant:
+            self.engine.scaled_backward(loss, inputs=parameters)
+            return
+        everything = {p for model in self.runner.models.values() for p in model.parameters()}
+        with gradients_dropped(everything.difference(parameters)):
+            self.engine.scaled_backward(loss)
 
     def _apply_levels(self) -> None:
         self._arithmetic.close()
@@ -87,7 +99,7 @@ class Step:
             enter(fast_forms(models))
         if self.engine.half_type:
             enter(float32_entropy_models(models, self.engine.device.type))
-        self._loss = self.task.loss
+        self._loss, self._reentrant = self.task.loss, None
         if self.levels.compiled:
             # By default, compiled code would not notice a hook that is added later.
             enter(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))

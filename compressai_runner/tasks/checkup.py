@@ -21,6 +21,7 @@ from compressai_runner.models.architectures import is_stock
 from compressai_runner.models.borrowing import enliven, restored
 from compressai_runner.models.entropy import is_quantile
 from compressai_runner.models.fast import fast_forms
+from compressai_runner.models.reentrant import gradients_of
 from compressai_runner.support import rng
 from compressai_runner.support.errors import InputError, is_out_of_memory, is_users_file
 from compressai_runner.tasks.image import ImageTask
@@ -71,7 +72,7 @@ def _gradient_faults(task: ImageTask, side: int) -> list[str]:
     with fast_forms([model]):
         loss = task.loss(task._noise(side))["loss"]
         try:
-            gradients = torch.autograd.grad(loss, list(named.values()), allow_unused=True)
+            gradients = gradients_of(loss, list(named.values()), model)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
@@ -104,7 +105,7 @@ def _backward_failure(
         warnings.simplefilter("always")
         loss = task.loss(task._noise(side))["loss"]
         try:
-            torch.autograd.grad(loss, list(parameters), allow_unused=True)
+            gradients_of(loss, list(parameters), task.model)
         except RuntimeError as error:
             text = str(error).partition(" Hint:")[0].strip()
             stack = str(said[-1].message).rpartition(f'"{__file__}"')[2]
@@ -139,7 +140,7 @@ def _cut_gradient(task: ImageTask, side: int) -> list[str]:
     with fast_forms([model]):
         enliven(model, lambda: codec.forward(x))
         x_hat = codec.forward(x.requires_grad_())["x_hat"]
-        (gradient,) = torch.autograd.grad(x_hat.square().mean(), x, allow_unused=True)
+        (gradient,) = gradients_of(x_hat.square().mean(), [x], model)
     if gradient is not None and gradient.any():
         return []
     return [

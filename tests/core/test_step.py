@@ -211,6 +211,27 @@ def test_a_failed_capture_costs_no_step(fit, capsys, monkeypatch):
     assert capsys.readouterr().out.count("RuntimeError") == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*(use_reentrant|None of the inputs)")
+def test_torchs_default_checkpointing_trains_as_the_plain_model_does(fit, capsys):
+    class Recomputed(nn.Sequential):
+        def forward(self, y):
+            return torch.utils.checkpoint.checkpoint(super().forward, y)
+
+    class Thrifty(ScaleHyperprior):
+        def __init__(self):
+            super().__init__(4, 6)
+            self.h_s = Recomputed(*self.h_s)
+            self.g_s = Recomputed(*self.g_s)
+
+    # No optimiser holds h_a or the quantiles.
+    net = {"type": "adam", "lr": 3e-3, "only": ["g_*", "h_s"]}
+    more = {"optimizer": {"net": net}, "accumulate": 2, "steps": 3}
+    thrifty = fit(False, Thrifty, **more)
+    assert "Thrifty: " not in capsys.readouterr().err
+    assert_alike(thrifty, fit(False, **more))
+    assert all(p.grad is None for p in thrifty.model.h_a.parameters())
+
+
 def test_a_model_that_the_fast_layers_do_not_suit_trains_without_them(fit, capsys):
     class Penalised(ImageTask):
         def loss(self, batch):
