@@ -14,6 +14,7 @@ DEPTHS = (8, 10)
 MAX_SIDE = 16384
 
 _RENAME = "Name it like Beauty_1920x1080_120fps_420_8bit.yuv, or convert it to .y4m"
+_LIMITED = "the header says limited range, but the setting colour_range decides (by default: full)"
 _SIZES = {"qcif": (176, 144), "cif": (352, 288), "4cif": (704, 576)}
 _NTSC = {"23.976": 24000, "23.98": 24000, "29.97": 30000, "59.94": 60000}
 _NUMBER = r"\d{1,3}(?:\.\d{1,3})?"
@@ -88,7 +89,8 @@ def form_in_name(stem: str) -> tuple[Form, tuple[str, ...]]:
     return Form(*size, chroma or "420", 8 if depth is None else depth, rate or None), notes
 
 
-def form_in_header(line: bytes) -> Form:
+def form_in_header(line: bytes) -> tuple[Form, tuple[str, ...]]:
+    """Also what it says in vain: one result has one colour range for all its clips."""
     magic, *words = line.decode("latin-1").split() or [""]
     tags = {word[0]: word[1:] for word in words}
     layout = re.fullmatch(r"(420|422|444)(?:jpeg|mpeg2|paldv|p(\d\d?))?", tags.get("C", "420"))
@@ -102,7 +104,8 @@ def form_in_header(line: bytes) -> Form:
     if layout is None:
         raise InputError(f"it is C{tags['C']:.20}. Convert it to 4:2:0, 4:2:2 or 4:4:4")
     rate = Fraction(frames, seconds) if min(frames, seconds) > 0 else None
-    return Form(*size, layout[1], int(layout[2] or 8), rate)
+    notes = (_LIMITED,) if "XCOLORRANGE=LIMITED" in words else ()
+    return Form(*size, layout[1], int(layout[2] or 8), rate), notes
 
 
 def _one(values: Iterable[T], what: str) -> T | None:

@@ -53,12 +53,11 @@ class Clip:
 
 def open_clip(path: Path, name: str) -> Clip:
     """Reads the whole file once, so that a fault at its end is found before any work."""
-    notes: tuple[str, ...] = ()
     try:
         stamp = _stamp(path)
         with path.open("rb") as file:
             if _is_y4m(path):
-                form = form_in_header(file.readline(_MAX_LINE))
+                form, notes = form_in_header(file.readline(_MAX_LINE))
             elif file.peek().startswith(b"YUV4MPEG2 "):
                 raise InputError("it has a YUV4MPEG2 header. Call it .y4m")
             else:

@@ -1,5 +1,6 @@
 """Runs of consecutive frames from folders of numbered images, as (frames, 3, height, width)."""
 
+import itertools
 import re
 from collections import defaultdict
 from typing import Any
@@ -25,15 +26,27 @@ def runs_of(names: list[str], frames: int, stride: int) -> list[list[str]]:
     for name in names:
         if found := _NUMBERED.fullmatch(name):
             clips[found[1], found[3].lower()].append((int(found[2]), name))
-    ordered = ([name for _, name in sorted(clip)] for clip in clips.values())
+    ordered = [part for clip in clips.values() for part in _between_gaps(sorted(clip))]
     runs = [c[n : n + frames] for c in ordered for n in range(0, len(c) - frames + 1, stride)]
     if not runs:
-        longest = max(map(len, clips.values()), default=0)
+        longest = max(map(len, ordered), default=0)
         raise InputError(
-            f"no clip has {frames} frames; the longest has {longest}. Lower `frames`, or give each "
-            "clip a folder of numbered images, such as frame1.png and frame2.png."
+            f"no clip has {frames} frames in a row; the longest has {longest}. Lower `frames`, or "
+            "give each clip a folder of numbered images, such as frame1.png and frame2.png."
         )
     return runs
+
+
+def _between_gaps(clip: list[tuple[int, str]]) -> list[list[str]]:
+    """Numbers may rise by 5, or by 33 and 34 milliseconds. Twice the least rise is a gap."""
+    rises = [after - before for (before, _), (after, _) in itertools.pairwise(clip)]
+    gap = 2 * min(filter(None, rises), default=1)
+    parts = [[clip[0][1]]]
+    for rise, (_, name) in zip(rises, clip[1:], strict=True):
+        if rise >= gap:
+            parts.append([])
+        parts[-1].append(name)
+    return parts
 
 
 class FrameSource:

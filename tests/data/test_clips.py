@@ -12,6 +12,7 @@ from PIL import Image
 from compressai_runner.data.clip_formats import Form, form_in_name
 from compressai_runner.data.clips import open_clip
 from compressai_runner.data.colour import Colour
+from compressai_runner.data.frames import runs_of
 from compressai_runner.data.loaders import build_loader
 from compressai_runner.support.errors import InputError
 
@@ -68,6 +69,12 @@ def test_raw_and_y4m_files_give_the_frames_that_ffmpeg_reads(chroma, depth):
                 rows = np.frombuffer(plane, raw.form.dtype).reshape(plane.height, -1)
                 assert all(np.array_equal(each[n], rows[:, : plane.width]) for each in ours)
     assert torch.equal(next(y4m.frames(2))[2], list(raw.frames())[2][2])
+
+
+def test_a_header_that_says_limited_range_is_not_passed_over_in_silence():
+    for word, count in (("LIMITED", 1), ("FULL", 0)):
+        clip = open_clip(write("a.y4m", moving(), f"W80 H64 F25:1 XCOLORRANGE={word}"), "a")
+        assert sum("colour_range decides" in note for note in clip.conversions) == count
 
 
 def test_a_cut_or_changed_clip_is_refused():
@@ -132,6 +139,19 @@ def test_a_run_is_consecutive_frames_of_one_clip_under_one_crop_and_flip():
     cached.prepare(torch.device("cpu"), None)
     assert len(cached.source.files.cache.entries) == 14
     assert torch.equal(levels(next(cached.batches(seed=0, start=5))), batch[5:7])
+
+
+@pytest.mark.parametrize(
+    ("numbers", "runs"),
+    [
+        ([1, 2, 4, 5, 6, 9], [[1, 2], [4, 5], [5, 6]]),
+        ([0, 5, 10, 20], [[0, 5], [5, 10]]),
+        ([0, 33, 67, 133], [[0, 33], [33, 67]]),
+    ],
+)
+def test_no_run_spans_a_missing_frame(numbers, runs):
+    found = runs_of([f"{n}.png" for n in numbers], 2, 1)
+    assert found == [[f"{n}.png" for n in run] for run in runs]
 
 
 def test_vimeos_lists_choose_the_clips_and_validation_sees_no_frame_twice():
