@@ -45,6 +45,7 @@ class Loop(Context):
         self.turn: tuple[str, int] | None = None
         self._outputs: list[Any] = []
         self._saved_at = time.monotonic()
+        self._has_unsaved_steps = False
 
     # What subclasses provide.
 
@@ -86,6 +87,8 @@ class Loop(Context):
             resumed_past = self.turn is not None and self.turn[0] != name
             if name in self.epoch_metrics or resumed_past or not self._is_due(name, loader):
                 continue
+            if name.startswith("infer") and self._has_unsaved_steps:
+                self._save_point(due=True)  # a faulty coder, or too large an image, costs no steps
             self.loader_key, self.loader = name, loader
             if name.startswith("train"):
                 self._run_training_loader()
@@ -116,7 +119,7 @@ class Loop(Context):
 
     def _run_step(self, group: list[Any], ends_turn: bool) -> None:
         self.step += 1
-        self.step_is_open = True
+        self.step_is_open = self._has_unsaved_steps = True
         self.extensions.call("before_step")
         is_logged = ends_turn or self.step == 1 or self.step % self._log_interval == 0
         rates = self._learning_rates() if is_logged else {}
@@ -184,7 +187,7 @@ class Loop(Context):
             # Weights that keep giving NaN must not take the place of the last good ones.
             if (due and self.is_finished) or int(self.updater.skipped_in_a_row) < 2:
                 self.save_checkpoint()
-            self._saved_at = time.monotonic()
+            self._saved_at, self._has_unsaved_steps = time.monotonic(), False
 
     # Catalyst's events. Its own versions reseed, and need a sized DataLoader.
 

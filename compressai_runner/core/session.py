@@ -133,6 +133,7 @@ class Session(Loop):
         """Forget all progress, as at the start of a new run. The weights stay."""
         self.step = self.epoch_step = self.batch_step = self.sample_step = 0
         self.epoch_is_open = self.step_is_open = self.need_early_stop = False
+        self._has_unsaved_steps = False
         self.turn = self.loader_key = self.exception = None
         self.feeds, self.epoch_metrics, self.experiment_metrics = {}, {}, {}
         self.memo.clear()

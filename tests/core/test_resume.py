@@ -74,6 +74,20 @@ def test_a_broken_run_ends_bit_identical_with_another_worker_count(train, unbrok
     assert record("runs/tiny")["status"] == "finished"
 
 
+def test_a_crash_in_inference_costs_no_step(train, photos):
+    settings = [*EVERYTHING, f"loaders.infer={{path: {photos}, limit: 1, every: 2}}"]
+    settings += ["callbacks.pictures=null", "callbacks.rd_plot=null"]
+    PLAN.update(how="crash", at=("infer", 10))
+    with pytest.raises(Crash):
+        train(*settings)
+    assert checkpoint("runs/tiny")["step"] == 10
+    ours, unbroken = train(*settings), train(*settings, "name=unbroken")
+    assert_identical(ours.model.state_dict(), unbroken.model.state_dict())
+    assert record("runs/tiny")["best"] == record("runs/unbroken")["best"]
+    places = [[(r["loader"], r["step"]) for r in rows(f"runs/{n}")] for n in ("tiny", "unbroken")]
+    assert places[0] == places[1]
+
+
 def test_the_clock_saves_in_mid_epoch(train, unbroken):
     PLAN.update(how="crash", at=("train", 9))
     with pytest.raises(Crash):
