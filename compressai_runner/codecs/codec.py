@@ -16,6 +16,12 @@ class UndecodableError(InputError):
 class OtherSymbolsError(UndecodableError):
     """The entropy decoder ran to its end, but not with the encoder's probabilities."""
 
+    #: What it means where one process did both.
+    MODELS_FAULT = (
+        "decompress() reads other symbols than compress() wrote. Both must compute the same "
+        "scales, from what has been decoded so far, and take the symbols in the same order."
+    )
+
 
 @dataclass(frozen=True)
 class Encoded:

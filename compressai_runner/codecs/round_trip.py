@@ -53,7 +53,9 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
         return faults
     with arithmetic.exact(codec.device):
         enliven(model, lambda: codec.forward(codec.model_input(_noise(size, 0))))
-    return [Fault(fault.text) for fault in _faults(codec, size, enlivened=True)]
+    # Our scaling may be to blame for an exception, but not for a decoder that goes its own way.
+    texts = [fault.text for fault in _faults(codec, size, enlivened=True)]
+    return [Fault(text, fatal=text == OtherSymbolsError.MODELS_FAULT) for text in texts]
 
 
 def _faults(codec: LearnedCodec, size: tuple[int, int], enlivened: bool = False) -> list[Fault]:
@@ -112,17 +114,12 @@ def _distance(first: Tensor, second: Tensor) -> float:
 
 def _failure(method: str, error: Exception, codec: LearnedCodec) -> Fault:
     if isinstance(error, OtherSymbolsError):
-        text = (
-            "decompress() reads other symbols than compress() wrote. Both must compute the same "
-            "scales, from what has been decoded so far, and take the symbols in the same order."
-        )
+        text = error.MODELS_FAULT
     elif isinstance(error, InputError | RunError) and not error.__cause__:
         text = str(error) if f"{method}()" in str(error) else f"{method}() fails: {error}"
     else:
         text = f"{method}() fails: {explain(error.__cause__ or error, codec.model)}"
-    # A study is checked on a login node, before its members get their GPUs.
-    wants_gpu = codec.device.type == "cpu" and any(w in text for w in ("CUDA", "NVIDIA"))
-    return Fault(text, fatal=not wants_gpu)
+    return Fault(text, fatal=True)
 
 
 def _rate_faults(strings: list[bytes], likelihoods: dict[str, Tensor]) -> list[Fault]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compressai_runner.codecs.codec import Codec, Encoded, UndecodableError
+from compressai_runner.codecs.codec import Codec, Encoded, OtherSymbolsError, UndecodableError
 from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.data.clips import Clip
 from compressai_runner.data.reading import Picture, digest
@@ -32,7 +32,8 @@ class Evaluator:
                 self._clip(subject) if isinstance(subject, Clip) else self._image(subject)
             )
         except UndecodableError as error:
-            raise RunError(f"{subject.name} was encoded, but not decoded: {error}") from error
+            cause = error.MODELS_FAULT if isinstance(error, OtherSymbolsError) else error
+            raise RunError(f"{subject.name} was encoded, but not decoded: {cause}") from error
         if "ms-ssim-rgb" in row:
             row["ms-ssim-db-rgb"] = ms_ssim_db(row["ms-ssim-rgb"])
         return row, decoded

@@ -123,4 +123,9 @@ def _rehearse(member: Member, loaders: dict[str, Any]) -> None:
         contextlib.redirect_stderr(said),
         contextlib.suppress(Ready),
     ):
-        run_config(changed(config, root=scratch))
+        try:
+            run_config(changed(config, root=scratch))
+        except InputError as error:  # a model's `.cuda()` may be right where the member trains
+            wants_gpu = any(w in str(error) for w in ("CUDA", "NVIDIA"))
+            if not wants_gpu or data["engine"]["device"] == "cpu":
+                raise

@@ -15,10 +15,11 @@ from compressai_runner.cli import main
 from compressai_runner.experiment import run_config
 from compressai_runner.loggers.rebuild import rebuild
 from compressai_runner.study import conclusion, local, scheduling, worker
+from compressai_runner.study.checking import check_study
 from compressai_runner.study.member import changed
 from compressai_runner.study.plan import load_study
 from compressai_runner.study.sweep import run_sweep
-from compressai_runner.support.errors import RunError
+from compressai_runner.support.errors import InputError, RunError
 
 LIGHT = """\
 optimizers: {net: {type: adam, lr: 3e-3}}
@@ -40,6 +41,13 @@ class Needs:
     def before_step(self, runner):
         if runner.hparams["task"]["lmbda"] == 0.02 and not pathlib.Path("mended").exists():
             raise ConnectionError(f"{self.api_key} was refused")
+"""
+GPU_CODER = """\
+from compressai.models import FactorizedPrior
+
+class Net(FactorizedPrior):
+    def compress(self, x):
+        raise RuntimeError("Found no NVIDIA driver on your system.")
 """
 
 
@@ -101,6 +109,15 @@ def test_no_member_starts_unless_all_can(override, message, started, capsys):
     assert sweep("sweep.task.lmbda=[0.01]", override) == 2
     assert message in capsys.readouterr().err
     assert started == [] and not Path("runs").exists()
+
+
+def test_a_coder_that_needs_a_gpu_passes_the_check_unless_the_members_stay_on_a_cpu(photos):
+    Path("gpu_coder.py").write_text(GPU_CODER)
+    overrides = ["model={type: gpu_coder.Net, N: 4, M: 4}", f"loaders.infer.path={photos}"]
+    overrides += ["sweep.task.lmbda=[0.01]"]
+    assert check_study(load_study("s.yaml", [*overrides, "engine.device=cuda"]))
+    with pytest.raises(InputError, match="cannot code an image"):
+        check_study(load_study("s.yaml", overrides))
 
 
 def test_a_repeat_does_only_what_is_new(started, photos, capsys, monkeypatch):

@@ -93,6 +93,14 @@ class OtherScales(Sound):
             return super().decompress(strings, shape)
 
 
+class SwapsMeansAndScales(Sound):
+    """Untrained, both are below the least scale, so only the scaled trial can tell."""
+
+    def decompress(self, strings, shape):
+        with self.h_s.register_forward_hook(lambda module, inputs, output: output.roll(8, 1)):
+            return super().decompress(strings, shape)
+
+
 class NoShape(Sound):
     def compress(self, x):
         return {"strings": super().compress(x)["strings"], "size": 1}
@@ -150,9 +158,10 @@ WARNED = {
     GivesBits: "They must be probabilities",
     WithSpareParts: "no gradient to g_s.0.unused, spare, which",
     OnlySquares: "forward() fails on an image of 128x192",
-    NeedsGpu: "compress() fails: AssertionError",
 }
 FATAL = {
+    NeedsGpu: "compress() fails: AssertionError",
+    SwapsMeansAndScales: "decompress() reads other symbols than compress() wrote",
     NoShape: "must return a dict with 'strings' and 'shape'. It returns ['strings', 'size']",
     WrongLayer: "(in g_s.0, a ConvTranspose2d that was given [1, 5, 4, 4])",
     BareTensor: "decompress() must return a dict with 'x_hat'. It returns a Tensor",
