@@ -73,7 +73,8 @@ class RdPlot(Callback):
         curve = self._curves.get((loader, codec))
         if curve is None and file and file.exists():
             curve = read_result(file)
-        if curve is None or not is_reference_for(curve, result):
+        # An earlier stage may have needed fewer metrics.
+        if not (curve and is_reference_for(curve, result) and _has(curve, metrics)):
             batches = held_out_batches(loader, runner.loader, rank=0, ranks=1)
             curve = reference_curve(codec, subjects_in(batches), metrics, result)
             if not is_reference_for(curve, result):
@@ -88,6 +89,10 @@ class RdPlot(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._history = state["history"]
+
+
+def _has(curve: Result, metrics: list[str]) -> bool:
+    return all(None not in curve["results"].get(name, [None]) for name in metrics)
 
 
 def _published(result: Result, metric: str) -> dict[str, Curve]:

@@ -27,6 +27,15 @@ def test_the_figure_shows_published_curves_only_on_a_standard_set(train, photos,
     assert not [name for name in traces if "MS-SSIM" in name or name == "JPEG, published"]
 
 
+def test_a_stage_that_turns_to_ms_ssim_measures_the_references_by_it(train, photos, capsys):
+    ssim = "{steps: 1, task: {distortion: ms-ssim}, loaders: {train: {crop: 192, batch_size: 1}}}"
+    stages = ["steps=null", f"stages={{mse: {{steps: 1}}, ssim: {ssim}}}", "loaders.valid=null"]
+    train(*stages, f"loaders.infer.path={photos}/test/0.png", "callbacks.pictures=null")
+    assert "left out" not in capsys.readouterr().err
+    jpeg = json.loads(Path("runs/tiny/eval/references/infer/jpeg.json").read_text())
+    assert all(jpeg["results"]["ms-ssim-rgb"])
+
+
 def test_a_long_runs_trail_is_thinned_and_a_problem_is_stated_once(train, monkeypatch, capsys):
     monkeypatch.setattr("compressai_runner.callbacks.rd_plot.MAX_TRAIL", 3)
     Image.fromarray(skimage.data.coffee()[:64, :64]).save("small.png")
