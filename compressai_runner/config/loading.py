@@ -209,7 +209,8 @@ def _few_steps(data: dict[str, Any], ranks: int) -> dict[str, Any]:
     loaders: dict[str, Any] = {}
     for name, loader in data["loaders"].items():
         trains = loader_kind(name) == "train"
-        loaders[name] = {"workers": 0} if trains else {"workers": 0, "limit": DRY_RUN_BATCH}
+        limit = min(loader.get("limit") or DRY_RUN_BATCH, DRY_RUN_BATCH)
+        loaders[name] = {"workers": 0} if trains else {"workers": 0, "limit": limit}
         if loader_kind(name) == "infer" and ("frames" in loader or data["task"]["type"] == "video"):
             loaders[name]["frames"] = min(loader.get("frames", DRY_RUN_STEPS), DRY_RUN_STEPS)
         if "batch_size" in loader:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from compressai_runner.data.clip_formats import Form, form_in_header, form_in_name
 from compressai_runner.data.held_out import HeldOut
+from compressai_runner.support.console import plural
 from compressai_runner.support.errors import InputError
 
 #: Y, U and V of one frame, as whole numbers.
@@ -85,7 +86,7 @@ class ClipSet(HeldOut):
         self.every = every
         self.batch_size = 1
         self.clips = [open_clip(root / name, name) for name in names]
-        self.description = f"{len(names):,} clips in {root}"
+        self.description = f"{plural(len(names), 'clip')} in {root}"
         self.notes = [f"{clip.name}: {note}" for clip in self.clips for note in clip.conversions]
 
     def __len__(self) -> int:

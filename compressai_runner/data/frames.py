@@ -15,6 +15,7 @@ from compressai_runner.data.reading import Picture
 from compressai_runner.data.sources import check_size
 from compressai_runner.data.stream import ShuffledStream
 from compressai_runner.data.workers import cores
+from compressai_runner.support.console import plural
 from compressai_runner.support.errors import InputError
 
 _NUMBERED = re.compile(r"(.*?)(\d+)([^/\d]*\.\w+)", re.DOTALL)
@@ -80,7 +81,7 @@ class FrameSource:
         return f"{len(self)} runs of {self.frames} in {self.files.fingerprint()}"
 
     def __str__(self) -> str:
-        return f"{len(self):,} runs of {self.frames} frames in {self.description}"
+        return f"{plural(len(self), 'run')} of {self.frames} frames in {self.description}"
 
 
 class FrameStream(ShuffledStream):

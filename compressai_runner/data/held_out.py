@@ -10,6 +10,7 @@ from torch import Tensor
 from compressai_runner.data.reading import Picture, for_scoring, tally, to_float
 from compressai_runner.data.sources import Source, check_size
 from compressai_runner.data.workers import prefetched
+from compressai_runner.support.console import plural
 
 
 class HeldOut:
@@ -34,7 +35,7 @@ class HeldOut:
         self.batch_size = batch_size
         self.every = every
         self.workers = workers
-        self.description = f"{len(source):,} images in {source.description}"
+        self.description = f"{plural(len(source), 'image')} in {source.description}"
         by_size: dict[tuple[int, ...], list[int]] = defaultdict(list)
         conversions = []
         surveys = prefetched(self._survey, ((i,) for i in range(len(source))), workers)

@@ -19,7 +19,7 @@ from compressai_runner.data.reading import Picture, to_float
 from compressai_runner.data.sources import Source, check_size, iterate
 from compressai_runner.data.workers import prefetched
 from compressai_runner.support import rng
-from compressai_runner.support.console import warn
+from compressai_runner.support.console import plural, warn
 from compressai_runner.support.errors import InputError
 
 _MAX_BAD_IN_A_ROW = 100
@@ -57,7 +57,9 @@ class ShuffledStream(Stream):
     """Every image once in each pass, in a new order."""
 
     def __init__(self, source: Source, cropper: Cropper, batch_size: int, workers: int) -> None:
-        super().__init__(cropper, batch_size, f"{len(source):,} images in {source.description}")
+        super().__init__(
+            cropper, batch_size, f"{plural(len(source), 'image')} in {source.description}"
+        )
         self.source = source
         self.notes += getattr(source, "notes", [])
         self.workers = workers

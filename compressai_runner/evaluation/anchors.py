@@ -2,12 +2,15 @@
 
 import functools
 import json
+import shlex
 from importlib import resources
 from typing import Any
 
 from compressai_runner.evaluation.curves import Curve, RatePoint
 from compressai_runner.evaluation.curves_file import points_of
 from compressai_runner.evaluation.image_sets import SETS, Images, OtherImages, may_be
+
+_MEASURABLE = ("jpeg", "webp", "jpeg2000", "x264", "x265")
 
 
 @functools.cache
@@ -54,9 +57,12 @@ def anchor_for(name: str, test: Curve) -> Curve:
             f"write {choices}."
         )
     sets = ", ".join(SETS[each].title for each in found)
+    codec = name if name in _MEASURABLE else "x265" if test.images.clips else "webp"
+    data = shlex.quote(test.images.path or "FOLDER")
     raise OtherImages(
         f"the anchor {name} was measured on {sets}, and {test.origin} on other images "
-        f"({test.images}). Measure an anchor on those with `evaluate`, and name its file."
+        f"({test.images}). Measure an anchor on those, and name its file: "
+        f"compressai-runner evaluate {codec} --data {data} --out {codec}.json"
     )
 
 

@@ -64,7 +64,7 @@ def evaluate(
     journal.discard()
     noun = "clips" if isinstance(entries[0], Clip) else "images"
     notes = [*listing.notes, *tally((entry.conversions for entry in entries), noun)]
-    for note in dict.fromkeys([*notes, *(each for p in points for each in problems(p.rows))]):
+    for note in dict.fromkeys([*notes, *problems(points)]):
         warn(note)
     return result
 

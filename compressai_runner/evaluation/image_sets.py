@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from compressai_runner.support.console import plural
 from compressai_runner.support.errors import InputError, suggest
 
 
@@ -93,7 +94,7 @@ class Images:
     @property
     def counted(self) -> str:
         """Such as `24 images`, or nothing if their number is not known."""
-        return f"{self.count} {self.noun}{'s' * (self.count != 1)}" if self.count else ""
+        return plural(self.count, self.noun) if self.count else ""
 
     def __str__(self) -> str:
         if self.standard or not self.count:

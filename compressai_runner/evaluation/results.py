@@ -11,6 +11,7 @@ from typing import Any
 from compressai_runner.evaluation.evaluator import Row, ms_ssim_db
 from compressai_runner.evaluation.metrics import METRICS, MS_SSIM_MIN_SIDE
 from compressai_runner.evaluation.result_file import FORMAT_VERSION, MAX_DB, Result
+from compressai_runner.support.console import plural
 
 _ALWAYS = ("bpp", "psnr-rgb", "ms-ssim-rgb", "encoding_time", "decoding_time")
 _WHERE_MEASURED = (
@@ -90,8 +91,14 @@ def build_result(name: str, points: Sequence[Point], path: Path | None = None) -
     }
 
 
-def problems(rows: Sequence[Row]) -> list[str]:
-    """What a reader of one point's means must be told."""
+def problems(points: Sequence[Point]) -> list[str]:
+    """What a reader of the means must be told. Of the gaps to the estimate, only the widest."""
+    found = [text for point in points for text in _absences(point.rows)]
+    gaps = [gap for point in points if (gap := _gap(point.rows))]
+    return [*dict.fromkeys(found), *(text for _, text in sorted(gaps)[-1:])]
+
+
+def _absences(rows: Sequence[Row]) -> list[str]:
     found = []
     if absent := sum(row.get("ms-ssim-rgb", 0) is None for row in rows):
         noun = "clips" if "frames" in rows[0] else "images"
@@ -100,21 +107,28 @@ def problems(rows: Sequence[Row]) -> list[str]:
         found.append(f"there is no bitrate, since {unrated[0]} gives no frame rate, such as _30fps")
     if rows[0]["bytes"] is None:
         found.append("the model has no compress(), so its rate is only an estimate")
-    elif "bpp-estimate" in rows[0]:
-        real = sum(row["payload_bytes"] for row in rows)
-        estimate = sum(row["bpp-estimate"] * row["width"] * row["height"] / 8 for row in rows)
-        if abs(real - estimate) > _GAP_SHARE * estimate + _GAP_BYTES * len(rows):
-            found.append(
-                f"the streams take {real:,} bytes, but the model predicts {estimate:,.0f}. "
-                "Early in training that is usual; later, forward() and compress() disagree"
-            )
     return found
+
+
+def _gap(rows: Sequence[Row]) -> tuple[float, str] | None:
+    if rows[0]["bytes"] is None or "bpp-estimate" not in rows[0]:
+        return None
+    real = sum(row["payload_bytes"] for row in rows)
+    estimate = sum(row["bpp-estimate"] * row["width"] * row["height"] / 8 for row in rows)
+    share = (abs(real - estimate) - _GAP_BYTES * len(rows)) / max(estimate, 1)
+    if share <= _GAP_SHARE:
+        return None
+    cause = "Early in training that is usual; later, forward() and compress() disagree"
+    if share > 1:
+        cause = "Check that each coded latent has a likelihood, from the scales that code it"
+    rate = sum(row["bpp"] for row in rows) / len(rows)
+    sizes = f"the streams take {real:,} bytes, but the model predicts {estimate:,.0f}"
+    return share, f"at {rate:.4f} bpp, {sizes}. {cause}"
 
 
 def counted(result: Result) -> str:
     """Such as `24 images` or `1 clip`."""
-    count = result["data"]["count"]
-    return f"{count} {'clip' if 'video' in result['protocol'] else 'image'}{'s' * (count != 1)}"
+    return plural(result["data"]["count"], "clip" if "video" in result["protocol"] else "image")
 
 
 def versions() -> dict[str, str | None]:

@@ -46,7 +46,8 @@ def report(
         while slug in (part.slug for part in parts):
             slug += f"-{len(parts) + 1}"
         parts.append(Part(section, slug, build_gallery(section, crops, run_code)))
-        for note in section.notes:
+        curable = [note for note in parts[-1].gallery.notes if "--run-code" in note]
+        for note in (*section.notes, *curable[:1]):
             warn(note)
     files = {name: content for part in parts for name, content in part.files()}
     write_folder(out, files | {"index.html": _bytes(page(parts))})

@@ -246,7 +246,7 @@ class CompressionRunner(BaseRunner):
         self.results[self.loader_key] = result = build_result(name, points, folder_of(self.loader))
         if self.folder:
             write_json(self.folder.result(self.loader_key), result)
-        for problem in (f"{self.loader_key}: {each}" for p in points for each in problems(p.rows)):
+        for problem in (f"{self.loader_key}: {each}" for each in problems(points)):
             if problem not in self._warned and self.engine.is_main_process:
                 self._warned.add(problem)
                 warn(problem)

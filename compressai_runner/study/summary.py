@@ -70,4 +70,6 @@ def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
 
 def _figure(chart: Chart, title: str) -> go.Figure:
     layout = {"template": "none", "title": html.escape(title), "height": None, "margin_t": 50}
-    return go.Figure(plotly_figure(chart)).update_layout(**layout)
+    figure = plotly_figure(chart)
+    del figure["layout"]["legend"]  # Aim's older Plotly would draw it over the curves
+    return go.Figure(figure).update_layout(**layout)

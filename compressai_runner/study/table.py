@@ -55,8 +55,9 @@ def _table(states: Mapping[Member, str]) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("member", overflow="fold")
     table.add_column("state", no_wrap=True)
-    for heading in ("step", "bpp", "PSNR", "on"):
-        table.add_column(heading, justify="left" if heading == "on" else "right", no_wrap=True)
+    for heading in ("step", "bpp", "PSNR"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("loader", no_wrap=True)
     for member, state in states.items():
         colour = _COLOURS.get(state.partition(" ")[0], "")
         table.add_row(Text(member.label), Text(state, colour), *map(Text, _progress(member)))

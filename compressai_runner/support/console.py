@@ -27,6 +27,10 @@ _log.setLevel(logging.DEBUG)
 _log.propagate = False
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def _shown(message: str) -> str:
     """A file name that is not UTF-8 holds surrogates, which a script's stdout would refuse."""
     return redact(message).encode(errors="backslashreplace").decode()

@@ -99,7 +99,7 @@ def test_ms_ssim_is_absent_for_a_small_image_and_the_count_is_kept():
     assert small["ms-ssim-rgb"] is None
     assert result["results"]["ms-ssim-rgb"] == [large["ms-ssim-rgb"]]
     assert (result["data"]["count"], result["data"]["ms-ssim-count"]) == (2, 1)
-    assert problems([small, large]) == ["1 of 2 images are too small for MS-SSIM"]
+    assert problems([Point({}, [small, large])] * 2) == ["1 of 2 images are too small for MS-SSIM"]
 
 
 def test_the_fingerprint_follows_pixels_and_not_names_or_order():
