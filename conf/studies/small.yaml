@@ -1,5 +1,5 @@
 # The quick start's codec at four rates: a curve, and BD-rates against JPEG and WebP.
-# It needs no download. From the quick start's pace, it should take half an hour on two CPU cores.
+# It needs no download. It takes about half an hour on two CPU cores.
 base: quickstart
 name: small-study
 steps: 7000
