@@ -9,11 +9,12 @@ from torch import Tensor
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned import LearnedCodec
+from compressai_runner.codecs.naming import model_option
 from compressai_runner.codecs.variable_rate import VariableRateCodec
 from compressai_runner.codecs.video import VideoCodec
-from compressai_runner.models.architectures import stock_models
+from compressai_runner.models.architectures import is_registered, stock_models
 from compressai_runner.store.checkpoint import read_checkpoint, storable
-from compressai_runner.support.console import warn
+from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError, from_newer_release
 from compressai_runner.support.files import atomic_writer
 
@@ -89,3 +90,6 @@ def write_bundle(codec: Codec, path: Path) -> None:
     )
     with atomic_writer(path) as file:
         torch.save(dict(bundle), file)
+    if spec["type"].lower() not in stock_models():
+        option = "--import FILE" if is_registered(spec["type"]) else model_option(spec)
+        say(f"A bundle holds no code. Its reader needs that of {cls.__name__}, and adds {option}")

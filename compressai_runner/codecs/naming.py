@@ -84,9 +84,14 @@ def choose_spec(stored: Spec | None, given: ModelName, path: Path, trusted: bool
     if not trusted:
         raise InputError(
             f"{path} needs code that is not part of CompressAI. If you have that code and trust "
-            f"it, add --model {shlex.quote(repr(stored['type'])[1:-1])}"
+            f"it, add {model_option(stored)}"
         )
     return stored
+
+
+def model_option(spec: Spec) -> str:
+    """Safe to print and to paste into a shell, whoever wrote the name."""
+    return f"--model {shlex.quote(repr(spec['type'])[1:-1])}"
 
 
 def _as_spec(given: ModelName) -> Spec | None:

@@ -118,6 +118,7 @@ def test_a_bundle_of_own_code_opens_only_when_the_user_names_it(monkeypatch, cap
     monkeypatch.setattr(sys, "path", [*sys.path])
     Path("bundled_models.py").write_text(OWN)
     bundle = bundle_of(lively("bmshj2018-factorized"), "{type: bundled_models.Mine, width: 6}")
+    assert "adds --model bundled_models.Mine" in capsys.readouterr().out
     del sys.modules["bundled_models"]
     Path("imported").unlink()
     command = ["encode", bundle, save(photo(), "in.png"), "coded"]
