@@ -53,6 +53,14 @@ class Picture:
     pixels: Tensor
     conversions: tuple[str, ...] = ()
 
+    @property
+    def width(self) -> int:
+        return self.pixels.shape[2]
+
+    @property
+    def height(self) -> int:
+        return self.pixels.shape[1]
+
 
 def to_uint8(pixels: Tensor) -> Tensor:
     """Clamp and round floats in [0, 1] to 8 bits."""

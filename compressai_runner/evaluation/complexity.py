@@ -2,12 +2,31 @@
 
 from torch import Tensor
 
+from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned import LearnedCodec
 from compressai_runner.codecs.learned_video import LearnedVideoCodec
 from compressai_runner.codecs.padding import padded
 from compressai_runner.data.clips import Clip
+from compressai_runner.data.reading import Picture
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.statistics import count_parameters
+from compressai_runner.support.console import warn
+from compressai_runner.support.errors import RunError, describe, is_out_of_memory
+
+
+def complexity_on(subject: Picture | Clip, codec: Codec) -> dict[str, float]:
+    """Empty for a codec that is not learned, or whose work cannot be counted."""
+    try:
+        if isinstance(codec, LearnedVideoCodec) and isinstance(subject, Clip):
+            return video_complexity(codec, subject)
+        if isinstance(codec, LearnedCodec) and isinstance(subject, Picture):
+            return complexity(codec, subject.pixels)
+    except Exception as error:  # if the model itself is at fault, its rows will say so
+        if is_out_of_memory(error):
+            raise
+        if not isinstance(error, RunError):
+            warn(f"the complexity is left out: {describe(error)}")
+    return {}
 
 
 def complexity(codec: LearnedCodec, pixels: Tensor) -> dict[str, float]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from compressai_runner.codecs.classical import PillowCodec
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned import LearnedCodec
-from compressai_runner.codecs.learned_video import LearnedVideoCodec
 from compressai_runner.codecs.memory import free_memory, require_memory
 from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.codecs.x26x import BYTES_PER_PIXEL, X26xCodec
@@ -13,14 +12,14 @@ from compressai_runner.data.clips import Clip
 from compressai_runner.data.reading import read_image
 from compressai_runner.data.workers import progress
 from compressai_runner.evaluation import jobs
-from compressai_runner.evaluation.complexity import complexity, video_complexity
+from compressai_runner.evaluation.complexity import complexity_on
 from compressai_runner.evaluation.evaluator import Evaluator, Row
 from compressai_runner.evaluation.jobs import Subject
 from compressai_runner.evaluation.journal import Journal
 from compressai_runner.evaluation.metrics import BUILT_IN, bytes_per_pixel
 from compressai_runner.evaluation.results import Point
-from compressai_runner.support.console import say, warn
-from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
+from compressai_runner.support.console import say
+from compressai_runner.support.errors import InputError
 
 
 class Work:
@@ -94,16 +93,8 @@ class Work:
         return free_memory() // (each * self._largest.width * self._largest.height)
 
     def _profile(self, key: str, codec: LearnedCodec) -> bool:
-        try:
-            if isinstance(codec, LearnedVideoCodec) and isinstance(self._largest, Clip):
-                found = video_complexity(codec, self._largest)
-            else:
-                found = complexity(codec, read_image(self._largest.path).pixels)
-        except Exception as error:  # if the model itself is at fault, its first row will say so
-            if is_out_of_memory(error):
-                raise
-            if not isinstance(error, RunError):
-                warn(f"the complexity is left out: {describe(error)}")
-            return False
-        self._journal.add(key, self._size, found)
-        return True
+        entry = self._largest
+        subject = entry if isinstance(entry, Clip) else read_image(entry.path)
+        if found := complexity_on(subject, codec):
+            self._journal.add(key, self._size, found)
+        return bool(found)

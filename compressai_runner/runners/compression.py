@@ -18,6 +18,7 @@ from compressai_runner.data.clips import Clip
 from compressai_runner.data.loaders import folder_of
 from compressai_runner.data.reading import Picture
 from compressai_runner.data.sources import pictures_in
+from compressai_runner.evaluation.complexity import complexity_on
 from compressai_runner.evaluation.evaluator import Evaluator, Row
 from compressai_runner.evaluation.result_file import read_result
 from compressai_runner.evaluation.results import (
@@ -76,6 +77,8 @@ class CompressionRunner(BaseRunner):
         self._warned: set[str] = set()
         self._evaluators: list[Evaluator] = []
         self._rows: list[tuple[int, Row]] = []
+        self._largest: Picture | Clip | None = None
+        self._complexities: dict[str, list[dict[str, Any]]] = {}
         self._model_faults: list[str] = []
 
     def train(self, *, task: Any = None, **arguments: Any) -> None:  # type: ignore[override]
@@ -99,6 +102,7 @@ class CompressionRunner(BaseRunner):
         ) * self.engine.num_processes + self.engine.process_index
         rows = []
         for subject in [batch] if isinstance(batch, Clip) else pictures_in(batch, number):
+            self._largest = max(self._largest, subject, key=_area)
             for point, evaluator in enumerate(self._evaluators):
                 row, decoded = evaluator.score(subject)
                 rows.append(row)
@@ -117,7 +121,7 @@ class CompressionRunner(BaseRunner):
 
     def on_loader_start(self, runner: Any) -> None:
         super().on_loader_start(runner)
-        self._rows = []
+        self._rows, self._largest = [], None
         if self.is_infer_loader and self._has_codec:
             codec = self.task.codec()
             if isinstance(codec, VideoCodec):
@@ -141,7 +145,7 @@ class CompressionRunner(BaseRunner):
             raise InputError(
                 f"{type(self.task).__name__} must subclass compressai_runner.Task.", "task"
             )
-        self.results, self._warned = {}, set()
+        self.results, self._complexities, self._warned = {}, {}, set()
 
     @property
     def _has_built_in_step(self) -> bool:
@@ -236,11 +240,23 @@ class CompressionRunner(BaseRunner):
         found = {name: values.get(key) for name, key in _INFER_METRICS.items()}
         return {name: value for name, value in found.items() if value is not None}
 
+    def _complexity(self) -> list[dict[str, Any]]:
+        """Of each point. Counting is slow, and training does not change it, so it is kept."""
+        if self.loader_key not in self._complexities:
+            own: list[dict[str, Any]] = []
+            if largest := self._largest:
+                size = {"complexity_size": f"{largest.width}x{largest.height}"}
+                counts = (complexity_on(largest, each.codec) for each in self._evaluators)
+                own = [{"complexity": found, **size} if found else {} for found in counts]
+            ranks = self.engine.from_all_ranks((_area(largest), own))
+            self._complexities[self.loader_key] = max(ranks, key=lambda rank: rank[0])[1]
+        return self._complexities[self.loader_key]
+
     def _publish(self, rows: list[tuple[int, Row]]) -> None:
         name = self.folder.record["name"] if self.folder else type(self.model_module).__name__
         points = []
         for number, codec in enumerate(evaluator.codec for evaluator in self._evaluators):
-            settings = {"step": self.step, **codec.describe()}
+            settings = {"step": self.step, **codec.describe(), **self._complexity()[number]}
             settings |= {"source": codec.origin["source"]} if "source" in codec.origin else {}
             points.append(Point(settings, [row for point, row in rows if point == number]))
         self.results[self.loader_key] = result = build_result(name, points, folder_of(self.loader))
@@ -250,3 +266,7 @@ class CompressionRunner(BaseRunner):
             if problem not in self._warned and self.engine.is_main_process:
                 self._warned.add(problem)
                 warn(problem)
+
+
+def _area(subject: Picture | Clip | None) -> int:
+    return subject.width * subject.height if subject else 0

@@ -61,6 +61,7 @@ def test_torchrun_keeps_ranks_identical_scores_each_image_once_and_resumes(tiny,
     assert together["results"]["bpp"] == pytest.approx(
         alone.results["infer"]["results"]["bpp"], rel=1e-2
     )
+    assert together["points"][0]["complexity"] == alone.results["infer"]["points"][0]["complexity"]
     valid = rows("runs/whole", loader="valid")[-1]["loss"]
     assert valid == pytest.approx(alone.epoch_metrics["valid"]["loss"], rel=1e-5)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from coding import photo, save
 from compressai.losses import RateDistortionLoss
 from compressai.models import ScaleHyperprior
 from compressai.optimizers import net_aux_optimizer
@@ -101,6 +102,18 @@ def test_every_registered_image_model_trains_and_really_codes(train, photos, nam
     assert (forward.float() - runner.coded[0][1]).abs().mean() < tolerance
     assert "left out" not in capsys.readouterr().err
     assert list(Path("runs/tiny/images").rglob("latent_y.png"))
+
+
+def test_a_runs_result_has_the_complexity_on_its_largest_image(train):
+    Path("mixed").mkdir()
+    for name, height in [("a", 40), ("b", 100), ("c", 60)]:
+        save(photo(height, 50), f"mixed/{name}.png")
+    full_size = "model={N: 128, M: 192}", "optimizers.net={type: adam}"
+    train(*full_size, "steps=1", "loaders.valid=null", "loaders.infer.path=mixed", *PLAIN)
+    (point,) = result()["points"]
+    found = point["complexity"]
+    assert (found["parameters"], round(found["kmacs_forward"], 1)) == (5_075_843, 87.1)  # published
+    assert point["complexity_size"] == "50x100"
 
 
 def test_without_an_auxiliary_optimiser_real_and_estimated_rates_agree(train, photos):
