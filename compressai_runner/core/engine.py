@@ -6,8 +6,10 @@ Models are not wrapped either: gradients are averaged once for each optimiser st
 serves several models, parameters without a gradient, and accumulation.
 """
 
+import atexit
 import contextlib
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -26,6 +28,21 @@ from compressai_runner.support.errors import InputError
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def _close_at_exit(group: Any) -> Callable[[], Any]:
+    """A gloo thread that frees a tensor while Python shuts down aborts the process.
+
+    The threads end only with the last reference to their group, so this returns a weak one.
+    """
+    reference = weakref.ref(group)
+
+    def close() -> None:
+        if dist.is_initialized() and reference() is not None:
+            dist.destroy_process_group(reference())
+
+    atexit.register(close)
+    return reference
+
+
 class Engine(dl.Engine):
     """Under torchrun, each process's Engine joins the others."""
 
@@ -41,6 +58,7 @@ class Engine(dl.Engine):
         distributed = int(os.environ.get("WORLD_SIZE", "1")) > 1
         local_rank = int(os.environ.get("LOCAL_RANK", "0")) if distributed else None
         self._device = choose_device(config.device, local_rank, "engine.device")
+        joined_before = distributed and dist.is_initialized()
         super().__init__(cpu=distributed and self._device.type == "cpu")
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
@@ -49,8 +67,12 @@ class Engine(dl.Engine):
         self.grad_scaler = torch.amp.GradScaler(
             self._device.type, enabled=config.precision == "fp16"
         )
-        # Decisions cross between ranks on the host, so that they never wait for a GPU.
-        self._host_group: Any = dist.new_group(backend="gloo") if self.num_processes > 1 else None
+        if self.num_processes > 1:
+            # NCCL's group stays open: to close it can wait for ranks that are still at work.
+            if not joined_before and dist.get_backend() == "gloo":
+                _close_at_exit(dist.group.WORLD)
+            # Decisions cross between ranks on the host, so that they never wait for a GPU.
+            self._host_group = _close_at_exit(dist.new_group(backend="gloo"))
         #: Whether every loss given to `backward` in this step was finite; None before the first.
         self.loss_is_finite: Tensor | None = None
         self.finish_gradients: Callable[[], Any] = lambda: None
@@ -104,20 +126,20 @@ class Engine(dl.Engine):
         if self.num_processes == 1:
             return flag
         count = torch.tensor([int(flag)])
-        dist.all_reduce(count, group=self._host_group)
+        dist.all_reduce(count, group=self._host_group())
         return bool(count)
 
     def from_all_ranks(self, value: Any) -> list[Any]:
         if self.num_processes == 1:
             return [value]
         values: list[Any] = [None] * self.num_processes
-        dist.all_gather_object(values, value, group=self._host_group)
+        dist.all_gather_object(values, value, group=self._host_group())
         return values
 
     def from_main(self, value: Any) -> Any:
         values = [value]
         if self.num_processes > 1:
-            dist.broadcast_object_list(values, src=0, group=self._host_group)
+            dist.broadcast_object_list(values, src=0, group=self._host_group())
         return values[0]
 
     @contextlib.contextmanager

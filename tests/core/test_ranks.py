@@ -111,3 +111,38 @@ def test_a_stock_pipeline_on_two_ranks_equals_one_process():
     alone.train(**classification(shuffle=True), num_epochs=2)
     torch.testing.assert_close(weights, alone.model.state_dict())
     assert (step, valid["loss"]) == (12, pytest.approx(alone.epoch_metrics["valid"]["loss"]))
+
+
+LAST_LOOK = """
+    import atexit, os
+    from pathlib import Path
+
+    def count():
+        names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+        with open(f"threads{os.environ['RANK']}", "a") as file:
+            print(sum("gloo_runloop" in name for name in names), file=file)
+
+    atexit.register(count)  # the first to be registered is the last to run
+
+    import torch.distributed as dist
+    from helpers import classification
+    from compressai_runner import BaseRunner
+
+    runners = [BaseRunner(), BaseRunner()]
+    for runner in runners:
+        runner.train(**classification(), num_epochs=1)
+    count()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+@pytest.mark.parametrize("ending", ["", "dist.destroy_process_group()"])
+def test_no_gloo_thread_is_left_to_abort_a_finished_run(ending):
+    Path("pipeline.py").write_text(textwrap.dedent(LAST_LOOK) + ending)
+    done = torchrun("pipeline.py")
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr
+    for rank in range(2):
+        during, at_exit = map(int, Path(f"threads{rank}").read_text().split())
+        assert during > 0
+        assert at_exit == 0
