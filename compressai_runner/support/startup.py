@@ -10,3 +10,5 @@ TORCH_VARIABLES = {"GOMP_SPINCOUNT": "10000"}
 
 def quieten_imports() -> None:
     warnings.filterwarnings("ignore", ".*torch.jit.script.*")  # by CompressAI's point-cloud code
+    # From Python 3.12 on, wherever no bytecode is cached. The module is then given as its path.
+    warnings.filterwarnings("ignore", "invalid escape sequence", SyntaxWarning, r".*/catalyst/")
