@@ -37,7 +37,7 @@ def encode_file(
         raise InputError(f"{image} is video, and `encode` takes images. `evaluate` codes clips.")
     picture = read_image(image)
     codec = load_bundle(bundle, model=model, device=device)
-    codec.check_size(picture.pixels.shape[2], picture.pixels.shape[1])
+    codec.check_size(picture.width, picture.height)
     for change in picture.conversions:
         warn(f"{image}: {change}")
     if level is None and max_bytes is None:

@@ -1,5 +1,7 @@
 """What a learned codec costs, counted on a real image."""
 
+from typing import Any
+
 from torch import Tensor
 
 from compressai_runner.codecs.codec import Codec
@@ -8,6 +10,7 @@ from compressai_runner.codecs.learned_video import LearnedVideoCodec
 from compressai_runner.codecs.padding import padded
 from compressai_runner.data.clips import Clip
 from compressai_runner.data.reading import Picture
+from compressai_runner.evaluation.jobs import Subject
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.statistics import count_parameters
 from compressai_runner.support.console import warn
@@ -27,6 +30,15 @@ def complexity_on(subject: Picture | Clip, codec: Codec) -> dict[str, float]:
         if not isinstance(error, RunError):
             warn(f"the complexity is left out: {describe(error)}")
     return {}
+
+
+def size_label(subject: Subject | Picture) -> str:
+    return f"{subject.width}x{subject.height}"
+
+
+def complexity_settings(found: dict[str, float] | None, size: str) -> dict[str, Any]:
+    """As a result's point holds it. The journal reuses a count by its `size_label`."""
+    return {"complexity": found, "complexity_size": size} if found else {}
 
 
 def complexity(codec: LearnedCodec, pixels: Tensor) -> dict[str, float]:

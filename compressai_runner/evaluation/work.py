@@ -12,7 +12,7 @@ from compressai_runner.data.clips import Clip
 from compressai_runner.data.reading import read_image
 from compressai_runner.data.workers import progress
 from compressai_runner.evaluation import jobs
-from compressai_runner.evaluation.complexity import complexity_on
+from compressai_runner.evaluation.complexity import complexity_on, complexity_settings, size_label
 from compressai_runner.evaluation.evaluator import Evaluator, Row
 from compressai_runner.evaluation.jobs import Subject
 from compressai_runner.evaluation.journal import Journal
@@ -31,7 +31,7 @@ class Work:
         self._metrics = metrics
         self._journal = journal
         self._largest = max(entries, key=lambda entry: entry.width * entry.height)
-        self._size = f"{self._largest.width}x{self._largest.height}"
+        self._size = size_label(self._largest)
         self._unit = "clip" if isinstance(self._largest, Clip) else "image"
 
     def run(self, workers: int) -> None:
@@ -51,8 +51,7 @@ class Work:
     def point(self, key: str, codec: Codec) -> Point:
         settings = {**codec.describe(), **codec.origin, "key": key}
         settings.pop("label", None)
-        if found := self._journal.get(key, self._size):
-            settings |= {"complexity": found, "complexity_size": self._size}
+        settings |= complexity_settings(self._journal.get(key, self._size), self._size)
         rows = [
             self._journal.get(key, e.digest) | {"name": e.name, "conversions": list(e.conversions)}
             for e in self._entries

@@ -18,7 +18,7 @@ from compressai_runner.data.clips import Clip
 from compressai_runner.data.loaders import folder_of
 from compressai_runner.data.reading import Picture
 from compressai_runner.data.sources import pictures_in
-from compressai_runner.evaluation.complexity import complexity_on
+from compressai_runner.evaluation.complexity import complexity_on, complexity_settings, size_label
 from compressai_runner.evaluation.evaluator import Evaluator, Row
 from compressai_runner.evaluation.result_file import read_result
 from compressai_runner.evaluation.results import (
@@ -245,18 +245,17 @@ class CompressionRunner(BaseRunner):
         if self.loader_key not in self._complexities:
             own: list[dict[str, Any]] = []
             if largest := self._largest:
-                size = {"complexity_size": f"{largest.width}x{largest.height}"}
                 counts = (complexity_on(largest, each.codec) for each in self._evaluators)
-                own = [{"complexity": found, **size} if found else {} for found in counts]
+                own = [complexity_settings(found, size_label(largest)) for found in counts]
             ranks = self.engine.from_all_ranks((_area(largest), own))
             self._complexities[self.loader_key] = max(ranks, key=lambda rank: rank[0])[1]
         return self._complexities[self.loader_key]
 
     def _publish(self, rows: list[tuple[int, Row]]) -> None:
         name = self.folder.record["name"] if self.folder else type(self.model_module).__name__
-        points = []
+        points, complexities = [], self._complexity()
         for number, codec in enumerate(evaluator.codec for evaluator in self._evaluators):
-            settings = {"step": self.step, **codec.describe(), **self._complexity()[number]}
+            settings = {"step": self.step, **codec.describe(), **complexities[number]}
             settings |= {"source": codec.origin["source"]} if "source" in codec.origin else {}
             points.append(Point(settings, [row for point, row in rows if point == number]))
         self.results[self.loader_key] = result = build_result(name, points, folder_of(self.loader))
