@@ -28,12 +28,17 @@ $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "No Python 3.10 to 3.12 found; run make PYTHON=/path/to/one"; exit 2; }
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: pyproject.toml | $(BIN)/pip
+# pip 24.1 and later refuse Catalyst's wheel for a typo in its metadata. uv takes it, but ignores
+# pip.conf, where a cluster names its mirror. So .venv gets the last pip that works.
+define install
 	@echo "Installing into .venv; the first time takes a few minutes."
-	$(BIN)/pip install --quiet --editable .
-	@touch $@
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check 'pip<24.1'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable $(1)
+	@touch $@ .venv/.installed
+endef
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	$(call install,.)
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
-	@echo "Installing into .venv; the first time takes a few minutes."
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	@touch $@ .venv/.installed
+	$(call install,'.[dev]')

@@ -51,5 +51,5 @@ def test_a_missing_extra_names_what_pyproject_would_install(monkeypatch):
     assert extras.keys() == EXTRAS.keys()
     for extra, (requirement,) in extras.items():
         monkeypatch.setitem(sys.modules, EXTRAS[extra][0], None)
-        with pytest.raises(InputError, match=f"{extra} extra. Run: pip install '{requirement}'$"):
+        with pytest.raises(InputError, match=f"{extra} extra. Run: .*pip install '{requirement}'"):
             import_extra(extra)

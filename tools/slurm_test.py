@@ -1,6 +1,6 @@
 """Runs a small study on a real SLURM of its own, and disturbs it in every way that we know.
 
-    apt-get install slurm-wlm munge && pip install '.[slurm,dev]'
+    apt-get install slurm-wlm munge && make .venv/.installed-dev
     python tools/slurm_test.py                # the trial
     python tools/slurm_test.py --serve        # only the cluster, until Ctrl-C
 

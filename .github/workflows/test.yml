@@ -30,3 +30,4 @@ jobs:
       - run: make test
         env:
           PIP_NO_CACHE_DIR: "1" # torch's CUDA build would lie on the small disk twice
+      - run: .venv/bin/python tools/install_test.py

@@ -13,7 +13,7 @@ from compressai_runner.codecs.codec import Codec, Encoded
 from compressai_runner.codecs.memory import require_memory
 from compressai_runner.data.reading import from_pillow
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.extras import import_extra
+from compressai_runner.support.extras import import_extra, install_command
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,8 @@ def _library(name: str) -> str | None:
     """Its version."""
     if feature := FORMATS[name].feature:
         if feature not in features.get_supported():
-            raise InputError(f"this Pillow has no {name}. Run: pip install --upgrade pillow")
+            cure = install_command("--upgrade", "pillow")
+            raise InputError(f"this Pillow has no {name}. Run: {cure}")
         return features.version(feature)
     import_extra("jxl", name)
     return f"pillow-jxl-plugin {importlib.metadata.version('pillow-jxl-plugin')}"

@@ -14,7 +14,7 @@ from compressai_runner.codecs.video import Decoder, Encoder, Packet, VideoCodec,
 from compressai_runner.data.clip_formats import CHROMA_STEPS, Form
 from compressai_runner.data.clips import Planes
 from compressai_runner.support.errors import InputError, RunError
-from compressai_runner.support.extras import import_extra
+from compressai_runner.support.extras import import_extra, install_command
 
 DECODERS = {"x264": "h264", "x265": "hevc"}
 USUAL_CRFS = (17, 22, 27, 32, 37, 42, 47)
@@ -44,7 +44,9 @@ class X26xCodec(VideoCodec):
         self.origin = {"source": f"{name}:{crf}", "label": name}
         av = _av()
         if f"lib{name}" not in av.codecs_available:
-            raise InputError(f"this PyAV has no {name}. Run: pip install --only-binary av -U av")
+            # Its wheels have both encoders. A build from source has those of the machine's FFmpeg.
+            cure = install_command("--force-reinstall", "--only-binary", "av", "av")
+            raise InputError(f"this PyAV has no {name}. Run: {cure}")
         self._library = f"PyAV {av.__version__}, FFmpeg {av.ffmpeg_version_info}"
 
     def encoder(self, form: Form) -> Encoder:

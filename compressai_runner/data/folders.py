@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from compressai_runner.data import standard
 from compressai_runner.support.errors import InputError, closest, suggest
+from compressai_runner.support.extras import install_command
 from compressai_runner.support.files import typed_path
 
 SUFFIXES = {
@@ -135,7 +136,7 @@ def _samples(path: str) -> tuple[Path, list[str]]:
         raise InputError(f"there is no set '{path}'. {suggest(path, SAMPLES)}")
     package = importlib.util.find_spec("skimage")
     if package is None or package.origin is None:
-        raise InputError(f"'{path}' needs scikit-image: pip install scikit-image")
+        raise InputError(f"'{path}' needs scikit-image. Run: {install_command('scikit-image')}")
     return Path(package.origin).parent / "data", SAMPLES[path]
 
 

@@ -1,6 +1,8 @@
 """The optional parts, and how to get one that is missing."""
 
-import importlib
+import importlib.util
+import shlex
+import sys
 from types import ModuleType
 
 from compressai_runner.support.errors import InputError
@@ -15,9 +17,19 @@ EXTRAS = {
 }
 
 
+def install_command(*arguments: str) -> str:
+    """The shell command that installs into this environment.
+
+    A bare `pip` may belong to another one: ours need not be active, and uv makes them without pip.
+    """
+    if importlib.util.find_spec("pip"):
+        return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
+    return shlex.join(["uv", "pip", "install", *arguments, "--python", sys.executable])
+
+
 def lacking(what: str, extra: str) -> str:
     """It names the package, since `.[extra]` needs a checkout and our own name is not on PyPI."""
-    return f"{what} needs the {extra} extra. Run: pip install '{EXTRAS[extra][1]}'"
+    return f"{what} needs the {extra} extra. Run: {install_command(EXTRAS[extra][1])}"
 
 
 def import_extra(extra: str, what: str = "it", key: str | None = None) -> ModuleType:
