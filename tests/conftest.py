@@ -1,8 +1,8 @@
+import importlib.util
 import os
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 # Two test workers share two cores, and child processes must do the same arithmetic as the tests.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -11,15 +11,67 @@ os.environ["COMET_ERROR_TRACKING_ENABLE"] = "false"
 os.environ["COMET_DISABLE_AUTO_LOGGING"] = "1"
 os.environ.pop("DRY_RUN", None)
 
-settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
-settings.load_profile("quick")
+if importlib.util.find_spec("hypothesis"):  # the GPU tests must run without it
+    from hypothesis import settings
+
+    quick = {"derandomize": True, "max_examples": 40, "deadline": None, "database": None}
+    settings.register_profile("quick", **quick)
+    settings.load_profile("quick")
 
 
-def pytest_runtest_setup(item):
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` reads tests/gpu alone, which imports nothing but what the product needs."""
+    elsewhere = collection_path.is_file() and collection_path.parent.name != "gpu"
+    return True if config.option.markexpr == "gpu" and elsewhere else None
+
+
+@pytest.fixture
+def stand_in():
+    import torch
+    from pretend_gpu import pretend_gpu
+
+    if torch.cuda.is_available():
+        pytest.skip("the stand-in is for machines without a GPU")
+    with pretend_gpu() as device:
+        yield device
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    """Runs the test on the stand-in for a GPU, or on a real one where there is one."""
     import torch
 
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if request.param == "stand-in":
+        request.getfixturevalue("stand_in")
+    elif not torch.cuda.is_available():
         pytest.skip("needs a GPU: make gpu")
+    return request.param
+
+
+@pytest.fixture
+def fit(photos):
+    """Trains a tiny model from Python, in float32 and on the GPU if there is one."""
+    import torch
+    from compressai.models import ScaleHyperprior
+    from helpers import QUIET
+
+    from compressai_runner import CompressionRunner
+
+    def fit(model=ScaleHyperprior, callbacks=None, engine=None, graph=True, runner=None, **more):
+        torch.manual_seed(0)
+        runner = (runner or CompressionRunner)()
+        given = {
+            "model": model(4, 6) if callable(model) else model,
+            "loaders": {"train": {"path": str(photos), "crop": 64, "batch_size": 2, "workers": 0}},
+            "steps": 12,
+            "callbacks": QUIET | (callbacks or {}),
+            "loggers": {"tensorboard": None},
+            "engine": {"precision": "fp32", "graph": graph} | (engine or {}),
+        }
+        runner.train(**given | more)
+        return runner
+
+    return fit
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,12 +6,16 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 REPO = Path(__file__).parents[1]
 TRAIN = [sys.executable, "-m", "compressai_runner.train"]
+QUIET = dict.fromkeys(["provenance", "model_summary", "pictures", "rd_plot"])
+ADAM = {"optimizer": {"net": {"type": "adam", "lr": 3e-3}, "aux": "adam"}}
+ADAM |= {"scheduler": "warmup_decay"}
 
 
 def checkpoint(run, name="last"):
@@ -29,6 +33,17 @@ def record(run):
 
 def assert_identical(a, b):
     torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def assert_alike(a, b):
+    """Of two runners. A graph takes the learning rate as float32, and SOAP magnifies a last bit."""
+    torch.testing.assert_close(a.named_parameters(), b.named_parameters(), rtol=0, atol=2e-4)
+    assert a.epoch_metrics["train"] == pytest.approx(b.epoch_metrics["train"], rel=1e-4)
+
+
+def replays(runner):
+    """How often the latest graph of the gradients, and that of the update, was replayed."""
+    return runner._step.gradients.replays, runner._step.update.replayed.replays
 
 
 def assert_same_run(a, b):

@@ -145,7 +145,7 @@ class Bench:
                     f"{mine:.2f} GB against {theirs:.2f} GB",
                 )
             if number == 0:
-                other = "compiled" not in ours["levels"]
+                other = "compiled" not in ours["speedups"]
                 run = self.run("product", long, **adam, engine={"compile": other})
                 span, start = self.milliseconds(run), _start(run)
                 measured = f"{usual / span:.2f}x: {span:.1f} ms ({start})"
@@ -208,7 +208,7 @@ class Bench:
 
 
 def _start(run: dict[str, Any]) -> str:
-    return f"{run['levels']}; {run['marks'][0] - run['began']:.0f} s to start"
+    return f"{run['speedups']}; {run['marks'][0] - run['began']:.0f} s to start"
 
 
 def _name(model: dict[str, Any]) -> str:

@@ -126,7 +126,7 @@ class Observer:
             resident = getattr(runner.loader, "resident_bytes", 0)
             self.seen |= self.clock.report() | {
                 "resident": resident,
-                "levels": str(runner._step.levels),
+                "speedups": str(runner._step.speedups),
             }
 
     def after_run(self) -> None:

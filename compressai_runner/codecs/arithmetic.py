@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from compressai_runner.support.patching import patched
+from compressai_runner.support.tf32 import without_tf32
 
 
 @contextlib.contextmanager
@@ -15,6 +16,7 @@ def exact(device: torch.device) -> Iterator[None]:
     with (
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
+        without_tf32(),
         torch.backends.cudnn.flags(True, benchmark=False, deterministic=True, allow_tf32=False),
         warnings.catch_warnings(),
         _without_waiting_for_a_gpu(),

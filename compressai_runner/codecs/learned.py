@@ -28,6 +28,7 @@ from compressai_runner.models.complexity import Cost
 from compressai_runner.models.entropy import total_bits
 from compressai_runner.models.weights import weights_digest
 from compressai_runner.support.console import warn
+from compressai_runner.support.devices import device_name
 from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
 
 # A latent of 320 channels at a sixteenth of the size has 1.25.
@@ -121,14 +122,13 @@ class LearnedCodec(Codec):
         return Estimate(bits, self.pixels_of(output, *pixels.shape[1:]))
 
     def describe(self) -> dict[str, Any]:
-        on_gpu = self.device.type == "cuda"
         return {
             "codec": type(self.model).__name__,
             "model_digest": self._digest.hex()[:16],
             "padding": f"zeros, centred, to a multiple of {self.pad_multiple}",
             "pad_multiple": self.pad_multiple,
             "container_version": container.VERSION,
-            "device": torch.cuda.get_device_name(self.device) if on_gpu else "cpu",
+            "device": device_name(self.device),
             "threads": torch.get_num_threads(),
         }
 

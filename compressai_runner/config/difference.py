@@ -10,7 +10,7 @@ from compressai_runner.support.secrets import redact_tree
 # What has no bearing on the trained model.
 _INCIDENTAL_KEYS = (
     *("format_version", "name", "root", "phase", "log_every", "checkpoint_minutes", "imports"),
-    *("loggers.*", "engine.device", "engine.compile", "engine.graph"),
+    *("loggers.*", "engine.device", "engine.compile", "engine.graph", "engine.fast_layers"),
     *("loaders.infer*", "loaders.*.workers", "loaders.*.cache"),
 )
 # What else may change when a run goes on. Data may move, because its content is checked instead.

@@ -146,6 +146,8 @@ class EngineConfig(Section):
     """Whether `torch.compile` takes the training loss. `auto` does so for a long run on a GPU."""
     graph: bool = True
     """Whether a GPU replays the step as CUDA graphs."""
+    fast_layers: bool = True
+    """Whether training computes CompressAI's layers in their faster forms."""
 
 
 class Settings(Section):

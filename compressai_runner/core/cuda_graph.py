@@ -9,6 +9,16 @@ import torch
 
 
 class CudaGraphs:
+    """Records one graph at a time, on a stream of its own.
+
+    Two live graphs must not share a stream: destroying one frees the stream's cuBLAS workspace,
+    which the other still uses (github.com/pytorch/pytorch/issues/193402).
+    """
+
+    #: Counts the times that the device's generator was given a new state object. A graph keeps
+    #: drawing from the one that it was recorded with, which no checkpoint would then hold.
+    generator_version = 0
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         # The default stream cannot be captured. Rehearsals use this one too, so that the libraries'
@@ -53,5 +63,6 @@ class CudaGraphs:
             torch.cuda.set_stream(main)
             generator = torch.cuda.default_generators[self.device.index]
             generator.graphsafe_set_state(generator.clone_state())
+            CudaGraphs.generator_version += 1
             raise
         return outputs, graph.replay

@@ -52,8 +52,10 @@ class Engine(dl.Engine):
         precision: str = "auto",
         compile: bool | str = "auto",
         graph: bool = True,
+        fast_layers: bool = True,
     ) -> None:
-        given = {"device": str(device), "precision": precision, "compile": compile, "graph": graph}
+        given = {"device": str(device), "precision": precision, "compile": compile}
+        given |= {"graph": graph, "fast_layers": fast_layers}
         self.config = config = validate(EngineConfig, given, "engine")
         distributed = int(os.environ.get("WORLD_SIZE", "1")) > 1
         local_rank = int(os.environ.get("LOCAL_RANK", "0")) if distributed else None
@@ -106,16 +108,13 @@ class Engine(dl.Engine):
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         self.note_loss(loss.detach().isfinite().all())
-        self.scaled_backward(loss, **kwargs)
+        with self.autocast(enabled=False):
+            self.grad_scaler.scale(loss).backward(**kwargs)
 
     def note_loss(self, finite: Tensor) -> None:
         self.loss_is_finite = (
             finite if self.loss_is_finite is None else self.loss_is_finite & finite
         )
-
-    def scaled_backward(self, loss: Tensor, **kwargs: Any) -> None:
-        with self.autocast(enabled=False):
-            self.grad_scaler.scale(loss).backward(**kwargs)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """Accelerate's `clip_grad_norm_` calls this too, and so clips the true gradients."""

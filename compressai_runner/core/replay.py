@@ -7,48 +7,73 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from compressai_runner.core.cuda_graph import CudaGraphs
+from compressai_runner.core.distance import (
+    REPLAY,
+    Distance,
+    Finding,
+    Named,
+    largest_error,
+    relative_errors,
+)
 from compressai_runner.core.watch import Watch
 from compressai_runner.support import rng
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import describe, is_out_of_memory
+from compressai_runner.support.snapshot import Snapshot
 
 # The first call compiles and makes state, the second packs SOAP's, and the last is examined.
 REHEARSALS = 3
+# A value that a recording has frozen may be right by chance once or twice.
+CHECKED_REPLAYS = 6
 # A recording that is dropped sooner has cost more than it saved.
 _WORTHWHILE_REPLAYS = 20
 _MAX_WASTED_IN_A_ROW = 5
 
 
 class Replayed:
-    """Every call does the work exactly once: a rehearsal is a real step.
+    """Calls a function by replaying a graph of it, once that has matched the function itself.
 
-    `roots` gives the objects that the function reads, `settings` any other values that it depends
-    on, and `obstacle` a reason not to record. When they change, the function is recorded anew.
+    Every call takes effect exactly once: rehearsals and checks are real steps.
+
+    Args:
+        what: The function, as messages name it.
+        function: Takes and returns tensors, in tuples, lists or dicts.
+        graphs: What records it. Without that, it is only called.
+        roots: Gives the objects that the function reads. If they change, it is recorded anew.
+        settings: Gives any other values that it depends on, likewise.
+        obstacle: Gives a reason not to record, if there is one.
+        writes: Gives the tensors that it changes in place, beside those in `roots`.
     """
 
     def __init__(
         self,
         what: str,
         function: Callable[..., Any],
-        graphs: Any,
+        graphs: CudaGraphs | None,
         roots: Callable[[], Mapping[str, Any]],
         settings: Callable[[], dict[str, Any]],
         obstacle: Callable[[], str | None],
+        writes: Callable[[], Named],
     ) -> None:
         self.what = what
         self.function = function
-        self.graphs = graphs
+        self.graphs: Any = graphs
         self._roots, self._settings, self._obstacle = roots, settings, obstacle
-        #: Calls that the current recording has served.
+        self._writes = writes
+        #: Calls for which the latest recording was replayed.
         self.replays = 0
+        #: How far a replay lay from the function at the latest check, or why there is no graph.
+        self.finding = Finding()
         self._rehearsals = self._wasted = 0
-        self._replay: Callable[[], None] | None = None
-        self._watch: Watch | None = None
+        self._replay: Any = None
+        self._watch: Any = None
         self._key: dict[str, Any] = {}
         self._inputs: Any = None
         self._outputs: Any = None
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Any, recheck: bool = False) -> Any:
+        """The function's result. With `recheck`, even a replay that has matched is checked."""
         if self._watch and (change := self._change(self._watch, inputs)):
             self._start_over(change)
         if self._rehearsals == REHEARSALS and self._replay is None:
@@ -60,14 +85,91 @@ class Replayed:
             return self._examine(inputs) if last else self._rehearse(inputs)
         for kept, given in zip(_tensors(self._inputs), _tensors(inputs), strict=True):
             kept.copy_(given)
-        self._replay()
         self.replays += 1
+        if recheck or self.replays <= CHECKED_REPLAYS:
+            return self._check(inputs)
+        self._replay()
         return tree_map_only(Tensor, torch.clone, self._outputs)  # the next replay overwrites them
+
+    def give_up(self, reason: str, distance: Distance | None = None) -> None:
+        """Say why, and call the function itself from now on."""
+        say(f"engine: no CUDA graph for {self.what}: {reason}")
+        self.graphs, self.finding, self.replays = None, Finding(reason, distance, REPLAY), 0
+        self.release()
+
+    def release(self) -> None:
+        """Free the graph and its memory now. The garbage collector might do it during a capture."""
+        self._replay = self._watch = self._inputs = self._outputs = None
+        self._rehearsals = 0
+
+    def _check(self, inputs: Any) -> Any:
+        """Replay, take that back, and let the function make the real step. Then compare the two.
+
+        Python thus runs once, so whatever it draws or counts is as in a run without graphs.
+        """
+        named = self._changeable()
+        names, tensors = [name for name, _ in named], [tensor.detach() for _, tensor in named]
+        before, draws = [tensor.clone() for tensor in tensors], rng.get_state(self.graphs.device)
+
+        def take_back() -> None:
+            torch._foreach_copy_(tensors, before)
+            rng.set_state(draws, self.graphs.device)
+
+        def changes() -> Named:
+            return list(zip(names, torch._foreach_sub(tensors, before), strict=True))
+
+        try:
+            self._replay()
+            replayed = changes()
+            take_back()
+            with self.graphs.rehearsing():
+                outputs = self.function(*inputs)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            take_back()
+            self.give_up("there is too little memory to check it")
+        else:
+            self._judge(outputs, relative_errors(replayed, changes()))
+            return outputs
+        return self.function(*inputs)
+
+    def _changeable(self) -> Named:
+        """Each tensor on the device that a call might change, once."""
+        found: dict[int, tuple[str, Tensor]] = {}
+        for name, tensor in [*self._writes(), *self._watch.tensors]:
+            # An expanded constant cannot be written to, and a flag has no difference.
+            writable = not tensor.is_sparse and 0 not in tensor.stride() and tensor.numel()
+            if writable and tensor.device == self.graphs.device and tensor.dtype != torch.bool:
+                found.setdefault(id(tensor), (name, tensor))
+        return list(found.values())
+
+    def _judge(self, outputs: Any, layers: dict[str, float]) -> None:
+        same_form = tree_flatten(outputs)[1] == tree_flatten(self._outputs)[1]
+        loss = largest_error(*map(self._numbers, (self._outputs, outputs))) if same_form else 1.0
+        distance = Distance(loss, layers)
+        self.finding = Finding(None, distance, REPLAY)
+        if excess := REPLAY.excess(distance, "a metric", "what it gives"):
+            late = self.replays > CHECKED_REPLAYS
+            self.give_up(
+                f"in a replay, {excess}. It may read something that changes in Python"
+                + (", and the steps since the last check may have had the old value" * late),
+                distance,
+            )
+
+    def _numbers(self, outputs: Any) -> list[Tensor]:
+        """A metric may be a Python number too, which a replay would never renew."""
+        leaves = [x for x in tree_flatten(outputs)[0] if isinstance(x, Tensor | int | float)]
+        return [torch.as_tensor(leaf).to(self.graphs.device) for leaf in leaves]
 
     def _key_of(self, inputs: Any) -> dict[str, Any]:
         leaves, structure = tree_flatten(inputs)
         forms = [(x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves]
-        return {"the batch's size or labels": (structure, forms), **self._settings()}
+        return {
+            "the batch's size or labels": (structure, forms),
+            "the random generator": self.graphs.generator_version,
+            **self._settings(),
+        }
 
     def _change(self, watch: Watch, inputs: Any) -> str | None:
         key = self._key_of(inputs)
@@ -87,38 +189,35 @@ class Replayed:
             outputs = self._rehearse(inputs)
         self._watch = watch
         if reason := self._obstacle():
-            self._give_up(reason)
+            self.give_up(reason)
         elif draws != rng.host_fingerprint(self.graphs.device):
-            self._give_up("it draws random numbers on the host")
+            self.give_up("it draws random numbers on the host")
         elif change := self._change(watch, inputs):
             self._start_over(change)
         elif waits:
-            self._give_up(f"it waits for the GPU at {waits[0]}")
+            self.give_up(f"it waits for the GPU at {waits[0]}")
         return outputs
 
     def _record(self, inputs: Any) -> None:
+        """Recording runs the function's Python but no step, so what that changes is put back."""
         self._inputs = kept = tree_map_only(Tensor, torch.clone, inputs)
+        snapshot, reason = Snapshot(self._roots().values()), None
         try:
             self._outputs, self._replay = self.graphs.capture(lambda: self.function(*kept))
         except Exception as error:
-            self._give_up(
-                "it needs too much memory" if is_out_of_memory(error) else describe(error)
-            )
+            reason = "it needs too much memory" if is_out_of_memory(error) else describe(error)
+        snapshot.restore()
+        if snapshot.drawn_from:
+            reason = f"it draws from `{snapshot.drawn_from[0]}`, which a replay would not do"
+        if reason:
+            self.give_up(reason)
 
     def _start_over(self, change: str) -> None:
         self._wasted = self._wasted + 1 if self.replays < _WORTHWHILE_REPLAYS else 0
-        self._forget()
+        self.replays = 0
+        self.release()
         if self._wasted == _MAX_WASTED_IN_A_ROW:
-            self._give_up(f"{change} keeps changing")
-
-    def _give_up(self, reason: str) -> None:
-        say(f"engine: no CUDA graph for {self.what}: {reason}")
-        self.graphs = None
-        self._forget()
-
-    def _forget(self) -> None:
-        self._replay = self._watch = self._inputs = self._outputs = None
-        self.replays = self._rehearsals = 0
+            self.give_up(f"{change} keeps changing")
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compressai_runner.core.cuda_graph import CudaGraphs
 from compressai_runner.core.replay import Replayed
 from compressai_runner.core.update import Updater
 from compressai_runner.optim.stepping import capturable, held, stays_on_device, tend
@@ -16,7 +17,7 @@ _NOT_BAKED_IN = ("params", "lr", "step", "updates")
 class ReplayedUpdate:
     """Stands in for `Updater.move`, for all of the optimisers."""
 
-    def __init__(self, updater: Updater, graphs: Any) -> None:
+    def __init__(self, updater: Updater, graphs: CudaGraphs | None) -> None:
         self.updater = updater
         self._optimizers = list(updater.optimizers.values())
         self._on_device = all(map(stays_on_device, self._optimizers))
@@ -28,9 +29,10 @@ class ReplayedUpdate:
             roots=lambda: {f"optimizers.{n}": o.state for n, o in updater.optimizers.items()},
             settings=self._settings,
             obstacle=self._obstacle,
+            writes=self._writes,
         )
 
-    def __call__(self, finite: Tensor) -> Tensor:
+    def __call__(self, finite: Tensor, recheck: bool) -> Tensor:
         if not self._on_device:
             return self.replayed(finite)
         groups = self._groups()
@@ -38,7 +40,7 @@ class ReplayedUpdate:
             self._rates = self._rates.new_zeros(len(groups))
         for rate, group in zip(self._rates, groups, strict=True):
             rate.fill_(group["lr"])
-        good = self.replayed(finite)
+        good = self.replayed(finite, recheck=recheck)
         tend(self._optimizers, good)
         return good
 
@@ -51,6 +53,15 @@ class ReplayedUpdate:
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _writes(self) -> list[tuple[str, Tensor]]:
+        """Beside the optimisers' state: the weights, their clipped gradients, and SOAP's count."""
+        parameters = held(self._optimizers)
+        return [
+            *(("the weights", p) for p in parameters),
+            *(("the gradients", p.grad) for p in parameters if p.grad is not None),
+            *(("the count of updates", g["updates"]) for g in self._groups() if "updates" in g),
+        ]
 
     def _settings(self) -> dict[str, Any]:
         baked = [{k: v for k, v in g.items() if k not in _NOT_BAKED_IN} for g in self._groups()]

@@ -111,6 +111,10 @@ class Session(Loop):
         halved = self.models.values() if self.engine.half_type else ()
         return float32_entropy_models(halved, self.engine.device.type)
 
+    def _step_facts(self) -> dict[str, Any]:
+        """What the checkpoint and run.json say about how the step computes."""
+        return {}
+
     def _settle(self) -> None:
         """Leave things as the caller expects them, whether the run ended now or long ago."""
         if self._load_best_on_end and self._logdir:
@@ -293,11 +297,11 @@ class Session(Loop):
         self._logger_states |= {name: saved for name, saved in states.items() if saved}
         checkpoint = state.capture(self, ranks)
         checkpoint |= {"loggers": self._logger_states, "data": self._data, **facts}
-        checkpoint |= self._stage.facts()
+        checkpoint |= self._stage.facts() | self._step_facts()
         write_checkpoint(self.folder.last, checkpoint, keep_as=self.folder.previous)
         self.extensions.call("after_checkpoint", self.folder.last)
         stage = {"stage": self._stage.name} if self._stage.name else {}
-        self.folder.note(step=self.step, epoch=self.epoch_step, **stage)
+        self.folder.note(step=self.step, epoch=self.epoch_step, **stage, **self._step_facts())
 
     def _obey_signal(self) -> None:
         number = next(filter(None, self.engine.from_all_ranks(self.signals.received)))

@@ -70,5 +70,6 @@ def _handed_on(checkpoint: Checkpoint) -> Checkpoint:
             "frozen": [],
             "frozen_at_start": [],
             "stopped": False,
+            "engine": None,
         }
     )

@@ -1,155 +1,214 @@
-"""The built-in training step, as fast as the device and the model allow.
+"""The built-in training step, with each speed-up that computes what the plain step does.
 
 It has two halves: the gradients of one batch, and the update. Each is a graph of its own, so
 accumulation is several replays of the first, and ranks average their gradients between the two.
 """
 
 import contextlib
-import importlib
-from collections.abc import Iterator
-from dataclasses import replace
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from compressai_runner.core.context import Context
-from compressai_runner.core.levels import Levels
+from compressai_runner.core.cuda_graph import CudaGraphs
+from compressai_runner.core.distance import Finding
+from compressai_runner.core.passes import Metrics, Passes
 from compressai_runner.core.replay import Replayed
 from compressai_runner.core.replayed_update import ReplayedUpdate, addresses
-from compressai_runner.models.entropy import float32_entropy_models
-from compressai_runner.models.fast import fast_forms
-from compressai_runner.models.reentrant import gradients_dropped, is_reentrant
+from compressai_runner.core.speedup_check import CHECKED, check_speedups
+from compressai_runner.core.speedups import choose_speedups, named_speedups
 from compressai_runner.optim.stepping import held
-from compressai_runner.support import rng
-from compressai_runner.support.console import say
-from compressai_runner.support.errors import InputError, describe, is_out_of_memory
+from compressai_runner.support.console import say, warn
+from compressai_runner.support.devices import device_name
+from compressai_runner.support.errors import describe
 from compressai_runner.support.memory import keep_freed_memory
-from compressai_runner.support.patching import patched
 
-Metrics = dict[str, Any]
+#: A check costs a few replays. It falls on the step after an epoch of the usual length, where
+#: callbacks make their changes and the host has just waited for the device anyway.
+STEPS_BETWEEN_REPLAY_CHECKS = 1000
 
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_NAMES = {"fast_layers": "fast layers", "precision": "half precision", "compile": "compiling"}
+_DROPPED = {"fast_layers": "no fast layers", "precision": "float32", "compile": "not compiled"}
 
 
 class Step:
-    """Trains on `task.loss`. What does not work is dropped, one level at a time, with a line."""
+    """Trains on `task.loss`. Its first call checks the speed-ups, and drops those that differ.
 
-    def __init__(self, runner: Context, task: Any, levels: Levels) -> None:
+    Args:
+        runner: The run, with its models and optimisers in place.
+        task: Whose `loss` is minimised.
+        batches: The run's length, if it is known.
+        built_in: False if the user has a `train_step` of their own, which may or may not call this.
+        earlier: The `record` that a resumed run left in its checkpoint.
+    """
+
+    def __init__(
+        self,
+        runner: Context,
+        task: Any,
+        batches: int | None,
+        built_in: bool,
+        earlier: Mapping[str, Any] | None,
+    ) -> None:
         self.runner, self.engine, self.updater = runner, runner.engine, runner.updater
-        self.task = task
-        self.levels = levels
+        self.passes = Passes(runner, task)
         self._names = list(self.updater.optimizers)
-        self._arithmetic = contextlib.ExitStack()
-        self._proven = False
-        self._reentrant: bool | None = None
-        self.update = levels.graphs and ReplayedUpdate(self.updater, levels.graphs)
+        self._earlier = dict(earlier or {})
+        self._machine = f"{device_name(self.engine.device)}, torch {torch.__version__}"
+        self._kept = kept = self._unchanged_since(self._earlier)
+        self._built_in = built_in
+        self.speedups = named_speedups(self.engine)
+        if built_in:
+            self.speedups = choose_speedups(self.engine, batches, kept)
+        #: By `engine` key, for the speed-ups that were checked. None before the check.
+        self.findings: dict[str, dict[str, Any]] | None = None
+        self.update = ReplayedUpdate(self.updater, self._graphs()) if self.speedups.graph else None
         self.gradients = Replayed(
             "the forward and backward pass",
             self._gradients,
-            levels.graphs,
+            self._graphs(),
             roots=lambda: {"model": runner.model, "task": task},
             settings=self._settings,
             obstacle=self._obstacle,
+            writes=self._named_gradients,
         )
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        if self.levels.fast_forms and self.engine.device.type == "cpu":
+        """Inside, the models compute as the speed-ups say. The graphs end with it."""
+        if self.speedups.fast_layers and self.engine.device.type == "cpu":
             keep_freed_memory()
-        with self._arithmetic:
-            self._apply_levels()
+        try:
+            self.passes.use(self.speedups.without("compile"))
             yield
+        finally:
+            self.passes.close()
+            for half in self._halves().values():
+                half.release()
         for optimizer in self.updater.optimizers.values() if self.update else ():
             optimizer.zero_grad()
 
     def __call__(self, batch: Any) -> Metrics:
-        metrics, finite = self._falling_back(batch)
+        if self.findings is None:
+            self._check(batch)
+        recheck = self.runner.step % STEPS_BETWEEN_REPLAY_CHECKS == 1
+        if self.findings is None:
+            metrics, finite = self._gradients(batch)
+        else:
+            metrics, finite = self._surviving_the_compiler(batch, recheck)
         self.engine.note_loss(finite)
-        self.updater.apply(self._names, self.update)
+        update = functools.partial(self.update, recheck=recheck) if self.update else None
+        self.updater.apply(self._names, update)
         return metrics
 
-    def _gradients(self, batch: Any) -> tuple[Metrics, Tensor]:
+    def record(self) -> dict[str, Any] | None:
+        """What is in use and why, for run.json and the checkpoint. docs/files.md has its keys."""
+        if self.findings is None:
+            return self._earlier or None
+        halves = self._halves() if self.speedups.graph else {}
+        in_use = {"update_graph": False} | {k: bool(half.graphs) for k, half in halves.items()}
+        checks = {key: half.finding.as_record() for key, half in halves.items()}
+        return {
+            **asdict(self.speedups),
+            **in_use,
+            "checks": self.findings | checks,
+            "asked": self.engine.config.model_dump(exclude={"device"}),
+            "device": self.engine.device.type,
+            "machine": self._machine,
+        }
+
+    # The check, at the first batch.
+
+    def _unchanged_since(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """A resumed run's choices, but for those whose key the user has changed since."""
+        if earlier.get("device") != self.engine.device.type:
+            return {}
+        asked = self.engine.config.model_dump()
+        return {key: earlier[key] for key, then in earlier["asked"].items() if then == asked[key]}
+
+    def _check(self, batch: Any) -> None:
+        wanted = self.speedups
+        # Where it can go on bit for bit, a resumed run does. Elsewhere it must pass the check anew.
+        fixed = set(self._kept) if self._earlier.get("machine") == self._machine else set()
+        fixed |= {"precision"} if self.engine.config.precision != "auto" else set()
+        if wanted.compile:
+            say("Compiling the step, which can take minutes.")
         parameters = self.updater.trained_by(self._names)
-        with self.engine.autocast():
-            metrics = self._loss(batch)
-        # One backward pass serves both losses, since their parameters are disjoint.
-        total = metrics["loss"] + metrics.get("aux_loss", 0)
-        with _added_at_once(parameters):
-            self._backward(total / self.updater.batches_in_step, parameters)
-        return tree_map_only(Tensor, Tensor.detach, metrics), total.isfinite().all()
+        verdict = check_speedups(self.passes, parameters, batch, wanted, fixed)
+        if verdict is None and not fixed.issuperset(CHECKED):
+            self.passes.use(named_speedups(self.engine).without("compile"))
+            return  # this step will be skipped; the next batch gets the check
+        self.speedups, findings = (verdict.speedups, verdict.findings) if verdict else (wanted, {})
+        self.passes.use(self.speedups)
+        before = self._earlier.get("checks", {})
+        self.findings = {key: before[key] for key in CHECKED if key in before and key in self._kept}
+        self.findings |= {key: findings[key].as_record() for key in CHECKED if key in findings}
+        self._announce(self.findings)
+        for key, half in self._halves().items() if self.speedups.graph else ():
+            if problem := "graph" in self._kept and before.get(key, {}).get("problem"):
+                half.give_up(problem)
+            elif key in findings:
+                half.give_up(str(findings[key].problem))
+        if self.runner.folder:
+            self.runner.folder.note(engine=self.record())
 
-    def _backward(self, loss: Tensor, parameters: list[Tensor]) -> None:
-        if self._reentrant is None:
-            self._reentrant = is_reentrant(loss)
-        if not self._reentrant:
-            self.engine.scaled_backward(loss, inputs=parameters)
-            return
-        everything = {p for model in self.runner.models.values() for p in model.parameters()}
-        with gradients_dropped(everything.difference(parameters)):
-            self.engine.scaled_backward(loss)
+    def _announce(self, findings: dict[str, dict[str, Any]]) -> None:
+        matched = []
+        for key, finding in findings.items():
+            if not finding["problem"]:
+                matched.append(_NAMES[key])
+            elif self.speedups == self.speedups.without(key):
+                say(f"engine: {_DROPPED[key]}: {finding['problem']}")
+            else:
+                named = key == "precision" and self.engine.config.precision != "auto"
+                why = "the config names it" if named else "the run began with it"
+                warn(f"{_NAMES[key]} stays on, since {why}, but {finding['problem']}")
+        if matched:
+            say(f"checked: the loss and gradients match the plain step's with {', '.join(matched)}")
+        if self._built_in:
+            say(f"engine: {self.speedups}")
 
-    def _apply_levels(self) -> None:
-        self._arithmetic.close()
-        enter, models = self._arithmetic.enter_context, self.runner.models.values()
-        enter(patched(self.engine, "precision", self.levels.precision))
-        if self.levels.fast_forms:
-            enter(fast_forms(models))
-        if self.engine.half_type:
-            enter(float32_entropy_models(models, self.engine.device.type))
-        self._loss, self._reentrant = self.task.loss, None
-        if self.levels.compiled:
-            # By default, compiled code would not notice a hook that is added later.
-            enter(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
-            if self.engine.device.type == "cpu":
-                # It would make all convolutions channels_last, where a strided 1x1 one crashes.
-                inductor = importlib.import_module("torch._inductor.config")
-                enter(inductor.patch(layout_optimization=False))
-            # Or the ninth run in a process would find the compiler's cache for this code full.
-            self._arithmetic.callback(torch._dynamo.eval_frame.remove_from_cache, self._loss)
-            self._loss = torch.compile(self._loss, dynamic=False)
+    # The gradients.
 
-    def _falling_back(self, batch: Any) -> tuple[Metrics, Tensor]:
-        draws = None if self._proven else rng.get_state(self.engine.device)
-        asked = self.levels
-        causes: dict[str, str] = {}
-        while True:
-            try:
-                outcome = self.gradients(batch)
-                break
-            except Exception as error:
-                if not (lower := self._below(error, asked)):
-                    raise
-                cause = describe(getattr(error, "inner_exception", error))
-                causes |= dict.fromkeys(lower.lacks(self.levels), cause)
-                self.levels = lower
-            self._apply_levels()
-            if draws:
-                rng.set_state(draws, self.engine.device)
-        for level in self.levels.lacks(asked) if causes else ():  # not for a fault that stays
-            say(f"engine: {level}: {causes[level]}")
-        self._proven = True
-        return outcome
+    def _gradients(self, batch: Any) -> tuple[Metrics, Tensor]:
+        return self.passes.run(batch, self.updater.trained_by(self._names), self._scaled)
 
-    def _below(self, error: Exception, asked: Levels) -> Levels | None:
-        """The levels to try next. After the first step, only the compiler can be to blame."""
-        now = self.levels
-        compiling = isinstance(error, torch._dynamo.exc.TorchDynamoException)
-        if (
-            is_out_of_memory(error)
-            or isinstance(error, InputError)
-            or (self._proven and not compiling)
-        ):
-            return None
-        if now.compiled:
-            return replace(now, compiled=False)
-        if now.fast_forms:
-            return replace(now, fast_forms=False)
-        if self.engine.config.precision == "auto" and now.precision != "fp32":
-            return replace(asked, precision="fp32")
-        return None
+    def _scaled(self, loss: Tensor) -> Tensor:
+        return self.engine.grad_scaler.scale(loss / self.updater.batches_in_step)
+
+    def _surviving_the_compiler(self, batch: Any, recheck: bool) -> tuple[Metrics, Tensor]:
+        """A batch of another size, or a changed attribute, is compiled anew, and that can fail."""
+        try:
+            return self.gradients(batch, recheck=recheck)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            if not self.speedups.compile or self.findings is None:
+                raise
+            cause = describe(getattr(error, "inner_exception", error))
+        say(f"engine: {_DROPPED['compile']}: {cause}")
+        self.findings["compile"] = Finding(cause).as_record()
+        self.speedups = self.speedups.without("compile")
+        self.passes.use(self.speedups)
+        return self.gradients(batch, recheck=recheck)
+
+    # What the graphs need to know.
+
+    def _graphs(self) -> CudaGraphs | None:
+        return CudaGraphs(self.engine.device) if self.speedups.graph else None
+
+    def _halves(self) -> dict[str, Replayed]:
+        update = {"update_graph": self.update.replayed} if self.update else {}
+        return {"graph": self.gradients, **update}
+
+    def _named_gradients(self) -> list[tuple[str, Tensor]]:
+        names = self.passes.parameter_names()
+        parameters = held(self.updater.optimizers.values())
+        return [(names.get(p, "a parameter"), p.grad) for p in parameters if p.grad is not None]
 
     def _settings(self) -> dict[str, Any]:
         parameters = held(self.updater.optimizers.values())
@@ -172,20 +231,3 @@ class Step:
 
 def _has_any(owner: Any, names: tuple[str, ...]) -> bool:
     return any(getattr(owner, name) for name in names)
-
-
-@contextlib.contextmanager
-def _added_at_once(parameters: list[Tensor]) -> Iterator[None]:
-    """Gradients made inside join the earlier ones in one kernel, or not at all if that fails."""
-    earlier = [(p, p.grad) for p in parameters]
-    for parameter in parameters:
-        parameter.grad = None
-    try:
-        yield
-        pairs = [(old, p.grad) for p, old in earlier if old is not None and p.grad is not None]
-        if pairs:
-            torch._foreach_add_(*map(list, zip(*pairs, strict=True)))
-        earlier = [(p, old) for p, old in earlier if old is not None]
-    finally:
-        for parameter, old in earlier:
-            parameter.grad = old

@@ -1,7 +1,7 @@
 """Notices when the Python objects behind a computation change.
 
 A replayed graph runs no Python. Without this, a callback that anneals a temperature or freezes a
-layer would be ignored in silence.
+layer would be ignored until the replay is next checked. With it, the step is recorded anew at once.
 """
 
 import itertools
@@ -25,7 +25,7 @@ class Watch:
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._views: list[tuple[str, Any]] = []
-        self._tensors: list[tuple[str, Tensor]] = []
+        self.tensors: list[tuple[str, Tensor]] = []
         queue = deque(roots.items())
         seen: set[int] = set()
         while queue and len(seen) < _MAX_ITEMS:
@@ -34,7 +34,7 @@ class Watch:
                 continue
             seen.add(id(value))
             if isinstance(value, Tensor):
-                self._tensors.append((path, value))
+                self.tensors.append((path, value))
             elif isinstance(value, list | tuple):
                 self._views.append((path, value))
                 queue.extend((path, item) for item in value)
@@ -49,7 +49,7 @@ class Watch:
         self._places = self._tensor_places()
 
     def _tensor_places(self) -> list[tuple[int, bool]]:
-        return [(0 if t.is_sparse else t.data_ptr(), t.requires_grad) for _, t in self._tensors]
+        return [(0 if t.is_sparse else t.data_ptr(), t.requires_grad) for _, t in self.tensors]
 
     def change(self) -> str | None:
         """The name of something that differs from when the watch was made."""
@@ -64,7 +64,7 @@ class Watch:
                         return _joined(path, key)
             self._values = values
         if (places := self._tensor_places()) != self._places:
-            pairs = zip(self._tensors, places, self._places, strict=True)
+            pairs = zip(self.tensors, places, self._places, strict=True)
             return next(path for (path, _), new, old in pairs if new != old)
         return None
 

@@ -1,6 +1,5 @@
 """Lends a model to a trial, and takes it back as it was."""
 
-import collections
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from compressai_runner.models.entropy import entropy_models
+from compressai_runner.support.snapshot import Snapshot
 
-_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set)
 _LINEAR = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
 # In steps of the quantiser.
 _SPREAD, _MAX_GAIN = 1.5, 100
@@ -19,50 +18,30 @@ _SPREAD, _MAX_GAIN = 1.5, 100
 
 @contextlib.contextmanager
 def restored(owners: Iterable[Any], keep_new: bool = False) -> Iterator[None]:
-    """Puts back weights, buffers, tables and plain attributes, such as counters and cached masks.
+    """Puts back weights, buffers, tables, attributes, and all else that a `Snapshot` holds.
 
     With `keep_new`, a layer that completes itself at its first call, as lazy ones do, stays whole.
     """
+    owners = list(owners)
     parts = [p for o in owners for p in (o.modules() if isinstance(o, nn.Module) else [o])]
-    states = [_State(part) for part in parts]
+    before = [_members(part) for part in parts]
+    were_lazy = [any(map(is_lazy, members.values())) for members in before]
+    snapshot = Snapshot(owners)
     try:
         yield
     finally:
-        for state in states:
-            state.put_back_tensors()
-            if not (state.was_lazy or (keep_new and state.has_grown())):
-                state.put_back_attributes()
+        completed = [
+            vars(part)
+            for part, members, was_lazy in zip(parts, before, were_lazy, strict=True)
+            if was_lazy or (keep_new and _members(part).keys() - members.keys())
+        ]
+        snapshot.restore(except_for=[*completed, *(v for each in completed for v in each.values())])
 
 
-class _State:
-    def __init__(self, owner: Any) -> None:
-        self._attributes = vars(owner)
-        held = [self._attributes, *(v for v in vars(owner).values() if type(v) in _CONTAINERS)]
-        self._containers = [(container, container.copy()) for container in held]
-        self._members = self._members_now()
-        tensors = [value for value in self._members.values() if isinstance(value, Tensor)]
-        self.was_lazy = any(map(is_lazy, tensors))
-        dense = [t for t in tensors if not is_lazy(t) and t.layout == torch.strided]
-        self._tensors = [(t, t.data, t.data.clone()) for t in dense]
-
-    def _members_now(self) -> dict[str, Any]:
-        registered = (self._attributes.get(k, {}) for k in ("_parameters", "_buffers", "_modules"))
-        groups = (self._attributes, *registered)
-        return {k: v for group in groups for k, v in group.items() if v is not None}
-
-    def has_grown(self) -> bool:
-        return bool(self._members_now().keys() - self._members.keys())
-
-    def put_back_tensors(self) -> None:
-        for tensor, memory, values in self._tensors:
-            tensor.data = memory  # CompressAI's masked layers give their weights new memory
-            if not torch.equal(memory, values):  # an expanded constant could not be written to
-                memory.copy_(values)
-
-    def put_back_attributes(self) -> None:
-        for container, content in self._containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
+def _members(owner: Any) -> dict[str, Any]:
+    attributes = vars(owner)
+    registered = (attributes.get(k, {}) for k in ("_parameters", "_buffers", "_modules"))
+    return {k: v for group in (attributes, *registered) for k, v in group.items() if v is not None}
 
 
 @torch.no_grad()

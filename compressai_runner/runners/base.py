@@ -235,3 +235,13 @@ class BaseRunner(Session):
                 record(f"{name}: left out: {reason}")
         ranks = self.engine.num_processes
         say(f"device: {self.engine.device}" + (f", {ranks} ranks" if ranks > 1 else ""))
+        compiles = self.engine.config.compile is True and self._trains
+        if compiles and not self._has_built_in_step and self.engine.is_main_process:
+            warn(
+                "engine.compile compiles only CompressionRunner's own train_step, which this run "
+                "does not have or overrides. For a step of your own, call model.compile()"
+            )
+
+    @property
+    def _has_built_in_step(self) -> bool:
+        return False

@@ -11,7 +11,6 @@ from torch import Tensor
 from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.config import defaults
 from compressai_runner.config.components import TASKS
-from compressai_runner.core.levels import choose_levels
 from compressai_runner.core.loop import Loop
 from compressai_runner.core.step import Step
 from compressai_runner.data.clips import Clip
@@ -154,10 +153,12 @@ class CompressionRunner(BaseRunner):
 
     def _arithmetic(self) -> contextlib.AbstractContextManager[None]:
         built_in = self._has_built_in_step and self._trains
-        self._step = Step(
-            self, self.task, choose_levels(self.engine, self._total_batches, built_in)
-        )
+        resumed = self._start.checkpoint if self._start and self._start.kind == "own" else {}
+        self._step = Step(self, self.task, self._total_batches, built_in, resumed.get("engine"))
         return self._step.running()
+
+    def _step_facts(self) -> dict[str, Any]:
+        return {"engine": record} if (record := self._step.record()) else {}
 
     def _check_built_in_step(self) -> None:
         """Refuse what our own `train_step` would ignore, or do a second time."""
@@ -192,9 +193,8 @@ class CompressionRunner(BaseRunner):
         if self.engine.from_main(self._logdir and RunFolder(Path(self._logdir)).last.exists()):
             return []
         codes = infers and not self.overrides("infer_step", CompressionRunner)
-        return examine(
-            self.task, self.loaders, self._has_built_in_step, infers[0] if codes else None
-        )
+        coding_loader, fast_layers = infers[0] if codes else None, self.engine.config.fast_layers
+        return examine(self.task, self.loaders, self._has_built_in_step, coding_loader, fast_layers)
 
     def _describe(self) -> None:
         super()._describe()

@@ -1,23 +1,86 @@
-"""The device that a name means on this machine."""
+"""The device that a name means on this machine, once it has shown that it works."""
 
 import re
+import shutil
+import warnings
 
 import torch
 
+from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
+
+_BUILDS = "from pytorch.org/get-started/locally"
 
 
 def choose_device(name: str, local_rank: int | None = None, key: str | None = None) -> torch.device:
-    """`auto`, `cpu`, `cuda` or `cuda:N`. One of several ranks takes the GPU of its `local_rank`."""
+    """`auto`, `cpu`, `cuda` or `cuda:N`. One of several ranks takes the GPU of its `local_rank`.
+
+    A GPU that torch cannot use is refused with the cure. `auto` then warns and takes the CPU,
+    unless there are several ranks, which must all be on one kind of device.
+    """
     if not (parts := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", str(name).lower())):
         raise InputError(f"there is no device '{name}'. Use auto, cpu, cuda or cuda:N.", key)
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if parts[0] == "cpu" or (parts[0] == "auto" and not count):
+    if parts[0] == "cpu":
         return torch.device("cpu")
     if parts[1] and local_rank is not None:
         raise InputError("under torchrun each rank takes its own GPU. Use cuda.", key)
-    if (index := int(parts[1] or local_rank or 0)) >= count:
+    index = int(parts[1] or local_rank or 0)
+    fault = gpu_fault(index)
+    if fault and (parts[0] != "auto" or local_rank is not None):
+        raise InputError(f"{fault} Or set the device to cpu.", key)
+    if fault:
+        warn(f"using the CPU, because {fault}")
+        return torch.device("cpu")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if parts[0] == "auto" and not count:
+        return torch.device("cpu")
+    if index >= count:
         fewer = "fewer ranks" if local_rank else "a lower number"
         cure = f"Use {fewer}." if count else "Use cpu or auto."
         raise InputError(f"cuda:{index} is not there; torch sees {count} GPUs. {cure}", key)
     return torch.device("cuda", index)
+
+
+def gpu_fault(index: int = 0) -> str | None:
+    """Why torch cannot use a GPU that the machine has, and the cure. None if nothing is wrong."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        available = torch.cuda.is_available()
+    # The driver's warning comes once in a process. The count is NVML's, and needs no CUDA.
+    said = [str(each.message) for each in caught if "CUDA initialization" in str(each.message)]
+    if not available and said:
+        return _explained(said[0], index)
+    if not torch.backends.cuda.is_built() and not available and shutil.which("nvidia-smi"):
+        return f"this torch was built without CUDA. Install a CUDA build {_BUILDS}."
+    if index >= torch.cuda.device_count():
+        return None
+    try:
+        (torch.ones(1, device=torch.device("cuda", index)) + 1).item()
+    except RuntimeError as error:
+        return _explained(str(error), index)
+    return None
+
+
+def _explained(message: str, index: int) -> str:
+    """torch's errors have no codes, so this goes by their words, and else passes them on."""
+    build = f"torch {torch.__version__}"
+    if "no kernel image" in message:
+        card = torch.cuda.get_device_name(index)
+        capability = "{}.{}".format(*torch.cuda.get_device_capability(index))
+        return (
+            f"{build} has no kernels for this GPU ({card}, compute capability {capability}). "
+            f"Install a build that has, {_BUILDS}; older cards need one for an older CUDA."
+        )
+    if "too old" in message or "driver version is insufficient" in message:
+        return (
+            f"the NVIDIA driver is too old for {build}, which is built for CUDA "
+            f"{torch.version.cuda}. Update the driver, or install a build for an older CUDA "
+            f"{_BUILDS}."
+        )
+    first_line = message.strip().partition("\n")[0].rstrip(".")
+    return f"{build} cannot use cuda:{index}: {first_line}. See what nvidia-smi says of it."
+
+
+def device_name(device: torch.device) -> str:
+    """`cpu`, or the GPU's model."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"

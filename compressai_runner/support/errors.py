@@ -56,7 +56,8 @@ def describe(error: BaseException) -> str:
 
 
 def is_users_file(name: str) -> bool:
-    return not ("site-packages" in name or name[0] == "<" or "/compressai_runner/" in name)
+    ours_or_installed = ("/compressai_runner/", "site-packages", "dist-packages")
+    return name[0] != "<" and not any(part in name for part in ours_or_installed)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -30,15 +30,20 @@ _MAX_NAMES = 8
 
 
 def examine(
-    task: ImageTask, loaders: Mapping[str, Any], trains_on_loss: bool, coding_loader: str | None
+    task: ImageTask,
+    loaders: Mapping[str, Any],
+    trains_on_loss: bool,
+    coding_loader: str | None,
+    fast_layers: bool = True,
 ) -> list[str]:
     """What the author should know. `coding_loader` names one that will really code images."""
     if is_stock(task.model):
         return []
     side = _side(task, loaders)
+    fast = [task.model] if fast_layers else []
     trials: dict[str, Callable[[], list[str]]] = {
-        "gradients": lambda: _gradient_faults(task, side) if trains_on_loss else [],
-        "quantiser": lambda: _cut_gradient(task, side) if trains_on_loss else [],
+        "gradients": lambda: _gradient_faults(task, side, fast) if trains_on_loss else [],
+        "quantiser": lambda: _cut_gradient(task, side, fast) if trains_on_loss else [],
         "coding": lambda: _coding_faults(task, coding_loader),
     }
     owners = [task, *(value for value in vars(task).values() if isinstance(value, nn.Module))]
@@ -59,7 +64,7 @@ def _side(task: ImageTask, loaders: Mapping[str, Any]) -> int:
     return min(crops, default=padded(192, task.pad_multiple))
 
 
-def _gradient_faults(task: ImageTask, side: int) -> list[str]:
+def _gradient_faults(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str]:
     model = task.model.train()
     # The loss is not meant to reach the quantiles, or the gains of CompressAI's `*-vbr` models.
     named = {
@@ -69,7 +74,7 @@ def _gradient_faults(task: ImageTask, side: int) -> list[str]:
     }
     if not named:
         return []
-    with fast_forms([model]):
+    with fast_forms(fast):
         loss = task.loss(task._noise(side))["loss"]
         try:
             gradients = gradients_of(loss, list(named.values()), model)
@@ -91,7 +96,7 @@ def _gradient_faults(task: ImageTask, side: int) -> list[str]:
     if not loss.isfinite():
         found.append(f"its loss is {loss.item()} on a trial image. Such steps are skipped.")
     elif not all(g is None or g.is_sparse or g.isfinite().all() for g in gradients):
-        with fast_forms([model]):
+        with fast_forms(fast):
             cause = _backward_failure(task, side, named.values(), nan=True) or "they are infinite"
         found.append(f"its gradients are not finite, and such steps are skipped: {cause}")
     return found
@@ -131,13 +136,13 @@ def _prefixes(name: str) -> list[str]:
     return [".".join(parts[: n + 1]) for n in range(len(parts))]
 
 
-def _cut_gradient(task: ImageTask, side: int) -> list[str]:
+def _cut_gradient(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str]:
     """Behind a plain `round`, the encoder still gets the rate's gradient, and so looks alive."""
     codec, model = task.codec(), task.model.train()
     if not isinstance(codec, LearnedCodec) or not next(model.parameters()).requires_grad:
         return []
     x = torch.rand(2, 3, side, side, device=codec.device)
-    with fast_forms([model]):
+    with fast_forms(fast):
         enliven(model, lambda: codec.forward(x))
         x_hat = codec.forward(x.requires_grad_())["x_hat"]
         (gradient,) = gradients_of(x_hat.square().mean(), [x], model)

@@ -2,13 +2,18 @@
 
 from typing import Annotated, Any, Literal
 
-import pytorch_msssim
+import torch
 import torch.nn.functional as F
 from pydantic import BeforeValidator
+from pytorch_msssim.ssim import _ssim
 from torch import Tensor, nn
 
 from compressai_runner.config.schema import Positive
+from compressai_runner.evaluation.metrics import MS_SSIM_MIN_SIDE
 from compressai_runner.models.entropy import total_bits
+
+# Of the five scales, from Wang, Simoncelli and Bovik (2003), as in pytorch-msssim.
+_MS_SSIM_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
 
 
 def _spelling(value: Any) -> Any:
@@ -23,6 +28,27 @@ def bits_per_pixel(output: dict[str, Any], target: Tensor) -> Tensor:
     return total_bits(output["likelihoods"]) / (target.numel() / target.shape[1])
 
 
+def ms_ssim(x_hat: Tensor, target: Tensor) -> Tensor:
+    """pytorch-msssim's MS-SSIM for values from 0 to 1, in a form that a CUDA graph can replay.
+
+    The library's makes the host wait three times: it uploads its window and its weights, and the
+    backward pass of its `prod` looks for zeros.
+    """
+    if min(target.shape[-2:]) < MS_SSIM_MIN_SIDE:
+        raise ValueError(f"MS-SSIM needs sides over 160 pixels, not {tuple(target.shape[-2:])}")
+    offsets = torch.arange(-5, 6, dtype=torch.float32, device=target.device)
+    window = torch.exp(-(offsets**2) / (2 * 1.5**2))
+    window = (window / window.sum()).repeat(target.shape[1], 1, 1, 1)
+    product: Any = 1
+    for weight in _MS_SSIM_WEIGHTS[:-1]:
+        _, contrast = _ssim(x_hat, target, data_range=1, win=window)
+        product = product * contrast.relu() ** weight
+        padding = [side % 2 for side in target.shape[2:]]
+        x_hat, target = (F.avg_pool2d(each, 2, padding=padding) for each in (x_hat, target))
+    similarity, _ = _ssim(x_hat, target, data_range=1, win=window)
+    return (product * similarity.relu() ** _MS_SSIM_WEIGHTS[-1]).mean()
+
+
 def rate_distortion(
     output: dict[str, Any], target: Tensor, lmbda: float | Tensor, distortion: Distortion
 ) -> dict[str, Tensor]:
@@ -30,7 +56,7 @@ def rate_distortion(
     if distortion == "mse":
         mse = F.mse_loss(output["x_hat"], target)
         return {"loss": rate + lmbda * 255**2 * mse, "bpp_loss": rate, "mse": mse}
-    similarity = pytorch_msssim.ms_ssim(output["x_hat"], target, data_range=1)
+    similarity = ms_ssim(output["x_hat"], target)
     return {"loss": rate + lmbda * (1 - similarity), "bpp_loss": rate, "ms_ssim": similarity}
 
 

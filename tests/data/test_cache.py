@@ -38,9 +38,9 @@ def decoded(monkeypatch):
     return names
 
 
-def samples(count=8, device="cpu", place=(), **changes):
+def samples(count=8, place=(), **changes):
     stream = build_loader("train", SPEC | changes)
-    stream.prepare(torch.device(device), count)
+    stream.prepare(torch.device("cpu"), count)
     batches = stream.batches(7, *place)
     taken = torch.cat(list(itertools.islice(batches, count)))
     batches.close()
@@ -63,17 +63,13 @@ def test_cached_samples_are_the_uncached_ones_whatever_the_files(workers, monkey
     assert len(list(Path("cache").rglob("*.pixels"))) == 1
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("place", "workers"), [((), 0), ((6, 1, 2), 1)])
-def test_images_kept_on_the_device_give_the_same_samples(
-    device, place, workers, monkeypatch, capsys
-):
-    if device == "cpu":
-        monkeypatch.setattr(cached_stream, "room_on", lambda device: 10**9)
+def test_images_kept_on_the_device_give_the_same_samples(place, workers, monkeypatch, capsys):
+    monkeypatch.setattr(cached_stream, "room_on", lambda device: 10**9)
     Path("p/cut.png").write_bytes(Path("p/all/train/0.png").read_bytes()[:5000])
-    resident = samples(60, device, place, workers=workers)
+    resident = samples(60, place, workers=workers)
     assert "Keeping the training images on" in capsys.readouterr().out
-    assert_identical(resident, samples(60, device, place, cache=False))
+    assert_identical(resident, samples(60, place, cache=False))
 
 
 @given(height=st.integers(4, 9), width=st.integers(4, 9), seed=st.integers(0, 999))

@@ -6,9 +6,9 @@ import torch
 from helpers import assert_identical
 from hypothesis import given
 from hypothesis import strategies as st
-from recorder import Recorder
 
 from compressai_runner import InputError
+from compressai_runner.core.cuda_graph import CudaGraphs
 from compressai_runner.optim.eigenbases import orthonormal
 from compressai_runner.optim.optimizers import soap
 
@@ -26,9 +26,11 @@ SHAPES = [
 SETTINGS = {"lr": 0.01, "betas": (0.9, 0.99), "weight_decay": 0.1, "precondition_frequency": 3}
 
 
-def parameters():
+def parameters(device="cpu"):
     torch.manual_seed(0)
-    return [torch.nn.Parameter(torch.randn(shape, dtype=torch.float64)) for shape in SHAPES]
+    return [
+        torch.nn.Parameter(torch.randn(shape, dtype=torch.float64).to(device)) for shape in SHAPES
+    ]
 
 
 def advance(optimizer, steps):
@@ -58,12 +60,12 @@ def test_it_goes_on_from_its_own_state_and_from_the_librarys(first, stop):
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0 if first is soap else 1e-6)
 
 
-def test_the_librarys_soap_cannot_be_replayed_which_is_why_there_is_ours():
+def test_the_librarys_soap_cannot_be_replayed_which_is_why_there_is_ours(stand_in):
     def drift(make, **group):
-        replayed, plain = make(parameters(), **SETTINGS), make(parameters(), **SETTINGS)
+        replayed, plain = (make(parameters("cuda"), **SETTINGS) for _ in range(2))
         held, wanted = advance(replayed, [1, 2]), advance(plain, [1, 2])
         replayed.param_groups[0].update(group)
-        _, replay = Recorder().capture(replayed.step)
+        _, replay = CudaGraphs(torch.device("cuda", 0)).capture(replayed.step)
         for _ in range(8):
             replay()
             getattr(replayed, "tend", lambda: None)()

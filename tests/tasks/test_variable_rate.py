@@ -6,7 +6,6 @@ import pytest
 import torch
 from coding import lively, photo, save
 from helpers import Crash, CrashAfter, assert_identical, checkpoint, rows
-from replaying import fit_replayed
 
 from compressai_runner import load_bundle, load_config, run_config
 from compressai_runner.cli import main
@@ -148,37 +147,13 @@ def test_each_model_trains_and_codes_a_level_as_compressai_does(name, more):
     assert torch.equal(decoded, (x_hat[0] * 255).round().byte())
 
 
-@pytest.fixture
-def fit(photos):
-    def fit(logdir, model, graph, steps, **callbacks):
-        return fit_replayed(
-            logdir,
-            graph,
-            model={"type": model, "N": 4, "M": 6},
-            task="variable_rate",
-            loaders={"train": {"path": str(photos), "crop": 64, "batch_size": 1, "workers": 0}},
-            callbacks=callbacks,
-            steps=steps,
-        )
-
-    return fit
-
-
-@pytest.mark.parametrize(("model", "steps"), [(MODELS[1], 10), (MODELS[2], 5)])
-def test_a_replayed_step_draws_its_own_level(fit, model, steps):
-    assert fit("replayed", model, True, steps) == steps - 3
-    fit("plain", model, False, steps)
-    plain, replayed = (rows(run, per="step") for run in ("plain", "replayed"))
-    assert len({row["level"] for row in replayed[3:]}) > 1
-    for key in ("level", "loss"):
-        assert [row[key] for row in replayed] == pytest.approx([row[key] for row in plain], 1e-4)
-
-
 def test_a_run_resumes_with_the_levels_that_it_would_have_drawn(fit):
-    fit("whole", MODELS[0], False, 6)
+    more = {"model": {"type": MODELS[0], "N": 4, "M": 6}, "task": "variable_rate"}
+    more |= {"steps": 6, "steps_per_epoch": 3}
+    fit(logdir="whole", **more)
     with pytest.raises(Crash):
-        fit("broken", MODELS[0], False, 6, crash=CrashAfter(4))
-    fit("broken", MODELS[0], False, 6)
+        fit(logdir="broken", callbacks={"crash": CrashAfter(4)}, **more)
+    fit(logdir="broken", **more)
     assert_identical(checkpoint("broken")["models"], checkpoint("whole")["models"])
 
 

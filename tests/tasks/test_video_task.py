@@ -12,7 +12,6 @@ from clips import moving, write
 from compressai.utils.video.eval_model import __main__ as theirs
 from helpers import rows
 from PIL import Image
-from replaying import fit_replayed
 
 from compressai_runner import load_config, run_config
 from compressai_runner.cli import main
@@ -104,20 +103,6 @@ def test_the_loss_is_the_mean_over_frames_on_the_image_tasks_scale(trained):
     bits = sum(theirs.estimate_bits_frame(frame) for frame in output["likelihoods"])
     mse = (torch.stack(output["x_hat"], 1) - clip).square().mean()
     assert math.isclose(found["loss"], bits / (2 * 128**2) + 0.02 * 255**2 * mse, rel_tol=1e-5)
-
-
-def test_ssf2020_leaves_a_cuda_graph_and_trains_as_without_one(trained, capsys):
-    frames = {"path": str(trained[0] / "frames"), "frames": 2, "crop": 128, "batch_size": 1}
-    run = {
-        "model": "small_ssf.Small",
-        "task": "video",
-        "loaders": {"train": frames | {"workers": 0}},
-    }
-    assert fit_replayed("asked", True, steps=5, **run) == 0
-    assert "no CUDA graph for the forward and backward pass: it waits" in capsys.readouterr().out
-    fit_replayed("plain", False, steps=5, **run)
-    asked, plain = ([row["loss"] for row in rows(name, per="step")] for name in ("asked", "plain"))
-    assert asked == pytest.approx(plain, rel=1e-4)
 
 
 def test_a_dry_run_codes_only_a_few_frames():

@@ -1,0 +1,60 @@
+"""From training to a decoded file, with the GPU's defaults."""
+
+import json
+import math
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import assert_identical, checkpoint, record, rows
+from PIL import Image
+
+from compressai_runner import CALLBACKS
+from compressai_runner.cli import main
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+@CALLBACKS.register("preempt")
+class Preempt:
+    def after_step(self, runner):
+        if runner.step == 13 and Path("preempt").exists():
+            Path("preempt").unlink()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_train_resume_evaluate_export_encode_and_decode(tiny, photos, capsys):
+    train = ["train", "--config", str(tiny), "engine.device=auto", "steps=24", "steps_per_epoch=12"]
+    train += ["callbacks={preempt: {}, ema: {}}", "loaders.train={batch_size: 2, workers: 0}"]
+    train += [f"loaders.infer={{path: {photos}, every: 1, limit: 1}}", "loaders.valid.limit=1"]
+    assert main([*train, "name=whole"]) == 0
+    said = capsys.readouterr()
+    assert "device: cuda:0" in said.out and "engine: bf16, fast layers, CUDA graph" in said.out
+    assert "no CUDA graph" not in said.out and "goes on" not in said.err
+    assert [row["step"] for row in rows("runs/whole", loader="infer")] == [12, 24]
+
+    Path("preempt").touch()
+    with pytest.raises(SystemExit):
+        main(train)
+    assert record("runs/tiny")["step"] == 13
+    assert main(train) == 0
+    assert_identical(checkpoint("runs/tiny")["models"], checkpoint("runs/whole")["models"])
+
+    photo = photos / "test/0.png"
+    assert main(["evaluate", "runs/tiny", "--data", str(photo), "--out", "result.json"]) == 0
+    result = json.loads(Path("result.json").read_text())
+    assert result["points"][0]["device"] != "cpu"
+    own = json.loads(Path("runs/tiny/eval/infer.json").read_text())
+    assert result["results"]["bpp"] == own["results"]["bpp"]
+
+    assert main(["export", "runs/tiny", "--out", "codec.bundle"]) == 0
+    assert main(["encode", "codec.bundle", str(photo), "photo.bin", "--device", "cuda"]) == 0
+    assert main(["decode", "codec.bundle", "photo.bin", "decoded.png", "--device", "cuda"]) == 0
+    original, decoded = (np.asarray(Image.open(file), float) for file in (photo, "decoded.png"))
+    psnr = 10 * math.log10(255**2 / np.mean((original - decoded) ** 2))
+    assert [psnr] == pytest.approx(result["results"]["psnr-rgb"], abs=1e-3)
+    assert [8 * Path("photo.bin").stat().st_size / 192**2] == pytest.approx(
+        result["results"]["bpp"]
+    )

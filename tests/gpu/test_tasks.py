@@ -1,0 +1,40 @@
+"""Variable rate and video, with graphs asked for."""
+
+from pathlib import Path
+
+import pytest
+import skimage.data
+from helpers import ADAM, replays, rows
+from PIL import Image
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+@pytest.mark.parametrize(("model", "steps"), [("mbt2018-mean-vbr", 13), ("mbt2018-vbr", 5)])
+def test_a_replayed_step_draws_its_own_level(fit, photos, capsys, model, steps):
+    more = ADAM | {"model": {"type": model, "N": 4, "M": 6}, "task": "variable_rate"}
+    more |= {"loaders": {"train": {"path": str(photos), "crop": 64, "batch_size": 1, "workers": 0}}}
+    runner = fit(logdir="replayed", steps=steps, **more)
+    if model == "mbt2018-vbr":  # its loop over positions copies from the host
+        assert "no CUDA graph for the forward and backward pass" in capsys.readouterr().out
+    else:
+        assert replays(runner) == (steps - 3, steps - 3)
+    fit(logdir="plain", graph=False, steps=steps, **more)
+    plain, replayed = (rows(run, per="step") for run in ("plain", "replayed"))
+    assert len({row["level"] for row in replayed[-4:]}) > 1
+    for key in ("level", "loss"):
+        assert [row[key] for row in replayed] == pytest.approx([row[key] for row in plain], 1e-4)
+
+
+def test_ssf2020_leaves_a_cuda_graph_and_trains_as_without_one(fit, capsys):
+    Path("frames").mkdir()
+    for n in range(3):
+        piece = skimage.data.coffee()[n : n + 130, 200 + 2 * n : 340 + 2 * n]
+        Image.fromarray(piece).save(f"frames/{n}.png")
+    frames = {"path": "frames", "frames": 2, "crop": 128, "batch_size": 1, "workers": 0}
+    more = ADAM | {"model": "small_ssf.Small", "task": "video", "loaders": {"train": frames}}
+    assert replays(fit(logdir="asked", steps=4, **more)) == (0, 1)
+    assert "no CUDA graph for the forward and backward pass: it waits" in capsys.readouterr().out
+    fit(logdir="plain", graph=False, steps=4, **more)
+    asked, plain = ([row["loss"] for row in rows(name, per="step")] for name in ("asked", "plain"))
+    assert asked == pytest.approx(plain, rel=1e-4)
