@@ -12,11 +12,10 @@ demo: .venv/.installed
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-# On a machine with a GPU: make gpu PHOTOS=folder KODAK=folder
-gpu: .venv/.installed-dev
-	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
-	$(BIN)/pytest -m gpu
-	$(BIN)/python tools/benchmark.py --device cuda --photos "$(PHOTOS)" --kodak "$(KODAK)"
+# On a machine with a GPU: make gpu [PHOTOS=folder KODAK=folder] [PARTS="doctor tests"]
+gpu: .venv/.installed
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check 'pytest>=8'
+	$(BIN)/python tools/gpu.py $(PARTS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """From a config to a run. This is the only module that sees the whole config."""
 
 import gc
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,18 +39,21 @@ def run_config(config: Config) -> Any:
     parts = stages_of(config)
     if not parts or config.data["phase"] == "infer":
         reached = folder.read_record().get("stage", "")
-        return _train(config, parts.get(reached, config), Stage())
+        return run_stage(config, parts.get(reached, config), Stage())
     stages = [Stage(name, n, is_last=n == len(parts) - 1) for n, name in enumerate(parts)]
     # A fault in the last stage must not wait for the first to end.
     for stage in [*(replace(each, only_checked=True) for each in stages[1:]), *stages]:
         runner = None
         gc.collect()  # the stage before may hold most of a GPU
         with blaming(f"stage {stage.name}"):
-            runner = _train(config, parts[str(stage.name)], stage)
+            runner = run_stage(config, parts[str(stage.name)], stage)
     return runner
 
 
-def _train(whole: Config, part: Config, stage: Stage) -> Any:
+def run_stage(
+    whole: Config, part: Config, stage: Stage, callbacks: Mapping[str, Any] | None = None
+) -> Any:
+    """Run `part` of the config `whole`, with these `callbacks` beside its own."""
     data = part.data
     with located(part.origins):
         with without_collecting():
@@ -68,7 +72,7 @@ def _train(whole: Config, part: Config, stage: Stage) -> Any:
             loaders=data["loaders"],
             optimizer=data["optimizers"],
             scheduler=data["schedulers"],
-            callbacks={"_config": _KeepConfig(whole), **data["callbacks"]},
+            callbacks={"_config": _KeepConfig(whole), **data["callbacks"], **(callbacks or {})},
             loggers=loggers,
             engine=data["engine"],
             seed=data["seed"],

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -60,6 +61,19 @@ def assert_same_run(a, b):
     assert untimed[0] == untimed[1]
     for file in ("train_steps.csv", "train_epochs.csv", "valid_epochs.csv"):
         assert Path(a, "csv", file).read_text() == Path(b, "csv", file).read_text()
+
+
+def diagnosed(config, *overrides, only=None):
+    """The doctor's report, from this process and with short timings. `only` names the checks."""
+    from compressai_runner.doctor import checks, probes, report
+
+    found = report.new_report()
+    for name in report.CHECKS.keys() - (only or report.CHECKS):
+        found["checks"][name]["note"] = "left out"
+    (folder := Path("doctor")).mkdir()
+    with mock.patch.object(probes, "_MOST_SECONDS", 0.05):
+        assert checks.run_checks(config, overrides, found, folder.resolve()), found["checks"]
+    return found | {"problems": report.problems_in(found)}
 
 
 def wait_for(condition, process, seconds=180):

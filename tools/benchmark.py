@@ -1,10 +1,12 @@
 """Measures the runner beside the loop of CompressAI's example script, on the same photos.
 
 It writes table.md, results.json and time_to_quality.png into --out. docs/performance.md explains
-each measure. Leave the machine alone meanwhile.
+each measure. Leave the machine alone meanwhile. With --resume, it keeps the rows and the runs that
+--out has from this hardware, so that it can be done in parts.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
@@ -14,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -22,6 +25,7 @@ from typing import Any
 
 from PIL import Image
 
+from compressai_runner.support.files import write_json, write_text
 from compressai_runner.support.startup import TORCH_VARIABLES
 
 Row = tuple[str, str, str]
@@ -74,10 +78,36 @@ PLANS = {
 }  # fmt: skip
 
 
+class EnoughRuns(Exception):
+    """As many were made as --max-runs allows."""
+
+
+class Results:
+    """The runs and the table's rows, which are on disk as soon as they are known."""
+
+    def __init__(self, out: Path, title: str, resume: bool) -> None:
+        self.out, self.title, file = out, title, out / "results.json"
+        earlier = json.loads(file.read_text()) if resume and file.exists() else {}
+        earlier = earlier if earlier.get("hardware") == title else {}
+        self.runs: dict[str, Any] = earlier.get("runs", {})
+        self.rows: dict[str, Row] = earlier.get("rows", {})
+
+    def table(self) -> str:
+        head = [self.title, "", "| Measure | Target | Measured |", "|---|---|---|"]
+        return "\n".join([*head, *(f"| {' | '.join(row)} |" for row in self.rows.values())]) + "\n"
+
+    def save(self) -> None:
+        write_text(self.out / "table.md", self.table())
+        everything = {"hardware": self.title, "rows": self.rows, "runs": self.runs}
+        write_json(self.out / "results.json", everything)
+
+
 class Bench:
-    def __init__(self, options: argparse.Namespace, work: Path) -> None:
+    def __init__(self, options: argparse.Namespace, work: Path, results: Results) -> None:
         self.options, self.work, self.plan = options, work, PLANS[options.device]
-        self.log: list[dict[str, Any]] = []
+        self.results = results
+        self._asked: Counter[str] = Counter()
+        self._made = 0
         (work / "photos/train").mkdir(parents=True)
         files = [
             f for f in sorted(options.photos.rglob("*")) if f.suffix.lower() in (".png", ".jpg")
@@ -89,8 +119,20 @@ class Bench:
         return max(2, round(steps * self.options.scale))
 
     def run(self, contender: str, job: dict[str, Any], **config: Any) -> dict[str, Any]:
+        """What that run saw. It is made now, unless an earlier part has made it."""
+        what = json.dumps([contender, job, config, self.options.scale, str(self.options.photos)])
+        self._asked[what] += 1
+        if (key := f"{what} #{self._asked[what]}") not in self.results.runs:
+            if self._made == self.options.max_runs:
+                raise EnoughRuns
+            self._made += 1
+            self.results.runs[key] = self._run(contender, job, config)
+            self.results.save()
+        return self.results.runs[key]
+
+    def _run(self, contender: str, job: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
         """In a new process with empty caches, so that start-up costs what it first does."""
-        own = self.work / str(len(self.log))
+        own = self.work / str(self._made)
         own.mkdir()
         shared = {"device": self.options.device, "kodak": str(self.options.kodak.resolve())}
         job = {"window": self.scaled(self.plan.window), "lmbda": 0.013, **shared, **job}
@@ -114,14 +156,13 @@ class Bench:
             sys.exit(f"{contender} failed:\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}")
         seen = json.loads(out.read_text())
         lines = [line for line in done.stdout.splitlines() if line.startswith("engine:")]
-        self.log.append(
-            {"contender": contender, "job": job, "config": config, "said": lines, **seen}
-        )
         print(f"{contender}: {time.time() - job['began']:.0f} s", *lines, sep="; ", flush=True)
-        return seen | {"began": job["began"]}
+        return seen | {"began": job["began"], "said": lines}
 
     def step(self) -> Iterator[Row]:
         for number, (model, target) in enumerate(self.plan.models):
+            if self.options.model not in (None, model["type"]):
+                continue
             job = {"model": model, **self.plan.batch, "steps": 9 * self.scaled(self.plan.window)}
             long = job | {"steps": 100_000, "stop_at": job["steps"]}
             adam = {"optimizers": {"net": {"type": "adam"}}}
@@ -192,7 +233,8 @@ class Bench:
                 for name in ("fp32", "bf16", "fp16")
             )
             measured = "bf16 {:+.2%}, fp16 {:+.2%}".format(*(half / full - 1 for half in halves))
-            yield f"Kodak loss against float32, lambda {lmbda}", "within 0.5%", measured
+            name = f"Kodak loss against float32 after {job['steps']:,} steps, lambda {lmbda}"
+            yield name, "within 0.5%", measured
 
     def overhead(self) -> Iterator[Row]:
         """Ten epochs of the preset: one whole cycle of validation and inference."""
@@ -204,7 +246,9 @@ class Bench:
         }
         seen = self.run("product", job, base=self.plan.preset, **config)
         share = 1 - (seen["stepping"] - seen["logging"]) / (seen["ended"] - seen["marks"][0])
-        yield "Share of logging, validation, inference and checkpoints", "under 10%", f"{share:.1%}"
+        epochs = f"epochs of {config['steps_per_epoch']:,} steps"
+        name = f"Share of logging, validation, inference and checkpoints, in {epochs}"
+        yield name, "under 10%", f"{share:.1%}"
 
 
 def _start(run: dict[str, Any]) -> str:
@@ -259,21 +303,23 @@ def main() -> None:
     parser.add_argument("--device", choices=PLANS, default="cpu")
     parser.add_argument("--only", nargs="+", choices=PLANS["cuda"].measures)
     parser.add_argument("--scale", type=float, default=1, help="shortens every run, for a trial")
+    parser.add_argument("--model", help="time the step of this model alone")
+    parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--max-runs", type=int, help="stop after so many new runs")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
     options = parser.parse_args()
     for folder, pattern in ((options.photos, "**/*.*"), (options.kodak, "*.png")):
         if folder == Path() or not any(folder.glob(pattern)):
             parser.error(f"there are no images in '{folder}'")
     options.out.mkdir(parents=True, exist_ok=True)
-    lines = [hardware(options.device), "", "| Measure | Target | Measured |", "|---|---|---|"]
-    with tempfile.TemporaryDirectory() as work:
-        bench = Bench(options, Path(work))
+    results = Results(options.out, hardware(options.device), options.resume)
+    with tempfile.TemporaryDirectory() as work, contextlib.suppress(EnoughRuns):
+        bench = Bench(options, Path(work), results)
         for measure in options.only or bench.plan.measures:
             for row in getattr(bench, measure)():
-                lines.append(f"| {' | '.join(row)} |")
-                (options.out / "table.md").write_text("\n".join(lines) + "\n")
-                (options.out / "results.json").write_text(json.dumps(bench.log, indent=1))
-    print("", *lines, sep="\n")
+                results.rows[row[0]] = row
+                results.save()
+    print(f"\n{results.table()}")
 
 
 if __name__ == "__main__":

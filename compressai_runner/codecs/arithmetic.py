@@ -17,7 +17,9 @@ def exact(device: torch.device) -> Iterator[None]:
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
         without_tf32(),
-        torch.backends.cudnn.flags(True, benchmark=False, deterministic=True, allow_tf32=False),
+        torch.backends.cudnn.flags(
+            True, benchmark=False, deterministic=True, allow_tf32=False, fp32_precision="ieee"
+        ),
         warnings.catch_warnings(),
         _without_waiting_for_a_gpu(),
     ):

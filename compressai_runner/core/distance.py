@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compressai_runner.support.console import percent
+
 Named = Sequence[tuple[str, Tensor]]
 
 # A layer with less than this share of the whole gradient is measured against that share, since its
@@ -93,12 +95,6 @@ class Finding:
             "layer": max(layers, key=layers.__getitem__, default=None),
             "share_of_tolerance": error / limit,
         }
-
-
-def percent(share: float) -> str:
-    """With two significant digits, and no exponent."""
-    digits = max(0, 1 - math.floor(math.log10(100 * share))) if 0 < share < math.inf else 0
-    return f"{100 * share:.{digits}f}".rstrip("0" if digits else "").rstrip(".") + "%"
 
 
 def relative_errors(found: Named, expected: Named) -> dict[str, float]:

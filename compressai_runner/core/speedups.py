@@ -31,6 +31,10 @@ class Speedups:
         return replace(self, **{key: getattr(Speedups(), key)})
 
 
+def has_bf16(gpu: torch.device) -> bool:
+    return torch.cuda.get_device_capability(gpu) >= _FIRST_WITH_BF16
+
+
 def named_speedups(engine: Engine) -> Speedups:
     """Those that the config sets by name. A `train_step` of the user's own gets no others."""
     config = engine.config
@@ -47,7 +51,7 @@ def choose_speedups(engine: Engine, batches: int | None, kept: Mapping[str, Any]
         named_speedups(engine), fast_layers=config.fast_layers, graph=config.graph and on_gpu
     )
     if config.precision == "auto" and on_gpu:
-        if torch.cuda.get_device_capability(engine.device) >= _FIRST_WITH_BF16:
+        if has_bf16(engine.device):
             chosen = replace(chosen, precision=kept.get("precision", "bf16"))
         else:
             say("engine: float32: this GPU has no bf16. engine.precision=fp16 may be faster")

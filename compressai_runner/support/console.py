@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -29,6 +30,12 @@ _log.propagate = False
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def percent(share: float) -> str:
+    """With two significant digits, and no exponent."""
+    digits = max(0, 1 - math.floor(math.log10(100 * share))) if 0 < share < math.inf else 0
+    return f"{100 * share:.{digits}f}".rstrip("0" if digits else "").rstrip(".") + "%"
 
 
 def _shown(message: str) -> str:

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_identical, checkpoint, record, rows
+from helpers import assert_identical, checkpoint, diagnosed, record, rows
 from PIL import Image
 
 from compressai_runner import CALLBACKS
 from compressai_runner.cli import main
+from compressai_runner.doctor import probes
+from compressai_runner.doctor.report import CHECKS, as_text
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -58,3 +60,18 @@ def test_train_resume_evaluate_export_encode_and_decode(tiny, photos, capsys):
     assert [8 * Path("photo.bin").stat().st_size / 192**2] == pytest.approx(
         result["results"]["bpp"]
     )
+
+
+def test_the_doctor_finds_that_every_speedup_works(tiny, gpu, monkeypatch):
+    if gpu == "stand-in":
+        monkeypatch.setitem(probes.WARM_UP_STEPS, "cuda", 4)
+    only = [name for name in CHECKS if name != "compile"]
+    small = [
+        "engine.device=auto",
+        "model={N: 4, M: 6}",
+        "loaders.train={batch_size: 1, workers: 0}",
+    ]
+    report = diagnosed(str(tiny), *small, "optimizers.net=adam", only=only)
+    assert [report["checks"][name]["status"] for name in only] == ["works"] * len(only)
+    assert report["estimate"]["ms_per_step"] == report["checks"]["graph"]["ms_per_step"]
+    assert "compute capability" in as_text(report) and not report["problems"]

@@ -75,6 +75,8 @@ class Device:
             "mem_get_info": lambda device=None: (2**33, 2**33),
             "memory_reserved": lambda device=None: 0,
             "memory_allocated": lambda device=None: 0,
+            "max_memory_reserved": lambda device=None: 0,
+            "reset_peak_memory_stats": lambda device=None: None,
             "default_generators": (generator,),
             "manual_seed_all": lambda seed: generator.state.manual_seed(seed),
             "get_rng_state": lambda device=None: generator.state.get_state(),

@@ -98,8 +98,8 @@ def _indexing_waits(operation, indices, value=None):
     indices = list(_tensors_in(indices))
     if not all(map(is_on_gpu, indices)):
         return True
-    fills = operation is not aten.index and len(indices) == 1 and value.numel() == 1
-    return any(each.dtype == torch.bool for each in indices) and (not fills or is_on_gpu(value))
+    fills = operation is not aten.index and len(indices) == 1 and not value.ndim
+    return any(each.dtype == torch.bool for each in indices) and not fills
 
 
 def _must_be_on_gpu(tensor, kernel, args):

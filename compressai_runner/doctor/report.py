@@ -1,0 +1,148 @@
+"""The doctor's report: its keys, its verdict, and its form as text. docs/doctor.md explains it."""
+
+import importlib.metadata
+import platform
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+
+from compressai_runner.support.console import percent
+
+Report = dict[str, Any]
+
+FORMAT_VERSION = 1
+#: Each check, with its name in the text.
+CHECKS = {
+    "plain": "plain step",
+    "fast_layers": "fast layers",
+    "precision": "half precision",
+    "graph": "CUDA graph",
+    "compile": "compiled",
+    "resume": "stop and resume",
+    "round_trip": "coded round trip",
+}
+SPEEDUPS = ("fast_layers", "precision", "graph", "compile")
+WORKS, DIFFERS, FAILS, RUNNING, NOT_TRIED = "works", "differs", "fails", "running", "not tried"
+#: The speed-up did not match the plain step or did not run, so a run would go on without it.
+DROPPED = "dropped"
+NO_TIME = "there was no time left for it"
+
+_PACKAGES = ("compressai-runner", "torch", "compressai", "catalyst", "aim", "numpy", "triton")
+_ERRORS = ("loss", "gradient")
+_WIDTH = 100
+
+
+def new_report() -> Report:
+    """All that is known without torch, which may be the very thing that is broken."""
+    versions = {
+        name: found.version
+        for name in _PACKAGES
+        for found in importlib.metadata.distributions(name=name)
+    }
+    return {
+        "format_version": FORMAT_VERSION,
+        "versions": {"python": platform.python_version(), **versions},
+        "machine": {
+            "platform": platform.platform(),
+            "memory_gb": psutil.virtual_memory().total / 1e9,
+        },
+        "device": None,
+        "model": None,
+        "checks": {name: {"status": NOT_TRIED} for name in CHECKS},
+        "estimate": None,
+        "warnings": [],
+        "problems": [],
+    }
+
+
+def problems_in(report: Report) -> list[str]:
+    """What would stop or spoil a run. A speed-up that the run would leave out does neither."""
+    found = [problem] if (problem := (report["device"] or {}).get("problem")) else []
+    for name, check in report["checks"].items():
+        bad = (FAILS,) if name in SPEEDUPS else (FAILS, DIFFERS)  # a named precision only warns
+        if check["status"] in bad and check.get("used", True):
+            found.append(f"{_label(name, check)}: {check['note']}")
+    return found
+
+
+def as_text(report: Report) -> str:
+    sections = [_header(report), _speedups(report), _other_checks(report), _conclusion(report)]
+    return "\n\n".join(filter(None, ("\n".join(lines) for lines in sections)))
+
+
+def _header(report: Report) -> Iterator[str]:
+    machine, device, model = report["machine"], report["device"], report["model"]
+    yield _field("Versions", ", ".join(f"{name} {v}" for name, v in report["versions"].items()))
+    cores = f"{machine['cores']} cores, " if "cores" in machine else ""
+    yield _field("Machine", f"{machine['platform']}, {cores}{machine['memory_gb']:.0f} GB")
+    if device and device["type"] == "cuda":
+        yield _field(
+            "Device",
+            f"{device['name']}, {device['memory_gb']:.0f} GB, compute capability "
+            f"{device['capability']}, CUDA {device['cuda']}, one of {device['gpus']}",
+        )
+    elif device and device["type"]:
+        yield _field("Device", f"cpu, {device['threads']} threads, {device['instructions']}")
+    if model:
+        size = f"{model['parameters']:,} parameters, " if model.get("parameters") else ""
+        batch = f"batches of {model['batch_size']} sample crops of {model['crop']}x{model['crop']}"
+        yield _field("Model", f"{model['type']}, {size}on {batch}")
+
+
+def _speedups(report: Report) -> Iterator[str]:
+    def row(*cells: str) -> str:
+        return "{:18}{:11}{:10}{:>10}{:>13}{:>13}".format(*cells).rstrip()
+
+    yield row("", "", "", "", "difference", "in the worst")
+    yield row("", "", "in a run", "ms a step", "in the loss", "gradient")
+    for name in ("plain", *SPEEDUPS):
+        check = report["checks"][name]
+        used = {True: "on", False: "off", None: ""}[check.get("used") if name != "plain" else None]
+        span = f"{check['ms_per_step']:,.1f}" if "ms_per_step" in check else ""
+        errors = [percent(check[key]) if check.get(key) is not None else "" for key in _ERRORS]
+        yield row(_label(name, check), check["status"], used, span, *errors)
+        if check.get("note"):
+            yield _field("", check["note"], indent=4)
+
+
+def _other_checks(report: Report) -> Iterator[str]:
+    for name in ("resume", "round_trip"):
+        check = report["checks"][name]
+        yield _field(f"{CHECKS[name]:18}{check['status']}", check.get("note", ""), indent=29)
+
+
+def _conclusion(report: Report) -> Iterator[str]:
+    if estimate := report["estimate"]:
+        span = _duration(estimate["hours"])
+        yield _field(
+            "Estimate",
+            f"{span} for {estimate['steps']:,} steps, and {estimate['memory_gb']:.1f} GB of the "
+            f"device's {report['device']['memory_gb']:.0f} GB. {' '.join(estimate['notes'])}",
+        )
+    for warning in report["warnings"]:
+        yield _field("Warning", warning)
+    for problem in report["problems"]:
+        yield _field("Problem", problem)
+    if not report["problems"]:
+        untried = any(check.get("note") == NO_TIME for check in report["checks"].values())
+        yield f"No problem was found{' in what there was time to try' * untried}."
+
+
+def _duration(hours: float) -> str:
+    if hours < 1:
+        return f"About {max(60 * hours, 1):.0f} min"
+    return f"About {hours:,.{int(hours < 10)}f} hours" + f" ({hours / 24:,.1f} days)" * (hours > 48)
+
+
+def _label(name: str, check: dict[str, Any]) -> str:
+    return check.get("precision", CHECKS[name]) if name == "precision" else CHECKS[name]
+
+
+def _field(title: str, text: str, indent: int = 10) -> str:
+    first, later = f"{title:{indent}}", " " * indent
+    lines = textwrap.wrap(
+        text, _WIDTH, initial_indent=first, subsequent_indent=later, break_on_hyphens=False
+    )
+    return "\n".join(lines) or title

@@ -1,0 +1,40 @@
+"""Files to try a run on, made from the quick start's photos."""
+
+from pathlib import Path
+
+from PIL import Image, ImageOps
+
+from compressai_runner.data.folders import find_images
+
+# A frame is cut this many pixels further along than the one before.
+_MOTION = 2
+HELD_OUT = (256, 192)
+
+
+def write_training_images(folder: Path, crop: int, frames: int) -> None:
+    """A folder of numbered frames for each photo. One frame makes them a set of images."""
+    root, names = find_images("sample:train", "train")
+    for number, name in enumerate(names):
+        (clip := folder / str(number)).mkdir(parents=True, exist_ok=True)
+        for index, frame in enumerate(_frames(root / name, (crop + 32, crop + 32), frames)):
+            frame.save(clip / f"{index}.ppm")
+
+
+def write_held_out(folder: Path, is_video: bool) -> Path:
+    """One image, or one clip of two frames."""
+    root, (name, *_) = find_images("sample:test", "infer")
+    frames = _frames(root / name, HELD_OUT, 2)
+    if not is_video:
+        frames[0].save(file := folder / "held-out.png")
+        return file
+    planes = (b"".join(p.tobytes() for p in each.convert("YCbCr").split()) for each in frames)
+    header = "YUV4MPEG2 W{} H{} F30:1 C444\n".format(*HELD_OUT).encode()
+    (file := folder / "held-out.y4m").write_bytes(b"FRAME\n".join([header, *planes]))
+    return file
+
+
+def _frames(photo: Path, size: tuple[int, int], count: int) -> list[Image.Image]:
+    width, height = size
+    with Image.open(photo) as image:
+        whole = ImageOps.fit(image.convert("RGB"), (width + _MOTION * count, height))
+    return [whole.crop((_MOTION * n, 0, _MOTION * n + width, height)) for n in range(count)]
