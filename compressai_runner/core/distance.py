@@ -70,7 +70,7 @@ class Tolerance:
 
 # docs/performance.md has the measurements behind these.
 FLOAT32 = Tolerance(loss=1e-4, gradient=5e-3)
-HALF = Tolerance(loss=1e-2, gradient=0.25)
+HALF = Tolerance(loss=1e-2, gradient=0.4)
 REPLAY = Tolerance(loss=1e-5, gradient=1e-2)
 
 

@@ -66,6 +66,14 @@ def test_no_git_never_stops_a_run(train, monkeypatch):
     assert not (FOLDER / "git").exists() and (FOLDER / "pip_list.txt").exists()
 
 
+def test_the_packages_are_recorded_where_there_is_no_pip(train, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pip", None)
+    monkeypatch.setattr(sys, "executable", "no-python")
+    monkeypatch.setenv("PATH", "")
+    train(ON)
+    assert "catalyst==22.4" in (FOLDER / "requirements.txt").read_text().splitlines()
+
+
 def test_a_repo_with_no_commit_and_a_huge_diff_is_recorded_in_part(train):
     git("init", "-q")
     Path("huge.txt").write_bytes(b"not UTF-8: \xff\n" * 1_000_000)
