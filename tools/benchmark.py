@@ -113,7 +113,10 @@ class Bench:
             f for f in sorted(options.photos.rglob("*")) if f.suffix.lower() in (".png", ".jpg")
         ]
         for number, file in enumerate(files):
-            Image.open(file).convert("RGB").save(work / f"photos/train/{number}.png")
+            if (copy := work / f"photos/train/{number}.png").suffix == file.suffix.lower():
+                copy.symlink_to(file.resolve())
+            else:
+                Image.open(file).convert("RGB").save(copy)
 
     def scaled(self, steps: int) -> int:
         return max(2, round(steps * self.options.scale))

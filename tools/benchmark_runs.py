@@ -10,19 +10,19 @@ import torch
 
 
 class Clock:
-    """Notes the time after every `window` steps, and the GPU memory held between the notes."""
+    """Notes the time after every `window` steps, and the GPU memory held after the first step."""
 
     def __init__(self, window: int) -> None:
         self.window = window
         self.marks: list[float] = []
 
     def tick(self, step: int) -> None:
+        if step == 1 and torch.cuda.is_initialized():  # what follows comes again and again
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
         if step % self.window == 0:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-                if not self.marks:  # trial kernels and rehearsals are over
-                    torch.cuda.empty_cache()
-                    torch.cuda.reset_peak_memory_stats()
             self.marks.append(time.time())
 
     def report(self) -> dict[str, Any]:

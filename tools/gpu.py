@@ -73,12 +73,12 @@ def real_run(options: argparse.Namespace, scratch: Path) -> list[Command]:
     ]
 
 
-def run_part(commands: list[Command], log: IO[str]) -> str:
+def run_part(commands: list[Command], log: IO[str], scratch: str) -> str:
     """Run them until one fails or the time is over. Returns how it went."""
     deadline = time.monotonic() + SECONDS
     for words in ([*map(str, command)] for command in commands):
         print("$", *words, file=log, flush=True)
-        variables = os.environ | {"PYTHONUNBUFFERED": "1"}
+        variables = os.environ | {"PYTHONUNBUFFERED": "1", "TMPDIR": scratch}  # a kill leaves none
         process = subprocess.Popen(
             words, stdout=log, stderr=log, env=variables, start_new_session=True
         )
@@ -136,7 +136,7 @@ def main() -> int:
             continue
         start, file = time.monotonic(), options.out / f"{part}.log"
         with tempfile.TemporaryDirectory() as scratch, file.open("w") as log:
-            outcome = run_part(commands_of(part, options, Path(scratch)), log)
+            outcome = run_part(commands_of(part, options, Path(scratch)), log, scratch)
         print(*file.read_text(errors="replace").splitlines()[-25:], sep="\n")
         note(options.out, part, outcome, time.monotonic() - start)
         failures += outcome != "passed"

@@ -109,16 +109,19 @@ class Replayed:
         """
         named = self._changeable()
         names, tensors = [name for name, _ in named], [tensor.detach() for _, tensor in named]
-        before, draws = [tensor.clone() for tensor in tensors], rng.get_state(self.graphs.device)
+        before: list[Tensor] = []
+        draws = rng.get_state(self.graphs.device)
 
         def take_back() -> None:
-            torch._foreach_copy_(tensors, before)
+            if before:
+                torch._foreach_copy_(tensors, before)
             rng.set_state(draws, self.graphs.device)
 
         def changes() -> Named:
             return list(zip(names, torch._foreach_sub(tensors, before), strict=True))
 
         try:
+            before += [tensor.clone() for tensor in tensors]
             self._replay()
             replayed = changes()
             take_back()

@@ -34,6 +34,7 @@ CHECKED = ("fast_layers", "precision", "compile")
 _ATTEMPTS = 3
 _NUDGE = 2**-8  # the most that rounding to bf16 moves a number
 _FP16_SCALES = (2.0**16, 2.0**12, 2.0**8, 2.0**4, 1.0, 2.0**-4, 2.0**-8)
+_NO_MEMORY = "it cannot be checked, since the plain step does not fit in memory"
 _NOT_REPEATABLE = (
     "it cannot be checked, since the plain step differs from itself: {}. Draw random numbers from "
     "torch's own generator, and keep what changes in a buffer"
@@ -57,11 +58,19 @@ def check_speedups(
         try:
             return _Check(passes, parameters, batch, fixed).run(wanted)
         except Exception as error:
-            if not is_out_of_memory(error) or passes.engine.any_rank(batch_size(batch) < 2):
+            if not is_out_of_memory(error):
                 raise
         # The plain step needs more memory than the fast one, for which the batch was chosen.
-        batch = take(batch, slice(batch_size(batch) // 2))
         gc.collect()
+        if passes.engine.any_rank(batch_size(batch) < 2):
+            return _unchecked(wanted, fixed)
+        batch = take(batch, slice(batch_size(batch) // 2))
+
+
+def _unchecked(wanted: Speedups, fixed: Collection[str]) -> Verdict:
+    """Not even one sample fits. The speed-ups that save memory stay, or there could be no run."""
+    findings = {key: Finding(_NO_MEMORY) for key in CHECKED if wanted != wanted.without(key)}
+    return Verdict(wanted if "compile" in fixed else wanted.without("compile"), findings)
 
 
 @dataclass(frozen=True)

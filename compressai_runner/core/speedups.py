@@ -51,7 +51,7 @@ def choose_speedups(engine: Engine, batches: int | None, kept: Mapping[str, Any]
         named_speedups(engine), fast_layers=config.fast_layers, graph=config.graph and on_gpu
     )
     if config.precision == "auto" and on_gpu:
-        if has_bf16(engine.device):
+        if not engine.any_rank(not has_bf16(engine.device)):  # ranks must choose alike
             chosen = replace(chosen, precision=kept.get("precision", "bf16"))
         else:
             say("engine: float32: this GPU has no bf16. engine.precision=fp16 may be faster")

@@ -60,7 +60,8 @@ class Step:
         self.passes = Passes(runner, task)
         self._names = list(self.updater.optimizers)
         self._earlier = dict(earlier or {})
-        self._machine = f"{device_name(self.engine.device)}, torch {torch.__version__}"
+        names = sorted(set(self.engine.from_all_ranks(device_name(self.engine.device))))
+        self._machine = ", ".join([*names, f"torch {torch.__version__}"])
         self._kept = kept = self._unchanged_since(self._earlier)
         self._built_in = built_in
         self.speedups = named_speedups(self.engine)
@@ -151,7 +152,7 @@ class Step:
         self.findings |= {key: findings[key].as_record() for key in CHECKED if key in findings}
         self._announce(self.findings)
         for key, half in self._halves().items() if self.speedups.graph else ():
-            if problem := "graph" in self._kept and before.get(key, {}).get("problem"):
+            if problem := "graph" in fixed and before.get(key, {}).get("problem"):
                 half.give_up(problem)
             elif key in findings:
                 half.give_up(str(findings[key].problem))
@@ -166,9 +167,10 @@ class Step:
             elif self.speedups == self.speedups.without(key):
                 say(f"engine: {_DROPPED[key]}: {finding['problem']}")
             else:
-                named = key == "precision" and self.engine.config.precision != "auto"
-                why = "the config names it" if named else "the run began with it"
-                warn(f"{_NAMES[key]} stays on, since {why}, but {finding['problem']}")
+                why = "the run began so" if key in self._kept else "the run may not fit otherwise"
+                if key == "precision" and self.engine.config.precision != "auto":
+                    why = "the config names it"
+                warn(f"keeping {_NAMES[key]}, since {why}, but {finding['problem']}")
         if matched:
             say(f"checked: the loss and gradients match the plain step's with {', '.join(matched)}")
         if self._built_in:

@@ -54,11 +54,12 @@ class Stopwatch:
     def after_step(self, runner: Any) -> None:
         self._steps += 1
         device = runner.engine.device
+        if device.type == "cuda" and self._steps == 1 - WARM_UP_STEPS["cuda"]:
+            torch.cuda.empty_cache()  # the first batch's check takes no more than there is
+            torch.cuda.reset_peak_memory_stats(device)
         if self._steps == 0:
-            if device.type == "cuda":  # the checks, which need more memory, are over
+            if device.type == "cuda":
                 torch.cuda.synchronize(device)
-                torch.cuda.empty_cache()
-                torch.cuda.reset_peak_memory_stats(device)
             self._start, self._updating = time.perf_counter(), 0.0
         limit = _MOST_SECONDS if self._steps % _CYCLE else _ENOUGH_SECONDS
         if self._steps <= 0 or time.perf_counter() - self._start < limit:

@@ -153,7 +153,7 @@ class CompressionRunner(BaseRunner):
 
     def _arithmetic(self) -> contextlib.AbstractContextManager[None]:
         built_in = self._has_built_in_step and self._trains
-        resumed = self._start.checkpoint if self._start and self._start.kind == "own" else {}
+        resumed = self._start.checkpoint if self._start and self._start.kind != "weights" else {}
         self._step = Step(self, self.task, self._total_batches, built_in, resumed.get("engine"))
         return self._step.running()
 

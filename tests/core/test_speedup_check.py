@@ -40,7 +40,7 @@ def quick_compiler(monkeypatch):
 
 @pytest.fixture
 def wrong_gdn(monkeypatch):
-    """A fast layer with the right output, and 3% too large a gradient."""
+    """A fast layer with the right output, and 3% too large a gradient. Gives the right one."""
     right = fast.gdn
 
     def gdn(layer, x):
@@ -48,6 +48,7 @@ def wrong_gdn(monkeypatch):
         return y + 0.03 * (y - y.detach())
 
     monkeypatch.setattr(fast, "gdn", gdn)
+    return right
 
 
 class Regression(Task):
@@ -91,6 +92,18 @@ def test_a_step_with_random_numbers_matches_once_compiled_and_is_compiled_once(c
     torch.testing.assert_close(regress(model, "asked", compile=True), regress(model, "plain"))
     assert "engine: fp32, fast layers, compiled" in capsys.readouterr().out
     assert counters["stats"]["unique_graphs"] == before + 1
+
+
+def test_an_older_compiler_is_told_that_each_draw_comes_after_the_last(monkeypatch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from compressai_runner.core import random_order
+
+    monkeypatch.delattr(random_order.post_grad, "_chain_random_ops_for_ordering", raising=False)
+    graph = make_fx(lambda x: (torch.rand_like(x), torch.randn_like(x)))(torch.ones(2)).graph
+    random_order.eager_random_numbers()["post_grad_custom_post_pass"](graph)
+    first, second = graph.output_node().args[0]
+    assert first in second.all_input_nodes
 
 
 def test_a_compiled_backward_pass_keeps_an_entropy_model_in_float32(quick_compiler):
@@ -148,7 +161,7 @@ def test_automatic_half_precision_is_dropped_where_it_does_harm(
 def test_a_precision_that_is_named_only_warns(fit, capsys):
     fit(Cancelling, engine={"precision": "bf16"}, logdir="run")
     said = capsys.readouterr()
-    assert "half precision stays on, since the config names it, but against the" in said.err
+    assert "keeping half precision, since the config names it, but against the" in said.err
     assert (
         "engine: bf16, fast layers" in said.out and record("run")["engine"]["precision"] == "bf16"
     )
@@ -159,7 +172,7 @@ def test_half_precision_passes_on_a_sound_model(fit, capsys, precision):
     fit(engine={"precision": precision})
     said = capsys.readouterr()
     assert "match the plain step's with fast layers, half precision" in said.out
-    assert "stays on" not in said.err
+    assert "keeping" not in said.err
 
 
 @pytest.mark.parametrize(
@@ -231,6 +244,24 @@ def test_a_batch_that_fits_only_with_the_speedups_is_checked_in_part(fit, photos
     assert sizes[-4:] == [2, 8, 8, 8] and record("run")["engine"]["fast_layers"]
 
 
+def test_a_sample_that_fits_only_in_half_precision_trains_with_a_warning(fit, capsys):
+    class Greedy(ImageTask):
+        def loss(self, batch):
+            if torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
+                raise MemoryError
+            return super().loss(batch)
+
+    assert fit(task=Greedy, engine={"precision": "bf16"}).step == 3
+    assert "keeping fast layers, since the run may not fit otherwise" in capsys.readouterr().err
+
+
+def test_a_run_that_goes_on_in_another_folder_keeps_its_choices(fit, wrong_gdn, monkeypatch):
+    fit(logdir="first")
+    monkeypatch.setattr(fast, "gdn", wrong_gdn)
+    fit(logdir="second", resume="first", steps=4)
+    assert not record("second")["engine"]["fast_layers"]
+
+
 def crash_and_resume(fit, change, **resumed):
     more = {"steps": 4, "steps_per_epoch": 2, "logdir": "run"}
     with pytest.raises(Crash):
@@ -241,8 +272,7 @@ def crash_and_resume(fit, change, **resumed):
 
 
 def test_a_resumed_run_stays_without_what_it_dropped(fit, wrong_gdn, monkeypatch, capsys):
-    right = fast.gdn.__closure__[0].cell_contents
-    used = crash_and_resume(fit, lambda: monkeypatch.setattr(fast, "gdn", right))
+    used = crash_and_resume(fit, lambda: monkeypatch.setattr(fast, "gdn", wrong_gdn))
     assert not used["fast_layers"] and capsys.readouterr().out.count("no fast layers: ") == 2
     fit(steps=4, steps_per_epoch=2, logdir="plain", engine=PLAIN)
     assert_identical(checkpoint("run")["models"], checkpoint("plain")["models"])
@@ -250,7 +280,7 @@ def test_a_resumed_run_stays_without_what_it_dropped(fit, wrong_gdn, monkeypatch
 
 def test_a_resumed_run_keeps_what_it_began_with_and_warns(fit, request, capsys):
     assert crash_and_resume(fit, lambda: request.getfixturevalue("wrong_gdn"))["fast_layers"]
-    assert "stays on, since the run began with it, but" in capsys.readouterr().err
+    assert "keeping fast layers, since the run began so, but" in capsys.readouterr().err
 
 
 def test_on_another_machine_a_resumed_run_must_pass_the_check_again(fit, request, monkeypatch):

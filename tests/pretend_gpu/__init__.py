@@ -37,6 +37,5 @@ def pretend_gpu():
     with contextlib.ExitStack() as stack:
         for owner, name, value in replacements:
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
-        stack.enter_context(tensors.Literals())
         stack.enter_context(tensors.Kernels(device))
         yield device

@@ -37,8 +37,7 @@ class Graph:
         written = [t for t in tree_leaves([given.get(name) for name in names]) if t is not None]
         self._overwritten += [(tensor.detach(), tensor.detach().clone()) for tensor in written]
         result = kernel(*args, **kwargs)
-        is_view = not written and any(each.alias_info for each in schema.returns)
-        if kernel.namespace == "aten" and not is_view:
+        if kernel.namespace == "aten":
             outputs = tree_map_only(Tensor, Tensor.detach, [] if written else result)
             self._kernels.append((kernel, *_as_recorded((args, kwargs)), tree_leaves(outputs)))
         if kernel.overloadpacket in _CUBLAS:
@@ -75,7 +74,6 @@ def _as_recorded(arguments):
 def _bare_kernels():
     with (
         _disable_current_modes(),
-        torch._C.DisableTorchFunction(),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
     ):

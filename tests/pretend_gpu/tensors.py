@@ -1,10 +1,10 @@
 """Where each tensor pretends to be, and what operations on it may do."""
 
 import contextlib
+import functools
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from pretend_gpu.device import drawing_from
@@ -12,6 +12,7 @@ from pretend_gpu.device import drawing_from
 aten = torch.ops.aten
 RealTensor = torch._C.TensorBase
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
+_NOTHING = contextlib.nullcontext()
 
 # Their result, or its size, is needed on the host.
 _READS = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten._unique2}
@@ -20,13 +21,11 @@ _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
 def is_on_gpu(tensor):
-    with torch._C.DisableTorchFunction():
-        return tensor.layout == torch.strided and hasattr(tensor.untyped_storage(), "on_gpu")
+    return tensor.layout is torch.strided and hasattr(tensor.untyped_storage(), "on_gpu")
 
 
 def _mark(tensor):
-    with torch._C.DisableTorchFunction():
-        tensor.untyped_storage().on_gpu = True
+    tensor.untyped_storage().on_gpu = True
 
 
 def _names_gpu(device):
@@ -48,14 +47,20 @@ class Kernels(TorchDispatchMode):
         super().__init__()
         self.device = device
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """Nothing is compiled here, and torch's guard against that is slow."""
+        return False
+
     def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if not self._runs_on_gpu(kernel, args, kwargs):
+        # A view shares its storage, and with that the mark.
+        if kernel.is_view or not self._runs_on_gpu(kernel, args, kwargs):
             return kernel(*args, **kwargs)
         if "device" in kwargs:
             kwargs = kwargs | {"device": CPU}
         graph = self.device.capturing
-        with self._random_numbers(kernel):
+        with self._random_numbers() if _is_random(kernel) else _NOTHING:
             result = (
                 graph.run_and_record(kernel, args, kwargs) if graph else kernel(*args, **kwargs)
             )
@@ -63,10 +68,8 @@ class Kernels(TorchDispatchMode):
             _mark(tensor)
         return result
 
-    def _random_numbers(self, kernel):
+    def _random_numbers(self):
         generator = self.device.generator
-        if torch.Tag.nondeterministic_seeded not in kernel.tags:
-            return contextlib.nullcontext()
         if generator.state is generator.locked_state:
             raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
         return drawing_from(generator.state)
@@ -93,6 +96,11 @@ class Kernels(TorchDispatchMode):
         return True
 
 
+@functools.cache
+def _is_random(kernel):
+    return torch.Tag.nondeterministic_seeded in kernel.tags
+
+
 def _indexing_waits(operation, indices, value=None):
     """A mask must be counted, unless one number is assigned to it: that is a `masked_fill`."""
     indices = list(_tensors_in(indices))
@@ -107,20 +115,6 @@ def _must_be_on_gpu(tensor, kernel, args):
     is_written = kernel._schema.is_mutable and tensor is args[0]
     is_stacked = kernel.overloadpacket is aten.stack
     return bool(tensor.ndim and tensor.numel()) or is_written or is_stacked
-
-
-class Literals(TorchFunctionMode):
-    """`torch.tensor` and its kin fill their result before any kernel runs."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if function is RealTensor.new_tensor:
-            kwargs = {"device": args[0].device} | kwargs
-        elif function not in (torch.tensor, torch.as_tensor):
-            return function(*args, **kwargs)
-        if not _names_gpu(kwargs.get("device")):
-            return function(*args, **kwargs)
-        return function(*args, **kwargs | {"device": CPU}).to(GPU)
 
 
 class _Transfer(torch.autograd.Function):
@@ -178,7 +172,27 @@ def replacements(device):
         "tolist": tolist,
         "numpy": numpy,
     }
-    return [*((Tensor, *each) for each in methods.items()), *_optimisers(), *_autocast()]
+    elsewhere = [*_literals(), *_optimisers(), *_autocast()]
+    return [*((Tensor, *each) for each in methods.items()), *elsewhere]
+
+
+def _literals():
+    """`torch.tensor` and its kin fill their result before any kernel runs."""
+
+    def uploading(make):
+        def made(*args, device=None, **kwargs):
+            if not _names_gpu(device):
+                return make(*args, device=device, **kwargs)
+            return make(*args, device=CPU, **kwargs).to(GPU)
+
+        return made
+
+    def new_tensor(tensor, data, **kwargs):
+        return torch.tensor(data, **{"dtype": tensor.dtype, "device": tensor.device} | kwargs)
+
+    yield torch, "tensor", uploading(torch.tensor)
+    yield torch, "as_tensor", uploading(torch.as_tensor)
+    yield Tensor, "new_tensor", new_tensor
 
 
 def _optimisers():
