@@ -74,7 +74,7 @@ def as_text(report: Report) -> str:
 
 def _header(report: Report) -> Iterator[str]:
     machine, device, model = report["machine"], report["device"], report["model"]
-    yield _field("Versions", ", ".join(f"{name} {v}" for name, v in report["versions"].items()))
+    yield _field("Versions", ", ".join(f"{name}=={v}" for name, v in report["versions"].items()))
     cores = f"{machine['cores']} cores, " if "cores" in machine else ""
     yield _field("Machine", f"{machine['platform']}, {cores}{machine['memory_gb']:.0f} GB")
     if device and device["type"] == "cuda":
@@ -93,10 +93,9 @@ def _header(report: Report) -> Iterator[str]:
 
 def _speedups(report: Report) -> Iterator[str]:
     def row(*cells: str) -> str:
-        return "{:18}{:11}{:10}{:>10}{:>13}{:>13}".format(*cells).rstrip()
+        return "{:18}{:11}{:10}{:>10}{:>14}{:>18}".format(*cells).rstrip()
 
-    yield row("", "", "", "", "difference", "in the worst")
-    yield row("", "", "in a run", "ms a step", "in the loss", "gradient")
+    yield row("", "", "in a run", "ms a step", "loss off by", "gradient off by")
     for name in ("plain", *SPEEDUPS):
         check = report["checks"][name]
         used = {True: "on", False: "off", None: ""}[check.get("used") if name != "plain" else None]

@@ -206,4 +206,4 @@ def test_the_estimate_follows_the_runs_length(config, overrides, steps, seconds)
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it is about a machine without a GPU")
 def test_a_config_for_a_gpu_that_is_not_there_still_gets_the_versions():
     report = diagnosed("gpu")
-    assert "cuda:0 is not there" in report["problems"][0] and "torch " in as_text(report)
+    assert "cuda:0 is not there" in report["problems"][0] and "torch==" in as_text(report)
