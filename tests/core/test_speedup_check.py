@@ -108,8 +108,8 @@ def test_an_older_compiler_is_told_that_each_draw_comes_after_the_last(monkeypat
 
 def test_a_compiled_backward_pass_keeps_an_entropy_model_in_float32(quick_compiler):
     class Own(EntropyBottleneck):
-        def forward(self, x):
-            return super().forward(x)
+        def _logits_cumulative(self, x, stop_gradient):  # so it keeps its matrix products
+            return super()._logits_cumulative(x, stop_gradient)
 
     class Rate(Regression):
         def loss(self, batch):
