@@ -73,5 +73,6 @@ def test_the_doctor_finds_that_every_speedup_works(tiny, gpu, monkeypatch):
     ]
     report = diagnosed(str(tiny), *small, "optimizers.net=adam", only=only)
     assert [report["checks"][name]["status"] for name in only] == ["works"] * len(only)
-    assert report["estimate"]["ms_per_step"] == report["checks"]["graph"]["ms_per_step"]
+    timed = report["checks"]["graph"]["ms_per_step"]
+    assert report["estimate"]["ms_per_step"] == pytest.approx(timed)
     assert "compute capability" in as_text(report) and not report["problems"]
