@@ -96,7 +96,7 @@ def test_the_command_tries_everything_and_leaves_nothing_behind(config):
         "compile": "dropped",
     }
     fast, half = report["checks"]["fast_layers"], report["checks"]["precision"]
-    assert 0 < fast["gradient"] < half["gradient"] and fast["used"] and not half["used"]
+    assert 0 < fast["gradient"] < 1e-4 < half["gradient"] and fast["used"] and not half["used"]
     # 360,000 steps of so many milliseconds are a tenth of as many hours.
     assert report["estimate"]["hours"] == pytest.approx(fast["ms_per_step"] / 10)
     assert 0.1 < report["estimate"]["memory_gb"] < 5 and report["problems"] == []
