@@ -8,10 +8,8 @@ are shortened to fit; one that ran out of time goes on where it was when it is n
 """
 
 import argparse
-import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -20,6 +18,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
+
+from compressai_runner.support.files import write_json, write_text
+from compressai_runner.support.processes import kill_group
 
 REPO = Path(__file__).resolve().parents[1]
 SECONDS = 470
@@ -88,9 +89,7 @@ def run_part(commands: list[Command], log: IO[str], scratch: str) -> str:
         except subprocess.TimeoutExpired:
             return "out of time"
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            kill_group(process)
     return "passed"
 
 
@@ -99,10 +98,10 @@ def note(out: Path, part: str, outcome: str, seconds: float) -> None:
     file = out / "summary.json"
     parts = json.loads(file.read_text()) if file.exists() else {}
     parts[part] = {"outcome": outcome, "seconds": round(seconds)}
-    file.write_text(json.dumps(parts, indent=1))
+    write_json(file, parts)
     rows = [f"| {name} | {each['outcome']} | {each['seconds']} |" for name, each in parts.items()]
     head = ["| Part | Outcome | Seconds |", "|---|---|---|"]
-    (out / "summary.md").write_text("\n".join([*head, *rows, ""]))
+    write_text(out / "summary.md", "\n".join([*head, *rows, ""]))
     print(f"{part}: {outcome}, {seconds:.0f} s", flush=True)
 
 

@@ -297,11 +297,12 @@ class Session(Loop):
         self._logger_states |= {name: saved for name, saved in states.items() if saved}
         checkpoint = state.capture(self, ranks)
         checkpoint |= {"loggers": self._logger_states, "data": self._data, **facts}
-        checkpoint |= self._stage.facts() | self._step_facts()
+        step_facts = self._step_facts()
+        checkpoint |= self._stage.facts() | step_facts
         write_checkpoint(self.folder.last, checkpoint, keep_as=self.folder.previous)
         self.extensions.call("after_checkpoint", self.folder.last)
         stage = {"stage": self._stage.name} if self._stage.name else {}
-        self.folder.note(step=self.step, epoch=self.epoch_step, **stage, **self._step_facts())
+        self.folder.note(step=self.step, epoch=self.epoch_step, **stage, **step_facts)
 
     def _obey_signal(self) -> None:
         number = next(filter(None, self.engine.from_all_ranks(self.signals.received)))

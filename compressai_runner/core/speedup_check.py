@@ -69,7 +69,7 @@ def check_speedups(
 
 def _unchecked(wanted: Speedups, fixed: Collection[str]) -> Verdict:
     """Not even one sample fits. The speed-ups that save memory stay, or there could be no run."""
-    findings = {key: Finding(_NO_MEMORY) for key in CHECKED if wanted != wanted.without(key)}
+    findings = {key: Finding(_NO_MEMORY) for key in CHECKED if wanted.uses(key)}
     return Verdict(wanted if "compile" in fixed else wanted.without("compile"), findings)
 
 

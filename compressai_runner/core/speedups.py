@@ -27,6 +27,9 @@ class Speedups:
         more = {"fast layers": self.fast_layers, "compiled": self.compile, "CUDA graph": self.graph}
         return ", ".join([self.precision, *(name for name in more if more[name])])
 
+    def uses(self, key: str) -> bool:
+        return self != self.without(key)
+
     def without(self, key: str) -> "Speedups":
         return replace(self, **{key: getattr(Speedups(), key)})
 

@@ -27,8 +27,8 @@ from compressai_runner.support.devices import device_name
 from compressai_runner.support.errors import describe
 from compressai_runner.support.memory import keep_freed_memory
 
-#: A check costs a few replays. It falls on the step after an epoch of the usual length, where
-#: callbacks make their changes and the host has just waited for the device anyway.
+#: A check costs one step without the graph. It falls on the step after an epoch of the usual
+#: length, where callbacks make their changes and the host has just waited for the device anyway.
 STEPS_BETWEEN_REPLAY_CHECKS = 1000
 
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -164,7 +164,7 @@ class Step:
         for key, finding in findings.items():
             if not finding["problem"]:
                 matched.append(_NAMES[key])
-            elif self.speedups == self.speedups.without(key):
+            elif not self.speedups.uses(key):
                 say(f"engine: {_DROPPED[key]}: {finding['problem']}")
             else:
                 why = "the run began so" if key in self._kept else "the run may not fit otherwise"

@@ -78,7 +78,7 @@ class _Checks:
         }
 
     def run(self) -> bool:
-        used = [key for key in SPEEDUPS if self.wanted != self.wanted.without(key)]
+        used = [key for key in SPEEDUPS if self.wanted.uses(key)]
         for key in SPEEDUPS:
             self.checks[key].setdefault("used", key in used)
         self.checks["precision"]["precision"] = self._half_precision()

@@ -27,6 +27,7 @@ from compressai_runner.doctor.report import (
 )
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import write_json
+from compressai_runner.support.processes import kill_group
 from compressai_runner.support.secrets import redact
 from compressai_runner.support.startup import TORCH_VARIABLES
 
@@ -74,9 +75,7 @@ def _run_worker(folder: Path, job: dict, problems: list[str]) -> bool:
                 worker.communicate(json.dumps(job).encode(), job["deadline"] - time.time())
             status = worker.poll()
         finally:
-            with contextlib.suppress(ProcessLookupError):  # with the compiler's processes
-                os.killpg(worker.pid, signal.SIGKILL)
-            worker.wait()
+            kill_group(worker)  # with the compiler's processes
     if status == 0:
         return False
     report = json.loads((folder / "report.json").read_text())

@@ -7,6 +7,7 @@ from typing import Any
 
 from compressai_runner.config.loading import Config, stages_of
 from compressai_runner.data.folders import find_images
+from compressai_runner.data.standard import PREFIX
 from compressai_runner.support.errors import InputError
 
 _STEPS_IF_UNKNOWN = 100_000
@@ -52,7 +53,7 @@ def _steps(data: dict[str, Any], name: str, loaders: int) -> float | None:
     if "steps" in data:
         return data["steps"] / loaders  # they take turns
     loader = data["loaders"][name]
-    if "path" in loader and "frames" not in loader and not loader["path"].startswith("data:"):
+    if "path" in loader and "frames" not in loader and not loader["path"].startswith(PREFIX):
         with contextlib.suppress(InputError):
             images = find_images(loader["path"], "train", loader.get("split"))[1]
             samples_in_a_step = loader["batch_size"] * data["accumulate"]

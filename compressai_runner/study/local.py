@@ -1,8 +1,6 @@
 """Members as processes on this machine, spread over its GPUs or cores."""
 
-import contextlib
 import os
-import signal
 import subprocess
 from collections.abc import Sequence
 
@@ -14,6 +12,7 @@ from compressai_runner.study import worker
 from compressai_runner.study.member import Member, blamed
 from compressai_runner.study.plan import Study
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.processes import kill_group
 
 # Each process holds torch and its own copy of a small training set.
 _MOST_JOBS_ON_CPU = 8
@@ -63,9 +62,7 @@ class LocalLauncher:
     def close(self) -> None:
         self.stop()
         for _, process in self._running.values():
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            kill_group(process)
 
     def ending(self, member: Member) -> str:
         code = self._codes[member]
