@@ -2,7 +2,8 @@
 
 from .codecs.codec import Codec as Codec
 from .codecs.codec import Encoded as Encoded
-from .codecs.loading import load_bundle as load_bundle
+from .codecs.learned.loading import load_bundle as load_bundle
+from .codecs.sources import export as export
 from .config.components import CALLBACKS as CALLBACKS
 from .config.components import DATASETS as DATASETS
 from .config.components import LOGGERS as LOGGERS
@@ -13,17 +14,16 @@ from .config.components import RUNNERS as RUNNERS
 from .config.components import SCHEDULERS as SCHEDULERS
 from .config.components import TASKS as TASKS
 from .config.loading import load_config as load_config
+from .curves.bdrate import BdRate as BdRate
+from .curves.bdrate import bd_rate as bd_rate
 from .estimator import Estimator as Estimator
-from .evaluation.bdrate import BdRate as BdRate
-from .evaluation.bdrate import bd_rate as bd_rate
-from .evaluation.evaluate import evaluate as evaluate
-from .evaluation.metrics import METRICS as METRICS
-from .evaluation.sources import export as export
 from .experiment import run_config as run_config
 from .loggers.aim import AimLogger as AimLogger
 from .reports.report import report as report
 from .runners.base import BaseRunner as BaseRunner
 from .runners.compression import CompressionRunner as CompressionRunner
+from .scoring.evaluate import evaluate as evaluate
+from .scoring.metrics import METRICS as METRICS
 from .store.runs import RunSummary as RunSummary
 from .store.runs import list_runs as list_runs
 from .study.sweep import run_sweep as run_sweep

@@ -8,12 +8,12 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from compressai_runner.config.components import TASKS
-from compressai_runner.core.batches import to_device
 from compressai_runner.data.sources import pictures_in
 from compressai_runner.models.updating import update_tables
 from compressai_runner.runners.base import BaseRunner
 from compressai_runner.runners.compression import CompressionRunner
 from compressai_runner.support.extras import lacking
+from compressai_runner.training.batches import to_device
 
 try:
     from sklearn.base import BaseEstimator

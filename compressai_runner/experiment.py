@@ -17,12 +17,12 @@ from compressai_runner.config.loading import (
     to_yaml,
 )
 from compressai_runner.config.schema import Settings
-from compressai_runner.core.stage import Stage
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.support.allocator import without_collecting
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import write_text
-from compressai_runner.support.memory import without_collecting
+from compressai_runner.training.stage import Stage
 
 
 def run_config(config: Config) -> Any:

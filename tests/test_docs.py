@@ -7,7 +7,7 @@ import pytest
 from helpers import REPO, rows, run
 
 from compressai_runner import load_config
-from compressai_runner.core.hooks import HOOKS
+from compressai_runner.training.hooks import HOOKS
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 

@@ -29,7 +29,7 @@ def test_the_wheel_holds_the_package_with_its_data_and_licence_and_nothing_else(
     package, metadata = sorted(installed.iterdir())
     assert package.name == "compressai_runner"
     assert "Apache License" in (metadata / "licenses/LICENSE").read_text()
-    for name in ("py.typed", "__init__.pyi", "evaluation/anchors.json", "reports/page.html"):
+    for name in ("py.typed", "__init__.pyi", "curves/anchors.json", "reports/page.html"):
         assert (package / name).is_file()
     assert not list(package.rglob("test_*"))
 

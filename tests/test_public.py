@@ -8,7 +8,7 @@ import compressai_runner
 from compressai_runner import cli
 from compressai_runner.config import components, schema
 from compressai_runner.config.registry import Registry
-from compressai_runner.core.hooks import HOOKS
+from compressai_runner.training.hooks import HOOKS
 
 SECTIONS = {
     "a run": schema.Schema,

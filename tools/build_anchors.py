@@ -1,4 +1,4 @@
-"""Writes compressai_runner/evaluation/anchors.json from a folder of published curves.
+"""Writes compressai_runner/curves/anchors.json from a folder of published curves.
 
     python tools/build_anchors.py CURVES
 
@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.evaluation import anchors
-from compressai_runner.evaluation.curves import Curve
-from compressai_runner.evaluation.curves_file import figures_digest, read_curve
+from compressai_runner.curves import anchors
+from compressai_runner.curves.reading import figures_digest, read_curve
+from compressai_runner.curves.result import Curve
 
 FORMAT_VERSION = 1
 COMPRESSAI = "github.com/InterDigitalInc/CompressAI"

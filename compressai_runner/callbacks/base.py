@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from catalyst import dl
 
-from compressai_runner.core.loop import Loop
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import describe
+from compressai_runner.training.loop import Loop
 
 
 class Callback(dl.Callback):

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from compressai_runner.callbacks.base import Callback
 from compressai_runner.config.schema import Count
-from compressai_runner.core.loop import Loop
-from compressai_runner.core.monitor import Condition, Monitor, default_metric
 from compressai_runner.support.files import duplicate
+from compressai_runner.training.loop import Loop
+from compressai_runner.training.monitor import Condition, Monitor, default_metric
 
 
 class KeepBest(Callback):

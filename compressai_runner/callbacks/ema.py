@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 
 from compressai_runner.callbacks.base import Callback
-from compressai_runner.core.loop import Loop
+from compressai_runner.training.loop import Loop
 
 
 class Ema(Callback):

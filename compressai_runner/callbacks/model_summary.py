@@ -2,9 +2,9 @@
 
 from compressai_runner.callbacks.base import Callback
 from compressai_runner.callbacks.provenance import record_text
-from compressai_runner.core.loop import Loop
 from compressai_runner.models.statistics import count_parameters, listing, summary
 from compressai_runner.support.console import say
+from compressai_runner.training.loop import Loop
 
 
 class ModelSummary(Callback):

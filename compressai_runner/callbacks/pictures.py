@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from compressai_runner.callbacks.base import Callback, only_warning
-from compressai_runner.codecs.learned import LearnedCodec
+from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.config.schema import Count
-from compressai_runner.data.reading import Picture
+from compressai_runner.media.images.picture import Picture
 from compressai_runner.models.entropy import bottlenecks
 from compressai_runner.visuals import figures, maps
 from compressai_runner.visuals.inspection import inspect_model

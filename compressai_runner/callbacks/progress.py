@@ -8,9 +8,9 @@ from tqdm import tqdm
 
 from compressai_runner.callbacks.base import Callback
 from compressai_runner.config.schema import Positive
-from compressai_runner.core.loop import Loop
 from compressai_runner.loggers.console import format_metrics
 from compressai_runner.support.console import say
+from compressai_runner.training.loop import Loop
 
 _SHOWN = ("bpp_noisy", "psnr", "loss")
 _LINE = "step {n_fmt}/{total_fmt} [{rate_noinv_fmt}, {remaining} left{postfix}]"

@@ -17,12 +17,12 @@ import torch
 from compressai_runner.callbacks.base import Callback, only_warning
 from compressai_runner.config.loading import to_yaml
 from compressai_runner.config.schema import Names
-from compressai_runner.core.loop import Loop
-from compressai_runner.core.superlogger import plain
 from compressai_runner.support import git
 from compressai_runner.support.console import warn
 from compressai_runner.support.files import relative_name, typed_path, write_text
 from compressai_runner.support.secrets import redact
+from compressai_runner.training.loop import Loop
+from compressai_runner.training.superlogger import plain
 
 _PACKAGES = ("compressai_runner", "compressai")
 

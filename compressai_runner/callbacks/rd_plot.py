@@ -3,19 +3,19 @@
 from typing import Any
 
 from compressai_runner.callbacks.base import Callback, only_warning
-from compressai_runner.core.feed import held_out_batches
+from compressai_runner.curves.anchors import anchors_on
+from compressai_runner.curves.result import Curve
+from compressai_runner.curves.result_file import Result, read_result
+from compressai_runner.curves.sets import Images, recognise
 from compressai_runner.data.loaders import subjects_in
-from compressai_runner.evaluation.anchors import anchors_on
-from compressai_runner.evaluation.curves import Curve
-from compressai_runner.evaluation.image_sets import Images, recognise
-from compressai_runner.evaluation.references import (
+from compressai_runner.scoring.references import (
     is_reference_for,
     reference_curve,
     references_for,
 )
-from compressai_runner.evaluation.result_file import read_result
-from compressai_runner.evaluation.results import Result, counted
+from compressai_runner.scoring.results import counted
 from compressai_runner.support.files import write_json
+from compressai_runner.training.resumable_loader import held_out_batches
 from compressai_runner.visuals.figures import rate_distortion
 
 # Each figure and checkpoint holds the trail of earlier inferences, so past this it is thinned.

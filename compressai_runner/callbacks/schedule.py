@@ -6,10 +6,10 @@ from catalyst import dl
 from torch.optim import lr_scheduler
 
 from compressai_runner.callbacks.base import Callback
-from compressai_runner.core.loop import Loop
-from compressai_runner.core.monitor import Monitor, default_metric
 from compressai_runner.optim.schedules import WarmupDecay
 from compressai_runner.support.errors import InputError, describe
+from compressai_runner.training.loop import Loop
+from compressai_runner.training.monitor import Monitor, default_metric
 
 _MADE_FOR_STEPS = (WarmupDecay, lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 

@@ -6,7 +6,7 @@ from typing import Any
 from catalyst import dl
 
 from compressai_runner.callbacks.base import Callback
-from compressai_runner.core.loop import Loop
+from compressai_runner.training.loop import Loop
 
 
 class Timer(Callback):

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from compressai_runner.config.loading import Config
-from compressai_runner.evaluation.references import is_reference_for, rate_at, references_for
-from compressai_runner.evaluation.result_file import read_result
-from compressai_runner.evaluation.results import Result, counted
+from compressai_runner.curves.result_file import Result, read_result
+from compressai_runner.scoring.references import is_reference_for, rate_at, references_for
+from compressai_runner.scoring.results import counted
 from compressai_runner.store.run_folder import RunFolder
 
 

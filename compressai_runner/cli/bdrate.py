@@ -19,8 +19,8 @@ def run(arguments: argparse.Namespace) -> None:
         return _list()
     if arguments.test is None:
         raise InputError("name two curves, as in `bdrate vtm mine.json`.")
-    from compressai_runner.evaluation.bdrate import bd_rate
-    from compressai_runner.evaluation.curves import in_decibels, metric_title
+    from compressai_runner.curves.bdrate import bd_rate
+    from compressai_runner.curves.result import in_decibels, metric_title
 
     found = bd_rate(arguments.anchor, arguments.test, arguments.metric, arguments.method)
     title, unit = metric_title(found.metric), " dB" * in_decibels(found.metric)
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _list() -> None:
-    from compressai_runner.evaluation.anchors import anchor_names, anchors_called
+    from compressai_runner.curves.anchors import anchor_names, anchors_called
 
     for name in anchor_names():
         for curve in anchors_called(name):

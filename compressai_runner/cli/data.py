@@ -2,7 +2,7 @@
 
 import argparse
 
-from compressai_runner.data import standard
+from compressai_runner.media import fetched_sets
 from compressai_runner.support.errors import InputError
 
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names = [standard.set_name(name) for name in arguments.names]
+    names = [fetched_sets.set_name(name) for name in arguments.names]
     if not names:
         if arguments.source:
             raise InputError("say which set it is, as in: compressai-runner data kodak --from PATH")
@@ -27,13 +27,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     for name in names:
         folder = fetch(name, arguments.source)
-        print(f"{name} is in {folder}. Name it as {standard.PREFIX}{name}")
+        print(f"{name} is in {folder}. Name it as {fetched_sets.PREFIX}{name}")
 
 
 def _list() -> None:
-    width = max(map(len, standard.SETS))
-    for name, entry in standard.SETS.items():
-        state = "fetched" if standard.is_fetched(name) else ""
+    width = max(map(len, fetched_sets.SETS))
+    for name, entry in fetched_sets.SETS.items():
+        state = "fetched" if fetched_sets.is_fetched(name) else ""
         print(f"{name:{width}}  {entry.size / 1e6:5,.0f} MB  {state:7}  {entry.description}")
-    print(f"\nFetch one with: compressai-runner data NAME\nThey go to {standard.home()}")
-    print(f"To choose another place, set {standard.HOME_VARIABLE}.")
+    print(f"\nFetch one with: compressai-runner data NAME\nThey go to {fetched_sets.home()}")
+    print(f"To choose another place, set {fetched_sets.HOME_VARIABLE}.")

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     import_user_code(arguments)
-    from compressai_runner.codecs.files import decode_file
+    from compressai_runner.codecs.learned.files import decode_file
 
     paths = arguments.bundle, arguments.file, arguments.image
     _, height, width = decode_file(*paths, arguments.model, arguments.device, arguments.force).shape

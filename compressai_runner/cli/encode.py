@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     import_user_code(arguments)
-    from compressai_runner.codecs.files import encode_file
+    from compressai_runner.codecs.learned.files import encode_file
 
     paths = arguments.bundle, arguments.image, arguments.file
     rate = arguments.level, arguments.max_bytes

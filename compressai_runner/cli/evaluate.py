@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from compressai_runner.cli._models import add_model_arguments, import_user_code, positive
-from compressai_runner.data.folders import check_data
+from compressai_runner.media.folders import check_data
 from compressai_runner.support.files import typed_path
 
 _SOURCES = """\
@@ -51,8 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     check_data(arguments.data)  # a wrong path need not wait for torch
     import_user_code(arguments)
-    from compressai_runner.evaluation.evaluate import evaluate
-    from compressai_runner.evaluation.results import counted
+    from compressai_runner.scoring.evaluate import evaluate
+    from compressai_runner.scoring.results import counted
 
     result = evaluate(
         arguments.sources,

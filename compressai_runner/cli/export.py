@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     import_user_code(arguments)
-    from compressai_runner.evaluation.sources import export
+    from compressai_runner.codecs.sources import export
 
     out = export(
         arguments.source, arguments.out, model=arguments.model, pad_multiple=arguments.pad_multiple

@@ -8,10 +8,10 @@ from pydantic import BeforeValidator
 from torch import Tensor
 
 from compressai_runner.codecs.codec import Codec, Encoded
-from compressai_runner.config.schema import Count, Section, Whole, Word, validate
-from compressai_runner.data.clip_formats import Form
-from compressai_runner.data.clips import Planes
-from compressai_runner.data.colour import Colour
+from compressai_runner.config.schema import ConfigSection, Count, Whole, Word, validate
+from compressai_runner.media.clips.colour import Colour
+from compressai_runner.media.clips.formats import ClipFormat
+from compressai_runner.media.clips.reading import Planes
 from compressai_runner.support.errors import InputError
 
 
@@ -24,7 +24,7 @@ Matrix = Annotated[Literal["bt709", "bt601", "bt2020"], BeforeValidator(_spellin
 ColourRange = Annotated[Literal["full", "limited"], Word]
 
 
-class VideoSettings(Section):
+class VideoSettings(ConfigSection):
     """How clips are coded and scored. The defaults are those of CompressAI's `eval_model`."""
 
     #: Frames from one intra frame to the next. With 0, only the first is one.
@@ -38,7 +38,7 @@ class VideoSettings(Section):
         given = {key: value for key, value in values.items() if value is not None}
         return validate(VideoSettings, self.model_dump() | given)
 
-    def colour(self, form: Form) -> Colour:
+    def colour(self, form: ClipFormat) -> Colour:
         return Colour(form, self.matrix, self.colour_range == "limited")
 
 
@@ -60,13 +60,13 @@ class VideoCodec(Codec):
 
     settings = VideoSettings()
 
-    def encoder(self, form: Form) -> Encoder:
+    def encoder(self, form: ClipFormat) -> Encoder:
         raise NotImplementedError
 
-    def decoder(self, form: Form) -> Decoder:
+    def decoder(self, form: ClipFormat) -> Decoder:
         raise NotImplementedError
 
-    def check_form(self, form: Form) -> None:
+    def check_form(self, form: ClipFormat) -> None:
         """Raise InputError if such a clip cannot be coded here."""
         self.check_size(form.width, form.height)
 

@@ -58,11 +58,11 @@ Phase = Annotated[Literal["all", "train", "train_valid", "infer"], Word]
 Precision = Annotated[Literal["auto", "fp32", "bf16", "fp16"], Word]
 
 
-class Section(BaseModel):
+class ConfigSection(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
-class LoaderConfig(Section):
+class LoaderConfig(ConfigSection):
     path: str | None = None
     """A folder, searched at any depth, or one file. `sample:train` and `sample:test` are the quick
     start's photos, and `data:NAME` is a standard set.
@@ -137,7 +137,7 @@ def complete_loader(name: str, spec: Mapping[str, Any]) -> LoaderConfig:
     return validate(LoaderConfig, _LOADER_DEFAULTS[kind] | given, f"loaders.{name}")
 
 
-class EngineConfig(Section):
+class EngineConfig(ConfigSection):
     device: Annotated[str, Word, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     precision: Precision = "auto"
@@ -150,7 +150,7 @@ class EngineConfig(Section):
     """Whether training computes CompressAI's layers in their faster forms."""
 
 
-class Settings(Section):
+class Settings(ConfigSection):
     """What `BaseRunner.train` takes beyond Catalyst's arguments, under its config names."""
 
     steps: Count | None = None
@@ -177,7 +177,7 @@ class Settings(Section):
     """The longest time between checkpoints, beside those after each epoch."""
 
 
-class RunConfig(Section):
+class RunConfig(ConfigSection):
     name: Annotated[str, AfterValidator(_run_name)]
     """The run is `<root>/<name>`. By default, the config file's name."""
     root: str = "runs"
@@ -216,7 +216,7 @@ class RunConfig(Section):
     """How a study is run."""
 
 
-class WarmStartConfig(Section):
+class WarmStartConfig(ConfigSection):
     parent: Any
     """The value of `study.rate` that trains in full."""
     steps: Count
@@ -225,7 +225,7 @@ class WarmStartConfig(Section):
     """`key=value` texts for those others alone."""
 
 
-class StudyConfig(Section):
+class StudyConfig(ConfigSection):
     launcher: Annotated[Literal["local", "slurm"], Word] = "local"
     """Where the members run."""
     jobs: Annotated[int, Number, Field(ge=1, le=1000)] | None = None
@@ -251,7 +251,7 @@ class Schema(Settings, RunConfig):
     """A whole config."""
 
 
-S = TypeVar("S", bound=Section)
+S = TypeVar("S", bound=ConfigSection)
 
 
 def validate(schema: type[S], data: Any, prefix: str = "") -> S:

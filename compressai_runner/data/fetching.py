@@ -11,9 +11,9 @@ import pooch
 import requests
 from tqdm import tqdm
 
-from compressai_runner.data import standard
-from compressai_runner.data.folders import SUFFIXES
-from compressai_runner.data.standard import SETS, StandardSet
+from compressai_runner.media import fetched_sets
+from compressai_runner.media.fetched_sets import SETS, StandardSet
+from compressai_runner.media.folders import SUFFIXES
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import locked, typed_path, write_json
@@ -25,15 +25,15 @@ MAX_UNPACKED_BYTES = 20 * 10**9
 
 def fetch(name: str, source: str | None = None) -> Path:
     """`source` stands in for the set's address: an archive or a folder, here or on a server."""
-    entry, home = SETS[name], standard.home()
+    entry, home = SETS[name], fetched_sets.home()
     target, work = home / name, home / f".{name}.partial"
     with locked(home / f".{name}.lock", wait=True):
-        if standard.is_fetched(name):
+        if fetched_sets.is_fetched(name):
             return target
         if target.exists():
             raise InputError(
                 f"{target} exists, but was not made by this command. Move it away, "
-                f"or choose another place with {standard.HOME_VARIABLE}."
+                f"or choose another place with {fetched_sets.HOME_VARIABLE}."
             )
         source = source or entry.address
         remote = source.lower().startswith(("http://", "https://"))
@@ -48,7 +48,7 @@ def fetch(name: str, source: str | None = None) -> Path:
             shutil.rmtree(work)
             raise
         record = {"format_version": FORMAT_VERSION, "source": redact(source)}
-        write_json(images / standard.RECORD, record)
+        write_json(images / fetched_sets.RECORD, record)
         images.rename(target)
         shutil.rmtree(work)
     return target

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compressai_runner.data.cropping import Cropper
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.held_out import HeldOut
-from compressai_runner.data.reading import Picture
 from compressai_runner.data.sources import check_size
-from compressai_runner.data.stream import ShuffledStream
+from compressai_runner.data.streams.cropping import Cropper
+from compressai_runner.data.streams.stream import ShuffledStream
 from compressai_runner.data.workers import cores
+from compressai_runner.media.images.picture import Picture
 from compressai_runner.support.console import plural
 from compressai_runner.support.errors import InputError
 

@@ -2,14 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compressai_runner.data.reading import Picture, for_scoring, tally, to_float
 from compressai_runner.data.sources import Source, check_size
 from compressai_runner.data.workers import prefetched
+from compressai_runner.media.clips.reading import open_clip
+from compressai_runner.media.images.picture import Picture
+from compressai_runner.media.medium import for_scoring, tally
+from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import plural
 
 
@@ -69,7 +73,7 @@ class HeldOut:
 
     def _batch(self, indices: list[int]) -> Any:
         pictures = [self.source.read(index) for index in indices]
-        images = to_float(torch.stack([self._cropped(picture) for picture in pictures]))
+        images = RGB8.to_float(torch.stack([self._cropped(picture) for picture in pictures]))
         if not self.named:
             return images
         return {
@@ -85,3 +89,25 @@ class HeldOut:
         check_size(picture.name, width, height, self.crop)
         top, left = (height - self.crop) // 2, (width - self.crop) // 2
         return picture.pixels[:, top : top + self.crop, left : left + self.crop]
+
+
+class ClipSet(HeldOut):
+    """An inference loader whose batches are Clips. The first `frames` of each are scored."""
+
+    def __init__(self, root: Path, names: list[str], frames: int | None, every: int) -> None:
+        self.root = root
+        self.frames = frames
+        self.every = every
+        self.batch_size = 1
+        self.clips = [open_clip(root / name, name) for name in names]
+        self.description = f"{plural(len(names), 'clip')} in {root}"
+        self.notes = [f"{clip.name}: {note}" for clip in self.clips for note in clip.conversions]
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def batches(self, rank: int = 0, ranks: int = 1) -> Generator[Any, None, None]:
+        yield from self.clips[rank::ranks]
+
+    def fingerprint(self) -> str:
+        return " ".join(sorted(clip.digest for clip in self.clips))

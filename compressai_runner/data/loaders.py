@@ -8,23 +8,23 @@ from torch.utils.data import IterableDataset
 
 from compressai_runner.config.components import DATASETS
 from compressai_runner.config.schema import LoaderConfig, complete_loader, loader_kind
-from compressai_runner.data.cached_stream import CachedStream
-from compressai_runner.data.clips import Clip, ClipSet
-from compressai_runner.data.cropping import Cropper
 from compressai_runner.data.file_source import FileSource
-from compressai_runner.data.folders import (
+from compressai_runner.data.frames import FrameSource, FrameStream, HeldOutFrames, runs_of
+from compressai_runner.data.held_out import ClipSet, HeldOut
+from compressai_runner.data.sources import DatasetSource, Source, iterate, pictures_in
+from compressai_runner.data.streams.cached_stream import CachedStream
+from compressai_runner.data.streams.cropping import Cropper
+from compressai_runner.data.streams.stream import SequentialStream, ShuffledStream, Stream
+from compressai_runner.data.workers import spare_cores
+from compressai_runner.media.clips.reading import Clip
+from compressai_runner.media.folders import (
     SAMPLES,
     find_clips,
     find_images,
     holds_clips,
     list_images,
 )
-from compressai_runner.data.frames import FrameSource, FrameStream, HeldOutFrames, runs_of
-from compressai_runner.data.held_out import HeldOut
-from compressai_runner.data.reading import Picture
-from compressai_runner.data.sources import DatasetSource, Source, iterate, pictures_in
-from compressai_runner.data.stream import SequentialStream, ShuffledStream, Stream
-from compressai_runner.data.workers import spare_cores
+from compressai_runner.media.images.picture import Picture
 from compressai_runner.support.errors import InputError
 
 _NAMED_SKIPS = 10

@@ -14,8 +14,8 @@ from typing import Any
 
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.held_out import HeldOut
-from compressai_runner.data.reading import digest, read_header, read_image
-from compressai_runner.data.stream import Stream
+from compressai_runner.data.streams.stream import Stream
+from compressai_runner.media.images.reading import read_header, read_image
 from compressai_runner.support.errors import InputError
 
 #: On each side, to find a copy in another format. Kodak has 9.4 million.
@@ -115,4 +115,4 @@ def _sides(source: FileSource, name: str) -> Hashable:
 
 
 def _pixels(source: FileSource, name: str) -> Hashable:
-    return digest(read_image(source.root / name).pixels)
+    return read_image(source.root / name).digest

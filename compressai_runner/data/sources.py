@@ -9,11 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from compressai_runner.data.reading import (
-    Picture,
-    from_pillow,
-    to_uint8,
-)
+from compressai_runner.media.images.picture import Picture
+from compressai_runner.media.images.reading import from_pillow
+from compressai_runner.media.samples import RGB8
 from compressai_runner.support import rng
 from compressai_runner.support.errors import InputError
 
@@ -102,5 +100,7 @@ def pictures_in(batch: Any, number: int) -> list[Picture]:
     for index, image in enumerate(image_in(batch)):
         name = str(extras["name"][index]) if "name" in extras else f"{number:06d}-{index}"
         conversions = tuple(extras["conversions"][index]) if "conversions" in extras else ()
-        pictures.append(Picture(name, to_uint8(_picture(image, name).pixels).cpu(), conversions))
+        pictures.append(
+            Picture(name, RGB8.quantize(_picture(image, name).pixels).cpu(), conversions)
+        )
     return pictures

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from PIL import Image, ImageOps
 
-from compressai_runner.data.folders import find_images
+from compressai_runner.media.folders import find_images
 
 # A frame is cut this many pixels further along than the one before.
 _MOTION = 2

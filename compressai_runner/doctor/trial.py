@@ -14,12 +14,12 @@ from typing import Any
 from compressai_runner.config import defaults
 from compressai_runner.config.loading import Config, resolve
 from compressai_runner.config.reading import Layer
-from compressai_runner.core.speedups import Speedups
-from compressai_runner.core.stage import Stage
 from compressai_runner.doctor import samples
 from compressai_runner.doctor.workload import Load
 from compressai_runner.experiment import run_stage
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.training.stage import Stage
+from compressai_runner.training.step.speedups import Speedups
 
 _KEPT = ("imports", "runner", "model", "models", "task", "optimizers", "schedulers", "freeze")
 # Long enough never to end, and to log as rarely as a real run does.

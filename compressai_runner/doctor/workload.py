@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from compressai_runner.config.loading import Config, stages_of
-from compressai_runner.data.folders import find_images
-from compressai_runner.data.standard import PREFIX
+from compressai_runner.media.fetched_sets import PREFIX
+from compressai_runner.media.folders import find_images
 from compressai_runner.support.errors import InputError
 
 _STEPS_IF_UNKNOWN = 100_000

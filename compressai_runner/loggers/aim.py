@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from compressai_runner.core.meters import to_floats
-from compressai_runner.core.superlogger import as_image, plain
 from compressai_runner.loggers.aim_run import AimRun, text_of
 from compressai_runner.loggers.base import Logger, Place, place_of
 from compressai_runner.loggers.media import figure_data, histogram
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import describe
 from compressai_runner.support.secrets import redact_tree
+from compressai_runner.training.meters import to_floats
+from compressai_runner.training.superlogger import as_image, plain
 
 # How long training waits for Aim, which may be stuck on a lock or a network disk.
 PATIENCE_SECONDS = 120

@@ -25,7 +25,7 @@ from compressai_runner.models.layout import (
 )
 from compressai_runner.support.patching import patched
 
-Form = Callable[..., Any]
+ClipFormat = Callable[..., Any]
 
 # Tensor cores take channels in eights, and 3 channels of 2x2 pixels are 12.
 _PACKED, _PADDED = 12, 16
@@ -148,7 +148,7 @@ def _halves_rgb(layer: Any, channels: int) -> bool:
     return halves and layer.weight.device.type in PACKING_DEVICES
 
 
-def form_for(layer: Any) -> Form | None:
+def form_for(layer: Any) -> ClipFormat | None:
     """Only for a layer whose `forward` is the one that the form was tested against."""
     if "forward" in vars(layer):
         return None
@@ -161,7 +161,7 @@ def form_for(layer: Any) -> Form | None:
         return rgb_out if doubles else None
     if is_block(layer):
         return block
-    forms: dict[Any, Form] = {
+    forms: dict[Any, ClipFormat] = {
         GDN.forward: gdn,
         MaskedConv2d.forward: masked_convolution,
         EntropyBottleneck.forward: bottleneck,
@@ -170,7 +170,7 @@ def form_for(layer: Any) -> Form | None:
     return forms.get(type(layer).forward)
 
 
-def _in_training(form: Form, layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _in_training(form: ClipFormat, layer: Any, *args: Any, **kwargs: Any) -> Any:
     # The masked form's sums are the original's, and validation must not move the weight either.
     always = form is masked_convolution
     return (form if layer.training or always else type(layer).forward)(layer, *args, **kwargs)

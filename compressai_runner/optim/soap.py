@@ -21,7 +21,7 @@ class SOAP(torch.optim.Optimizer):
     """A step never reads a tensor, once every parameter has had its first gradient.
 
     In a group marked `capturable`, `step` is only the part that a graph can replay, and the caller
-    follows each with `tend`.
+    follows each with `update_preconditioner`.
     """
 
     #: As in torch's fused optimisers: while this is 1, a step changes nothing.
@@ -52,11 +52,11 @@ class SOAP(torch.optim.Optimizer):
         for number, group in enumerate(self.param_groups):
             self._advance(group, self._packs_of(number))
         if not self.param_groups[0].get("capturable"):
-            self.tend()
+            self.update_preconditioner()
         return loss
 
     @torch.no_grad()
-    def tend(self) -> None:
+    def update_preconditioner(self) -> None:
         """The host's part: a first gradient sets the bases, and now and then they are renewed."""
         skip = self.found_inf
         for number, group in enumerate(self.param_groups):

@@ -89,9 +89,9 @@ def capturable(optimizers: Sequence[Optimizer], rates: Tensor) -> Iterator[None]
             group.update(before)
 
 
-def tend(optimizers: Sequence[Optimizer], good: Tensor) -> None:
+def update_preconditioner(optimizers: Sequence[Optimizer], good: Tensor) -> None:
     """What a capturable step leaves to the host."""
     if soaps := [optimizer for optimizer in optimizers if isinstance(optimizer, SOAP)]:
         with skipped_unless(good, soaps):
             for soap in soaps:
-                soap.tend()
+                soap.update_preconditioner()

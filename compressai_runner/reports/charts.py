@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from compressai_runner.evaluation.curves import Curve, axis_title, metric_title, shared_rate_key
+from compressai_runner.curves.result import Curve, axis_title, metric_title, shared_rate_key
 from compressai_runner.reports.sections import Section
 from compressai_runner.reports.tables import COSTS, cost
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from compressai_runner.evaluation.curves import Curve, RatePoint, in_decibels, metric_title
+from compressai_runner.curves.result import Curve, RatePoint, in_decibels, metric_title
 from compressai_runner.reports.pixels import Pixels, Unavailable, crops_of
 from compressai_runner.reports.sections import Section
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from compressai_runner.data.folders import find_images
-from compressai_runner.evaluation.curves import Curve, RatePoint
+from compressai_runner.curves.result import Curve, RatePoint
+from compressai_runner.media.folders import find_images
 from compressai_runner.support.errors import InputError
 
 CROP = 128
@@ -61,13 +61,13 @@ class Pixels:
     def _read(self, curve: Curve, image: str, file: Path) -> tuple[Any, str]:
         """The pixels, and the digest that a result would have for that file."""
         from compressai_runner.codecs.video import VideoSettings
-        from compressai_runner.data.clips import open_clip
-        from compressai_runner.data.reading import digest, read_image
-        from compressai_runner.evaluation.video import frame_of
+        from compressai_runner.media.clips.reading import open_clip
+        from compressai_runner.media.images.reading import read_image
+        from compressai_runner.scoring.video import frame_of
 
         if (number := self.frame(image)) is None:
-            pixels = read_image(file).pixels
-            return pixels, digest(pixels)
+            picture = read_image(file)
+            return picture.pixels, picture.digest
         if image not in self._clips or self._clips[image].path != file:
             self._clips[image] = open_clip(file, file.name)
         clip = self._clips[image]
@@ -84,7 +84,7 @@ class Pixels:
     def decoded(self, point: RatePoint, image: str) -> np.ndarray:
         import torch
 
-        from compressai_runner.evaluation.sources import open_source
+        from compressai_runner.codecs.sources import open_source
 
         pixels = torch.from_numpy(self.original(image)).permute(2, 0, 1).contiguous()
         row, number = point.rows[image], self.frame(image)
@@ -118,7 +118,7 @@ class Pixels:
 
 def _image_by(codec: Any, pixels: Any) -> tuple[float, Any]:
     """The PSNR, and the decoded pixels."""
-    from compressai_runner.evaluation.metrics import psnr
+    from compressai_runner.scoring.metrics import psnr
 
     estimate = None if codec.writes_bytes else codec.estimate(pixels)
     found = estimate.reconstruction if estimate else codec.decode(codec.encode(pixels).data)
@@ -126,7 +126,7 @@ def _image_by(codec: Any, pixels: Any) -> tuple[float, Any]:
 
 
 def _frame_by(codec: Any, clip: Any, video: dict[str, Any], number: int) -> tuple[float, Any]:
-    from compressai_runner.evaluation.video import score_clip
+    from compressai_runner.scoring.video import score_clip
 
     codec.settings = codec.settings.changed(**video | {"frames": number + 1})
     row, found = score_clip(codec, clip, ["psnr-rgb"])

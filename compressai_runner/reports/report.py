@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from compressai_runner.evaluation.bdrate import checked_method
+from compressai_runner.curves.bdrate import checked_method
 from compressai_runner.reports import charts, tables
 from compressai_runner.reports.charts import Chart
 from compressai_runner.reports.folder import earlier_files, write_folder

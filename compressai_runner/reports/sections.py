@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from compressai_runner.config.difference import distinctions, label
-from compressai_runner.evaluation.bdrate import BdRate, NoBdRate, compare
-from compressai_runner.evaluation.curves import Curve, metric_title
-from compressai_runner.evaluation.curves_named import candidates, choose, read_curves
-from compressai_runner.evaluation.curves_runs import shared_settings
-from compressai_runner.evaluation.image_sets import Images, OtherImages, may_match
-from compressai_runner.evaluation.video_settings import check_settings
+from compressai_runner.curves.bdrate import BdRate, NoBdRate, compare
+from compressai_runner.curves.named import candidates, choose, read_curves
+from compressai_runner.curves.result import Curve, metric_title
+from compressai_runner.curves.runs import shared_settings
+from compressai_runner.curves.sets import Images, OtherImages, may_match
+from compressai_runner.curves.video_settings import check_settings
 
 
 @dataclass(frozen=True)

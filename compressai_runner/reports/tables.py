@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from compressai_runner.config.difference import as_typed, distinctions
-from compressai_runner.evaluation.bdrate import BdRate
-from compressai_runner.evaluation.curves import (
+from compressai_runner.curves.bdrate import BdRate
+from compressai_runner.curves.result import (
     RATES,
     Curve,
     RatePoint,
@@ -15,8 +15,8 @@ from compressai_runner.evaluation.curves import (
     in_decibels,
     metric_title,
 )
-from compressai_runner.evaluation.curves_runs import shared_settings
-from compressai_runner.evaluation.video_settings import described_settings
+from compressai_runner.curves.runs import shared_settings
+from compressai_runner.curves.video_settings import described_settings
 from compressai_runner.reports.sections import Section
 
 Cell = str | float | tuple[float, float] | None

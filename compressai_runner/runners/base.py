@@ -17,19 +17,19 @@ from compressai_runner.callbacks.schedule import Schedule
 from compressai_runner.config import components, defaults
 from compressai_runner.config.loading import DRY_RUN_STEPS, dry_run_name, dry_run_requested
 from compressai_runner.config.schema import Settings, loader_kind, validate
-from compressai_runner.core.batches import to_device
-from compressai_runner.core.context import by_name
-from compressai_runner.core.engine import Engine, build_engine
-from compressai_runner.core.feed import FewBatches, length
-from compressai_runner.core.loop import Loop
-from compressai_runner.core.monitor import default_metric
-from compressai_runner.core.session import Session
-from compressai_runner.core.update import Updater
-from compressai_runner.data.stream import Stream
+from compressai_runner.data.streams.stream import Stream
 from compressai_runner.runners import slots, supervised
 from compressai_runner.support import rng
 from compressai_runner.support.console import record, say, warn
 from compressai_runner.support.errors import InputError
+from compressai_runner.training.batches import to_device
+from compressai_runner.training.context import by_name
+from compressai_runner.training.engine import Engine, build_engine
+from compressai_runner.training.loop import Loop
+from compressai_runner.training.monitor import default_metric
+from compressai_runner.training.resumable_loader import FewBatches, length
+from compressai_runner.training.session import Session
+from compressai_runner.training.updater import Updater
 
 
 class BaseRunner(Session):

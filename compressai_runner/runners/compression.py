@@ -11,34 +11,28 @@ from torch import Tensor
 from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.config import defaults
 from compressai_runner.config.components import TASKS
-from compressai_runner.core.loop import Loop
-from compressai_runner.core.step import Step
-from compressai_runner.data.clips import Clip
+from compressai_runner.curves.result_file import Result, read_result
 from compressai_runner.data.loaders import folder_of
-from compressai_runner.data.reading import Picture
 from compressai_runner.data.sources import pictures_in
-from compressai_runner.evaluation.complexity import complexity_on, complexity_settings, size_label
-from compressai_runner.evaluation.evaluator import Evaluator, Row
-from compressai_runner.evaluation.result_file import read_result
-from compressai_runner.evaluation.results import (
-    Point,
-    Result,
-    build_result,
-    means,
-    problems,
-)
-from compressai_runner.evaluation.video import frame_of
-from compressai_runner.models.borrowing import restored
+from compressai_runner.media.clips.reading import Clip
+from compressai_runner.media.images.picture import Picture
+from compressai_runner.models.restoring import restored
 from compressai_runner.models.updating import make_codable, update_tables
 from compressai_runner.runners.base import BaseRunner
+from compressai_runner.scoring.complexity import complexity_on, complexity_settings, size_label
+from compressai_runner.scoring.evaluator import Evaluator, Row
+from compressai_runner.scoring.results import Point, build_result, means, problems
+from compressai_runner.scoring.video import frame_of
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support import rng
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import write_json
-from compressai_runner.tasks.checkup import examine
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.task import Task
+from compressai_runner.training.loop import Loop
+from compressai_runner.training.preflight.model_check import examine
+from compressai_runner.training.step.built_in import Step
 
 # An inference loader's metrics, and their names in result files.
 _INFER_METRICS = {

@@ -11,13 +11,13 @@ from compressai_runner.config import components
 from compressai_runner.config.registry import Registry
 from compressai_runner.config.schema import LOADER_KINDS, Names, NonNegative, loader_kind
 from compressai_runner.config.signatures import convert
-from compressai_runner.core.context import by_name
-from compressai_runner.core.monitor import Monitor
 from compressai_runner.data.loaders import build_loader
 from compressai_runner.data.overlap import note_overlaps
 from compressai_runner.models.entropy import is_quantile
 from compressai_runner.models.weights import select
 from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.training.context import by_name
+from compressai_runner.training.monitor import Monitor
 
 _PHASES = {"train": ("train",), "train_valid": ("train", "valid"), "infer": ("infer",)}
 

@@ -7,8 +7,8 @@ from catalyst import dl
 from catalyst.core.callback import IBackwardCallback, ICriterionCallback, IOptimizerCallback
 
 from compressai_runner.callbacks.base import Callback
-from compressai_runner.core.loop import Loop
 from compressai_runner.support.errors import InputError
+from compressai_runner.training.loop import Loop
 
 
 def named(batch: Any) -> Mapping[str, Any]:

@@ -13,11 +13,9 @@ from compressai_runner.codecs.video import VideoSettings
 from compressai_runner.config.components import LOGGERS
 from compressai_runner.config.importing import import_object, search_in
 from compressai_runner.config.loading import located
-from compressai_runner.data.clips import Clip
 from compressai_runner.data.loaders import build_loader, subjects_in
-from compressai_runner.data.reading import digest
-from compressai_runner.evaluation.results import fingerprint
 from compressai_runner.experiment import run_config
+from compressai_runner.scoring.results import fingerprint
 from compressai_runner.study.member import Member, blamed, changed
 from compressai_runner.study.plan import Study
 from compressai_runner.support.errors import InputError
@@ -90,9 +88,7 @@ class _Checker:
 
     def _fingerprint(self, loader: Any) -> str:
         if id(loader) not in self._fingerprints:
-            found = fingerprint(
-                s.digest if isinstance(s, Clip) else digest(s.pixels) for s in subjects_in(loader)
-            )
+            found = fingerprint(s.digest for s in subjects_in(loader))
             self._fingerprints[id(loader)], self.by_fingerprint[found] = found, loader
         return self._fingerprints[id(loader)]
 

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.loading import located
+from compressai_runner.curves.bdrate import BdRate
+from compressai_runner.curves.named import candidates, choose, read_curves
+from compressai_runner.curves.result import in_decibels, metric_title
+from compressai_runner.curves.result_file import Result, read_result
+from compressai_runner.curves.sets import OtherImages
 from compressai_runner.data.loaders import folder_of, subjects_in
-from compressai_runner.evaluation.bdrate import BdRate
-from compressai_runner.evaluation.curves import in_decibels, metric_title
-from compressai_runner.evaluation.curves_named import candidates, choose, read_curves
-from compressai_runner.evaluation.image_sets import OtherImages
-from compressai_runner.evaluation.references import REFERENCES, reference_curve, references_for
-from compressai_runner.evaluation.result_file import read_result
-from compressai_runner.evaluation.results import Point, Result, build_result
 from compressai_runner.reports.report import report
 from compressai_runner.reports.sections import Section, build_sections
+from compressai_runner.scoring.references import REFERENCES, reference_curve, references_for
+from compressai_runner.scoring.results import Point, build_result
 from compressai_runner.study import grid
 from compressai_runner.study.member import Member
 from compressai_runner.study.plan import Study

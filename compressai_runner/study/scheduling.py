@@ -2,12 +2,12 @@
 
 import time
 
-from compressai_runner.core.signals import Signals, exit_for
 from compressai_runner.study.launcher import Launcher
 from compressai_runner.study.member import Member, Need
 from compressai_runner.study.table import MemberTable, tail
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.training.signals import Signals, exit_for
 
 _PAUSE_SECONDS = 0.5
 

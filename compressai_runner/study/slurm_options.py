@@ -4,7 +4,14 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from compressai_runner.config.schema import Count, Names, Section, StudyConfig, Whole, validate
+from compressai_runner.config.schema import (
+    ConfigSection,
+    Count,
+    Names,
+    StudyConfig,
+    Whole,
+    validate,
+)
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.secrets import redact_tree
 
@@ -12,7 +19,7 @@ _KEY = "study.slurm"
 _OURS = ("job_name", "ntasks_per_node", "stderr_to_stdout", "use_srun")
 
 
-class _Options(Section):
+class _Options(ConfigSection):
     """Those that we compute with. submitit checks the names of the others."""
 
     model_config = ConfigDict(extra="allow")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import plotly.graph_objects as go
 
-from compressai_runner.evaluation.bdrate import BdRate
+from compressai_runner.curves.bdrate import BdRate
 from compressai_runner.loggers.aim import AimLogger
 from compressai_runner.loggers.media import MediaLogger
 from compressai_runner.reports.charts import Chart, rate_distortion

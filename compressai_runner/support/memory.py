@@ -1,32 +1,51 @@
-"""Settings of the C allocator and of Python's collector."""
+"""Refuses work that would end in the kernel's out-of-memory killer."""
 
 import contextlib
-import ctypes
-import gc
-import platform
-from collections.abc import Iterator
+import resource
+from pathlib import Path
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+import psutil
+import torch
 
+from compressai_runner.support.errors import InputError
 
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, so each step pays for its pages to be zeroed anew.
+CPU = torch.device("cpu")
 
-    From now on the process reuses blocks of up to 32 MB, glibc's limit, and keeps up to 1 GB free.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
+# Where each version of Linux's control groups is mounted, and its names for the limit and the use.
+_CGROUPS = {
+    "": ("/sys/fs/cgroup", "memory.max", "anon"),
+    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+}
 
 
-@contextlib.contextmanager
-def without_collecting() -> Iterator[None]:
-    """For large imports, whose millions of objects the collector would search again and again."""
-    collected = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collected:
-            gc.enable()
+def free_memory(device: torch.device = CPU) -> int:
+    """Bytes that this process can still take, within a container's or a cluster job's limit."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    limits = [psutil.virtual_memory().available, *_cgroup_room()]
+    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(address_space - psutil.Process().memory_info().vms)
+    return min(limits)
+
+
+def require_memory(needed: float, what: str, device: torch.device = CPU) -> None:
+    if needed > (free := free_memory(device)):
+        raise InputError(
+            f"{what} needs about {needed / 1e9:.1f} GB of {device.type.upper()} memory, and "
+            f"{free / 1e9:.1f} GB are free. Use a smaller image, or a larger machine."
+        )
+
+
+def _cgroup_room() -> list[int]:
+    room = []
+    own = Path("/proc/self/cgroup")
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller in _CGROUPS:
+            root, limit, used = _CGROUPS[controller]
+            for folder in (Path(root + str(p)) for p in (group, *Path(group).parents)):
+                with contextlib.suppress(OSError, ValueError, KeyError):  # it sets no limit
+                    use = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    room.append(int((folder / limit).read_text()) - int(use[used]))
+    return room

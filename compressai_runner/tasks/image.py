@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compressai_runner.codecs.learned import LearnedCodec
-from compressai_runner.codecs.padding import pad, unpad
-from compressai_runner.codecs.trial import explain, misfit, telling_side
+from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.sizes import explain, misfit, telling_side
 from compressai_runner.config.components import LOSSES
 from compressai_runner.config.schema import Count, Positive
-from compressai_runner.data.clips import ClipSet
+from compressai_runner.curves.result_file import MAX_DB
 from compressai_runner.data.frames import FrameStream, HeldOutFrames
-from compressai_runner.data.held_out import HeldOut
-from compressai_runner.data.reading import to_float
+from compressai_runner.data.held_out import ClipSet, HeldOut
 from compressai_runner.data.sources import image_in
-from compressai_runner.data.stream import Stream
-from compressai_runner.evaluation.metrics import MAX_DB, MS_SSIM_MIN_SIDE
+from compressai_runner.data.streams.stream import Stream
+from compressai_runner.media.padding import pad, unpad
+from compressai_runner.media.samples import RGB8
 from compressai_runner.models.architectures import is_video_model
 from compressai_runner.models.entropy import in_float32
+from compressai_runner.scoring.metrics import MS_SSIM_MIN_SIDE
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.losses import Distortion, bits_per_pixel
@@ -56,7 +56,7 @@ class ImageTask(Task):
             self.criterion.to(self._device)
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
-        x = to_float(image_in(batch))
+        x = RGB8.to_float(image_in(batch))
         return self.score(self.forward(x), x)
 
     def forward(self, x: Tensor) -> dict[str, Any]:

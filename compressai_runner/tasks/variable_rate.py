@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compressai_runner.codecs.padding import pad, unpad
-from compressai_runner.codecs.variable_rate import STAGE, VariableRateCodec, checked_levels
+from compressai_runner.codecs.learned.variable_rate import STAGE, VariableRateCodec, checked_levels
 from compressai_runner.config.schema import Count, Whole
-from compressai_runner.data.reading import to_float
 from compressai_runner.data.sources import image_in
+from compressai_runner.media.padding import pad, unpad
+from compressai_runner.media.samples import RGB8
 from compressai_runner.models.entropy import bottlenecks
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.image import ImageTask
@@ -45,7 +45,7 @@ class VariableRateTask(ImageTask):
         self._bottlenecks = list(bottlenecks(model).values())
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
-        x = to_float(image_in(batch))
+        x = RGB8.to_float(image_in(batch))
         if not self.model.training:
             scores = [self.score(self._held_out(x, level), x) for level in self.levels]
             return {key: torch.stack([each[key] for each in scores]).mean() for key in scores[0]}

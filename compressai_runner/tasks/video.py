@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compressai_runner.codecs.learned_video import LearnedVideoCodec
-from compressai_runner.codecs.padding import pad, unpad
+from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.codecs.video import ColourRange, Matrix, VideoSettings
 from compressai_runner.config.schema import Count, Positive, Whole
-from compressai_runner.data.clips import ClipSet
 from compressai_runner.data.frames import FrameStream, HeldOutFrames
-from compressai_runner.data.held_out import HeldOut
-from compressai_runner.data.reading import to_float
-from compressai_runner.data.stream import Stream
-from compressai_runner.evaluation.metrics import MS_SSIM_MIN_SIDE
+from compressai_runner.data.held_out import ClipSet, HeldOut
+from compressai_runner.data.streams.stream import Stream
+from compressai_runner.media.padding import pad, unpad
+from compressai_runner.media.samples import RGB8
+from compressai_runner.scoring.metrics import MS_SSIM_MIN_SIDE
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.losses import Distortion
@@ -44,7 +43,9 @@ class VideoTask(ImageTask):
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
         """Of (runs, frames, 3, height, width), or of a list of frames, as `VideoFolder` gives."""
-        frames = [to_float(x) for x in (batch.unbind(1) if isinstance(batch, Tensor) else batch)]
+        frames = [
+            RGB8.to_float(x) for x in (batch.unbind(1) if isinstance(batch, Tensor) else batch)
+        ]
         output = self.model([pad(x, self.pad_multiple) for x in frames])
         x_hat = unpad(torch.cat(output["x_hat"]), *frames[0].shape[-2:])
         return self.score({**output, "x_hat": x_hat}, torch.cat(frames))

@@ -8,8 +8,8 @@ import plotly.graph_objects as go
 import torch
 from torch import Tensor
 
-from compressai_runner.evaluation.curves import Curve, axis_title
-from compressai_runner.evaluation.results import Result
+from compressai_runner.curves.result import Curve, axis_title
+from compressai_runner.curves.result_file import Result
 
 _OURS = "#d62728"
 _EARLIER_CURVES = 4

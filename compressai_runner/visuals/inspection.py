@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compressai_runner.codecs.learned import LearnedCodec
-from compressai_runner.codecs.padding import unpad
+from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.media.padding import unpad
 from compressai_runner.models.entropy import entropy_models, likelihood_tensors
 
 

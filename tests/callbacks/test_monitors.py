@@ -6,7 +6,7 @@ import torch
 from helpers import Scripted, assert_identical, checkpoint, classification, rows, with_callbacks
 
 from compressai_runner import BaseRunner, InputError
-from compressai_runner.core.monitor import Condition, Monitor
+from compressai_runner.training.monitor import Condition, Monitor
 
 SCORE = {"monitor": "valid.score", "mode": "max"}
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import skimage.data
 from PIL import Image
 
-from compressai_runner.evaluation import image_sets
+from compressai_runner.curves import sets as image_sets
 
 
 def figure(run):

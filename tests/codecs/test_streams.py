@@ -10,8 +10,8 @@ from compressai.models import ScaleHyperprior
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compressai_runner.codecs import container
-from compressai_runner.codecs.learned import LearnedCodec
+from compressai_runner.codecs.learned import container
+from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.support.errors import InputError, RunError
 
 
@@ -40,7 +40,7 @@ def forged(data, **changes):
 
 
 def test_the_layout_is_the_documented_one():
-    stream = container.Stream(768, 100, [[b"yyy"], [b"z"]], None, {}, b"MM", b"SSS")
+    stream = container.CodedImage(768, 100, [[b"yyy"], [b"z"]], None, {}, b"MM", b"SSS")
     assert container.pack(stream) == sealed(b"\x02", b"MMSSS\x80\x06\x64\x02\x03yyyz")
 
 

@@ -12,8 +12,8 @@ from PIL import Image
 from torchvision import transforms
 
 from compressai_runner import InputError
-from compressai_runner.data.folders import find_images
 from compressai_runner.data.loaders import build_loader
+from compressai_runner.media.folders import find_images
 
 
 def touch(*names):

@@ -14,8 +14,8 @@ import pytest
 
 from compressai_runner.cli import main
 from compressai_runner.data import fetching
-from compressai_runner.data.folders import find_images
-from compressai_runner.data.standard import SETS
+from compressai_runner.media.fetched_sets import SETS
+from compressai_runner.media.folders import find_images
 
 TECNICK = "TESTIMAGES/RGB/RGB_OR_1200x1200"
 

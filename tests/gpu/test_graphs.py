@@ -22,8 +22,8 @@ from helpers import (
 )
 
 from compressai_runner import CALLBACKS
-from compressai_runner.core import replay
-from compressai_runner.core.cuda_graph import CudaGraphs
+from compressai_runner.training.step import replay
+from compressai_runner.training.step.cuda_graph import CudaGraphs
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -191,7 +191,8 @@ def test_a_graph_that_outlives_a_failed_capture_keeps_drawing_what_a_checkpoint_
     more = {"optimizer": sgd, "steps": 18, "steps_per_epoch": 9}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "compressai_runner.core.replayed_update.ReplayedUpdate._obstacle", lambda _: None
+            "compressai_runner.training.step.replayed_update.ReplayedUpdate._obstacle",
+            lambda _: None,
         )
         survivor = fit(logdir="replayed", **more)
     assert "no CUDA graph for the update: " in capsys.readouterr().out

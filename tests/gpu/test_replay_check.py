@@ -19,8 +19,8 @@ from helpers import (
 )
 
 from compressai_runner import ImageTask
-from compressai_runner.core import step
-from compressai_runner.core.cuda_graph import CudaGraphs
+from compressai_runner.training.step import built_in as step
+from compressai_runner.training.step.cuda_graph import CudaGraphs
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

@@ -16,8 +16,8 @@ from PIL import Image
 
 from compressai_runner import AimLogger, BaseRunner
 from compressai_runner.cli import main
-from compressai_runner.core.engine import Engine
 from compressai_runner.loggers.console import format_metrics
+from compressai_runner.training.engine import Engine
 
 # In a process of its own, since Aim keeps one index open for each process.
 READ_AIM = """

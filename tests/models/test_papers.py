@@ -14,7 +14,7 @@ import torch
 from helpers import REPO, Crash, CrashAfter, assert_same_run, checkpoint, run
 
 from compressai_runner import CALLBACKS, cli, export, load_bundle, load_config, run_config
-from compressai_runner.data.reading import read_image
+from compressai_runner.media.images.reading import read_image
 
 FILES = {
     "windows": "windows/window_codec.py:WindowCodec",

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compressai_runner import InputError
-from compressai_runner.core.cuda_graph import CudaGraphs
 from compressai_runner.optim.eigenbases import orthonormal
 from compressai_runner.optim.optimizers import soap
+from compressai_runner.training.step.cuda_graph import CudaGraphs
 
 # Each first gradient has full rank along each axis, so its eigenbases are unique.
 SHAPES = [
@@ -68,7 +68,7 @@ def test_the_librarys_soap_cannot_be_replayed_which_is_why_there_is_ours(stand_i
         _, replay = CudaGraphs(torch.device("cuda", 0)).capture(replayed.step)
         for _ in range(8):
             replay()
-            getattr(replayed, "tend", lambda: None)()
+            getattr(replayed, "update_preconditioner", lambda: None)()
             plain.step()
         return max((a - b).abs().max() for a, b in zip(held, wanted, strict=True))
 

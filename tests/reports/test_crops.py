@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from compressai_runner.cli import main
-from compressai_runner.evaluation.evaluate import evaluate
 from compressai_runner.reports.report import report
+from compressai_runner.scoring.evaluate import evaluate
 
 
 def crops(page):

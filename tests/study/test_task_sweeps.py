@@ -9,8 +9,8 @@ from clips import moving, write
 from coding import photo, save
 
 from compressai_runner.cli import main
-from compressai_runner.evaluation.evaluate import evaluate
 from compressai_runner.reports import report
+from compressai_runner.scoring.evaluate import evaluate
 from compressai_runner.study import local, scheduling, worker
 
 LIGHT = """\

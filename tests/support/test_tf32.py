@@ -2,7 +2,7 @@ import pytest
 import torch
 from compressai.models import ScaleHyperprior
 
-from compressai_runner.codecs.learned import LearnedCodec
+from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.support.tf32 import without_tf32
 
 

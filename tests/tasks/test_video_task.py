@@ -15,10 +15,10 @@ from PIL import Image
 
 from compressai_runner import load_config, run_config
 from compressai_runner.cli import main
-from compressai_runner.data.clips import open_clip
 from compressai_runner.data.loaders import build_loader
-from compressai_runner.evaluation.evaluate import evaluate
-from compressai_runner.evaluation.evaluator import Evaluator
+from compressai_runner.media.clips.reading import open_clip
+from compressai_runner.scoring.evaluate import evaluate
+from compressai_runner.scoring.evaluator import Evaluator
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.video import VideoTask
 

@@ -1,0 +1,245 @@
+"""A model with CompressAI's interface, as a Codec."""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compressai_runner.codecs.codec import (
+    Codec,
+    Encoded,
+    Estimate,
+    OtherSymbolsError,
+    UndecodableError,
+)
+from compressai_runner.codecs.learned import arithmetic, container, shapes
+from compressai_runner.codecs.learned.rans import SymbolChecker
+from compressai_runner.media.padding import pad, padded, unpad
+from compressai_runner.media.samples import RGB8
+from compressai_runner.models.architectures import code_digest
+from compressai_runner.models.complexity import Cost
+from compressai_runner.models.entropy import total_bits
+from compressai_runner.models.weights import weights_digest
+from compressai_runner.support.console import warn
+from compressai_runner.support.devices import device_name
+from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
+from compressai_runner.support.memory import require_memory
+
+# A latent of 320 channels at a sixteenth of the size has 1.25.
+MAX_SYMBOLS_PER_PIXEL = 6
+# Beyond the tensors: the kernels' own copies, and bytes a pixel for the coder's Python lists.
+_WORKSPACE_FACTOR, _LIST_BYTES = 1.5, 100
+_SURELY_FITS = 768 * 512
+
+
+class LearnedCodec(Codec):
+    """The model must be in eval mode, with fresh tables, and stay as it is."""
+
+    #: Only a variable-rate codec has one.
+    level: float | None = None
+    #: Whether to say, once, that a file's symbols cannot be checked. A bundle's files travel.
+    warns_if_unchecked = False
+
+    def __init__(self, model: Any, pad_multiple: int = 64) -> None:
+        self.model = model
+        self.pad_multiple = pad_multiple
+        self.device = next(model.parameters()).device
+        self.writes_bytes = _has(model, "compress") and _has(model, "decompress")
+
+    def encode(self, pixels: Tensor) -> Encoded:
+        if pixels.ndim != 3 or len(pixels) != 3:
+            raise InputError(f"pixels must be (3, height, width), not {tuple(pixels.shape)}.")
+        self._require_coder()
+        x, (_, height, width) = self.model_input(pixels), pixels.shape
+        with self._coding(*x.shape[-2:]) as symbols:
+            output = self.model.compress(x, **self._arguments)
+        _require_keys(output, "compress", "strings", "shape")
+        strings, shape = output["strings"], shapes.as_stored(output["shape"])
+        if self._shape_rule and shape == self._shape_rule.predict(*x.shape[-2:]):
+            shape = None
+        wanted = list(inspect.signature(self.model.decompress).parameters)[2:]
+        extras = {name: output[name] for name in wanted if name in output}
+        check = self._check(symbols.encoded_sum(container.strings_in(strings)), width, height)
+        stream = container.CodedImage(
+            width, height, strings, shape, extras, self._model_id, check, self.level
+        )
+        return Encoded(container.pack(stream), container.payload_bytes(strings))
+
+    def decode(self, data: bytes) -> Tensor:
+        self._require_coder()
+        stream = container.unpack(data)
+        if stream.model_id not in (self._model_id, b""):
+            raise UndecodableError(
+                f"it was made by another model ({stream.model_id.hex()}, and this is "
+                f"{self._model_id.hex()}). Use the bundle that encoded it."
+            )
+        return self._decode(stream)
+
+    def _decode(self, stream: container.CodedImage) -> Tensor:
+        self.check_size(stream.width, stream.height)
+        size = padded(stream.height, self.pad_multiple), padded(stream.width, self.pad_multiple)
+        shape = self._shape_for(stream, *size)
+        try:
+            with self._coding(*size) as symbols:
+                arguments = stream.extras | self._arguments
+                output = self.model.decompress(stream.strings, shape, **arguments)
+        except Exception as error:
+            if isinstance(error, UndecodableError) or is_out_of_memory(error):
+                raise
+            raise UndecodableError(f"the model's decompress() fails: {describe(error)}") from error
+        check = self._check(symbols.decoded_sum(), stream.width, stream.height)
+        if stream.symbol_check not in (check, b""):
+            raise OtherSymbolsError(
+                "the decoded symbols are not the encoder's, so its arithmetic was different. "
+                "Decode on the kind of device, and with the torch release, that encoded it."
+            )
+        unchecked = symbols.decoded_bytes() < container.payload_bytes(stream.strings) / 2
+        if unchecked and self.warns_if_unchecked:
+            self.warns_if_unchecked = False
+            warn(
+                f"{type(self.model).__name__} has a coder of its own, whose symbols cannot be "
+                "checked. If the file is from another kind of device, the picture may be wrong."
+            )
+        _require_keys(output, "decompress", "x_hat")
+        if (found := getattr(output["x_hat"], "shape", ())) != (1, 3, *size):
+            raise UndecodableError(
+                f"decompress() gives an x_hat of the shape {list(found)}, not {[1, 3, *size]}."
+            )
+        return self.pixels_of(output, stream.height, stream.width)
+
+    def estimate(self, pixels: Tensor) -> Estimate:
+        with arithmetic.exact(self.device):
+            output = self.forward(self.model_input(pixels))
+        bits = total_bits(output["likelihoods"]).item()
+        if not math.isfinite(bits):
+            raise RunError("the model gives NaN or infinite likelihoods, so it cannot code.")
+        return Estimate(bits, self.pixels_of(output, *pixels.shape[1:]))
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "codec": type(self.model).__name__,
+            "model_digest": self._digest.hex()[:16],
+            "padding": f"zeros, centred, to a multiple of {self.pad_multiple}",
+            "pad_multiple": self.pad_multiple,
+            "container_version": container.VERSION,
+            "device": device_name(self.device),
+            "threads": torch.get_num_threads(),
+        }
+
+    def identity(self) -> str:
+        return f"{self._digest.hex()} {code_digest(self.model)}"
+
+    def check_size(self, width: int, height: int) -> None:
+        area = padded(width, self.pad_multiple) * padded(height, self.pad_multiple)
+        if area <= _SURELY_FITS:
+            return
+        needed = area * (_WORKSPACE_FACTOR * self._bytes_per_pixel + _LIST_BYTES)
+        require_memory(needed, f"an image of {width}x{height}", self.device)
+
+    def prepare(self) -> None:
+        """Make now the trials that the first use would make, so that nobody counts them."""
+        _ = self._digest, self._shape_rule, self._bytes_per_pixel
+
+    def forward(self, x: Tensor) -> dict[str, Any]:
+        return self.model(x, **self._arguments)
+
+    def model_input(self, pixels: Tensor) -> Tensor:
+        return pad(RGB8.to_float(pixels[None].to(self.device)), self.pad_multiple)
+
+    def pixels_of(self, output: dict[str, Any], height: int, width: int) -> Tensor:
+        # The copy to the host also waits for the GPU, which is what makes coding times true.
+        return RGB8.quantize(unpad(output["x_hat"][0], height, width)).cpu()
+
+    def trial_input(self, height: int, width: int) -> Tensor:
+        """Faint noise, which leaves the global random state alone."""
+        noise = torch.rand(1, 3, height, width, generator=torch.Generator().manual_seed(width))
+        return (0.4 + 0.2 * noise).to(self.device)
+
+    def _require_coder(self) -> None:
+        if not self.writes_bytes:
+            raise InputError(
+                f"{type(self.model).__name__} has no compress() and decompress(), so it cannot "
+                "write or read files. Add them, and export it again."
+            )
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        """What the model's `forward`, `compress` and `decompress` are told beside their input."""
+        return {}
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        return hashlib.sha256(weights_digest(self.model) + b"%d" % self.pad_multiple).digest()
+
+    @property
+    def _model_id(self) -> bytes:
+        return self._digest[: container.MODEL_BYTES]
+
+    def _check(self, symbol_sum: int, width: int, height: int) -> bytes:
+        # With the whole digest in it, this also tells apart two models of the same short id.
+        level = "" if self.level is None else f" {self.level}"
+        content = self._digest + f"{width} {height} {symbol_sum}{level}".encode()
+        return hashlib.sha256(content).digest()[: container.SYMBOL_BYTES]
+
+    @functools.cached_property
+    def _bytes_per_pixel(self) -> float:
+        side = padded(256, self.pad_multiple)
+        with arithmetic.exact(self.device), Cost() as cost:
+            self.forward(self.trial_input(side, side))
+        return cost.peak_bytes / side**2
+
+    @functools.cached_property
+    def _shape_rule(self) -> shapes.ShapeRule | None:
+        unit, found = padded(64, self.pad_multiple), []
+        try:
+            for size in ((unit, unit), (shapes.TALLER * unit, shapes.WIDER * unit)):
+                with self._coding(*size):
+                    output = self.model.compress(self.trial_input(*size), **self._arguments)
+                found.append(output["shape"])
+            rule = shapes.ShapeRule(
+                unit, shapes.as_stored(found[0]), shapes.as_stored(found[1]), found[0]
+            )
+            rule.predict(unit, unit)
+        except Exception:  # a model that takes no small images, or has more than sizes in `shape`
+            return None
+        return rule
+
+    def _shape_for(self, stream: container.CodedImage, height: int, width: int) -> Any:
+        if (rule := self._shape_rule) is None:
+            return stream.shape
+        if stream.shape is None:
+            return shapes.like(rule.example, rule.predict(height, width))
+        if not rule.allows(stream.shape, height, width):
+            raise UndecodableError("the shape of its latents does not fit the size of its image.")
+        return shapes.like(rule.example, stream.shape)
+
+    @contextlib.contextmanager
+    def _coding(self, height: int, width: int) -> Iterator[SymbolChecker]:
+        symbols = SymbolChecker(MAX_SYMBOLS_PER_PIXEL * height * width)
+        with (
+            arithmetic.exact(self.device),
+            symbols.installed(),
+            arithmetic.entropy_path_on_one_thread(self.model),
+        ):
+            yield symbols
+
+
+def _has(model: Any, name: str) -> bool:
+    """A method that only passes, or raises NotImplementedError, is still to be written."""
+    method = getattr(model, name, None)
+    code = getattr(method, "__code__", None)
+    is_stub = code and not code.co_freevars and set(code.co_names) <= {"NotImplementedError"}
+    return callable(method) and not is_stub
+
+
+def _require_keys(output: Any, method: str, *keys: str) -> None:
+    if not isinstance(output, Mapping) or not all(key in output for key in keys):
+        found = list(output) if isinstance(output, Mapping) else f"a {type(output).__name__}"
+        wanted = " and ".join(map(repr, keys))
+        raise InputError(f"{method}() must return a dict with {wanted}. It returns {found}.")

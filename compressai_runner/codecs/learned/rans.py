@@ -1,0 +1,151 @@
+"""Stands between a model and CompressAI's native coder, to check all that passes.
+
+That coder trusts its input: it reads past the end of a string that it misunderstands, and loops
+for ever on a huge symbol. Autoregressive models make their coder inside their own methods, so the
+only place to stand is on its classes. Their methods are replaced for the length of one call of
+`compress` or `decompress`, and only the calling thread sees a difference.
+"""
+
+import array
+import contextlib
+import functools
+import math
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from compressai_runner.codecs.codec import UndecodableError
+from compressai_runner.support.errors import RunError
+
+_MAX_SYMBOL = 2**26
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@dataclass
+class _Coded:
+    string: bytes = b""
+    crc: int = 0
+    count: int = 0
+
+    def add(self, symbols: Sequence[int]) -> Any:
+        values = np.frombuffer(array.array("i", symbols), np.intc)
+        self.crc = zlib.crc32(values.astype("<i4", copy=False).data, self.crc)
+        self.count += len(values)
+        return values
+
+
+class SymbolChecker:
+    """`max_symbols` is the most that a string which is decoded piece by piece may hold."""
+
+    def __init__(self, max_symbols: int) -> None:
+        self._max_symbols = max_symbols
+        self._open: dict[Any, _Coded] = {}
+        self._encoded: list[_Coded] = []
+        self._decoded: list[_Coded] = []
+
+    def encoded_sum(self, kept: Sequence[bytes]) -> int:
+        """Of the symbols in the `kept` strings. A model may try others and throw them away."""
+        return _sum([each for each in self._encoded if each.string in kept] or self._encoded)
+
+    def decoded_sum(self) -> int:
+        return _sum(self._decoded)
+
+    def decoded_bytes(self) -> int:
+        return sum(len(each.string) for each in self._decoded)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        from compressai import ans
+
+        replacements: dict[tuple[type, str], Callable[..., Any]] = {
+            (ans.RansEncoder, "encode_with_indexes"): self._encode,
+            (ans.BufferedRansEncoder, "encode_with_indexes"): self._encode_piece,
+            (ans.BufferedRansEncoder, "flush"): self._flush,
+            (ans.RansDecoder, "decode_with_indexes"): self._decode,
+            (ans.RansDecoder, "set_stream"): self._set_stream,
+            (ans.RansDecoder, "decode_stream"): self._decode_piece,
+        }
+        with _ONE_AT_A_TIME, contextlib.ExitStack() as stack:
+            stack.callback(self._open.clear)
+            for (owner, name), replacement in replacements.items():
+                stack.callback(setattr, owner, name, vars(owner)[name])
+                setattr(owner, name, _in_this_thread(replacement, getattr(owner, name)))
+            yield
+
+    def _encode(self, native: Any, coder: Any, symbols: Any, *tables: Any) -> bytes:
+        return self._finish(coder, self._encode_piece(native, coder, symbols, *tables))
+
+    def _encode_piece(self, native: Any, coder: Any, symbols: Any, *tables: Any) -> Any:
+        values = self._open.setdefault(coder, _Coded()).add(symbols)
+        if values.size and not -_MAX_SYMBOL < values.min() <= values.max() < _MAX_SYMBOL:
+            raise RunError("the model's latents are NaN or huge, so it cannot code.")
+        return native(symbols, *tables)
+
+    def _flush(self, native: Any, coder: Any) -> bytes:
+        return self._finish(coder, native())
+
+    def _finish(self, coder: Any, string: bytes) -> bytes:
+        self._encoded.append(self._open.pop(coder, _Coded()))
+        self._encoded[-1].string = string
+        return string
+
+    def _decode(self, native: Any, coder: Any, string: bytes, indexes: Any, *tables: Any) -> Any:
+        # Only a string of very few bits for each symbol is worth the count.
+        sparse = len(indexes) > 500 * len(string) > 0
+        if sparse and _fewest_bits(indexes, tables[0]) > 8 * len(string):
+            raise UndecodableError(
+                "it holds too few bytes for an image of the size that it claims."
+            )
+        symbols = native(_with_room(string, len(indexes)), indexes, *tables)
+        self._decoded.append(_Coded(bytes(string)))
+        self._decoded[-1].add(symbols)
+        return symbols
+
+    def _set_stream(self, native: Any, coder: Any, string: bytes) -> None:
+        native(_with_room(string, self._max_symbols))
+        self._open[coder] = _Coded(bytes(string))
+        self._decoded.append(self._open[coder])
+
+    def _decode_piece(self, native: Any, coder: Any, indexes: Any, *tables: Any) -> Any:
+        if self._open[coder].count + len(indexes) > self._max_symbols:
+            raise UndecodableError(f"one of its strings holds over {self._max_symbols:,} symbols.")
+        symbols = native(indexes, *tables)
+        self._open[coder].add(symbols)
+        return symbols
+
+
+def _in_this_thread(replacement: Callable[..., Any], native: Callable[..., Any]) -> Any:
+    thread = threading.get_ident()
+
+    def method(coder: Any, *arguments: Any) -> Any:
+        if threading.get_ident() != thread:
+            return native(coder, *arguments)
+        return replacement(functools.partial(native, coder), coder, *arguments)
+
+    return method
+
+
+def _sum(coded: list[_Coded]) -> int:
+    """The same in whatever order, and however often, the strings were coded."""
+    return sum(crc for _, crc in {(each.string, each.crc) for each in coded})
+
+
+def _with_room(string: bytes, symbols: int) -> bytes:
+    """Zeros for a decoder that has lost its way to run into.
+
+    It takes at most a word for a symbol. An escape of n bytes can ask for 15 n more.
+    """
+    if len(string) < 8:
+        raise UndecodableError("one of its strings is shorter than the coder's state.")
+    return bytes(string).ljust(17 * len(string) + 4 * symbols + 4096, b"\0")
+
+
+def _fewest_bits(indexes: Sequence[int], cdfs: Sequence[Sequence[int]]) -> float:
+    """What the likeliest symbols would cost, less the most that the coder's rounding can save."""
+    counts = np.bincount(np.frombuffer(array.array("i", indexes), np.intc))
+    costs = (16 - math.log2(np.diff(cdfs[i]).max()) - 2**-14 for i in counts.nonzero()[0])
+    return sum(count * cost for count, cost in zip(counts[counts > 0], costs, strict=True))

@@ -1,0 +1,99 @@
+"""A model with the interface of CompressAI's `ssf2020`, as a VideoCodec."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compressai_runner.codecs.codec import UndecodableError
+from compressai_runner.codecs.learned import arithmetic, container
+from compressai_runner.codecs.learned.image import MAX_SYMBOLS_PER_PIXEL, LearnedCodec
+from compressai_runner.codecs.learned.rans import SymbolChecker
+from compressai_runner.codecs.video import Decoder, Encoder, Packet, VideoCodec, VideoSettings
+from compressai_runner.media.clips.formats import ClipFormat
+from compressai_runner.media.clips.reading import Planes
+from compressai_runner.media.padding import pad, unpad
+from compressai_runner.models.architectures import is_video_model
+from compressai_runner.support.errors import InputError
+
+# An inter frame's strings are the latent's and the hyper-latent's of each.
+_PARTS = ("motion", "residual")
+_INTRA_STRINGS = 2
+
+
+class LearnedVideoCodec(VideoCodec, LearnedCodec):
+    """A packet is laid out as a coded image is. The reference is clamped, as CompressAI's is."""
+
+    def __init__(
+        self, model: Any, pad_multiple: int = 128, settings: VideoSettings | None = None
+    ) -> None:
+        if not is_video_model(model):
+            raise InputError(f"{type(model).__name__} is no video model. Use ssf2020.", "model")
+        super().__init__(model, pad_multiple)
+        self.settings = settings or VideoSettings()
+        self.writes_bytes = True
+
+    def encoder(self, form: ClipFormat) -> Encoder:
+        colour, numbers = self.settings.colour(form), itertools.count()
+        reference = None
+
+        def encode(planes: Planes) -> Packet:
+            nonlocal reference
+            x = pad(colour.to_rgb(planes)[None].to(self.device), self.pad_multiple)
+            number, period = next(numbers), self.settings.intra_period
+            intra = number % period == 0 if period else number == 0
+            with self._coding(*x.shape[-2:]) as symbols:
+                if intra:
+                    x_hat, output = self.model.encode_keyframe(x)
+                    strings, shape = output["strings"], output["shape"]
+                else:
+                    x_hat, output = self.model.encode_inter(x, reference)
+                    strings = [string for part in _PARTS for string in output["strings"][part]]
+                    shape = output["shape"][_PARTS[0]]
+            reference = x_hat.clamp(0, 1)
+            # Or the end of the encoder's work on a GPU would count as the decoder's time.
+            torch.get_device_module(self.device).synchronize(self.device)
+            size = form.width, form.height
+            check = self._check(symbols.encoded_sum(container.strings_in(strings)), *size)
+            stream = container.CodedImage(*size, strings, tuple(shape), {}, self._model_id, check)
+            return Packet(container.pack(stream), container.payload_bytes(strings), intra)
+
+        return encode
+
+    def decoder(self, form: ClipFormat) -> Decoder:
+        reference = None
+
+        def decode(data: bytes) -> Tensor:
+            nonlocal reference
+            stream = container.unpack(data)
+            strings, shape = stream.strings, stream.shape
+            with self._coding(form.height, form.width) as symbols:
+                if len(strings) == _INTRA_STRINGS:
+                    x_hat = self.model.decode_keyframe(strings, shape)
+                else:
+                    parts = dict(zip(_PARTS, (strings[:2], strings[2:]), strict=True))
+                    x_hat = self.model.decode_inter(reference, parts, dict.fromkeys(_PARTS, shape))
+            if stream.symbol_check != self._check(symbols.decoded_sum(), form.width, form.height):
+                raise UndecodableError("the decoded symbols are not the encoder's.")
+            reference = x_hat.clamp(0, 1)
+            return unpad(reference[0], form.height, form.width).cpu()
+
+        return decode
+
+    def forward(self, x: Tensor) -> dict[str, Any]:
+        """For the trials of size and memory: the second frame of a still clip."""
+        output = self.model([x, x])
+        return {**output, "x_hat": output["x_hat"][-1]}
+
+    def prepare(self) -> None:
+        _ = self._digest
+
+    @contextlib.contextmanager
+    def _coding(self, height: int, width: int) -> Iterator[SymbolChecker]:
+        """On all threads: these packets are decoded by the process that made them."""
+        symbols = SymbolChecker(MAX_SYMBOLS_PER_PIXEL * height * width)
+        with arithmetic.exact(self.device), symbols.installed():
+            yield symbols

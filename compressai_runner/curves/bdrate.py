@@ -1,0 +1,230 @@
+"""Bjøntegaard deltas: the mean gap between two curves, over the range that both cover."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy.interpolate import Akima1DInterpolator, PchipInterpolator
+
+from compressai_runner.curves.named import candidates, choose, read_curves
+from compressai_runner.curves.result import (
+    RATES,
+    Curve,
+    axis_of,
+    in_decibels,
+    metric_title,
+    shared_rate_key,
+)
+from compressai_runner.curves.sets import OtherImages, check_same
+from compressai_runner.curves.video_settings import check_settings
+from compressai_runner.support.errors import InputError, suggest
+
+# The points that each method needs on each curve.
+METHODS = {"pchip": 2, "akima": 2, "cubic": 4}
+RESAMPLES = 10_000
+_USUAL_POINTS = 4
+
+Pairs = Sequence[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class BdRate:
+    """How a test curve compares with an anchor. Rates are in percent; below 0, it saves bits."""
+
+    rate: float
+    #: The mean gain in quality at equal rate; None if the curves share no rates.
+    quality: float | None
+    metric: str
+    method: str
+    #: The range of quality that both curves cover.
+    interval: tuple[float, float]
+    #: This and the next two are (anchor's, test's).
+    points: tuple[int, int]
+    names: tuple[str, str]
+    counted: tuple[str, str]
+    images: str
+    #: Each image's own BD-rate by name, where both sides have rows and it has one.
+    per_image: dict[str, float]
+    per_image_mean: float | None
+    #: The 95% bootstrap interval of that mean, over the choice of images.
+    confidence: tuple[float, float] | None
+    #: What could not be checked, and what weakens the number.
+    notes: tuple[str, ...]
+
+
+class NoBdRate(InputError):
+    """Two curves whose shapes do not give a number."""
+
+
+def bd_rate(
+    anchor: str | Path, test: str | Path, metric: str = "psnr-rgb", method: str = "pchip"
+) -> BdRate:
+    """Compare two result files, folders of runs or published anchors such as `vtm`."""
+    among = candidates(anchor)
+    pairs, refusals = [], []
+    for curve in read_curves([test]):
+        try:
+            pairs += [(found, curve) for found in choose(anchor, among, curve)]
+        except OtherImages as refusal:
+            refusals.append(refusal)
+    if not pairs:
+        raise refusals[0]
+    if len(pairs) > 1:
+        listed = "; ".join(f"{b.name} against {a.name} on {b.images}" for a, b in pairs[:4])
+        raise InputError(
+            f"that gives {len(pairs)} comparisons ({listed}). Choose the images with NAME@SET or "
+            "RUNS@LOADER, or use `report` for all of them."
+        )
+    return compare(*pairs[0], metric, method)
+
+
+def compare(anchor: Curve, test: Curve, metric: str, method: str = "pchip") -> BdRate:
+    metric, method = axis_of(metric), checked_method(method)
+    curves = (anchor, test)
+    notes = check_same([(curve.name, curve.images) for curve in curves])
+    notes += check_settings(anchor, test)
+    if (rate_key := shared_rate_key(curves)) is None:
+        raise NoBdRate(f"{anchor.name} has `{anchor.rate_key}`, but {test.name} `{test.rate_key}`.")
+    # Like with like: against a curve without headers, ours are left out too.
+    bare = rate_key == "bpp" and any(curve.rate in ("payload", "estimate") for curve in curves)
+    keys = ["bpp-payload" if bare and _has_header(c) else rate_key for c in curves]
+    for curve, other, key in zip(curves, (test, anchor), keys, strict=True):
+        if key == "bpp-payload":
+            notes.append(f"{other.label} counts no header, so {curve.name} counts `bpp-payload`.")
+        if metric not in curve.metrics:
+            raise NoBdRate(f"{curve.name} has no {metric}. It has: {', '.join(curve.metrics)}.")
+    a, b = (curve.pairs(metric, key) for curve, key in zip(curves, keys, strict=True))
+    rate, interval = _bd_rate(a, b, (anchor.name, test.name), metric, method)
+    if min(len(a), len(b)) < _USUAL_POINTS:
+        notes.append(f"With under {_USUAL_POINTS} points on a curve, the figure is rough.")
+    if interval[1] - interval[0] < abs(b[-1][1] - b[0][1]) / 2:
+        notes.append(f"{anchor.name} covers under half of the range of {test.name}.")
+    rows = (test.points[0].rows or anchor.points[0].rows).values()
+    if 0 < (count := sum(metric in row for row in rows)) < len(rows):
+        notes.append(
+            f"{metric_title(metric)} is the mean of only {count} of the {len(rows)} "
+            f"{test.images.noun}s, but the rate is of all."
+        )
+    per_image = _per_image(curves, keys, metric, method, notes)
+    values = np.array(list(per_image.values()))
+    counted = [
+        "payload" if k == "bpp-payload" else c.rate for c, k in zip(curves, keys, strict=True)
+    ]
+    by_rate = [[(np.log10(r), q) for r, q in side] for side in (a, b)]
+    gain = _mean_gap(by_rate[0], by_rate[1], method)
+    if gain and in_decibels(metric) and rate * gain[0] > 0:
+        notes.append(
+            f"{test.name} and {anchor.name} cross: the BD-rate favours one, and the gain in "
+            "quality the other."
+        )
+    return BdRate(
+        rate=rate,
+        quality=gain[0] if gain else None,
+        metric=metric,
+        method=method,
+        interval=interval,
+        points=(len(a), len(b)),
+        names=(anchor.label, test.label),
+        counted=(RATES[counted[0]], RATES[counted[1]]),
+        images=str(anchor.images if anchor.images.standard else test.images),
+        per_image=per_image,
+        per_image_mean=float(values.mean()) if per_image else None,
+        confidence=_bootstrap(values) if len(values) > 1 else None,
+        notes=tuple(notes),
+    )
+
+
+def checked_method(method: str) -> str:
+    if method.lower() not in METHODS:
+        raise InputError(f"there is no method '{method}'. {suggest(method, METHODS)}")
+    return method.lower()
+
+
+def _has_header(curve: Curve) -> bool:
+    means = (point.means for point in curve.points)
+    return curve.has("bpp-payload") and any(m["bpp-payload"] != m.get("bpp") for m in means)
+
+
+def _bd_rate(
+    a: Pairs, b: Pairs, names: tuple[str, str], metric: str, method: str
+) -> tuple[float, tuple[float, float]]:
+    for name, pairs in zip(names, (a, b), strict=True):
+        if len(pairs) < METHODS[method]:
+            needs = f"{method} needs {METHODS[method]}"
+            raise NoBdRate(f"{name} has too few points: {len(pairs)}, and {needs}. Add more.")
+    # A measure such as LPIPS falls as the rate rises.
+    sign = 1 if in_decibels(metric) or a[-1][1] > a[0][1] else -1
+    for name, pairs in zip(names, (a, b), strict=True):
+        for (r0, q0), (r1, q1) in itertools.pairwise(pairs):
+            if not 0 < r0 < r1 or sign * (q1 - q0) <= 0:
+                raise NoBdRate(
+                    f"{name} is not monotonic: {metric} is {q0:.5g} at a rate of {r0:.5g}, and "
+                    f"{q1:.5g} at {r1:.5g}. Train the worse point further, or leave it out."
+                )
+    by_quality = [sorted((q, np.log10(r)) for r, q in side) for side in (a, b)]
+    found = _mean_gap(by_quality[0], by_quality[1], method)
+    if found is None:
+        raise NoBdRate(
+            f"the curves do not overlap in {metric}: {names[0]} runs from {a[0][1]:.4g} to "
+            f"{a[-1][1]:.4g}, and {names[1]} from {b[0][1]:.4g} to {b[-1][1]:.4g}."
+        )
+    return 100 * (10 ** found[0] - 1), found[1]
+
+
+def _mean_gap(a: Pairs, b: Pairs, method: str) -> tuple[float, tuple[float, float]] | None:
+    """The mean of b's y less a's, and the range of x that it is over."""
+    low, high = max(a[0][0], b[0][0]), min(a[-1][0], b[-1][0])
+    if low >= high:
+        return None
+    gap = _integral(b, low, high, method) - _integral(a, low, high, method)
+    return float(gap / (high - low)), (low, high)
+
+
+def _integral(pairs: Pairs, low: float, high: float, method: str) -> float:
+    x, y = np.array(pairs).T
+    if method == "cubic":  # the original: one least-squares polynomial
+        area = np.polynomial.Polynomial.fit(x, y, 3).integ()
+        return area(high) - area(low)
+    # Through two points either is a line, and older SciPy's Akima needs three.
+    spline = Akima1DInterpolator if method == "akima" and len(x) > 2 else PchipInterpolator
+    return spline(x, y).integrate(low, high)
+
+
+def _per_image(
+    curves: tuple[Curve, Curve], keys: list[str], metric: str, method: str, notes: list[str]
+) -> dict[str, float]:
+    sides: list[dict[str, set[tuple[float, float]]]] = [defaultdict(set), defaultdict(set)]
+    names = {}
+    for side, curve, key in zip(sides, curves, keys, strict=True):
+        for point in curve.points:
+            for image, row in point.rows.items():
+                names[image] = row["name"]
+                side[image].update(
+                    [(row[key], row[metric])] if metric in row and key in row else []
+                )
+    shared = [image for image in sides[1] if image in sides[0]]
+    found, noun = {}, curves[1].images.noun
+    for image in shared:
+        try:
+            a, b = (sorted(side[image]) for side in sides)
+            found[names[image]] = _bd_rate(a, b, ("", ""), metric, method)[0]
+        except NoBdRate:
+            continue
+    if len(found) < len(shared):
+        notes.append(
+            f"{len(shared) - len(found)} of {len(shared)} {noun}s have no BD-rate of their own "
+            f"(too few points, not monotonic, or no overlap), and are left out of the "
+            f"per-{noun} mean."
+        )
+    return found
+
+
+def _bootstrap(values: np.ndarray) -> tuple[float, float]:
+    """Seeded, and in pieces, so that two people get one interval in little memory."""
+    generator, values = np.random.default_rng(0), np.sort(values)
+    means = [generator.choice(values, (100, len(values))).mean(1) for _ in range(RESAMPLES // 100)]
+    low, high = np.percentile(means, [2.5, 97.5])
+    return float(low), float(high)

@@ -1,0 +1,110 @@
+"""What a user may name as a curve: a file, a run, a folder of runs or a published anchor.
+
+Any of them may end in `@SET`, which chooses a standard set, or names that of a file that is silent.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from compressai_runner.curves.anchors import (
+    anchor_for,
+    anchor_names,
+    anchors_called,
+    anchors_on,
+    published_sets,
+)
+from compressai_runner.curves.reading import read_curve
+from compressai_runner.curves.result import Curve
+from compressai_runner.curves.runs import joined, run_curves
+from compressai_runner.curves.sets import (
+    SETS,
+    Images,
+    OtherImages,
+    check_same,
+    may_be,
+    may_match,
+    set_called,
+)
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.runs import find_runs
+from compressai_runner.support.console import warn
+from compressai_runner.support.errors import InputError, closest
+from compressai_runner.support.files import typed_path
+
+
+def read_curves(names: Sequence[str | Path]) -> list[Curve]:
+    curves = [curve for name in names for curve in _read(name)]
+    order = [curve.runs[:1] or curve.origin for curve in curves]
+    found = joined([c for c in curves if c.runs]) + [c for c in curves if not c.runs]
+    return sorted(found, key=lambda curve: order.index(curve.runs[:1] or curve.origin))
+
+
+def bare_anchor(name: str | Path) -> str | None:
+    """The published anchor that `name` is, if it has no `@SET`. Write `./vtm` for a folder."""
+    return name.lower() if isinstance(name, str) and name.lower() in anchor_names() else None
+
+
+def candidates(name: str | Path) -> list[Curve]:
+    """What `name` may mean as an anchor, for `choose`."""
+    return [] if bare_anchor(name) else read_curves([name])
+
+
+def choose(name: str | Path, among: Sequence[Curve], test: Curve) -> list[Curve]:
+    """The curves that `name` means on the images of `test`. Raises OtherImages if there is none."""
+    if anchor := bare_anchor(name):
+        if anchor not in anchors_on(test.images):
+            for run in test.runs:  # a run measures JPEG and WebP on its own images
+                file = RunFolder(run).reference(str(test.images.loader), anchor)
+                if file.exists() and may_match((own := read_curve(file, {})).images, test.images):
+                    return [own]
+        return [anchor_for(anchor, test)]
+    fitting = [curve for curve in among if may_match(curve.images, test.images)]
+    if not fitting:
+        check_same([(str(name), among[0].images), (test.origin, test.images)])
+    return fitting
+
+
+def _read(name: str | Path) -> list[Curve]:
+    if anchor := bare_anchor(name):
+        return anchors_called(anchor)
+    path = typed_path(name)
+    if os.path.isdir(path):
+        return _runs_in(path)
+    if os.path.exists(path):
+        return [read_curve(path, published_sets())]
+    base, at, tag = str(name).rpartition("@")
+    if at and base and "/" not in tag:
+        return _of_set(_read(base), tag, base)
+    near = closest(str(name), anchor_names())
+    cure = f"Did you mean '{near}'?" if near else "`bdrate --list` shows the anchors."
+    raise InputError(f"there is no file, run or anchor '{name}'. {cure}")
+
+
+def _runs_in(path: Path) -> list[Curve]:
+    found = {folder.path: run_curves(folder) for folder in find_runs(path)}
+    if not found:
+        raise InputError(f"{path} holds no runs. Name result files or run folders.")
+    if not any(found.values()):
+        raise InputError(f"{path} has no results yet. Add an `infer` loader, or use `evaluate`.")
+    for run in (run for run, curves in found.items() if not curves):
+        warn(f"{run} has no results yet, and is left out")
+    return [curve for curves in found.values() for curve in curves]
+
+
+def _of_set(curves: list[Curve], tag: str, base: str) -> list[Curve]:
+    if by_loader := [curve for curve in curves if curve.images.loader == tag]:
+        return by_loader
+    name = set_called(tag)
+    # The user knows better than a file's path.
+    curves = [replace(c, images=Images()) if c.images.grounds == "path" else c for c in curves]
+    if not (fitting := [curve for curve in curves if may_be(curve.images, name)]):
+        sets = ", ".join(dict.fromkeys(str(curve.images) for curve in curves))
+        raise OtherImages(f"{base} was measured on {sets}, which is not {SETS[name].title}.")
+    return [
+        c
+        if c.images.standard
+        else replace(c, images=replace(c.images, standard=name, grounds="user"))
+        for c in fitting
+    ]

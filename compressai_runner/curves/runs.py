@@ -1,0 +1,104 @@
+"""Curves from run folders: runs that differ only in lambda are the points of one curve."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from compressai_runner.config.difference import distinctions, label, settings
+from compressai_runner.curves.reading import read_curve
+from compressai_runner.curves.result import Curve, RatePoint
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.runs import stored_config
+
+_LAMBDA = "task.lmbda"
+_STARTS = ("init_from", "load_from")
+
+
+def run_curves(folder: RunFolder) -> list[Curve]:
+    """One for each inference loader that has a result."""
+    folder.read_record()  # refuses a newer release's layout
+    config, size = stored_config(folder), _size(folder)
+    curves = []
+    for file in sorted(folder.result("*").parent.glob("[!.]*.json")):
+        curve = read_curve(file, {})
+        loader = config.get("loaders", {}).get(file.stem) or {}
+        # The sample photos lie in some folder of scikit-image's, which is no title for them.
+        is_sample = str(loader.get("path")).startswith("sample:")
+        path = loader["path"] if is_sample else curve.images.path or loader.get("path")
+        images = replace(curve.images, path=path, split=loader.get("split"), loader=file.stem)
+        points = tuple(
+            replace(p, config=config, source=_source(folder, p), complexity=size | p.complexity)
+            for p in curve.points
+        )
+        runs = (folder.path,)
+        curves.append(replace(curve, origin=str(runs[0]), points=points, images=images, runs=runs))
+    return curves
+
+
+def joined(curves: Sequence[Curve]) -> list[Curve]:
+    """Single runs' curves, joined over lambda and named by the keys in which they then differ."""
+    found = []
+    for same_images in _grouped(curves, lambda curve: curve.images.fingerprint):
+        once = [each[0] for each in _grouped(same_images, lambda curve: curve.runs[0].resolve())]
+        # Fine-tuned points have their own starts. That splits a curve only if a lambda repeats.
+        groups = [_join(group) for group in _split(once, [(_LAMBDA, *_STARTS), (_LAMBDA,)])]
+        apart = distinctions([shared_settings(curve) for curve in groups])
+        found += [replace(c, name=label(k) or c.name) for c, k in zip(groups, apart, strict=True)]
+    return found
+
+
+def shared_settings(curve: Curve) -> dict[str, Any]:
+    """The settings that all of a curve's points have in common, but for lambda."""
+    first, *others = (settings(point.config or {}) for point in curve.points)
+    return {k: v for k, v in first.items() if k != _LAMBDA and all(o.get(k) == v for o in others)}
+
+
+def _source(folder: RunFolder, point: RatePoint) -> str:
+    """Where the run lies now, which need not be where it was scored."""
+    return str(folder.path) + ("" if point.level is None else f":{point.level}")
+
+
+def _size(folder: RunFolder) -> dict[str, float]:
+    try:
+        logged = json.loads((folder.path / "hparams.json").read_bytes())
+        return {"parameters": float(logged["stats"]["num_params"])}
+    except (OSError, ValueError, KeyError, TypeError):  # only one of the loggers writes it
+        return {}
+
+
+def _split(curves: list[Curve], ignoring: list[tuple[str, ...]]) -> list[list[Curve]]:
+    if not ignoring:
+        return [[curve] for curve in curves]
+
+    def of(curve: Curve) -> dict[str, Any]:
+        return settings(curve.points[0].config or {})
+
+    def family(curve: Curve) -> Hashable:
+        return curve.rate, repr(sorted(kv for kv in of(curve).items() if kv[0] not in ignoring[0]))
+
+    groups = []
+    for group in _grouped(curves, family):
+        distinct = len({repr(of(curve).get(_LAMBDA)) for curve in group}) == len(group)
+        groups += [group] if distinct else _split(group, ignoring[1:])
+    return groups
+
+
+def _join(group: list[Curve]) -> Curve:
+    if len(group) == 1:
+        return group[0]
+    curve = replace(
+        group[0],
+        origin=", ".join(curve.origin for curve in group),
+        points=tuple(point for curve in group for point in curve.points),
+        runs=tuple(curve.runs[0] for curve in group),
+    )
+    return replace(curve, name=str(shared_settings(curve).get("model.type", curve.name)))
+
+
+def _grouped(curves: Iterable[Curve], key: Callable[[Curve], Hashable]) -> list[list[Curve]]:
+    groups = defaultdict(list)
+    for curve in curves:
+        groups[key(curve)].append(curve)
+    return list(groups.values())

@@ -1,0 +1,104 @@
+"""The training stream of a folder, served from decoded images: the same samples, sooner."""
+
+import contextlib
+import itertools
+from collections.abc import Generator
+
+import torch
+from torch import Tensor
+
+from compressai_runner.data.file_source import FileSource
+from compressai_runner.data.streams.cache import CachedImage
+from compressai_runner.data.streams.cropping import Cropper, gather
+from compressai_runner.data.streams.stream import ShuffledStream
+from compressai_runner.data.workers import cores, prefetched, spare_cores
+from compressai_runner.media.samples import RGB8
+from compressai_runner.support.console import say
+from compressai_runner.support.errors import InputError
+
+# By then the step has taken the memory that it needs, so what is free is really free.
+BATCHES_BEFORE_UPLOAD = 20
+_BATCHES_IN_A_PLAN = 32
+# On a CPU, cutting crops from so little takes less time than handing them between processes.
+_SMALL_BYTES = 2**30
+
+
+class CachedStream(ShuffledStream):
+    source: FileSource
+
+    def __init__(
+        self,
+        source: FileSource,
+        cropper: Cropper,
+        batch_size: int,
+        workers: int | None,
+        always: bool | None,
+    ) -> None:
+        super().__init__(source, cropper, batch_size, workers or 0)
+        self._chosen_workers = workers
+        self._always = always
+        #: Where each image begins, once all lie end to end on the device.
+        self._starts: dict[str, int] = {}
+        self.resident_bytes = 0
+
+    def prepare(self, device: torch.device, batches: int | None) -> None:
+        super().prepare(device, batches)
+        chosen = self._chosen_workers
+        # Nothing is saved by decoding all images for a run that does not get through them.
+        if self._always or batches is None or batches > len(self):
+            self.source.fill_cache(cores() if chosen is None else chosen)
+        if chosen is None and not (device.type == "cpu" and 0 < self._bytes() <= _SMALL_BYTES):
+            self.workers = spare_cores()
+
+    def batches(
+        self, seed: int, start: int = 0, rank: int = 0, ranks: int = 1
+    ) -> Generator[Tensor, None, None]:
+        with contextlib.closing(super().batches(seed, start, rank, ranks)) as streamed:
+            yield from itertools.islice(streamed, BATCHES_BEFORE_UPLOAD)
+            if not 0 < self._bytes() <= room_on(self.device):
+                yield from streamed
+        pixels, share = self._upload(), self.batch_size // ranks
+        first = start + BATCHES_BEFORE_UPLOAD * self.batch_size + rank * share
+        firsts = itertools.count(first, _BATCHES_IN_A_PLAN * self.batch_size)
+        jobs = ((seed, n, share) for n in firsts)
+        with contextlib.closing(prefetched(self._plan, jobs, min(self.workers, 2))) as plans:
+            for plan in plans:
+                for walks in plan.to(self.device, non_blocking=True):
+                    yield RGB8.to_float(gather(pixels, walks, self.cropper.size))
+
+    def _bytes(self) -> int:
+        return sum(entry.end - entry.start for entry in self.source.cache.entries.values())
+
+    def _upload(self) -> Tensor:
+        cache = self.source.cache
+        pixels = torch.empty(self._bytes(), dtype=torch.uint8, device=self.device)
+        say(f"Keeping the training images on {self.device} ({len(pixels) / 1e9:.2f} GB).")
+        place = 0
+        for name in cache.entries:
+            image = cache.read(name).flatten()
+            pixels[place : place + len(image)].copy_(image)
+            self._starts[name] = place
+            place += len(image)
+        self.resident_bytes = place
+        return pixels
+
+    def _plan(self, seed: int, first: int, share: int) -> Tensor:
+        """The walks of this rank's samples, for several batches."""
+        walks = []
+        for batch, sample in itertools.product(range(_BATCHES_IN_A_PLAN), range(share)):
+            entry, window = self.choose(seed, first + batch * self.batch_size + sample, self._entry)
+            walks.append(window.walk(entry.start, entry.height, entry.width))
+        return torch.tensor(walks).view(_BATCHES_IN_A_PLAN, share, -1)
+
+    def _entry(self, index: int, seed: int) -> tuple[CachedImage, int, int]:
+        name = self.source.names[index]
+        if name not in self._starts:
+            self.source.read(index)  # raises what is wrong with it
+            raise InputError(f"{name} changed while the images were being decoded")
+        entry = self.source.cache.entries[name]._replace(start=self._starts[name])
+        return entry, entry.height, entry.width
+
+
+def room_on(device: torch.device) -> int:
+    """Bytes that the images may take. Validation and other processes need memory too."""
+    return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 0

@@ -1,0 +1,153 @@
+"""Training data as an endless stream.
+
+Sample number n, with its crop and flips, is a pure function of (seed, n). So a run's place in its
+data is one integer, whatever the number of workers or ranks.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compressai_runner.data.sources import Source, check_size, iterate
+from compressai_runner.data.streams.cropping import Cropper, Window
+from compressai_runner.data.workers import prefetched
+from compressai_runner.media.images.picture import Picture
+from compressai_runner.media.samples import RGB8
+from compressai_runner.support import rng
+from compressai_runner.support.console import plural, warn
+from compressai_runner.support.errors import InputError
+
+_MAX_BAD_IN_A_ROW = 100
+
+T = TypeVar("T")
+
+
+class Stream:
+    """Full batches of float crops in [0, 1], without end. `batch_size` is over all ranks."""
+
+    def __init__(self, cropper: Cropper, batch_size: int, description: str) -> None:
+        self.cropper = cropper
+        self.batch_size = batch_size
+        self.description = description
+        self.notes: list[str] = []
+        #: Why each file that is left out is.
+        self.skipped: list[str] = []
+        self.device = torch.device("cpu")
+
+    def prepare(self, device: torch.device, batches: int | None) -> None:
+        """Get ready to serve about that many batches, on `device`."""
+        self.device = device
+
+    def batches(
+        self, seed: int, start: int = 0, rank: int = 0, ranks: int = 1
+    ) -> Generator[Tensor, None, None]:
+        """This rank's share of each batch, from sample number `start` on."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        return self.description
+
+
+class ShuffledStream(Stream):
+    """Every image once in each pass, in a new order."""
+
+    def __init__(self, source: Source, cropper: Cropper, batch_size: int, workers: int) -> None:
+        super().__init__(
+            cropper, batch_size, f"{plural(len(source), 'image')} in {source.description}"
+        )
+        self.source = source
+        self.notes += getattr(source, "notes", [])
+        self.workers = workers
+        self._order: tuple[Any, Any] = (None, None)
+        self._reported: set[int] = set()
+
+    def __len__(self) -> int:
+        """Batches in one pass. The last one is filled from the next pass."""
+        return math.ceil(len(self.source) / self.batch_size)
+
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
+
+    def batches(
+        self, seed: int, start: int = 0, rank: int = 0, ranks: int = 1
+    ) -> Generator[Tensor, None, None]:
+        share = self.batch_size // ranks
+        jobs = ((seed, n, share) for n in itertools.count(start + rank * share, self.batch_size))
+        with contextlib.closing(prefetched(self._batch, jobs, self.workers)) as batches:
+            for batch in batches:
+                # As bytes, which is a quarter of the traffic between processes and to a GPU.
+                yield RGB8.to_float(batch.to(self.device, non_blocking=True))
+
+    def _batch(self, seed: int, first: int, count: int) -> Tensor:
+        crops = [self.sample(seed, n) for n in range(first, first + count)]
+        mixed = len({crop.dtype for crop in crops}) > 1
+        return torch.stack([RGB8.to_float(crop) for crop in crops] if mixed else crops)
+
+    def sample(self, seed: int, number: int) -> Tensor:
+        picture, window = self.choose(seed, number, self._picture)
+        return window.cut(picture.pixels)
+
+    def _picture(self, index: int, seed: int) -> tuple[Picture, int, int]:
+        picture = self.source.read(index, seed)
+        _, height, width = picture.pixels.shape
+        check_size(picture.name, width, height, self.cropper.size)
+        return picture, height, width
+
+    def choose(
+        self, seed: int, number: int, read: Callable[[int, int], tuple[T, int, int]]
+    ) -> tuple[T, Window]:
+        """A sample's image, as `read` gives it with its height and width, and its place in that."""
+        turn, place = divmod(number, len(self.source))
+        if self._order[0] != (seed, turn):
+            shuffler = np.random.default_rng(rng.derive(seed, "order", turn))
+            self._order = ((seed, turn), shuffler.permutation(len(self.source)))
+        sample_seed = rng.derive(seed, "sample", number)
+        # A file that turns out to be bad gives its place to the next in this pass's order.
+        for offset in range(min(len(self.source), _MAX_BAD_IN_A_ROW)):
+            index = int(self._order[1][(place + offset) % len(self.source)])
+            try:
+                image, height, width = read(index, sample_seed)
+            except InputError as error:
+                problem = error
+                if index not in self._reported and len(self.source) > 1:
+                    self._reported.add(index)
+                    warn(f"skipping a training image: {error}")
+            else:
+                return image, self.cropper.draw(height, width, np.random.default_rng(sample_seed))
+        raise InputError(f"no usable training image in {self.source.description}: {problem}")
+
+
+class SequentialStream(Stream):
+    """A Dataset without an index, in its own order. Resuming reads it again up to its place."""
+
+    def __init__(self, dataset: Any, limit: int | None, cropper: Cropper, batch_size: int) -> None:
+        super().__init__(cropper, batch_size, type(dataset).__name__)
+        self.dataset = dataset
+        self.limit = limit
+
+    def batches(
+        self, seed: int, start: int = 0, rank: int = 0, ranks: int = 1
+    ) -> Generator[Tensor, None, None]:
+        samples = itertools.islice(self._samples(seed), start, None)
+        while True:
+            batch = torch.stack(list(itertools.islice(samples, self.batch_size)))
+            yield RGB8.to_float(batch.chunk(ranks)[rank])
+
+    def _samples(self, seed: int) -> Iterator[Tensor]:
+        for turn in itertools.count():
+            random = np.random.default_rng(rng.derive(seed, "crops", turn))
+            picture = None
+            for picture in iterate(self.dataset, rng.derive(seed, turn), self.limit):
+                _, height, width = picture.pixels.shape
+                check_size(f"item {picture.name}", width, height, self.cropper.size)
+                yield self.cropper.draw(height, width, random).cut(picture.pixels)
+            if picture is None:
+                raise InputError(
+                    f"{self.description} gave no items. It must start again each time."
+                )

@@ -1,1 +1,0 @@
-"""Scoring codecs on images, and the result file."""

@@ -1,0 +1,59 @@
+"""Between a clip's Y, U and V and RGB. Full-range BT.709 is CompressAI's own conversion."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from compressai_runner.media.clips.formats import CHROMA_STEPS, ClipFormat
+from compressai_runner.media.clips.reading import Planes
+
+#: The shares of red and blue in luma.
+MATRICES = {"bt709": (0.2126, 0.0722), "bt601": (0.299, 0.114), "bt2020": (0.2627, 0.0593)}
+
+
+@dataclass(frozen=True)
+class Colour:
+    form: ClipFormat
+    matrix: str
+    limited: bool
+
+    def to_rgb(self, planes: Planes) -> Tensor:
+        """Floats of (3, height, width), not clamped. Chroma is enlarged bicubically."""
+        scaled = zip(planes, self._scales, strict=True)
+        y, u, v = ((plane.float() - zero) / span for plane, (zero, span) in scaled)
+        chroma = torch.stack([u, v])[None]
+        if self.form.chroma != "444":
+            steps = tuple(map(float, CHROMA_STEPS[self.form.chroma]))
+            chroma = F.interpolate(chroma, scale_factor=steps, mode="bicubic")
+        u, v = chroma[0, :, : self.form.height, : self.form.width]
+        of_red, of_blue = MATRICES[self.matrix]
+        red, blue = y + 2 * (1 - of_red) * v, y + 2 * (1 - of_blue) * u
+        return torch.stack(
+            [red, (y - of_red * red - of_blue * blue) / (1 - of_red - of_blue), blue]
+        )
+
+    def to_planes(self, rgb: Tensor) -> Planes:
+        """Chroma is averaged over the pixels that share it."""
+        (red, green, blue), (of_red, of_blue) = rgb, MATRICES[self.matrix]
+        y = of_red * red + (1 - of_red - of_blue) * green + of_blue * blue
+        chroma = torch.stack([(blue - y) / (2 - 2 * of_blue), (red - y) / (2 - 2 * of_red)])
+        u, v = F.avg_pool2d(chroma, CHROMA_STEPS[self.form.chroma], ceil_mode=True)
+        scaled = zip((y, u, v), self._scales, strict=True)
+        return tuple(self._whole(plane * span + zero) for plane, (zero, span) in scaled)
+
+    def rounded(self, rgb: Tensor) -> Tensor:
+        """RGB at the clip's own bit depth."""
+        return self._whole(rgb * self.form.peak)
+
+    def _whole(self, values: Tensor) -> Tensor:
+        return values.round().clamp(0, self.form.peak).short()
+
+    @property
+    def _scales(self) -> list[tuple[float, float]]:
+        """For each plane: the sample that means 0, and the samples from there to 1."""
+        peak, unit = self.form.peak, 2 ** (self.form.depth - 8)
+        if self.limited:
+            return [(16 * unit, 219 * unit), *[(128 * unit, 224 * unit)] * 2]
+        return [(0, peak), *[(peak / 2, peak)] * 2]

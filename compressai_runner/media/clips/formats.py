@@ -1,0 +1,118 @@
+"""What a raw video's samples are, from a `.yuv` file's name or a `.y4m` file's header."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TypeVar
+
+from compressai_runner.support.errors import InputError
+
+#: The luma samples that share a chroma sample, down and across.
+CHROMA_STEPS = {"420": (2, 2), "422": (1, 2), "444": (1, 1)}
+DEPTHS = (8, 10)
+MAX_SIDE = 16384
+
+_RENAME = "Name it like Beauty_1920x1080_120fps_420_8bit.yuv, or convert it to .y4m"
+_LIMITED = "the header says limited range, but the setting colour_range decides (by default: full)"
+_SIZES = {"qcif": (176, 144), "cif": (352, 288), "4cif": (704, 576)}
+_NTSC = {"23.976": 24000, "23.98": 24000, "29.97": 30000, "59.94": 60000}
+_NUMBER = r"\d{1,3}(?:\.\d{1,3})?"
+_CHROMA = r"(?:yuv|p|i|y)?(420|422|444)p?(?:(\d\d?)(?:le)?)?"
+_OTHER_LAYOUTS = r"nv\d\d|yv\d\d|uyvy\d*|yuy2|yuyv\d*|p010(le)?|(yuv|p)?400|gray\d*|.*\dbe"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ClipFormat:
+    """Planar Y, U and V. Samples of over 8 bits take two bytes, the low one first."""
+
+    width: int
+    height: int
+    chroma: str
+    depth: int
+    rate: Fraction | None = None
+
+    def __post_init__(self) -> None:
+        if not (min(self.width, self.height) > 0 and max(self.width, self.height) <= MAX_SIDE):
+            raise InputError(f"its sides must be from 1 to {MAX_SIDE}, not {self}")
+        if self.depth not in DEPTHS:
+            raise InputError(f"it has {self.depth} bits. Convert it to 8 or 10")
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}, {':'.join(self.chroma)}, {self.depth} bit"
+
+    @property
+    def peak(self) -> int:
+        return 2**self.depth - 1
+
+    @property
+    def dtype(self) -> str:
+        return "u1" if self.depth == 8 else "<u2"
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        down, across = CHROMA_STEPS[self.chroma]
+        return [
+            (self.height, self.width),
+            *[(-(-self.height // down), -(-self.width // across))] * 2,
+        ]
+
+    @property
+    def frame_bytes(self) -> int:
+        return sum(rows * columns for rows, columns in self.shapes) * (1 + (self.depth > 8))
+
+
+def form_in_name(stem: str) -> tuple[ClipFormat, tuple[str, ...]]:
+    """Also what had to be assumed. The test sets of JVET name only what is not 8-bit 4:2:0."""
+    text = stem.lower()
+    words = re.findall(r"[a-z0-9]+", text)
+    if odd := [word for word in words if re.fullmatch(_OTHER_LAYOUTS, word)]:
+        raise InputError(f"its name says {odd[0]}. Convert it to planar 4:2:0, 4:2:2 or 4:4:4")
+    sizes = [(int(w), int(h)) for w, h in re.findall(r"(?<!\d)(\d{1,6})x(\d{1,6})(?!\d)", text)]
+    size = _one(sizes or [_SIZES[word] for word in words if word in _SIZES], "size")
+    if size is None:
+        raise InputError(f"its name gives no size. {_RENAME}")
+    layouts = [found for word in words if (found := re.fullmatch(_CHROMA, word))]
+    chroma = _one([found[1] for found in layouts], "chroma format")
+    depths = re.findall(r"(?<![a-z0-9])(\d\d?)[-_]?(?:bits?|b|le)(?![a-z0-9])", text)
+    depth = _one([int(n) for n in (*depths, *(found[2] for found in layouts)) if n], "bit depth")
+    rates = re.findall(rf"(?<![\d.])({_NUMBER})[-_]?(?:fps|hz)", text)
+    bare = re.findall(rf"\dx\d+[_p@]({_NUMBER})(?![a-z0-9.]|[-_](?:bit|frames))", text)
+    rate = _one([_rate(n) for n in rates or bare if n not in CHROMA_STEPS], "frame rate")
+    assumed = {
+        "chroma format, so it is read as 4:2:0": chroma,
+        "depth, so it is read as 8 bit": depth,
+    }
+    notes = tuple(f"the name gives no {what}" for what, given in assumed.items() if given is None)
+    return ClipFormat(*size, chroma or "420", 8 if depth is None else depth, rate or None), notes
+
+
+def form_in_header(line: bytes) -> tuple[ClipFormat, tuple[str, ...]]:
+    """Also what it says in vain: one result has one colour range for all its clips."""
+    magic, *words = line.decode("latin-1").split() or [""]
+    tags = {word[0]: word[1:] for word in words}
+    layout = re.fullmatch(r"(420|422|444)(?:jpeg|mpeg2|paldv|p(\d\d?))?", tags.get("C", "420"))
+    try:
+        if magic != "YUV4MPEG2" or not line.endswith(b"\n"):
+            raise ValueError
+        size = int(tags["W"]), int(tags["H"])
+        frames, seconds = map(int, tags.get("F", "0:0").split(":"))  # 0:0 means unknown
+    except (KeyError, ValueError):
+        raise InputError("it has no valid YUV4MPEG2 header. If it is raw, call it .yuv") from None
+    if layout is None:
+        raise InputError(f"it is C{tags['C']:.20}. Convert it to 4:2:0, 4:2:2 or 4:4:4")
+    rate = Fraction(frames, seconds) if min(frames, seconds) > 0 else None
+    notes = (_LIMITED,) if "XCOLORRANGE=LIMITED" in words else ()
+    return ClipFormat(*size, layout[1], int(layout[2] or 8), rate), notes
+
+
+def _one(values: Iterable[T], what: str) -> T | None:
+    if len(distinct := list(dict.fromkeys(values))) > 1:
+        raise InputError(f"its name gives more than one {what}. {_RENAME}")
+    return distinct[0] if distinct else None
+
+
+def _rate(text: str) -> Fraction:
+    return Fraction(_NTSC[text], 1001) if text in _NTSC else Fraction(text)

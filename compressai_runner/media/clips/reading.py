@@ -1,0 +1,116 @@
+"""The one reader of raw video, `.yuv` and `.y4m`. It holds one frame at a time."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compressai_runner.media.clips.formats import ClipFormat, form_in_header, form_in_name
+from compressai_runner.support.errors import InputError
+
+#: Y, U and V of one frame, as whole numbers.
+Planes = tuple[Tensor, ...]
+
+_MAX_LINE = 4096
+
+
+@dataclass(frozen=True)
+class Clip:
+    """What is known of a clip without holding its frames. `digest` is of all of them."""
+
+    path: Path
+    name: str
+    form: ClipFormat
+    length: int
+    digest: str
+    conversions: tuple[str, ...]
+    stamp: tuple[int, int]
+
+    @property
+    def width(self) -> int:
+        return self.form.width
+
+    @property
+    def height(self) -> int:
+        return self.form.height
+
+    def frames(self, start: int = 0, stop: int | None = None) -> Iterator[Planes]:
+        with self.path.open("rb") as file:
+            if _is_y4m(self.path):
+                file.readline(_MAX_LINE)
+            for _ in itertools.islice(_frame_starts(file, self.path, self.form), start, stop):
+                if _stamp(self.path) != self.stamp:
+                    raise InputError(f"{self.path} has changed. Run the command again.")
+                yield _planes(file.read(self.form.frame_bytes), self.form)
+
+
+def open_clip(path: Path, name: str) -> Clip:
+    """Reads the whole file once, so that a fault at its end is found before any work."""
+    try:
+        stamp = _stamp(path)
+        with path.open("rb") as file:
+            if _is_y4m(path):
+                form, notes = form_in_header(file.readline(_MAX_LINE))
+            elif file.peek().startswith(b"YUV4MPEG2 "):
+                raise InputError("it has a YUV4MPEG2 header. Call it .y4m")
+            else:
+                form, notes = form_in_name(path.stem)
+            content, length = hashlib.sha256(f"{form} {form.rate}".encode()), 0
+            for length, _ in enumerate(_frame_starts(file, path, form), 1):
+                data = file.read(form.frame_bytes)
+                _check_depth(data, form, first=length == 1 and not _is_y4m(path))
+                content.update(data)
+        if not length:
+            raise InputError("it holds no frames. Remove it")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}.") from None
+    return Clip(path, name, form, length, content.hexdigest()[:16], notes, stamp)
+
+
+def _is_y4m(path: Path) -> bool:
+    return path.suffix.lower() == ".y4m"
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _frame_starts(file: IO[bytes], path: Path, form: ClipFormat) -> Iterator[None]:
+    """Leaves the file at each frame's first sample in turn."""
+    size = path.stat().st_size
+    if not _is_y4m(path) and size % form.frame_bytes:
+        raise InputError(
+            f"it has {size % form.frame_bytes:,} bytes beyond {size // form.frame_bytes} frames of "
+            f"{form}. Correct the size, chroma format or bit depth in its name, or get a whole copy"
+        )
+    while file.tell() < size:
+        marked = not _is_y4m(path) or file.readline(_MAX_LINE).startswith(b"FRAME")
+        if not marked or (end := file.tell() + form.frame_bytes) > size:
+            raise InputError(f"it is cut or damaged near byte {file.tell():,}. Get a whole copy")
+        yield
+        file.seek(end)
+
+
+def _check_depth(data: bytes, form: ClipFormat, first: bool) -> None:
+    """A file's size cannot tell one frame of 10 bits from two of 8, but its samples can."""
+    words = np.frombuffer(data, "<u2", len(data) // 2)
+    if form.depth > 8 and words.max() > form.peak:
+        raise InputError(f"it has samples over {form.peak}, so it is not {form}. Correct its name")
+    # Read as bytes, every second sample would be 3 or less, in luma and in chroma.
+    if form.depth == 8 and first and len(words) > 8 and 255 < words.max() < 1024:
+        raise InputError("its samples look like 10 bit. Put _10bit in its name, and no 8bit")
+
+
+def _planes(data: bytes, form: ClipFormat) -> Planes:
+    samples = torch.from_numpy(np.frombuffer(data, form.dtype).astype(np.int16))
+    parts = samples.split([rows * columns for rows, columns in form.shapes])
+    return tuple(part.view(shape) for part, shape in zip(parts, form.shapes, strict=True))

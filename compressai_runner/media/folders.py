@@ -1,0 +1,184 @@
+"""Which files a loader's `path` means."""
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from compressai_runner.media import fetched_sets
+from compressai_runner.support.errors import InputError, closest, suggest
+from compressai_runner.support.extras import install_command
+from compressai_runner.support.files import typed_path
+
+SUFFIXES = {
+    *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".avif", ".jp2"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+}
+CLIP_SUFFIXES = {".yuv", ".y4m"}
+# Pictures that a user may well take to be part of the set.
+_UNREAD = {".heic", ".heif", ".jxl", ".exr", ".hdr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"}
+# Beside all names that start with a dot. They hold thumbnails or deleted files, or are locked.
+_LITTER = {"__macosx", "$recycle.bin", "system volume information", "lost+found", "@eadir"}
+# Photos inside scikit-image's wheel, which need no download.
+SAMPLES = {
+    "sample:train": [
+        *("coffee.png", "rocket.jpg", "ihc.png", "motorcycle_left.png"),
+        *("camera.png", "brick.png", "grass.png"),
+    ],
+    "sample:test": ["astronaut.png", "chelsea.png"],
+}
+_SPLITS = {
+    "train": ("train", "training"),
+    "valid": ("valid", "val", "validation", "test"),
+    "infer": ("test", "valid", "val", "validation"),
+}
+_VIMEO_FRAMES = {"sep": 7, "tri": 3}
+
+
+class Listing(NamedTuple):
+    """A folder, the images in it as sorted relative names, and what to tell the user of it."""
+
+    root: Path
+    names: list[str]
+    notes: tuple[str, ...] = ()
+
+
+def list_images(path: str, kind: str, split: str | None = None) -> Listing:
+    if path.startswith("sample:"):
+        return Listing(*_samples(path))
+    root = fetched_sets.locate(path) if path.startswith(fetched_sets.PREFIX) else typed_path(path)
+    if os.path.isfile(root):
+        return Listing(root.parent, [root.name])
+    if not os.path.isdir(root):
+        raise InputError(f"there is no folder {root} (from {Path.cwd()}). {_cure_for(root)}")
+    with _listable():
+        if listed := _vimeo(root, split or ("train" if kind == "train" else "test")):
+            return Listing(root, listed)
+        root = _split_folder(root, kind, split)
+        found = _walk(root, SUFFIXES | _UNREAD)
+    names = [name for name in found if _suffix(name) in SUFFIXES]
+    notes = []
+    if unread := len(found) - len(names):
+        first = next(name for name in found if _suffix(name) in _UNREAD)
+        notes.append(f"left out for their format: {unread:,} of the files, such as {root / first}")
+    if not names:
+        beside = "".join(f" ({note})" for note in notes)
+        raise InputError(
+            f"{root} holds no images{beside}. Put PNG, JPEG, WebP, BMP, TIFF or PPM in it."
+            + " For video, convert the clips to .y4m." * (kind == "infer")
+        )
+    return Listing(root, names, tuple(notes))
+
+
+def find_images(path: str, kind: str, split: str | None = None) -> tuple[Path, list[str]]:
+    return list_images(path, kind, split)[:2]
+
+
+def find_clips(path: str, split: str | None = None) -> tuple[Path, list[str]]:
+    """As `find_images`, for the raw video of an inference."""
+    root = typed_path(path)
+    if os.path.isfile(root) and _suffix(root.name) in CLIP_SUFFIXES:
+        return root.parent, [root.name]
+    if os.path.isdir(root):
+        with _listable():
+            root = _split_folder(root, "infer", split)
+            if names := _walk(root, CLIP_SUFFIXES):
+                return root, names
+    raise InputError(
+        f"there is no .yuv or .y4m video at {path} (from {Path.cwd()}). Check the path, or convert "
+        "the clips, as by: ffmpeg -i clip.mp4 clip.y4m"
+    )
+
+
+def holds_clips(path: str, split: str | None = None) -> bool:
+    """Whether there is raw video at `path`, and no image."""
+    with contextlib.suppress(InputError):
+        _, names = find_images(path, "infer", split)  # which takes any single file
+        return _suffix(names[0]) in CLIP_SUFFIXES
+    with contextlib.suppress(InputError):
+        return bool(find_clips(path, split))
+    return False
+
+
+def check_data(path: str) -> None:
+    """Refuses a path with nothing to score."""
+    if not holds_clips(path):
+        find_images(path, "infer")
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
+def _cure_for(root: Path) -> str:
+    if "*" in str(root):
+        return "Name the folder itself, with no pattern."
+    if os.path.islink(root):
+        return f"It is a link to {os.readlink(root)}, which is not there."
+    with contextlib.suppress(OSError, ValueError):
+        if near := closest(root.name, os.listdir(root.parent)):  # also for accents, as macOS's
+            return f"Did you mean '{root.parent / near}'?"
+    return "Check the path."
+
+
+@contextlib.contextmanager
+def _listable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be listed: {error.strerror}") from None
+
+
+def _samples(path: str) -> tuple[Path, list[str]]:
+    if path not in SAMPLES:
+        raise InputError(f"there is no set '{path}'. {suggest(path, SAMPLES)}")
+    package = importlib.util.find_spec("skimage")
+    if package is None or package.origin is None:
+        raise InputError(f"'{path}' needs scikit-image. Run: {install_command('scikit-image')}")
+    return Path(package.origin).parent / "data", SAMPLES[path]
+
+
+def _vimeo(root: Path, split: str) -> list[str]:
+    for prefix, frames in _VIMEO_FRAMES.items():
+        lists = {part: root / f"{prefix}_{part}list.txt" for part in ("train", "test")}
+        if (root / "sequences").is_dir() and any(file.exists() for file in lists.values()):
+            file = root / f"{prefix}_{split.replace('valid', 'test')}list.txt"
+            clips = file.read_text("utf-8-sig", "replace").split() if file.is_file() else []
+            if not clips:
+                raise InputError(f"{file} is missing or empty. Restore it, or set `split`.")
+            return [f"sequences/{clip}/im{n + 1}.png" for clip in clips for n in range(frames)]
+    return []
+
+
+def _split_folder(root: Path, kind: str, split: str | None) -> Path:
+    """With `train/` beside `test/` or `valid/`, each loader takes its own side only."""
+    children = {child.name.lower(): child for child in root.iterdir() if child.is_dir()}
+    if split == ".":
+        return root
+    if split is not None:
+        if split.lower() not in children:
+            raise InputError(f"{root} has no folder '{split}'. {suggest(split, children)}")
+        return children[split.lower()]
+    if all(children.keys() & set(_SPLITS[side]) for side in ("train", "valid")):
+        return next(children[name] for name in _SPLITS[kind] if name in children)
+    return root
+
+
+def _walk(root: Path, suffixes: Collection[str]) -> list[str]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    names = []
+    # A link may lead to a folder that was seen, or back up the tree, where the test set lies too.
+    seen = set(map(str, root.resolve().parents))
+    for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders[:] = sorted(n for n in subfolders if n[0] != "." and n.lower() not in _LITTER)
+        prefix = "" if folder == str(root) else os.path.relpath(folder, root) + "/"
+        names += [prefix + name for name in files if name[0] != "." and _suffix(name) in suffixes]
+    return sorted(names)

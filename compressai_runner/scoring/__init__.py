@@ -1,0 +1,1 @@
+"""Measures codecs on images or clips: the scorer, its metrics, and `evaluate`."""

@@ -1,0 +1,90 @@
+"""Finished work: the rows of an earlier result, and those of an evaluation that was cut short."""
+
+import contextlib
+import hashlib
+import inspect
+import json
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from compressai_runner.codecs.codec import Codec
+from compressai_runner.curves.result_file import read_result
+from compressai_runner.scoring.metrics import BUILT_IN, METRICS
+from compressai_runner.scoring.results import versions
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import to_json
+
+
+def work_key(codec: Codec, metrics: Sequence[str]) -> str | None:
+    """Changes with all that a point's rows depend on, but for the images."""
+    if (identity := codec.identity()) is None:
+        return None
+    code = {name: "" if name in BUILT_IN else _code_of(METRICS[name]) for name in metrics}
+    task = codec.origin.get("config", {}).get("task")
+    facts = [identity, type(codec).__name__, codec.describe(), task, code, versions()]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _code_of(metric: Any) -> str:
+    """Its whole file, where its settings and helpers are. With no file, it matches nothing."""
+    try:
+        return inspect.getsource(inspect.getmodule(metric) or metric) + metric.__qualname__
+    except (OSError, TypeError, AttributeError):
+        return uuid.uuid4().hex
+
+
+class Journal:
+    """Values by a point's key and a subject: an image's digest, or the size that was profiled."""
+
+    def __init__(self, out: Path | None) -> None:
+        if out and out.exists() and not out.is_file():
+            raise InputError(f"{out} is not a plain file. Name one, such as {out / 'result.json'}.")
+        self._file = out and out.with_name(f".{out.name}.rows")
+        self._values: dict[tuple[str, str], Any] = {}
+        if out and out.exists() and out.stat().st_size:
+            self._read_result(out)
+        if self._file and self._file.exists():
+            for line in self._file.read_bytes().splitlines():
+                with contextlib.suppress(ValueError, TypeError):  # a line that a kill cut short
+                    key, subject, value = json.loads(line)
+                    self._values[key, subject] = value
+
+    def get(self, key: str, subject: str) -> Any:
+        return self._values.get((key, subject))
+
+    def add(self, key: str, subject: str, value: Any) -> None:
+        line = to_json([key, subject, value])
+        self._values[key, subject] = json.loads(line)[2]
+        if self._file:
+            with self._file.open("a") as file:
+                file.write(f"\n{line}")
+
+    def open(self) -> None:
+        """Find out before the work whether its result can be written."""
+        if self._file:
+            try:
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                self._file.touch()
+            except OSError as error:
+                message = f"cannot write in {self._file.parent}: {error.strerror}."
+                raise InputError(f"{message} Choose another --out.") from None
+
+    def discard(self) -> None:
+        if self._file:
+            self._file.unlink(missing_ok=True)
+
+    def _read_result(self, out: Path) -> None:
+        try:
+            result = read_result(out)
+            if "format_version" not in result:
+                raise ValueError
+            keys = [point.get("key") for point in result["points"]]
+            for row in result["images"]:
+                self._values[keys[row.pop("point")], row["digest"]] = row
+            for key, point in zip(keys, result["points"], strict=True):
+                self._values[key, point.get("complexity_size")] = point.get("complexity")
+        except (ValueError, LookupError, TypeError, AttributeError):
+            message = f"{out} exists, and is not a result of this release. Choose another --out."
+            raise InputError(message) from None

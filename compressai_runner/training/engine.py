@@ -1,0 +1,202 @@
+"""The device, the precision, and the other ranks.
+
+Catalyst's engines break on current Accelerate, whose precision is also process-wide and whose
+`prepare` pads validation sets with duplicates. So Accelerate only starts the process group here.
+Models are not wrapped either: gradients are averaged once for each optimiser step, which also
+serves several models, parameters without a gradient, and accumulation.
+"""
+
+import atexit
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from catalyst import dl
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
+
+from compressai_runner.config.schema import EngineConfig, validate
+from compressai_runner.models.weights import unwrap
+from compressai_runner.support.devices import choose_device
+from compressai_runner.support.errors import InputError
+from compressai_runner.training.meters import reduce_totals
+
+_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _close_at_exit(group: Any) -> Callable[[], Any]:
+    """A gloo thread that frees a tensor while Python shuts down aborts the process.
+
+    The threads end only with the last reference to their group, so this returns a weak one.
+    """
+    reference = weakref.ref(group)
+
+    def close() -> None:
+        if dist.is_initialized() and reference() is not None:
+            dist.destroy_process_group(reference())
+
+    atexit.register(close)
+    return reference
+
+
+class Engine(dl.Engine):
+    """Under torchrun, each process's Engine joins the others."""
+
+    def __init__(
+        self,
+        device: str = "auto",
+        precision: str = "auto",
+        compile: bool | str = "auto",
+        graph: bool = True,
+        fast_layers: bool = True,
+    ) -> None:
+        given = {"device": str(device), "precision": precision, "compile": compile}
+        given |= {"graph": graph, "fast_layers": fast_layers}
+        self.config = config = validate(EngineConfig, given, "engine")
+        distributed = int(os.environ.get("WORLD_SIZE", "1")) > 1
+        local_rank = int(os.environ.get("LOCAL_RANK", "0")) if distributed else None
+        self._device = choose_device(config.device, local_rank, "engine.device")
+        joined_before = distributed and dist.is_initialized()
+        super().__init__(cpu=distributed and self._device.type == "cpu")
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        #: `auto` is float32 until the built-in step, which alone is known to be safe, takes half.
+        self.precision = config.precision.replace("auto", "fp32")
+        self.grad_scaler = torch.amp.GradScaler(
+            self._device.type, enabled=config.precision == "fp16"
+        )
+        if self.num_processes > 1:
+            # NCCL's group stays open: to close it can wait for ranks that are still at work.
+            if not joined_before and dist.get_backend() == "gloo":
+                _close_at_exit(dist.group.WORLD)
+            # Decisions cross between ranks on the host, so that they never wait for a GPU.
+            self._host_group = _close_at_exit(dist.new_group(backend="gloo"))
+        #: Whether every loss given to `backward` in this step was finite; None before the first.
+        self.loss_is_finite: Tensor | None = None
+        self.finish_gradients: Callable[[], Any] = lambda: None
+        #: This rank's weight in `mean_reduce_ddp_metrics`; None while ranks are not in step.
+        self.metric_weight: float | None = 1.0
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def half_type(self) -> torch.dtype | None:
+        return _HALF.get(self.precision)
+
+    @property
+    def use_fp16(self) -> bool:
+        """Catalyst's AUCCallback asks; Accelerate has dropped it."""
+        return self.half_type is not None
+
+    def prepare(self, *objects: Any, **kwargs: Any) -> Any:
+        ready = [o.to(self.device) if isinstance(o, nn.Module) else o for o in objects]
+        return ready[0] if len(ready) == 1 else tuple(ready)
+
+    def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        return unwrap(model)
+
+    def autocast(self, enabled: bool = True) -> torch.autocast:
+        # No cache of cast weights: a step may update a model and then use it again.
+        enabled = enabled and self.half_type is not None
+        return torch.autocast(self.device.type, self.half_type, enabled, cache_enabled=False)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        self.note_loss(loss.detach().isfinite().all())
+        with self.autocast(enabled=False):
+            self.grad_scaler.scale(loss).backward(**kwargs)
+
+    def note_loss(self, finite: Tensor) -> None:
+        self.loss_is_finite = (
+            finite if self.loss_is_finite is None else self.loss_is_finite & finite
+        )
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """Accelerate's `clip_grad_norm_` calls this too, and so clips the true gradients."""
+        self.finish_gradients()
+
+    def any_rank(self, flag: bool) -> bool:
+        """True on every rank if `flag` is true on one."""
+        if self.num_processes == 1:
+            return flag
+        count = torch.tensor([int(flag)])
+        dist.all_reduce(count, group=self._host_group())
+        return bool(count)
+
+    def from_all_ranks(self, value: Any) -> list[Any]:
+        if self.num_processes == 1:
+            return [value]
+        values: list[Any] = [None] * self.num_processes
+        dist.all_gather_object(values, value, group=self._host_group())
+        return values
+
+    def from_main(self, value: Any) -> Any:
+        values = [value]
+        if self.num_processes > 1:
+            dist.broadcast_object_list(values, src=0, group=self._host_group())
+        return values[0]
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Bad input that one rank finds is reported by all, and none is left waiting."""
+        message = None
+        try:
+            yield
+        except InputError as error:
+            if self.num_processes == 1:
+                raise
+            message = str(error)
+        if messages := [m for m in self.from_all_ranks(message) if m]:
+            raise InputError(messages[0])
+
+    def mean_reduce_ddp_metrics(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        if self.num_processes == 1 or self.metric_weight is None:
+            return metrics
+        weight = self.metric_weight
+        totals = {k: (float(v) * weight, weight) for k, v in metrics.items()} if weight else {}
+        return {
+            k: total / n for k, (total, n) in reduce_totals(self.from_all_ranks(totals)).items()
+        }
+
+    @torch.no_grad()
+    def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self.num_processes > 1 else ():
+            dist.broadcast(tensor, src=0)
+
+    @torch.no_grad()
+    def average_gradients(self, parameters: list[Tensor], finite: Tensor) -> Tensor:
+        """Average over the ranks, in one message. Returns whether `finite` holds on all of them."""
+        if self.num_processes == 1:
+            return finite
+        # Ranks may have used different parameters, so an absent gradient is sent as zeros.
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        flat = parameters_to_vector([*(g.contiguous() for g in gradients), (~finite).float()])
+        dist.all_reduce(flat)
+        *parts, failures = flat.div_(self.num_processes).split([*map(torch.numel, gradients), 1])
+        shaped = [part.view(p.shape) for part, p in zip(parts, parameters, strict=True)]
+        if gradients:
+            torch._foreach_copy_(gradients, shaped)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        return failures[0] == 0
+
+
+def build_engine(spec: Any, cpu: bool = False, fp16: bool = False) -> Engine:
+    """Our Engine, from itself, its arguments, a device's name, or a stock Catalyst engine."""
+    if isinstance(spec, Engine):
+        return spec
+    if isinstance(spec, dl.DistributedDataParallelEngine | dl.DataParallelEngine):
+        raise InputError(
+            "for several GPUs, leave it out and start the script by torchrun.", "engine"
+        )
+    if isinstance(spec, dl.Engine):
+        spec = {"device": spec.device.type, "precision": spec.mixed_precision.replace("no", "fp32")}
+    elif isinstance(spec, str | torch.device):
+        spec = {"device": str(spec)}
+    implied = {"device": "cpu" if cpu else "auto", "precision": "fp16" if fp16 else "auto"}
+    return Engine(**validate(EngineConfig, implied | (spec or {}), "engine").model_dump())

@@ -1,0 +1,91 @@
+"""Names a metric (`valid.loss`) or a condition on it (`valid.psnr >= 30`), without `eval`."""
+
+import math
+import operator
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from compressai_runner.support.errors import InputError, closest, suggest
+
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_CONDITION = re.compile(r"([^<>=]+)(>=|<=|>|<)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
+# The first word that a metric's name holds says which way is better.
+_DIRECTIONS = {
+    "min": ("loss", "bpp", "mse", "mae", "error", "time", "lpips", "distortion"),
+    "max": ("psnr", "ssim", "accuracy", "auc", "f1", "precision", "recall", "iou", "dice"),
+}
+
+
+class MetricName:
+    """`key` is the config key to blame for a wrong name."""
+
+    def __init__(self, text: str, key: str | None = None) -> None:
+        self.text, self.key = text.strip(), key
+        self.loader, _, self.name = self.text.partition(".")
+        if not self.loader or not self.name or re.search(r"[<>=]", text):
+            raise InputError(
+                f"'{text}' is not a metric. Write loader.metric, as in valid.loss.", key
+            )
+
+    def check(self, known: Mapping[str, Collection[str] | None]) -> None:
+        """Fail now if the name is wrong. A loader whose metrics are not known yet maps to None."""
+        if self.loader not in known:
+            cure = suggest(self.loader, known)
+            raise InputError(f"'{self.text}' names no loader of this run. {cure}", self.key)
+        names = known[self.loader]
+        if names is not None and self.name not in names:
+            match = closest(self.name, names)
+            guess = f" Did you mean '{self.loader}.{match}'?" if match else ""
+            real = ", ".join(names) or "no metrics"
+            raise InputError(
+                f"there is no '{self.text}'; {self.loader} has {real}.{guess}", self.key
+            )
+
+    def read(self, epoch_metrics: Mapping[str, Mapping[str, Any]]) -> float | None:
+        """The value, or None if its loader has not run in this epoch."""
+        if self.loader not in epoch_metrics:
+            return None
+        self.check(epoch_metrics)
+        return float(epoch_metrics[self.loader][self.name])
+
+
+class Monitor(MetricName):
+    """A metric, and which way is better."""
+
+    def __init__(self, text: str, mode: str | None = None, key: str | None = None) -> None:
+        super().__init__(text, key)
+        name = self.name.lower()
+        self.mode = mode or next(
+            (m for m, w in _DIRECTIONS.items() if any(map(name.count, w))), None
+        )
+
+    def check(self, known: Mapping[str, Collection[str] | None]) -> None:
+        super().check(known)
+        if known[self.loader] is not None:  # until then, the name may simply be misspelt
+            self.check_direction()
+
+    def check_direction(self) -> None:
+        if self.mode is None:
+            raise InputError(f"is a higher '{self.text}' better? Set mode to max or min.", self.key)
+
+    def badness(self, value: float) -> float:
+        """Lower is better, and NaN is worst."""
+        return math.inf if math.isnan(value) else -value if self.mode == "max" else value
+
+
+class Condition(MetricName):
+    def __init__(self, text: str, key: str | None = None) -> None:
+        if not (match := _CONDITION.fullmatch(text)):
+            raise InputError(f"'{text}' is not a condition such as 'valid.psnr >= 30'.", key)
+        super().__init__(match[1], key)
+        self._compare, self._limit = _COMPARISONS[match[2]], float(match[3])
+
+    def holds(self, epoch_metrics: Mapping[str, Mapping[str, Any]]) -> bool:
+        value = self.read(epoch_metrics)
+        return value is not None and self._compare(value, self._limit)
+
+
+def default_metric(loaders: Collection[str]) -> str:
+    """The loss of the first validation loader, or else of the first loader."""
+    return f"{next((n for n in loaders if n.startswith('valid')), next(iter(loaders)))}.loss"

@@ -1,0 +1,174 @@
+"""The check before training: backward, compress and decompress, explained to the model's author.
+
+It stops a run only for what would crash it later. docs/models.md lists the messages.
+"""
+
+import re
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.sizes import explain
+from compressai_runner.codecs.video import VideoCodec
+from compressai_runner.data.streams.stream import Stream
+from compressai_runner.media.padding import padded
+from compressai_runner.models.architectures import is_stock
+from compressai_runner.models.entropy import is_quantile
+from compressai_runner.models.fast import fast_forms
+from compressai_runner.models.reentrant import gradients_of
+from compressai_runner.models.restoring import rescale_activations, restored
+from compressai_runner.support import rng
+from compressai_runner.support.errors import InputError, is_out_of_memory, is_users_file
+from compressai_runner.tasks.image import ImageTask
+from compressai_runner.training.preflight.round_trip import coding_faults
+
+_MAX_NAMES = 8
+
+
+def examine(
+    task: ImageTask,
+    loaders: Mapping[str, Any],
+    trains_on_loss: bool,
+    coding_loader: str | None,
+    fast_layers: bool = True,
+) -> list[str]:
+    """What the author should know. `coding_loader` names one that will really code images."""
+    if is_stock(task.model):
+        return []
+    side = _side(task, loaders)
+    fast = [task.model] if fast_layers else []
+    trials: dict[str, Callable[[], list[str]]] = {
+        "gradients": lambda: _gradient_faults(task, side, fast) if trains_on_loss else [],
+        "quantiser": lambda: _cut_gradient(task, side, fast) if trains_on_loss else [],
+        "coding": lambda: _coding_faults(task, coding_loader),
+    }
+    owners = [task, *(value for value in vars(task).values() if isinstance(value, nn.Module))]
+    found = []
+    for subject, trial in trials.items():
+        try:
+            with rng.preserved(task._device), rng.seeded("checkup"), restored(owners):
+                found += trial()
+        except InputError:
+            raise
+        except Exception as error:  # training may need less memory, or give it other batches
+            found.append(f"its {subject} could not be checked: {explain(error, task.model)}")
+    return [f"{type(task.model).__name__}: {text}" for text in found]
+
+
+def _side(task: ImageTask, loaders: Mapping[str, Any]) -> int:
+    crops = (each.cropper.size for each in loaders.values() if isinstance(each, Stream))
+    return min(crops, default=padded(192, task.pad_multiple))
+
+
+def _gradient_faults(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str]:
+    model = task.model.train()
+    # The loss is not meant to reach the quantiles, or the gains of CompressAI's `*-vbr` models.
+    named = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and not is_quantile(name) and name != "Gain"
+    }
+    if not named:
+        return []
+    with fast_forms(fast):
+        loss = task.loss(task._noise(side))["loss"]
+        try:
+            gradients = gradients_of(loss, list(named.values()), model)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            gradients = ()
+    if not gradients:  # training, too, would try again without the fast layers
+        if failure := _backward_failure(task, side, named.values(), nan=False):
+            message = f"the backward pass of {type(model).__name__} fails: {failure}"
+            raise InputError(message, "model")
+        return []
+    found = []
+    if unused := [name for name, g in zip(named, gradients, strict=True) if g is None]:
+        found.append(
+            f"the loss gives no gradient to {_grouped(unused, named)}, which will not train. "
+            "If that is meant, name them in `freeze`."
+        )
+    if not loss.isfinite():
+        found.append(f"its loss is {loss.item()} on a trial image. Such steps are skipped.")
+    elif not all(g is None or g.is_sparse or g.isfinite().all() for g in gradients):
+        with fast_forms(fast):
+            cause = _backward_failure(task, side, named.values(), nan=True) or "they are infinite"
+        found.append(f"its gradients are not finite, and such steps are skipped: {cause}")
+    return found
+
+
+def _backward_failure(
+    task: ImageTask, side: int, parameters: Collection[Tensor], nan: bool
+) -> str | None:
+    """torch's anomaly mode knows which line of `forward` made the operation that fails."""
+    with warnings.catch_warnings(record=True) as said, torch.autograd.detect_anomaly(nan):
+        warnings.simplefilter("always")
+        loss = task.loss(task._noise(side))["loss"]
+        try:
+            gradients_of(loss, list(parameters), task.model)
+        except RuntimeError as error:
+            text = str(error).partition(" Hint:")[0].strip()
+            stack = str(said[-1].message).rpartition(f'"{__file__}"')[2]
+            own = [
+                f"{file}:{line}"
+                for file, line in re.findall(r'File "(.+)", line (\d+)', stack)
+                if is_users_file(file)
+            ]
+            return f"{text} The operation is at {own[-1]}." if own else text
+    return None
+
+
+def _grouped(chosen: list[str], everything: Collection[str]) -> str:
+    """Each by the name of the largest module that has nothing else."""
+    others = {prefix for name in set(everything) - set(chosen) for prefix in _prefixes(name)}
+    names = [*dict.fromkeys(next(p for p in _prefixes(n) if p not in others) for n in chosen)]
+    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(names[:_MAX_NAMES]) + more
+
+
+def _prefixes(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[: n + 1]) for n in range(len(parts))]
+
+
+def _cut_gradient(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str]:
+    """Behind a plain `round`, the encoder still gets the rate's gradient, and so looks alive."""
+    codec, model = task.codec(), task.model.train()
+    if not isinstance(codec, LearnedCodec) or not next(model.parameters()).requires_grad:
+        return []
+    x = torch.rand(2, 3, side, side, device=codec.device)
+    with fast_forms(fast):
+        rescale_activations(model, lambda: codec.forward(x))
+        x_hat = codec.forward(x.requires_grad_())["x_hat"]
+        (gradient,) = gradients_of(x_hat.square().mean(), [x], model)
+    if gradient is not None and gradient.any():
+        return []
+    return [
+        "no gradient leads from x_hat back to the image, so the encoder will learn only to save "
+        "bits. round() and detach() cut it: in training, add noise or use quantize_ste."
+    ]
+
+
+def _coding_faults(task: ImageTask, loader: str | None) -> list[str]:
+    codec = task.codec()
+    if not isinstance(codec, LearnedCodec) or isinstance(codec, VideoCodec):
+        return []
+    faults = coding_faults(codec)
+    if loader and (fatal := [fault.text for fault in faults if fault.fatal]):
+        raise InputError(
+            f"{type(task.model).__name__} cannot code an image: {fatal[0].rstrip('.')}. "
+            f"Mend that, or train without real coding: loaders.{loader}=null.",
+            "model",
+        )
+    found = [fault.text for fault in faults]
+    if not codec.writes_bytes:
+        found.append(
+            "it needs both compress() and decompress() to write files. Until it has them, its "
+            "rate is estimated from the likelihoods, and labelled so."
+        )
+    return found

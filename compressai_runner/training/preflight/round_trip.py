@@ -1,0 +1,145 @@
+"""Compares a model's `compress` and `decompress` with its `forward`, on images of noise."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compressai_runner.codecs.codec import OtherSymbolsError
+from compressai_runner.codecs.learned import arithmetic, container
+from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.sizes import explain, forward_failure
+from compressai_runner.media.padding import padded
+from compressai_runner.models.entropy import likelihood_tensors
+from compressai_runner.models.restoring import rescale_activations
+from compressai_runner.models.updating import make_codable, update_tables
+from compressai_runner.support.errors import InputError, RunError, is_out_of_memory
+
+# The mean difference between two pictures, in 8-bit levels, that arithmetic alone does not make.
+_MAX_LEVELS = 0.5
+# From here up, the coder's 16-bit tables and escape codes no longer follow the likelihood.
+_RARE_BITS, _ESCAPE_BITS = 10, 36
+_BITS_FOR_A_STRING = 96
+
+
+@dataclass(frozen=True)
+class Fault:
+    text: str
+    #: Whether no image can be coded at all.
+    fatal: bool = False
+
+
+def coding_faults(codec: LearnedCodec) -> list[Fault]:
+    """It changes the model's weights and tables, which the caller must put back."""
+    model = codec.model.eval()
+    width = padded(128, codec.pad_multiple)
+    size = width + codec.pad_multiple, width  # real images are no squares
+    if failure := forward_failure(codec, *size):
+        return [Fault(f"forward() fails on an image of {size[1]}x{size[0]}: {failure}")]
+    if codec.writes_bytes:
+        try:
+            make_codable(model)
+            update_tables(model)
+        except Exception as error:
+            return [Fault(f"update() fails: {explain(error, model)}", fatal=True)]
+    faults = _faults(codec, size)
+    if any(fault.fatal for fault in faults):
+        again = _faults(codec, (padded(256, codec.pad_multiple),) * 2)
+        if not any(fault.fatal for fault in again):
+            return [Fault(f"on an image of {size[1]}x{size[0]}, {faults[0].text}")]
+    if faults:
+        return faults
+    with arithmetic.exact(codec.device):
+        rescale_activations(model, lambda: codec.forward(codec.model_input(_noise(size, 0))))
+    # Our scaling may be to blame for an exception, but not for a decoder that goes its own way.
+    texts = [fault.text for fault in _faults(codec, size, rescaled=True)]
+    return [Fault(text, fatal=text == OtherSymbolsError.MODELS_FAULT) for text in texts]
+
+
+def _faults(codec: LearnedCodec, size: tuple[int, int], rescaled: bool = False) -> list[Fault]:
+    """A latent that lies on the edge between two integers may round either way, but not twice."""
+    first = _attempt(copy.copy(codec), _noise(size, 0), rescaled)
+    return first and _attempt(copy.copy(codec), _noise(size, 1), rescaled)
+
+
+def _noise(size: tuple[int, int], seed: int) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(256, (3, *size), generator=generator, dtype=torch.uint8)
+
+
+def _attempt(codec: LearnedCodec, pixels: Tensor, rescaled: bool) -> list[Fault]:
+    model = codec.model
+    with arithmetic.exact(codec.device):
+        output, again = (codec.forward(codec.model_input(pixels)) for _ in range(2))
+    likelihoods = likelihood_tensors(output["likelihoods"])
+    for name, p in likelihoods.items():
+        if not ((p > 0) & (p <= 1.001)).all():  # which our own scaling may have brought about
+            text = f"its likelihoods '{name}' range from {p.min():.3g} to {p.max():.3g}. "
+            return [] if rescaled else [Fault(f"{text}They must be probabilities, above zero.")]
+    predicted, repeated = (codec.pixels_of(each, *pixels.shape[1:]) for each in (output, again))
+    if _distance(predicted, repeated) > _MAX_LEVELS:
+        text = "forward() gives another picture at each call, even after eval(). If it adds noise, "
+        return [Fault(f"{text}let it round unless self.training.")]
+    if not codec.writes_bytes:
+        return []
+    method = "compress"
+    try:
+        data = codec.encode(pixels).data
+        method = "decompress"
+        decoded = codec.decode(data)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        if rescaled and isinstance(error, RunError):  # our scaling has made a recursion diverge
+            return []
+        return [_failure(method, error, codec)]
+    faults = _rate_faults(container.strings_in(container.unpack(data).strings), likelihoods)
+    distance = _distance(predicted, decoded)
+    if distance > _MAX_LEVELS and not _codes_as_compressai(model):
+        text = (
+            f"decompress() does not give back the picture of forward(): they differ by "
+            f"{distance:.1f} of 255 levels on average. Either forward() and compress() quantise "
+            "differently (about other means, or with another step), or decompress() leaves out "
+            "something that forward() does. Real PSNR will differ from validation's."
+        )
+        faults.append(Fault(text))
+    return faults
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return (first.float() - second.float()).abs().mean().item()
+
+
+def _failure(method: str, error: Exception, codec: LearnedCodec) -> Fault:
+    if isinstance(error, OtherSymbolsError):
+        text = error.MODELS_FAULT
+    elif isinstance(error, InputError | RunError) and not error.__cause__:
+        text = str(error) if f"{method}()" in str(error) else f"{method}() fails: {error}"
+    else:
+        text = f"{method}() fails: {explain(error.__cause__ or error, codec.model)}"
+    return Fault(text, fatal=True)
+
+
+def _rate_faults(strings: list[bytes], likelihoods: dict[str, Tensor]) -> list[Fault]:
+    """The bounds allow for a scale's rounding to the table, and for the cost of rare symbols."""
+    bits = torch.cat([-p.log2().flatten() for p in likelihoods.values()])
+    least = 0.7 * bits.clamp(max=_RARE_BITS).sum()
+    most = (1.25 * bits + bits.clamp(max=0.1) + 0.002).where(bits < _RARE_BITS, _ESCAPE_BITS).sum()
+    real = sum(map(len, strings))
+    if not strings or least <= 8 * real <= most + _BITS_FOR_A_STRING * len(strings):
+        return []
+    text = (
+        f"compress() writes {real:,} bytes, where the likelihoods of forward() "
+        f"({', '.join(likelihoods)}) predict {bits.sum() / 8:,.0f}. Either the two quantise or "
+        "model the latents differently, or one leaves a latent out. The real rate will differ "
+        "from the one that training lowers."
+    )
+    return [Fault(text)]
+
+
+def _codes_as_compressai(model: Any) -> bool:
+    """Its raster-scan models round about zero in `forward`, and about the means when they code."""
+    methods = (model.forward, model.compress, model.decompress)
+    return all(getattr(each, "__module__", "").startswith("compressai.") for each in methods)

@@ -1,0 +1,187 @@
+"""Draws this rank's batches from a loader, and remembers its place there."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler
+
+from compressai_runner.config.loading import DRY_RUN_BATCH, DRY_RUN_STEPS
+from compressai_runner.data.held_out import HeldOut
+from compressai_runner.data.streams.stream import Stream
+from compressai_runner.support import rng
+from compressai_runner.support.errors import InputError
+from compressai_runner.training.batches import batch_size, take
+
+_END = object()
+
+
+def length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:  # a DataLoader has `__len__` even if its Dataset does not
+        return None
+
+
+def _iterate(loader: Any) -> Iterator[Any]:
+    """A loader is an iterable, or a function that returns one for each pass."""
+    return iter(loader if hasattr(loader, "__iter__") or not callable(loader) else loader())
+
+
+def _empty(name: str) -> InputError:
+    return InputError(
+        "it gave no batches. If it is a generator, which runs out after one pass, give the "
+        "function that makes it.",
+        f"loaders.{name}",
+    )
+
+
+class ResumableLoader:
+    """Any iterable, in passes. It is read under seeds of its own, so every rank and every attempt
+    sees the same order, and resuming reads the current pass again up to the saved place.
+    """
+
+    def __init__(self, name: str, loader: Any, seed: int, rank: int, ranks: int) -> None:
+        self.name = name
+        self.loader = loader
+        self.seed, self.rank, self.ranks = rng.derive(seed, name), rank, ranks
+        self.passes = 0
+        self.position = 0  # batches into this pass
+        self.samples = 0  # since the run began
+        self._batches: Generator[Any, None, None] | None = None
+
+    def one_pass(self) -> Iterator[Any]:
+        """What is left of the current pass."""
+        while (batch := self._next()) is not _END:
+            yield batch
+        if not self.position:
+            raise _empty(self.name)
+
+    def endless(self) -> Iterator[Any]:
+        while True:
+            yield from self.one_pass()
+            self.end_pass()
+
+    def end_pass(self) -> None:
+        self.close()
+        self.passes += 1
+        self.position = 0
+
+    def close(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
+            self._batches = None
+
+    def _next(self) -> Any:
+        self._batches = self._batches or self._read()
+        return next(self._batches, _END)
+
+    def _read(self) -> Generator[Any, None, None]:
+        sampler: Any = getattr(self.loader, "sampler", None)
+        if sharded := isinstance(sampler, DistributedSampler):
+            sampler.set_epoch(self.passes + 1)
+        if (generator := getattr(self.loader, "generator", None)) is not None:
+            generator.manual_seed(rng.derive(self.seed, self.passes))
+        keys = (self.seed, self.passes, self.rank if sharded else 0)
+        with rng.seeded(*keys):
+            batches = _iterate(self.loader)
+        for index in itertools.count():
+            with rng.seeded(*keys, index):
+                batch = next(batches, _END)
+            if batch is _END:
+                return
+            if index < self.position:
+                continue
+            self.position += 1
+            if self.ranks == 1 or sharded:
+                yield batch
+            elif batch_size(batch) >= self.ranks:
+                yield take(batch, slice(self.rank, None, self.ranks))
+            elif index == 0:
+                raise InputError(
+                    "each rank needs a sample. Raise the batch size.", f"loaders.{self.name}"
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"passes": self.passes, "position": self.position, "samples": self.samples}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.close()
+        self.passes, self.position, self.samples = (
+            state["passes"],
+            state["position"],
+            state["samples"],
+        )
+
+
+class ResumableStream(ResumableLoader):
+    """One of our streams, which starts at any sample at no cost."""
+
+    def end_pass(self) -> None:
+        self.passes += 1
+        self.position = 0
+
+    def _next(self) -> Any:
+        if self.position >= (length(self.loader) or float("inf")):
+            return _END
+        if self._batches is None:
+            self._batches = self.loader.batches(self.seed, self.samples, self.rank, self.ranks)
+        batch = next(self._batches)
+        self.position += 1
+        self.samples += self.loader.batch_size
+        return batch
+
+
+def make_resumable(name: str, loader: Any, seed: int, rank: int, ranks: int) -> ResumableLoader:
+    if not isinstance(loader, Stream):
+        return ResumableLoader(name, loader, seed, rank, ranks)
+    if loader.batch_size % ranks:
+        raise InputError(
+            f"{loader.batch_size} is for all ranks together, so make it a multiple of {ranks}.",
+            f"loaders.{name}.batch_size",
+        )
+    return ResumableStream(name, loader, seed, rank, ranks)
+
+
+def held_out_batches(name: str, loader: Any, rank: int, ranks: int) -> Generator[Any, None, None]:
+    """This rank's batches of a validation or inference loader. No sample goes to two ranks."""
+    if isinstance(loader, HeldOut):
+        with contextlib.closing(loader.batches(rank, ranks)) as batches:
+            yield from batches
+        return
+    if isinstance(getattr(loader, "sampler", None), DistributedSampler):  # it pads with duplicates
+        yield from DataLoader(
+            loader.dataset,
+            loader.batch_size,
+            sampler=range(rank, len(loader.dataset), ranks),
+            num_workers=loader.num_workers,
+            collate_fn=loader.collate_fn,
+        )
+        return
+    index = None
+    for index, batch in enumerate(_iterate(loader)):
+        if index % ranks == rank:
+            yield batch
+    if index is None:
+        raise _empty(name)
+
+
+class FewBatches:
+    """A dry run's view of a loader: its first batches, cut down, read without workers."""
+
+    def __init__(self, loader: Any, ranks: int) -> None:
+        self.loader: Any = copy.copy(loader) if isinstance(loader, DataLoader) else loader
+        self.batch_size = DRY_RUN_BATCH * ranks
+        if isinstance(loader, DataLoader):
+            self.loader.num_workers = 0
+
+    def __len__(self) -> int:
+        return min(DRY_RUN_STEPS, length(self.loader) or DRY_RUN_STEPS)
+
+    def __iter__(self) -> Iterator[Any]:
+        streams = isinstance(self.loader, Stream)
+        batches = self.loader.batches(seed=0) if streams else _iterate(self.loader)
+        for batch in itertools.islice(batches, DRY_RUN_STEPS):
+            yield take(batch, slice(self.batch_size))

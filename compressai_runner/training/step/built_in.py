@@ -1,0 +1,235 @@
+"""The built-in training step, with each speed-up that computes what the plain step does.
+
+It has two halves: the gradients of one batch, and the update. Each is a graph of its own, so
+accumulation is several replays of the first, and ranks average their gradients between the two.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compressai_runner.optim.stepping import held
+from compressai_runner.support.allocator import keep_freed_memory
+from compressai_runner.support.console import say, warn
+from compressai_runner.support.devices import device_name
+from compressai_runner.support.errors import describe
+from compressai_runner.training.context import Context
+from compressai_runner.training.step.cuda_graph import CudaGraphs
+from compressai_runner.training.step.distance import Finding
+from compressai_runner.training.step.passes import Metrics, Passes
+from compressai_runner.training.step.replay import Replayed
+from compressai_runner.training.step.replayed_update import ReplayedUpdate, addresses
+from compressai_runner.training.step.speedup_check import CHECKED, check_speedups
+from compressai_runner.training.step.speedups import choose_speedups, named_speedups
+
+#: A check costs one step without the graph. It falls on the step after an epoch of the usual
+#: length, where callbacks make their changes and the host has just waited for the device anyway.
+STEPS_BETWEEN_REPLAY_CHECKS = 1000
+
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_NAMES = {"fast_layers": "fast layers", "precision": "half precision", "compile": "compiling"}
+_DROPPED = {"fast_layers": "no fast layers", "precision": "float32", "compile": "not compiled"}
+
+
+class Step:
+    """Trains on `task.loss`. Its first call checks the speed-ups, and drops those that differ.
+
+    Args:
+        runner: The run, with its models and optimisers in place.
+        task: Whose `loss` is minimised.
+        batches: The run's length, if it is known.
+        built_in: False if the user has a `train_step` of their own, which may or may not call this.
+        earlier: The `record` that a resumed run left in its checkpoint.
+    """
+
+    def __init__(
+        self,
+        runner: Context,
+        task: Any,
+        batches: int | None,
+        built_in: bool,
+        earlier: Mapping[str, Any] | None,
+    ) -> None:
+        self.runner, self.engine, self.updater = runner, runner.engine, runner.updater
+        self.passes = Passes(runner, task)
+        self._names = list(self.updater.optimizers)
+        self._earlier = dict(earlier or {})
+        names = sorted(set(self.engine.from_all_ranks(device_name(self.engine.device))))
+        self._machine = ", ".join([*names, f"torch {torch.__version__}"])
+        self._kept = kept = self._unchanged_since(self._earlier)
+        self._built_in = built_in
+        self.speedups = named_speedups(self.engine)
+        if built_in:
+            self.speedups = choose_speedups(self.engine, batches, kept)
+        #: By `engine` key, for the speed-ups that were checked. None before the check.
+        self.findings: dict[str, dict[str, Any]] | None = None
+        self.update = ReplayedUpdate(self.updater, self._graphs()) if self.speedups.graph else None
+        self.gradients = Replayed(
+            "the forward and backward pass",
+            self._gradients,
+            self._graphs(),
+            roots=lambda: {"model": runner.model, "task": task},
+            settings=self._settings,
+            obstacle=self._obstacle,
+            writes=self._named_gradients,
+        )
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Inside, the models compute as the speed-ups say. The graphs end with it."""
+        if self.speedups.fast_layers and self.engine.device.type == "cpu":
+            keep_freed_memory()
+        try:
+            self.passes.use(self.speedups.without("compile"))
+            yield
+        finally:
+            self.passes.close()
+            for half in self._halves().values():
+                half.release()
+        for optimizer in self.updater.optimizers.values() if self.update else ():
+            optimizer.zero_grad()
+
+    def __call__(self, batch: Any) -> Metrics:
+        if self.findings is None:
+            self._check(batch)
+        recheck = self.runner.step % STEPS_BETWEEN_REPLAY_CHECKS == 1
+        if self.findings is None:
+            metrics, finite = self._gradients(batch)
+        else:
+            metrics, finite = self._surviving_the_compiler(batch, recheck)
+        self.engine.note_loss(finite)
+        update = functools.partial(self.update, recheck=recheck) if self.update else None
+        self.updater.apply(self._names, update)
+        return metrics
+
+    def record(self) -> dict[str, Any] | None:
+        """What is in use and why, for run.json and the checkpoint. docs/files.md has its keys."""
+        if self.findings is None:
+            return self._earlier or None
+        halves = self._halves() if self.speedups.graph else {}
+        in_use = {"update_graph": False} | {k: bool(half.graphs) for k, half in halves.items()}
+        checks = {key: half.finding.as_record() for key, half in halves.items()}
+        return {
+            **asdict(self.speedups),
+            **in_use,
+            "checks": self.findings | checks,
+            "asked": self.engine.config.model_dump(exclude={"device"}),
+            "device": self.engine.device.type,
+            "machine": self._machine,
+        }
+
+    # The check, at the first batch.
+
+    def _unchanged_since(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """A resumed run's choices, but for those whose key the user has changed since."""
+        if earlier.get("device") != self.engine.device.type:
+            return {}
+        asked = self.engine.config.model_dump()
+        return {key: earlier[key] for key, then in earlier["asked"].items() if then == asked[key]}
+
+    def _check(self, batch: Any) -> None:
+        wanted = self.speedups
+        # Where it can go on bit for bit, a resumed run does. Elsewhere it must pass the check anew.
+        fixed = set(self._kept) if self._earlier.get("machine") == self._machine else set()
+        fixed |= {"precision"} if self.engine.config.precision != "auto" else set()
+        if wanted.compile:
+            say("Compiling the step, which can take minutes.")
+        parameters = self.updater.trained_by(self._names)
+        verdict = check_speedups(self.passes, parameters, batch, wanted, fixed)
+        if verdict is None and not fixed.issuperset(CHECKED):
+            self.passes.use(named_speedups(self.engine).without("compile"))
+            return  # this step will be skipped; the next batch gets the check
+        self.speedups, findings = (verdict.speedups, verdict.findings) if verdict else (wanted, {})
+        self.passes.use(self.speedups)
+        before = self._earlier.get("checks", {})
+        self.findings = {key: before[key] for key in CHECKED if key in before and key in self._kept}
+        self.findings |= {key: findings[key].as_record() for key in CHECKED if key in findings}
+        self._announce(self.findings)
+        for key, half in self._halves().items() if self.speedups.graph else ():
+            if problem := "graph" in fixed and before.get(key, {}).get("problem"):
+                half.give_up(problem)
+            elif key in findings:
+                half.give_up(str(findings[key].problem))
+        if self.runner.folder:
+            self.runner.folder.note(engine=self.record())
+
+    def _announce(self, findings: dict[str, dict[str, Any]]) -> None:
+        matched = []
+        for key, finding in findings.items():
+            if not finding["problem"]:
+                matched.append(_NAMES[key])
+            elif not self.speedups.uses(key):
+                say(f"engine: {_DROPPED[key]}: {finding['problem']}")
+            else:
+                why = "the run began so" if key in self._kept else "the run may not fit otherwise"
+                if key == "precision" and self.engine.config.precision != "auto":
+                    why = "the config names it"
+                warn(f"keeping {_NAMES[key]}, since {why}, but {finding['problem']}")
+        if matched:
+            say(f"checked: the loss and gradients match the plain step's with {', '.join(matched)}")
+        if self._built_in:
+            say(f"engine: {self.speedups}")
+
+    # The gradients.
+
+    def _gradients(self, batch: Any) -> tuple[Metrics, Tensor]:
+        return self.passes.run(batch, self.updater.trained_by(self._names), self._scaled)
+
+    def _scaled(self, loss: Tensor) -> Tensor:
+        return self.engine.grad_scaler.scale(loss / self.updater.batches_in_step)
+
+    def _surviving_the_compiler(self, batch: Any, recheck: bool) -> tuple[Metrics, Tensor]:
+        """A batch of another size, or a changed attribute, is compiled anew, and that can fail."""
+        try:
+            return self.gradients(batch, recheck=recheck)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            if not self.speedups.compile or self.findings is None:
+                raise
+            cause = describe(getattr(error, "inner_exception", error))
+        say(f"engine: {_DROPPED['compile']}: {cause}")
+        self.findings["compile"] = Finding(cause).as_record()
+        self.speedups = self.speedups.without("compile")
+        self.passes.use(self.speedups)
+        return self.gradients(batch, recheck=recheck)
+
+    # What the graphs need to know.
+
+    def _graphs(self) -> CudaGraphs | None:
+        return CudaGraphs(self.engine.device) if self.speedups.graph else None
+
+    def _halves(self) -> dict[str, Replayed]:
+        update = {"update_graph": self.update.replayed} if self.update else {}
+        return {"graph": self.gradients, **update}
+
+    def _named_gradients(self) -> list[tuple[str, Tensor]]:
+        names = self.passes.parameter_names()
+        parameters = held(self.updater.optimizers.values())
+        return [(names.get(p, "a parameter"), p.grad) for p in parameters if p.grad is not None]
+
+    def _settings(self) -> dict[str, Any]:
+        parameters = held(self.updater.optimizers.values())
+        return {
+            "the number of batches in a step": self.updater.batches_in_step,
+            "a callback's batch_context": self.runner.extensions.has("batch_context"),
+            "a parameter's hook": [_has_any(p, _TENSOR_HOOKS) for p in parameters],
+            **addresses(parameters),
+        }
+
+    def _obstacle(self) -> str | None:
+        """A hook is there to be called, and a replay would not call it."""
+        hooked = ["batch_context"] if self.runner.extensions.has("batch_context") else []
+        for model in self.runner.models.values():
+            modules, parameters = model.named_modules(), model.named_parameters()
+            hooked += [n or "the model" for n, m in modules if _has_any(m, _MODULE_HOOKS)]
+            hooked += [n for n, p in parameters if _has_any(p, _TENSOR_HOOKS)]
+        return f"there is a hook inside the step ({hooked[0]})" if hooked else None
+
+
+def _has_any(owner: Any, names: tuple[str, ...]) -> bool:
+    return any(getattr(owner, name) for name in names)

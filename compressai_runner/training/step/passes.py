@@ -1,0 +1,124 @@
+"""The forward and backward pass of a task, under any choice of speed-ups."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from compressai_runner.models.entropy import float32_entropy_models
+from compressai_runner.models.fast import fast_forms
+from compressai_runner.models.reentrant import gradients_dropped, is_reentrant
+from compressai_runner.support.patching import patched
+from compressai_runner.training.context import Context
+from compressai_runner.training.step.speedups import Speedups
+
+Metrics = dict[str, Any]
+
+
+class Passes:
+    """Training and the check of the speed-ups both go through here, and so run the same code."""
+
+    def __init__(self, runner: Context, task: Any) -> None:
+        self.runner, self.engine, self.task = runner, runner.engine, task
+        self._patches = contextlib.ExitStack()
+        self._patched_for: tuple[str, bool] | None = None
+        self._compiled: Callable[[Any], Metrics] | None = None
+        self._loss: Callable[[Any], Metrics] = task.loss
+        self._reentrant: bool | None = None
+
+    @property
+    def owners(self) -> list[Any]:
+        """The objects whose state a pass reads, and may change."""
+        return [self.task, *self.runner.models.values()]
+
+    def parameter_names(self) -> dict[Tensor, str]:
+        return {parameter: name for name, parameter in self.runner.named_parameters().items()}
+
+    def use(self, speedups: Speedups) -> None:
+        """Compute with these from now on. Compiled code lasts while only `compile` changes."""
+        if self._patched_for != (speedups.precision, speedups.fast_layers):
+            self.close()
+            self._patched_for = speedups.precision, speedups.fast_layers
+            enter, models = self._patches.enter_context, self.runner.models.values()
+            enter(patched(self.engine, "precision", speedups.precision))
+            if speedups.fast_layers:
+                enter(fast_forms(models))
+            if self.engine.half_type:
+                enter(float32_entropy_models(models, self.engine.device.type))
+        if speedups.compile and not self._compiled:
+            self._compiled = self._compile()
+        self._loss = self._compiled if speedups.compile and self._compiled else self.task.loss
+        self._reentrant = None
+
+    def close(self) -> None:
+        """Give the models their own layers back."""
+        self._patches.close()
+        self._patched_for = self._compiled = None
+        self._loss = self.task.loss
+
+    def _compile(self) -> Callable[[Any], Metrics]:
+        from compressai_runner.training.step.random_order import (
+            eager_random_numbers,  # a slow import
+        )
+
+        enter = self._patches.enter_context
+        inductor = importlib.import_module("torch._inductor.config")
+        autograd = importlib.import_module("torch._functorch.config")
+        # By default, compiled code would not notice a hook that is added later.
+        enter(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
+        # The backward pass runs outside autocast, and by default would be traced inside it.
+        enter(autograd.patch(backward_pass_autocast="off"))
+        # The compiler's own random numbers are others than torch's, and could not be compared.
+        enter(inductor.patch(eager_random_numbers()))
+        if self.engine.device.type == "cpu":
+            # It would make all convolutions channels_last, where a strided 1x1 one crashes.
+            enter(inductor.patch(layout_optimization=False))
+        # Or the ninth run in a process would find the compiler's cache for this code full.
+        self._patches.callback(torch._dynamo.eval_frame.remove_from_cache, self.task.loss)
+        return torch.compile(self.task.loss, dynamic=False)
+
+    def run(
+        self, batch: Any, parameters: list[Tensor], scale: Callable[[Tensor], Tensor]
+    ) -> tuple[Metrics, Tensor]:
+        """Add the gradients of `scale(loss)` to those of `parameters`.
+
+        Returns the batch's metrics, and whether its loss is finite.
+        """
+        with self.engine.autocast():
+            metrics = self._loss(batch)
+        # One backward pass serves both losses, since their parameters are disjoint.
+        total = metrics["loss"] + metrics.get("aux_loss", 0)
+        with _added_at_once(parameters), self.engine.autocast(enabled=False):
+            self._backward(scale(total), parameters)
+        return tree_map_only(Tensor, Tensor.detach, metrics), total.isfinite().all()
+
+    def _backward(self, loss: Tensor, parameters: list[Tensor]) -> None:
+        if self._reentrant is None:
+            self._reentrant = is_reentrant(loss)
+        if not self._reentrant:
+            loss.backward(inputs=parameters)
+            return
+        everything = {p for model in self.runner.models.values() for p in model.parameters()}
+        with gradients_dropped(everything.difference(parameters)):
+            loss.backward()
+
+
+@contextlib.contextmanager
+def _added_at_once(parameters: list[Tensor]) -> Iterator[None]:
+    """Gradients made inside join the earlier ones in one kernel, or not at all if that fails."""
+    earlier = [(p, p.grad) for p in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        yield
+        pairs = [(old, p.grad) for p, old in earlier if old is not None and p.grad is not None]
+        if pairs:
+            torch._foreach_add_(*map(list, zip(*pairs, strict=True)))
+        earlier = [(p, old) for p, old in earlier if old is not None]
+    finally:
+        for parameter, old in earlier:
+            parameter.grad = old

@@ -1,0 +1,140 @@
+import io
+import json
+
+import numpy as np
+import pytest
+import skimage.data
+import skimage.io
+import skimage.metrics
+import torch
+from coding import lively, stock_round_trip
+from compressai.models import ScaleHyperprior
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from compressai_runner.codecs.learned import container
+from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.standard.pillow import PillowCodec
+from compressai_runner.media.images.picture import Picture
+from compressai_runner.media.images.reading import read_image
+from compressai_runner.media.padding import pad, unpad
+from compressai_runner.scoring.evaluator import Evaluator
+from compressai_runner.scoring.references import rate_at
+from compressai_runner.scoring.results import Point, build_result, problems
+
+
+def photo(height, width):
+    pixels = torch.from_numpy(skimage.data.astronaut()[:height, :width]).permute(2, 0, 1)
+    return Picture("a.png", pixels.contiguous())
+
+
+def test_jpeg_is_scored_as_pillow_and_scikit_image_score_it():
+    original, file = skimage.data.astronaut()[:200, :300], io.BytesIO()
+    Image.fromarray(original).save(file, "JPEG", quality=30)
+    size = file.tell()
+    psnr = skimage.metrics.peak_signal_noise_ratio(original, skimage.io.imread(file))
+    row, _ = Evaluator(PillowCodec("JPEG", 30)).score(photo(200, 300))
+    assert (row["bytes"], row["bpp"], row["psnr-rgb"]) == (
+        size,
+        size * 8 / 60_000,
+        pytest.approx(psnr),
+    )
+
+
+def test_webp_on_kodak_gives_the_published_point(outside_data):
+    published = json.loads((outside_data / "curves/kodak/webp.json").read_text())["results"]
+    evaluator = Evaluator(PillowCodec("WebP", 5))
+    rows = [evaluator.score(read_image(f))[0] for f in (outside_data / "kodak").glob("*.png")]
+    ours = build_result("WebP", [Point({}, rows)])["results"]
+    for key in ("bpp", "psnr-rgb", "ms-ssim-rgb"):
+        assert ours[key][0] == pytest.approx(published[key][0], abs=1e-3)
+
+
+def test_an_odd_size_is_padded_cropped_back_and_charged_to_its_own_pixels():
+    model = lively()
+    model.update()
+    codec, picture = LearnedCodec(model), photo(400, 500)
+    row, decoded = Evaluator(codec).score(picture)
+    payload, theirs = stock_round_trip(model, picture.pixels)
+    assert decoded.shape == (3, 400, 500) and torch.equal(decoded, theirs)
+    assert row["bpp"] == 8 * len(codec.encode(picture.pixels).data) / 200_000
+    assert row["bpp-payload"] == 8 * payload / 200_000
+    assert row["bytes"] == row["header_bytes"] + row["payload_bytes"]
+    assert 0 < row["header_bytes"] <= 20
+
+
+@pytest.mark.parametrize("compresses", [True, False])
+def test_output_is_clamped_and_rounded_before_any_metric(compresses):
+    output = torch.tensor([-0.3, 100.6 / 255, 1.4]).view(1, 3, 1, 1)
+
+    class Overshooting(ScaleHyperprior):
+        def forward(self, x):
+            return super().forward(x) | {"x_hat": output.expand_as(x)}
+
+        def decompress(self, strings, shape):
+            return {"x_hat": output.expand_as(super().decompress(strings, shape)["x_hat"])}
+
+    class Unfinished(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = model
+
+        def forward(self, x):
+            return self.inner(x)
+
+    model = Overshooting(4, 6).eval()
+    model.update()
+    model = model if compresses else Unfinished()
+    picture, expected = photo(170, 170), np.full((170, 170, 3), [0, 101, 255], np.uint8)
+    row, decoded = Evaluator(LearnedCodec(model)).score(picture)
+    assert (decoded.permute(1, 2, 0).numpy() == expected).all()
+    psnr = skimage.metrics.peak_signal_noise_ratio(skimage.data.astronaut()[:170, :170], expected)
+    assert row["psnr-rgb"] == pytest.approx(psnr) and (row["bytes"] is not None) == compresses
+
+
+def test_ms_ssim_is_absent_for_a_small_image_and_the_count_is_kept():
+    evaluator = Evaluator(PillowCodec("JPEG", 30))
+    small, large = (evaluator.score(photo(side, 200))[0] for side in (160, 161))
+    result = build_result("x", [Point({}, [small, large])])
+    assert small["ms-ssim-rgb"] is None
+    assert result["results"]["ms-ssim-rgb"] == [large["ms-ssim-rgb"]]
+    assert (result["data"]["count"], result["data"]["ms-ssim-count"]) == (2, 1)
+    assert problems([Point({}, [small, large])] * 2) == ["1 of 2 images are too small for MS-SSIM"]
+
+
+def test_the_fingerprint_follows_pixels_and_not_names_or_order():
+    def fingerprint(*pictures):
+        rows = [Evaluator(PillowCodec("JPEG", 30)).score(picture)[0] for picture in pictures]
+        return build_result("x", [Point({}, rows)])["data"]["fingerprint"]
+
+    a, b = photo(20, 30), photo(30, 20)
+    assert fingerprint(a, b) == fingerprint(b, Picture("other.bmp", a.pixels)) != fingerprint(a, a)
+
+
+def test_a_reference_is_read_on_a_log_scale_and_never_beyond_its_ends():
+    curve = {"results": {"psnr-rgb": [20, 26, 32], "bpp": [0.1, 0.4, 1.6]}}
+    assert rate_at(curve, 23) == pytest.approx(0.2)
+    assert rate_at(curve, 19.9) is None
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([16, 64]))
+def test_padding_is_compressais_and_comes_off_again(height, width, multiple):
+    from compressai.ops import compute_padding
+
+    x = torch.arange(1.0, height * width + 1).view(1, 1, height, width)
+    theirs = torch.nn.functional.pad(x, compute_padding(height, width, min_div=multiple)[0])
+    assert torch.equal(pad(x, multiple), theirs)
+    assert torch.equal(unpad(theirs, height, width), x)
+
+
+SIZES = st.tuples(st.integers(0, 9999), st.integers(0, 9999))
+
+
+@given(
+    st.recursive(st.binary(max_size=300), lambda inner: st.lists(inner, max_size=3), max_leaves=6),
+    SIZES | st.dictionaries(st.text(max_size=5), SIZES, max_size=3),
+)
+def test_any_strings_and_shape_come_out_of_the_container_as_they_went_in(strings, shape):
+    stream = container.Stream(500, 400, strings, shape)
+    assert container.unpack(container.pack(stream)) == stream

@@ -1,0 +1,166 @@
+import json
+import sys
+import weakref
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+from clips import moving, write
+from compressai.utils.video.bench.__main__ import compute_metrics_for_frame
+from curve_files import ours
+
+from compressai_runner.cli import main
+from compressai_runner.codecs.standard.x26x import X26xCodec
+from compressai_runner.curves.bdrate import bd_rate
+from compressai_runner.media.clips import reading as clips
+from compressai_runner.scoring.evaluate import evaluate
+from compressai_runner.scoring.evaluator import Evaluator
+from compressai_runner.support.errors import InputError
+
+NAME = "data/a_80x64_50fps_420_8bit.yuv"
+UVG = ["Beauty", "Bosphorus", "HoneyBee", "Jockey", "ReadySteadyGo", "ShakeNDry", "YachtRide"]
+
+
+@pytest.mark.parametrize(
+    ("name", "container", "depth"), [("x264", "h264", 8), ("x265", "hevc", 10)]
+)
+def test_a_row_is_what_compressai_measures_on_the_stream_as_a_file(name, container, depth):
+    frames, peak = moving(3, 162, 168, depth=depth), 2**depth - 1
+    clip = clips.open_clip(write(f"a_168x162_50fps_420_{depth}bit.yuv", frames), "a")
+    result = evaluate(f"{name}:30", clip.path, intra_period=2)
+    (row,), codec = result["images"], X26xCodec(name, 30)
+    codec.settings = codec.settings.changed(intra_period=2)
+    Path("stream").write_bytes(
+        b"".join(p.data for p in map(codec.encoder(clip.form), clip.frames()))
+    )
+    assert row["bytes"] == Path("stream").stat().st_size
+    assert b"options:" not in Path("stream").read_bytes()
+    assert row["bitrate"] == pytest.approx(row["bytes"] * 8 / (3 / 50) / 1000)
+    assert row["bpp"] == pytest.approx(row["bytes"] * 8 / (3 * 162 * 168))
+    assert [frame["intra"] for frame in row["frames"]] == [True, False, True]
+    assert result["protocol"]["video"] == {
+        "intra_period": 2, "frames": None, "matrix": "bt709", "colour_range": "full",
+    }  # fmt: skip
+    with av.open("stream", format=container) as file:
+        for measured, original, frame in zip(row["frames"], frames, file.decode(), strict=True):
+            decoded = [
+                np.frombuffer(plane, clip.form.dtype).reshape(plane.height, -1)[:, : plane.width]
+                for plane in frame.planes
+            ]
+            sides = ([torch.tensor(p.astype("f4")) for p in side] for side in (original, decoded))
+            expected = compute_metrics_for_frame(*sides, depth)
+            for part in ("y", "u", "v", "rgb"):
+                psnr = 10 * np.log10(peak**2 / float(expected[f"mse-{part}"]))
+                assert measured[f"psnr-{part}"] == pytest.approx(psnr, abs=1e-3)
+            assert measured["ms-ssim-rgb"] == pytest.approx(
+                float(expected["ms-ssim-rgb"]), abs=1e-5
+            )
+    assert result["results"]["psnr-y"] == [
+        pytest.approx(np.mean([f["psnr-y"] for f in row["frames"]]))
+    ]
+    assert row["ms-ssim-rgb"] < row["ms-ssim-y"] < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "container", "tag"), [("x264", "h264", "420p10"), ("x265", "hevc", "444")]
+)
+def test_the_psnr_of_each_plane_is_that_of_ffmpegs_filter(name, container, tag):
+    frames = moving(2, chroma=tag[:3], depth=int(tag[4:] or 8))
+    clip = clips.open_clip(write("a.y4m", frames, f"W80 H64 F25:1 C{tag}"), "a")
+    packets = map(X26xCodec(name, 30).encoder(clip.form), clip.frames())
+    Path(f"a.{container}").write_bytes(b"".join(packet.data for packet in packets))
+    (row,) = evaluate(f"{name}:30", clip.path)["images"]
+    with av.open(
+        f"movie=a.{container},setpts=N/25/TB[a];movie=a.y4m[b];[a][b]psnr=f=psnr.txt",
+        format="lavfi",
+    ) as graph:
+        assert len(list(graph.decode())) == 2
+    for frame, line in zip(row["frames"], Path("psnr.txt").read_text().splitlines(), strict=True):
+        expected = dict(word.split(":") for word in line.split())
+        for plane in "yuv":  # which it prints to two decimals
+            assert frame[f"psnr-{plane}"] == pytest.approx(
+                float(expected[f"psnr_{plane}"]), abs=0.006
+            )
+
+
+def test_only_a_few_frames_are_held_at_a_time(monkeypatch):
+    clip = clips.open_clip(write(NAME, moving(20)), "a")
+    read, held, most = clips._planes, [], []
+
+    def watched(*arguments):
+        planes = read(*arguments)
+        held.append(weakref.ref(planes[0]))
+        most.append(sum(each() is not None for each in held))
+        return planes
+
+    monkeypatch.setattr(clips, "_planes", watched)
+    row, _ = Evaluator(X26xCodec("x264", 30)).score(clip)
+    assert row["frame_count"] == 20 and max(most) <= 2
+
+
+def test_finished_clips_are_reused_until_a_setting_changes(capsys):
+    write(NAME, moving(4))
+    command = ["evaluate", "x264:25,35", "--data", "data", "--out", "a.json"]
+    for more, reused in (([], False), ([], True), (["--frames", "2"], False)):
+        assert main([*command, *more]) == 0
+        assert ("2 of 2 rows are finished" in capsys.readouterr().out) == reused
+    assert {row["frame_count"] for row in json.loads(Path("a.json").read_text())["images"]} == {2}
+
+
+def test_two_matrices_are_refused_and_other_differences_are_said(capsys):
+    write(NAME, moving(4))
+    settings = {"a": {}, "b": {"matrix": "BT.601"}, "c": {"intra_period": 2, "frames": 3}}
+    for name, each in (settings | {"d": {"colour_range": "limited"}}).items():
+        evaluate("x264:22,30,38", "data", f"{name}.json", name, workers=1, **each)
+    for other in ("b.json", "d.json"):
+        assert main(["bdrate", "a.json", other]) == 2
+        assert main(["report", "a.json", other, "--out", "report"]) == 2
+        assert capsys.readouterr().err.count("with the same --matrix") == 2
+    notes = " ".join(bd_rate("a.json", "c.json").notes)
+    assert "intra period differs: first frame only for a, and 2 for c" in notes
+    assert "frame count differs: all for a, and up to 3 for c" in notes
+
+
+def test_a_result_on_uvg_meets_the_published_curves_by_bitrate():
+    names = [f"{name}_1920x1080_120fps_420_8bit_YUV.yuv" for name in UVG]
+    result = json.loads(Path(ours("a.json", [1] * 7, names, (1920, 1080))).read_text())
+    for row in result["images"]:
+        row["frames"] = [{"psnr-rgb": row["psnr-rgb"]}]
+    # Half the published rates of x264 at CRF 37, 32, 27 and 22.
+    result["results"]["bitrate"] = [rate / 2 for rate in (3591.86, 6685.89, 13645.81, 36306.75)]
+    result["results"]["psnr-rgb"] = [32.1239, 34.1377, 35.9926, 37.8497]
+    video = {"intra_period": 0, "frames": None, "matrix": "bt709", "colour_range": "full"}
+    Path("a.json").write_text(json.dumps(result | {"protocol": {"video": video}}))
+    found = bd_rate("x264", "a.json")
+    assert found.images == "UVG" and found.rate == pytest.approx(-50, abs=0.5)
+    assert "intra period differs: 250 for x264" in " ".join(found.notes)
+    assert "does not state its colour matrix" in " ".join(bd_rate("vtm", "a.json").notes)
+
+
+@pytest.mark.parametrize(
+    ("sources", "data", "options", "message"),
+    [
+        ("webp:50", "data", {}, "is video. Its sources are"),
+        ("x264:30", "empty", {}, r"For video, .* \.y4m"),
+        ("x264:30", "sample:test", {}, r"no \.yuv or \.y4m"),
+        (["x264:30", "webp:50"], "data", {}, "Evaluate them apart"),
+        ("webp:50", "sample:test", {"frames": 3}, "a setting for video"),
+        ("x264:60", "data", {}, "from 1 to 51"),
+        ("x264:30", "data", {"matrix": "bt470"}, "matrix: expected 'bt709'"),
+        ("x264:30", "odd_81x64.yuv", {}, "whole chroma samples"),
+    ],
+)
+def test_what_does_not_fit_is_refused(sources, data, options, message):
+    write(NAME, moving(1))
+    Path("empty").mkdir()
+    write("odd_81x64.yuv", moving(1, 64, 81))
+    with pytest.raises(InputError, match=message):
+        evaluate(sources, data, **options)
+
+
+def test_a_missing_pyav_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(InputError, match="pip install 'av>="):
+        evaluate("x265:30", write(NAME, moving(1)))
