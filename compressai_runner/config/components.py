@@ -1,8 +1,9 @@
-"""Every built-in component, by the name that a config gives as `type`."""
+"""The registries, which hold each built-in component under the name a config gives as `type`."""
 
 from compressai_runner.config.registry import Registry
 
 MODELS = Registry("model", {}, compressai="MODELS")
+"""The models that `model` and `models` can name: CompressAI's, and those that you register."""
 TASKS = Registry(
     "task",
     {
@@ -12,13 +13,19 @@ TASKS = Registry(
     },
     supplied=("model", "models"),
 )
+"""The tasks that `task` can name. The runner passes `model` and `models` to one that takes them."""
 LOSSES = Registry(
     "loss",
     {"rate_distortion": "tasks.losses:RateDistortion"},
     compressai="CRITERIONS",
     supplied=("lmbda", "distortion", "metric"),
 )
+"""The losses that `task.loss` can name, including CompressAI's criteria.
+
+The task passes `lmbda`, `distortion` and `metric` to one that takes them.
+"""
 DATASETS = Registry("data set", {}, compressai="DATASETS")
+"""The data sets that a loader's `dataset` can name: CompressAI's, and those that you register."""
 OPTIMIZERS = Registry(
     "optimiser",
     {name: f"optim.optimizers:{name}" for name in ("soap", "adam", "adamw", "sgd")},
@@ -26,6 +33,10 @@ OPTIMIZERS = Registry(
     supplied=("params",),
     slot_keys=("clip", "model", "only"),
 )
+"""The optimisers that `optimizers` can name, including those in CompressAI's registry.
+
+The runner passes the parameters as the first argument. It reads `clip`, `model` and `only` itself.
+"""
 SCHEDULERS = Registry(
     "scheduler",
     {
@@ -36,6 +47,11 @@ SCHEDULERS = Registry(
     supplied=("optimizer", "total_steps"),
     slot_keys=("interval", "monitor"),
 )
+"""The schedulers that `schedulers` can name, including those in CompressAI's registry.
+
+The runner passes the optimiser as the first argument, and `total_steps` to one that takes it. It
+reads `interval` and `monitor` itself.
+"""
 CALLBACKS = Registry(
     "callback",
     {
@@ -51,6 +67,7 @@ CALLBACKS = Registry(
     },
     supplied=("logdir",),
 )
+"""The callbacks that `callbacks` can name. The runner passes `logdir` to one that takes it."""
 LOGGERS = Registry(
     "logger",
     {
@@ -64,4 +81,6 @@ LOGGERS = Registry(
     },
     supplied=("logdir",),
 )
+"""The loggers that `loggers` can name. The runner passes `logdir` to one that takes it."""
 RUNNERS = Registry("runner", {"compression": "runners.compression:CompressionRunner"})
+"""The runners that `runner` can name."""

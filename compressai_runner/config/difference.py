@@ -1,4 +1,4 @@
-"""Whether two configs describe the same run, and in which keys runs differ."""
+"""Compares configs: whether two describe the same run, and in which keys several runs differ."""
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -7,13 +7,13 @@ from typing import Any
 from compressai_runner.config.loading import Config, stages_of
 from compressai_runner.support.secrets import redact_tree
 
-# What has no bearing on the trained model.
+# These keys do not affect the trained model.
 _INCIDENTAL_KEYS = (
     *("format_version", "name", "root", "phase", "log_every", "checkpoint_minutes", "imports"),
     *("loggers.*", "engine.device", "engine.compile", "engine.graph", "engine.fast_layers"),
     *("loaders.infer*", "loaders.*.workers", "loaders.*.cache"),
 )
-# What else may change when a run goes on. Data may move, because its content is checked instead.
+# These may also change on resume. Data may move, because its content is checked instead.
 _FREE_KEYS = ("steps", "epochs", "loaders.*.path")
 _FREE_CALLBACKS = {
     *("early_stop", "model_summary", "pictures", "progress", "provenance", "rd_plot", "timer")
@@ -21,13 +21,13 @@ _FREE_CALLBACKS = {
 
 
 def differences(old: Config, new: Config, stage: str | None) -> list[str]:
-    """One line for each key of substance whose value differs.
+    """Return one line for each changed key that prevents resuming `old` with `new`.
 
-    `stage` is that of the run's last checkpoint. The stages after it are free to change.
+    `stage` is the stage of the run's last checkpoint. The stages after it are free to change.
     """
     then, now = stages_of(old), stages_of(new)
     if not then and not now:
-        return _lines(_substance(old.data), _substance(new.data))
+        return _changed_lines(_fixed_on_resume(old.data), _fixed_on_resume(new.data))
     stage = stage if stage in then else next(iter(then), None)
     begun = list(then)[: list(then).index(stage) + 1] if stage else []
     if not begun or list(now)[: len(begun)] != begun:
@@ -35,12 +35,12 @@ def differences(old: Config, new: Config, stage: str | None) -> list[str]:
     lines = []
     for name in begun:
         pair = then[name].data, now[name].data
-        before, after = (_substance(d) | {"steps": name == stage or d["steps"]} for d in pair)
-        lines += [f"stage {name}: {line}" for line in _lines(before, after)]
+        before, after = (_fixed_on_resume(d) | {"steps": name == stage or d["steps"]} for d in pair)
+        lines += [f"stage {name}: {line}" for line in _changed_lines(before, after)]
     return lines
 
 
-def _lines(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+def _changed_lines(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     return [
         f"{key}: {before.get(key, 'not set')} -> {after.get(key, 'not set')}"
         for key in before | after
@@ -49,7 +49,7 @@ def _lines(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 
 
 def settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The dotted keys that bear on the trained model, with secrets hidden."""
+    """Return the settings that affect the trained model, by dotted key, with secrets hidden."""
     callbacks = config.get("callbacks")
     callbacks = {
         name: spec
@@ -60,9 +60,10 @@ def settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def distinctions(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """For each run's `settings`, those that tell it from the others. None is "not set".
+    """Return, for each run's `settings`, the ones that differ from the other runs'.
 
-    Where a component's type differs, its arguments count only among the runs of one type.
+    A value of None means that the run does not set the key. Where a component's type differs, its
+    arguments are compared only among the runs that have the same type.
     """
     keys = list(dict.fromkeys(key for run in runs for key in run))
     found: list[dict[str, Any]] = [{} for _ in runs]
@@ -79,17 +80,18 @@ def distinctions(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 
 def label(keys: Mapping[str, Any]) -> str:
-    """Settings as the overrides that give them: `model.N=192, seed=1`."""
+    """Format settings as command-line overrides, such as `model.N=192, seed=1`."""
     return ", ".join(f"{key}={as_typed(value)}" for key, value in keys.items())
 
 
 def as_typed(value: Any) -> str:
+    """Format a value as it is typed in an override, such as `null`, `true` or `[1,2]`."""
     if isinstance(value, list):
         return f"[{','.join(map(as_typed, value))}]"
     return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
 
 
-def _substance(config: dict[str, Any]) -> dict[str, Any]:
+def _fixed_on_resume(config: dict[str, Any]) -> dict[str, Any]:
     counted = "epochs" if "epochs" in config else "steps"
     return _without(settings(config), _FREE_KEYS) | {"counted in": counted}
 

@@ -13,22 +13,22 @@ from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, describe, suggest
 from compressai_runner.support.files import typed_path
 
-# The latest first.
+# The folders given to `search_in`, with the most recent first.
 _searched: list[Path] = []
 
 
 def search_in(*folders: Path) -> None:
-    """Let modules be found in these folders, after the installed ones."""
+    """Append these folders to `sys.path`, so that installed modules take precedence."""
     for folder in map(Path.resolve, folders):
         if str(folder) not in sys.path:
-            _warn_of_twins(folder)
+            _warn_of_shadowed_modules(folder)
             sys.path.append(str(folder))
         _searched[:] = dict.fromkeys([folder, *_searched])
     importlib.invalidate_caches()
 
 
 def import_object(name: str, key: str) -> Any:
-    """`package.module`, `package.module.Class` or `folder/file.py:Class`."""
+    """Import and return `package.module`, `package.module.Class` or `folder/file.py:Class`."""
     source, colon, attribute = name.partition(":")
     if not source.endswith(".py"):
         return _resolve(name, key)
@@ -44,7 +44,7 @@ def import_object(name: str, key: str) -> Any:
 
 
 def _find(file: Path, key: str) -> Path:
-    """A relative path starts from the working directory, or else from a folder of `search_in`."""
+    """Return the file's absolute path, trying the working directory, then `search_in`'s folders."""
     places = (Path(folder, file) for folder in (Path(), *_searched))
     if found := next((place for place in places if place.is_file()), None):
         return found.absolute()
@@ -52,7 +52,7 @@ def _find(file: Path, key: str) -> Path:
 
 
 def _as_module(file: Path) -> tuple[Path, str]:
-    """The folder above the file's package, if it lies in one, and the name to import it by."""
+    """Return the folder above the file's package, if any, and the name to import the file by."""
     is_relative = re.search(rb"^\s*from\s+\.", file.read_bytes(), re.MULTILINE)
     above = file.parents[1:] if is_relative else file.parents
     root = next((f for f in above if not (f / "__init__.py").exists()), file.parent)
@@ -62,7 +62,10 @@ def _as_module(file: Path) -> tuple[Path, str]:
 
 @contextlib.contextmanager
 def _first_on_path(folder: Path) -> Iterator[None]:
-    """As for a script: its own `utils.py` counts, and not an installed package of that name."""
+    """Put `folder` first on `sys.path` inside the block, as Python does for a script.
+
+    The folder's own `utils.py` is then imported, and not an installed package of that name.
+    """
     sys.path.insert(0, str(folder))
     try:
         yield
@@ -70,8 +73,11 @@ def _first_on_path(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
-def _warn_of_twins(folder: Path) -> None:
-    """Two papers' folders may each have a `layers.py`, and a process holds only one of a name."""
+def _warn_of_shadowed_modules(folder: Path) -> None:
+    """Warn if a module in `folder` is hidden by a different, loaded module of the same name.
+
+    Two papers' folders may each have a `layers.py`, and a process can import only one of them.
+    """
     for name, module in list(sys.modules.items()):
         if "." not in name and (loaded := getattr(module, "__dict__", {}).get("__file__")):
             first = Path(loaded)

@@ -1,4 +1,4 @@
-"""From a file and overrides to a complete, checked config."""
+"""Turns a config file and its overrides into a complete, checked config."""
 
 import contextlib
 import os
@@ -43,7 +43,13 @@ _SINGLES = {"runner": components.RUNNERS, "model": components.MODELS, "task": co
 
 @dataclass(frozen=True)
 class Config:
-    """Every setting of a run. Entries that were removed from the defaults are None."""
+    """The complete settings of a run.
+
+    Attributes:
+        data: Every setting, as nested dicts. Entries that were removed from the defaults are None.
+        origins: Where each dotted key was set, such as `file:line`, for error messages.
+        file: The config file or preset that was read.
+    """
 
     data: dict[str, Any]
     origins: dict[str, str]
@@ -55,13 +61,13 @@ class Config:
 
 
 def to_yaml(data: dict[str, Any]) -> str:
-    """Settings as a file that gives them again, but for their secrets."""
+    """Return YAML that loads as the same settings, except that secrets are hidden."""
     data = {"format_version": FORMAT_VERSION, **redact_tree(data)}
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text such as `1e-4` and `None`, which our reader would take for something else."""
+    """Quotes strings such as `1e-4` and `None`, which our reader would not read back as text."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -75,17 +81,34 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def dry_run_requested() -> bool:
+    """Return whether the environment variable `DRY_RUN` asks for a dry run."""
     return os.environ.get("DRY_RUN", "").lower() in ("1", "true", "yes", "on")
 
 
 def dry_run_name(name: str) -> str:
+    """Return `name` with the time and process ID appended, so that each dry run is new."""
     return f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
 
 def load_config(
     source: str | Path, overrides: Iterable[str] = (), dry_run: bool | None = None
 ) -> Config:
-    """Read a config file or preset, with `key=value` overrides. DRY_RUN=1 sets `dry_run`."""
+    """Read a config file or preset, apply overrides, fill in the defaults and check the result.
+
+    Args:
+        source: The path of a YAML file, or the name of a preset.
+        overrides: Strings of the form `key=value`, as on the command line, such as
+            `task.lmbda=0.01`.
+        dry_run: Whether to shorten the run to a few steps, in a new folder under `<root>/dry-runs`.
+            By default it is true if the environment has `DRY_RUN=1`.
+
+    Returns:
+        The complete config. Its `data` holds every setting, and its `folder` is the run's folder.
+
+    Raises:
+        InputError: If the file cannot be found or read, a key or value is not valid, or the config
+            describes a sweep.
+    """
     dry_run = dry_run_requested() if dry_run is None else dry_run
     file, layers, changes = read_layers(source, overrides)
     config = resolve(file, [*layers, *changes])
@@ -95,7 +118,7 @@ def load_config(
 def read_layers(
     source: str | Path, overrides: Iterable[str]
 ) -> tuple[Path, list[Layer], list[Layer]]:
-    """The file, the layers up to and with it, and those of the overrides."""
+    """Return the config's path, its layers (defaults, bases, the file) and the override layers."""
     file = find(str(source), Path())
     layers = [Layer({"name": file.stem, **defaults.CONFIG}, {"": str(file)})]
     layers += with_bases(read_file(file), file.parent, (file.resolve(),))
@@ -104,6 +127,7 @@ def read_layers(
 
 
 def stack(layers: Iterable[Layer]) -> Layer:
+    """Merge the layers into one. Later layers take precedence."""
     whole = Layer()
     for layer in layers:
         whole.origins |= layer.origins
@@ -114,6 +138,7 @@ def stack(layers: Iterable[Layer]) -> Layer:
 
 
 def resolve(file: Path, layers: Iterable[Layer]) -> Config:
+    """Merge the layers, fill in the defaults, and check the config and each of its stages."""
     whole = stack(layers)
     with located(whole.origins):
         config = Config(_complete(whole.data), whole.origins, file)
@@ -122,7 +147,7 @@ def resolve(file: Path, layers: Iterable[Layer]) -> Config:
 
 
 def stages_of(config: Config) -> dict[str, Config]:
-    """Each stage as a config of its own."""
+    """Return a complete config for each stage, by name."""
     found = {}
     for name in config.data.get("stages", ()):
         with blaming(f"stage {name}"):
@@ -133,15 +158,18 @@ def stages_of(config: Config) -> dict[str, Config]:
 
 
 def as_dry_run(config: Config, ranks: int) -> Config:
-    data = merge(config.data, _few_steps(config.data, ranks) | _aside(config.data))
-    if parts := {name: _few_steps(each.data, ranks) for name, each in stages_of(config).items()}:
+    """Return the config cut to a few small steps, in a new folder under `<root>/dry-runs`."""
+    data = merge(config.data, _dry_run_limits(config.data, ranks) | _dry_run_folder(config.data))
+    if parts := {
+        name: _dry_run_limits(each.data, ranks) for name, each in stages_of(config).items()
+    }:
         data = merge(data, {"stages": parts}) | {"steps": sum(p["steps"] for p in parts.values())}
     return Config(data, config.origins, config.file)
 
 
 @contextlib.contextmanager
 def located(origins: dict[str, str]) -> Iterator[None]:
-    """Put the file and line before an error that names a key."""
+    """Prefix an `InputError` that names a key with the file and line where the key was set."""
     try:
         yield
     except InputError as error:
@@ -154,7 +182,10 @@ def located(origins: dict[str, str]) -> Iterator[None]:
 
 
 def _check_removals(low: dict[str, Any], high: dict[str, Any]) -> None:
-    """A mistyped `loggers.aimm: null` would otherwise leave `aim` in place, unnoticed."""
+    """Raise if `high` sets an unknown key or entry to null.
+
+    A mistyped `loggers.aimm: null` would otherwise leave `aim` in place, unnoticed.
+    """
     for key, value in high.items():
         if value is None and key not in Schema.model_fields:
             raise InputError(f"unknown key. {suggest(key, Schema.model_fields)}", key)
@@ -204,8 +235,8 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
     return {key: kept[key] for key in FIRST_KEYS if key in kept} | kept
 
 
-def _few_steps(data: dict[str, Any], ranks: int) -> dict[str, Any]:
-    """The overlay that makes a config a quick trial."""
+def _dry_run_limits(data: dict[str, Any], ranks: int) -> dict[str, Any]:
+    """Return the overrides that cut a config to a few steps on small batches."""
     loaders: dict[str, Any] = {}
     for name, loader in data["loaders"].items():
         trains = loader_kind(name) == "train"
@@ -222,13 +253,13 @@ def _few_steps(data: dict[str, Any], ranks: int) -> dict[str, Any]:
     }
 
 
-def _aside(data: dict[str, Any]) -> dict[str, Any]:
-    """The overlay that gives a trial a folder and an Aim repo of its own."""
+def _dry_run_folder(data: dict[str, Any]) -> dict[str, Any]:
+    """Return the overrides that give a dry run its own folder and Aim repo."""
     overlay: dict[str, Any] = {
         "root": str(Path(data["root"]) / "dry-runs"),
         "name": dry_run_name(data["name"]),
     }
-    if "load_from" in data:  # its steps would leave none to try
+    if "load_from" in data:  # the loaded step count would leave no steps to run
         overlay |= {"load_from": None, "init_from": data["load_from"]}
     elif data["phase"] == "infer" and "init_from" not in data:
         overlay["init_from"] = str(Path(data["root"], data["name"]))

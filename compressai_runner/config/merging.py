@@ -16,18 +16,19 @@ _PACKAGE = Path(__file__).parents[1]
 PRESETS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 MAX_FILES = 200
 
-# Setting one of these drops the other from the layers below.
-_RIVALS = {"steps": ["epochs"], "epochs": ["steps"], "stages": ["steps", "epochs"]}
-_LOADER_RIVALS = {"path": ["dataset"], "dataset": ["path"]}
+# Setting a key drops the keys listed for it from the layers below, since they conflict.
+_CONFLICTS = {"steps": ["epochs"], "epochs": ["steps"], "stages": ["steps", "epochs"]}
+_LOADER_CONFLICTS = {"path": ["dataset"], "dataset": ["path"]}
 
 
 def preset_names() -> list[str]:
+    """Return the names of the presets that come with the package."""
     files = sorted(PRESETS.rglob("*.yaml"))
     return [file.relative_to(PRESETS).with_suffix("").as_posix() for file in files]
 
 
 def find(source: str, folder: Path) -> Path:
-    """A file, relative to `folder`, or else a preset."""
+    """Return the path of the config file `source`, relative to `folder`, or else of that preset."""
     file = folder / typed_path(source)
     if os.path.isfile(file):
         return file
@@ -42,7 +43,7 @@ def find(source: str, folder: Path) -> Path:
 def with_bases(
     layer: Layer, folder: Path, chain: tuple[Path, ...] = (), included: Iterator[int] | None = None
 ) -> list[Layer]:
-    """`layer`, after the layers that its `base` names, lowest first."""
+    """Return the layers that `layer` inherits through `base`, lowest first, and then `layer`."""
     included = included or itertools.count()
     bases = layer.data.pop("base", None) or []
     where = f"{layer.origins.get('base')}: base"
@@ -61,17 +62,21 @@ def with_bases(
 
 
 def merge(low: dict[str, Any], high: dict[str, Any], path: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Mappings merge, lists replace, null removes, and a new `type` drops inherited arguments."""
+    """Return `low` with `high` merged over it.
+
+    Mappings are merged, lists are replaced, null removes a key, and a new `type` drops the
+    inherited arguments.
+    """
     if "type" in high and "type" in low and str(high["type"]).lower() != str(low["type"]).lower():
         low = {}
     in_loader = len(path) == 2 and path[0] == "loaders"
-    rivals = _LOADER_RIVALS if in_loader else {} if path else _RIVALS
+    rivals = _LOADER_CONFLICTS if in_loader else {} if path else _CONFLICTS
     beaten = {rival for key in rivals if high.get(key) is not None for rival in rivals[key]}
     merged = {key: value for key, value in low.items() if key not in beaten}
     for key, value in high.items():
         below = merged.get(key)
         if value is None and path[:1] == ("stages",) and path[1:]:
-            merged[key] = None  # it takes effect when the stage is laid over the run
+            merged[key] = None  # kept until the stage is merged over the run's settings
         elif value is None:
             merged.pop(key, None)
         elif isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""YAML to plain data, remembering where each key came from.
+"""Reads YAML into plain data, and records where each key came from.
 
 Stock PyYAML follows YAML 1.1: it reads `1e-4` as text, `12:30` as 750 and `no` as false, and keeps
 the last of two equal keys. So PyYAML only parses here, and this module decides what scalars mean.
@@ -20,16 +20,16 @@ from compressai_runner.support.errors import InputError
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
-# An alias repeats its text at no cost to the file.
+# Aliases can expand a small file to a huge text, so the expanded size is limited too.
 _MAX_CHARACTERS = 10 * MAX_BYTES
 
-# `name: 0.010` and `path: 2020` are text, letter for letter.
+# These keys' values stay exactly as typed, so `name: 0.010` and `path: 2020` are not numbers.
 _TEXT_KEYS = {"name", "root", "path", "type", "init_from", "load_from", "experiment"}
-_NULLS = {"", "~", "null", "Null", "NULL", "None"}  # `norm: none` is an option's name
+_NULLS = {"", "~", "null", "Null", "NULL", "None"}  # not `none`, as in `norm: none`
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(?P<exponent>[eE][-+]?\d+)?")
 _LIKE_A_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")
-# Braces would end a flow mapping, so a reference is parsed in private-use characters.
+# Braces would end a flow mapping, so `${env:X}` is masked with private-use characters to parse it.
 _REFERENCE = re.compile(r"\$\{env:(\w+)\}")
 _MASKED = re.compile("\ue000(\\w+)\ue001")
 
@@ -43,6 +43,7 @@ class Layer:
 
 
 def read_file(path: Path) -> Layer:
+    """Read one YAML config file as a layer, without following its `base`."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES:,} bytes; is it really a config?")
@@ -56,12 +57,12 @@ def read_file(path: Path) -> Layer:
         if not isinstance(data := reader.read(text, ()), dict):
             raise InputError(f"{path} must hold `key: value` lines, such as `steps: 1000`.")
     except InputError as error:
-        raise InputError(f"{error}{_unseen_in(text)}") from None
+        raise InputError(f"{error}{_odd_space_hint(text)}") from None
     return reader.layer(data)
 
 
 def read_override(argument: str) -> Layer:
-    """`a.b=1` as the layer {a: {b: 1}}."""
+    """Parse a command-line override: `a.b=1` becomes the layer `{a: {b: 1}}`."""
     key, equals, text = argument.partition("=")
     path = tuple(key.strip().split("."))
     if not equals or not all(path) or len(path) > MAX_DEPTH:
@@ -69,7 +70,7 @@ def read_override(argument: str) -> Layer:
     reader = _Reader("command line", numbered=False)
     if not text.strip():
         raise InputError("the value is empty. To remove an entry, set it to null.", key)
-    # The shell has done the quoting: only brackets and quotes call for YAML's syntax.
+    # The shell has handled quoting, so only a value that opens a bracket or quote is read as YAML.
     is_text = path[-1] in _TEXT_KEYS and path[0] != "sweep"
     structured = text.lstrip()[0] in ("\"'" if is_text else "[{\"'")
     data = reader.read(text, path) if structured else reader.scalar(_mask(text), True, path)
@@ -80,7 +81,7 @@ def read_override(argument: str) -> Layer:
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """What nested mappings hold, by dotted key."""
+    """Yield the dotted key and the value of each leaf of nested mappings."""
     if isinstance(value, dict) and (value or not key):
         for name, item in value.items():
             yield from leaves(item, f"{key}.{name}" if key else name)
@@ -88,8 +89,11 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _unseen_in(text: str) -> str:
-    """Text pasted from a web page looks right, so YAML's own complaint would be a riddle."""
+def _odd_space_hint(text: str) -> str:
+    """Return a hint about the first character that only looks like a space, or "" if none does.
+
+    Text pasted from a web page looks right, so YAML's own error would not help.
+    """
     if not (found := _LIKE_A_SPACE.search(text)):
         return ""
     line = text.count("\n", 0, found.start()) + 1
@@ -100,7 +104,7 @@ def _mask(text: str) -> str:
     return _REFERENCE.sub("\ue000\\1\ue001", text)
 
 
-def _typed(text: str) -> Any:
+def _parse_scalar(text: str) -> Any:
     word = text.strip().lower()
     if word in ("true", "false"):
         return word == "true"
@@ -119,7 +123,7 @@ class _TooLarge(Exception):
 
 
 class _Loader(yaml.SafeLoader):
-    """Stops at the limits, since PyYAML takes many seconds for a megabyte."""
+    """A YAML loader that stops at the size limits, since PyYAML takes many seconds a megabyte."""
 
     _values = _depth = 0
 
@@ -163,10 +167,13 @@ class _Reader:
             raise self._error("the only interpolation is ${env:NAME}.", path)
         text = _MASKED.sub(lambda match: self._variable(match[1], path), text)
         is_text = ".".join(path).rpartition(".")[2] in _TEXT_KEYS  # a sweep's keys hold dots
-        return _typed(text) if plain and not is_text else text
+        return _parse_scalar(text) if plain and not is_text else text
 
     def layer(self, data: dict[str, Any]) -> Layer:
-        """A sweep's keys become dotted, however they were written, so that layers can meet."""
+        """Return `data` as a layer, with the keys under `sweep` flattened to dotted keys.
+
+        Layers can then be merged whether they write those keys nested or dotted.
+        """
         if isinstance(data.get("sweep"), dict):
             axes = list(leaves(data["sweep"]))
             data["sweep"] = dict(axes)

@@ -15,11 +15,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Registry:
-    """The names of one kind of component.
+    """Maps the names that a config gives as `type` to the components of one kind.
 
-    `builtins` are paths inside this package, imported on first use. `compressai` names the table
-    in `compressai.registry` to look in next. The runner supplies the arguments in `supplied`,
-    and itself reads the keys in `slot_keys`.
+    A name is looked up among the registered components, then the built-in ones, then CompressAI's.
+    Any other name with a dot in it is imported, as `module.Class` or `file.py:Class`.
+
+    Args:
+        kind: What error messages call such a component, such as "optimiser".
+        builtins: The `module:name` path of each built-in component inside this package, by name.
+            Each is imported on first use.
+        compressai: The name of the table in `compressai.registry` to look in after the built-ins.
+        supplied: The arguments that the runner passes, so that a config need not give them.
+        slot_keys: The keys of a spec that the runner reads itself, and does not pass on as
+            arguments.
     """
 
     def __init__(
@@ -38,7 +46,18 @@ class Registry:
         self._registered: dict[str, Callable[..., Any]] = {}
 
     def register(self, name: str) -> Callable[[F], F]:
-        """A decorator that makes a class or function available as `type: name`."""
+        """Return a decorator that makes a class or function available as `type: name`.
+
+        Args:
+            name: The name for configs to use. Registering a name again replaces the earlier
+                component.
+
+        Returns:
+            A decorator that registers its argument and returns it unchanged.
+
+        Raises:
+            ValueError: If a built-in component has that name, in any letter case.
+        """
         if name.lower() in self._builtins:
             raise ValueError(f"'{name}' is the name of a built-in {self._kind}. Choose another.")
 
@@ -49,7 +68,19 @@ class Registry:
         return decorator
 
     def complete(self, spec: Mapping[str, Any], key: str) -> dict[str, Any]:
-        """The checks that need no import, and the spec with a built-in's defaults filled in."""
+        """Run the checks that need no import, and fill in a built-in component's defaults.
+
+        Args:
+            spec: A mapping of `type` and the component's arguments.
+            key: The spec's dotted config key, for error messages.
+
+        Returns:
+            A copy of the spec. For a built-in component, `type` is in lower case and the defaults
+                other than None are filled in.
+
+        Raises:
+            InputError: If `type` is missing, or a built-in component is given an unknown argument.
+        """
         name, arguments = self._split(spec, key)
         if name.lower() not in self._builtins:
             return dict(spec)
@@ -65,9 +96,24 @@ class Registry:
         return {"type": "", **filled, **spec} | {"type": name.lower()}
 
     def prepare(self, spec: Any, key: str) -> Callable[..., Any]:
-        """Check a spec now; the returned function builds it from what the runner supplies."""
+        """Check a spec now, and return a function that builds the component later.
+
+        Args:
+            spec: A type's name, a mapping of `type` and arguments, a factory (a class, function or
+                partial), or a ready object, which is used as it is.
+            key: The spec's dotted config key, for error messages.
+
+        Returns:
+            A function that takes what the runner supplies and returns the component. It passes on
+                all positional arguments, and the keyword arguments that the factory's signature
+                names.
+
+        Raises:
+            InputError: If the type is missing, unknown or cannot be imported, or the arguments do
+                not fit it.
+        """
         if is_factory(spec):
-            return lambda *args, **context: spec(*args, **_wanted(spec, context))
+            return lambda *args, **context: spec(*args, **_accepted_context(spec, context))
         if not isinstance(spec, str | Mapping):
             return lambda *args, **context: spec
         name, given = self._split({"type": spec} if isinstance(spec, str) else spec, key)
@@ -76,7 +122,7 @@ class Registry:
 
         def construct(*args: Any, **context: Any) -> Any:
             try:
-                return factory(*args, **(_wanted(factory, context) | arguments))
+                return factory(*args, **(_accepted_context(factory, context) | arguments))
             except InputError as error:
                 raise error if error.key else InputError(str(error), key) from None
             except Exception as error:
@@ -86,6 +132,21 @@ class Registry:
         return construct
 
     def build(self, spec: Any, key: str, *args: Any, **context: Any) -> Any:
+        """Check a spec and build its component.
+
+        Args:
+            spec: A name, mapping, factory or ready object, as for `prepare`.
+            key: The spec's dotted config key, for error messages.
+            *args: Positional arguments for the factory, such as an optimiser's parameters.
+            **context: Values that the runner supplies. The factory gets those that its signature
+                names.
+
+        Returns:
+            The component.
+
+        Raises:
+            InputError: If the spec is not valid, or a component given by name fails to build.
+        """
         return self.prepare(spec, key)(*args, **context)
 
     def _split(self, spec: Mapping[str, Any], key: str) -> tuple[str, dict[str, Any]]:
@@ -114,11 +175,14 @@ class Registry:
 
 
 def is_factory(spec: Any) -> bool:
-    """Classes, functions and partials build components. Other callables (modules) are ready."""
+    """Return whether `spec` is a class, function or partial, which builds a component.
+
+    Other callables, such as torch modules, are ready components.
+    """
     return isinstance(spec, type | functools.partial) or inspect.isroutine(spec)
 
 
-def _wanted(factory: Callable[..., Any], context: Mapping[str, Any]) -> dict[str, Any]:
+def _accepted_context(factory: Callable[..., Any], context: Mapping[str, Any]) -> dict[str, Any]:
     named = inspect.signature(factory).parameters
     preset = getattr(factory, "keywords", {})
     return {n: value for n, value in context.items() if n in named and n not in preset}

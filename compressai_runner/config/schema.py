@@ -27,15 +27,15 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
-def _word(value: Any) -> Any:
+def _lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _listed(value: Any) -> Any:
+def _str_to_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _named(value: Any) -> Any:
+def _str_to_spec(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
@@ -46,52 +46,62 @@ def _run_name(name: str) -> str:
 
 
 Number = BeforeValidator(_not_bool)
-Word = BeforeValidator(_word)
+Word = BeforeValidator(_lower_case)
 Count = Annotated[int, Number, Field(ge=1, le=10**12)]
 Whole = Annotated[int, Number, Field(ge=0, lt=2**63)]
 Positive = Annotated[float, Number, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Number, Field(ge=0, allow_inf_nan=False)]
-Names = Annotated[list[str], BeforeValidator(_listed)]
-Component = Annotated[dict[str, Any], BeforeValidator(_named)]
+Names = Annotated[list[str], BeforeValidator(_str_to_list)]
+Component = Annotated[dict[str, Any], BeforeValidator(_str_to_spec)]
 Augmentation = Literal["hflip", "vflip", "transpose", "shuffle_channels"]
 Phase = Annotated[Literal["all", "train", "train_valid", "infer"], Word]
 Precision = Annotated[Literal["auto", "fp32", "bf16", "fp16"], Word]
 
 
 class ConfigSection(BaseModel):
+    """The base of each section of a config. It refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
 class LoaderConfig(ConfigSection):
+    """The settings of one entry under `loaders`."""
+
     path: str | None = None
-    """A folder, searched at any depth, or one file. `sample:train` and `sample:test` are the quick
-    start's photos, and `data:NAME` is a standard set.
+    """Names the folder to read, which is searched at any depth, or one file. `sample:train` and
+    `sample:test` are the quick start's photos, and `data:NAME` is a standard set.
     """
     dataset: Any = None
-    """Instead of `path`: a component that gives a torch Dataset of PIL images, uint8, or floats
-    from 0 to 1.
+    """Names a component that builds a torch Dataset, instead of `path`. Its items are PIL images,
+    uint8, or floats from 0 to 1.
     """
     split: str | None = None
-    """The side to take, of a folder that has `train/` beside `valid/` or `test/`, or Vimeo-90k's
-    lists. By default, that of the loader's kind; `.` is the whole folder.
+    """Selects the split of a folder that has `train/` beside `valid/` or `test/`, or that has
+    Vimeo-90k's lists. The default follows the loader's kind, and `.` takes the whole folder.
     """
     limit: Count | None = None
-    """Only the first so many images."""
+    """Limits the loader to this many images, taken from the start."""
     crop: Annotated[int, Number, Field(ge=1, le=8192)] | None = None
-    """The side of a square: random for training, central for validation."""
+    """Crops each image to a square of this side, at random for training and at the centre for
+    validation.
+    """
     batch_size: Annotated[int, Number, Field(ge=1, le=65536)] | None = None
-    """For training, over all ranks together."""
-    augment: Annotated[list[Augmentation], BeforeValidator(_listed)] | None = None
-    """Each applies half the time."""
+    """Sets the size of a batch. For training, it is the total over all ranks."""
+    augment: Annotated[list[Augmentation], BeforeValidator(_str_to_list)] | None = None
+    """Lists the augmentations for training. Each is applied with probability 0.5."""
     workers: Annotated[int, Number, Field(ge=0, le=256)] | None = None
-    """Processes that read. By default 0 for a small set, else up to 8."""
+    """Sets how many processes read the data. The default is 0 for a small set, else up to 8."""
     every: Count | None = None
-    """Epochs between runs of a held-out loader. All run after the last epoch."""
+    """Runs a validation or inference loader once in this many epochs. All of them also run after
+    the last epoch.
+    """
     cache: bool | None = None
-    """Whether training reads from the decoded cache. By default, if it takes more than one pass."""
+    """Sets whether training reads from the cache of decoded images. By default it does if the run
+    takes more than one pass over the data.
+    """
     frames: Count | None = None
-    """Makes it a loader of video: so many frames in a row, or for inference the first so many of
-    each clip.
+    """Makes this a video loader, whose samples are this many consecutive frames. For inference, it
+    takes this many frames from the start of each clip.
     """
 
     @model_validator(mode="after")
@@ -106,7 +116,7 @@ _LOADER_DEFAULTS: dict[str, dict[str, Any]] = {
     "valid": {"batch_size": 1, "every": 1},
     "infer": {"every": 10},
 }
-_NOT_FOR = {
+_KEYS_REFUSED_BY_KIND = {
     "train": ["every"],
     "valid": ["augment", "cache"],
     "infer": ["augment", "cache", "crop", "batch_size"],
@@ -114,6 +124,7 @@ _NOT_FOR = {
 
 
 def loader_kind(name: str) -> str:
+    """Return `train`, `valid` or `infer`, whichever the loader's name starts with."""
     for kind in LOADER_KINDS:
         if name.startswith(kind):
             return kind
@@ -126,116 +137,140 @@ def loader_kind(name: str) -> str:
 
 
 def complete_loader(name: str, spec: Mapping[str, Any]) -> LoaderConfig:
-    """A loader's settings, with the defaults of its kind."""
+    """Check a loader's settings, and return them with the defaults of its kind filled in."""
     kind = loader_kind(name)
     given = {key: value for key, value in spec.items() if value is not None}
     if kind == "infer" and given.get("batch_size") == 1:
         del given["batch_size"]
-    for key in _NOT_FOR[kind]:
+    for key in _KEYS_REFUSED_BY_KIND[kind]:
         if key in given:
             raise InputError(f"{kind} loaders do not take it. Remove it.", f"loaders.{name}.{key}")
     return validate(LoaderConfig, _LOADER_DEFAULTS[kind] | given, f"loaders.{name}")
 
 
 class EngineConfig(ConfigSection):
+    """The settings under `engine`: the device, the precision and the speed-ups."""
+
     device: Annotated[str, Word, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
-    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    """Selects the device: `auto`, `cpu`, `cuda` or `cuda:N`."""
     precision: Precision = "auto"
-    """`auto` is bf16 on a GPU that has it. `fp16` comes with a loss scaler."""
+    """Sets the precision of training. `auto` uses bf16 on a GPU that supports it, and `fp16` also
+    turns on a loss scaler.
+    """
     compile: Annotated[Literal["auto"] | bool, Word] = "auto"
-    """Whether `torch.compile` takes the training loss. `auto` does so for a long run on a GPU."""
+    """Sets whether the training loss is compiled with `torch.compile`. `auto` compiles it for a
+    long run on a GPU.
+    """
     graph: bool = True
-    """Whether a GPU replays the step as CUDA graphs."""
+    """Sets whether the training step is captured and replayed as CUDA graphs on a GPU."""
     fast_layers: bool = True
-    """Whether training computes CompressAI's layers in their faster forms."""
+    """Sets whether training uses faster implementations of CompressAI's layers."""
 
 
 class Settings(ConfigSection):
-    """What `BaseRunner.train` takes beyond Catalyst's arguments, under its config names."""
+    """The options that `BaseRunner.train` takes beyond Catalyst's, under their config names."""
 
     steps: Count | None = None
-    """Optimiser steps."""
+    """Sets the length of the run in optimiser steps."""
     steps_per_epoch: Count = 1000
-    """Under `steps`, the interval of validation and checkpoints."""
+    """Sets how many steps make an epoch when the run is counted in `steps`. This is the interval of
+    validation and checkpoints.
+    """
     accumulate: Count = 1
-    """Batches for each step."""
+    """Accumulates the gradients of this many batches for each optimiser step."""
     phase: Phase = "all"
-    """Which kinds of loader run. `infer` scores `last.pt` and leaves it as it is."""
+    """Selects which kinds of loader run. `infer` scores `last.pt` and does not change it."""
     freeze: Names = []
-    """Modules (`g_a`), globs (`'*.bias'`) or model names that do not train."""
+    """Lists the modules (`g_a`), globs (`'*.bias'`) or model names that are not trained."""
     init_from: Annotated[str, BeforeValidator(str)] | None = None
-    """Weights alone, from a run folder, a checkpoint of ours or of CompressAI's script, or a state
-    dict.
+    """Loads only the weights, from a run folder, a checkpoint of this runner or of CompressAI's
+    training script, or a state dict.
     """
     load_from: Annotated[str, BeforeValidator(str)] | None = None
-    """All state from another run, step included."""
+    """Loads all the training state of another run, including its step count."""
     log_every: Count | None = None
-    """Steps between rows of training metrics. By default 1 in a run of up to 1,000 steps, 10 up to
-    20,000, else 100.
+    """Logs the training metrics once in this many steps. The default is 1 for a run of up to 1,000
+    steps, 10 for up to 20,000, and otherwise 100.
     """
     checkpoint_minutes: Positive = 10.0
-    """The longest time between checkpoints, beside those after each epoch."""
+    """Saves a checkpoint once this many minutes have passed since the last one, in addition to the
+    one after each epoch.
+    """
 
 
 class RunConfig(ConfigSection):
+    """The top-level keys of a config, other than those in `Settings`."""
+
     name: Annotated[str, AfterValidator(_run_name)]
-    """The run is `<root>/<name>`. By default, the config file's name."""
+    """Names the run, whose folder is `<root>/<name>`. The default is the config file's name."""
     root: str = "runs"
-    """The folder of the runs. Aim's repo is `<root>/.aim`."""
+    """Names the folder that holds the runs. Aim's repo is `<root>/.aim`."""
     seed: Whole | None = None
-    """`null` draws one, and turns on cuDNN's benchmark mode."""
+    """Seeds the random generators. `null` draws a seed, and turns on cuDNN's benchmark mode."""
     epochs: Count | None = None
-    """Instead of `steps`: passes over the data, each rounded up to whole batches."""
+    """Sets the length of the run in passes over the data, instead of `steps`. Each pass is rounded
+    up to whole batches.
+    """
     imports: Names = []
-    """Modules to import first, for the names that they register."""
+    """Lists modules to import first, so that the names that they register can be used."""
     runner: Component = {"type": "compression"}
-    """`CompressionRunner`, or a subclass of it."""
+    """Selects the runner, which is `CompressionRunner` or a subclass of it."""
     model: Component
-    """The codec: one of CompressAI's, or your own."""
+    """Selects the model to train, which is one of CompressAI's or your own."""
     models: dict[str, Component] = {}
-    """Further models by name, for a runner or task that uses them."""
+    """Adds further models by name, for a runner or task that uses them."""
     task: Component
-    """What one step computes."""
+    """Selects the task, which defines what one step computes."""
     loaders: dict[str, dict[str, Any]]
-    """The data. Their names start with `train`, `valid` or `infer`, as in `infer_clic`."""
+    """Defines the data loaders. Each name starts with `train`, `valid` or `infer`, as in
+    `infer_clic`.
+    """
     optimizers: dict[str, Component | None] = {}
-    """By name. `aux` takes the quantiles of the entropy bottlenecks."""
+    """Defines the optimisers by name. `aux` trains the quantiles of the entropy bottlenecks."""
     schedulers: dict[str, Component | None] = {}
-    """Each drives the optimiser of its name."""
+    """Defines the learning-rate schedulers. Each drives the optimiser of the same name."""
     callbacks: dict[str, Component | None] = {}
-    """By name, which is also the `type` unless one is given."""
+    """Defines the callbacks by name. The name is also the `type`, unless one is given."""
     loggers: dict[str, Component | None] = {}
-    """By name, which is also the `type` unless one is given."""
+    """Defines the loggers by name. The name is also the `type`, unless one is given."""
     engine: dict[str, Any] = {}
-    """The device and the speed of the step."""
+    """Sets the device, the precision and the speed-ups of the training step."""
     stages: dict[str, dict[str, Any]] = {}
-    """Parts of the run, by name, each with its own `steps` and overrides."""
+    """Splits the run into named stages, each with its own `steps` and overrides."""
     sweep: dict[str, Any] = {}
-    """Makes the config a study: dotted keys, each with a list of values."""
+    """Makes the config a study of several runs. It maps dotted keys to lists of values."""
     study: dict[str, Any] = {}
-    """How a study is run."""
+    """Sets how the runs of a study are launched and compared."""
 
 
 class WarmStartConfig(ConfigSection):
+    """The settings under `study.warm_start`."""
+
     parent: Any
-    """The value of `study.rate` that trains in full."""
+    """Selects the value of `study.rate` whose run is trained in full."""
     steps: Count
-    """The steps of each other rate point, which starts from the parent's weights."""
+    """Sets the steps of each other rate point, which starts from the parent's weights."""
     overrides: Names = []
-    """`key=value` texts for those others alone."""
+    """Lists `key=value` overrides that apply only to the fine-tuned rate points."""
 
 
 class StudyConfig(ConfigSection):
+    """The settings under `study`. A study's runs are called its members."""
+
     launcher: Annotated[Literal["local", "slurm"], Word] = "local"
-    """Where the members run."""
+    """Selects whether the study's runs start on this machine or as SLURM jobs."""
     jobs: Annotated[int, Number, Field(ge=1, le=1000)] | None = None
-    """How many members run at once. By default as many as there are GPUs or cores for, and on SLURM
-    all.
+    """Sets how many runs train at once. The default is as many as there are GPUs or cores for, and
+    on SLURM all of them.
     """
     ranks: Annotated[int, Number, Field(ge=1, le=64)] | None = None
-    """A member's processes on each node, under torchrun. By default 1, or `slurm.gpus_per_node`."""
+    """Sets how many processes a run has on each node, under torchrun. The default is
+    `slurm.gpus_per_node` if that is set, and otherwise 1.
+    """
     rate: str = "task.lmbda"
-    """The swept key that runs along a curve. The other keys make the variants."""
+    """Names the swept key that varies along a rate-distortion curve. The other swept keys make the
+    variants.
+    """
     anchors: Names = ["jpeg", "webp"]
     """`jpeg`, `webp`, `x264` and `x265` are measured on the study's own data; for video the default
     is `[x264]`. Others are what `report --anchor` takes, such as `vtm` or a result file, and apply
@@ -244,7 +279,7 @@ class StudyConfig(ConfigSection):
     warm_start: dict[str, Any] | None = None
     """Trains one rate point in full, and fine-tunes the others from it."""
     slurm: dict[str, Any] = {}
-    """Arguments of submitit's `SlurmExecutor`."""
+    """Passes these arguments to submitit's `SlurmExecutor`."""
 
 
 class Schema(Settings, RunConfig):
@@ -255,6 +290,7 @@ S = TypeVar("S", bound=ConfigSection)
 
 
 def validate(schema: type[S], data: Any, prefix: str = "") -> S:
+    """Validate `data` against a section's schema, and raise `InputError` if it does not fit."""
     try:
         return schema.model_validate(data)
     except ValidationError as error:
@@ -262,7 +298,10 @@ def validate(schema: type[S], data: Any, prefix: str = "") -> S:
 
 
 def explain(error: ValidationError, prefix: str, keys: list[str]) -> InputError:
-    """Pydantic's first complaint in the user's terms. A mistyped key explains a missing one."""
+    """Turn pydantic's first error into an `InputError` that names the config key.
+
+    An unknown key is reported first, because a mistyped key often explains a missing one.
+    """
     problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     first = problems[0]
     names = [str(p) for p in first["loc"] if "[" not in str(p) and not isinstance(p, int)]

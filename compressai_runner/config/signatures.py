@@ -1,4 +1,4 @@
-"""What arguments a component takes, and whether the given ones fit."""
+"""Finds the arguments that a component takes, and checks the given ones against them."""
 
 import ast
 import dataclasses
@@ -19,9 +19,10 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def read_defaults(target: str) -> dict[str, Any] | None:
-    """The parameters of one of our components, read from its source. None if it takes any.
+    """Return a built-in component's parameters and their defaults, read from its source file.
 
-    Importing it would import torch, and a mistyped key would be reported ten seconds later.
+    The result is None if it takes `**kwargs`. The source is parsed because importing it would
+    import torch, and a mistyped key would be reported ten seconds later.
     """
     module, _, name = target.partition(":")
     path = Path(__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
@@ -38,7 +39,10 @@ def read_defaults(target: str) -> dict[str, Any] | None:
 
 
 def parameters(factory: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The named parameters, following `**kwargs` to the base classes, and whether it has those."""
+    """Return the factory's named parameters, and whether it takes `**kwargs`.
+
+    For a class that takes `**kwargs`, the parameters of its base classes are included.
+    """
     found = inspect.signature(factory).parameters
     named = {name: p for name, p in found.items() if p.kind not in _VARIADIC}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in found.values())
@@ -49,6 +53,7 @@ def parameters(factory: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter
 
 
 def check_names(given: Collection[str], valid: Collection[str], owner: str, key: str) -> None:
+    """Raise `InputError` for the first name in `given` that is not in `valid`."""
     for name in given:
         if name not in valid:
             raise InputError(
@@ -59,11 +64,14 @@ def check_names(given: Collection[str], valid: Collection[str], owner: str, key:
 def check_arguments(
     factory: Callable[..., Any], given: Mapping[str, Any], supplied: Collection[str], key: str
 ) -> dict[str, Any]:
-    """`given`, converted to the types that `factory` asks for. The runner passes `supplied`."""
+    """Check `given` against the factory's signature, and return it converted to the right types.
+
+    `supplied` names the arguments that the runner passes, which `given` may leave out.
+    """
     named, takes_any = parameters(factory)
     owner = getattr(factory, "__name__", "it")
     origin = getattr(factory, "__module__", "").partition(".")[0]
-    # Somebody's `**kwargs` may really be read, so there only likely slips are refused.
+    # A user's class may really read its `**kwargs`, so only likely typos are refused there.
     lenient = takes_any and origin not in ("compressai", "torch")
     unset = [name for name in named if name not in given]
     suspects = [name for name in given if not lenient or closest(name, unset)]
@@ -77,10 +85,11 @@ def check_arguments(
         )
         types = typing.get_type_hints(function, include_extras=True)
         return {n: convert(v, types.get(n, Any), f"{key}.{n}") for n, v in given.items()}
-    return {n: _for_others(v, named.get(n), f"{key}.{n}") for n, v in given.items()}
+    return {n: _convert_external(v, named.get(n), f"{key}.{n}") for n, v in given.items()}
 
 
 def convert(value: Any, annotation: Any, key: str) -> Any:
+    """Validate `value` against a type annotation with pydantic, and return it converted."""
     adapter = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
     try:
         return adapter.validate_python(value)
@@ -88,8 +97,12 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
         raise explain(error, key, []) from None
 
 
-def _for_others(value: Any, parameter: inspect.Parameter | None, key: str) -> Any:
-    """Other people's annotations are often loose. But `bias: no` must never mean true."""
+def _convert_external(value: Any, parameter: inspect.Parameter | None, key: str) -> Any:
+    """Convert an argument for a component from outside this package.
+
+    Such annotations are often loose, so the only conversions are from text to a bool, int or float,
+    and from a mapping to a dataclass. Without the first, `bias: no` would mean true.
+    """
     wanted: Any = parameter and parameter.annotation
     if parameter and isinstance(value, str):
         for simple in (bool, int, float):
@@ -97,11 +110,11 @@ def _for_others(value: Any, parameter: inspect.Parameter | None, key: str) -> An
                 return convert(value, simple, key)
     if type(value) is dict and dataclasses.is_dataclass(wanted) and isinstance(wanted, type):
         return wanted(**check_arguments(wanted, value, (), key))
-    return _handed_over(value)
+    return _copy_argument(value)
 
 
-class _Fields(dict[Any, Any]):
-    """A mapping from a config, for a constructor that reads `config.N` as for `config["N"]`."""
+class _AttributeDict(dict[Any, Any]):
+    """A dict that also allows attribute access, for a constructor that reads `config.N`."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -109,8 +122,8 @@ class _Fields(dict[Any, Any]):
         return self[name]
 
 
-def _handed_over(value: Any) -> Any:
-    """As a copy: a constructor that pops from its list must not change the run's config."""
+def _copy_argument(value: Any) -> Any:
+    """Copy nested dicts and lists, so that a constructor cannot change the run's config."""
     if type(value) is dict:
-        return _Fields({name: _handed_over(item) for name, item in value.items()})
-    return [_handed_over(item) for item in value] if type(value) is list else value
+        return _AttributeDict({name: _copy_argument(item) for name, item in value.items()})
+    return [_copy_argument(item) for item in value] if type(value) is list else value

@@ -16,7 +16,11 @@ KEYS = (
 
 
 def total_steps(data: dict[str, Any]) -> int:
-    """Checks what is particular to stages. Their overrides are checked as configs."""
+    """Check the `stages` section and return the sum of the stages' steps.
+
+    Only the rules that are particular to stages are checked here. Each stage's overrides are
+    checked later, as a config.
+    """
     if len(data["stages"]) > MAX_STAGES:
         raise InputError(f"there are over {MAX_STAGES}. Use a schedule instead.", "stages")
     if len({name.lower() for name in data["stages"]}) < len(data["stages"]):
@@ -41,7 +45,10 @@ def total_steps(data: dict[str, Any]) -> int:
 
 
 def layers_of(data: dict[str, Any], origins: dict[str, str], name: str) -> list[Layer]:
-    """A stage is the run's settings under its own, and owes nothing to the stages before it."""
+    """Return the layers of a stage: the defaults, the run's settings, then the stage's own.
+
+    A stage inherits no settings from the stages before it.
+    """
     prefix = f"stages.{name}."
     own = {k.removeprefix(prefix): place for k, place in origins.items() if k.startswith(prefix)}
     shared = {key: value for key, value in data.items() if key != "stages"}

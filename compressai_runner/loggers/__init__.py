@@ -1,1 +1,1 @@
-"""Where metrics, pictures and artifacts go."""
+"""Loggers for metrics, images and artifacts."""

@@ -1,4 +1,4 @@
-"""Aim, as a Catalyst logger that works off the training thread."""
+"""A Catalyst logger that writes to Aim from a background thread."""
 
 import itertools
 import queue
@@ -25,9 +25,15 @@ _Job = Callable[[AimRun], None]
 
 
 class AimLogger(Logger):
-    """Logs to Aim, for any Catalyst runner.
+    """Logs metrics, images, figures, histograms and artifacts to Aim, for any Catalyst runner.
 
-    `repo` is the folder that holds `.aim`, by default that above the run's, or an `aim://` address.
+    It writes from a background thread. If Aim fails, it warns once and training goes on.
+
+    Args:
+        repo: The folder that holds `.aim`, or an `aim://` address. The default is the folder above
+            the run's, or the working directory if the runner has no run folder.
+        experiment: The Aim experiment that the run belongs to.
+        name: The run's name in Aim. The default is the name in the run folder's record, if any.
     """
 
     def __init__(
@@ -44,7 +50,7 @@ class AimLogger(Logger):
 
     @property
     def logger(self) -> Any:
-        """The `aim.Run`, once something has been logged."""
+        """Return the `aim.Run`, or None until something has been logged."""
         return self._run and self._run.run
 
     def log_hparams(self, hparams: dict[str, Any], runner: Any = None) -> None:
@@ -101,7 +107,7 @@ class AimLogger(Logger):
                 self._jobs.put(job, timeout=PATIENCE_SECONDS)
             except queue.Full as error:
                 self._run = None
-                self._complain(error)
+                self._warn_once(error)
 
     def _open(self, runner: Any) -> None:
         if self._thread is not None:
@@ -112,11 +118,11 @@ class AimLogger(Logger):
         names = (self.experiment, self.name or record.get("name"), record.get("aim_hash"))
         opened = threading.Event()
         self._run = None
-        # Aim's database sessions belong to the thread that opened them, so this one does it all.
+        # Aim's database sessions belong to the thread that opened them, so one thread does it all.
         self._thread = threading.Thread(target=self._work, args=(opened, repo, *names), daemon=True)
         self._thread.start()
         if not opened.wait(PATIENCE_SECONDS):
-            self._complain(TimeoutError(f"{repo} did not open"))
+            self._warn_once(TimeoutError(f"{repo} did not open"))
         elif self._run is not None and folder is not None:
             folder.note(
                 aim_hash=self._run.run.hash, aim_experiment=self.experiment, aim_name=names[1]
@@ -126,7 +132,7 @@ class AimLogger(Logger):
         try:
             self._run = run = AimRun(repo, *names)
         except Exception as error:
-            self._complain(error)
+            self._warn_once(error)
             return
         finally:
             opened.set()
@@ -134,9 +140,9 @@ class AimLogger(Logger):
             try:
                 job(run)
             except Exception as error:
-                self._complain(error)
+                self._warn_once(error)
 
-    def _complain(self, error: Exception) -> None:
+    def _warn_once(self, error: Exception) -> None:
         if not self._warned:
             self._warned = True
             warn(

@@ -1,4 +1,4 @@
-"""Writes one run into an Aim repo. Everything here blocks."""
+"""Writes one run into an Aim repo. All calls here are synchronous."""
 
 import atexit
 import functools
@@ -16,7 +16,7 @@ MAX_TEXT_BYTES = 4_000_000
 
 
 class AimRun:
-    """Goes on with the run `run_hash` if the repo has it, and otherwise starts one."""
+    """Resumes the Aim run `run_hash` if the repo has it, and otherwise starts a new one."""
 
     def __init__(
         self, repo: str, experiment: str | None, name: str | None, run_hash: str | None
@@ -29,10 +29,10 @@ class AimRun:
         else:
             root = typed_path(repo).resolve()
             root = root.parent if root.name == ".aim" else root
-            # Aim's own locks let processes that open a fresh repo together crash.
+            # With only Aim's own locks, processes that open a new repo at the same time can crash.
             with locked(root / ".aim.lock", wait=True):
                 self._create(root)
-                # A soft lock, which only a killed process can have left: we hold the real one.
+                # We hold the real lock, so only a killed process can have left this soft lock.
                 (root / ".aim" / "locks" / "structured_db_lock").unlink(missing_ok=True)
                 self._open(str(root), experiment, run_hash)
         if name:
@@ -41,7 +41,7 @@ class AimRun:
             _clean_up_without_a_thread()
 
     def _create(self, root: Path) -> None:
-        """Make the repo aside and move it in, so that a kill cannot leave half of one."""
+        """Create the repo in a temporary folder and move it in, so a kill cannot leave half."""
         if (root / ".aim").exists():
             return
         with tempfile.TemporaryDirectory(prefix=".aim-partial-", dir=root) as aside:
@@ -51,7 +51,7 @@ class AimRun:
     def _open(self, path: str, experiment: str | None, run_hash: str | None) -> None:
         repo = self._aim.Repo(path)
         known = run_hash if run_hash and repo.run_exists(run_hash) else None
-        if known:  # a kill -9 leaves Aim's lock behind; the run folder's is the one that counts
+        if known:  # kill -9 leaves Aim's lock behind, and the run folder's lock guards the run
             repo._lock_manager.release_locks(known, force=True)
         self.run = self._aim.Run(
             known,
@@ -95,14 +95,20 @@ class AimRun:
             repo.structured_db.engine.dispose()
 
     def _track(self, value: Any, name: str | None, place: Place, **context: str) -> None:
-        """In Aim, one name and context hold one type of value: hence `kind`."""
+        """Track a value at `place`, with the loader added to its context.
+
+        In Aim, one name and context hold one type of value, so callers add `kind` to the context.
+        """
         context = ({"loader": place.loader} if place.loader else {}) | context
         self.run.track(value, name, step=place.step, epoch=place.epoch, context=context)
 
 
 @functools.cache
 def _clean_up_without_a_thread() -> None:
-    """Aim's exit handler starts a thread, which these Pythons answer with a traceback."""
+    """Replace Aim's exit handler with one that starts no thread.
+
+    Python 3.12.0 to 3.12.2 print a traceback if a thread is started at exit.
+    """
     from aim.ext.cleanup import AutoClean
 
     atexit.unregister(AutoClean.cleanup)
@@ -110,7 +116,10 @@ def _clean_up_without_a_thread() -> None:
 
 
 def text_of(path: Path) -> str:
-    """What Aim shows for a file. It keeps no files itself, unless it is given a storage URI."""
+    """Return a file's text for Aim to show, or its path and size if it is binary or too large.
+
+    Aim stores no files itself, unless it is given a storage URI.
+    """
     size = path.stat().st_size
     content = path.read_bytes() if size <= MAX_TEXT_BYTES else b"\0"
     return f"{path} ({size:,} bytes)" if b"\0" in content else content.decode(errors="replace")

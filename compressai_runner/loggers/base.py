@@ -1,4 +1,4 @@
-"""What our loggers share."""
+"""The base class of the built-in loggers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from catalyst.core.logger import ILogger
 
 @dataclass(frozen=True)
 class Place:
-    """When, and from which loader, something is logged."""
+    """The step, epoch and loader at which something is logged."""
 
     step: int
     epoch: int
@@ -16,13 +16,14 @@ class Place:
 
 
 def place_of(runner: Any) -> Place:
+    """Return the runner's current step, epoch and loader."""
     # A stock Catalyst runner has no count of optimiser steps.
     step = getattr(runner, "step", runner.batch_step)
     return Place(step, runner.epoch_step, runner.loader_key)
 
 
 class Logger(ILogger):
-    """Sorts Catalyst's three scopes into rows `per` step and `per` epoch."""
+    """A base logger that turns Catalyst's batch, loader and epoch metrics into `log_row` calls."""
 
     def __init__(self) -> None:
         super().__init__(log_batch_metrics=True, log_epoch_metrics=True)
@@ -37,4 +38,4 @@ class Logger(ILogger):
             self.log_row(metrics, "step" if scope == "batch" else "epoch", place)
 
     def log_row(self, metrics: dict[str, float], per: str, place: Place) -> None:
-        """Take one row of metrics."""
+        """Log one row of metrics. `per` is `step` or `epoch`. Subclasses override this."""

@@ -7,12 +7,12 @@ from compressai_runner.support.console import say, warn
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
-    """Significant digits, so that an MSE of 4e-4 does not read 0.000."""
+    """Format metrics to four significant digits, so that an MSE of 4e-4 does not read 0.000."""
     return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
 
 
 class ConsoleLogger(Logger):
-    """One line for each loader of each epoch."""
+    """Prints one line of metrics for each loader in each epoch, and warns of skipped steps."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Keeps in the run folder all that is not a metric, so that a tracker can be rebuilt from it."""
+"""Saves everything but metrics in the run folder, so that a tracker can be rebuilt from it."""
 
 import json
 import shutil
@@ -17,12 +17,16 @@ NO_LOADER = "run"
 
 
 def histogram(values: np.ndarray) -> dict[str, list[float]]:
+    """Return the counts and the range of a 64-bin histogram of the values."""
     counts, edges = np.histogram(values, bins=64)
     return {"counts": counts.tolist(), "range": [float(edges[0]), float(edges[-1])]}
 
 
 def figure_data(figure: Any) -> dict[str, Any]:
-    """A Plotly figure as JSON. Arrays become lists: Aim's Plotly cannot read their binary form."""
+    """Return a Plotly figure as plain JSON data.
+
+    Arrays become lists, because Aim's Plotly cannot read their binary form.
+    """
     from plotly.utils import PlotlyJSONEncoder
 
     traces = [trace.to_plotly_json() for trace in figure.data]
@@ -31,7 +35,13 @@ def figure_data(figure: Any) -> dict[str, Any]:
 
 
 class MediaLogger(Logger):
-    """`hparams.json`, `artifacts/<tag>`, and `images/<loader>/<step>/<tag>.*`."""
+    """Saves hyperparameters, artifacts, images, figures and histograms in the run's folder.
+
+    It writes `hparams.json`, `artifacts/<tag>` and `images/<loader>/<step>/<tag>.*`.
+
+    Args:
+        logdir: The run's folder. The runner passes it.
+    """
 
     def __init__(self, logdir: Path) -> None:
         super().__init__()

@@ -21,7 +21,13 @@ def _append(path: Path, text: str) -> None:
 
 
 class JsonlLogger(Logger):
-    """`metrics.jsonl`: one object a line, with `step`, `epoch`, `loader`, `per` and the metrics."""
+    """Writes the metrics to `metrics.jsonl`, as one JSON object a line.
+
+    Each object has `step`, `epoch`, `loader`, `per` and the metrics.
+
+    Args:
+        logdir: The run's folder. The runner passes it.
+    """
 
     def __init__(self, logdir: Path) -> None:
         super().__init__()
@@ -46,7 +52,13 @@ class JsonlLogger(Logger):
 
 
 class CsvLogger(Logger):
-    """`csv/<loader>_steps.csv` and `csv/<loader>_epochs.csv`. A new metric adds a column."""
+    """Writes the metrics to `csv/<loader>_steps.csv` and `csv/<loader>_epochs.csv`.
+
+    A new metric adds a column.
+
+    Args:
+        logdir: The run's folder. The runner passes it.
+    """
 
     def __init__(self, logdir: Path) -> None:
         super().__init__()

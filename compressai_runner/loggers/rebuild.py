@@ -18,6 +18,7 @@ from compressai_runner.support.errors import InputError
 
 
 def rebuild(root: Path) -> None:
+    """Make a new Aim repo from the runs under `root`, and keep the old one under another name."""
     if not (folders := list(find_runs(root))):
         raise InputError(f"there are no runs in {root}. Name the folder that holds them.")
     with contextlib.ExitStack() as claims:
@@ -53,7 +54,7 @@ def _replay(folder: RunFolder, root: Path) -> None:
 
 
 def _replay_metrics(folder: RunFolder, run: AimRun) -> dict[int, int]:
-    """Returns the epoch of each step."""
+    """Send the rows of `metrics.jsonl` to Aim, and return the epoch of each step."""
     epochs = {}
     lines = folder.metrics.read_bytes().split(b"\n")[:-1] if folder.metrics.exists() else []
     for number, line in enumerate(lines, 1):

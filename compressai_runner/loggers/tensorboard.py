@@ -1,4 +1,4 @@
-"""TensorBoard. Catalyst's logger counts samples and has no histograms."""
+"""A TensorBoard logger. Catalyst's own uses samples as its x axis, and has no histograms."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,11 @@ from compressai_runner.loggers.base import Logger, Place, place_of
 
 
 class TensorBoardLogger(Logger):
-    """Scalars, images and histograms in `tensorboard/`, by optimiser step."""
+    """Writes scalars, images and histograms to `tensorboard/`, by optimiser step.
+
+    Args:
+        logdir: The run's folder. The runner passes it.
+    """
 
     def __init__(self, logdir: Path) -> None:
         super().__init__()
@@ -27,7 +31,7 @@ class TensorBoardLogger(Logger):
         return self._writer
 
     def log_hparams(self, hparams: dict[str, Any], runner: Any = None) -> None:
-        lines = [f"    {key}: {value}" for key, value in hparams.items()]  # indented: not Markdown
+        lines = [f"    {key}: {value}" for key, value in hparams.items()]  # indent avoids Markdown
         self.logger.add_text("hparams", "\n".join(lines), place_of(runner).step)
 
     def log_row(self, metrics: dict[str, float], per: str, place: Place) -> None:

@@ -1,1 +1,1 @@
-"""What the runner needs to know about models: weights, entropy models, statistics."""
+"""Helpers for models: their weights, entropy models and statistics."""

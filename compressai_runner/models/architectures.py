@@ -23,69 +23,76 @@ _GROUP = re.compile(r"latent_codec\.y\.latent_codec\.y(\d+)\.context_prediction\
 
 
 def stock_models() -> dict[str, type]:
-    """CompressAI's own classes. Others can put theirs into its registry too."""
+    """Return CompressAI's own model classes by name, without those that others have registered."""
     from compressai.registry import MODELS as theirs
 
     return {name: cls for name, cls in theirs.items() if cls.__module__.startswith("compressai.")}
 
 
 def is_stock(model: nn.Module) -> bool:
-    """Whether it is one of CompressAI's architectures, with no layer or hook of anybody else's."""
+    """Return whether the model is one of CompressAI's, with no custom layer or forward hook."""
     return type(model) in stock_models().values() and all(map(is_known, model.modules()))
 
 
 def is_registered(name: str) -> bool:
-    """Whether the name leads to code that is loaded already, rather than to an import."""
+    """Return whether `name` is a registered model, so that building it imports no user code."""
     from compressai.registry import MODELS as theirs
 
     return name in MODELS._registered or name in theirs or name.lower() in theirs
 
 
 def is_video_model(model: Any) -> bool:
-    """Whether a model, or its class, codes frames as `ssf2020` does."""
+    """Return whether a model, or its class, has the frame-coding methods of `ssf2020`."""
     return hasattr(model, "encode_keyframe") and hasattr(model, "encode_inter")
 
 
 def build_model(spec: Spec, weights: Mapping[str, Tensor], source: str) -> tuple[nn.Module, Spec]:
-    """The model, loaded strictly, and `spec` with any sizes that came from the weights."""
+    """Build the model that `spec` names and load `weights` into it strictly.
+
+    Return the model in eval mode, and the spec with any sizes that were inferred from the weights.
+    """
     factory = MODELS._resolve(spec["type"], "model")
     if factory not in stock_models().values():
-        return _own_model(factory, spec, weights, source)
-    if not is_video_model(factory):  # whose arguments leave no trace in the weights
+        return _build_custom_model(factory, spec, weights, source)
+    if not is_video_model(factory):  # a video model's weights do not show its arguments
         plain, own = unwrapped(weights), inspect.signature(factory).parameters
         sizes = {name: value for name, value in _sizes(plain).items() if name in own}
         if "N" not in sizes:
             keys = list(plain)[:4]
             raise InputError(f"{source} is no {spec['type']}: its keys start with {keys}.")
-        spec = {"type": spec["type"], **sizes}  # no other argument that a file gives gets through
-    return _loaded(MODELS.build(spec, "model"), weights, source), spec
+        spec = {"type": spec["type"], **sizes}  # drops any other argument that a file gives
+    return _with_weights(MODELS.build(spec, "model"), weights, source), spec
 
 
-def _own_model(
+def _build_custom_model(
     factory: Any, spec: Spec, weights: Mapping[str, Tensor], source: str
 ) -> tuple[nn.Module, Spec]:
-    """Given no arguments: by its `from_state_dict`, its defaults, or the N and M of its `g_a`."""
+    """Build and load a model that is not one of CompressAI's.
+
+    If `spec` gives no arguments, try the class's own `from_state_dict`, then its defaults, then the
+    sizes that the weights show, such as the N and M of `g_a`.
+    """
     if len(spec) > 1:
-        return _loaded(MODELS.build(spec, "model"), weights, source), spec
+        return _with_weights(MODELS.build(spec, "model"), weights, source), spec
     plain, aside = unwrapped(weights), ""
     reader = getattr(factory, "from_state_dict", None)
     if reader and not reader.__module__.startswith("compressai."):
         try:
-            return _loaded(reader(plain), weights, source), spec
-        except Exception as error:  # it is often copied from another model, and never called
+            return _with_weights(reader(plain), weights, source), spec
+        except Exception as error:  # it is often copied from another model and never tested
             aside = f"\nIts from_state_dict fails too: {describe(error)}"
     sizes = {name: size for name, size in _sizes(plain).items() if name in parameters(factory)[0]}
     for arguments in [{}, sizes] if sizes else [{}]:
         sized = {**spec, **arguments}
         try:
-            return _loaded(MODELS.build(sized, "model"), weights, source), sized
+            return _with_weights(MODELS.build(sized, "model"), weights, source), sized
         except InputError as error:
             failure = error
     example = f"--model '{{type: \"{spec['type']}\", NAME: VALUE, ...}}'"
     raise InputError(f"{failure}{aside}\nGive the arguments that it was trained with: {example}")
 
 
-def _loaded(model: Any, weights: Mapping[str, Tensor], source: str) -> nn.Module:
+def _with_weights(model: Any, weights: Mapping[str, Tensor], source: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"it gives a {type(model).__name__}, not a torch module.", "model")
     load_weights(model, weights, source)
@@ -93,7 +100,10 @@ def _loaded(model: Any, weights: Mapping[str, Tensor], source: str) -> nn.Module
 
 
 def _sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    """CompressAI's `from_state_dict` misses ELIC's M and groups, and its older key names."""
+    """Infer constructor arguments, such as N and M, from the weights' names and shapes.
+
+    CompressAI's `from_state_dict` misses ELIC's M and groups, and its older key names.
+    """
     sizes: dict[str, Any] = {}
     layers = {
         int(found[1]): len(value)
@@ -111,7 +121,7 @@ def _sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def code_digest(model: nn.Module) -> str:
-    """Changes with the layers' settings, and with the files that define their classes."""
+    """Return a hash of the layers' settings and of the source files that define their classes."""
     content = hashlib.sha256(re.sub(r" at 0x\w+", "", repr(model)).encode())
     classes = {cls for module in model.modules() for cls in type(module).__mro__}
     files = set()

@@ -1,4 +1,4 @@
-"""What a piece of work costs, counted while it really runs."""
+"""Counts the multiply-accumulates and the peak memory of torch code while it runs."""
 
 import weakref
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ _FLOPS = {
 
 
 class Cost(TorchDispatchMode):
-    """Counts the work inside its `with` block, by the formulas of torch's flop counter.
+    """Counts the work inside its `with` block, using the formulas of torch's flop counter.
 
     That counter itself is too slow for an autoregressive coder's million small operations.
     """
@@ -29,7 +29,7 @@ class Cost(TorchDispatchMode):
         super().__init__()
         #: Multiply-accumulates in convolutions, matrix products and attention.
         self.macs = 0
-        #: The most that the tensors made in the block hold at one time, on any device.
+        #: The peak total size of the tensors created in the block, on any device.
         self.peak_bytes = 0
         self._bytes = 0
 
@@ -38,7 +38,7 @@ class Cost(TorchDispatchMode):
         result = func(*args, **kwargs)
         if formula := _FLOPS.get(func.overloadpacket):
             self.macs += formula(*args, **kwargs, out_val=result) // 2
-        given = _storages((*args, *kwargs.values()))  # a view, or work in place, takes no more
+        given = _storages((*args, *kwargs.values()))  # views and in-place ops add no memory
         for key, storage in _storages(result if isinstance(result, tuple) else [result]).items():
             if key not in given:
                 self._change(storage.nbytes())

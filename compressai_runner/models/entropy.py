@@ -12,26 +12,33 @@ from compressai_runner.support.patching import patched
 
 
 def is_a(module: nn.Module, *names: str) -> bool:
-    # By name, because papers' repositories often hold their own copy of these classes.
+    """Return whether the module's class, or one of its base classes, has one of these names."""
+    # Names are compared because papers' repositories often hold their own copy of these classes.
     return any(base.__name__ in names for base in type(module).__mro__)
 
 
 def entropy_models(model: nn.Module) -> dict[str, Any]:
+    """Return the model's entropy models, by module name."""
     kinds = ("EntropyModel", "EntropyModelVbr")
     return {name: m for name, m in model.named_modules() if is_a(m, *kinds)}
 
 
 def bottlenecks(model: nn.Module) -> dict[str, Any]:
+    """Return the model's entropy bottlenecks (entropy models with `quantiles`), by module name."""
     return {name: m for name, m in entropy_models(model).items() if hasattr(m, "quantiles")}
 
 
 def is_quantile(name: str) -> bool:
+    """Return whether a parameter's name is that of an entropy bottleneck's `quantiles`."""
     return name.rpartition(".")[2] == "quantiles"
 
 
 @contextlib.contextmanager
 def float32_entropy_models(models: Iterable[nn.Module], device_type: str) -> Iterator[None]:
-    """Exempt entropy models from autocast: in bf16, 9.7 bits at a large scale read as 16.5."""
+    """Run the entropy models in float32 inside the block, even under autocast.
+
+    In bf16, a cost of 9.7 bits at a large scale comes out as 16.5 bits.
+    """
     modules = {module for model in models for module in entropy_models(model).values()}
     with contextlib.ExitStack() as undo:
         for module in modules:
@@ -41,20 +48,21 @@ def float32_entropy_models(models: Iterable[nn.Module], device_type: str) -> Ite
 
 
 def in_float32(function: Callable[..., Any], device_type: str, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with autocast off, and with fp16 and bf16 arguments cast to float32."""
     with torch.autocast(device_type, enabled=False):
-        return function(*_widen(args), **_widen(kwargs))
+        return function(*_to_float32(args), **_to_float32(kwargs))
 
 
-def _widen(value: Any) -> Any:
+def _to_float32(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
     if type(value) in (list, tuple):
-        return type(value)(map(_widen, value))
-    return {k: _widen(v) for k, v in value.items()} if isinstance(value, dict) else value
+        return type(value)(map(_to_float32, value))
+    return {k: _to_float32(v) for k, v in value.items()} if isinstance(value, dict) else value
 
 
 def likelihood_tensors(likelihoods: Any, name: str = "") -> dict[str, Tensor]:
-    """A model's `likelihoods`, however nested, as one flat mapping."""
+    """Flatten a model's `likelihoods`, however nested, into a dict with dotted keys."""
     if isinstance(likelihoods, Tensor):
         return {name or "y": likelihoods}
     if likelihoods is None or isinstance(likelihoods, str | float | int):
@@ -67,4 +75,5 @@ def likelihood_tensors(likelihoods: Any, name: str = "") -> dict[str, Tensor]:
 
 
 def total_bits(likelihoods: Any) -> Tensor:
+    """Return the estimated size in bits: the sum of `-log2` over all the likelihoods."""
     return -torch.stack([p.log2().sum() for p in likelihood_tensors(likelihoods).values()]).sum()

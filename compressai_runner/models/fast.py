@@ -1,8 +1,8 @@
-"""Faster ways to compute CompressAI's layers in training.
+"""Faster implementations of CompressAI's layers for training, called forms here.
 
 A form replaces `forward` on one instance and owns no weights, so state dicts do not change. Outside
-training a layer runs its own code: what is scored is what stock CompressAI computes. No form
-gives channels_last unless it was given it, and only `layout.block` gives it that.
+training a layer runs its own code, so scores are those of stock CompressAI. A form returns a
+channels_last tensor only if its input was one, and only `layout.block` converts to that layout.
 """
 
 import contextlib
@@ -27,13 +27,13 @@ from compressai_runner.support.patching import patched
 
 ClipFormat = Callable[..., Any]
 
-# Tensor cores take channels in eights, and 3 channels of 2x2 pixels are 12.
+# 3 channels of 2x2 pixels make 12, which is padded because tensor cores need a multiple of 8.
 _PACKED, _PADDED = 12, 16
 PACKING_DEVICES = ("cuda",)
 
 
 def subsampling(layer: Any, x: Tensor) -> Tensor:
-    """A strided 1x1 convolution, as one without a stride over the pixels that it would read.
+    """Compute a strided 1x1 convolution by slicing the input and convolving without a stride.
 
     On a CPU, the strided one's backward pass can corrupt the heap if its input is channels_last.
     """
@@ -44,18 +44,25 @@ def subsampling(layer: Any, x: Tensor) -> Tensor:
 
 
 def masked_convolution(layer: Any, x: Tensor) -> Tensor:
-    """The original gives `weight` new memory at each call, which a graph cannot replay."""
+    """Compute a masked convolution without changing `weight`.
+
+    CompressAI's own `forward` gives `weight` new memory at each call, which a CUDA graph cannot
+    replay.
+    """
     return layer._conv_forward(x, layer.weight * layer.mask, layer.bias)
 
 
 def _packed_kernel(weight: Tensor) -> Tensor:
-    """A 5x5 kernel over RGB as a 3x3 kernel over 2x2 blocks of pixels."""
+    """Rewrite a 5x5 kernel over RGB as a 3x3 kernel over 2x2 blocks of pixels."""
     packed = F.pixel_unshuffle(F.pad(weight, (0, 1, 0, 1)), 2)
     return F.pad(packed, (0, 0, 0, 0, 0, _PADDED - _PACKED))
 
 
 def rgb_in(layer: Any, x: Tensor) -> Tensor:
-    """5x5 with stride 2 from 3 channels, as 3x3 from 16. Kernels for 3 channels are slow."""
+    """Compute a 5x5 convolution of stride 2 from 3 channels as a 3x3 one from 16 channels.
+
+    The GPU kernels for 3 channels are slow.
+    """
     if not is_channels_last(x) or x.shape[2] % 2 or x.shape[3] % 2:
         return type(layer).forward(layer, x)
     blocks = F.pad(F.pixel_unshuffle(x, 2), (0, 0, 0, 0, 0, _PADDED - _PACKED))
@@ -63,18 +70,20 @@ def rgb_in(layer: Any, x: Tensor) -> Tensor:
 
 
 def rgb_out(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The transposed convolution to 3 channels, as an ordinary one to 16 and a pixel shuffle."""
+    """Compute a transposed convolution to 3 channels as a plain one to 16 and a pixel shuffle."""
     if not is_channels_last(x) or args or kwargs:
         return type(layer).forward(layer, x, *args, **kwargs)
     kernel = _packed_kernel(layer.weight).flip(2, 3).transpose(0, 1)
     image = F.pixel_shuffle(F.conv2d(x, kernel, padding=1)[:, :_PACKED], 2)
-    # The float32 bias widens the sum: bf16 has too few bits for a pixel near white.
+    # Adding the bias last makes the sum float32: bf16 has too few bits for a pixel near white.
     return image if layer.bias is None else image + layer.bias[:, None, None]
 
 
 class _Normalise(torch.autograd.Function):
-    """GDN on rows of channels. It keeps two tensors for the backward pass, where autograd keeps
-    three, and makes fewer passes over them: these are the model's largest activations.
+    """Computes GDN on a matrix with one row of channels for each pixel.
+
+    It saves two activations for the backward pass, where autograd saves three, and makes fewer
+    passes over them. That matters because these are the model's largest activations.
     """
 
     @staticmethod
@@ -100,6 +109,7 @@ class _Normalise(torch.autograd.Function):
 
 
 def gdn(layer: Any, x: Tensor) -> Tensor:
+    """Compute GDN with a cheaper backward pass, if the input is channels_last."""
     if not is_channels_last(x):
         return type(layer).forward(layer, x)
     gamma, beta = layer.gamma_reparam(layer.gamma), layer.beta_reparam(layer.beta)
@@ -112,7 +122,10 @@ def gdn(layer: Any, x: Tensor) -> Tensor:
 
 
 def bottleneck(layer: Any, x: Tensor, training: bool | None = None) -> tuple[Tensor, Tensor]:
-    """The original keeps its permutation in a tensor, and waits for the device to read it."""
+    """Compute `EntropyBottleneck.forward` without waiting for the GPU.
+
+    CompressAI's own keeps its permutation in a tensor, and waits for the device to read it.
+    """
     by_channel = x.transpose(0, 1)
     values = by_channel.reshape(x.shape[1], 1, -1).contiguous()
     mode = "noise" if training or training is None else "dequantize"
@@ -125,7 +138,10 @@ def bottleneck(layer: Any, x: Tensor, training: bool | None = None) -> tuple[Ten
 
 
 def cumulative(layer: Any, x: Tensor, stop_gradient: bool) -> Tensor:
-    """For a compiler, the 3x3 products as broadcasts: it fuses all the layers into one kernel."""
+    """Compute `_logits_cumulative`, with its 3x3 products as broadcasts under `torch.compile`.
+
+    The compiler can then fuse all the layers into one kernel.
+    """
     if not torch.compiler.is_compiling():
         return EntropyBottleneck._logits_cumulative(layer, x, stop_gradient)
 
@@ -144,12 +160,15 @@ def _halves_rgb(layer: Any, channels: int) -> bool:
     shape = layer.kernel_size, layer.stride, layer.padding, layer.dilation
     plain = layer.groups == 1 and layer.padding_mode == "zeros"
     halves = plain and channels == 3 and shape == ((5, 5), (2, 2), (2, 2), (1, 1))
-    # The packed forms nearly double the arithmetic, which only tensor cores repay.
+    # The packed forms nearly double the arithmetic, which pays off only on tensor cores.
     return halves and layer.weight.device.type in PACKING_DEVICES
 
 
 def form_for(layer: Any) -> ClipFormat | None:
-    """Only for a layer whose `forward` is the one that the form was tested against."""
+    """Return the faster replacement for a layer's `forward`, or None if there is none.
+
+    A layer gets one only if its `forward` is the one that the replacement was tested against.
+    """
     if "forward" in vars(layer):
         return None
     if type(layer) is nn.Conv2d:
@@ -171,15 +190,16 @@ def form_for(layer: Any) -> ClipFormat | None:
 
 
 def _in_training(form: ClipFormat, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    # The masked form's sums are the original's, and validation must not move the weight either.
+    # The masked form gives the same results, and validation must not reallocate the weight either.
     always = form is masked_convolution
     return (form if layer.training or always else type(layer).forward)(layer, *args, **kwargs)
 
 
 @contextlib.contextmanager
 def fast_forms(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Patch the models' layers with their faster implementations inside the block."""
     with contextlib.ExitStack() as undo:
-        # All are chosen first: a layer that has got its form would no longer count as known.
+        # Choose all the forms before patching any, since a patched layer fails `is_known`.
         forms = {layer: form_for(layer) for model in models for layer in model.modules()}
         for layer, form in forms.items():
             if form:

@@ -1,7 +1,8 @@
-"""Where activations may be channels_last: inside blocks made of torch's and CompressAI's layers.
+"""Uses channels_last activations, but only inside blocks of torch's and CompressAI's layers.
 
-Other people's code expects the usual layout. In the fast one their `view` fails, and on a CPU
-the backward pass of their strided 1x1 convolution can corrupt the heap. So it never leaves a block.
+Other people's code expects the contiguous layout. With channels_last their `view` fails, and on a
+CPU the backward pass of their strided 1x1 convolution can corrupt the heap. So a block converts its
+output back.
 """
 
 from typing import Any
@@ -13,13 +14,13 @@ _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
 
 
 def is_known(module: nn.Module) -> bool:
-    """Whether calling this one module runs no code but torch's and CompressAI's."""
+    """Return whether this module, apart from its children, runs only torch or CompressAI code."""
     hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return not hooked and type(module).__module__.startswith(("torch.nn.modules.", "compressai."))
 
 
 def is_block(module: nn.Module) -> bool:
-    """Whether it takes and gives one image-like tensor, and repays a change of layout."""
+    """Return whether the module maps one image-like tensor to one, and gains from channels_last."""
     simple = isinstance(module, nn.Sequential) or type(module).__name__.endswith("Block")
     if not (simple or type(module).__module__ == "compressai.layers.layers"):
         return False
@@ -32,22 +33,32 @@ def is_block(module: nn.Module) -> bool:
 
 
 def is_channels_last(x: Tensor) -> bool:
-    """A single pixel or channel is in both layouts at once, and counts as in the usual one."""
+    """Return whether `x` is channels_last and not also contiguous.
+
+    A tensor with a single pixel or channel is in both layouts at once, and counts as contiguous.
+    """
     return not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
 
 
 def channels_last(x: Tensor) -> Tensor:
+    """Return `x` in the channels_last memory format."""
     return x.contiguous(memory_format=torch.channels_last)
 
 
 def block(module: Any, x: Tensor) -> Tensor:
-    """The input alone decides the layout, so weights and optimiser state keep theirs."""
+    """Run a block in channels_last, converting a contiguous input and converting the output back.
+
+    Only the input is converted, so the weights and the optimiser state keep their layout.
+    """
     if x.ndim != 4 or is_channels_last(x):
         return type(module).forward(module, x)
     return type(module).forward(module, channels_last(x)).contiguous()
 
 
 def pixel_shuffle(layer: Any, x: Tensor) -> Tensor:
-    """On a GPU, torch's own would end the layout in the middle of a block."""
+    """Run a `PixelShuffle` layer, and keep the output channels_last if the input is.
+
+    On a GPU, torch's own would return to the contiguous layout in the middle of a block.
+    """
     output = type(layer).forward(layer, x)
     return channels_last(output) if is_channels_last(x) else output

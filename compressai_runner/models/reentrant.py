@@ -1,6 +1,7 @@
-"""Backward passes through `torch.utils.checkpoint` in its default, reentrant form.
+"""Computes gradients through `torch.utils.checkpoint` in its default, reentrant form.
 
-That form refuses `autograd.grad` and `backward(inputs=...)`, so all leaves get their gradients.
+That form refuses `autograd.grad` and `backward(inputs=...)`, so a full backward pass is needed, and
+it sets the gradients of all leaves.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 
 def is_reentrant(loss: Tensor) -> bool:
+    """Return whether the loss's autograd graph contains a reentrant checkpoint."""
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -23,7 +25,7 @@ def is_reentrant(loss: Tensor) -> bool:
 
 @contextlib.contextmanager
 def gradients_dropped(leaves: Iterable[Tensor]) -> Iterator[None]:
-    """Inside, their `grad` starts empty. Afterwards it is what it was."""
+    """Set each tensor's `grad` to None for the block, and restore the old one afterwards."""
     earlier = {leaf: leaf.grad for leaf in leaves}
     for leaf in earlier:
         leaf.grad = None
@@ -37,7 +39,10 @@ def gradients_dropped(leaves: Iterable[Tensor]) -> Iterator[None]:
 def gradients_of(
     loss: Tensor, leaves: Sequence[Tensor], model: nn.Module
 ) -> Sequence[Tensor | None]:
-    """As `autograd.grad`, with None for a leaf that the loss does not reach."""
+    """Return the gradients as `autograd.grad` does, even through a reentrant checkpoint.
+
+    A leaf that the loss does not depend on gets None.
+    """
     if not is_reentrant(loss):
         return torch.autograd.grad(loss, leaves, allow_unused=True)
     with gradients_dropped([*leaves, *model.parameters()]):

@@ -1,4 +1,4 @@
-"""Lends a model to a trial, and takes it back as it was."""
+"""Prepares a model for a trial run, and restores its state afterwards."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -12,15 +12,16 @@ from compressai_runner.models.entropy import entropy_models
 from compressai_runner.support.snapshot import Snapshot
 
 _LINEAR = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
-# In steps of the quantiser.
+# The target standard deviation of a layer's output, in quantiser steps, and the largest gain.
 _SPREAD, _MAX_GAIN = 1.5, 100
 
 
 @contextlib.contextmanager
 def restored(owners: Iterable[Any], keep_new: bool = False) -> Iterator[None]:
-    """Puts back weights, buffers, tables, attributes, and all else that a `Snapshot` holds.
+    """Restore the weights, buffers, tables, attributes and other `Snapshot` state after a block.
 
-    With `keep_new`, a layer that completes itself at its first call, as lazy ones do, stays whole.
+    A lazy layer stays initialised. With `keep_new`, so does any other layer that adds attributes,
+    parameters or submodules to itself at its first call.
     """
     owners = list(owners)
     parts = [p for o in owners for p in (o.modules() if isinstance(o, nn.Module) else [o])]
@@ -46,14 +47,14 @@ def _members(owner: Any) -> dict[str, Any]:
 
 @torch.no_grad()
 def rescale_activations(model: nn.Module, forward: Callable[[], Any]) -> None:
-    """Scales each layer, during one call of `forward`, so that its output spans a few integers.
+    """Scale each layer's weights, in one call of `forward`, so its output spans a few integers.
 
-    An untrained model's latents all round to zero, and then any two quantisers agree.
+    Otherwise an untrained model's latents all round to zero, and any two quantisers would agree.
     """
     fixed = {p for module in entropy_models(model).values() for p in module.parameters()}
     for parameter in model.parameters():
         if parameter not in fixed and parameter.is_floating_point() and not parameter.any():
-            parameter.normal_(std=0.1)  # a gate that starts shut would hide what lies behind it
+            parameter.normal_(std=0.1)  # a gate that starts at zero would hide its branch
     waiting = {m for m in model.modules() if isinstance(m, _LINEAR) and "weight" in m._parameters}
 
     def rescale(layer: nn.Module, inputs: Any, output: Any) -> Any:

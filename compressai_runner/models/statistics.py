@@ -1,11 +1,11 @@
-"""A model's size, in short and in full."""
+"""Describes a model's size, as one line or as a full listing."""
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:
-    """A lazy layer has no size before its first batch, and is left out."""
+    """Return the state dict without lazy entries, which have no size before the first batch."""
     return {key: value for key, value in model.state_dict().items() if not is_lazy(value)}
 
 
@@ -14,6 +14,7 @@ def count_parameters(model: nn.Module) -> int:
 
 
 def summary(model: nn.Module) -> str:
+    """Return one line with the model's parameter count and size, and its children's counts."""
     size = sum(value.numel() * value.element_size() for value in _state(model).values())
     heading = f"{type(model).__name__}: {count_parameters(model):,} parameters, {size / 1e6:.1f} MB"
     parts = [f"{name} {count_parameters(child):,}" for name, child in model.named_children()]
@@ -22,7 +23,7 @@ def summary(model: nn.Module) -> str:
 
 
 def listing(model: nn.Module) -> str:
-    """The summary, the modules, and the shape and type of each entry of the state dict."""
+    """Return the summary, the modules, and the shape and dtype of each state dict entry."""
     state = _state(model)
     width = max(map(len, state), default=0)
     rows = [f"{k:{width}}  {list(v.shape)!s:22} {v.dtype}" for k, v in state.items()]

@@ -1,4 +1,4 @@
-"""The coding tables of a model that comes from a file."""
+"""Builds or checks the entropy coding tables of a model that was loaded from a file."""
 
 from collections.abc import Mapping
 
@@ -16,9 +16,10 @@ _MAX_MASS_OUTSIDE = 1e-4
 
 @torch.no_grad()
 def make_tables(model: nn.Module, source: str) -> None:
-    """Fresh tables, as stock CompressAI makes them, unless the quantiles were never trained.
+    """Build fresh coding tables, as stock CompressAI does if the quantiles were trained.
 
-    Then the tails are solved. The medians stay, because `forward` rounds around them.
+    Where the stored quantiles leave too much probability outside them, as untrained ones do, the
+    tail quantiles are solved first. The medians are kept, because `forward` rounds around them.
     """
     if broken := [name for name, p in model.named_parameters() if not p.isfinite().all()]:
         raise InputError(f"{source} has NaN or infinite weights, as in {broken[0]}.")
@@ -33,9 +34,12 @@ def make_tables(model: nn.Module, source: str) -> None:
 
 
 def freeze_tables(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
-    """Keep the tables of `weights`, which the model holds: made again, they might differ."""
+    """Keep the coding tables stored in `weights`, and check that they are valid.
+
+    The model must already hold `weights`. Tables that were built again might differ from these.
+    """
     if type(model) not in stock_models().values():
-        update_tables(model)  # which may also set what no state dict holds
+        update_tables(model)  # `update` may also set state that is not in the state dict
         load_weights(model, weights, source)
     # The native coder indexes with these numbers, and checks none of them.
     for name, module in entropy_models(model).items():

@@ -18,7 +18,7 @@ def update_tables(model: Any) -> None:
         return
     before = {m: getattr(m, "_quantized_cdf", None) for m in entropy_models(model).values()}
     _call_update(model, is_codec=bool(before) or hasattr(model, "compress"))
-    # A model's own `update` may drop `force`, or overlook one of several entropy models.
+    # A model's own `update` may ignore `force`, or overlook one of several entropy models.
     for module, table in before.items() if hasattr(model, "compress") else ():
         if table is None or module._quantized_cdf is not table:
             continue
@@ -50,7 +50,10 @@ def _usual_scales() -> Tensor:
 
 @torch.no_grad()
 def make_codable(model: nn.Module) -> None:
-    """Make the weights right for coding, whether or not an auxiliary optimiser has converged."""
+    """Solve the bottlenecks' quantiles and apply the convolutions' masks, in place.
+
+    The weights are then right for coding, whether or not an auxiliary optimiser has converged.
+    """
     for module in bottlenecks(model).values():
         if hasattr(module, "_update_quantiles"):
             module._update_quantiles()
@@ -63,7 +66,7 @@ def make_codable(model: nn.Module) -> None:
 
 
 def _solve_quantiles(module: Any) -> None:
-    """For a copy of the bottleneck from a release that could not yet do it."""
+    """Solve the quantiles of a bottleneck copied from a CompressAI too old to do so itself."""
     from compressai.entropy_models import EntropyBottleneck
 
     logits = functools.partial(module._logits_cumulative, stop_gradient=True)

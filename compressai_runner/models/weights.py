@@ -21,7 +21,7 @@ _NEW_SPELLING = {"m": "matrices", "b": "biases", "f": "factors"}
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside any layers of DataParallel, DDP and `torch.compile`."""
+    """Return the model inside any DataParallel, DDP and `torch.compile` wrappers."""
     while True:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
@@ -36,7 +36,7 @@ def _leaf(key: str) -> str:
 
 
 def export_weights(model: nn.Module) -> Weights:
-    """A state dict on the CPU with empty CDF tables, so that nobody can code with stale ones."""
+    """Return a CPU copy of the state dict with empty CDF tables, so no stale ones are used."""
     return {
         key: (value.new_empty(0) if _leaf(key) in _CDF_TABLES else value).to("cpu", copy=True)
         for key, value in model.state_dict().items()
@@ -44,11 +44,16 @@ def export_weights(model: nn.Module) -> Weights:
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
-    """Load strictly, whatever the wrapper, CompressAI release or table sizes on either side."""
+    """Load `weights` into the model strictly, and raise `InputError` if they do not fit.
+
+    Wrapper prefixes, the key names of other CompressAI releases and table sizes may differ.
+    """
     own = model.state_dict(keep_vars=True)
     if set(weights) != set(own):
-        spelt = {_plain(key): key for key in own}
-        weights = {k if k in own else spelt.get(_plain(k), k): v for k, v in weights.items()}
+        spelt = {_canonical_key(key): key for key in own}
+        weights = {
+            k if k in own else spelt.get(_canonical_key(k), k): v for k, v in weights.items()
+        }
     tables = [key for key in own if key in weights and _is_table(key, own[key], weights[key])]
     problems = {
         "missing": [key for key in own if key not in weights],
@@ -72,7 +77,11 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
 
 
 def _is_table(key: str, own: Tensor, given: Tensor) -> bool:
-    """A model with a coder of its own has other names. Its tables start empty, or are integers."""
+    """Return whether a state dict entry is a coding table, whose size may change.
+
+    A model with its own coder uses other names, so a buffer also counts if it is empty, or if it
+    holds integers and has `cdf` or `offset` in its name.
+    """
     if isinstance(own, nn.Parameter) or is_lazy(own):
         return False
     whole_numbers = not given.is_floating_point() and re.search("cdf|offset", _leaf(key))
@@ -84,22 +93,25 @@ def _resize(table: Tensor, like: Tensor) -> None:
         table.data = torch.empty_like(like, device=table.device)
 
 
-def _plain(key: str) -> str:
-    """One spelling for all. A paper's own copy of CompressAI's layers may have an old one."""
+def _canonical_key(key: str) -> str:
+    """Return a key without wrapper prefixes, and in CompressAI's current spelling.
+
+    A paper's own copy of CompressAI's layers may use an old spelling.
+    """
     key = re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", ""))
     key = key.replace(".downsample.", ".skip.")
     return _OLD_SPELLING.sub(lambda m: f"{m[1]}{_NEW_SPELLING[m[2][0]]}.{m[3]}", key)
 
 
 def unwrapped(weights: Mapping[str, Tensor]) -> Weights:
-    """Without the prefixes that DataParallel, DDP and `torch.compile` give to every key."""
+    """Strip the prefixes that DataParallel, DDP and `torch.compile` add to every key."""
     if weights and all(key.startswith(("module.", "_orig_mod.")) for key in weights):
         return unwrapped({key.partition(".")[2]: value for key, value in weights.items()})
     return dict(weights)
 
 
 def weights_digest(model: nn.Module) -> bytes:
-    """Identifies the weights and tables, whatever their device and memory layout."""
+    """Return a hash of the weights and tables that ignores their device and memory layout."""
     content = hashlib.sha256()
     for key, value in sorted(unwrap(model).state_dict().items()):
         if isinstance(value, Tensor) and value.numel():
@@ -109,18 +121,22 @@ def weights_digest(model: nn.Module) -> bytes:
 
 
 def snapshot(model: nn.Module) -> Weights:
-    """A copy, on the model's device, of all that training depends on."""
+    """Return a copy of the state dict on the model's device, without tables or lazy entries.
+
+    Training does not depend on the coding tables.
+    """
     state = model.state_dict()
     return {k: v.clone() for k, v in state.items() if _leaf(k) not in _TABLES and not is_lazy(v)}
 
 
 def differing(weights: Weights, others: Mapping[str, Tensor]) -> Weights:
+    """Return the entries of `weights` whose values differ from those in `others`."""
     return {key: value for key, value in weights.items() if not torch.equal(value, others[key])}
 
 
 @torch.no_grad()
 def overwrite(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Put back a snapshot, or a part of one."""
+    """Copy a snapshot, or a part of one, into the model in place."""
     own = model.state_dict(keep_vars=True)
     for key, value in weights.items():
         if _is_table(key, own[key], value):
@@ -129,7 +145,7 @@ def overwrite(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 
 def select(named: Mapping[str, nn.Parameter], patterns: Iterable[str], key: str) -> list[str]:
-    """The names of the parameters under each module name or glob, such as `g_a` or `*.bias`."""
+    """Return the names of the parameters that match module names or globs (`g_a`, `*.bias`)."""
     chosen: set[str] = set()
     for pattern in patterns:
         found = [n for n in named if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]

@@ -21,26 +21,30 @@ def _axes(shape: torch.Size) -> list[int]:
 
 
 def _covariance(stack: Tensor, axis: int) -> Tensor:
-    """Of one axis, for each tensor in the stack."""
+    """Return the covariance along one axis, for each tensor in the stack."""
     rows = stack.movedim(axis + 1, 1).flatten(2)
     return rows @ rows.mT
 
 
 def first_state(gradient: Tensor, weight: float) -> dict[str, Any]:
+    """Return a parameter's initial SOAP state, with eigenbases from its first gradient."""
     state: dict[str, Any] = {
         key: gradient.new_zeros(gradient.shape) for key in ("exp_avg", "exp_avg_sq")
     }
     state |= {key: [[] for _ in gradient.shape] for key in ("GG", "Q")}
     for axis in _axes(gradient.shape):
         state["GG"][axis] = covariance = weight * _covariance(gradient[None], axis)[0]
-        # Once, so on the host and in float64, where it converges on any input.
+        # This runs only once, so it can use float64 on the CPU, which converges on any input.
         state["Q"][axis] = torch.linalg.eigh(covariance.cpu().double())[1].flip(1).to(gradient)
     return state
 
 
 @dataclass
 class _Bucket:
-    """Parameters of one shape. For each axis, `rows` is their place in the pool of its side."""
+    """A group of parameters of the same shape.
+
+    For each axis, `rows` is the slice that their matrices take in the pool for that axis's size.
+    """
 
     shape: torch.Size
     count: int
@@ -48,16 +52,19 @@ class _Bucket:
 
     @property
     def has_kernel(self) -> bool:
-        """Products along an axis of 3 or 5 are slow, so a kernel's two axes go through as one."""
+        """Return whether these are conv weights whose two kernel axes are handled as one.
+
+        Matrix products along an axis of size 3 or 5 are slow.
+        """
         planar = len(self.shape) == 4 and {2, 3} <= self.rows.keys()
         return planar and math.prod(self.shape[2:]) <= _MAX_KERNEL_AREA
 
 
 class Eigenbases:
-    """For parameters that lie end to end in a flat tensor, sorted by shape.
+    """The covariances and eigenbases of parameters that are concatenated in a flat tensor.
 
-    Matrices of one side share a pool, so one batched product serves all parameters of a shape, and
-    one factorisation all axes of a side.
+    The parameters must be sorted by shape. Matrices of the same size are stacked in one pool, so
+    one batched product serves all parameters of a shape, and one factorisation all axes of a size.
     """
 
     def __init__(self, states: list[dict[str, Any]]) -> None:
@@ -80,7 +87,7 @@ class Eigenbases:
         ]
 
     def rotate(self, flat: Tensor, back: bool = False) -> Tensor:
-        """Into the eigenbases, or back out of them."""
+        """Rotate a flat tensor into the eigenbases, or out of them if `back` is true."""
         parts = []
         for bucket, x in self._stacks(flat):
             # Each product moves the first axis to the end, so all of them restore the order.
@@ -106,7 +113,7 @@ class Eigenbases:
         ]
 
     def observe(self, gradient: Tensor, weight: Tensor) -> None:
-        """Move the covariances towards those of this gradient."""
+        """Update the moving averages of the covariances with this gradient."""
         news: dict[int, list[Tensor]] = defaultdict(list)
         for bucket, stack in self._stacks(gradient):
             for axis in bucket.rows:
@@ -122,14 +129,17 @@ class Eigenbases:
             pool.lerp_(torch.cat(news[side]), weight)
 
     def renew(self, variance: Tensor) -> None:
-        """One step of orthogonal iteration. `variance` follows the new order of the directions."""
+        """Update the eigenbases by one step of orthogonal iteration.
+
+        `variance` is permuted in place to follow the new order of the basis vectors.
+        """
         orders = {}
         for side, bases in self._bases.items():
             old, covariance = bases.double(), self._covariances[side].double()
             scale = covariance.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-200)[:, None, None]
             moved = (covariance / scale) @ old
             orders[side] = order = (old * moved).sum(1).argsort(dim=1, descending=True, stable=True)
-            # A trace of the old basis stands in for directions that no gradient has taken.
+            # Adding a little of the old basis keeps the directions that no gradient has taken.
             moved = moved.add_(old, alpha=1e-12).take_along_dim(order[:, None], 2)
             new, failed = orthonormal(moved)
             bases.copy_(
@@ -150,10 +160,10 @@ def _pool(members: list[tuple[dict[str, Any], int]], key: str) -> Tensor:
 
 
 def orthonormal(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """The Q of each float64 matrix's QR factorisation, and whether it failed.
+    """Return the Q of each float64 matrix's QR factorisation, and whether it failed.
 
-    Three passes of Cholesky QR, of which the first is shifted so that it cannot break down. Unlike
-    `torch.linalg.qr`, that is one batched job on a GPU.
+    It uses three passes of Cholesky QR, of which the first is shifted so that it cannot break down.
+    Unlike `torch.linalg.qr`, that runs as one batched job on a GPU.
     """
     q = matrices / matrices.norm(dim=1, keepdim=True)
     side = q.shape[1]

@@ -11,10 +11,19 @@ from compressai_runner.support.errors import InputError
 
 
 class WarmupDecay(LRScheduler):
-    """Linear warm-up, a constant rate, then linear decay to zero over the last `decay` of the run.
+    """Warms the learning rate up linearly, holds it, and then decays it linearly to zero.
 
-    Warm-up takes at most a tenth of the run. The rate depends on the step and the run's length
-    alone, so an extended run follows the schedule of its new length.
+    The rate depends only on the step and the run's length, so an extended run follows the schedule
+    of its new length.
+
+    Args:
+        optimizer: The optimiser to schedule. The runner passes it.
+        total_steps: The run's length in optimiser steps. The runner passes it.
+        warmup: The number of warm-up steps. Warm-up takes at most a tenth of the run.
+        decay: The fraction of the run, at its end, over which the rate falls to zero.
+
+    Raises:
+        InputError: If `total_steps` is None, because the run's length is not known.
     """
 
     def __init__(
@@ -55,7 +64,24 @@ def plateau(
     min_lr: NonNegative = 0.0,
     mode: Literal["min", "max"] | None = None,
 ) -> ReduceLROnPlateau:
-    """Lowers the rate when the metric `monitor` has stalled for `patience` epochs."""
+    """Lower the learning rate when the metric `monitor` stalls for more than `patience` epochs.
+
+    `monitor` is a key beside these arguments in the config, which the runner reads. By default it
+    is the loss of the first validation loader, or else of the first loader.
+
+    Args:
+        optimizer: The optimiser to schedule. The runner passes it.
+        factor: The number that the learning rate is multiplied by at each reduction.
+        patience: The number of epochs without improvement that are tolerated. Only epochs that
+            measure the metric count.
+        threshold: The smallest relative change that counts as an improvement.
+        min_lr: The lower bound of the learning rate.
+        mode: `min` if lower values are better, or `max` if higher ones are. By default the runner
+            infers it from `monitor`, and without that it is `min`.
+
+    Returns:
+        A `torch.optim.lr_scheduler.ReduceLROnPlateau`.
+    """
     return ReduceLROnPlateau(
         optimizer, mode or "min", factor, patience, threshold=threshold, min_lr=min_lr
     )

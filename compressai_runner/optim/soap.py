@@ -1,6 +1,6 @@
 """SOAP: Adam in the eigenbasis of each axis's gradient covariance (Vyas et al., arXiv 2409.11321).
 
-The arithmetic and the state dict are those of pytorch-optimizer's SOAP, which the tests hold it to.
+The arithmetic and the state dict match pytorch-optimizer's SOAP, and the tests compare the two.
 That one counts steps on the host and replaces its tensors, so a CUDA graph cannot replay it.
 """
 
@@ -18,10 +18,11 @@ Group = dict[str, Any]
 
 
 class SOAP(torch.optim.Optimizer):
-    """A step never reads a tensor, once every parameter has had its first gradient.
+    """The SOAP optimiser, written so that a CUDA graph can replay its step.
 
-    In a group marked `capturable`, `step` is only the part that a graph can replay, and the caller
-    follows each with `update_preconditioner`.
+    Once every parameter has had its first gradient, a step never waits to read a value from the
+    GPU. If the parameter groups are marked `capturable`, `step` does only the part that a graph can
+    replay, and the caller must call `update_preconditioner` after each step.
     """
 
     #: As in torch's fused optimisers: while this is 1, a step changes nothing.
@@ -57,7 +58,11 @@ class SOAP(torch.optim.Optimizer):
 
     @torch.no_grad()
     def update_preconditioner(self) -> None:
-        """The host's part: a first gradient sets the bases, and now and then they are renewed."""
+        """Initialise the eigenbases of new parameters, and update the others when they are due.
+
+        They are due every `precondition_frequency` steps. This is the part of a step that the host
+        controls, so a CUDA graph cannot replay it.
+        """
         skip = self.found_inf
         for number, group in enumerate(self.param_groups):
             new = [p for p in group["params"] if p.grad is not None and not self.state.get(p)]
@@ -79,10 +84,13 @@ class SOAP(torch.optim.Optimizer):
         active = [p for p in group["params"] if p.grad is not None and self.state.get(p)]
         packs = self._packs.get(number, [])
         if {id(p) for pack in packs for p in pack.parameters} != set(map(id, active)):
-            active.sort(key=lambda p: (_kind(p), p.shape))
-            packs = [_Pack(list(some), self.state) for _, some in itertools.groupby(active, _kind)]
+            active.sort(key=lambda p: (_device_and_dtype(p), p.shape))
+            packs = [
+                _Pack(list(some), self.state)
+                for _, some in itertools.groupby(active, _device_and_dtype)
+            ]
             self._packs[number] = packs
-            # pytorch-optimizer's state has `step` alone, whose first made no update.
+            # pytorch-optimizer's state has only `step`, and its first step makes no update.
             updates = float(group.get("updates", group["step"] - 1))
             device = group["params"][0].device
             group["updates"] = torch.tensor(updates, dtype=torch.float64, device=device)
@@ -102,14 +110,14 @@ class SOAP(torch.optim.Optimizer):
             pack.advance(scalars.to(pack.momentum), group["eps"], group["weight_decay"])
 
 
-def _kind(parameter: Tensor) -> str:
+def _device_and_dtype(parameter: Tensor) -> str:
     return f"{parameter.device} {parameter.dtype}"
 
 
 class _Pack:
-    """Parameters end to end in flat tensors, of which their entries in `state` become views.
+    """Holds several parameters' state in flat tensors, and makes their `state` entries views.
 
-    A codec has dozens of small tensors. Launching work for each takes longer than doing it.
+    A codec has dozens of small tensors, and launching kernels for each takes longer than the work.
     """
 
     def __init__(self, parameters: list[Tensor], state: dict[Tensor, Any]) -> None:

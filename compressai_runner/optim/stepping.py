@@ -1,4 +1,4 @@
-"""Optimiser steps that never make the host wait: skipping a bad one, and replaying from a graph."""
+"""Skips bad optimiser steps and prepares steps for CUDA graphs, without waiting for the GPU."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,13 +14,13 @@ from compressai_runner.support.patching import patched
 
 
 def held(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    """Each parameter once, even if two optimisers hold it."""
+    """Return the optimisers' parameters, each once, even if two optimisers hold it."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     return list({p: None for group in groups for p in group["params"]})
 
 
 def stays_on_device(optimizer: Optimizer) -> bool:
-    """Whether it skips a step by itself, and can take its learning rate from a tensor."""
+    """Return whether the optimiser can skip a step by itself and take `lr` from a tensor."""
     if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
         return all(group["fused"] for group in optimizer.param_groups)
     return type(optimizer) is SOAP
@@ -28,7 +28,10 @@ def stays_on_device(optimizer: Optimizer) -> bool:
 
 @contextlib.contextmanager
 def skipped_unless(good: Tensor, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    """Steps made inside change nothing if `good` is false, which is never read."""
+    """Make optimiser steps inside the block change nothing if `good` is false.
+
+    `good` is used as a tensor, so the host does not wait for the GPU to read it.
+    """
     with contextlib.ExitStack() as stack:
         found_inf = (~good).float()
         for optimizer in filter(stays_on_device, optimizers):
@@ -40,10 +43,11 @@ def skipped_unless(good: Tensor, optimizers: Sequence[Optimizer]) -> Iterator[No
 
 @contextlib.contextmanager
 def undone_unless(good: Tensor, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    """For any optimiser, at the cost of a copy of its state. Its counters on the host go on.
+    """Undo the optimiser steps made inside the block if `good` is false.
 
-    A bad step runs on zero gradients, so all stays finite, and `new * good + old * bad` then picks
-    one of the two exactly.
+    This works for any optimiser, at the cost of a copy of the weights and its state. Counters that
+    it keeps on the host still advance. A bad step runs on zero gradients, so everything stays
+    finite, and `new * good + old * bad` then picks one of the two exactly.
     """
     keep = good.float()
     with torch.no_grad():
@@ -63,7 +67,10 @@ def undone_unless(good: Tensor, optimizers: Sequence[Optimizer]) -> Iterator[Non
 
 
 def _tensors(optimizers: Sequence[Optimizer], device: torch.device) -> dict[Any, Tensor]:
-    """Weights and optimiser state, by their place: a step may replace a tensor with a new one."""
+    """Return the floating-point weights and optimiser state on `device`, keyed by their path.
+
+    The path is the key because a step may replace a tensor with a new one.
+    """
     states = [{id(p): state for p, state in o.state.items()} for o in optimizers]
     leaves, _ = tree_flatten_with_path([held(optimizers), states])
     return {
@@ -75,10 +82,13 @@ def _tensors(optimizers: Sequence[Optimizer], device: torch.device) -> dict[Any,
 
 @contextlib.contextmanager
 def capturable(optimizers: Sequence[Optimizer], rates: Tensor) -> Iterator[None]:
-    """Inside, each group takes its learning rate from `rates`. Schedulers keep seeing floats."""
+    """Mark each parameter group `capturable` inside the block, with its `lr` taken from `rates`.
+
+    The old values are restored afterwards, so schedulers keep seeing floats.
+    """
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     saved = [{"lr": group["lr"], "capturable": group.get("capturable", False)} for group in groups]
-    for optimizer in optimizers:  # torch warns of a capturable step that is only a rehearsal
+    for optimizer in optimizers:  # torch would warn of the warm-up steps before a capture
         optimizer._warned_capturable_if_run_uncaptured = True
     for group, rate in zip(groups, rates, strict=True):
         group.update(lr=rate, capturable=True)
@@ -90,7 +100,7 @@ def capturable(optimizers: Sequence[Optimizer], rates: Tensor) -> Iterator[None]
 
 
 def update_preconditioner(optimizers: Sequence[Optimizer], good: Tensor) -> None:
-    """What a capturable step leaves to the host."""
+    """Update each SOAP optimiser's preconditioner, which a capturable step leaves out."""
     if soaps := [optimizer for optimizer in optimizers if isinstance(optimizer, SOAP)]:
         with skipped_unless(good, soaps):
             for soap in soaps:

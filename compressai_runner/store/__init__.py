@@ -1,1 +1,1 @@
-"""The files of a run, for those who write them and those who only read."""
+"""Reads and writes the files of a run."""

@@ -1,4 +1,4 @@
-"""Checkpoint files: written atomically, checked when read, and never unpickled."""
+"""Writes checkpoints atomically, and reads them with checksums and `weights_only=True`."""
 
 import argparse
 import collections
@@ -19,9 +19,9 @@ FORMAT_VERSION = 1
 
 Checkpoint = dict[str, Any]
 
-# What training scripts keep beside their weights, and which runs no code: a loss as a numpy number
-# (under numpy 1's and numpy 2's name), and parsed arguments.
-_HARMLESS: list[Any] = [
+# Training scripts often save these beside their weights, and loading them runs no code: a loss as a
+# numpy scalar (under numpy 1's and numpy 2's name), and parsed arguments.
+_SAFE_GLOBALS: list[Any] = [
     *((np.float64().__reduce__()[0], f"numpy.{m}.multiarray.scalar") for m in ("core", "_core")),
     *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64", "bool")),
     *(np.dtype, argparse.Namespace),
@@ -29,11 +29,11 @@ _HARMLESS: list[Any] = [
 
 
 class DamagedCheckpoint(InputError):
-    pass
+    """A checkpoint file is corrupt, or holds something other than a dict of plain data."""
 
 
 def storable(value: Any, key: str) -> Any:
-    """`value` on the CPU, in the types that `torch.load(weights_only=True)` accepts."""
+    """Return a CPU copy of `value`, in the types that `torch.load(weights_only=True)` accepts."""
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, np.ndarray):
@@ -55,7 +55,7 @@ def storable(value: Any, key: str) -> Any:
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path) -> None:
-    """What `path` held until now lives on as `keep_as`."""
+    """Write a checkpoint to `path` atomically, and keep the file it replaces as `keep_as`."""
     try:
         with atomic_writer(path) as file:
             torch.save(checkpoint, file)
@@ -71,7 +71,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """One of ours, or anybody's dict of tensors."""
+    """Load a checkpoint onto the CPU. It may be this runner's, or any dict of tensors."""
     if not path.is_file():
         raise InputError(f"there is no checkpoint {path}. Check the path.")
     try:
@@ -79,7 +79,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             with zipfile.ZipFile(path) as archive:  # torch does not check the sums that it writes
                 if entry := archive.testzip():
                     raise ValueError(f"wrong checksum in {entry}")
-        with torch.serialization.safe_globals(_HARMLESS):
+        with torch.serialization.safe_globals(_SAFE_GLOBALS):
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
@@ -97,11 +97,15 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def is_ours(checkpoint: Checkpoint) -> bool:
+    """Return whether this runner wrote the checkpoint."""
     return "format_version" in checkpoint and "models" in checkpoint
 
 
 def weights_in(checkpoint: Checkpoint, source: Path) -> dict[str, dict[str, Tensor]]:
-    """State dicts by model name. CompressAI's script and Catalyst each have a key for theirs."""
+    """Return a checkpoint's state dicts, by model name.
+
+    It also accepts a bare state dict, and the keys that CompressAI's script and Catalyst use.
+    """
     if is_ours(checkpoint):
         return checkpoint["models"]
     keys = ("state_dict", "model_state_dict", "model")

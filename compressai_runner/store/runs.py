@@ -1,4 +1,4 @@
-"""The runs under a folder, read from their own files."""
+"""Finds the runs under a folder, and summarises each from its own files."""
 
 import os
 from collections.abc import Iterator
@@ -19,23 +19,44 @@ SUMMARY = "summary"
 
 @dataclass(frozen=True)
 class RunSummary:
-    """One line of `compressai-runner runs`."""
+    """The state of one run, as `list_runs` returns it and `compressai-runner runs` prints it.
+
+    Attributes:
+        name: The run's path relative to the root, or the folder's name if the root is the run
+            itself.
+        path: The run's folder.
+        status: One of `running`, `finished`, `interrupted`, `failed`, `killed` and `unreadable`.
+        step: The step of the last checkpoint.
+        best: The `metric`, `value` and `step` of `best.pt`, or None if none is recorded.
+        updated: When the run's record was last written, as an ISO 8601 time in UTC.
+        differences: The dotted config keys in which it differs from the other runs listed, with its
+            own values.
+    """
 
     name: str
     path: Path
-    #: running, finished, interrupted, failed, killed or unreadable.
     status: str
-    #: That of the last checkpoint.
     step: int = 0
-    #: The `metric`, `value` and `step` of best.pt.
     best: dict[str, Any] | None = None
     updated: str | None = None
-    #: The config keys in which it differs from the other runs listed.
     differences: dict[str, Any] = field(default_factory=dict)
 
 
 def list_runs(root: str | Path = "runs") -> list[RunSummary]:
-    """Every run under `root`, by name."""
+    """Return a summary of every run under `root`, in order of name.
+
+    Dry runs, hidden folders and subfolders with their own Aim repo are left out. A run that cannot
+    be read gives a warning, and is listed with the status `unreadable`.
+
+    Args:
+        root: The folder to search, at any depth.
+
+    Returns:
+        One `RunSummary` for each run.
+
+    Raises:
+        InputError: If `root` is not a folder.
+    """
     root = typed_path(root)
     if not root.is_dir():
         raise InputError(f"there is no folder {root}. Name the `root` of your runs.")
@@ -58,8 +79,9 @@ def list_runs(root: str | Path = "runs") -> list[RunSummary]:
 
 
 def find_runs(root: Path) -> Iterator[RunFolder]:
+    """Yield each folder at or under `root` that holds a `run.json`, in order of name."""
     for folder, subfolders, files in os.walk(root):
-        # A folder with an Aim repo of its own is another root, as that of the dry runs is.
+        # A folder with an Aim repo of its own is a separate root, as `dry-runs` is.
         subfolders[:] = sorted(
             name
             for name in subfolders
@@ -71,7 +93,10 @@ def find_runs(root: Path) -> Iterator[RunFolder]:
 
 
 def stored_config(folder: RunFolder) -> dict[str, Any]:
-    """As plain data: nothing that it names is imported. A run made from Python has none."""
+    """Return the run's `config.yaml` as plain data, without importing anything that it names.
+
+    A run that was made from Python has no config, and gives an empty dict.
+    """
     return read_file(folder.config).data if folder.config.exists() else {}
 
 
@@ -85,7 +110,10 @@ def _summary(name: str, folder: RunFolder) -> RunSummary:
 
 
 def _is_claimed(folder: RunFolder) -> bool:
-    """Tests the lock without taking it, which could turn away a run that is just starting."""
+    """Return whether a process holds the run's lock.
+
+    The lock is only tested, since taking it could make a run that is just starting fail.
+    """
     try:
         with (folder.path / ".lock").open("rb") as file:
             os.lockf(file.fileno(), os.F_TEST, 0)

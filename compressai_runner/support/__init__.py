@@ -1,1 +1,1 @@
-"""Small things that every layer needs."""
+"""Small utilities that the rest of the package shares."""

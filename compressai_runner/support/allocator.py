@@ -1,4 +1,4 @@
-"""Settings of the C allocator and of Python's collector."""
+"""Tunes the C allocator and Python's garbage collector."""
 
 import contextlib
 import ctypes
@@ -10,9 +10,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, so each step pays for its pages to be zeroed anew.
+    """Make glibc reuse freed blocks of up to 32 MB (its limit), and keep up to 1 GB free.
 
-    From now on the process reuses blocks of up to 32 MB, glibc's limit, and keeps up to 1 GB free.
+    By default it returns large blocks to the system at once, so each step pays for its pages to be
+    zeroed again. The setting lasts for the rest of the process.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
@@ -22,7 +23,10 @@ def keep_freed_memory() -> None:
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """For large imports, whose millions of objects the collector would search again and again."""
+    """Turn off the garbage collector inside the block.
+
+    This speeds up large imports, whose millions of objects it would scan again and again.
+    """
     collected = gc.isenabled()
     gc.disable()
     try:

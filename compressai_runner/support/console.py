@@ -19,7 +19,7 @@ class _Terminal(logging.Handler):
             tqdm.write(record.getMessage(), file=sys.stderr)
         elif record.levelno >= logging.INFO and os.environ.get("RANK", "0") == "0":
             tqdm.write(record.getMessage(), file=sys.stdout)
-            sys.stdout.flush()  # a cluster's log file should be current
+            sys.stdout.flush()  # keeps a cluster job's log file up to date
 
 
 _log = logging.getLogger("compressai_runner")
@@ -29,31 +29,37 @@ _log.propagate = False
 
 
 def plural(count: int, noun: str) -> str:
+    """Format a count with its noun, such as `1 image` or `2,000 images`."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def percent(share: float) -> str:
-    """With two significant digits, and no exponent."""
+    """Format a fraction as a percentage, with no exponent and two significant digits below 100%."""
     digits = max(0, 1 - math.floor(math.log10(100 * share))) if 0 < share < math.inf else 0
     return f"{100 * share:.{digits}f}".rstrip("0" if digits else "").rstrip(".") + "%"
 
 
-def _shown(message: str) -> str:
-    """A file name that is not UTF-8 holds surrogates, which a script's stdout would refuse."""
+def _printable(message: str) -> str:
+    """Return the message with secrets hidden and surrogates escaped.
+
+    A file name that is not UTF-8 holds surrogates, which a script's stdout would refuse.
+    """
     return redact(message).encode(errors="backslashreplace").decode()
 
 
 def say(message: str) -> None:
-    _log.info(_shown(message))
+    """Print a message to stdout on rank 0, and copy it to `train.log` if one is open."""
+    _log.info(_printable(message))
 
 
 def record(message: str) -> None:
-    """For `train.log` alone."""
-    _log.debug(_shown(message))
+    """Write a message to `train.log` only."""
+    _log.debug(_printable(message))
 
 
 def warn(message: str) -> None:
-    _log.warning(_shown(f"warning: {message}"))
+    """Print a warning to stderr on any rank, and copy it to `train.log` if one is open."""
+    _log.warning(_printable(f"warning: {message}"))
 
 
 @contextlib.contextmanager

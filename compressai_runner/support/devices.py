@@ -1,4 +1,4 @@
-"""The device that a name means on this machine, once it has shown that it works."""
+"""Resolves a device's name to a torch device, and checks that the device works."""
 
 import re
 import shutil
@@ -13,10 +13,11 @@ _BUILDS = "from pytorch.org/get-started/locally"
 
 
 def choose_device(name: str, local_rank: int | None = None, key: str | None = None) -> torch.device:
-    """`auto`, `cpu`, `cuda` or `cuda:N`. One of several ranks takes the GPU of its `local_rank`.
+    """Return the device for `auto`, `cpu`, `cuda` or `cuda:N`.
 
-    A GPU that torch cannot use is refused with the cure. `auto` then warns and takes the CPU,
-    unless there are several ranks, which must all be on one kind of device.
+    With several ranks, each takes the GPU of its `local_rank`. A GPU that torch cannot use raises
+    an `InputError` that says how to fix it. `auto` warns and takes the CPU instead, unless there
+    are several ranks, which must all be on one kind of device.
     """
     if not (parts := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", str(name).lower())):
         raise InputError(f"there is no device '{name}'. Use auto, cpu, cuda or cuda:N.", key)
@@ -42,14 +43,14 @@ def choose_device(name: str, local_rank: int | None = None, key: str | None = No
 
 
 def gpu_fault(index: int = 0) -> str | None:
-    """Why torch cannot use a GPU that the machine has, and the cure. None if nothing is wrong."""
+    """Return why torch cannot use a GPU that the machine has and how to fix it, or else None."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
-    # The driver's warning comes once in a process. The count is NVML's, and needs no CUDA.
+    # torch warns about the driver only once in a process. `device_count` uses NVML, not CUDA.
     said = [str(each.message) for each in caught if "CUDA initialization" in str(each.message)]
     if not available and said:
-        return _explained(said[0], index)
+        return _explain_cuda_error(said[0], index)
     if not torch.backends.cuda.is_built() and not available and shutil.which("nvidia-smi"):
         return f"this torch was built without CUDA. Install a CUDA build {_BUILDS}."
     if index >= torch.cuda.device_count():
@@ -57,12 +58,15 @@ def gpu_fault(index: int = 0) -> str | None:
     try:
         (torch.ones(1, device=torch.device("cuda", index)) + 1).item()
     except RuntimeError as error:
-        return _explained(str(error), index)
+        return _explain_cuda_error(str(error), index)
     return None
 
 
-def _explained(message: str, index: int) -> str:
-    """torch's errors have no codes, so this goes by their words, and else passes them on."""
+def _explain_cuda_error(message: str, index: int) -> str:
+    """Turn one of torch's CUDA errors into a message that says what to do.
+
+    The errors have no codes, so they are matched by their text. An unknown one is quoted.
+    """
     build = f"torch {torch.__version__}"
     if "no kernel image" in message:
         card = torch.cuda.get_device_name(index)
@@ -82,5 +86,5 @@ def _explained(message: str, index: int) -> str:
 
 
 def device_name(device: torch.device) -> str:
-    """`cpu`, or the GPU's model."""
+    """Return the GPU's model name, or `cpu`."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"

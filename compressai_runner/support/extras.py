@@ -1,4 +1,4 @@
-"""The optional parts, and how to get one that is missing."""
+"""Imports optional dependencies, and says how to install one that is missing."""
 
 import importlib.util
 import shlex
@@ -18,9 +18,10 @@ EXTRAS = {
 
 
 def install_command(*arguments: str) -> str:
-    """The shell command that installs into this environment.
+    """Return the shell command that installs packages into this Python environment.
 
-    A bare `pip` may belong to another one: ours need not be active, and uv makes them without pip.
+    A bare `pip` may belong to another environment, since this one need not be active. uv also makes
+    environments that have no pip.
     """
     if importlib.util.find_spec("pip"):
         return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
@@ -28,11 +29,16 @@ def install_command(*arguments: str) -> str:
 
 
 def lacking(what: str, extra: str) -> str:
-    """It names the package, since `.[extra]` needs a checkout and our own name is not on PyPI."""
+    """Return the message that `what` needs an extra, with the command that installs it.
+
+    The command names the dependency itself, since `.[extra]` needs a checkout and this package is
+    not on PyPI.
+    """
     return f"{what} needs the {extra} extra. Run: {install_command(EXTRAS[extra][1])}"
 
 
 def import_extra(extra: str, what: str = "it", key: str | None = None) -> ModuleType:
+    """Import an extra's module, or raise an `InputError` that says how to install it."""
     try:
         return importlib.import_module(EXTRAS[extra][0])
     except ImportError:

@@ -1,4 +1,4 @@
-"""What git knows about a folder. Without git, or outside a repo, that is nothing."""
+"""Reads a folder's git state. Without git, or outside a repo, there is nothing to report."""
 
 import os
 import subprocess
@@ -36,12 +36,18 @@ def _git(folder: Path, *arguments: str) -> str | None:
 
 
 def tracks(file: Path) -> bool:
-    """A package in a `.venv` lies inside somebody's repo without being a checkout."""
+    """Return whether git tracks the file.
+
+    Being inside a repo is not enough: a package in a `.venv` may be, without being a checkout.
+    """
     return _git(file.parent, "ls-files", "--error-unmatch", "--", file.name) is not None
 
 
 def report(folder: Path) -> str | None:
-    """The commit, as comment lines, and then a patch that `git apply` takes."""
+    """Return the commit and status as comment lines, followed by a patch for `git apply`.
+
+    The result is None if `folder` is not in a git repo.
+    """
     if (top := _git(folder, "rev-parse", "--show-toplevel")) is None:
         return None
     commit = _git(folder, "rev-parse", "--verify", "HEAD")

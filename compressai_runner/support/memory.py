@@ -19,7 +19,7 @@ _CGROUPS = {
 
 
 def free_memory(device: torch.device = CPU) -> int:
-    """Bytes that this process can still take, within a container's or a cluster job's limit."""
+    """Return the bytes that this process can still allocate, within any container or job limit."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -30,6 +30,7 @@ def free_memory(device: torch.device = CPU) -> int:
 
 
 def require_memory(needed: float, what: str, device: torch.device = CPU) -> None:
+    """Raise `InputError` if fewer than `needed` bytes are free on the device."""
     if needed > (free := free_memory(device)):
         raise InputError(
             f"{what} needs about {needed / 1e9:.1f} GB of {device.type.upper()} memory, and "

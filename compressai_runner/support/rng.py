@@ -11,7 +11,10 @@ import torch
 
 
 def derive(*keys: int | str) -> int:
-    """A seed from several keys. Unlike with their sum, (42, 2) and (43, 1) are unrelated."""
+    """Return a seed derived from several keys.
+
+    Unlike with a sum of the keys, (42, 2) and (43, 1) give unrelated seeds.
+    """
     numbers = [zlib.crc32(key.encode()) if isinstance(key, str) else key for key in keys]
     return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1, np.uint64)[0])
 
@@ -23,12 +26,13 @@ def _seed_host(seed: int) -> None:
 
 
 def seed_all(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch, on the CPU and on every GPU."""
     _seed_host(seed)
     torch.cuda.manual_seed_all(seed)
 
 
 def get_state(device: torch.device) -> dict[str, Any]:
-    """The generators' state, in types that `torch.load(weights_only=True)` accepts."""
+    """Return the generators' state, in types that `torch.load(weights_only=True)` accepts."""
     kind, keys, *rest = np.random.get_state()
     state = {
         "python": random.getstate(),
@@ -41,6 +45,7 @@ def get_state(device: torch.device) -> dict[str, Any]:
 
 
 def set_state(state: dict[str, Any], device: torch.device) -> None:
+    """Restore the generators to a state that `get_state` returned."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -49,7 +54,10 @@ def set_state(state: dict[str, Any], device: torch.device) -> None:
 
 
 def host_fingerprint(device: torch.device) -> Any:
-    """Changes with any draw but those by `device`'s own generator."""
+    """Return a value that changes with any draw from the host's global generators.
+
+    If `device` is the CPU, torch's generator is the device's own, and is left out.
+    """
     state = get_state(torch.device("cpu"))
     on_host = b"" if device.type == "cpu" else state["torch"].numpy().tobytes()
     return state["python"], state["numpy"], on_host
@@ -57,7 +65,7 @@ def host_fingerprint(device: torch.device) -> Any:
 
 @contextlib.contextmanager
 def preserved(device: torch.device) -> Iterator[None]:
-    """Whatever is drawn inside has no effect on what is drawn afterwards."""
+    """Restore the generators after the block, so that its draws do not affect later ones."""
     state = get_state(device)
     try:
         yield
@@ -67,7 +75,7 @@ def preserved(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def seeded(*keys: int | str) -> Iterator[None]:
-    """Inside, the host's random numbers are a pure function of `keys`."""
+    """Seed the host's generators from `keys` inside the block, and restore them afterwards."""
     with preserved(torch.device("cpu")):
         _seed_host(derive(*keys))
         yield

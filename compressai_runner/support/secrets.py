@@ -24,7 +24,11 @@ _PATTERNS = [
 
 
 def redact(text: str, settings: Any = None) -> str:
-    """Hide URL logins, `password=...` and kin, and secret variables' and settings' values."""
+    """Return the text with its secrets replaced by `<hidden>`.
+
+    That covers logins in URLs, patterns such as `password=...`, well-known formats of token, and
+    the values of secret environment variables and of secret keys in `settings`.
+    """
     variables = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
     for value in [*(v for v in variables if len(v) >= 8), *_secret_values(settings)]:
         text = text.replace(value, HIDDEN)
@@ -34,7 +38,7 @@ def redact(text: str, settings: Any = None) -> str:
 
 
 def redact_tree(value: Any) -> Any:
-    """`redact` for nested settings, where a key's name can also mark a secret."""
+    """Apply `redact` to nested settings, and also hide each value whose key names a secret."""
     if isinstance(value, Mapping):
         return {
             key: HIDDEN if _is_secret(key, item) else redact_tree(item)

@@ -1,4 +1,4 @@
-"""Saves all that running a model might change in Python, so that a trial leaves no trace."""
+"""Saves and restores the Python state that running a model might change, to undo a trial run."""
 
 import functools
 import itertools
@@ -22,7 +22,7 @@ Slot = tuple[str, Any, Callable[[Any], Any] | None]
 
 _CONTAINERS = (dict, list, set, deque)
 _PLAIN = (bool, int, float, str, bytes, type(None), ModuleType)
-# Anything larger is a data set that the model happens to hold.
+# Anything larger is taken to be a data set that the model holds, and is not saved.
 _MAX_OBJECTS = 200_000
 _MAX_ELEMENTS = 2**24
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
@@ -40,9 +40,11 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
 
 
 class Snapshot:
-    """The state that can be reached from `roots`: tensors, arrays, attributes, containers, random
-    generators and iterators. It follows the user's own objects, closures and global variables, and
-    stops at those of libraries.
+    """Saves the state that can be reached from `roots`, so that `restore` can put it back.
+
+    That state is tensors, arrays, attributes, containers, random generators and iterators. The
+    search follows the user's own objects, closures and global variables, and stops at those of
+    libraries.
     """
 
     def __init__(self, roots: Iterable[Any]) -> None:
@@ -50,21 +52,21 @@ class Snapshot:
         self.drawn_from: list[str] = []
         self._containers: list[tuple[Any, Any]] = []
         self._undo: list[Callable[[], Any]] = []
-        self._iterators: dict[int, _Lent] = {}
+        self._iterators: dict[int, _TeedIterator] = {}
         self._roots = {id(root): root for root in roots}
         queue: deque[Slot] = deque(("", root, None) for root in self._roots.values())
         seen: dict[int, Any] = {}
         while queue and len(seen) < _MAX_OBJECTS:
             name, value, put = queue.popleft()
             if put and _is_bare_iterator(value):
-                self._lend(name, value, put)
+                self._tee_iterator(name, value, put)
             elif not isinstance(value, _PLAIN) and id(value) not in seen:
                 seen[id(value)] = value
                 self._save(name, value)
                 queue.extend(self._slots(name, value))
 
     def restore(self, except_for: Collection[Any] = ()) -> None:
-        """Put everything back, but for the content of those containers."""
+        """Restore the saved state, except for the contents of the containers in `except_for`."""
         kept = set(map(id, except_for))
         for container, content in self._containers:
             if id(container) not in kept and not _same_content(container, content):
@@ -85,7 +87,7 @@ class Snapshot:
         elif isinstance(value, tuple | set | deque):
             yield from ((name, item, None) for item in itertools.islice(value, _MAX_OBJECTS))
         elif isinstance(value, type | FunctionType):
-            for slot in _variables(value) if _is_users(value) else ():
+            for slot in _variables(value) if _is_user_defined(value) else ():
                 self._undo.append(functools.partial(slot[2], slot[1]))
                 yield slot
             yield from ((name, base, None) for base in getattr(value, "__bases__", ()))
@@ -98,7 +100,7 @@ class Snapshot:
 
     def _has_attributes_to_follow(self, value: Any) -> bool:
         ours = id(value) in self._roots or isinstance(value, nn.Module | SimpleNamespace)
-        return (ours or _is_users(type(value))) and hasattr(value, "__dict__")
+        return (ours or _is_user_defined(type(value))) and hasattr(value, "__dict__")
 
     def _save(self, name: str, value: Any) -> None:
         if isinstance(value, _CONTAINERS):
@@ -120,10 +122,10 @@ class Snapshot:
             self.drawn_from.append(name)
             set_state(generator, state)
 
-    def _lend(self, name: str, iterator: Iterator[Any], put: Callable[[Any], Any]) -> None:
-        """An iterator cannot be rewound, so the trial reads one branch of a `tee` of it."""
+    def _tee_iterator(self, name: str, iterator: Iterator[Any], put: Callable[[Any], Any]) -> None:
+        """Replace an iterator with one branch of a `tee` of it, since it cannot be rewound."""
         if id(iterator) not in self._iterators:
-            self._iterators[id(iterator)] = _Lent(iterator)
+            self._iterators[id(iterator)] = _TeedIterator(iterator)
         put(lent := self._iterators[id(iterator)])
 
         def take_back() -> None:
@@ -133,12 +135,12 @@ class Snapshot:
         self._undo.append(take_back)
 
 
-class _Lent:
+class _TeedIterator:
     def __init__(self, iterator: Iterator[Any]) -> None:
         self._branch, self.unread = itertools.tee(iterator)
         self.was_read = False
 
-    def __iter__(self) -> "_Lent":
+    def __iter__(self) -> "_TeedIterator":
         return self
 
     def __next__(self) -> Any:
@@ -147,11 +149,14 @@ class _Lent:
 
 
 def _is_bare_iterator(value: Any) -> bool:
-    """A generator, or one of Python's own iterators. Any other keeps its place in attributes."""
+    """Return whether `value` is a generator or one of Python's own iterators.
+
+    Any other iterator keeps its position in attributes, which are saved like other state.
+    """
     return isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools")
 
 
-def _is_users(definition: Any) -> bool:
+def _is_user_defined(definition: Any) -> bool:
     module = str(definition.__module__)
     if module.partition(".")[0] in (*sys.stdlib_module_names, "torch"):
         return False
@@ -159,7 +164,7 @@ def _is_users(definition: Any) -> bool:
 
 
 def _variables(definition: Any) -> Iterator[tuple[str, Any, Callable[[Any], Any]]]:
-    """A class's attributes, or the variables from outside that a function names."""
+    """Yield a slot for each class attribute, or each global or closure variable of a function."""
     if isinstance(definition, type):
         for name, value in vars(definition).items():
             if not name.startswith(("__", "_abc")) or name == "__call__":
@@ -174,7 +179,7 @@ def _variables(definition: Any) -> Iterator[tuple[str, Any, Callable[[Any], Any]
 
 
 def _set_if_changed(owner: type, name: str, value: Any) -> None:
-    if vars(owner).get(name) is not value:  # an Enum, for one, refuses any assignment
+    if vars(owner).get(name) is not value:  # some classes, such as Enums, refuse any assignment
         setattr(owner, name, value)
 
 
@@ -190,7 +195,7 @@ def _tensor_restorer(tensor: Tensor) -> Callable[[], None]:
 
     def restore() -> None:
         tensor.data = memory  # CompressAI's masked layers give their weights new memory
-        if not torch.equal(memory, values):  # an expanded constant could not be written to
+        if not torch.equal(memory, values):  # writing to an expanded constant would raise
             memory.copy_(values)
 
     return restore

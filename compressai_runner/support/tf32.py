@@ -9,16 +9,16 @@ import torch
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """Inside, float32 keeps all its bits: there is no TF32 on a GPU, and no bf16 on a CPU.
+    """Compute float32 at full precision inside the block: no TF32 on a GPU, no bf16 on a CPU.
 
     torch has an older and a newer set of switches, and raises if the older are read while the two
-    disagree. So both are set, and both are put back.
+    disagree. So both are set, and both are restored.
     """
     backends: Any = torch.backends
     operations = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     operations += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
     newer = [operation.fp32_precision for operation in operations]
-    matmul, cudnn = "highest", True  # the defaults, which stand if the user took the newer switches
+    matmul, cudnn = "highest", True  # the defaults, used if the user set the newer switches
     with contextlib.suppress(RuntimeError):
         matmul = torch.get_float32_matmul_precision()
     with contextlib.suppress(RuntimeError):
