@@ -4,6 +4,7 @@ from .codecs.codec import Codec as Codec
 from .codecs.codec import Encoded as Encoded
 from .codecs.learned.loading import load_bundle as load_bundle
 from .codecs.sources import export as export
+from .codecs.standard import CODECS as CODECS
 from .config.components import CALLBACKS as CALLBACKS
 from .config.components import DATASETS as DATASETS
 from .config.components import LOGGERS as LOGGERS

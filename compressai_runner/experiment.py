@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,36 +25,61 @@ from compressai_runner.training.stage import Stage
 
 
 def run_config(config: Config) -> Any:
-    """Start, resume or extend the run that `config` describes, and return its runner."""
-    folder = RunFolder(config.folder)
+    """Start, resume or extend the run that a config describes.
+
+    Args:
+        config: What `load_config` returned.
+
+    Returns:
+        The runner, with its `model` and `results`. For a run with stages, the last stage's.
+
+    Raises:
+        InputError: If a setting cannot be used, or the folder holds a run with other settings.
+        RunError: If the run has started and cannot go on.
+    """
     if changes := changes_from_stored(config):
         raise InputError(
-            "\n  ".join([f"{folder.path} holds a run with other settings:", *changes])
-            + f"\nGive this one another name (name=...); init_from={folder.path} takes the weights."
+            "\n  ".join([f"{config.folder} holds a run with other settings:", *changes])
+            + "\nGive this one another name (name=...); "
+            + f"init_from={config.folder} takes the weights."
         )
     _check_weights(config)
     _check_optimizers(config)
-    search_in(Path.cwd(), config.file.parent)
-    parts = stages_of(config)
-    if not parts or config.data["phase"] == "infer":
-        reached = folder.read_record().get("stage", "")
-        return run_stage(config, parts.get(reached, config), Stage())
-    stages = [Stage(name, n, is_last=n == len(parts) - 1) for n, name in enumerate(parts)]
-    # A fault in the last stage must not wait for the first to end.
-    for stage in [*(replace(each, only_checked=True) for each in stages[1:]), *stages]:
-        runner = None
-        gc.collect()  # the stage before may hold most of a GPU
-        with blaming(f"stage {stage.name}"):
-            runner = run_stage(config, parts[str(stage.name)], stage)
+    check_config(config, first_stage=1)  # a fault in the last must not wait for the first to end
+    for stage, part in _stages(config):
+        runner = None  # the stage before may hold most of a GPU
+        runner = run_stage(config, part, stage)
     return runner
 
 
+def check_config(config: Config, first_stage: int = 0) -> None:
+    """Build each stage and put it through the preflight checks, without leaving a trace."""
+    for stage, part in _stages(config)[first_stage:]:
+        run_stage(config, part, stage, check_only=True)
+
+
+def _stages(config: Config) -> list[tuple[Stage, Config]]:
+    """List the stages to run, each with its settings. Scoring uses the one that was reached."""
+    parts = stages_of(config)
+    if not parts or config.data["phase"] == "infer":
+        reached = RunFolder(config.folder).read_record().get("stage", "")
+        return [(Stage(), parts.get(reached, config))]
+    return [(Stage(name, n, n == len(parts) - 1), parts[name]) for n, name in enumerate(parts)]
+
+
 def run_stage(
-    whole: Config, part: Config, stage: Stage, callbacks: Mapping[str, Any] | None = None
+    whole: Config,
+    part: Config,
+    stage: Stage,
+    callbacks: Mapping[str, Any] | None = None,
+    check_only: bool = False,
 ) -> Any:
     """Run `part` of the config `whole`, with these `callbacks` beside its own."""
     data = part.data
-    with located(part.origins):
+    search_in(Path.cwd(), whole.file.parent)
+    if stage.name:
+        gc.collect()
+    with blaming(stage.name and f"stage {stage.name}"), located(part.origins):
         with without_collecting():
             for module in data.get("imports", []):
                 import_object(module, "imports")
@@ -65,7 +89,7 @@ def run_stage(
         loggers = dict(data["loggers"])
         if loggers.get("aim") and loggers["aim"]["type"] == "aim":
             loggers["aim"] = {"repo": data["root"], "name": data["name"]} | loggers["aim"]
-        runner._stage = stage
+        runner._session.stage, runner._session.check_only = stage, check_only
         runner.train(
             model={"model": data["model"], **data["models"]} if "models" in data else data["model"],
             task=data["task"],

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.curves import anchors
-from compressai_runner.curves.reading import figures_digest, read_curve
-from compressai_runner.curves.result import Curve
+from compressai_runner.curves.result import Result
+from compressai_runner.curves.result_file import figures_digest, read_result
 
 FORMAT_VERSION = 1
 COMPRESSAI = "github.com/InterDigitalInc/CompressAI"
@@ -72,7 +72,7 @@ def wanted(folder: Path) -> Iterator[tuple[str, str, str, str, str]]:
     yield "ssf2020-paper", "ssf2020 (paper)", "uvg/ssf2020-from-authors.json", "unstated", source
 
 
-def figures(curve: Curve) -> dict[str, list[float]]:
+def figures(curve: Result) -> dict[str, list[float]]:
     """Rate and quality to 7 digits. Times are left out: they are of another machine."""
     keys = [curve.rate_key, *(name for name in curve.metrics if name != "mse-rgb")]
     points = sorted((point.means for point in curve.points), key=lambda means: means[keys[0]])
@@ -80,7 +80,7 @@ def figures(curve: Curve) -> dict[str, list[float]]:
 
 
 def build(folder: Path) -> dict[str, Any]:
-    curves = {f.relative_to(folder).as_posix(): read_curve(f, {}) for f in folder.glob("*/*.json")}
+    curves = {f.relative_to(folder).as_posix(): read_result(f) for f in folder.glob("*/*.json")}
     digests = defaultdict(set)
     for curve in curves.values():
         digests[curve.images.standard].add(figures_digest([point.means for point in curve.points]))

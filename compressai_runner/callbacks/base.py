@@ -7,7 +7,7 @@ from catalyst import dl
 
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import describe
-from compressai_runner.training.loop import Loop
+from compressai_runner.training.runner_type import Runner
 
 
 class Callback(dl.Callback):
@@ -18,7 +18,7 @@ class Callback(dl.Callback):
     def __init__(self) -> None:
         super().__init__(self.order)
 
-    def check(self, runner: Loop) -> None:
+    def check_settings(self, runner: Runner) -> None:
         """Raise InputError for settings that cannot work, before the run leaves any trace."""
 
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from compressai_runner.callbacks.base import Callback
 from compressai_runner.config.schema import Count
 from compressai_runner.support.files import duplicate
-from compressai_runner.training.loop import Loop
-from compressai_runner.training.monitor import Condition, Monitor, default_metric
+from compressai_runner.training.monitor import Condition, Monitor, default_metric, known_metrics
+from compressai_runner.training.runner_type import Runner
 
 
 class KeepBest(Callback):
@@ -35,10 +35,9 @@ class KeepBest(Callback):
         #: (value, step) of the best epochs, best first.
         self.ranking: list[tuple[float, int]] = []
         self._kept_step: int | None = None
-        self._from_another_run = False
         self._metrics: dict[str, Any] | None = None
 
-    def check(self, runner: Loop) -> None:
+    def check_settings(self, runner: Runner) -> None:
         monitor, mode, keep_if = self._given
         name = next(name for name, callback in runner.callbacks.items() if callback is self)
         self.name = name if isinstance(name, str) else "best"
@@ -46,19 +45,19 @@ class KeepBest(Callback):
         self.monitor = Monitor(monitor or default_metric(runner.loaders), mode, f"{key}.monitor")
         self.condition = Condition(keep_if, f"{key}.keep_if") if keep_if else None
         for metric in filter(None, [self.monitor if monitor else None, self.condition]):
-            metric.check(runner.known_metrics)
+            metric.check(known_metrics(runner))
 
-    def on_epoch_start(self, runner: Loop) -> None:
+    def on_epoch_start(self, runner: Runner) -> None:
         self._metrics = None
 
-    def on_epoch_end(self, runner: Loop) -> None:
+    def on_epoch_end(self, runner: Runner) -> None:
         # Early stopping may have put back other weights than those that were scored.
         replaced = "restored_step" in runner.epoch_metrics["_epoch_"]
         self._metrics = None if replaced else runner.epoch_metrics
         if self._given[0]:
             self.monitor.read(runner.epoch_metrics)  # a wrong name fails, saved or not
 
-    def on_checkpoint(self, runner: Loop) -> None:
+    def on_checkpoint(self, runner: Runner) -> None:
         """Ranking happens here, so that only epochs that are saved can be ranked."""
         metrics, self._metrics = self._metrics, None
         if metrics is None:
@@ -70,7 +69,7 @@ class KeepBest(Callback):
             ranking = [*self.ranking, (float(value), runner.step)]
             self.ranking = sorted(ranking, key=lambda r: self.monitor.badness(r[0]))[: self.top_k]
 
-    def after_checkpoint(self, runner: Loop, path: Path) -> None:
+    def after_checkpoint(self, runner: Runner, path: Path) -> None:
         steps = [step for _, step in self.ranking]
         if steps[:1] == [runner.step]:
             duplicate(path, path.with_name(f"{self.name}.pt"))
@@ -89,13 +88,12 @@ class KeepBest(Callback):
                 best={"metric": self.monitor.text, "value": value, "step": best_step}
             )
 
-    def on_resume(self, runner: Loop) -> None:
+    def on_resume(self, runner: Runner) -> None:
         source = runner.started_from
         if runner.folder is None or source is None:
             return
         if source.parent.resolve() != runner.folder.checkpoints.resolve():
-            self._from_another_run = True  # whose files are not here
-            self.ranking, self._kept_step = [], None
+            self.ranking, self._kept_step = [], None  # the other run's files are not here
         elif not runner.epoch_is_open:
             self.after_checkpoint(runner, source)  # a kill may have come before the links
 
@@ -104,8 +102,6 @@ class KeepBest(Callback):
         return judged | {"ranking": self.ranking, "kept_step": self._kept_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._from_another_run:
-            return
         # A phase without validation must not put its own idea of the best in the real one's place.
         if not self._given[0] and state["metric"].startswith("valid"):
             self.monitor = Monitor(state["metric"], state["mode"])

@@ -8,8 +8,8 @@ from compressai_runner.config.schema import Count, NonNegative
 from compressai_runner.models.weights import snapshot
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
-from compressai_runner.training.loop import Loop
-from compressai_runner.training.monitor import Monitor, default_metric
+from compressai_runner.training.monitor import Monitor, default_metric, known_metrics
+from compressai_runner.training.runner_type import Runner
 
 
 class EarlyStop(Callback):
@@ -33,15 +33,15 @@ class EarlyStop(Callback):
     def on_reset(self) -> None:
         self._state: dict[str, Any] = {"to_beat": math.inf, "waited": 0, "best": math.inf}
 
-    def check(self, runner: Loop) -> None:
+    def check_settings(self, runner: Runner) -> None:
         text, mode = self._given
         key = "callbacks.early_stop.monitor"
         self.monitor = Monitor(text or default_metric(runner.loaders), mode, key)
         if self.monitor.loader == "_epoch_":
             raise InputError("it must be a loader's metric, such as valid.loss.", key)
-        self.monitor.check(runner.known_metrics)
+        self.monitor.check(known_metrics(runner))
 
-    def after_loader(self, runner: Loop) -> None:
+    def after_loader(self, runner: Runner) -> None:
         """Not at the epoch's end: inference comes next, and should see the final weights."""
         if runner.loader_key != self.monitor.loader:
             return
@@ -58,7 +58,7 @@ class EarlyStop(Callback):
         if state["waited"] >= self.patience:
             self._stop(runner)
 
-    def _stop(self, runner: Loop) -> None:
+    def _stop(self, runner: Runner) -> None:
         runner.stop()
         say(f"Stopping early: {self.monitor.text} has not improved in {self.patience} readings.")
         if "weights" in self._state and self._state["step"] != runner.step:

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 
 from compressai_runner.callbacks.base import Callback
-from compressai_runner.training.loop import Loop
+from compressai_runner.training.runner_type import Runner
 
 
 class Ema(Callback):
@@ -24,7 +24,7 @@ class Ema(Callback):
         self._live: dict[str, torch.nn.Parameter] = {}
         self._average: dict[str, torch.Tensor] = {}
 
-    def before_run(self, runner: Loop) -> None:
+    def before_run(self, runner: Runner) -> None:
         self._live = {n: p for n, p in runner.named_parameters().items() if p.is_floating_point()}
         self.after_load_weights()
 
@@ -32,7 +32,7 @@ class Ema(Callback):
         self._average = {name: value.detach().clone() for name, value in self._live.items()}
 
     @torch.no_grad()
-    def after_step(self, runner: Loop) -> None:
+    def after_step(self, runner: Runner) -> None:
         if not self._live:  # added in mid-run
             self.before_run(runner)
         ceiling = (1 + runner.step) / (10 + runner.step) if self.warmup else 1.0

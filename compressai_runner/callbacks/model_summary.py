@@ -4,7 +4,7 @@ from compressai_runner.callbacks.base import Callback
 from compressai_runner.callbacks.provenance import record_text
 from compressai_runner.models.statistics import count_parameters, listing, summary
 from compressai_runner.support.console import say
-from compressai_runner.training.loop import Loop
+from compressai_runner.training.runner_type import Runner
 
 
 class ModelSummary(Callback):
@@ -14,7 +14,7 @@ class ModelSummary(Callback):
         super().__init__()
         self.full = full
 
-    def on_experiment_start(self, runner: Loop) -> None:
+    def on_experiment_start(self, runner: Runner) -> None:
         for name, model in runner.models.items():
             say(f"{name}: {listing(model) if self.full else summary(model)}")
         text = "\n".join(f"{name}: {listing(model)}" for name, model in runner.models.items())

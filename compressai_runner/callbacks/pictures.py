@@ -7,9 +7,8 @@ from torch import Tensor
 
 from compressai_runner.callbacks.base import Callback, only_warning
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.config.schema import Count
-from compressai_runner.media.images.picture import Picture
+from compressai_runner.media.item import Picture
 from compressai_runner.models.entropy import bottlenecks
 from compressai_runner.visuals import figures, maps
 from compressai_runner.visuals.inspection import inspect_model
@@ -39,8 +38,8 @@ class Pictures(Callback):
         runner.log_image(f"{label}/original", picture.pixels)
         runner.log_image(f"{label}/reconstruction", decoded)
         runner.log_image(f"{label}/error", maps.error_map(picture.pixels, decoded))
-        codec = runner.evaluator.codec
-        if not isinstance(codec, LearnedCodec) or isinstance(codec, VideoCodec):
+        codec = runner._inference.scorer.codecs[runner._inference.shown]
+        if not isinstance(codec, LearnedCodec) or not codec.codes_in_one_call:
             return
         seen = inspect_model(codec, picture.pixels)
         if seen.bits:  # likelihoods that are no maps would draw as zero bits

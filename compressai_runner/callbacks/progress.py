@@ -10,7 +10,7 @@ from compressai_runner.callbacks.base import Callback
 from compressai_runner.config.schema import Positive
 from compressai_runner.loggers.console import format_metrics
 from compressai_runner.support.console import say
-from compressai_runner.training.loop import Loop
+from compressai_runner.training.runner_type import Runner
 
 _SHOWN = ("bpp_noisy", "psnr", "loss")
 _LINE = "step {n_fmt}/{total_fmt} [{rate_noinv_fmt}, {remaining} left{postfix}]"
@@ -26,7 +26,7 @@ class Progress(Callback):
         self._scoring: Any = None
         self._shown: tuple[float, int] | None = None
 
-    def on_loader_start(self, runner: Loop) -> None:
+    def on_loader_start(self, runner: Runner) -> None:
         self._shown = None
         if runner.is_train_loader:
             self._start = time.monotonic(), runner.step
@@ -42,7 +42,7 @@ class Progress(Callback):
                 bar_format="{percentage:3.0f}%|{bar}| " + _LINE,
             )  # fmt: skip
 
-    def after_step(self, runner: Loop) -> None:
+    def after_step(self, runner: Runner) -> None:
         metrics = {n: runner.step_metrics[n] for n in _SHOWN if n in runner.step_metrics}
         if self._bar is not None:
             self._bar.set_postfix_str(format_metrics(metrics), refresh=False)
@@ -58,16 +58,16 @@ class Progress(Callback):
             )  # fmt: skip
             say(line.replace("[ ", "["))
 
-    def on_batch_end(self, runner: Loop) -> None:
+    def on_batch_end(self, runner: Runner) -> None:
         if self._scoring is not None:
             self._scoring.update()
 
-    def on_loader_end(self, runner: Loop) -> None:
+    def on_loader_end(self, runner: Runner) -> None:
         if self._scoring is not None:
             self._scoring.close()
             self._scoring = None
 
-    def on_experiment_end(self, runner: Loop) -> None:
+    def on_experiment_end(self, runner: Runner) -> None:
         self.on_loader_end(runner)
         if self._bar is not None:
             self._bar.close()
@@ -76,5 +76,5 @@ class Progress(Callback):
     on_exception = on_experiment_end
 
 
-def _last_step(runner: Loop) -> int | None:
+def _last_step(runner: Runner) -> int | None:
     return runner.settings.steps or runner.total_steps

@@ -21,13 +21,13 @@ from compressai_runner.support import git
 from compressai_runner.support.console import warn
 from compressai_runner.support.files import relative_name, typed_path, write_text
 from compressai_runner.support.secrets import redact
-from compressai_runner.training.loop import Loop
+from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.superlogger import plain
 
 _PACKAGES = ("compressai_runner", "compressai")
 
 
-def record_text(runner: Loop, name: str, text: str) -> None:
+def record_text(runner: Runner, name: str, text: str) -> None:
     """Write to this attempt's provenance folder, and log as an artifact."""
     text = redact(text, runner.hparams)
     if runner.folder is None:
@@ -45,7 +45,7 @@ class Provenance(Callback):
         super().__init__()
         self.repos = repos
 
-    def on_experiment_start(self, runner: Loop) -> None:
+    def on_experiment_start(self, runner: Runner) -> None:
         if not runner.engine.is_main_process:
             return
         for collect in (_config, _system, _packages, self._diffs, _sources):
@@ -53,7 +53,7 @@ class Provenance(Callback):
                 for name, text in collect(runner):
                     record_text(runner, name, text)
 
-    def _diffs(self, runner: Loop) -> Iterator[tuple[str, str]]:
+    def _diffs(self, runner: Runner) -> Iterator[tuple[str, str]]:
         folders = {"workdir": Path.cwd()}
         for package in _PACKAGES:
             if (file := _package_file(package)) and git.tracks(file):
@@ -77,11 +77,11 @@ def _package_file(name: str) -> Path | None:
     return Path(spec.origin) if spec and spec.origin else None
 
 
-def _config(runner: Loop) -> Iterator[tuple[str, str]]:
+def _config(runner: Runner) -> Iterator[tuple[str, str]]:
     yield "config.yaml", to_yaml(plain(runner.hparams))
 
 
-def _system(runner: Loop) -> Iterator[tuple[str, str]]:
+def _system(runner: Runner) -> Iterator[tuple[str, str]]:
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
@@ -107,7 +107,7 @@ def _system(runner: Loop) -> Iterator[tuple[str, str]]:
     yield "system.json", json.dumps(facts, indent=1) + "\n"
 
 
-def _packages(runner: Loop) -> Iterator[tuple[str, str]]:
+def _packages(runner: Runner) -> Iterator[tuple[str, str]]:
     """From the packages' own metadata, since an environment made by uv has no pip."""
     found: dict[str, tuple[str, str]] = {}
     for package in importlib.metadata.distributions():
@@ -129,7 +129,7 @@ def _requirement(name: str, version: str, origin: dict) -> str:
     return f"{name}=={version}"
 
 
-def _sources(runner: Loop) -> Iterator[tuple[str, str]]:
+def _sources(runner: Runner) -> Iterator[tuple[str, str]]:
     """The user's own files behind the models, the task and the runner, tracked or not."""
     task = getattr(runner, "task", None)
     parts = [runner, task, getattr(task, "criterion", None), *runner.callbacks.values()]

@@ -1,88 +1,106 @@
 """Draws the run against standard codecs on the same data, and a standard set's published curves."""
 
-from typing import Any
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from compressai_runner.callbacks.base import Callback, only_warning
+from compressai_runner.config.schema import Names
 from compressai_runner.curves.anchors import anchors_on
-from compressai_runner.curves.result import Curve
-from compressai_runner.curves.result_file import Result, read_result
-from compressai_runner.curves.sets import Images, recognise
-from compressai_runner.data.loaders import subjects_in
-from compressai_runner.scoring.references import (
-    is_reference_for,
-    reference_curve,
-    references_for,
-)
-from compressai_runner.scoring.results import counted
-from compressai_runner.support.files import write_json
+from compressai_runner.curves.measures import comparable, standard_name
+from compressai_runner.curves.result import Result, measure_in
+from compressai_runner.data.loaders import items_in
+from compressai_runner.media.kinds import medium_of
+from compressai_runner.scoring.metrics import added_metrics
+from compressai_runner.scoring.references import reference_codecs, reference_curve
+from compressai_runner.support.errors import InputError
 from compressai_runner.training.resumable_loader import held_out_batches
-from compressai_runner.visuals.figures import rate_distortion
+from compressai_runner.training.runner_type import Runner
+from compressai_runner.visuals.charts import Chart, Series, logged_figure, rate_distortion
 
 # Each figure and checkpoint holds the trail of earlier inferences, so past this it is thinned.
 MAX_TRAIL = 200
+_EARLIER_CURVES = 4
+_OURS = "#d62728"
+_REFERENCES = ("#1f77b4", "#2ca02c", "#ff7f0e", "#17becf")
+# The published curves that are drawn at once. Others wait in the legend for a click.
+_SHOWN = {"vtm": "#222222", "bpg": "#999999", "elic": "#9467bd", "elic-ms-ssim": "#9467bd"}
+_SHOWN |= {"x265": "#999999", "ssf2020": "#9467bd"}
+
+References = Annotated[bool | Names, Field(union_mode="left_to_right")]
 
 
 class RdPlot(Callback):
-    """The rate-distortion figure of each inference loader.
+    """Logs a rate-distortion figure for each inference loader, and one for each added metric.
 
-    With `references`, JPEG and WebP (for video, x264) are measured on its images once, and kept.
+    Args:
+        references: The standard codecs to measure on the loader's data, once, and to draw beside
+            the run, as in `[jpeg, "avif:20,50,80"]`. `true` is JPEG and WebP, or for video x264.
+            `false` also leaves out the published curves.
     """
 
-    def __init__(self, references: bool = True) -> None:
+    def __init__(self, references: References = True) -> None:
         super().__init__()
         self.references = references
         self.on_reset()
 
     def on_reset(self) -> None:
         self._history: dict[str, list[dict[str, Any]]] = {}
-        self._curves: dict[tuple[str, str], Result] = {}
+        self._curves: dict[tuple[str, str], Result | None] = {}
+
+    def check_settings(self, runner: Runner) -> None:
+        for source in self.references if isinstance(self.references, list) else ():
+            try:
+                reference_codecs(source)
+            except InputError as error:
+                raise InputError(str(error), "callbacks.rd_plot.references") from None
 
     def on_loader_end(self, runner: Any) -> None:
         loader = runner.loader_key
         if not (runner.is_infer_loader and runner.loggers and loader in runner.results):
             return
-        result = runner.results[loader]
-        means, data = result["results"], result["data"]["fingerprint"]
-        points = [
-            {key: values[n] for key, values in means.items()} | {"step": runner.step, "data": data}
-            for n in range(len(result["points"]))
+        if (result := runner._inference.results.get(loader)) is None:
+            return  # a user's own step has made the result
+        history = self._extend_history(loader, result, runner.step)
+        # MS-SSIM costs several times more than the reference codecs themselves.
+        by_ssim = getattr(runner.task, "distortion", "") == "ms-ssim" and result.has("ms-ssim-rgb")
+        metrics = ["psnr-rgb", *["ms-ssim-rgb"] * by_ssim, *added_metrics()]
+        curves = self._reference_curves(runner, result, metrics)
+        title = f"{loader}, {result.images.counted}, at step {runner.step}"
+        tags = {"rate_distortion": "ms-ssim-db-rgb" if by_ssim else "psnr-rgb"}
+        tags |= {f"rate_distortion_{name}": standard_name(name) for name in added_metrics()}
+        for tag, metric in filter(lambda item: result.has(item[1]), tags.items()):
+            with only_warning("the rate-distortion figure is"):
+                published = _published(result, metric, curves) if self.references else {}
+                chart = _chart(result, history, curves, published, metric)
+                runner.log_figure(tag, logged_figure(chart, title))
+
+    def _extend_history(self, loader: str, result: Result, step: int) -> list[dict[str, Any]]:
+        data = result.images.fingerprint
+        earlier = [
+            p for p in self._history.get(loader, []) if p["data"] == data and p["step"] < step
         ]
-        earlier = self._history.get(loader, [])
-        earlier = [p for p in earlier if p["data"] == data and p["step"] < runner.step]
         if len(steps := sorted({p["step"] for p in earlier})) > MAX_TRAIL:
             kept = {*steps[::2]}
             earlier = [p for p in earlier if p["step"] in kept]
-        self._history[loader] = history = [*earlier, *points]
-        # MS-SSIM costs several times more than the reference codecs themselves.
-        by_ssim = getattr(runner.task, "distortion", "") == "ms-ssim" and all(means["ms-ssim-rgb"])
-        metrics = ["psnr-rgb", "ms-ssim-rgb"] if by_ssim else ["psnr-rgb"]
-        curves: list[Result] = []
-        with only_warning("the reference curves are"):
-            for codec in references_for(result) if self.references else ():
-                curves.append(self._curve(runner, codec, result, metrics))
-        axis = "ms-ssim-db-rgb" if by_ssim else "psnr-rgb"
-        title = f"{loader}, {counted(result)}, at step {runner.step}"
-        with only_warning("the rate-distortion figure is"):
-            published = _published(result, axis) if self.references else {}
-            figure = rate_distortion(result, history, curves, axis, title, published)
-            runner.log_figure("rate_distortion", figure)
+        now = [{**point.scores, "step": step, "data": data} for point in result.points]
+        self._history[loader] = earlier + now
+        return earlier + now
 
-    def _curve(self, runner: Any, codec: str, result: Result, metrics: list[str]) -> Result:
-        loader = runner.loader_key
-        file = runner.folder and runner.folder.reference(loader, codec)
-        curve = self._curves.get((loader, codec))
-        if curve is None and file and file.exists():
-            curve = read_result(file)
-        # An earlier stage may have needed fewer metrics.
-        if not (curve and is_reference_for(curve, result) and _has(curve, metrics)):
-            batches = held_out_batches(loader, runner.loader, rank=0, ranks=1)
-            curve = reference_curve(codec, subjects_in(batches), metrics, result)
-            if not is_reference_for(curve, result):
-                raise ValueError(f"'{loader}' gives other images each time it is read")
-            if file:
-                write_json(file, curve)
-        self._curves[loader, codec] = curve
-        return curve
+    def _reference_curves(self, runner: Runner, result: Result, metrics: list[str]) -> list[Result]:
+        loader, curves = runner.loader_key, []
+        for source in (
+            medium_of(result).references if self.references is True else self.references or ()
+        ):
+            with only_warning(f"the reference curve of {source} is"):
+                items = items_in(held_out_batches(loader, runner.loader, rank=0, ranks=1))
+                file = runner.folder.reference(loader, source) if runner.folder else None
+                known = self._curves.get((loader, source))
+                curves.append(reference_curve(source, result, items, metrics, file, known))
+                self._curves[loader, source] = curves[-1]
+        return curves
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": self._history}
@@ -91,19 +109,56 @@ class RdPlot(Callback):
         self._history = state["history"]
 
 
-def _has(curve: Result, metrics: list[str]) -> bool:
-    return all(None not in curve["results"].get(name, [None]) for name in metrics)
-
-
-def _published(result: Result, metric: str) -> dict[str, Curve]:
-    """The classical codecs that were not measured here, and models trained for this metric."""
-    known = Images(fingerprint=result["data"]["fingerprint"], count=result["data"]["count"])
-    images = recognise(known, result["images"])
-    found = anchors_on(images)
+def _published(result: Result, metric: str, measured: list[Result]) -> dict[str, Result]:
+    """Choose the standard codecs not measured here, and the models trained for this metric."""
+    found = anchors_on(result.images)
     for name in [name for name in found if f"{name}-ms-ssim" in found]:
         del found[f"{name}-ms-ssim" if metric.startswith("psnr") else name]
-    if video := result["protocol"].get("video"):  # otherwise, they are of other pictures
-        keys = ("frames", "matrix", "colour_range")
-        found = {n: c for n, c in found.items() if all(c.video.get(k) == video[k] for k in keys)}
-    measured = [codec.lower() for codec in references_for(result)]
-    return {n: curve for n, curve in found.items() if n not in measured and metric in curve.metrics}
+    keys = ("frames", "matrix", "colour_range")  # with others, a curve is of other pictures
+    return {
+        name: curve
+        for name, curve in found.items()
+        if name not in (each.name.lower() for each in measured)
+        and all(curve.video.get(key) == result.video.get(key) for key in keys)
+        and metric in curve.metrics
+        and result.has(curve.rate_key)
+    }
+
+
+def _chart(
+    result: Result,
+    history: list[dict[str, Any]],
+    references: list[Result],
+    published: dict[str, Result],
+    metric: str,
+) -> Chart:
+    """Chart the run's mean at each inference so far, each image now, and the other curves."""
+    rate = next((curve.rate_key for curve in published.values()), "bpp")  # UVG's have only kbit/s
+
+    def pairs(rows: Iterable[Mapping[str, Any]]) -> list[tuple[float, float]]:
+        return [(row[rate], row[metric]) for row in rows if metric in row and rate in row]
+
+    series = [
+        Series(curve.name, curve.pairs(metric, rate), colour, "circle", "solid")
+        for curve, colour in zip(references, itertools.cycle(_REFERENCES))
+    ]
+    rows = [row for point in result.points for row in point.by_image.values() if metric in row]
+    each = f"each {result.images.noun}" + " (estimate)" * (result.rate == "estimate")
+    names = [row["name"] for row in rows]
+    series.append(Series(each, pairs(rows), _OURS, "circle", None, names, faint=True))
+    trail = [point for point in map(comparable, history) if metric in point]
+    texts = [f"step {point['step']:.0f}" for point in trail]
+    if len(result.points) == 1:
+        series.append(Series(result.label, pairs(trail), _OURS, "diamond", "dot", texts))
+    else:  # the curve now, and faintly those of the last inferences
+        for text in list(dict.fromkeys(texts))[-_EARLIER_CURVES - 1 : -1]:
+            then = pairs(point for point, at in zip(trail, texts, strict=True) if at == text)
+            series.append(Series(f"at {text}", then, _OURS, None, "dot", faint=True))
+        levels = [f"level {p.settings.get('level', n)}" for n, p in enumerate(result.points)]
+        now = pairs(point.means for point in result.points)
+        series.append(Series(result.label, now, _OURS, "diamond", "solid", levels))
+    for name, curve in published.items():
+        label, colour = f"{curve.name}, published", _SHOWN.get(name)
+        series.append(Series(label, curve.pairs(metric), colour, None, "dash", hidden=not colour))
+    right = max(medium_of(result).usual_bpp, *(1.3 * row[rate] for row in rows))
+    return rate_distortion(series, measure_in([result], metric), rate, right)

@@ -8,8 +8,8 @@ from torch.optim import lr_scheduler
 from compressai_runner.callbacks.base import Callback
 from compressai_runner.optim.schedules import WarmupDecay
 from compressai_runner.support.errors import InputError, describe
-from compressai_runner.training.loop import Loop
-from compressai_runner.training.monitor import Monitor, default_metric
+from compressai_runner.training.monitor import Monitor, default_metric, known_metrics
+from compressai_runner.training.runner_type import Runner
 
 _MADE_FOR_STEPS = (WarmupDecay, lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 
@@ -26,7 +26,7 @@ class Schedule(Callback):
         self._metric = monitor
         self.monitor: Monitor | None = None
 
-    def check(self, runner: Loop) -> None:
+    def check_settings(self, runner: Runner) -> None:
         key, scheduler = f"schedulers.{self.name}", runner.schedulers[self.name]
         if self.interval not in (None, "step", "epoch"):
             raise InputError(f"expected step or epoch, got {self.interval!r}.", f"{key}.interval")
@@ -37,7 +37,7 @@ class Schedule(Callback):
                 )
             metric = self._metric or default_metric(runner.loaders)
             self.monitor = Monitor(metric, scheduler.mode, f"{key}.monitor")
-            self.monitor.check(runner.known_metrics)
+            self.monitor.check(known_metrics(runner))
         elif self._metric:
             raise InputError(
                 "only a plateau scheduler reads a metric. Remove it.", f"{key}.monitor"
@@ -46,13 +46,13 @@ class Schedule(Callback):
             "step" if isinstance(scheduler, _MADE_FOR_STEPS) else "epoch"
         )
 
-    def after_step(self, runner: Loop) -> None:
+    def after_step(self, runner: Runner) -> None:
         if self.interval == "step":
             # A skipped first step is no reason for torch's warning about the order of calls.
             runner.schedulers[self.name].optimizer._opt_called = True
             self._step(runner)
 
-    def on_epoch_end(self, runner: Loop) -> None:
+    def on_epoch_end(self, runner: Runner) -> None:
         if self.monitor is not None:
             value = self.monitor.read(runner.epoch_metrics)
             if value is not None and not math.isnan(value):
@@ -60,7 +60,7 @@ class Schedule(Callback):
         elif self.interval == "epoch":
             self._step(runner)
 
-    def _step(self, runner: Loop, *metric: float) -> None:
+    def _step(self, runner: Runner, *metric: float) -> None:
         try:
             runner.schedulers[self.name].step(*metric)
         except (ArithmeticError, ValueError) as error:  # torch checks few of their arguments

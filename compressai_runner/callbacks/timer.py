@@ -6,7 +6,7 @@ from typing import Any
 from catalyst import dl
 
 from compressai_runner.callbacks.base import Callback
-from compressai_runner.training.loop import Loop
+from compressai_runner.training.runner_type import Runner
 
 
 class Timer(Callback):
@@ -33,7 +33,7 @@ class Timer(Callback):
             self._epoch[account] += now - self._mark
         self._mark = now
 
-    def on_loader_start(self, runner: Loop) -> None:
+    def on_loader_start(self, runner: Runner) -> None:
         self._book()
 
     def after_checkpoint(self) -> None:
@@ -45,10 +45,10 @@ class Timer(Callback):
     def after_step(self) -> None:
         self._book("time_step")
 
-    def on_loader_end(self, runner: Loop) -> None:
+    def on_loader_end(self, runner: Runner) -> None:
         self._book(None if runner.is_train_loader else "time_eval")
 
-    def on_epoch_end(self, runner: Loop) -> None:
+    def on_epoch_end(self, runner: Runner) -> None:
         self._book()
         runner.epoch_metrics["_epoch_"] |= self._epoch | {"time_run": self._run}
         self._epoch = dict.fromkeys(self._epoch, 0.0)

@@ -20,20 +20,24 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, pads: bool, runs: bo
         metavar="NAME",
         help="the architecture of a bare checkpoint, or your own module.Class or file.py:Class",
     )
-    parser.add_argument(
-        "--import",
-        dest="imports",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="a module or file that registers your models or metrics; can be repeated",
-    )
+    add_import_argument(parser)
     if pads:
         parser.add_argument(
             "--pad-multiple", type=positive, metavar="N", help="default: the run's, or else 64"
         )
     if runs:
         parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
+
+
+def add_import_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or file that registers your models, metrics or codecs; can be repeated",
+    )
 
 
 def import_user_code(arguments: argparse.Namespace) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from compressai_runner.config.loading import Config
-from compressai_runner.curves.result_file import Result, read_result
-from compressai_runner.scoring.references import is_reference_for, rate_at, references_for
-from compressai_runner.scoring.results import counted
+from compressai_runner.curves.bdrate import rate_at
+from compressai_runner.curves.result import Result
+from compressai_runner.curves.result_file import read_result
 from compressai_runner.store.run_folder import RunFolder
 
 
@@ -31,19 +31,18 @@ def print_summary(config: Config) -> None:
 
 def _comparison(folder: RunFolder, loader: str) -> Iterator[str]:
     result = read_result(folder.result(loader))
-    step = result["points"][0]["step"]
-    yield f"{loader}: {counted(result)} at step {step}. {result['description']}."
-    files = {codec: folder.reference(loader, codec) for codec in references_for(result)}
-    curves = {codec: read_result(file) for codec, file in files.items() if file.exists()}
-    curves = {codec: curve for codec, curve in curves.items() if is_reference_for(curve, result)}
-    pairs = list(zip(result["results"]["bpp"], result["results"]["psnr-rgb"], strict=True))
-    if len(pairs) == 1:
-        yield from _one_point(*pairs[0], curves)
-        return
-    for number, (point, (bpp, psnr)) in enumerate(zip(result["points"], pairs, strict=True)):
-        rates = {codec: rate_at(curve, psnr) for codec, curve in curves.items()}
+    step = result.points[0].settings["step"]
+    yield f"{loader}: {result.images.counted} at step {step}. {result.description}."
+    files = sorted(folder.reference(loader, "any").parent.glob("[!.]*.json"))
+    curves = [curve for curve in map(read_result, files) if curve.is_measured_like(result)]
+    for number, point in enumerate(result.points):
+        bpp, psnr = point.means["bpp"], point.means["psnr-rgb"]
+        if len(result.points) == 1:
+            yield from _one_point(bpp, psnr, curves)
+            return
+        rates = {curve.name: rate_at(curve, psnr) for curve in curves}
         verdicts = [f"{_verdict(bpp, rate)} than {codec}" for codec, rate in rates.items() if rate]
-        line = f"  level {point.get('level', number)}  {bpp:.4f} bpp at {psnr:.2f} dB"
+        line = f"  level {point.settings.get('level', number)}  {bpp:.4f} bpp at {psnr:.2f} dB"
         yield f"{line}: {', '.join(verdicts)}" if verdicts else line
 
 
@@ -51,16 +50,15 @@ def _verdict(bpp: float, rate: float) -> str:
     return f"{abs(bpp / rate - 1):.1%} {'fewer' if bpp < rate else 'more'} bits"
 
 
-def _one_point(bpp: float, psnr: float, curves: dict[str, Result]) -> Iterator[str]:
+def _one_point(bpp: float, psnr: float, curves: list[Result]) -> Iterator[str]:
     yield f"  this codec  {bpp:.4f} bpp at {psnr:.2f} dB"
-    for codec, curve in curves.items():
+    for curve in curves:
         if rate := rate_at(curve, psnr):
             verdict = _verdict(bpp, rate)
-            yield f"  {codec:10}  {rate:.4f} bpp at {psnr:.2f} dB: this codec needs {verdict}"
+            yield f"  {curve.name:10}  {rate:.4f} bpp at {psnr:.2f} dB: this codec needs {verdict}"
         else:
-            points = zip(curve["results"]["bpp"], curve["results"]["psnr-rgb"], strict=True)
-            rate, quality = min(points, key=lambda point: abs(point[1] - psnr))
-            yield f"  {codec:10}  {rate:.4f} bpp at {quality:.2f} dB, its nearest setting"
+            rate, quality = min(curve.pairs("psnr-rgb"), key=lambda point: abs(point[1] - psnr))
+            yield f"  {curve.name:10}  {rate:.4f} bpp at {quality:.2f} dB, its nearest setting"
 
 
 def _program() -> str:

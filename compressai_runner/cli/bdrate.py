@@ -20,10 +20,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.test is None:
         raise InputError("name two curves, as in `bdrate vtm mine.json`.")
     from compressai_runner.curves.bdrate import bd_rate
-    from compressai_runner.curves.result import in_decibels, metric_title
+    from compressai_runner.curves.measures import Measure
 
     found = bd_rate(arguments.anchor, arguments.test, arguments.metric, arguments.method)
-    title, unit = metric_title(found.metric), " dB" * in_decibels(found.metric)
+    title, unit = Measure(found.metric).title, f" {found.unit}".rstrip()
     sides = zip(("Anchor", "Test"), found.names, found.points, found.counted, strict=True)
     lines = [(side, f"{name}, {n} points; rate: {rate}") for side, name, n, rate in sides]
     lines.append(("Images", found.images))

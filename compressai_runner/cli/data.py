@@ -2,6 +2,7 @@
 
 import argparse
 
+from compressai_runner.curves.sets import downloads
 from compressai_runner.media import fetched_sets
 from compressai_runner.support.errors import InputError
 
@@ -31,8 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _list() -> None:
-    width = max(map(len, fetched_sets.SETS))
-    for name, entry in fetched_sets.SETS.items():
+    width = max(map(len, downloads()))
+    for name, entry in downloads().items():
         state = "fetched" if fetched_sets.is_fetched(name) else ""
         print(f"{name:{width}}  {entry.size / 1e6:5,.0f} MB  {state:7}  {entry.description}")
     print(f"\nFetch one with: compressai-runner data NAME\nThey go to {fetched_sets.home()}")

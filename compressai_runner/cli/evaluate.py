@@ -16,7 +16,8 @@ sources:
   zoo:mbt2018:1,2,3[:ms-ssim]      CompressAI's pretrained models
   jpeg:20,50,80  webp:  avif:  jxl:    qualities from 0 to 100
   jpeg2000:96,48,24                compression ratios
-  x264:22,27,32  x265:             CRFs from 1 to 51, for .yuv and .y4m clips"""
+  x264:22,27,32  x265:             CRFs from 1 to 51, for .yuv and .y4m clips
+  mycodec:1,2,3                    a codec that a module in --import registers"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,8 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     check_data(arguments.data)  # a wrong path need not wait for torch
     import_user_code(arguments)
+    from compressai_runner.curves.result_file import read_result
     from compressai_runner.scoring.evaluate import evaluate
-    from compressai_runner.scoring.results import counted
 
     result = evaluate(
         arguments.sources,
@@ -69,7 +70,9 @@ def run(arguments: argparse.Namespace) -> None:
         matrix=arguments.matrix,
         colour_range=arguments.colour_range,
     )
-    print(f"{result['name']}: {counted(result)}. {result['description']}.")
+    print(
+        f"{result['name']}: {read_result(arguments.out).images.counted}. {result['description']}."
+    )
     print(*_table(result), f"The result is in {arguments.out}", sep="\n")
 
 

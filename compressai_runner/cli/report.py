@@ -2,6 +2,8 @@
 
 import argparse
 
+from compressai_runner.cli._models import add_import_argument, import_user_code
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     results = "result files, run folders, folders of runs, or published curves such as elic"
@@ -14,9 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-crops", dest="crops", action="store_false", help=crops)
     code = "for the crops, import the code that the runs' configs name, such as your own model"
     parser.add_argument("--run-code", action="store_true", help=code)
+    add_import_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    import_user_code(arguments)
     from compressai_runner.reports.report import report
 
     page = report(

@@ -1,4 +1,4 @@
-"""What the evaluator asks of a codec."""
+"""The interface of a codec: samples to bytes, and back."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from compressai_runner.media.images.medium import IMAGES
+from compressai_runner.media.medium import Medium
 from compressai_runner.support.errors import InputError
 
 
@@ -21,6 +23,10 @@ class OtherSymbolsError(UndecodableError):
         "decompress() reads other symbols than compress() wrote. Both must compute the same "
         "scales, from what has been decoded so far, and take the symbols in the same order."
     )
+
+
+class WrongOutputError(InputError):
+    """The model's `compress` or `decompress` returned something else than it must."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,11 @@ class Codec:
     writes_bytes = True
     #: Where it came from, for its point in a result: `source`, `label`, `step`, `config`.
     origin: Mapping[str, Any] = {}
+    #: What it codes.
+    medium: Medium = IMAGES
+    #: The bytes of memory that coding takes for each pixel. If it is set, `evaluate` may run the
+    #: codec in several processes at once, so it must not need a GPU.
+    worker_memory: int | None = None
 
     def encode(self, pixels: Tensor) -> Encoded:
         raise NotImplementedError

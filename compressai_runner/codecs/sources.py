@@ -11,13 +11,11 @@ from compressai_runner.codecs.learned.loading import load_codec
 from compressai_runner.codecs.learned.model_spec import ModelName
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.zoo import zoo_files
-from compressai_runner.codecs.standard.pillow import FORMATS, PillowCodec
-from compressai_runner.codecs.standard.x26x import DECODERS, MAX_CRF, USUAL_CRFS, X26xCodec
+from compressai_runner.codecs.standard import CODECS
+from compressai_runner.codecs.standard.registry import numbers_of, standard_codecs
 from compressai_runner.models.architectures import is_registered
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import typed_path
-
-_CLASSICAL = {word: name for name, each in FORMATS.items() for word in each.words}
 
 
 def open_source(
@@ -42,10 +40,8 @@ def _open(
     options = device, pad_multiple, run_code
     word, colon, rest = str(text).partition(":")
     kind, path = word.strip().lower(), typed_path(text)
-    if kind in _CLASSICAL and not _is_stored(path):
-        return _classical(_CLASSICAL[kind], rest, str(text))
-    if kind in DECODERS and not _is_stored(path):
-        return _x26x(kind, rest, str(text))
+    if is_standard(text):
+        return standard_codecs(str(text))
     if os.path.exists(path):
         return [load_codec(path, model, *options)]
     if kind == "zoo":
@@ -57,7 +53,7 @@ def _open(
         return [load_codec(typed_path(rest), word, *options)]
     raise InputError(
         f"there is no run or file {text} (from {Path.cwd()}). Other sources are zoo:NAME:1,2,3 and "
-        f"CODEC:20,50,80 with {', '.join(each.words[0] for each in FORMATS.values())}, x264, x265."
+        f"CODEC:20,50,80 with {', '.join(CODECS)}."
     )
 
 
@@ -82,51 +78,26 @@ def _at_levels(codec: Codec, levels: str, text: str) -> Codec:
     if not isinstance(codec, LearnedCodec):
         raise InputError(f"{text}: only a variable-rate model has levels. Leave out :{levels}.")
     try:
-        chosen = VariableRateCodec(codec.model, codec.pad_multiple, _numbers(levels, text))
+        chosen = VariableRateCodec(codec.model, codec.pad_multiple, numbers_of(levels, text))
     except InputError as error:
         raise InputError(f"{text}: {error}") from None
     chosen.origin = codec.origin
     return chosen
 
 
-def _is_stored(path: Path) -> bool:
-    """A folder of images may well be called `webp`."""
-    return os.path.isfile(path) or os.path.exists(path / "run.json")
-
-
-def _classical(name: str, settings: str, text: str) -> list[Codec]:
-    kind = FORMATS[name]
-    low, high = kind.limits
-    values = _numbers(settings, text) or kind.usual
-    for value in values:
-        if not low <= value <= high or (kind.setting == "quality" and value != int(value)):
-            number = "whole number" if kind.setting == "quality" else "number"
-            raise InputError(f"{text}: {name}'s {kind.setting} is a {number} from {low} to {high}.")
-    return [PillowCodec(name, value) for value in values]
-
-
-def _x26x(name: str, settings: str, text: str) -> list[Codec]:
-    values = _numbers(settings, text) or USUAL_CRFS
-    if not all(1 <= value <= MAX_CRF for value in values):
-        raise InputError(f"{text}: {name}'s CRF is a number from 1 to {MAX_CRF}.")
-    return [X26xCodec(name, value) for value in values]
+def is_standard(source: str | Path) -> bool:
+    """Whether a source names a registered codec. A file or a run of that name comes first."""
+    path = typed_path(source)
+    return str(source) in CODECS and not (os.path.isfile(path) or os.path.exists(path / "run.json"))
 
 
 def _zoo(text: str, device: str, pad_multiple: int | None) -> list[Codec]:
     name, _, rest = text.partition(":")
     qualities, _, metric = rest.partition(":")
     name, metric, codecs = name.replace("_", "-"), metric or "mse", []
-    for quality, file in zoo_files(name, _numbers(qualities, f"zoo:{text}"), metric).items():
+    for quality, file in zoo_files(name, numbers_of(qualities, f"zoo:{text}"), metric).items():
         codec = load_codec(file, name, device, pad_multiple)
         label = name if metric == "mse" else f"{name} ({metric})"
         codec.origin = {**codec.origin, "source": f"zoo:{name}:{quality}:{metric}", "label": label}
         codecs.append(codec)
     return codecs
-
-
-def _numbers(listed: str, text: str) -> list[float]:
-    try:
-        numbers = [float(word) for word in listed.split(",") if word.strip()]
-    except ValueError:
-        raise InputError(f"{text}: give numbers with commas between them, as in 1,2,3.") from None
-    return list(dict.fromkeys(int(n) if n.is_integer() else n for n in numbers))

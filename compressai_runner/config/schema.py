@@ -272,7 +272,8 @@ class StudyConfig(ConfigSection):
     variants.
     """
     anchors: Names = ["jpeg", "webp"]
-    """`jpeg`, `webp`, `x264` and `x265` are measured on the study's own data; for video the default
+    """What the curves are compared with. `jpeg`, `webp`, `x264`, `x265`, a registered codec and any
+    codec with settings (`avif:20,50`) are measured on the study's own data; for video the default
     is `[x264]`. Others are what `report --anchor` takes, such as `vtm` or a result file, and apply
     to the loaders whose images they fit.
     """

@@ -6,9 +6,10 @@ import shlex
 from importlib import resources
 from typing import Any
 
-from compressai_runner.curves.reading import points_of
-from compressai_runner.curves.result import Curve, RatePoint
-from compressai_runner.curves.sets import SETS, Images, OtherImages, may_be
+from compressai_runner.curves.image_sets import ImageSet, OtherImages, may_be
+from compressai_runner.curves.result import RatePoint, Result
+from compressai_runner.curves.result_file import points_of
+from compressai_runner.curves.sets import SETS
 
 _MEASURABLE = ("jpeg", "webp", "jpeg2000", "x264", "x265")
 
@@ -22,30 +23,30 @@ def anchor_names() -> list[str]:
     return list(dict.fromkeys(entry["name"] for entry in _data()["anchors"]))
 
 
-def anchors_called(name: str) -> list[Curve]:
+def anchors_called(name: str) -> list[Result]:
     """One curve for each data set that this anchor was measured on."""
     return [
-        Curve(
+        Result(
             entry["title"],
             entry["source"],
             tuple(map(RatePoint, points_of(entry["points"], name))),
-            Images(entry["images"], "published"),
+            ImageSet(entry["images"], "published"),
             entry["rate"],
+            {"video": entry.get("video")},
             published=True,
-            video=entry.get("video", {}),
         )
         for entry in _data()["anchors"]
         if entry["name"] == name
     ]
 
 
-def anchors_on(images: Images) -> dict[str, Curve]:
+def anchors_on(images: ImageSet) -> dict[str, Result]:
     """By name, all that were published for these images."""
     found = ((name, curve) for name in anchor_names() for curve in anchors_called(name))
     return {name: curve for name, curve in found if curve.images.standard == images.standard}
 
 
-def anchor_for(name: str, test: Curve) -> Curve:
+def anchor_for(name: str, test: Result) -> Result:
     """The anchor on the images of `test`."""
     found = {str(curve.images.standard): curve for curve in anchors_called(name)}
     if test.images.standard in found:

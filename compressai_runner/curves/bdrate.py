@@ -9,16 +9,10 @@ from pathlib import Path
 import numpy as np
 from scipy.interpolate import Akima1DInterpolator, PchipInterpolator
 
+from compressai_runner.curves.image_sets import OtherImages, check_same
+from compressai_runner.curves.measures import Measure, axis_of
 from compressai_runner.curves.named import candidates, choose, read_curves
-from compressai_runner.curves.result import (
-    RATES,
-    Curve,
-    axis_of,
-    in_decibels,
-    metric_title,
-    shared_rate_key,
-)
-from compressai_runner.curves.sets import OtherImages, check_same
+from compressai_runner.curves.result import RATES, Result, measure_in, shared_rate_key
 from compressai_runner.curves.video_settings import check_settings
 from compressai_runner.support.errors import InputError, suggest
 
@@ -53,6 +47,8 @@ class BdRate:
     confidence: tuple[float, float] | None
     #: What could not be checked, and what weakens the number.
     notes: tuple[str, ...]
+    #: That of `quality` and `interval`, such as `dB`.
+    unit: str = ""
 
 
 class NoBdRate(InputError):
@@ -81,9 +77,10 @@ def bd_rate(
     return compare(*pairs[0], metric, method)
 
 
-def compare(anchor: Curve, test: Curve, metric: str, method: str = "pchip") -> BdRate:
+def compare(anchor: Result, test: Result, metric: str, method: str = "pchip") -> BdRate:
     metric, method = axis_of(metric), checked_method(method)
     curves = (anchor, test)
+    measure = measure_in(curves, metric)
     notes = check_same([(curve.name, curve.images) for curve in curves])
     notes += check_settings(anchor, test)
     if (rate_key := shared_rate_key(curves)) is None:
@@ -97,25 +94,25 @@ def compare(anchor: Curve, test: Curve, metric: str, method: str = "pchip") -> B
         if metric not in curve.metrics:
             raise NoBdRate(f"{curve.name} has no {metric}. It has: {', '.join(curve.metrics)}.")
     a, b = (curve.pairs(metric, key) for curve, key in zip(curves, keys, strict=True))
-    rate, interval = _bd_rate(a, b, (anchor.name, test.name), metric, method)
+    rate, interval = _bd_rate(a, b, (anchor.name, test.name), measure, method)
     if min(len(a), len(b)) < _USUAL_POINTS:
         notes.append(f"With under {_USUAL_POINTS} points on a curve, the figure is rough.")
     if interval[1] - interval[0] < abs(b[-1][1] - b[0][1]) / 2:
         notes.append(f"{anchor.name} covers under half of the range of {test.name}.")
-    rows = (test.points[0].rows or anchor.points[0].rows).values()
+    rows = (test.points[0].by_image or anchor.points[0].by_image).values()
     if 0 < (count := sum(metric in row for row in rows)) < len(rows):
         notes.append(
-            f"{metric_title(metric)} is the mean of only {count} of the {len(rows)} "
+            f"{measure.title} is the mean of only {count} of the {len(rows)} "
             f"{test.images.noun}s, but the rate is of all."
         )
-    per_image = _per_image(curves, keys, metric, method, notes)
+    per_image = _per_image(curves, keys, measure, method, notes)
     values = np.array(list(per_image.values()))
     counted = [
         "payload" if k == "bpp-payload" else c.rate for c, k in zip(curves, keys, strict=True)
     ]
     by_rate = [[(np.log10(r), q) for r, q in side] for side in (a, b)]
     gain = _mean_gap(by_rate[0], by_rate[1], method)
-    if gain and in_decibels(metric) and rate * gain[0] > 0:
+    if gain and measure.sign * rate * gain[0] > 0:
         notes.append(
             f"{test.name} and {anchor.name} cross: the BD-rate favours one, and the gain in "
             "quality the other."
@@ -134,7 +131,17 @@ def compare(anchor: Curve, test: Curve, metric: str, method: str = "pchip") -> B
         per_image_mean=float(values.mean()) if per_image else None,
         confidence=_bootstrap(values) if len(values) > 1 else None,
         notes=tuple(notes),
+        unit=measure.unit,
     )
+
+
+def rate_at(curve: Result, psnr: float) -> float | None:
+    """Return the curve's bpp at a mean PSNR, by PCHIP on the log of the rate. None beyond it."""
+    pairs = sorted(curve.pairs("psnr-rgb", "bpp"), key=lambda pair: (pair[1], -pair[0]))
+    rates = {quality: rate for rate, quality in pairs}  # the lowest at each PSNR
+    if len(rates) < 2 or not min(rates) <= psnr <= max(rates):
+        return None
+    return float(np.exp(PchipInterpolator(list(rates), np.log(list(rates.values())))(psnr)))
 
 
 def checked_method(method: str) -> str:
@@ -143,20 +150,20 @@ def checked_method(method: str) -> str:
     return method.lower()
 
 
-def _has_header(curve: Curve) -> bool:
+def _has_header(curve: Result) -> bool:
     means = (point.means for point in curve.points)
     return curve.has("bpp-payload") and any(m["bpp-payload"] != m.get("bpp") for m in means)
 
 
 def _bd_rate(
-    a: Pairs, b: Pairs, names: tuple[str, str], metric: str, method: str
+    a: Pairs, b: Pairs, names: tuple[str, str], measure: Measure, method: str
 ) -> tuple[float, tuple[float, float]]:
     for name, pairs in zip(names, (a, b), strict=True):
         if len(pairs) < METHODS[method]:
             needs = f"{method} needs {METHODS[method]}"
             raise NoBdRate(f"{name} has too few points: {len(pairs)}, and {needs}. Add more.")
-    # A measure such as LPIPS falls as the rate rises.
-    sign = 1 if in_decibels(metric) or a[-1][1] > a[0][1] else -1
+    # Where nobody has said which way is better, the anchor shows it. LPIPS falls with the rate.
+    metric, sign = measure.name, measure.sign or (1 if a[-1][1] > a[0][1] else -1)
     for name, pairs in zip(names, (a, b), strict=True):
         for (r0, q0), (r1, q1) in itertools.pairwise(pairs):
             if not 0 < r0 < r1 or sign * (q1 - q0) <= 0:
@@ -194,13 +201,13 @@ def _integral(pairs: Pairs, low: float, high: float, method: str) -> float:
 
 
 def _per_image(
-    curves: tuple[Curve, Curve], keys: list[str], metric: str, method: str, notes: list[str]
+    curves: tuple[Result, Result], keys: list[str], measure: Measure, method: str, notes: list[str]
 ) -> dict[str, float]:
     sides: list[dict[str, set[tuple[float, float]]]] = [defaultdict(set), defaultdict(set)]
-    names = {}
+    names, metric = {}, measure.name
     for side, curve, key in zip(sides, curves, keys, strict=True):
         for point in curve.points:
-            for image, row in point.rows.items():
+            for image, row in point.by_image.items():
                 names[image] = row["name"]
                 side[image].update(
                     [(row[key], row[metric])] if metric in row and key in row else []
@@ -210,7 +217,7 @@ def _per_image(
     for image in shared:
         try:
             a, b = (sorted(side[image]) for side in sides)
-            found[names[image]] = _bd_rate(a, b, ("", ""), metric, method)[0]
+            found[names[image]] = _bd_rate(a, b, ("", ""), measure, method)[0]
         except NoBdRate:
             continue
     if len(found) < len(shared):

@@ -15,18 +15,11 @@ from compressai_runner.curves.anchors import (
     anchors_on,
     published_sets,
 )
-from compressai_runner.curves.reading import read_curve
-from compressai_runner.curves.result import Curve
+from compressai_runner.curves.image_sets import ImageSet, OtherImages, check_same, may_be, may_match
+from compressai_runner.curves.result import Result
+from compressai_runner.curves.result_file import read_result
 from compressai_runner.curves.runs import joined, run_curves
-from compressai_runner.curves.sets import (
-    SETS,
-    Images,
-    OtherImages,
-    check_same,
-    may_be,
-    may_match,
-    set_called,
-)
+from compressai_runner.curves.sets import SETS, set_called
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import find_runs
 from compressai_runner.support.console import warn
@@ -34,7 +27,7 @@ from compressai_runner.support.errors import InputError, closest
 from compressai_runner.support.files import typed_path
 
 
-def read_curves(names: Sequence[str | Path]) -> list[Curve]:
+def read_curves(names: Sequence[str | Path]) -> list[Result]:
     curves = [curve for name in names for curve in _read(name)]
     order = [curve.runs[:1] or curve.origin for curve in curves]
     found = joined([c for c in curves if c.runs]) + [c for c in curves if not c.runs]
@@ -46,18 +39,18 @@ def bare_anchor(name: str | Path) -> str | None:
     return name.lower() if isinstance(name, str) and name.lower() in anchor_names() else None
 
 
-def candidates(name: str | Path) -> list[Curve]:
+def candidates(name: str | Path) -> list[Result]:
     """What `name` may mean as an anchor, for `choose`."""
     return [] if bare_anchor(name) else read_curves([name])
 
 
-def choose(name: str | Path, among: Sequence[Curve], test: Curve) -> list[Curve]:
+def choose(name: str | Path, among: Sequence[Result], test: Result) -> list[Result]:
     """The curves that `name` means on the images of `test`. Raises OtherImages if there is none."""
     if anchor := bare_anchor(name):
         if anchor not in anchors_on(test.images):
             for run in test.runs:  # a run measures JPEG and WebP on its own images
                 file = RunFolder(run).reference(str(test.images.loader), anchor)
-                if file.exists() and may_match((own := read_curve(file, {})).images, test.images):
+                if file.exists() and may_match((own := read_result(file)).images, test.images):
                     return [own]
         return [anchor_for(anchor, test)]
     fitting = [curve for curve in among if may_match(curve.images, test.images)]
@@ -66,14 +59,14 @@ def choose(name: str | Path, among: Sequence[Curve], test: Curve) -> list[Curve]
     return fitting
 
 
-def _read(name: str | Path) -> list[Curve]:
+def _read(name: str | Path) -> list[Result]:
     if anchor := bare_anchor(name):
         return anchors_called(anchor)
     path = typed_path(name)
     if os.path.isdir(path):
         return _runs_in(path)
     if os.path.exists(path):
-        return [read_curve(path, published_sets())]
+        return [read_result(path, published_sets())]
     base, at, tag = str(name).rpartition("@")
     if at and base and "/" not in tag:
         return _of_set(_read(base), tag, base)
@@ -82,7 +75,7 @@ def _read(name: str | Path) -> list[Curve]:
     raise InputError(f"there is no file, run or anchor '{name}'. {cure}")
 
 
-def _runs_in(path: Path) -> list[Curve]:
+def _runs_in(path: Path) -> list[Result]:
     found = {folder.path: run_curves(folder) for folder in find_runs(path)}
     if not found:
         raise InputError(f"{path} holds no runs. Name result files or run folders.")
@@ -93,12 +86,12 @@ def _runs_in(path: Path) -> list[Curve]:
     return [curve for curves in found.values() for curve in curves]
 
 
-def _of_set(curves: list[Curve], tag: str, base: str) -> list[Curve]:
+def _of_set(curves: list[Result], tag: str, base: str) -> list[Result]:
     if by_loader := [curve for curve in curves if curve.images.loader == tag]:
         return by_loader
     name = set_called(tag)
     # The user knows better than a file's path.
-    curves = [replace(c, images=Images()) if c.images.grounds == "path" else c for c in curves]
+    curves = [replace(c, images=ImageSet()) if c.images.grounds == "path" else c for c in curves]
     if not (fitting := [curve for curve in curves if may_be(curve.images, name)]):
         sets = ", ".join(dict.fromkeys(str(curve.images) for curve in curves))
         raise OtherImages(f"{base} was measured on {sets}, which is not {SETS[name].title}.")

@@ -1,14 +1,27 @@
-"""A rate-distortion curve, from whatever file it came. No torch, so that comparing is quick."""
+"""The one result type: a codec's rate points on one set of images or clips.
+
+The scorer makes one, a result file is read into one, and a published anchor is one too. Each is a
+rate-distortion curve, even if it has a single point.
+"""
 
 import functools
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.curves.sets import Images
+from compressai_runner.curves.image_sets import ImageSet, fingerprint, recognise
+from compressai_runner.curves.measures import (
+    Measure,
+    axis_of,
+    comparable,
+    is_quality,
+    numbers_in,
+    standard_name,
+)
 
+FORMAT_VERSION = 1
 # What a curve's rate counts.
 RATES = {
     "file": "whole files",
@@ -16,36 +29,114 @@ RATES = {
     "estimate": "an estimate from the model's likelihoods",
     "unstated": "not stated",
 }
-_NOT_QUALITY = re.compile(r"bpp.*|bitrate|.*(time|bytes)|qp?|quality|la?mbda|step|epoch")
-_RAW_SSIM = re.compile(r"ms-ssim-(?!db)(.+)")
+
+#: The size and scores of one image or clip at one rate point. docs/evaluation.md lists the keys.
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class RatePoint:
-    """`rows` holds each image's measures, under a key that is the same in every result."""
+    """One setting of a codec, with all that was measured at it.
 
-    means: dict[str, float]
-    rows: dict[str, dict[str, Any]] = field(default_factory=dict)
-    complexity: dict[str, float] = field(default_factory=dict)
-    config: dict[str, Any] | None = None
-    device: str | None = None
-    source: str | None = None
-    level: int | None = None
+    `scores` are the means over the images, as a result file spells them, and None where a metric
+    did not apply. Other people's curves have nothing else.
+    """
+
+    scores: Mapping[str, Any]
+    rows: Sequence[Row] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    @functools.cached_property
+    def means(self) -> dict[str, float]:
+        """The scores in the spelling that all curves share, for comparing them."""
+        return comparable(self.scores)
+
+    @functools.cached_property
+    def by_image(self) -> dict[str, Row]:
+        """The rows in that spelling, under a key that an image has in every result."""
+        found, seen = {}, Counter[str]()
+        for row in self.rows:
+            image = row.get("digest") or row["name"]
+            facts = {key: row.get(key) for key in ("name", "width", "height", "digest")}
+            if row.get("frames"):
+                facts["frames"] = [numbers_in(frame) for frame in row["frames"]]
+            found[f"{image}/{seen[image]}"] = comparable(row) | facts
+            seen[image] += 1  # a set may hold one picture twice
+        return found
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.settings.get("config") or {}
+
+    @property
+    def complexity(self) -> dict[str, float]:
+        return numbers_in(self.settings.get("complexity") or {})
+
+    @property
+    def source(self) -> str | None:
+        """The text that opens this point's codec again."""
+        codec = self.settings.get("codec")  # which is all that early JPEG and WebP curves give
+        early = f"{codec}:{self.settings.get('quality')}" if codec in ("JPEG", "WebP") else None
+        return self.settings.get("source") or early
+
+    def of_run(self, folder: Path, config: dict[str, Any]) -> "RatePoint":
+        """Return this point with its run's config, and the folder in which that run lies now."""
+        level = self.settings.get("level")
+        source = f"{folder}:{level}" if type(level) is int else str(folder)
+        return replace(self, settings={**self.settings, "source": source, "config": config})
 
 
 @dataclass(frozen=True)
-class Curve:
-    """`origin` is its file, its runs or, for a published anchor, the citation."""
+class Result:
+    """A rate-distortion curve, with the rows and the protocol behind it where those are known."""
 
     name: str
+    #: Its file, its runs or, for a published anchor, the citation.
     origin: str
     points: tuple[RatePoint, ...]
-    images: Images
+    images: ImageSet
+    #: What the rate counts, as a key of RATES.
     rate: str = "unstated"
+    #: How it was measured, as in the result file.
+    protocol: Mapping[str, Any] = field(default_factory=dict)
     published: bool = False
     runs: tuple[Path, ...] = ()
-    #: How its clips were coded and scored, where that is known.
-    video: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def measured(
+        cls, name: str, points: Iterable[RatePoint], protocol: Mapping[str, Any], path: Path | None
+    ) -> "Result":
+        """Make one of our own results. The images' names start from the folder `path`."""
+        points = tuple(sorted(points, key=lambda point: point.scores["bpp"]))
+        rows = points[0].rows
+        images = ImageSet(fingerprint=fingerprint(row["digest"] for row in rows))
+        images = recognise(replace(images, path=str(path) if path else None), rows)
+        rate = "estimate" if protocol["rate"] == "estimate" else "file"
+        return cls(name, name, points, images, rate, protocol)
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the content of its result file: CompressAI's results JSON, with more keys."""
+        keys = dict.fromkeys(key for point in self.points for key in point.scores)
+        return {
+            "name": self.name,
+            "description": self.description,
+            "format_version": FORMAT_VERSION,
+            "results": {key: [point.scores.get(key) for point in self.points] for key in keys},
+            "points": [point.settings for point in self.points],
+            "data": {
+                "fingerprint": self.images.fingerprint,
+                "count": self.images.count,
+                "ms-ssim-count": sum(r.get("ms-ssim-rgb") is not None for r in self.points[0].rows),
+                **({"path": self.images.path} if self.images.path else {}),
+            },
+            "protocol": self.protocol,
+            "images": [{"point": n, **row} for n, p in enumerate(self.points) for row in p.rows],
+        }
+
+    @property
+    def description(self) -> str:
+        estimated = self.rate == "estimate"
+        return "Entropy estimate; no bytes were written" if estimated else "Real bitstreams"
 
     @property
     def label(self) -> str:
@@ -66,6 +157,11 @@ class Curve:
         names = dict.fromkeys(name for point in self.points for name in point.means)
         return [name for name in names if name == axis_of(name) and is_quality(name)]
 
+    @property
+    def video(self) -> dict[str, Any]:
+        """The settings with which its clips were coded and scored, where they are known."""
+        return video if isinstance(video := self.protocol.get("video"), dict) else {}
+
     def has(self, key: str) -> bool:
         return all(key in point.means for point in self.points)
 
@@ -74,42 +170,20 @@ class Curve:
         key = rate_key or self.rate_key
         return sorted({(p.means[key], p.means[metric]) for p in self.points if metric in p.means})
 
+    def is_measured_like(self, other: "Result") -> bool:
+        """Whether both are of the very same pixels, and of clips with the same settings."""
+        return (self.images.fingerprint, self.video) == (other.images.fingerprint, other.video)
 
-def shared_rate_key(curves: Sequence[Curve]) -> str | None:
+
+def shared_rate_key(curves: Sequence[Result]) -> str | None:
     """Our video results have both, and most published ones only `bitrate`."""
     return next((key for key in ("bpp", "bitrate") if all(c.has(key) for c in curves)), None)
 
 
-def is_quality(name: str) -> bool:
-    return not _NOT_QUALITY.fullmatch(name)
-
-
-@functools.lru_cache(maxsize=1024)
-def standard_name(key: str) -> str:
-    """Our spelling of a measure: `PSNR` is `psnr-rgb`, and `msssim_db` is `ms-ssim-db-rgb`."""
-    name = re.sub(r"[\W_]+", "-", key.lower()).strip("-").replace("msssim", "ms-ssim")
-    name = re.sub(r"^(psnr.*)-db$", r"\1", name)
-    name = re.sub(r"^ms-ssim-(.+)-db$", r"ms-ssim-db-\1", name)
-    if name in ("psnr", "ms-ssim", "ms-ssim-db"):
-        return f"{name}-rgb"
-    return name.replace("-", "_") if name.endswith("-time") else name
-
-
-@functools.lru_cache(maxsize=1024)
-def axis_of(metric: str) -> str:
-    """The measure on which curves are drawn and compared: for MS-SSIM, that in dB."""
-    return _RAW_SSIM.sub(r"ms-ssim-db-\1", standard_name(metric), count=1)
-
-
-def in_decibels(metric: str) -> bool:
-    return metric.startswith("psnr") or "-db" in metric
-
-
-def metric_title(metric: str) -> str:
-    """`psnr-rgb` is PSNR, `ms-ssim-db-rgb` is MS-SSIM, and `psnr-y` is PSNR-Y."""
-    return metric.removesuffix("-rgb").replace("-db", "").upper()
-
-
-def axis_title(key: str) -> str:
-    rates = {"bpp": "Rate (bits per pixel)", "bitrate": "Rate (kbit/s)"}
-    return rates.get(key) or metric_title(key) + (" (dB)" if in_decibels(key) else "")
+def measure_in(curves: Iterable[Result], name: str) -> Measure:
+    """Return the measure as the first curve that declares it does, or else as its name tells."""
+    for curve in curves:
+        for spelling, declared in curve.protocol.get("metrics", {}).items():
+            if standard_name(spelling) == name:
+                return Measure(name, declared["unit"], declared["better"])
+    return Measure.named(name)

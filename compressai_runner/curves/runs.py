@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from compressai_runner.config.difference import distinctions, label, settings
-from compressai_runner.curves.reading import read_curve
-from compressai_runner.curves.result import Curve, RatePoint
+from compressai_runner.curves.result import Result
+from compressai_runner.curves.result_file import read_result
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_config
 
@@ -16,28 +16,26 @@ _LAMBDA = "task.lmbda"
 _STARTS = ("init_from", "load_from")
 
 
-def run_curves(folder: RunFolder) -> list[Curve]:
+def run_curves(folder: RunFolder) -> list[Result]:
     """One for each inference loader that has a result."""
     folder.read_record()  # refuses a newer release's layout
     config, size = stored_config(folder), _size(folder)
     curves = []
     for file in sorted(folder.result("*").parent.glob("[!.]*.json")):
-        curve = read_curve(file, {})
+        curve = read_result(file)
         loader = config.get("loaders", {}).get(file.stem) or {}
         # The sample photos lie in some folder of scikit-image's, which is no title for them.
         is_sample = str(loader.get("path")).startswith("sample:")
         path = loader["path"] if is_sample else curve.images.path or loader.get("path")
         images = replace(curve.images, path=path, split=loader.get("split"), loader=file.stem)
-        points = tuple(
-            replace(p, config=config, source=_source(folder, p), complexity=size | p.complexity)
-            for p in curve.points
-        )
+        sized = (replace(p, settings={"complexity": size, **p.settings}) for p in curve.points)
+        points = tuple(point.of_run(folder.path, config) for point in sized)
         runs = (folder.path,)
         curves.append(replace(curve, origin=str(runs[0]), points=points, images=images, runs=runs))
     return curves
 
 
-def joined(curves: Sequence[Curve]) -> list[Curve]:
+def joined(curves: Sequence[Result]) -> list[Result]:
     """Single runs' curves, joined over lambda and named by the keys in which they then differ."""
     found = []
     for same_images in _grouped(curves, lambda curve: curve.images.fingerprint):
@@ -49,15 +47,10 @@ def joined(curves: Sequence[Curve]) -> list[Curve]:
     return found
 
 
-def shared_settings(curve: Curve) -> dict[str, Any]:
+def shared_settings(curve: Result) -> dict[str, Any]:
     """The settings that all of a curve's points have in common, but for lambda."""
-    first, *others = (settings(point.config or {}) for point in curve.points)
+    first, *others = (settings(point.config) for point in curve.points)
     return {k: v for k, v in first.items() if k != _LAMBDA and all(o.get(k) == v for o in others)}
-
-
-def _source(folder: RunFolder, point: RatePoint) -> str:
-    """Where the run lies now, which need not be where it was scored."""
-    return str(folder.path) + ("" if point.level is None else f":{point.level}")
 
 
 def _size(folder: RunFolder) -> dict[str, float]:
@@ -68,14 +61,14 @@ def _size(folder: RunFolder) -> dict[str, float]:
         return {}
 
 
-def _split(curves: list[Curve], ignoring: list[tuple[str, ...]]) -> list[list[Curve]]:
+def _split(curves: list[Result], ignoring: list[tuple[str, ...]]) -> list[list[Result]]:
     if not ignoring:
         return [[curve] for curve in curves]
 
-    def of(curve: Curve) -> dict[str, Any]:
-        return settings(curve.points[0].config or {})
+    def of(curve: Result) -> dict[str, Any]:
+        return settings(curve.points[0].config)
 
-    def family(curve: Curve) -> Hashable:
+    def family(curve: Result) -> Hashable:
         return curve.rate, repr(sorted(kv for kv in of(curve).items() if kv[0] not in ignoring[0]))
 
     groups = []
@@ -85,7 +78,7 @@ def _split(curves: list[Curve], ignoring: list[tuple[str, ...]]) -> list[list[Cu
     return groups
 
 
-def _join(group: list[Curve]) -> Curve:
+def _join(group: list[Result]) -> Result:
     if len(group) == 1:
         return group[0]
     curve = replace(
@@ -97,7 +90,7 @@ def _join(group: list[Curve]) -> Curve:
     return replace(curve, name=str(shared_settings(curve).get("model.type", curve.name)))
 
 
-def _grouped(curves: Iterable[Curve], key: Callable[[Curve], Hashable]) -> list[list[Curve]]:
+def _grouped(curves: Iterable[Result], key: Callable[[Result], Hashable]) -> list[list[Result]]:
     groups = defaultdict(list)
     for curve in curves:
         groups[key(curve)].append(curve)

@@ -1,10 +1,10 @@
 """Whether two curves of clips were measured alike."""
 
-from compressai_runner.curves.result import Curve
+from compressai_runner.curves.result import Result
 from compressai_runner.support.errors import InputError
 
 
-def described_settings(curve: Curve) -> tuple[str, str, str]:
+def described_settings(curve: Result) -> tuple[str, str, str]:
     """Its intra period, frame count and colour conversion."""
     video = curve.video
     return (
@@ -14,7 +14,7 @@ def described_settings(curve: Curve) -> tuple[str, str, str]:
     )
 
 
-def check_settings(a: Curve, b: Curve) -> list[str]:
+def check_settings(a: Result, b: Result) -> list[str]:
     """Refuses two colour conversions, which make other originals of one clip. Returns the rest."""
     if not (a.video and b.video):
         silent = [curve.name for curve in (a, b) if not curve.video and (a.video or b.video)]

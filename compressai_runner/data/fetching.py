@@ -11,8 +11,8 @@ import pooch
 import requests
 from tqdm import tqdm
 
+from compressai_runner.curves.sets import Download, downloads
 from compressai_runner.media import fetched_sets
-from compressai_runner.media.fetched_sets import SETS, StandardSet
 from compressai_runner.media.folders import SUFFIXES
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError, RunError
@@ -25,7 +25,7 @@ MAX_UNPACKED_BYTES = 20 * 10**9
 
 def fetch(name: str, source: str | None = None) -> Path:
     """`source` stands in for the set's address: an archive or a folder, here or on a server."""
-    entry, home = SETS[name], fetched_sets.home()
+    entry, home = downloads()[name], fetched_sets.home()
     target, work = home / name, home / f".{name}.partial"
     with locked(home / f".{name}.lock", wait=True):
         if fetched_sets.is_fetched(name):
@@ -54,12 +54,12 @@ def fetch(name: str, source: str | None = None) -> Path:
     return target
 
 
-def _archive_name(entry: StandardSet) -> str | None:
+def _archive_name(entry: Download) -> str | None:
     return next((name for name in entry.files if name.endswith(".zip")), None)
 
 
 def _download(name: str, source: str, folder: Path) -> list[Path]:
-    entry = SETS[name]
+    entry = downloads()[name]
     addresses = {file: f"{source.rstrip('/')}/{file}" for file in entry.files}
     if source.lower().partition("?")[0].endswith(".zip"):
         addresses = {_archive_name(entry) or f"{name}.zip": source}
@@ -80,7 +80,7 @@ def _download(name: str, source: str, folder: Path) -> list[Path]:
     return [folder / file for file in addresses]
 
 
-def _given(entry: StandardSet, source: str) -> list[Path]:
+def _given(entry: Download, source: str) -> list[Path]:
     path = typed_path(source)
     if path.is_file():
         return [path]
@@ -92,7 +92,7 @@ def _given(entry: StandardSet, source: str) -> list[Path]:
     return [present[name.lower()] for name in entry.files]
 
 
-def _collect(entry: StandardSet, files: list[Path], images: Path, checked: bool) -> None:
+def _collect(entry: Download, files: list[Path], images: Path, checked: bool) -> None:
     if archive := _archive_name(entry):
         if not checked:
             _check_sum(files[0], entry.files[archive], str(files[0]))
@@ -118,7 +118,7 @@ def _check_sum(file: Path, expected: str | None, name: str) -> None:
         )
 
 
-def _unpack(file: Path, entry: StandardSet, images: Path) -> None:
+def _unpack(file: Path, entry: Download, images: Path) -> None:
     """Only an entry's last name is used, and it becomes a plain file: none can leave `images`."""
     try:
         with zipfile.ZipFile(file) as archive:
@@ -131,16 +131,14 @@ def _unpack(file: Path, entry: StandardSet, images: Path) -> None:
         raise InputError(f"{file.name} cannot be unzipped ({error}). Download it again.") from None
 
 
-def _name(item: zipfile.ZipInfo, entry: StandardSet) -> str | None:
+def _name(item: zipfile.ZipInfo, entry: Download) -> str | None:
     path = PurePosixPath(item.filename.replace("\\", "/"))
     is_image = path.suffix.lower() in SUFFIXES and path.name[0] != "." and not item.is_dir()
     in_place = entry.folder is None or path.parent.name.lower() == entry.folder.lower()
     return path.name if is_image and in_place and "__MACOSX" not in path.parts else None
 
 
-def _check_listing(
-    file: Path, entry: StandardSet, wanted: list[tuple[zipfile.ZipInfo, str]]
-) -> None:
+def _check_listing(file: Path, entry: Download, wanted: list[tuple[zipfile.ZipInfo, str]]) -> None:
     if not wanted or len(wanted) != (entry.count or len(wanted)):
         expected = f", not {entry.count} in {entry.folder}" if entry.count else ""
         problem = f"holds {len(wanted)} images{expected}"

@@ -8,8 +8,8 @@ from pathlib import Path
 from compressai_runner.data.sources import check_size
 from compressai_runner.data.streams.cache import HOME_VARIABLE, DecodedCache, stamp
 from compressai_runner.data.workers import progress
-from compressai_runner.media.images.picture import Picture
 from compressai_runner.media.images.reading import Header, read_header, read_image
+from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import tally
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError

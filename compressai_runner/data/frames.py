@@ -14,7 +14,8 @@ from compressai_runner.data.sources import check_size
 from compressai_runner.data.streams.cropping import Cropper
 from compressai_runner.data.streams.stream import ShuffledStream
 from compressai_runner.data.workers import cores
-from compressai_runner.media.images.picture import Picture
+from compressai_runner.media.clips.medium import CLIPS
+from compressai_runner.media.item import Picture
 from compressai_runner.support.console import plural
 from compressai_runner.support.errors import InputError
 
@@ -88,6 +89,7 @@ class FrameStream(ShuffledStream):
     """Every run once in each pass. Its frames share one crop and one flip."""
 
     source: FrameSource
+    medium = CLIPS
 
     def __init__(
         self,
@@ -121,9 +123,12 @@ class FrameStream(ShuffledStream):
 
 
 class HeldOutFrames(HeldOut):
+    source: FrameSource
+    medium = CLIPS
+
     def __init__(self, source: FrameSource, *settings: Any) -> None:
         super().__init__(source, False, *settings)
         self.description = str(source)
 
     def _batch(self, indices: list[int]) -> Tensor:
-        return super()._batch(indices).unflatten(1, (-1, 3))
+        return super()._batch(indices).unflatten(1, (self.source.frames, -1))

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from compressai_runner.data.sources import Source, check_size
 from compressai_runner.data.workers import prefetched
+from compressai_runner.media.clips.medium import CLIPS
 from compressai_runner.media.clips.reading import open_clip
-from compressai_runner.media.images.picture import Picture
-from compressai_runner.media.medium import for_scoring, tally
+from compressai_runner.media.images.medium import IMAGES, for_scoring
+from compressai_runner.media.item import Picture
+from compressai_runner.media.medium import Medium, tally
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import plural
 
@@ -23,6 +25,8 @@ class HeldOut:
     With `named`, a batch is a dict of `image`, `name` and `conversions`. All images are read once
     at the start, so that a bad one stops the run before it has trained.
     """
+
+    medium: Medium = IMAGES
 
     def __init__(
         self,
@@ -96,7 +100,7 @@ class ClipSet(HeldOut):
 
     def __init__(self, root: Path, names: list[str], frames: int | None, every: int) -> None:
         self.root = root
-        self.frames = frames
+        self.medium = CLIPS.changed(frames=frames)
         self.every = every
         self.batch_size = 1
         self.clips = [open_clip(root / name, name) for name in names]

@@ -16,7 +16,6 @@ from compressai_runner.data.streams.cached_stream import CachedStream
 from compressai_runner.data.streams.cropping import Cropper
 from compressai_runner.data.streams.stream import SequentialStream, ShuffledStream, Stream
 from compressai_runner.data.workers import spare_cores
-from compressai_runner.media.clips.reading import Clip
 from compressai_runner.media.folders import (
     SAMPLES,
     find_clips,
@@ -24,7 +23,7 @@ from compressai_runner.media.folders import (
     holds_clips,
     list_images,
 )
-from compressai_runner.media.images.picture import Picture
+from compressai_runner.media.item import Item
 from compressai_runner.support.errors import InputError
 
 _NAMED_SKIPS = 10
@@ -49,10 +48,10 @@ def build_loader(name: str, spec: Mapping[str, Any]) -> Stream | HeldOut:
         raise InputError(str(error), key) from None
 
 
-def subjects_in(batches: Iterable[Any]) -> Iterator[Picture | Clip]:
-    """What an inference loader gives to be scored."""
-    for number, batch in enumerate(batches):
-        yield from [batch] if isinstance(batch, Clip) else pictures_in(batch, number)
+def items_in(batches: Iterable[Any], first: int = 0) -> Iterator[Item]:
+    """Yield the images or clips of inference batches. Unnamed ones get the batch's number."""
+    for number, batch in enumerate(batches, first):
+        yield from [batch] if isinstance(batch, Item) else pictures_in(batch, number)
 
 
 def folder_of(loader: Any) -> Path | None:
@@ -118,6 +117,8 @@ def _stream(config: LoaderConfig, dataset: Any) -> Stream:
 
 def _ready(stream: ShuffledStream, skipped: list[str]) -> Stream:
     stream.sample(0, 0)  # a Dataset of the wrong kind fails here, before any training
+    if isinstance(stream.source, DatasetSource):
+        stream.notes += [f"its first item: {c}" for c in stream.source.read(0).conversions]
     stream.skipped = skipped
     stream.notes += [f"skipped: {reason}" for reason in skipped[:_NAMED_SKIPS]]
     if len(skipped) > _NAMED_SKIPS:

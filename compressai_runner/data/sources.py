@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from compressai_runner.media.images.picture import Picture
 from compressai_runner.media.images.reading import from_pillow
+from compressai_runner.media.item import Picture
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support import rng
 from compressai_runner.support.errors import InputError
@@ -81,16 +81,17 @@ def _picture(item: Any, name: str) -> Picture:
         raise InputError(f"item {name} is not a PIL image, or a tensor or array of 2 or 3 axes")
     pixels = image if isinstance(image, Tensor) else torch.from_numpy(image.copy())
     pixels = pixels[None] if pixels.ndim == 2 else pixels
-    if pixels.shape[0] not in (1, 3):
+    if pixels.shape[0] not in (1, RGB8.channels):
         pixels = pixels.permute(2, 0, 1)
-    if pixels.shape[0] not in (1, 3):
+    if pixels.shape[0] not in (1, RGB8.channels):
         raise InputError(f"item {name} has the shape {list(image.shape)}; it needs 1 or 3 channels")
     if pixels.dtype != torch.uint8:
         # Resampling overshoots a little; 0..255 and normalised values are far outside.
         if not pixels.is_floating_point() or pixels.min() < -0.25 or pixels.max() > 1.25:
             raise InputError(f"item {name} must be uint8, or floats from 0 to 1")
         pixels = pixels.float()
-    return Picture(name, pixels.expand(3, -1, -1))
+    conversions = ("gray repeated as RGB",) if len(pixels) < RGB8.channels else ()
+    return Picture(name, pixels.expand(RGB8.channels, -1, -1), conversions)
 
 
 def pictures_in(batch: Any, number: int) -> list[Picture]:
@@ -99,8 +100,7 @@ def pictures_in(batch: Any, number: int) -> list[Picture]:
     pictures = []
     for index, image in enumerate(image_in(batch)):
         name = str(extras["name"][index]) if "name" in extras else f"{number:06d}-{index}"
-        conversions = tuple(extras["conversions"][index]) if "conversions" in extras else ()
-        pictures.append(
-            Picture(name, RGB8.quantize(_picture(image, name).pixels).cpu(), conversions)
-        )
+        found = _picture(image, name)
+        changes = extras["conversions"][index] if "conversions" in extras else found.conversions
+        pictures.append(Picture(name, RGB8.quantize(found.pixels).cpu(), tuple(changes)))
     return pictures

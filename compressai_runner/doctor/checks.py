@@ -11,8 +11,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.video import VideoCodec
-from compressai_runner.config.importing import search_in
 from compressai_runner.config.loading import load_config
 from compressai_runner.data.workers import cores
 from compressai_runner.doctor.device import describe_device
@@ -50,7 +48,6 @@ def run_checks(source: str | None, overrides: Sequence[str], report: Report, fol
         return True
     if not source and device["type"] == "cuda":  # the quick start would leave a GPU idle
         config = load_config("gpu", overrides, dry_run=False)
-    search_in(Path.cwd(), config.file.parent)
     return _Checks(loads_of(config), report, folder, estimates=bool(source)).run()
 
 
@@ -206,7 +203,7 @@ class _Checks:
         if not codec.writes_bytes:
             return {"status": NOT_TRIED, "note": "the model has no compress()"}
         # A model this new has latents of zero, which any coder gets right. This enlarges them.
-        is_plain = isinstance(codec, LearnedCodec) and not isinstance(codec, VideoCodec)
+        is_plain = isinstance(codec, LearnedCodec) and codec.codes_in_one_call
         if faults := coding_faults(codec) if is_plain else []:
             status = FAILS if any(fault.fatal for fault in faults) else DIFFERS
             return {"status": status, "note": faults[0].text}

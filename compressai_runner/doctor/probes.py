@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compressai_runner.tasks.task import has_codec
+
 #: By device. A GPU has then recorded and checked its graphs, and holds the images.
 WARM_UP_STEPS = {"cpu": 1, "cuda": 25}
 # SOAP's tenth step is slower than the others, so the mean is over tens of steps if there is time.
@@ -40,7 +42,7 @@ class Stopwatch:
 
     def before_run(self, runner: Any) -> None:
         parameters = sum(p.numel() for p in runner.named_parameters().values())
-        self.model = {"parameters": parameters, "has_codec": runner._has_codec}
+        self.model = {"parameters": parameters, "has_codec": has_codec(runner.task)}
         self._steps = -WARM_UP_STEPS[runner.engine.device.type]
         apply = runner.updater.apply
 

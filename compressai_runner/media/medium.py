@@ -1,22 +1,126 @@
-"""What images and clips have in common."""
+"""A medium: the kind of thing that is compressed, with the format of its samples.
 
-import contextlib
+All that differs between images and clips is a method here, so that the scorer, the runner and the
+report need not ask which they have. `kinds.py` finds the medium of a result or of a config.
+"""
+
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
+import torch.nn.functional as F
+from torch import Tensor
+
+from compressai_runner.curves.result import Row
+from compressai_runner.media.folders import Listing
+from compressai_runner.media.item import Item, Picture
+from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.errors import InputError
+
+#: A measure of quality between an original and its decoded version, by its name.
+MetricFunctions = Mapping[str, Callable[[Tensor, Tensor], float | None]]
+
+
+class Scored(NamedTuple):
+    """An item's row in the result, and the decoded version of what `Medium.show` gives."""
+
+    row: Row
+    decoded: Tensor
+
+
+@dataclass(frozen=True)
+class Medium:
+    """The base of ImageMedium and ClipMedium. Each codec, task and loader has one as `medium`."""
+
+    #: What a model takes and gives, before it is scaled to floats.
+    samples: SampleFormat = RGB8
+
+    #: The words for one item, and for the kind.
+    noun: ClassVar[str]
+    kind: ClassVar[str]
+    #: What sides are padded to a multiple of, unless a task says otherwise.
+    pad_multiple: ClassVar[int]
+    #: The standard codecs that a run or a study measures without being asked.
+    references: ClassVar[tuple[str, ...]]
+    #: The rate up to which a run's figure reaches at least.
+    usual_bpp: ClassVar[float]
+    #: Whether an item is coded and scored piece by piece, and never held whole.
+    is_streamed: ClassVar[bool]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The settings that change how items are coded and scored, such as a number of frames."""
+        return {}
+
+    def changed(self, **options: Any) -> "Medium":
+        """Return this medium with other options. One that is None stays as it is."""
+        for key in (key for key, value in options.items() if value is not None):
+            raise InputError(f"{key} is a setting for video, and these sources code {self.kind}.")
+        return self
+
+    def find(self, path: str) -> Listing:
+        """List the files to score in a folder, or the one file that `path` is."""
+        raise NotImplementedError
+
+    def open(self, path: Path, name: str) -> Item:
+        """Read a file once, to check it and learn its size, without keeping its samples."""
+        raise NotImplementedError
+
+    def pad(self, x: Tensor, multiple: int) -> Tensor:
+        """Pad with zeros, split evenly between the sides, as CompressAI's `eval_model` does."""
+        rows, columns = -x.shape[-2] % multiple, -x.shape[-1] % multiple
+        if not rows and not columns:
+            return x
+        return F.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
+
+    def unpad(self, x: Tensor, height: int, width: int) -> Tensor:
+        """Crop back what `pad` has added."""
+        top, left = (x.shape[-2] - height) // 2, (x.shape[-1] - width) // 2
+        return x[..., top : top + height, left : left + width]
+
+    def check_size(self, codec: Any, item: Any) -> None:
+        """Raise InputError if the codec cannot take an item of this size."""
+        codec.check_size(item.width, item.height)
+
+    def score(self, codec: Any, item: Any, metrics: MetricFunctions, warm_up: bool) -> Scored:
+        """Code the item to bytes, decode those, and measure. `warm_up` adds an untimed pass."""
+        raise NotImplementedError
+
+    def show(self, item: Any) -> Picture:
+        """Return the 8-bit RGB picture that stands for an item."""
+        raise NotImplementedError
+
+    def excerpt(self, rows: Sequence[Row]) -> tuple["Medium", str]:
+        """Return a medium that codes just enough of a scored item to show it, and a caption."""
+        return self, ""
+
+    def shown_scores(self, row: Row) -> Row:
+        """Return the part of a row that describes the picture which `show` gives."""
+        return row
+
+    def protocol(self) -> dict[str, Any]:
+        """Return the rules of measurement, for the result file."""
+        raise NotImplementedError
+
+    def problems(self, rows: Sequence[Row]) -> list[str]:
+        """Return what a reader of these rows' means must be told."""
+        return []
+
+
+def padded(side: int, multiple: int) -> int:
+    """Return the length of a side after padding."""
+    return side + -side % multiple
+
+
+def rate_columns(total: int, payload: int, pixels: int) -> Row:
+    """Return the columns of a row that state the size of an item's bytes."""
+    sizes = {"bytes": total, "header_bytes": total - payload, "payload_bytes": payload}
+    return sizes | {"bpp": 8 * total / pixels, "bpp-payload": 8 * payload / pixels}
 
 
 def tally(conversions: Iterable[tuple[str, ...]], noun: str) -> list[str]:
     """One line for each kind of conversion in a set."""
     counts = Counter(change for changes in conversions for change in changes)
     return [f"{count:,} of the {noun}: {change}" for change, count in counts.items()]
-
-
-@contextlib.contextmanager
-def for_scoring() -> Iterator[None]:
-    """A mean over fewer images would be another number, so none of these is skipped."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{error}. Mend or remove it: every image must be scored.") from None

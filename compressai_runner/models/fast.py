@@ -25,7 +25,7 @@ from compressai_runner.models.layout import (
 )
 from compressai_runner.support.patching import patched
 
-ClipFormat = Callable[..., Any]
+FastForward = Callable[..., Any]
 
 # 3 channels of 2x2 pixels make 12, which is padded because tensor cores need a multiple of 8.
 _PACKED, _PADDED = 12, 16
@@ -164,7 +164,7 @@ def _halves_rgb(layer: Any, channels: int) -> bool:
     return halves and layer.weight.device.type in PACKING_DEVICES
 
 
-def form_for(layer: Any) -> ClipFormat | None:
+def form_for(layer: Any) -> FastForward | None:
     """Return the faster replacement for a layer's `forward`, or None if there is none.
 
     A layer gets one only if its `forward` is the one that the replacement was tested against.
@@ -180,7 +180,7 @@ def form_for(layer: Any) -> ClipFormat | None:
         return rgb_out if doubles else None
     if is_block(layer):
         return block
-    forms: dict[Any, ClipFormat] = {
+    forms: dict[Any, FastForward] = {
         GDN.forward: gdn,
         MaskedConv2d.forward: masked_convolution,
         EntropyBottleneck.forward: bottleneck,
@@ -189,7 +189,7 @@ def form_for(layer: Any) -> ClipFormat | None:
     return forms.get(type(layer).forward)
 
 
-def _in_training(form: ClipFormat, layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _in_training(form: FastForward, layer: Any, *args: Any, **kwargs: Any) -> Any:
     # The masked form gives the same results, and validation must not reallocate the weight either.
     always = form is masked_convolution
     return (form if layer.training or always else type(layer).forward)(layer, *args, **kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from compressai_runner.reports.charts import Chart, log_ticks
+from compressai_runner.visuals.charts import Chart, log_ticks
 
 WIDTH, HEIGHT = 3.4, 2.55  # inches
 _LEGEND_LINE = 0.135
@@ -51,8 +51,9 @@ def pdf(chart: Chart) -> bytes:
         axes = figure.subplots()
         for each in chart.series:
             axes.plot(
-                *zip(*each.points, strict=True), color=each.colour, marker=_MARKERS[each.marker],
-                linestyle=_DASHES[each.dash] if chart.ranges else "",
+                *zip(*each.points, strict=True), color=each.colour,
+                marker=_MARKERS[str(each.marker)],
+                linestyle=_DASHES[str(each.dash)] if chart.ranges else "",
                 markersize=2.8 * chart.has_markers if chart.ranges else 5,
                 zorder=3 if each.dash == "solid" else 2,
             )  # fmt: skip

@@ -7,14 +7,14 @@ import base64
 import contextlib
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from compressai_runner.curves.result import Curve, RatePoint
+from compressai_runner.curves.result import RatePoint, Result
 from compressai_runner.media.folders import find_images
 from compressai_runner.support.errors import InputError
 
@@ -22,8 +22,6 @@ CROP = 128
 THUMBNAIL = 360
 # A crop's codec must give the result's own PSNR, but for another machine's arithmetic.
 _TOLERANCE_DB = 0.05
-# Of a clip, an inter frame that is quick to reach.
-_FRAME = 3
 
 
 class Unavailable(Exception):
@@ -31,47 +29,22 @@ class Unavailable(Exception):
 
 
 class Pixels:
-    """Images are arrays of (height, width, 3), found by the keys of the curves' rows."""
+    """Gives arrays of (height, width, 3) for the keys of a rate point's `by_image`."""
 
-    def __init__(self, curves: Sequence[Curve], run_code: bool) -> None:
+    def __init__(self, curves: Sequence[Result], run_code: bool) -> None:
         self.run_code = run_code
         self.curves = curves
-        self.rows = {k: row for c in reversed(curves) for k, row in c.points[0].rows.items()}
         self._thumbnails: dict[str, str] = {}
-        self._clips: dict[str, Any] = {}
+        self._items: dict[str, tuple[Result, Any]] = {}
 
-    def frame(self, image: str) -> int | None:
-        """The number of the frame that stands for a clip. None for an image."""
-        rows = (point.rows.get(image, {}) for curve in self.curves for point in curve.points)
-        counts = [len(row["frames"]) for row in rows if "frames" in row]
-        return min(_FRAME, min(counts) - 1) if counts else None
+    def title(self, image: str) -> str:
+        """Return an item's name, and which part of it is shown."""
+        curve, item = self._item(image)
+        return item.name + self._excerpt(curve, image)[1]
 
     def original(self, image: str) -> np.ndarray:
-        reason = "the results do not say where their images are."
-        for curve, file, wanted in self._places(image):
-            reason = f"{file} is gone."
-            if os.path.isfile(file):
-                with contextlib.suppress(InputError, ValueError):
-                    pixels, found = self._read(curve, image, file)
-                    if found == wanted:
-                        return pixels.permute(1, 2, 0).numpy()
-                reason = f"{file} is no longer the {curve.images.noun} that was measured."
-        raise Unavailable(reason)
-
-    def _read(self, curve: Curve, image: str, file: Path) -> tuple[Any, str]:
-        """The pixels, and the digest that a result would have for that file."""
-        from compressai_runner.codecs.video import VideoSettings
-        from compressai_runner.media.clips.reading import open_clip
-        from compressai_runner.media.images.reading import read_image
-        from compressai_runner.scoring.video import frame_of
-
-        if (number := self.frame(image)) is None:
-            picture = read_image(file)
-            return picture.pixels, picture.digest
-        if image not in self._clips or self._clips[image].path != file:
-            self._clips[image] = open_clip(file, file.name)
-        clip = self._clips[image]
-        return frame_of(clip, VideoSettings().changed(**curve.video), number), clip.digest
+        curve, item = self._item(image)
+        return self._excerpt(curve, image)[0].show(item).pixels.permute(1, 2, 0).numpy()
 
     def thumbnail(self, image: str) -> str | None:
         if image not in self._thumbnails:
@@ -81,56 +54,56 @@ class Pixels:
                 self._thumbnails[image] = _data_url(small, "JPEG", quality=80)
         return self._thumbnails.get(image)
 
-    def decoded(self, point: RatePoint, image: str) -> np.ndarray:
-        import torch
-
+    def decoded(self, curve: Result, point: RatePoint, image: str) -> np.ndarray:
+        """Code an item again with a point's codec, which must give the PSNR that was recorded."""
         from compressai_runner.codecs.sources import open_source
+        from compressai_runner.scoring.scorer import Scorer
 
-        pixels = torch.from_numpy(self.original(image)).permute(2, 0, 1).contiguous()
-        row, number = point.rows[image], self.frame(image)
+        item, medium = self._item(image)[1], self._excerpt(curve, image)[0]
         try:
+            recorded = medium.shown_scores(point.by_image[image]).get("psnr-rgb", np.nan)
             for codec in open_source(str(point.source), run_code=self.run_code):
-                codec.check_size(pixels.shape[2], pixels.shape[1])
-                if number is None:
-                    recorded, (quality, found) = row, _image_by(codec, pixels)
-                else:
-                    video = next(c.video for c in self.curves if any(p is point for p in c.points))
-                    recorded = row["frames"][number]
-                    quality, found = _frame_by(codec, self._clips[image], video, number)
-                if abs(quality - recorded.get("psnr-rgb", np.nan)) <= _TOLERANCE_DB:
+                scorer = Scorer([codec], ["psnr-rgb"], **medium.options)
+                medium.check_size(codec, item)
+                row, found = scorer.score(0, item, warm_up=False)
+                if abs(medium.shown_scores(row)["psnr-rgb"] - recorded) <= _TOLERANCE_DB:
                     return found.permute(1, 2, 0).numpy()
         except Exception as error:  # a model that fails must not cost the rest of the report
             raise Unavailable(str(error).partition("\n")[0] or type(error).__name__) from error
         raise Unavailable(f"{point.source} no longer gives the result that was measured.")
 
-    def _places(self, image: str) -> Iterator[tuple[Curve, Path, str]]:
-        for curve in self.curves:
-            row, path = curve.points[0].rows.get(image), curve.images.path
-            if not (row and path):
+    def _excerpt(self, curve: Result, image: str) -> tuple[Any, str]:
+        from compressai_runner.media.kinds import medium_of
+
+        rows = [point.by_image.get(image, {}) for each in self.curves for point in each.points]
+        return medium_of(curve).excerpt(rows)
+
+    def _item(self, image: str) -> tuple[Result, Any]:
+        """Open the first file that still is what was measured, and return it with its curve."""
+        reason = "the results do not say where their images are."
+        for curve in self.curves if image not in self._items else ():
+            if not ((row := curve.points[0].by_image.get(image)) and curve.images.path):
                 continue
-            root = Path(path)
-            # An earlier release's run has only its loader's `path`, which may be a split's parent.
-            if curve.runs and not os.path.isfile(root / row["name"]):
-                with contextlib.suppress(InputError):
-                    root = find_images(path, "infer", curve.images.split)[0]
-            yield curve, root / row["name"], row["digest"]
+            reason = f"{(file := _file_of(curve, row['name']))} is gone."
+            if os.path.isfile(file):
+                with contextlib.suppress(InputError, ValueError):
+                    item = self._excerpt(curve, image)[0].open(file, row["name"])
+                    if item.digest == row["digest"]:
+                        self._items[image] = curve, item
+                        break
+                reason = f"{file} is no longer the {curve.images.noun} that was measured."
+        if image not in self._items:
+            raise Unavailable(reason)
+        return self._items[image]
 
 
-def _image_by(codec: Any, pixels: Any) -> tuple[float, Any]:
-    """The PSNR, and the decoded pixels."""
-    from compressai_runner.scoring.metrics import psnr
-
-    estimate = None if codec.writes_bytes else codec.estimate(pixels)
-    found = estimate.reconstruction if estimate else codec.decode(codec.encode(pixels).data)
-    return psnr(pixels, found), found
-
-
-def _frame_by(codec: Any, clip: Any, video: dict[str, Any], number: int) -> tuple[float, Any]:
-    from compressai_runner.scoring.video import score_clip
-
-    codec.settings = codec.settings.changed(**video | {"frames": number + 1})
-    row, found = score_clip(codec, clip, ["psnr-rgb"])
-    return row["frames"][number]["psnr-rgb"], found
+def _file_of(curve: Result, name: str) -> Path:
+    root = Path(str(curve.images.path))
+    # An earlier release's run has only its loader's `path`, which may be a split's parent.
+    if curve.runs and not os.path.isfile(root / name):
+        with contextlib.suppress(InputError):
+            root = find_images(str(root), "infer", curve.images.split)[0]
+    return root / name
 
 
 def crops_of(original: np.ndarray, decoded: Sequence[np.ndarray]) -> tuple[str, list[str]]:

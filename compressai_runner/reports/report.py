@@ -1,12 +1,10 @@
 """One call from results to a folder with a page, PDF figures and tables."""
 
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from compressai_runner.curves.bdrate import checked_method
 from compressai_runner.reports import charts, tables
-from compressai_runner.reports.charts import Chart
 from compressai_runner.reports.folder import earlier_files, write_folder
 from compressai_runner.reports.formats import FORMATS
 from compressai_runner.reports.gallery import Gallery, build_gallery
@@ -16,7 +14,8 @@ from compressai_runner.reports.sections import Section, build_sections
 from compressai_runner.reports.tables import Table
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import typed_path
+from compressai_runner.support.files import slug, typed_path
+from compressai_runner.visuals.charts import Chart
 
 Names = str | Path | Sequence[str | Path]
 
@@ -42,12 +41,11 @@ def report(
     sections = build_sections(_listed(results), _listed(anchor or []), checked_method(method))
     parts: list[Part] = []
     for section in sections:
-        slug = _slug(section.images.standard or section.images.title)
-        while slug in (part.slug for part in parts):
-            slug += f"-{len(parts) + 1}"
-        parts.append(Part(section, slug, build_gallery(section, crops, run_code)))
-        curable = [note for note in parts[-1].gallery.notes if "--run-code" in note]
-        for note in (*section.notes, *curable[:1]):
+        prefix = slug(section.images.standard or section.images.title) or "images"
+        while prefix in (part.prefix for part in parts):
+            prefix += f"-{len(parts) + 1}"
+        parts.append(Part(section, prefix, build_gallery(section, crops, run_code)))
+        for note in (*section.notes, *parts[-1].gallery.warnings[:1]):
             warn(note)
     files = {name: content for part in parts for name, content in part.files()}
     write_folder(out, files | {"index.html": _bytes(page(parts))})
@@ -57,12 +55,12 @@ def report(
 class Part:
     """What the report shows of one set of images."""
 
-    def __init__(self, section: Section, slug: str, gallery: Gallery) -> None:
-        self.slug = slug
+    def __init__(self, section: Section, prefix: str, gallery: Gallery) -> None:
+        self.prefix = prefix
         self.title, self.counted = section.images.title, section.images.counted
         self.noun, self.notes = section.images.noun, section.notes
         self.frames, self.clips = charts.by_frame(section), tables.clips(section)
-        self.curves = [charts.rate_distortion(section, metric) for metric in section.metrics]
+        self.curves = [charts.curves(section, metric) for metric in section.metrics]
         found = (tables.bd_rates(section, metric) for metric in section.metrics)
         self.bd_rates = [table for table in found if table.rows]
         self.complexity = tables.complexity(section)
@@ -73,7 +71,7 @@ class Part:
 
     def file(self, item: Chart | Table, suffix: str) -> str:
         folder = "figures" if isinstance(item, Chart) else "tables"
-        return f"{folder}/{self.slug}-{_slug(item.name)}.{suffix}"
+        return f"{folder}/{self.prefix}-{slug(item.name)}.{suffix}"
 
     def files(self) -> Iterator[tuple[str, bytes]]:
         for chart in (*self.curves, *self.frames, *self.trade_offs):
@@ -85,10 +83,6 @@ class Part:
 
 def _listed(names: Names) -> list[str | Path]:
     return [names] if isinstance(names, str | Path) else list(names)
-
-
-def _slug(text: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", text.lower())[:60].strip("-") or "images"
 
 
 def _bytes(text: str) -> bytes:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from compressai_runner.config.difference import distinctions, label
 from compressai_runner.curves.bdrate import BdRate, NoBdRate, compare
+from compressai_runner.curves.image_sets import ImageSet, OtherImages, may_match
+from compressai_runner.curves.measures import Measure
 from compressai_runner.curves.named import candidates, choose, read_curves
-from compressai_runner.curves.result import Curve, metric_title
+from compressai_runner.curves.result import Result, measure_in
 from compressai_runner.curves.runs import shared_settings
-from compressai_runner.curves.sets import Images, OtherImages, may_match
 from compressai_runner.curves.video_settings import check_settings
 
 
@@ -19,8 +20,8 @@ from compressai_runner.curves.video_settings import check_settings
 class Comparison:
     """`outcome` is the figure, or why there is none."""
 
-    anchor: Curve
-    test: Curve
+    anchor: Result
+    test: Result
     metric: str
     outcome: BdRate | str
 
@@ -29,17 +30,17 @@ class Comparison:
 class Section:
     """All that was measured on one set of images."""
 
-    tests: list[Curve]
-    anchors: list[Curve] = field(default_factory=list)
+    tests: list[Result]
+    anchors: list[Result] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
-    def curves(self) -> list[Curve]:
+    def curves(self) -> list[Result]:
         return [*self.tests, *self.anchors]
 
     @property
-    def images(self) -> Images:
+    def images(self) -> ImageSet:
         """The fullest account of the images that any of the curves gives."""
         known = (curve.images for curve in self.curves)
         return max(known, key=lambda i: (bool(i.standard), bool(i.fingerprint), bool(i.path)))
@@ -51,7 +52,11 @@ class Section:
         )
         return sorted(found, key=lambda name: (name != "psnr-rgb", not name.startswith("psnr")))
 
-    def main_figure(self, test: Curve) -> BdRate | None:
+    def measure(self, metric: str) -> Measure:
+        """Return a metric's title, unit and direction, as the curves declare them."""
+        return measure_in(self.curves, metric)
+
+    def main_figure(self, test: Result) -> BdRate | None:
         """The curve's BD-rate against the first anchor, in the first metric."""
         for each in self.comparisons:
             first = each.anchor is self.anchors[0] and each.metric == self.metrics[0]
@@ -83,7 +88,7 @@ def build_sections(
             if metric in test.metrics and metric in anchor.metrics
         ]
         section.notes += [
-            f"{anchor.label} has no {metric_title(metric)} to compare with."
+            f"{anchor.label} has no {Measure(metric).title} to compare with."
             for anchor in section.anchors
             for metric in section.metrics
             if metric not in anchor.metrics
@@ -91,7 +96,7 @@ def build_sections(
     return sections
 
 
-def _by_images(curves: list[Curve]) -> list[Section]:
+def _by_images(curves: list[Result]) -> list[Section]:
     # `vtm` among the results means the one on the results' images, not one for each set.
     sets = {curve.images.standard for curve in curves if not curve.published}
     placed = {c.name for c in curves if c.published and c.images.standard in sets}
@@ -123,15 +128,15 @@ def _add_anchor(name: str | Path, sections: list[Section]) -> None:
         raise refusals[0]
 
 
-def _once(curves: list[Curve]) -> list[Curve]:
+def _once(curves: list[Result]) -> list[Result]:
     """A file that is named twice, or as a result and as an anchor, is one curve."""
-    found: dict[str, Curve] = {}
+    found: dict[str, Result] = {}
     for curve in curves:
         found.setdefault(repr((curve.name, [point.means for point in curve.points])), curve)
     return list(found.values())
 
 
-def _told_apart(curves: list[Curve]) -> list[Curve]:
+def _told_apart(curves: list[Result]) -> list[Result]:
     """Curves of one name get the settings in which they differ or, failing that, their origin."""
     curves = list(curves)
     for name, count in Counter(curve.name for curve in curves).items():
@@ -149,7 +154,7 @@ def _told_apart(curves: list[Curve]) -> list[Curve]:
     return curves
 
 
-def _outcome(anchor: Curve, test: Curve, metric: str, method: str) -> BdRate | str:
+def _outcome(anchor: Result, test: Result, metric: str, method: str) -> BdRate | str:
     try:
         return compare(anchor, test, metric, method)
     except NoBdRate as reason:

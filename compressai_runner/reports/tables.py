@@ -7,14 +7,8 @@ from typing import Any
 
 from compressai_runner.config.difference import as_typed, distinctions
 from compressai_runner.curves.bdrate import BdRate
-from compressai_runner.curves.result import (
-    RATES,
-    Curve,
-    RatePoint,
-    axis_title,
-    in_decibels,
-    metric_title,
-)
+from compressai_runner.curves.measures import RATE_TITLES
+from compressai_runner.curves.result import RATES, RatePoint, Result
 from compressai_runner.curves.runs import shared_settings
 from compressai_runner.curves.video_settings import described_settings
 from compressai_runner.reports.sections import Section
@@ -68,13 +62,12 @@ def _table(
 
 
 def bd_rates(section: Section, metric: str) -> Table:
-    title, unit = metric_title(metric), " (dB)" * in_decibels(metric)
-    noun = section.images.noun
+    measure, noun = section.measure(metric), section.images.noun
     columns = [
         *(Column("Curve"), Column("Anchor"), BD_RATE),
-        *(Column(f"BD-{title}{unit}", "+.3f"), Column(f"Per-{noun} mean (%)", "+.2f")),
+        *(Column(measure.heading("BD-{}"), "+.3f"), Column(f"Per-{noun} mean (%)", "+.2f")),
         *(Column("Its 95% interval", "+.2f"), Column(f"{noun.title()}s", "d")),
-        *(Column(f"{title} range{unit}", ".2f"), Column("Points"), Column("Method")),
+        *(Column(measure.heading("{} range"), ".2f"), Column("Points"), Column("Method")),
     ]
     rows: list[list[Any]] = []
     notes = []
@@ -88,10 +81,10 @@ def bd_rates(section: Section, metric: str) -> Table:
         rows[-1] += [len(found.per_image) or None, found.interval]
         rows[-1] += [f"{found.points[1]} and {found.points[0]}", found.method]
         notes += [note for note in found.notes if note not in section.notes]
-    return _table(f"bd-rate-{metric}", f"BD-rate in {title}", columns, rows, notes)
+    return _table(f"bd-rate-{metric}", f"BD-rate in {measure.title}", columns, rows, notes)
 
 
-def cost(curve: Curve, key: str) -> float | None:
+def cost(curve: Result, key: str) -> float | None:
     """The mean over the curve's points, in the unit of COSTS."""
     values = [(point.means | point.complexity).get(key) for point in curve.points]
     known = [value for value in values if value is not None]
@@ -108,13 +101,13 @@ def complexity(section: Section) -> Table:
     for curve in section.curves:
         costs = [cost(curve, key) for key in COSTS]
         if any(value is not None for value in costs):
-            devices = sorted({point.device or "not stated" for point in curve.points})
+            devices = sorted(
+                {point.settings.get("device") or "not stated" for point in curve.points}
+            )
             rows.append([curve.label, *costs, ", ".join(devices)])
-    unit = "frame" if section.images.noun == "clip" else "image"
-    note = (
-        f"Means over each curve's points. Times are for one {unit}, and compare only on one "
-        "machine."
-    )
+    timed = "frame" if section.images.noun == "clip" else "image"
+    note = f"Means over each curve's points. Times are for one {timed}, and compare only on one "
+    note += "machine."
     return _table("complexity", "Complexity", columns, rows, [note])
 
 
@@ -139,7 +132,7 @@ def clips(section: Section) -> Table:
     rows = [
         ([row["name"], curve.label], row)
         for curve, point in _by_rate(section)
-        for row in point.rows.values()
+        for row in point.by_image.values()
         if "frames" in row
     ]
     rows.sort(key=lambda row: row[0][0])
@@ -151,7 +144,7 @@ def points(section: Section) -> Table:
     return _measures(section, "points", "Rate points", ["Curve"], rows)
 
 
-def _by_rate(section: Section) -> Iterator[tuple[Curve, RatePoint]]:
+def _by_rate(section: Section) -> Iterator[tuple[Result, RatePoint]]:
     return ((curve, point) for curve in section.curves for point in curve.by_rate)
 
 
@@ -165,5 +158,6 @@ def _measures(
     """Each row is its cells under `headings`, and its measures."""
     keys = ["bpp", "bitrate", *section.metrics]
     columns = [*map(Column, headings)]
-    columns += [Column(axis_title(key), ".1f" if key == "bitrate" else ".4f") for key in keys]
+    columns += [Column(RATE_TITLES["bpp"], ".4f"), Column(RATE_TITLES["bitrate"], ".1f")]
+    columns += [Column(section.measure(metric).heading(), ".4f") for metric in section.metrics]
     return _table(name, title, columns, [[*cells, *map(row.get, keys)] for cells, row in rows])

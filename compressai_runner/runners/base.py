@@ -1,55 +1,109 @@
-"""BaseRunner: the loop, with its components, callbacks and loggers put in place."""
+"""BaseRunner: what steps, callbacks and loggers see of a run. Its parts do the work."""
 
-import math
+import contextlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from catalyst import dl
-from catalyst.core.callback import ISchedulerCallback
+from catalyst.utils.misc import maybe_recursive_call
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from compressai_runner.callbacks.base import Callback
-from compressai_runner.callbacks.best import KeepBest
-from compressai_runner.callbacks.early_stop import EarlyStop
-from compressai_runner.callbacks.schedule import Schedule
 from compressai_runner.config import components, defaults
-from compressai_runner.config.loading import DRY_RUN_STEPS, dry_run_name, dry_run_requested
 from compressai_runner.config.schema import Settings, loader_kind, validate
-from compressai_runner.data.streams.stream import Stream
+from compressai_runner.models import weights
+from compressai_runner.models.entropy import float32_entropy_models
+from compressai_runner.models.updating import update_tables
 from compressai_runner.runners import slots, supervised
+from compressai_runner.runners.assembly import Assembly
+from compressai_runner.runners.slots import by_name
+from compressai_runner.store.checkpoint import read_checkpoint
+from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support import rng
-from compressai_runner.support.console import record, say, warn
-from compressai_runner.support.errors import InputError
-from compressai_runner.training.batches import to_device
-from compressai_runner.training.context import by_name
+from compressai_runner.support.console import warn
+from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.support.secrets import redact_tree
+from compressai_runner.tasks.task import Task
+from compressai_runner.training import state
+from compressai_runner.training.batches import batch_size, to_device
 from compressai_runner.training.engine import Engine, build_engine
+from compressai_runner.training.hooks import Extensions
 from compressai_runner.training.loop import Loop
-from compressai_runner.training.monitor import default_metric
-from compressai_runner.training.resumable_loader import FewBatches, length
+from compressai_runner.training.meters import Meter, is_scalar, to_floats
+from compressai_runner.training.preflight.checks import check_callback, check_run
+from compressai_runner.training.resumable_loader import length
+from compressai_runner.training.run_weights import RunWeights
 from compressai_runner.training.session import Session
+from compressai_runner.training.superlogger import Superlogger, as_image, plain
 from compressai_runner.training.updater import Updater
 
 
-class BaseRunner(Session):
-    """A `catalyst.dl.Runner` with meters, provenance, hooks, exact resume and the superlogger.
+class BaseRunner(dl.Runner):
+    """A `catalyst.dl.Runner` with meters, provenance, hooks, exact resume and more loggers.
 
-    Override `train_step`, `valid_step` and `infer_step`, or Catalyst's `handle_batch`.
+    Use it as it is for supervised training, or override `train_step`, `valid_step` and
+    `infer_step`, or Catalyst's `handle_batch`. As a context manager, it keeps the loggers open
+    until the block ends, and saves a checkpoint if an error leaves the loop.
+
+    Args:
+        model: The model, or several by name. `train` can give it instead.
+        engine: A device's name, a config's `engine` section, or a Catalyst engine.
     """
 
     _default_callbacks: ClassVar[dict[str, Any]] = defaults.CALLBACKS
     _default_clip = 0.0
+    _has_built_in_step: Any = False
+
+    engine: Engine
+    updater: Updater
+    loaders: dict[str, Any]
+    loggers: dict[str, Any]
+    loader_key: Any  # None until the first loader starts
+    batch_metrics: dict[str, Any]
+    loader_metrics: dict[str, Any]
+    epoch_metrics: dict[str, dict[str, Any]]
+    experiment_metrics: dict[int, Any]
+    exception: BaseException | None
+    _logdir: str | Path | None
 
     def __init__(self, model: Any = None, engine: Any = None) -> None:
-        super().__init__(model, engine)
+        #: Scratch space that extensions share. It is not saved in checkpoints.
+        self.memo: dict[str, Any] = {}
+        self.extensions = Extensions(self, self.memo)
+        super().__init__(model=model, engine=engine)
+        self._assembly = Assembly(self)  # builds the components
+        self._session = Session(self)  # starts the run, saves it and ends it
+        self._loop = Loop(self)  # runs the epochs, steps and batches
+        self._weights = RunWeights(self)  # freezes and swaps weights
+        self._log = Superlogger(self)  # calls the loggers
+
+        self.settings = Settings()
+        self.folder: RunFolder | None = None
+        #: The checkpoint that this attempt began with, if any.
+        self.started_from: Path | None = None
+        #: The seed in use, which is drawn at random if the user gave none.
+        self.run_seed = 0
+        #: Optimiser steps so far, counting the one in progress.
+        self.step = 0
+        self.total_steps: int | None = None
+        self.epoch_is_open = False
+        #: What `handle_batch` returned for the current batch.
+        self.output: Any = None
+        self.batch_meters: dict[str, Meter] = {}
+        #: The last training metrics that were logged, as floats.
+        self.step_metrics: dict[str, float] = {}
+        #: Metric names by loader, where they are known before the loader has run.
+        self.expected_metrics: dict[str, Collection[str]] = {}
         # What `train` sets, for subclasses that override the `get_*` methods and call `run`.
         self._engine, self._model = engine, model
         self._loaders = self._loggers = self._callbacks = None
         self._criterion = self._optimizer = self._scheduler = None
-        self._added_loaders: dict[str, Any] = {}
-        self._clip: float | None = None
-        self._dry_run: bool | None = None
+
+    # Running.
 
     def train(
         self,
@@ -59,39 +113,462 @@ class BaseRunner(Session):
         dry_run: bool | None = None,
         **arguments: Any,
     ) -> None:
-        """Takes Catalyst's arguments, and the config keys `steps`, `steps_per_epoch`, `accumulate`,
-        `phase`, `freeze`, `init_from`, `load_from`, `log_every` and `checkpoint_minutes`.
+        """Train, or resume the run that `logdir` holds.
+
+        Args:
+            loaders: Iterables of batches, or their settings. Names start with `train`, `valid`
+                or `infer`.
+            clip: The largest gradient norm. 0 turns clipping off.
+            dry_run: Whether to try only a few small steps, in a folder of their own. By
+                default, the variable `DRY_RUN` decides.
+            **arguments: Those of Catalyst's `Runner.train`, and the config keys `steps`,
+                `steps_per_epoch`, `accumulate`, `phase`, `freeze`, `init_from`, `load_from`,
+                `log_every` and `checkpoint_minutes`.
+
+        Raises:
+            InputError: If a setting, the data or the checkpoint to start from cannot be used.
+            RunError: If the run has started and cannot go on.
         """
         own = {key: arguments.pop(key) for key in Settings.model_fields if key in arguments}
         self.settings = validate(Settings, {k: v for k, v in own.items() if v is not None})
-        self._clip, self._dry_run = clip, dry_run
+        self._assembly.clip, self._assembly.dry_run = clip, dry_run
         engine = arguments.pop("engine", None) or self.engine
         engine = build_engine(engine, arguments.pop("cpu", False), arguments.pop("fp16", False))
         if arguments.pop("ddp", False) and engine.num_processes == 1:
             raise InputError("start the script by torchrun instead.", "ddp")
         super().train(loaders=loaders or {}, engine=engine, **arguments)
 
+    def run(self) -> Any:
+        """Run with the components that Catalyst's `get_*` methods give, as `train` does.
+
+        Returns:
+            The runner.
+        """
+        self._session.run()
+        return self
+
+    def __enter__(self) -> Any:
+        self._session.stays_open = True
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._session.close(error)
+
+    def stop(self) -> None:
+        """End the run early. The current epoch is validated, coded and saved first."""
+        self.need_early_stop = True
+
+    def reset(self) -> None:
+        """Forget all progress, as at the start of a new run. The weights stay."""
+        self.step = self.epoch_step = self.batch_step = self.sample_step = 0
+        self.epoch_is_open = self.need_early_stop = False
+        self.loader_key = self.exception = None
+        self.epoch_metrics, self.experiment_metrics = {}, {}
+        self._loop.reset()
+        self.memo.clear()
+        self.extensions.call("on_reset")
+
+    def save_checkpoint(self) -> None:
+        """Write `last.pt`, as the loop does by itself. Under torchrun, call it on every rank."""
+        self._session.save()
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run has ended or, during an epoch, whether that is the last one."""
+        if self.settings.steps:
+            return self.need_early_stop or self.step >= self.settings.steps
+        return self.need_early_stop or self.epoch_step >= self.num_epochs
+
+    # The step, which subclasses override.
+
+    def handle_batch(self, batch: Any) -> Any:
+        """Pass a batch to `train_step`, `valid_step` or `infer_step`, by its loader's name.
+
+        Args:
+            batch: The batch, on the device.
+
+        Returns:
+            What that step returns.
+        """
+        return getattr(self, f"{loader_kind(self.loader_key)}_step")(batch)
+
+    def train_step(self, batch: Any) -> Any:
+        """Handle a training batch. By default, features go in and logits come out, as in Catalyst.
+
+        A step of your own computes a loss, reports it by `_update_batch_metrics`, and passes it
+        to `update`.
+
+        Args:
+            batch: The batch, on the device.
+
+        Returns:
+            Anything. It becomes `output`.
+        """
+        return supervised.forward(self, batch)
+
+    #: As `train_step`, for the batches of the other loaders. They run without gradients.
+    valid_step = infer_step = train_step
+
+    def train_end(self, outputs: list[Any]) -> None:
+        """Override it to get the outputs of a training loader's steps. Otherwise none is kept.
+
+        Args:
+            outputs: What `train_step` returned for each batch.
+        """
+
+    #: As `train_end`, for the other loaders.
+    valid_end = infer_end = train_end
+
+    def update(self, loss: Tensor, *optimizers: str) -> None:
+        """Minimise a loss, with accumulation, loss scaling, clipping and the check for NaN.
+
+        Args:
+            loss: A scalar with a gradient.
+            *optimizers: The names of the optimisers to step. By default, all.
+
+        Raises:
+            InputError: If there is no such optimiser, or all that it trains is frozen.
+        """
+        self.updater.update(loss, optimizers)
+
+    def _update_batch_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Report this batch's metrics, for the logs and the loader's means.
+
+        Args:
+            metrics: Scalars by name, each a mean over the batch's samples.
+        """
+        self.batch_metrics.update(metrics)
+        for name, value in metrics.items():
+            if is_scalar(value):
+                if name not in self.batch_meters:
+                    self.batch_meters[name] = Meter(finite_only=self.is_train_loader)
+                reading = value.detach() if isinstance(value, Tensor) else value
+                self.batch_meters[name].update(reading, self.batch_size)
+
+    # The components.
+
+    @property
+    def models(self) -> dict[str, nn.Module]:
+        """Every model by name, unwrapped. A single one is called `model`."""
+        return {name: weights.unwrap(m) for name, m in by_name(self.model, "model").items()}
+
+    @property
+    def model_module(self) -> Any:
+        """The main model, without DataParallel, DDP or compilation around it."""
+        models = self.models
+        return models["model"] if "model" in models else next(iter(models.values()))
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        """Every optimiser by name. A single one is called `net`."""
+        return by_name(self.optimizer, "net")
+
+    @property
+    def schedulers(self) -> dict[str, Any]:
+        """Every scheduler, under the name of its optimiser."""
+        return by_name(self.scheduler, "net")
+
+    @property
+    def callbacks(self) -> dict[Any, Any]:
+        """Every callback and extension by name. `runner[name]` gives one of them."""
+        return self.extensions.named
+
+    @callbacks.setter
+    def callbacks(self, callbacks: Mapping[Any, Any]) -> None:
+        self.extensions.replace(callbacks)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.callbacks:
+            raise KeyError(f"no extension '{name}'. {suggest(name, map(str, self.callbacks))}")
+        return self.callbacks[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.callbacks
+
+    def extend(self, extension: Any, name: str | None = None) -> Any:
+        """Add an extension to this run and the later ones.
+
+        Args:
+            extension: A Catalyst callback, any object with hooks, or the config of one.
+            name: What other hooks and `runner[name]` know it by. By default, its class's name.
+
+        Returns:
+            The extension.
+
+        Raises:
+            InputError: If the name is taken, or a hook asks for something that is not there.
+        """
+        extension = components.CALLBACKS.build(extension, f"callbacks.{name or 'new'}")
+        name = name or type(extension).__name__
+        if name in self.callbacks:
+            raise InputError(f"there is an extension '{name}' already. Give this one another name.")
+        self.callbacks = self.callbacks | {name: extension}
+        self._assembly.added_callbacks[name] = extension
+        if self._session.in_loop:
+            check_callback(self, extension)
+        return extension
+
+    def remove_extension(self, name: str) -> Any:
+        """Remove an extension.
+
+        Args:
+            name: The name that it was added under.
+
+        Returns:
+            The extension.
+
+        Raises:
+            KeyError: If there is none of that name.
+            InputError: If another extension's hook asks for it.
+        """
+        extension = self[name]
+        self.callbacks = {key: value for key, value in self.callbacks.items() if key != name}
+        self._assembly.added_callbacks.pop(name, None)
+        return extension
+
     def add_loader(self, name: str, loader: Any) -> None:
-        """Add a loader, or its settings, to later runs and to the next epochs of this one."""
+        """Add a loader to later runs, and to the next epochs of this one.
+
+        Args:
+            name: It starts with `train`, `valid` or `infer`.
+            loader: An iterable of batches, or a loader's settings.
+
+        Raises:
+            InputError: If the name starts otherwise.
+        """
         loader_kind(name)
-        self._added_loaders[name] = loader
-        if self._in_loop:
+        self._assembly.added_loaders[name] = loader
+        if self._session.in_loop:
             added = slots.build_loaders({name: loader}, "all")
             self.loaders = slots.in_running_order({**self.loaders, **added})
 
-    def train_step(self, batch: Any) -> Any:
-        """Compute a loss, report it by `_update_batch_metrics`, and pass it to `update`."""
-        return supervised.forward(self, batch)
+    # The weights.
 
-    def valid_step(self, batch: Any) -> Any:
-        return supervised.forward(self, batch)
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """List the parameters of all models.
 
-    def infer_step(self, batch: Any) -> Any:
-        return supervised.forward(self, batch)
+        Returns:
+            The main model's by their own names, and the others' after their model's name.
+        """
+        main = self.model_module
+        return {
+            key: parameter
+            for name, model in self.models.items()
+            for key, parameter in model.named_parameters("" if model is main else name)
+        }
+
+    def frozen_names(self) -> list[str]:
+        """List the parameters that do not train.
+
+        Returns:
+            Their names, as in `named_parameters`.
+        """
+        return [key for key, value in self.named_parameters().items() if not value.requires_grad]
+
+    def freeze(self, *names: str) -> None:
+        """Stop training some parameters.
+
+        Args:
+            *names: Modules (`g_a`), globs (`*.bias`) or the names of whole models.
+
+        Raises:
+            InputError: If a name matches nothing.
+        """
+        self._weights.set_trainable(names, False)
+
+    def unfreeze(self, *names: str) -> None:
+        """Train some parameters again.
+
+        Args:
+            *names: As for `freeze`.
+
+        Raises:
+            InputError: If a name matches nothing.
+        """
+        self._weights.set_trainable(names, True)
+
+    def set_weights(self, states: Mapping[str, weights.Weights]) -> None:
+        """Replace the weights permanently, including EMA's, even during validation.
+
+        Args:
+            states: State dicts, by the names of their models.
+        """
+        self._weights.replace(states)
+
+    def evaluation_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Use the weights that are scored and exported, such as EMA's, for a while.
+
+        Returns:
+            A context manager. Training's own weights come back when it ends.
+        """
+        return self._weights.for_evaluation()
+
+    # Logging. Each method calls every logger that has it.
+
+    def log_metrics(self, metrics: Mapping[str, Any], scope: str = "batch") -> None:
+        """Log scalars.
+
+        Args:
+            metrics: Scalars by name. For an epoch, it may be a mapping of those by loader.
+            scope: `batch`, `loader` or `epoch`.
+        """
+        if not self.loggers:
+            return
+        if scope == "epoch":
+            nested = all(isinstance(value, Mapping) for value in metrics.values())
+            groups = metrics if nested else {"_epoch_": metrics}
+            values: dict[str, Any] = {"_epoch_": {}} | {k: to_floats(v) for k, v in groups.items()}
+        else:
+            values = to_floats(metrics)
+        self._log.call("log_metrics", metrics=values, scope=scope, runner=self)
+
+    def log_hparams(self, hparams: Mapping[str, Any]) -> None:
+        """Add to the run's hyperparameters. Loggers get all so far, since some keep one file.
+
+        Args:
+            hparams: Any nested mapping. Values under keys that look like secrets are hidden.
+        """
+        self._log.hparams = self._log.hparams | redact_tree(plain(hparams))
+        self._log.call("log_hparams", hparams=self._log.hparams, runner=self)
+
+    def log_image(self, tag: str, image: Any, scope: str | None = None) -> None:
+        """Log a picture.
+
+        Args:
+            tag: Its name.
+            image: A Pillow image, or a tensor or array with its channels first or last.
+            scope: Catalyst's scope, for the loggers that use one.
+
+        Raises:
+            ValueError: If it has other than 1, 3 or 4 channels.
+        """
+        if self.loggers:
+            self._log.call("log_image", tag=tag, image=as_image(image), scope=scope, runner=self)
+
+    def log_figure(self, tag: str, figure: Any, scope: str | None = None) -> None:
+        """Log a figure.
+
+        Args:
+            tag: Its name.
+            figure: A Plotly figure, which stays interactive, or a Matplotlib one.
+            scope: Catalyst's scope, for the loggers that use one.
+        """
+        if hasattr(figure, "savefig"):
+            self.log_image(tag, as_image(figure), scope)
+        else:
+            self._log.call("log_figure", tag=tag, figure=figure, scope=scope, runner=self)
+
+    def log_distribution(self, tag: str, values: Any, scope: str | None = None) -> None:
+        """Log a histogram.
+
+        Args:
+            tag: Its name.
+            values: Samples of any shape. NaN and infinity are left out.
+            scope: Catalyst's scope, for the loggers that use one.
+        """
+        samples = torch.as_tensor(values).detach().flatten().double().cpu().numpy()
+        if (samples := samples[np.isfinite(samples)]).size:
+            self._log.call("log_distribution", tag=tag, values=samples, scope=scope, runner=self)
+
+    def log_artifact(
+        self,
+        tag: str,
+        artifact: object = None,
+        path_to_artifact: str | Path | None = None,
+        scope: str | None = None,
+    ) -> None:
+        """Log a file.
+
+        Args:
+            tag: Its name.
+            artifact: Its content, as text or bytes.
+            path_to_artifact: Where it lies, instead of its content.
+            scope: Catalyst's scope, for the loggers that use one.
+        """
+        path = None if path_to_artifact is None else str(path_to_artifact)
+        given = {"tag": tag, "artifact": artifact, "path_to_artifact": path, "scope": scope}
+        self._log.call("log_artifact", **given, runner=self)
+
+    def flush_log(self) -> None:
+        """Make the loggers write what they hold."""
+        self._log.call("flush_log")
+
+    def close_log(self) -> None:
+        """Close the loggers."""
+        self._log.call("close_log")
+
+    # Catalyst's events. Its own versions reseed, need a sized DataLoader, and log every batch.
+
+    def _run_event(self, event: str) -> None:
+        if event.endswith("_start"):
+            getattr(self, event)(self)
+        self.extensions.call(event, self)
+        if not event.endswith("_start"):
+            getattr(self, event)(self)
+
+    def on_experiment_start(self, runner: Any) -> None:
+        seed = secrets.randbits(32) if self.seed is None else self.seed
+        self.run_seed = self.engine.from_main(seed)
+        torch.backends.cudnn.benchmark = self.seed is None
+        torch.backends.cudnn.deterministic = self.seed is not None
+        rng.seed_all(self.run_seed)
+        self._assembly.loaders()
+        task = self._build_components()
+        self._assembly.callbacks()
+        warnings = check_run(self, task)
+        loggers = self._assembly.logger_builders()
+        if self._session.begin(Path(self._logdir) if self._logdir else None, loggers):
+            self._assembly.describe(warnings)
+
+    def on_epoch_start(self, runner: Any) -> None:
+        self.epoch_step += not self.epoch_is_open
+        self.epoch_is_open = True
+        self.epoch_metrics = {"_epoch_": {"epoch": self.epoch_step}}
+
+    def on_loader_start(self, runner: Any) -> None:
+        self.is_train_loader = self.loader_key.startswith("train")
+        self.is_valid_loader = self.loader_key.startswith("valid")
+        self.is_infer_loader = self.loader_key.startswith("infer")
+        self.loader_batch_size = getattr(self.loader, "batch_size", None) or 0
+        self.loader_batch_len = length(self.loader) or 0
+        self.loader_sample_len = length(getattr(self.loader, "dataset", None)) or 0
+        self.loader_batch_step = self.loader_sample_step = 0
+        self.loader_metrics, self.batch_meters = {}, {}
+        maybe_recursive_call(self.model, "train", mode=self.is_train_loader)
+        for model in self.models.values() if self.is_infer_loader else ():
+            update_tables(model)
+
+    def on_batch_start(self, runner: Any) -> None:
+        self.batch_size = batch_size(self.batch)
+        self.batch_step += 1
+        self.loader_batch_step += 1
+        self.sample_step += self.batch_size * self.engine.num_processes
+        self.loader_sample_step += self.batch_size * self.engine.num_processes
+        self.batch_metrics = {}
+
+    def on_batch_end(self, runner: Any) -> None:
+        """Do nothing. Catalyst logs here, which would wait for the device at every batch."""
+
+    def on_loader_end(self, runner: Any) -> None:
+        self.log_metrics(self.loader_metrics, scope="loader")
+        self.epoch_metrics[self.loader_key] = to_floats(self.loader_metrics)
+
+    def on_epoch_end(self, runner: Any) -> None:
+        trained = self.epoch_step == 1 and self.step and self.started_from is None
+        if trained and self.optimizers and not self.updater.has_ever_stepped:
+            warn("no optimiser has stepped in this epoch; call self.update(loss) in train_step")
+        if skipped := int(self.updater.skipped):
+            self.epoch_metrics["_epoch_"]["skipped_steps"] = skipped
+        super().on_epoch_end(runner)
+
+    def on_experiment_end(self, runner: Any) -> None:
+        self._session.record_end()
+        self.flush_log()
+
+    # Catalyst's other methods.
 
     @torch.no_grad()
     def predict_batch(self, batch: Any, **kwargs: Any) -> dict[str, Any]:
-        """What Catalyst's `predict_loader` yields."""
         features = supervised.named(to_device(batch, self.engine.device))["features"]
         return {"logits": self.model(features, **kwargs)}
 
@@ -119,129 +596,42 @@ class BaseRunner(Session):
         }
         return {name: spec for name, spec in asked.items() if spec} | callbacks
 
-    def _run(self) -> None:
-        self.engine = build_engine(self.get_engine())
-        self._run_local()
-
-    def on_experiment_start(self, runner: Any) -> None:
-        self.run_seed = self.engine.from_main(
-            secrets.randbits(32) if self.seed is None else self.seed
-        )
-        torch.backends.cudnn.benchmark = self.seed is None
-        torch.backends.cudnn.deterministic = self.seed is not None
-        rng.seed_all(self.run_seed)
-        self._setup_loaders()
-        self._setup_components()
-        self._setup_callbacks()
-        self._check_input()
-        loggers = slots.prepare_named(components.LOGGERS, "loggers", self._logger_specs())
-        self._begin(Path(self._logdir) if self._logdir else None, loggers)
-        if not self._nothing_to_do:
-            self._describe()
-
-    def on_epoch_end(self, runner: Any) -> None:
-        trained = self.epoch_step == 1 and self.step and self.started_from is None
-        if trained and self.optimizers and not self.updater.has_ever_stepped:
-            warn("no optimiser has stepped in this epoch; call self.update(loss) in train_step")
-        super().on_epoch_end(runner)
-
-    def _setup_loaders(self) -> None:
-        specs = {**self.get_loaders(), **self._added_loaders}
-        self.loaders = slots.build_loaders(specs, self.settings.phase)
-        if dry_run_requested() if self._dry_run is None else self._dry_run:
-            ranks = self.engine.num_processes
-            self.loaders = {name: FewBatches(each, ranks) for name, each in self.loaders.items()}
-            self.settings.steps = self.settings.steps_per_epoch = DRY_RUN_STEPS
-            if self._logdir:
-                logdir = Path(self._logdir)
-                self._logdir = logdir.parent / "dry-runs" / dry_run_name(logdir.name)
-        lengths = [length(each) for name, each in self.loaders.items() if name.startswith("train")]
-        per_epoch = sum(math.ceil((n or 0) / self.settings.accumulate) for n in lengths)
-        self.total_steps = self.settings.steps or (
-            per_epoch * self.num_epochs if all(lengths) else None
-        )
-
-    def _setup_components(self) -> None:
-        self.model = slots.build_models(self.get_model())
-        self.criterion = slots.build_criteria(self.get_criterion())
-        self.engine.prepare(*self.models.values(), *by_name(self.criterion, "loss").values())
-        for model in self.models.values():
-            self.engine.copy_from_main([*model.parameters(), *model.buffers()])
-        self.freeze(*self.settings.freeze)
-        given = self.get_optimizer(model=self.model)
-        self.optimizer = slots.build_optimizers(given, self.models)
-        clips = slots.clip_norms(given, self._default_clip if self._clip is None else self._clip)
-        self.updater = Updater(self.engine, self.models.values(), self.optimizers, clips)
-        self._scheduler_specs = self.get_scheduler(optimizer=self.optimizer)
-        total = self.total_steps if self._trains else 1
-        self.scheduler = slots.build_schedulers(self._scheduler_specs, self.optimizers, total)
-
-    def _setup_callbacks(self) -> None:
-        usual = dict(self._default_callbacks)
-        if self._valid_metric:
-            mode = {True: "min", False: "max", None: None}[self._minimize_valid_metric]
-            loader = self._valid_loader or default_metric(self.loaders).partition(".")[0]
-            usual["best"] = {"monitor": f"{loader}.{self._valid_metric}", "mode": mode}
-        given = {**self.get_callbacks(), **self._added}
-        builders = slots.prepare_named(components.CALLBACKS, "callbacks", usual | given)
-        self.callbacks = {name: build(logdir=self._logdir) for name, build in builders.items()}
-        if not self._trains:  # nothing to rank or to stop
-            self.callbacks = {
-                name: callback
-                for name, callback in self.callbacks.items()
-                if not isinstance(callback, KeepBest | EarlyStop)
-            }
-        if self.overrides("handle_batch", Loop):  # plain Catalyst: the user does all of the step
-            return
-        if not self.overrides("train_step", BaseRunner):
-            self.callbacks |= supervised.missing_callbacks(self)
-        if self._trains and not self.has_callback(ISchedulerCallback):
-            self.callbacks |= {
-                f"_schedule_{name}": Schedule(
-                    name, slots.slot_key(spec, "interval"), slots.slot_key(spec, "monitor")
-                )
-                for name, spec in by_name(self._scheduler_specs, "net").items()
-            }
-
-    def _check_input(self) -> None:
-        for name in filter(lambda name: name.startswith("train"), self.loaders):
-            self.feed_for(name)
-        for callback in self.callbacks.values():
-            self._check_extension(callback)
-
-    def _check_extension(self, extension: Any) -> None:
-        if isinstance(extension, Callback):
-            extension.check(self)
-
-    def extend(self, extension: Any, name: str | None = None) -> Any:
-        extension = super().extend(extension, name)
-        if self._in_loop:
-            self._check_extension(extension)
-        return extension
-
-    def _logger_specs(self) -> dict[str, Any]:
-        given = self.get_loggers()
-        has_console = any(isinstance(logger, dl.ConsoleLogger) for logger in given.values())
-        usual: dict[str, Any] = {} if has_console else {"console": {}}
-        return usual | (defaults.FOLDER_LOGGERS if self._logdir else {}) | given
-
-    def _describe(self) -> None:
-        for name, loader in self.loaders.items():
-            if hasattr(loader, "description"):
-                say(f"{name}: {loader.description}")
-            for note in getattr(loader, "notes", []) if self.engine.is_main_process else ():
-                warn(f"{name}: {note}")
-            for reason in loader.skipped if isinstance(loader, Stream) else ():
-                record(f"{name}: left out: {reason}")
-        ranks = self.engine.num_processes
-        say(f"device: {self.engine.device}" + (f", {ranks} ranks" if ranks > 1 else ""))
-        compiles = self.engine.config.compile is True and self._trains
-        if compiles and not self._has_built_in_step and self.engine.is_main_process:
-            warn(
-                "engine.compile compiles only CompressionRunner's own train_step, which this run "
-                "does not have or overrides. For a step of your own, call model.compile()"
-            )
+    # What the parts ask. CompressionRunner adds to most of these.
 
     @property
-    def _has_built_in_step(self) -> bool:
-        return False
+    def _trains(self) -> bool:
+        """Whether this is a run with steps and checkpoints, or one that only scores weights."""
+        return any(name.startswith("train") for name in self.loaders)
+
+    def _overrides(self, method: str) -> bool:
+        """Return whether a user's subclass has its own version of a method."""
+        owner = next(cls for cls in type(self).__mro__ if method in vars(cls))
+        return not owner.__module__.startswith(f"{__package__}.")
+
+    def _build_components(self) -> Task | None:
+        """Build the models, optimisers and the like, and return the task if there is one."""
+        self._assembly.components()
+        return None
+
+    def _speedups(self, batches: int | None, earlier: Any) -> contextlib.AbstractContextManager:
+        """Return a context in which the models' layers compute as the engine's settings say."""
+        halved = self.models.values() if self.engine.half_type else ()
+        return float32_entropy_models(halved, self.engine.device.type)
+
+    def _speedup_record(self) -> dict[str, Any]:
+        """Return what the checkpoint and run.json say about the speed-ups in use."""
+        return {}
+
+    def _loader_scores(self) -> dict[str, float]:
+        """Return the metrics of the loader that has just run, other than the meters' means."""
+        return {}
+
+    def _load_evaluation_weights(self) -> None:
+        self.extensions.call("before_evaluation")
+
+    def _after_run(self) -> None:
+        """Leave the models as the caller expects them, whether the run ended now or earlier."""
+        if self._load_best_on_end and self._logdir:
+            best = self.folder.best if self.folder and self.folder.best.exists() else None
+            if found := self.engine.from_main(best and (read_checkpoint(best), best)):
+                state.load_models(self, *found)

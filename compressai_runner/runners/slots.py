@@ -16,7 +16,6 @@ from compressai_runner.data.overlap import note_overlaps
 from compressai_runner.models.entropy import is_quantile
 from compressai_runner.models.weights import select
 from compressai_runner.support.errors import InputError, suggest
-from compressai_runner.training.context import by_name
 from compressai_runner.training.monitor import Monitor
 
 _PHASES = {"train": ("train",), "train_valid": ("train", "valid"), "infer": ("infer",)}
@@ -145,3 +144,10 @@ def prepare_named(
         for name, spec in specs.items()
         if spec is not None
     }
+
+
+def by_name(components: Any, default: str) -> dict[str, Any]:
+    """Return one component, or several by name, as a mapping. A `type` key marks one's config."""
+    if isinstance(components, Mapping) and "type" not in components:
+        return {name: value for name, value in components.items() if value is not None}
+    return {} if components is None else {default: components}

@@ -8,7 +8,7 @@ from catalyst.core.callback import IBackwardCallback, ICriterionCallback, IOptim
 
 from compressai_runner.callbacks.base import Callback
 from compressai_runner.support.errors import InputError
-from compressai_runner.training.loop import Loop
+from compressai_runner.training.runner_type import Runner
 
 
 def named(batch: Any) -> Mapping[str, Any]:
@@ -23,12 +23,12 @@ def named(batch: Any) -> Mapping[str, Any]:
     return batch
 
 
-def forward(runner: Loop, batch: Any) -> Any:
+def forward(runner: Runner, batch: Any) -> Any:
     """Leaves `features`, `targets` and `logits` in `runner.batch`, for stock callbacks."""
     batch = named(batch)
     logits = runner.model(batch["features"])
     runner.batch = {**batch, "logits": logits}
-    scored = runner.criterion is not None and not runner.has_callback(ICriterionCallback)
+    scored = runner.criterion is not None and not runner.extensions.include(ICriterionCallback)
     if scored and ("targets" in batch or not runner.is_infer_loader):
         loss = runner.criterion(logits, batch.get("targets", batch["features"]))
         runner._update_batch_metrics(loss if isinstance(loss, Mapping) else {"loss": loss})
@@ -38,16 +38,16 @@ def forward(runner: Loop, batch: Any) -> Any:
 class _Update(Callback):
     order = dl.CallbackOrder.Optimizer
 
-    def on_batch_end(self, runner: Loop) -> None:
+    def on_batch_end(self, runner: Runner) -> None:
         if runner.is_train_loader:
             if "loss" not in runner.batch_metrics:
                 raise InputError("there is no 'loss' to minimise. Give a criterion.")
             runner.update(runner.batch_metrics["loss"])
 
 
-def missing_callbacks(runner: Loop) -> dict[str, Any]:
+def missing_callbacks(runner: Runner) -> dict[str, Any]:
     """What it takes to train, beyond the stock callbacks that the user has given."""
-    backward, steps = map(runner.has_callback, (IBackwardCallback, IOptimizerCallback))
+    backward, steps = map(runner.extensions.include, (IBackwardCallback, IOptimizerCallback))
     if not runner.optimizers or (backward and steps):
         return {}
     if backward:

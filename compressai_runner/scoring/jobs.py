@@ -1,74 +1,94 @@
-"""Scores (codec, image) pairs, in this process or in one for each core."""
+"""Scores many files. Finished rows come from a journal, and the rest is done in parallel."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from compressai_runner.codecs.codec import Codec
-from compressai_runner.data.workers import prefetched
-from compressai_runner.media.clips.reading import Clip
-from compressai_runner.media.images.reading import read_image
-from compressai_runner.media.medium import for_scoring
-from compressai_runner.scoring.evaluator import Evaluator, Row
-from compressai_runner.scoring.metrics import BUILT_IN, measure
+from compressai_runner.curves.result import Row
+from compressai_runner.data.workers import prefetched, progress
+from compressai_runner.media.item import Item
+from compressai_runner.scoring.journal import Journal, work_key
+from compressai_runner.scoring.metrics import CLASSIC, measure
+from compressai_runner.scoring.scorer import Scorer, largest
+from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.memory import free_memory, require_memory
+
+#: The number of a scorer's codec, and an item for it.
+Job = tuple[int, Item]
 
 
-@dataclass(frozen=True)
-class Entry:
-    """What is known of an image without holding its pixels."""
-
-    path: Path
-    name: str
-    width: int
-    height: int
-    digest: str
-    conversions: tuple[str, ...]
-
-
-Subject = Entry | Clip
-
-
-def survey(root: Path, name: str) -> Entry:
-    with for_scoring():
-        picture = read_image(root / name, name)
-    _, height, width = picture.pixels.shape
-    return Entry(root / name, name, width, height, picture.digest, picture.conversions)
-
-
-def score(evaluator: Evaluator, entry: Subject) -> tuple[Row, torch.Tensor]:
-    if isinstance(entry, Clip):
-        return evaluator.score(entry)
-    row, decoded = evaluator.score(read_image(entry.path, entry.name))
-    if row["digest"] != entry.digest:
-        raise InputError(f"{entry.path} changed during the evaluation. Run the command again.")
-    return row, decoded
-
-
-def in_workers(
-    jobs: Sequence[tuple[Codec, Subject]], metrics: Sequence[str], workers: int
-) -> Iterator[Row]:
-    """Rows in the jobs' order. Processes, since some of Pillow's codecs hold Python's lock.
-
-    Users' metrics run here and not in the workers: they may hold a network on a GPU.
-    """
-    here = [name for name in metrics if name not in BUILT_IN]
-    there = [name for name in metrics if name in BUILT_IN]
-    evaluators = {codec: Evaluator(codec, there) for codec, _ in jobs}
-    work = partial(_work, [(evaluators[codec], entry) for codec, entry in jobs], bool(here))
-    outcomes = prefetched(work, ((n,) for n in range(len(jobs))), workers, interruptible=True)
-    with contextlib.closing(outcomes):
-        for (_, entry), (row, decoded) in zip(jobs, outcomes, strict=True):
-            if here:
-                row |= measure(here, read_image(entry.path).pixels, torch.from_numpy(decoded))
-            yield row
+def score_files(scorer: Scorer, items: Sequence[Any], journal: Journal, workers: int) -> None:
+    """Give the scorer a row for each codec and item. Only those not in `journal` are measured."""
+    keys = [work_key(codec, scorer.metrics) for codec in scorer.codecs]
+    # A codec that is named twice, and an image that is there twice, are scored once.
+    jobs = {(key, item.digest): (n, item) for n, key in enumerate(keys) for item in items}
+    left = [job for place, job in jobs.items() if not journal.get(*place)]
+    for point, item in left:
+        try:
+            scorer.medium.check_size(scorer.codecs[point], item)
+            require_memory(item.width * item.height * _bytes_per_pixel(scorer), "scoring")
+        except InputError as error:
+            raise InputError(f"{item.path}: {error}") from None
+    journal.open()
+    if done := len(jobs) - len(left):
+        say(f"{done} of {len(jobs)} rows are finished already.")
+    big = largest(items)
+    size = f"{big.width}x{big.height}"
+    for point, key in enumerate(keys):
+        if not journal.get(key, size) and (counted := scorer.complexity(point, big)):
+            journal.add(key, size, counted["complexity"])
+        if counted := journal.get(key, size):
+            scorer.settings[point] = {"complexity": counted, "complexity_size": size}
+    with progress(None, total=len(jobs), initial=done, unit=scorer.medium.noun) as bar:
+        for point, row in _rows(scorer, left, workers):
+            journal.add(keys[point], row["digest"], row)
+            bar.update()
+    for key, rows, settings in zip(keys, scorer.rows, scorer.settings, strict=True):
+        settings["key"] = key
+        for item in items:
+            own = {"name": item.name, "conversions": [*item.conversions]}
+            rows.append(journal.get(key, item.digest) | own)
 
 
-def _work(jobs: list[tuple[Evaluator, Subject]], with_pixels: bool, index: int) -> tuple[Row, Any]:
-    row, decoded = score(*jobs[index])
+def _rows(scorer: Scorer, jobs: list[Job], workers: int) -> Iterator[tuple[int, Row]]:
+    """Yield each job's row. Processes share the work, since some codecs hold Python's lock."""
+    # Users' metrics run in this process, since they may hold a network on a GPU. A worker hands
+    # the decoded image back for them, which it cannot do with a whole clip.
+    here = [name for name in scorer.metrics if name not in CLASSIC]
+    shared = [job for job in jobs if scorer.codecs[job[0]].worker_memory]
+    if shared and not (here and scorer.medium.is_streamed):
+        big, codecs = largest(item for _, item in shared), [scorer.codecs[n] for n, _ in shared]
+        each = _bytes_per_pixel(scorer) + max(codec.worker_memory or 0 for codec in codecs)
+        workers = min(workers, len(shared), free_memory() // (each * big.width * big.height))
+        if workers > 1:
+            jobs = [job for job in jobs if not scorer.codecs[job[0]].worker_memory]
+            yield from _in_workers(scorer, shared, here, workers)
+    for point, item in jobs:
+        yield point, scorer.score(point, item).row
+
+
+def _in_workers(
+    scorer: Scorer, jobs: list[Job], here: list[str], workers: int
+) -> Iterator[tuple[int, Row]]:
+    # A scorer for each codec, so that a worker that is spawned is sent none of the learned ones.
+    there = [name for name in scorer.metrics if name in CLASSIC]
+    own = {point: Scorer([scorer.codecs[point]], there) for point in dict(jobs)}
+    work = functools.partial(_work, own, bool(here))
+    with contextlib.closing(prefetched(work, jobs, workers, interruptible=True)) as outcomes:
+        for (point, item), (row, decoded) in zip(jobs, outcomes, strict=True):
+            pair = (scorer.medium.show(item).pixels, torch.from_numpy(decoded)) if here else ()
+            yield point, row | {name: measure(name, *pair) for name in here}
+
+
+def _work(scorers: dict[int, Scorer], with_pixels: bool, point: int, item: Item) -> tuple[Row, Any]:
+    row, decoded = scorers[point].score(0, item)
     return row, decoded.numpy() if with_pixels else None
+
+
+def _bytes_per_pixel(scorer: Scorer) -> int:
+    """Estimate the memory that scoring takes. A user's metric counts as much as MS-SSIM."""
+    return 70 if scorer.metrics == ["psnr-rgb"] else 300

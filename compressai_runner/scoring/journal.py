@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.codecs.codec import Codec
-from compressai_runner.curves.result_file import read_result
-from compressai_runner.scoring.metrics import BUILT_IN, METRICS
-from compressai_runner.scoring.results import versions
+from compressai_runner.curves.result_file import read_json
+from compressai_runner.scoring.metrics import CLASSIC, METRICS
+from compressai_runner.scoring.scorer import versions
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import to_json
 
 
-def work_key(codec: Codec, metrics: Sequence[str]) -> str | None:
-    """Changes with all that a point's rows depend on, but for the images."""
+def work_key(codec: Codec, metrics: Sequence[str]) -> str:
+    """Return a key that changes with all that a point's rows depend on, but for the images."""
     if (identity := codec.identity()) is None:
-        return None
-    code = {name: "" if name in BUILT_IN else _code_of(METRICS[name]) for name in metrics}
+        return uuid.uuid4().hex[:16]  # which matches no earlier row
+    code = {name: "" if name in CLASSIC else _code_of(METRICS[name]) for name in metrics}
     task = codec.origin.get("config", {}).get("task")
     facts = [identity, type(codec).__name__, codec.describe(), task, code, versions()]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
@@ -77,7 +77,7 @@ class Journal:
 
     def _read_result(self, out: Path) -> None:
         try:
-            result = read_result(out)
+            result = read_json(out)
             if "format_version" not in result:
                 raise ValueError
             keys = [point.get("key") for point in result["points"]]

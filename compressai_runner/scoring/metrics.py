@@ -1,64 +1,79 @@
-"""Quality measures between two images of (3, height, width), in whole numbers up to `peak`."""
+"""The metrics: measures of quality between an original and its decoded version.
 
-import math
+To add a built-in one, register a function at the end of this file, as a user would.
+"""
+
 from collections.abc import Callable, Iterable
+from typing import Literal
 
-import pytorch_msssim
 import torch
 from torch import Tensor
 
-from compressai_runner.curves.result_file import MAX_DB
+from compressai_runner.curves.measures import Measure
+from compressai_runner.media.quality import ms_ssim, psnr
 from compressai_runner.support.errors import InputError, RunError, describe, suggest
-
-# Five scales of an 11-pixel window need more than 160 pixels.
-MS_SSIM_MIN_SIDE = 161
-
-
-def decibels(error: float) -> float:
-    return -10 * math.log10(max(error, 10 ** (-MAX_DB / 10)))
-
-
-def psnr(original: Tensor, decoded: Tensor, peak: int = 255) -> float:
-    difference = original.int() - decoded.int()
-    squares = difference.square().sum(dtype=torch.int64).item()
-    return decibels(squares / original.numel() / peak**2)
-
-
-def ms_ssim(original: Tensor, decoded: Tensor, peak: int = 255) -> float | None:
-    if min(original.shape[1:]) < MS_SSIM_MIN_SIDE:
-        return None
-    return pytorch_msssim.ms_ssim(original[None].float(), decoded[None].float(), peak).item()
-
 
 Metric = Callable[[Tensor, Tensor], float | None]
 
-BUILT_IN: dict[str, Metric] = {"psnr-rgb": psnr, "ms-ssim-rgb": ms_ssim}
 _OTHER_COLUMNS = (
     *("point", "name", "width", "height", "digest", "conversions", "ms-ssim-db-rgb"),
     *("bytes", "header_bytes", "payload_bytes", "bpp", "bpp-payload", "bpp-estimate"),
     *("encoding_time", "decoding_time"),
 )
+#: They work at any bit depth and need no GPU, so worker processes compute them too.
+CLASSIC = ("psnr-rgb", "ms-ssim-rgb")
 
 
-class Metrics(dict[str, Metric]):
-    """The measures of quality, by their names in result files. `@METRICS.register(name)` adds one.
+class MetricRegistry(dict[str, Metric]):
+    """The measures of quality, by name. `@METRICS.register(name)` adds one."""
 
-    A measure that does not apply to an image returns None.
-    """
+    def __init__(self) -> None:
+        super().__init__(zip(CLASSIC, (psnr, ms_ssim), strict=True))
+        self._declared: dict[str, Measure] = {}
 
-    def register(self, name: str) -> Callable[[Metric], Metric]:
-        """A decorator for a function of the original and the decoded pixels."""
-        if name in BUILT_IN or name in _OTHER_COLUMNS:
+    def register(
+        self, name: str, *, unit: str = "", better: Literal["higher", "lower"] | None = None
+    ) -> Callable[[Metric], Metric]:
+        """Add a metric to every result, log, monitor, anchor and report from now on.
+
+        Args:
+            name: Its key in result files. A run logs it as `<loader>.<name>`.
+            unit: What its values are in, such as `dB`, for tables and axes.
+            better: `"higher"` or `"lower"`. Without it, a monitor goes by the name or needs a
+                `mode`, and a BD-rate goes by the slope of the anchor.
+
+        Returns:
+            A decorator for a function of the original and the decoded pixels, each uint8 of
+            (3, height, width) on the CPU. It returns a number, or None where it does not apply.
+
+        Raises:
+            ValueError: If the name has a meaning in result files, or `better` is another word.
+        """
+        if name in CLASSIC or name in _OTHER_COLUMNS:
             raise ValueError(f"'{name}' has a meaning in result files already. Choose another.")
+        if better not in ("higher", "lower", None):
+            raise ValueError(f"`better` is 'higher' or 'lower', not {better!r}.")
 
         def decorator(metric: Metric) -> Metric:
+            implied = Measure.named(name)
             self[name] = metric
+            self._declared[name] = Measure(name, unit or implied.unit, better or implied.better)
             return metric
 
         return decorator
 
     def chosen(self, names: Iterable[str] | None) -> list[str]:
-        """All by default. PSNR is always among them."""
+        """Put names of metrics into the order in which they were registered.
+
+        Args:
+            names: None for all. PSNR is always added.
+
+        Returns:
+            The registered spelling of each.
+
+        Raises:
+            InputError: If one is not registered.
+        """
         names = [name if name in self else name.lower() for name in names or self]
         for name in names:
             if name not in self:
@@ -66,22 +81,25 @@ class Metrics(dict[str, Metric]):
         return [name for name in self if name in names or name == "psnr-rgb"]
 
 
-METRICS = Metrics(BUILT_IN)
+METRICS = MetricRegistry()
+
+
+def declared(name: str) -> Measure:
+    """Return a metric's unit and direction, as it was registered or else as its name tells."""
+    return METRICS._declared.get(name, Measure.named(name)) if name in METRICS else Measure(name)
+
+
+def added_metrics() -> list[str]:
+    """Return the names of all metrics but PSNR and MS-SSIM."""
+    return [name for name in METRICS if name not in CLASSIC]
 
 
 @torch.no_grad()
-def measure(names: Iterable[str], original: Tensor, decoded: Tensor) -> dict[str, float | None]:
-    values: dict[str, float | None] = {}
-    for name in names:
-        try:
-            # Copies, since somebody's metric may scale its input in place.
-            value = METRICS[name](original.clone(), decoded.clone())
-            values[name] = None if value is None else float(value)
-        except Exception as error:
-            raise RunError(f"the metric '{name}' failed: {describe(error)}") from error
-    return values
-
-
-def bytes_per_pixel(names: Iterable[str]) -> int:
-    """The memory that scoring takes. A user's metric is taken to need what MS-SSIM does."""
-    return 70 if set(names) <= {"psnr-rgb"} else 300
+def measure(name: str, original: Tensor, decoded: Tensor) -> float | None:
+    """Compute one metric, and name it in the error if it fails."""
+    try:
+        # Copies, since somebody's metric may scale its input in place.
+        value = METRICS[name](original.clone(), decoded.clone())
+        return None if value is None else float(value)
+    except Exception as error:
+        raise RunError(f"the metric '{name}' failed: {describe(error)}") from error

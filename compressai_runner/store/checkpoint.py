@@ -101,7 +101,7 @@ def is_ours(checkpoint: Checkpoint) -> bool:
     return "format_version" in checkpoint and "models" in checkpoint
 
 
-def weights_in(checkpoint: Checkpoint, source: Path) -> dict[str, dict[str, Tensor]]:
+def weights_in(checkpoint: Checkpoint, source: Path | None) -> dict[str, dict[str, Tensor]]:
     """Return a checkpoint's state dicts, by model name.
 
     It also accepts a bare state dict, and the keys that CompressAI's script and Catalyst use.

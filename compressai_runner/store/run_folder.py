@@ -1,4 +1,4 @@
-"""The run's folder, which is the truth about a run. Trackers are views of it."""
+"""A run's folder, which holds the complete record of the run. Trackers only mirror it."""
 
 import contextlib
 import json
@@ -8,14 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.support.errors import InputError, from_newer_release
-from compressai_runner.support.files import claimed, typed_path, write_json
+from compressai_runner.support.files import claimed, slug, typed_path, write_json
 
 FORMAT_VERSION = 1
 
-_OURS = ("config.yaml", "metrics.jsonl", "train.log", "checkpoints/last.pt", "checkpoints/best.pt")
+_RUN_FILES = (
+    "config.yaml",
+    "metrics.jsonl",
+    "train.log",
+    "checkpoints/last.pt",
+    "checkpoints/best.pt",
+)
 
 
 class RunFolder:
+    """The paths of a run's files, and the run's record in `run.json`."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = typed_path(path)
         self.checkpoints = self.path / "checkpoints"
@@ -30,7 +38,7 @@ class RunFolder:
     def read_record(self) -> dict[str, Any]:
         file = self.path / "run.json"
         if not file.exists():
-            if taken := [name for name in _OURS if (self.path / name).exists()]:
+            if taken := [name for name in _RUN_FILES if (self.path / name).exists()]:
                 raise InputError(
                     f"{self.path} holds {taken[0]}, but is not a run. Use another name."
                 )
@@ -48,8 +56,8 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other processes out."""
-        self.read_record()  # before the lock file goes into a folder that may not be ours
+        """Lock the folder against other processes inside the block, and read its record."""
+        self.read_record()  # refuses a folder that is not a run before a lock file is put in it
         with claimed(self.path, "process"):
             self.read_record()
             yield
@@ -62,7 +70,10 @@ class RunFolder:
 
     @property
     def has_results(self) -> bool:
-        """False for a run that failed before its first step, which may start anew."""
+        """Return whether the run has logged metrics, recorded a step or saved a checkpoint.
+
+        A run that failed before its first step has not, and may start again from scratch.
+        """
         logged = self.metrics.exists() and self.metrics.stat().st_size > 0
         return logged or bool(self.record.get("step")) or any(self.checkpoints.glob("*.pt"))
 
@@ -74,4 +85,4 @@ class RunFolder:
         return self.path / "eval" / f"{loader}.json"
 
     def reference(self, loader: str, codec: str) -> Path:
-        return self.path / "eval" / "references" / loader / f"{codec.lower()}.json"
+        return self.path / "eval" / "references" / loader / f"{slug(codec)}.json"

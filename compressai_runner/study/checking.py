@@ -3,34 +3,20 @@
 import contextlib
 import io
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from compressai_runner.codecs.video import VideoSettings
-from compressai_runner.config.components import LOGGERS
 from compressai_runner.config.importing import import_object, search_in
 from compressai_runner.config.loading import located
-from compressai_runner.data.loaders import build_loader, subjects_in
-from compressai_runner.experiment import run_config
-from compressai_runner.scoring.results import fingerprint
+from compressai_runner.curves.image_sets import fingerprint
+from compressai_runner.data.loaders import build_loader, items_in
+from compressai_runner.experiment import check_config
+from compressai_runner.media.kinds import medium_of_task
 from compressai_runner.study.member import Member, blamed, changed
 from compressai_runner.study.plan import Study
-from compressai_runner.support.errors import InputError
-
-
-class Ready(Exception):
-    """The run has accepted all its input, and would now train."""
-
-
-class StopWhenReady:
-    order = -1
-    adds_metrics = False
-
-    def on_experiment_start(self, runner: Any) -> None:
-        raise Ready
+from compressai_runner.support.errors import InputError, needed_a_gpu
 
 
 def check_study(study: Study) -> dict[str, Any]:
@@ -44,11 +30,10 @@ def check_study(study: Study) -> dict[str, Any]:
 
 
 def _check_one_colour(study: Study) -> None:
-    """The report would refuse a second conversion, but only after all the training."""
-    tasks = [member.config.data["task"] for member in study.members]
+    """Refuse a second colour conversion now. The report would, but only after all the training."""
+    options = [medium_of_task(member.config.data["task"]).options for member in study.members]
     for key in ("matrix", "colour_range"):
-        given = [{key: task.get(key)} for task in tasks if task["type"] == "video"]
-        if len({VideoSettings().changed(**each).model_dump()[key] for each in given}) > 1:
+        if len({each[key] for each in options if key in each}) > 1:
             message = "members that differ in it cannot be compared. Set it outside `sweep`."
             raise InputError(message, f"task.{key}")
 
@@ -75,10 +60,8 @@ class _Checker:
                     raise InputError(message, f"loaders.{name}.batch_size")
             if member.need() is None:
                 return
-            for name, spec in data["loggers"].items():
-                LOGGERS.prepare(spec, f"loggers.{name}")
             loaders = {name: self._loader(name, spec) for name, spec in data["loaders"].items()}
-        _rehearse(member, loaders)
+        _preflight(member, loaders)
 
     def _loader(self, name: str, spec: dict[str, Any]) -> Any:
         key = json.dumps([name, spec], sort_keys=True)
@@ -88,40 +71,28 @@ class _Checker:
 
     def _fingerprint(self, loader: Any) -> str:
         if id(loader) not in self._fingerprints:
-            found = fingerprint(s.digest for s in subjects_in(loader))
+            found = fingerprint(s.digest for s in items_in(loader))
             self._fingerprints[id(loader)], self.by_fingerprint[found] = found, loader
         return self._fingerprints[id(loader)]
 
 
-def _rehearse(member: Member, loaders: dict[str, Any]) -> None:
-    """The ordinary start of a run, in a scratch folder, on the CPU: a login node has no GPU."""
+def _preflight(member: Member, loaders: dict[str, Any]) -> None:
+    """Put a member through the checks of any run, on the CPU: a login node has no GPU."""
     data = member.config.data
-    config = changed(
-        member.config,
-        loaders=data["loaders"] if "stages" in data else loaders,  # stages change their settings
-        engine={"device": "cpu", "compile": False},
-        loggers=dict.fromkeys(data["loggers"]),
-        callbacks={"_ready": {"type": f"{__name__}.StopWhenReady"}, **data["callbacks"]},
-    )
-    if stages := data.get("stages"):
+    config = changed(member.config, engine={"device": "cpu", "compile": False})
+    if stages := data.get("stages"):  # which change their loaders' settings, and build their own
         on_cpu = {name: {k: v for k, v in s.items() if k != "engine"} for name, s in stages.items()}
         config = changed(config, stages=on_cpu)
-    if member.folder.last.exists():
-        config = changed(config, init_from=None, load_from=None, phase="all")
-    elif data["phase"] == "infer" and (member.parent or not {"init_from", "load_from"} & {*data}):
+    else:
+        config = changed(config, loaders=loaders)
+    has_weights = not member.parent and {"init_from", "load_from"} & {*data}
+    if data["phase"] == "infer" and not (member.folder.last.exists() or has_weights):
         raise InputError(f"{member.folder.path} has no checkpoint to score. Leave out phase=infer.")
-    elif member.parent:  # whose weights do not exist yet
-        config = changed(config, init_from=None)
     said = io.StringIO()  # the member says it all again, in its own log
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        contextlib.redirect_stdout(said),
-        contextlib.redirect_stderr(said),
-        contextlib.suppress(Ready),
-    ):
+    with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
         try:
-            run_config(changed(config, root=scratch))
+            # A parent's weights do not exist yet.
+            check_config(changed(config, init_from=None) if member.parent else config)
         except InputError as error:  # a model's `.cuda()` may be right where the member trains
-            wants_gpu = any(w in str(error) for w in ("CUDA", "NVIDIA"))
-            if not wants_gpu or data["engine"]["device"] == "cpu":
+            if not needed_a_gpu(error) or data["engine"]["device"] == "cpu":
                 raise

@@ -5,24 +5,27 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from compressai_runner.codecs.sources import is_standard
 from compressai_runner.config.loading import located
 from compressai_runner.curves.bdrate import BdRate
-from compressai_runner.curves.named import candidates, choose, read_curves
-from compressai_runner.curves.result import in_decibels, metric_title
-from compressai_runner.curves.result_file import Result, read_result
-from compressai_runner.curves.sets import OtherImages
-from compressai_runner.data.loaders import folder_of, subjects_in
+from compressai_runner.curves.image_sets import OtherImages
+from compressai_runner.curves.measures import Measure
+from compressai_runner.curves.named import bare_anchor, candidates, choose, read_curves
+from compressai_runner.curves.result import Result
+from compressai_runner.curves.result_file import read_result
+from compressai_runner.data.loaders import folder_of, items_in
+from compressai_runner.media.kinds import medium_of
 from compressai_runner.reports.report import report
 from compressai_runner.reports.sections import Section, build_sections
-from compressai_runner.scoring.references import REFERENCES, reference_curve, references_for
-from compressai_runner.scoring.results import Point, build_result
+from compressai_runner.scoring.metrics import METRICS
+from compressai_runner.scoring.references import USUAL_REFERENCES, reference_codecs, reference_curve
 from compressai_runner.study import grid
 from compressai_runner.study.member import Member
 from compressai_runner.study.plan import Study
 from compressai_runner.study.summary import log_summary
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import write_json
+from compressai_runner.support.files import slug, write_json
 from compressai_runner.support.secrets import redact_tree
 
 
@@ -30,8 +33,7 @@ def check_anchors(study: Study) -> None:
     for name in study.settings.anchors:
         with located(study.origins):
             try:
-                if name.lower() not in REFERENCES:
-                    candidates(name)
+                reference_codecs(name) if _is_measured(name) else candidates(name)
             except InputError as error:
                 raise InputError(str(error), "study.anchors") from None
 
@@ -58,6 +60,7 @@ def conclude(study: Study, members: list[Member], loaders: dict[str, Any]) -> di
 def _write_curves(
     study: Study, loader: str, members: list[Member], loaders: dict[str, Any]
 ) -> Iterator[Path]:
+    """Join the members of each variant into one result file."""
     variants = defaultdict(list)
     for member in members:
         variants[grid.label(member.variant)].append(member)
@@ -65,33 +68,27 @@ def _write_curves(
         name = grid.describe(group[0].variant) or study.name
         if len({member.images[loader] for member in group}) > 1:
             raise InputError(f"the points of {name} are scored on different images in {loader}.")
-        points = [point for member in group for point in _points(member, loader)]
-        if len({str(point.settings.get("video")) for point in points}) > 1:
+        results = [read_result(member.folder.result(loader)) for member in group]
+        if not all(result.is_measured_like(results[0]) for result in results):
             raise InputError(f"the points of {name} differ in their settings for video.")
+        points = [
+            point.of_run(member.folder.path.absolute(), redact_tree(member.config.data))
+            for member, result in zip(group, results, strict=True)
+            for point in result.points
+        ]
+        folder = folder_of(loaders[group[0].images[loader]])
         file = study.folder / "results" / loader / f"{label or 'curve'}.json"
-        write_json(file, build_result(name, points, folder_of(loaders[group[0].images[loader]])))
+        write_json(file, Result.measured(name, points, results[-1].protocol, folder).as_json())
         yield file
 
 
-def _points(member: Member, loader: str) -> list[Point]:
-    result = read_result(member.folder.result(loader))
-    run, config = member.folder.path.absolute(), redact_tree(member.config.data)
-    points = []
-    for settings in result["points"]:
-        source = f"{run}:{settings['level']}" if "level" in settings else str(run)
-        points.append(Point(settings | {"source": source, "config": config}, []))
-    for row in result["images"]:
-        points[row.pop("point")].rows.append(row)
-    return points
-
-
 def _anchors(study: Study, files: list[Path], loaders: dict[str, Any]) -> Iterator[str | Path]:
-    curves, results = read_curves(files), [read_result(file) for file in files]
+    curves = read_curves(files)
     chosen = "anchors" in study.settings.model_fields_set
-    for name in study.settings.anchors if chosen else references_for(results[0]):
-        if codec := REFERENCES.get(name.lower()):
+    for name in study.settings.anchors if chosen else medium_of(curves[0]).references:
+        if _is_measured(name):
             try:
-                yield from (_measured(study, codec, result, loaders) for result in results)
+                yield from (_measured(study, name, curve, loaders) for curve in curves)
             except InputError as refusal:
                 warn(f"{name} is left out: {refusal}")
             continue
@@ -107,16 +104,19 @@ def _anchors(study: Study, files: list[Path], loaders: dict[str, Any]) -> Iterat
             warn(f"{name} is left out: {refusals[0]}")
 
 
-def _measured(study: Study, codec: str, like: Result, loaders: dict[str, Any]) -> Path:
-    """The codec's curve on the very images of `like`, and with its settings, measured once."""
-    fingerprint, video = like["data"]["fingerprint"], like["protocol"].get("video")
-    name = "-".join([codec.lower(), fingerprint[:12], *([grid.label(video)] if video else [])])
-    file, loader = study.folder / "results" / "anchors" / f"{name}.json", loaders[fingerprint]
+def _is_measured(anchor: str) -> bool:
+    """Return whether an anchor is a codec to run. Plain `jpeg2000` is the published curve."""
+    return anchor.lower() in USUAL_REFERENCES or (is_standard(anchor) and not bare_anchor(anchor))
+
+
+def _measured(study: Study, source: str, like: Result, loaders: dict[str, Any]) -> Path:
+    """Measure a codec on the very images of `like`, with every metric, unless that is done."""
+    images = str(like.images.fingerprint)
+    name = "-".join(filter(None, [slug(source), images[:12], grid.label(like.video)]))
+    file, loader = study.folder / "results" / "anchors" / f"{name}.json", loaders[images]
     if not file.exists():
-        say(f"Measuring {codec} on {loader.description}.")
-        curve = reference_curve(codec, subjects_in(loader), ["psnr-rgb", "ms-ssim-rgb"], like)
-        curve["data"] |= {"path": str(root)} if (root := folder_of(loader)) else {}
-        write_json(file, curve)
+        say(f"Measuring {source} on {loader.description}.")
+    reference_curve(source, like, items_in(loader), METRICS.chosen(None), file)
     return file
 
 
@@ -124,9 +124,9 @@ def _lines(loader: str, section: Section) -> Iterator[str]:
     if section.comparisons:
         yield f"\n{loader}, {section.images.counted}: BD-rates by pchip (below 0 saves bits)"
     for each in section.comparisons:
-        metric, found = metric_title(each.metric), each.outcome
+        metric, found = Measure(each.metric).title, each.outcome
         if isinstance(found, BdRate):
-            (low, high), unit = found.interval, " dB" * in_decibels(each.metric)
+            (low, high), unit = found.interval, f" {found.unit}".rstrip()
             over = f"over {low:.2f} to {high:.2f}{unit}, from {found.points[1]} points"
             found = f"{found.rate:+.2f}% {over}"
         yield f"  {each.test.label} against {each.anchor.label}, {metric}: {found}"

@@ -1,20 +1,17 @@
 """The study's own run in Aim. It has a run folder too, so that `rebuild` keeps it."""
 
-import html
 import shlex
 from dataclasses import dataclass
-
-import plotly.graph_objects as go
 
 from compressai_runner.curves.bdrate import BdRate
 from compressai_runner.loggers.aim import AimLogger
 from compressai_runner.loggers.media import MediaLogger
-from compressai_runner.reports.charts import Chart, rate_distortion
-from compressai_runner.reports.page import plotly_figure
+from compressai_runner.reports import charts
 from compressai_runner.reports.sections import Section
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.study.plan import Study
 from compressai_runner.support.console import say
+from compressai_runner.visuals.charts import logged_figure
 
 
 @dataclass
@@ -44,8 +41,8 @@ def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
         if isinstance(each.outcome, BdRate)
     ]
     figures = {
-        (loader, f"{metric}-{number}" if number > 1 else metric): _figure(
-            rate_distortion(section, metric), f"{study.name}: {loader}"
+        (loader, f"{metric}-{number}" if number > 1 else metric): logged_figure(
+            charts.curves(section, metric), f"{study.name}: {loader}"
         )
         for loader, found in sections.items()
         for number, section in enumerate(found, 1)
@@ -66,10 +63,3 @@ def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
             say(
                 f"To add the members, run: compressai-runner rebuild {shlex.quote(str(study.root))}"
             )
-
-
-def _figure(chart: Chart, title: str) -> go.Figure:
-    layout = {"template": "none", "title": html.escape(title), "height": None, "margin_t": 50}
-    figure = plotly_figure(chart)
-    del figure["layout"]["legend"]  # Aim's older Plotly would draw it over the curves
-    return go.Figure(figure).update_layout(**layout)

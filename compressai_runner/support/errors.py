@@ -7,39 +7,57 @@ from collections.abc import Iterable, Iterator
 
 
 class InputError(ValueError):
-    """Something that the user can mend. `key` is the dotted config key at fault, if any."""
+    """An error in something that the user can fix, such as a config, a file or an argument.
+
+    The command line prints it without a traceback, and exits with status 2.
+
+    Args:
+        message: What is wrong, and how to fix it.
+        key: The dotted config key at fault, if any. It is put before the message, and kept as the
+            attribute `key`.
+    """
 
     def __init__(self, message: str, key: str | None = None) -> None:
         super().__init__(f"{key}: {message}" if key else message)
         self.key = key
 
 
+class UntrustedCode(InputError):
+    """A file names code to import, and the user has not allowed that."""
+
+
 class RunError(RuntimeError):
-    """A run that started and cannot go on."""
+    """An error that stops a run after it has started, such as a checkpoint that fails to save.
+
+    The command line prints it without a traceback, and exits with status 1.
+    """
 
 
 @contextlib.contextmanager
-def blaming(part: str) -> Iterator[None]:
-    """Say which part of a larger whole, such as a stage, some bad input belongs to."""
+def blaming(part: str | None) -> Iterator[None]:
+    """Prefix any `InputError` from the block with the part it belongs to, such as a stage."""
     try:
         yield
     except InputError as error:
+        if not part:
+            raise
         raise InputError(f"{part}: {error}") from error.__cause__
 
 
 def from_newer_release(what: object) -> str:
+    """Return the error message for a file that a newer release wrote."""
     return f"{what} was written by a newer release. Upgrade compressai-runner."
 
 
 def closest(name: str, valid: Iterable[str]) -> str | None:
-    """The valid name that `name` is most likely a slip for."""
+    """Return the valid name that `name` is most likely a typo of, or None if none is close."""
     by_lower = {option.lower(): option for option in valid}
     matches = difflib.get_close_matches(name.lower(), by_lower, n=1)
     return by_lower[matches[0]] if matches else None
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """The cure for an unknown name: the nearest valid one, or else all of them."""
+    """Return a hint for an unknown name: the closest valid one, or else a list of them all."""
     options = list(valid)
     if match := closest(name, options):
         return f"Did you mean '{match}'?"
@@ -47,7 +65,7 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """One line for an exception in someone else's code: what it was, and where."""
+    """Describe an exception in one line: its type, its place in the user's code and its text."""
     text = str(error).strip().partition("\n")[0]
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [frame for frame in frames if is_users_file(frame.filename)]
@@ -56,6 +74,7 @@ def describe(error: BaseException) -> str:
 
 
 def is_users_file(name: str) -> bool:
+    """Return whether a source file is the user's, and not this package's or an installed one's."""
     ours_or_installed = ("/compressai_runner/", "site-packages", "dist-packages")
     return name[0] != "<" and not any(part in name for part in ours_or_installed)
 
@@ -64,3 +83,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     # On a CPU, torch raises a plain RuntimeError.
     named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return named or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
+
+
+def needed_a_gpu(error: BaseException | None) -> bool:
+    """Whether an error, or one that led to it, was raised as torch tried to start CUDA."""
+    if error is None:
+        return False
+    modules = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    return "torch.cuda" in modules or needed_a_gpu(error.__cause__ or error.__context__)

@@ -5,6 +5,7 @@ import fcntl
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
@@ -15,7 +16,10 @@ from compressai_runner.support.errors import InputError
 
 
 def typed_path(text: str | Path) -> Path:
-    """With `~` expanded. `Path.expanduser` would raise for a `~name` that is no user."""
+    """Return a path that the user typed, with `~` expanded.
+
+    `Path.expanduser` is not used because it raises for a `~name` that is not a user.
+    """
     return Path(os.path.expanduser(text))
 
 
@@ -33,7 +37,7 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole and on the disk."""
+    """Open a temporary file that replaces `path` only once it is complete and synced to disk."""
     with _replacing(path) as partial, partial.open("wb") as file:
         yield file
         file.flush()
@@ -41,16 +45,18 @@ def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write text to `path` atomically, as UTF-8."""
     with atomic_writer(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write a value to `path` atomically, as strict JSON."""
     write_text(path, to_json(value, indent=1) + "\n")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: NaN and infinity become null."""
+    """Serialise a value as strict JSON, in which NaN and infinity become null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 
@@ -63,7 +69,7 @@ def _finite(value: Any) -> Any:
 
 
 def duplicate(source: Path, target: Path) -> None:
-    """Give `target` the content of `source`, atomically, and at no cost where hard links exist."""
+    """Copy `source` to `target` atomically, as a hard link if the file system allows it."""
     with _replacing(target) as partial:
         try:
             os.link(source, partial)
@@ -72,17 +78,21 @@ def duplicate(source: Path, target: Path) -> None:
 
 
 def relative_name(tag: str) -> PurePosixPath:
-    """A user's tag as a path that stays inside its folder. `urllib.parse.unquote` reverses it."""
+    """Turn a user's tag into a relative path that cannot leave its folder.
+
+    `urllib.parse.unquote` reverses the escaping.
+    """
     parts = [quote(part, safe=" ,=+@()", errors="replace") for part in tag.split("/") if part]
     return PurePosixPath(*("%2E" + p[1:] if p[0] == "." else p for p in parts or ["unnamed"]))
 
 
 @contextlib.contextmanager
 def locked(path: Path, wait: bool) -> Iterator[None]:
-    """Hold a lock that ends with this process. Raises BlockingIOError if told not to wait.
+    """Hold a lock on `path` inside the block. The lock also ends if this process dies.
 
-    This is a POSIX record lock because, unlike `flock`, forked data workers do not inherit it:
-    after kill -9 their few seconds of afterlife cannot turn the restarted run away.
+    If another process holds it and `wait` is false, `BlockingIOError` is raised. This is a POSIX
+    record lock because, unlike `flock`, forked data workers do not inherit it. They live on for a
+    few seconds after kill -9, and would otherwise lock out the restarted run.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
@@ -92,7 +102,10 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def claimed(folder: Path, by: str) -> Iterator[None]:
-    """Keep others out of a folder under `root`. `by` is what they are called in the refusal."""
+    """Lock a folder under `root` inside the block, or raise `InputError` if it is in use.
+
+    `by` is what the error message calls the other holder, such as "process".
+    """
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(locked(folder / ".lock", wait=False))
@@ -102,3 +115,8 @@ def claimed(folder: Path, by: str) -> Iterator[None]:
         except OSError as error:
             raise InputError(f"cannot use {folder}: {error.strerror}.", "root") from None
         yield
+
+
+def slug(text: str) -> str:
+    """Return the text in lower case, with `-` for all but letters and digits, for a file's name."""
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")

@@ -10,16 +10,15 @@ from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.sizes import explain, misfit, telling_side
 from compressai_runner.config.components import LOSSES
 from compressai_runner.config.schema import Count, Positive
-from compressai_runner.curves.result_file import MAX_DB
-from compressai_runner.data.frames import FrameStream, HeldOutFrames
-from compressai_runner.data.held_out import ClipSet, HeldOut
+from compressai_runner.curves.measures import MAX_DB
+from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.sources import image_in
 from compressai_runner.data.streams.stream import Stream
-from compressai_runner.media.padding import pad, unpad
-from compressai_runner.media.samples import RGB8
+from compressai_runner.media.images.medium import IMAGES
+from compressai_runner.media.medium import Medium
+from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.models.architectures import is_video_model
 from compressai_runner.models.entropy import in_float32
-from compressai_runner.scoring.metrics import MS_SSIM_MIN_SIDE
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.losses import Distortion, bits_per_pixel
@@ -32,6 +31,9 @@ class ImageTask(Task):
     `loss` is `rate_distortion`, or a class like CompressAI's criteria, which gets `lmbda` and
     `distortion` if it names them. Held-out images are padded to a multiple of `pad_multiple`.
     """
+
+    #: What it codes, and in which sample format.
+    medium: Medium = IMAGES
 
     def __init__(
         self,
@@ -56,15 +58,15 @@ class ImageTask(Task):
             self.criterion.to(self._device)
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
-        x = RGB8.to_float(image_in(batch))
+        x = self.medium.samples.to_float(image_in(batch))
         return self.score(self.forward(x), x)
 
     def forward(self, x: Tensor) -> dict[str, Any]:
         """The model's output. Outside training, images of any size are padded and cropped back."""
         if self.model.training:
             return self.model(x)
-        output = self.model(pad(x, self.pad_multiple))
-        return {**output, "x_hat": unpad(output["x_hat"], *x.shape[-2:])}
+        output = self.model(self.medium.pad(x, self.pad_multiple))
+        return {**output, "x_hat": self.medium.unpad(output["x_hat"], *x.shape[-2:])}
 
     def score(self, output: dict[str, Any], x: Tensor) -> dict[str, Tensor]:
         """The metrics of that output, in float32 whatever the precision."""
@@ -95,7 +97,7 @@ class ImageTask(Task):
                 f"{type(self.model).__name__} codes video. Set it to video.", "task.type"
             )
         for name, loader in loaders.items():
-            if isinstance(loader, ClipSet | FrameStream | HeldOutFrames):
+            if getattr(loader, "medium", self.medium).noun != self.medium.noun:
                 message = "it gives video, which needs task.type=video. Name a folder of images, "
                 raise InputError(f"{message}without `frames`.", f"loaders.{name}")
         if any(not name.startswith("train") for name in loaders):
@@ -119,7 +121,7 @@ class ImageTask(Task):
         return names
 
     def _noise(self, side: int) -> Tensor:
-        return torch.rand(2, 3, side, side, device=self._device)
+        return torch.rand(2, self.medium.samples.channels, side, side, device=self._device)
 
     def _metric_names(self, side: int) -> list[str]:
         try:
@@ -136,7 +138,8 @@ class ImageTask(Task):
             return
         model, multiple = type(self.model).__name__, found.multiple
         if multiple is None:
-            raise InputError(f"{model} does not work as an image model: {found.failure}", "model")
+            message = f"{model} does not work as an image model: {found.failure}"
+            raise InputError(message, "model") from found.cause
         cause = f"\nAt {side}x{side}: {found.failure}"
         if crop_key is None:
             message = f"{model} needs sides that are multiples of {multiple}. Set it to that."

@@ -9,8 +9,8 @@ from pytorch_msssim.ssim import _ssim
 from torch import Tensor, nn
 
 from compressai_runner.config.schema import Positive
+from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.models.entropy import total_bits
-from compressai_runner.scoring.metrics import MS_SSIM_MIN_SIDE
 
 # Of the five scales, from Wang, Simoncelli and Bovik (2003), as in pytorch-msssim.
 _MS_SSIM_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)

@@ -25,3 +25,8 @@ class Task:
     def check(self, loaders: Mapping[str, Any]) -> dict[str, list[str]]:
         """Raise InputError for what cannot work. May return the metric names of each loader."""
         return {}
+
+
+def has_codec(task: Task) -> bool:
+    """Return whether a task has a `codec` method of its own."""
+    return type(task).codec is not Task.codec

@@ -8,8 +8,6 @@ from torch import Tensor
 from compressai_runner.codecs.learned.variable_rate import STAGE, VariableRateCodec, checked_levels
 from compressai_runner.config.schema import Count, Whole
 from compressai_runner.data.sources import image_in
-from compressai_runner.media.padding import pad, unpad
-from compressai_runner.media.samples import RGB8
 from compressai_runner.models.entropy import bottlenecks
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.image import ImageTask
@@ -45,7 +43,7 @@ class VariableRateTask(ImageTask):
         self._bottlenecks = list(bottlenecks(model).values())
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
-        x = RGB8.to_float(image_in(batch))
+        x = self.medium.samples.to_float(image_in(batch))
         if not self.model.training:
             scores = [self.score(self._held_out(x, level), x) for level in self.levels]
             return {key: torch.stack([each[key] for each in scores]).mean() for key in scores[0]}
@@ -75,8 +73,8 @@ class VariableRateTask(ImageTask):
         )
 
     def _held_out(self, x: Tensor, level: int) -> dict[str, Any]:
-        output = self.model(pad(x, self.pad_multiple), stage=STAGE, s=level)
-        x_hat = unpad(output["x_hat"], *x.shape[-2:])
+        output = self.model(self.medium.pad(x, self.pad_multiple), stage=STAGE, s=level)
+        x_hat = self.medium.unpad(output["x_hat"], *x.shape[-2:])
         return {**output, "x_hat": x_hat, "lmbda": self._lambdas[level]}
 
     def _loss(self, output: dict[str, Any], target: Tensor) -> dict[str, Tensor]:

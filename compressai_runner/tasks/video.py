@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
-from compressai_runner.codecs.video import ColourRange, Matrix, VideoSettings
 from compressai_runner.config.schema import Count, Positive, Whole
-from compressai_runner.data.frames import FrameStream, HeldOutFrames
-from compressai_runner.data.held_out import ClipSet, HeldOut
+from compressai_runner.data.frames import HeldOutFrames
 from compressai_runner.data.streams.stream import Stream
-from compressai_runner.media.padding import pad, unpad
-from compressai_runner.media.samples import RGB8
-from compressai_runner.scoring.metrics import MS_SSIM_MIN_SIDE
+from compressai_runner.media.clips.medium import CLIPS, ClipMedium
+from compressai_runner.media.clips.settings import ColourRange, Matrix
+from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.losses import Distortion
@@ -24,6 +22,8 @@ class VideoTask(ImageTask):
     """Rate and distortion are means over a run of frames, so `lmbda` is on the image task's scale.
     The last three settings are for inference.
     """
+
+    medium: ClipMedium
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class VideoTask(ImageTask):
         colour_range: ColourRange = "full",
     ) -> None:
         super().__init__(model, lmbda, distortion, pad_multiple=pad_multiple)
-        self.settings = VideoSettings().changed(
+        self.medium = CLIPS.changed(
             intra_period=intra_period, matrix=matrix, colour_range=colour_range
         )
         self.codec()  # which refuses another kind of model
@@ -44,35 +44,36 @@ class VideoTask(ImageTask):
     def loss(self, batch: Any) -> dict[str, Tensor]:
         """Of (runs, frames, 3, height, width), or of a list of frames, as `VideoFolder` gives."""
         frames = [
-            RGB8.to_float(x) for x in (batch.unbind(1) if isinstance(batch, Tensor) else batch)
+            self.medium.samples.to_float(x)
+            for x in (batch.unbind(1) if isinstance(batch, Tensor) else batch)
         ]
-        output = self.model([pad(x, self.pad_multiple) for x in frames])
-        x_hat = unpad(torch.cat(output["x_hat"]), *frames[0].shape[-2:])
+        output = self.model([self.medium.pad(x, self.pad_multiple) for x in frames])
+        x_hat = self.medium.unpad(torch.cat(output["x_hat"]), *frames[0].shape[-2:])
         return self.score({**output, "x_hat": x_hat}, torch.cat(frames))
 
     def codec(self) -> LearnedVideoCodec:
-        return LearnedVideoCodec(self.model, self.pad_multiple, self.settings)
+        return LearnedVideoCodec(self.model, self.pad_multiple, self.medium)
 
     def check(self, loaders: Mapping[str, Any]) -> dict[str, list[str]]:
         names = {}
         for name, loader in loaders.items():
-            key = f"loaders.{name}"
-            if isinstance(loader, FrameStream):
+            key, trains = f"loaders.{name}", isinstance(loader, Stream)
+            if getattr(loader, "medium", self.medium).noun != self.medium.noun:
+                if name.startswith("infer"):
+                    cure = "Name their folder; if it holds images too, add `frames`."
+                    raise InputError(f"video is scored on .yuv or .y4m files. {cure}", key)
+                raise InputError("video needs runs of frames. Add frames: 3 to it.", key)
+            if trains:
                 side, key = loader.cropper.size, f"{key}.crop"
                 if side % self.pad_multiple:
                     raise InputError(f"use a multiple of {self.pad_multiple}, not {side}.", key)
             elif isinstance(loader, HeldOutFrames):
                 side = min(loader.smallest_side, 256)
-            elif isinstance(loader, ClipSet) or not isinstance(loader, Stream | HeldOut):
-                continue
-            elif name.startswith("infer"):
-                cure = "Name their folder; if it holds images too, add `frames`."
-                raise InputError(f"video is scored on .yuv or .y4m files. {cure}", key)
             else:
-                raise InputError("video needs runs of frames. Add frames: 3 to it.", key)
+                continue
             if self.distortion == "ms-ssim" and side < MS_SSIM_MIN_SIDE:
                 raise InputError(f"MS-SSIM needs sides over 160, not {side}. Use 256.", key)
-            self.model.train(isinstance(loader, Stream))
+            self.model.train(trains)
             names[name] = self._metric_names(side)
         return names
 

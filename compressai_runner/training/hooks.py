@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from catalyst import dl
+from catalyst.core.misc import callback_isinstance
 
 from compressai_runner.support.errors import InputError, suggest
 
@@ -81,6 +82,10 @@ class Extensions:
 
     def has(self, hook: str) -> bool:
         return bool(self._calls[hook])
+
+    def include(self, *kinds: type) -> bool:
+        """Return whether there is a callback of one of these classes, wrapped or not."""
+        return any(callback_isinstance(each, kinds) for each in self.named.values())
 
     def call(self, hook: str, value: Any = None) -> list[Any]:
         return [call(value) for call in self._calls[hook]]

@@ -1,4 +1,8 @@
-"""The training loop, with Catalyst's events in Catalyst's order."""
+"""The training loop, which fires Catalyst's events in Catalyst's order.
+
+Read it from the top: a run is epochs, an epoch gives each loader a turn, a training loader's turn
+is steps, and a step is one batch or, with `accumulate`, several.
+"""
 
 import contextlib
 import itertools
@@ -9,317 +13,268 @@ from typing import Any
 
 import torch
 from catalyst import dl
-from catalyst.core.misc import callback_isinstance
-from catalyst.utils.misc import maybe_recursive_call
 
-from compressai_runner.models.updating import update_tables
+from compressai_runner.config.schema import loader_kind
 from compressai_runner.support import rng
 from compressai_runner.support.errors import RunError
-from compressai_runner.training.batches import batch_size, to_device
-from compressai_runner.training.context import Context
-from compressai_runner.training.meters import Totals, mean, reduce_totals, to_floats, totals_of
+from compressai_runner.training import state
+from compressai_runner.training.batches import to_device
+from compressai_runner.training.meters import Totals, mean, meter_totals, reduce_totals, to_floats
 from compressai_runner.training.resumable_loader import (
     ResumableLoader,
     held_out_batches,
-    length,
     make_resumable,
 )
+from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.signals import Signals
 
 MAX_SKIPPED_IN_A_ROW = 50
 
 
 class Interrupted(Exception):
-    """Unwinds the loop from a point where its state is whole, because of a signal."""
+    """Leaves the loop because of a signal, at a point where a checkpoint can be taken."""
 
 
-class Loop(Context):
-    def __init__(self, model: Any = None, engine: Any = None) -> None:
-        super().__init__(model, engine)
+class Loop:
+    """The runner's part that drives it. The counters that callbacks read are on the runner."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
         self.signals = Signals()
-        self.feeds: dict[str, ResumableLoader] = {}
-        #: What `handle_batch` returned for the current batch.
-        self.output: Any = None
-        #: The seed in use, which is drawn at random if the user gave none.
-        self.run_seed = 0
-        self.epoch_is_open = False
-        self.step_is_open = False
-        #: Where the training data stood before the step that is open, to go back to on an error.
-        self.place_before_step: dict[str, Any] = {}
+        self.reset()
+
+    def reset(self) -> None:
         #: While a training loader runs: its name, and the step that ends its turn under `steps`.
         self.turn: tuple[str, int] | None = None
-        self._outputs: list[Any] = []
-        self._saved_at = time.monotonic()
-        self._has_unsaved_steps = False
+        #: What the steps of this loader returned, if `train_end` or its like wants that.
+        self.outputs: list[Any] = []
+        self._resumables: dict[str, ResumableLoader] = {}
+        #: While a step is open: where its loader stood before it.
+        self._place_before_step: dict[str, Any] | None = None
+        self._saved_at, self._has_unsaved_steps = time.monotonic(), False
 
-    # What subclasses provide.
-
-    def handle_batch(self, batch: Any) -> Any:
-        return getattr(self, f"{self._kind}_step")(batch)
-
-    def train_end(self, outputs: list[Any]) -> None:
-        """Override it to get all that `train_step` returned. Otherwise nothing is kept."""
-
-    def valid_end(self, outputs: list[Any]) -> None:
-        """As `train_end`."""
-
-    def infer_end(self, outputs: list[Any]) -> None:
-        """As `train_end`."""
-
-    def save_checkpoint(self) -> None:
-        raise NotImplementedError
-
-    def _rejoin(self) -> None:
-        """Called after the start events of an epoch or a turn, which a resumed run sees again."""
-
-    # The loop.
-
-    def _run_experiment(self) -> None:
-        while self.epoch_is_open or not self.is_finished:
-            step, resumed = self.step, self.epoch_is_open
-            self._run_event("on_epoch_start")
+    def train(self) -> None:
+        """Run epochs until the run is finished, and save a checkpoint after each."""
+        runner = self._runner
+        while runner.epoch_is_open or not runner.is_finished:
+            step, resumed = runner.step, runner.epoch_is_open
+            self._start("on_epoch_start", again=resumed)
             self._run_epoch()
-            self._run_event("on_epoch_end")
-            self.epoch_is_open = False
-            stuck = self.settings.steps is not None and self.step == step and not resumed
-            self.need_early_stop = self.engine.any_rank(self.need_early_stop or stuck)
-            self._save_point(due=True)
+            runner.epoch_is_open = False
+            stuck = runner.settings.steps is not None and runner.step == step and not resumed
+            runner.need_early_stop = runner.engine.any_rank(runner.need_early_stop or stuck)
+            self._checkpoint_if_due(always=True)
+
+    def evaluate(self, epochs: int) -> None:
+        """Run every loader of a run that does not train. No checkpoint is written."""
+        runner = self._runner
+        self.turn, runner.need_early_stop = None, True
+        for _ in range(epochs):
+            runner.epoch_is_open = runner.step > 0  # a checkpoint's scores belong to its own epoch
+            runner._run_event("on_epoch_start")
+            self._run_epoch()
 
     def _run_epoch(self) -> None:
-        if self.turn is None:
-            self._rejoin()
-        for name, loader in list(self.loaders.items()):
-            resumed_past = self.turn is not None and self.turn[0] != name
-            if name in self.epoch_metrics or resumed_past or not self._is_due(name, loader):
+        runner = self._runner
+        for name, loader in list(runner.loaders.items()):
+            if not self._is_due(name, loader):
                 continue
             if name.startswith("infer") and self._has_unsaved_steps:
-                self._save_point(due=True)  # a faulty coder, or too large an image, costs no steps
-            self.loader_key, self.loader = name, loader
+                self._checkpoint_if_due(always=True)  # so that a faulty coder costs no steps
+            runner.loader_key, runner.loader = name, loader
             if name.startswith("train"):
                 self._run_training_loader()
             else:
                 self._run_held_out_loader()
+        runner._run_event("on_epoch_end")
 
     def _run_training_loader(self) -> None:
-        self._run_event("on_loader_start")
-        self._rejoin()
-        interval = self.settings.steps_per_epoch
-        self.turn = self.turn or (self.loader_key, (self.step // interval + 1) * interval)
-        last_step = min(self.turn[1], self.settings.steps) if self.settings.steps else math.inf
-        feed = self._feed()
-        batches = self._admitted(feed.endless() if self.settings.steps else feed.one_pass())
+        runner, settings = self._runner, self._runner.settings
+        self._start("on_loader_start", again=self.turn is not None)
+        interval = settings.steps_per_epoch
+        self.turn = self.turn or (runner.loader_key, (runner.step // interval + 1) * interval)
+        last_step = min(self.turn[1], settings.steps) if settings.steps else math.inf
+        if self.resumable(runner.loader_key).loader is not runner.loader:  # a callback replaced it
+            self._resumables.pop(runner.loader_key).close()
+        data = self.resumable(runner.loader_key)
+        batches = self._on_device(data.endless() if settings.steps else data.one_pass())
         with torch.enable_grad():
-            while self.step < last_step and not self._should_break():
-                self.place_before_step = feed.state_dict()
-                if not (group := list(itertools.islice(batches, self.settings.accumulate))):
+            while runner.step < last_step and not self._should_break():
+                place = data.state_dict()
+                if not (group := list(itertools.islice(batches, settings.accumulate))):
                     break
-                self._run_step(group, ends_turn=self.step + 1 == last_step)
-                self._save_point(due=False)
-        self._check_skips()
-        self.engine.copy_from_main(b for model in self.models.values() for b in model.buffers())
+                self._place_before_step = place
+                self._run_step(group, ends_turn=runner.step + 1 == last_step)
+                self._checkpoint_if_due()
+        self._check_skipped_steps()
+        runner.engine.copy_from_main(b for m in runner.models.values() for b in m.buffers())
         self._end_loader()
-        if not self.settings.steps:
-            feed.end_pass()
+        if not settings.steps:
+            data.end_pass()
         self.turn = None
 
-    def _run_step(self, group: list[Any], ends_turn: bool) -> None:
-        self.step += 1
-        self.step_is_open = self._has_unsaved_steps = True
-        self.extensions.call("before_step")
-        is_logged = ends_turn or self.step == 1 or self.step % self._log_interval == 0
+    def _run_step(self, batches: list[Any], ends_turn: bool) -> None:
+        runner = self._runner
+        runner.step += 1
+        self._has_unsaved_steps = True
+        runner.extensions.call("before_step")
+        # Reading a metric waits for the GPU, so it is done only in the steps that are logged.
+        is_logged = ends_turn or runner.step == 1 or runner.step % self._log_interval() == 0
         rates = self._learning_rates() if is_logged else {}
         logged = []
-        for index, batch in enumerate(group):
-            self.updater.start_batch(index, len(group))
+        for index, batch in enumerate(batches):
+            runner.updater.start_batch(index, len(batches))
             self._run_batch(batch)
-            logged += [to_floats(self.batch_metrics)] if is_logged else []
-        self.updater.end_step()
-        self.step_is_open = False
+            logged += [to_floats(runner.batch_metrics)] if is_logged else []
+        runner.updater.end_step()
+        self._place_before_step = None
         if is_logged:
             totals = reduce_totals({k: (v, 1.0) for k, v in each.items()} for each in logged)
-            self.step_metrics = rates | self._means(totals)
-            self.log_metrics(self.step_metrics, scope="batch")
-            self._check_skips()
-        self.extensions.call("after_step")
+            runner.step_metrics = rates | self._means(totals)
+            runner.log_metrics(runner.step_metrics, scope="batch")
+            self._check_skipped_steps()
+        runner.extensions.call("after_step")
+
+    def _run_batch(self, batch: Any) -> None:
+        runner, extensions = self._runner, self._runner.extensions
+        runner.batch = extensions.pipe("input_proc", batch)
+        runner._run_event("on_batch_start")
+        with extensions.around(runner.batch), runner.engine.autocast(runner.is_train_loader):
+            output = runner.handle_batch(batch=runner.batch)  # `train_step`, or its like
+        runner.output = extensions.pipe("output_proc", output)
+        if runner._overrides(f"{loader_kind(runner.loader_key)}_end"):
+            self.outputs.append(runner.output)
+        runner._run_event("on_batch_end")
 
     def _run_held_out_loader(self) -> None:
-        engine = self.engine
-        batches = held_out_batches(
-            self.loader_key, self.loader, engine.process_index, engine.num_processes
-        )
-        with rng.preserved(engine.device), self.evaluation_weights(), contextlib.closing(batches):
-            rng.seed_all(rng.derive(self.run_seed, self.loader_key))
-            self._run_event("on_loader_start")
+        runner, engine, samples = self._runner, self._runner.engine, 0
+        name, place = runner.loader_key, (engine.process_index, engine.num_processes)
+        batches = held_out_batches(name, runner.loader, *place)
+        with rng.preserved(engine.device), runner.evaluation_weights(), contextlib.closing(batches):
+            rng.seed_all(rng.derive(runner.run_seed, name))
+            runner._run_event("on_loader_start")
             engine.metric_weight = None  # ranks have unequal numbers of batches here
             with torch.no_grad():
-                for batch in self._admitted(batches):
+                for batch in self._on_device(batches):
                     if self.signals.received or self._should_break():
                         break
                     self._run_batch(batch)
-                    self.log_metrics(self.batch_metrics, scope="batch")
-            engine.metric_weight = float(self._samples_on_this_rank)
-            if engine.any_rank(self.signals.received is not None):
-                raise Interrupted  # the resumed run scores this loader from its start
+                    samples += runner.batch_size
+                    runner.log_metrics(runner.batch_metrics, scope="batch")
+            engine.metric_weight = float(samples)
+            self._raise_if_signalled()  # the resumed run scores this loader from its start
             self._end_loader()
             engine.metric_weight = 1.0
 
-    def _run_batch(self, batch: Any) -> None:
-        self.batch = self.extensions.pipe("input_proc", batch)
-        self._run_event("on_batch_start")
-        with self.extensions.around(self.batch), self.engine.autocast(self.is_train_loader):
-            output = self.handle_batch(batch=self.batch)
-        self.output = self.extensions.pipe("output_proc", output)
-        if self.overrides(f"{self._kind}_end", Loop):
-            self._outputs.append(self.output)
-        self._run_event("on_batch_end")
-
     def _end_loader(self) -> None:
+        runner = self._runner
         self._take_check_run_stop()
         # Before the event, in which callbacks come first and would find no metrics.
-        self.loader_metrics.update(self._means(self.meter_totals()))
-        getattr(self, f"{self._kind}_end")(self._outputs)
-        self._outputs = []
-        self._run_event("on_loader_end")
-        self.extensions.call("after_loader")
-        self.need_early_stop = self.engine.any_rank(self.need_early_stop)
+        runner.loader_metrics.update(runner._loader_scores())
+        runner.loader_metrics.update(self._means(meter_totals(runner.batch_meters)))
+        outputs, self.outputs = self.outputs, []
+        getattr(runner, f"{loader_kind(runner.loader_key)}_end")(outputs)
+        runner._run_event("on_loader_end")
+        runner.extensions.call("after_loader")
+        runner.need_early_stop = runner.engine.any_rank(runner.need_early_stop)
 
-    def _save_point(self, due: bool) -> None:
-        """Here the state is whole: save it if it is time, and obey a signal."""
-        if self.engine.any_rank(self.signals.received is not None):
-            raise Interrupted
+    # Checkpoints and resuming.
+
+    def _checkpoint_if_due(self, always: bool = False) -> None:
+        """Obey a signal, and save if `checkpoint_minutes` have passed. Call it between steps."""
+        runner = self._runner
+        self._raise_if_signalled()
         minutes = (time.monotonic() - self._saved_at) / 60
-        if due or self.engine.any_rank(minutes >= self.settings.checkpoint_minutes):
+        if always or runner.engine.any_rank(minutes >= runner.settings.checkpoint_minutes):
             # Weights that keep giving NaN must not take the place of the last good ones.
-            if (due and self.is_finished) or int(self.updater.skipped_in_a_row) < 2:
-                self.save_checkpoint()
+            if (always and runner.is_finished) or int(runner.updater.skipped_in_a_row) < 2:
+                runner.save_checkpoint()
             self._saved_at, self._has_unsaved_steps = time.monotonic(), False
 
-    # Catalyst's events. Its own versions reseed, and need a sized DataLoader.
+    def _raise_if_signalled(self) -> None:
+        if self._runner.engine.any_rank(self.signals.received is not None):
+            raise Interrupted
 
-    def _run_event(self, event: str) -> None:
-        if event.endswith("_start"):
-            getattr(self, event)(self)
-        self.extensions.call(event, self)
-        if not event.endswith("_start"):
-            getattr(self, event)(self)
+    def _start(self, event: str, again: bool) -> None:
+        """Fire a start event. It comes `again` after a resume in mid-epoch, to no lasting effect.
 
-    def on_epoch_start(self, runner: Any) -> None:
-        self.epoch_step += not self.epoch_is_open
-        self.epoch_is_open = True
-        self.epoch_metrics = {"_epoch_": {"epoch": self.epoch_step}}
+        Callbacks need it to set up their meters and bars, but the checkpoint has its effects.
+        """
+        with state.unchanged(self._runner) if again else contextlib.nullcontext():
+            self._runner._run_event(event)
 
-    def on_loader_start(self, runner: Any) -> None:
-        self.is_train_loader = self.loader_key.startswith("train")
-        self.is_valid_loader = self.loader_key.startswith("valid")
-        self.is_infer_loader = self.loader_key.startswith("infer")
-        self.loader_batch_size = getattr(self.loader, "batch_size", None) or 0
-        self.loader_batch_len = length(self.loader) or 0
-        self.loader_sample_len = length(getattr(self.loader, "dataset", None)) or 0
-        self.loader_batch_step = self.loader_sample_step = self._samples_on_this_rank = 0
-        self.loader_metrics = {}
-        self.batch_meters, self._outputs = {}, []
-        maybe_recursive_call(self.model, "train", mode=self.is_train_loader)
-        for model in self.models.values() if self.is_infer_loader else ():
-            update_tables(model)
+    def resumable(self, name: str) -> ResumableLoader:
+        """Return the reader of a training loader, which knows its place in the data."""
+        if name not in self._resumables:
+            runner, engine = self._runner, self._runner.engine
+            place = runner.run_seed, engine.process_index, engine.num_processes
+            self._resumables[name] = make_resumable(name, runner.loaders[name], *place)
+        return self._resumables[name]
 
-    def on_batch_start(self, runner: Any) -> None:
-        self.batch_size = batch_size(self.batch)
-        self.batch_step += 1
-        self.loader_batch_step += 1
-        self.sample_step += self.batch_size * self.engine.num_processes
-        self.loader_sample_step += self.batch_size * self.engine.num_processes
-        self._samples_on_this_rank += self.batch_size
-        self.batch_metrics = {}
+    def undo_open_step(self) -> None:
+        """After an error, go back to before the current step, unless it has moved the weights."""
+        if self._place_before_step is not None and not self._runner.updater.in_mid_step:
+            self._runner.step -= 1
+            self.resumable(self._runner.loader_key).load_state_dict(self._place_before_step)
 
-    def on_batch_end(self, runner: Any) -> None:
-        """Catalyst logs here, which would wait for the device at every batch."""
+    def close_loaders(self) -> None:
+        for loader in self._resumables.values():
+            loader.close()
 
-    def on_loader_end(self, runner: Any) -> None:
-        self.log_metrics(self.loader_metrics, scope="loader")
-        self.epoch_metrics[self.loader_key] = to_floats(self.loader_metrics)
-
-    def on_epoch_end(self, runner: Any) -> None:
-        if skipped := int(self.updater.skipped):
-            self.epoch_metrics["_epoch_"]["skipped_steps"] = skipped
-        super().on_epoch_end(runner)
-
-    # Its small questions.
-
-    @property
-    def is_finished(self) -> bool:
-        """During an epoch: whether it is the last one."""
-        if self.settings.steps:
-            return self.need_early_stop or self.step >= self.settings.steps
-        return self.need_early_stop or self.epoch_step >= self.num_epochs
-
-    @property
-    def _kind(self) -> str:
-        return self.loader_key[:5]
-
-    @property
-    def _log_interval(self) -> int:
-        total = self.total_steps or 0
-        return self.settings.log_every or (1 if total <= 1000 else 10 if total <= 20_000 else 100)
-
-    def overrides(self, method: str, base: type) -> bool:
-        return getattr(type(self), method) is not getattr(base, method)
-
-    def has_callback(self, *kinds: type) -> bool:
-        return any(callback_isinstance(each, kinds) for each in self.callbacks.values())
-
-    def meter_totals(self) -> Totals:
-        return {name: totals_of(meter) for name, meter in self.batch_meters.items()}
-
-    def _means(self, totals: Totals) -> dict[str, float]:
-        summed = reduce_totals(self.engine.from_all_ranks(totals))
-        return {name: mean(*pair) for name, pair in summed.items()}
-
-    def _learning_rates(self) -> dict[str, float]:
-        rates = {name: float(o.param_groups[0]["lr"]) for name, o in self.optimizers.items()}
-        return {"lr" if name == "net" else f"lr_{name}": rate for name, rate in rates.items()}
+    # What runs, and what is logged.
 
     def _is_due(self, name: str, loader: Any) -> bool:
+        """Return whether a loader is still to run in this epoch."""
+        runner = self._runner
+        if self.turn is not None:  # the run was resumed in the middle of this turn
+            return name == self.turn[0]
+        if name in runner.epoch_metrics:
+            return False
         if name.startswith("train"):
-            out_of_steps = self.step >= (self.settings.steps or math.inf)
-            return self.turn is not None or not (out_of_steps or self.need_early_stop)
-        return self.is_finished or self.epoch_step % getattr(loader, "every", 1) == 0
+            return runner.step < (runner.settings.steps or math.inf) and not runner.need_early_stop
+        return runner.is_finished or runner.epoch_step % getattr(loader, "every", 1) == 0
 
-    def feed_for(self, name: str) -> ResumableLoader:
-        if name not in self.feeds:
-            place = self.engine.process_index, self.engine.num_processes
-            self.feeds[name] = make_resumable(name, self.loaders[name], self.run_seed, *place)
-        return self.feeds[name]
-
-    def _feed(self) -> ResumableLoader:
-        feed = self.feed_for(self.loader_key)
-        if feed.loader is not self.loader:  # a callback has put another in its place
-            self.feeds.pop(self.loader_key).close()
-        return self.feed_for(self.loader_key)
-
-    def _admitted(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _on_device(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Move the batches to the device, and leave out those that `should_continue` skips."""
+        extensions, hook = self._runner.extensions, "should_continue"
         for batch in batches:
-            batch = to_device(batch, self.engine.device)
-            hook = "should_continue"
-            if not self.extensions.has(hook) or not self._agree(self.extensions.call(hook, batch)):
+            batch = to_device(batch, self._runner.engine.device)
+            if not extensions.has(hook) or not self._any(extensions.call(hook, batch)):
                 yield batch
 
     def _should_break(self) -> bool:
-        stop = self._take_check_run_stop() or (self.need_early_stop and self.is_train_loader)
-        return self._agree([stop, *self.extensions.call("should_break")])
+        runner = self._runner
+        stop = self._take_check_run_stop() or (runner.need_early_stop and runner.is_train_loader)
+        return self._any([stop, *runner.extensions.call("should_break")])
 
     def _take_check_run_stop(self) -> bool:
-        """Catalyst's `check=True` raises the run's flag when it means the current loader only."""
-        if meant := self.need_early_stop and self.has_callback(dl.CheckRunCallback):
-            self.need_early_stop = False
-        return meant
+        """Clear the run's stop flag if Catalyst's `check=True` set it, to end one loader only."""
+        runner = self._runner
+        if found := runner.need_early_stop and runner.extensions.include(dl.CheckRunCallback):
+            runner.need_early_stop = False
+        return found
 
-    def _agree(self, votes: list[Any]) -> bool:
-        return self.engine.any_rank(any(votes)) if self.is_train_loader else any(votes)
+    def _any(self, votes: list[Any]) -> bool:
+        """In training, one rank's vote counts for all, since ranks must take the same steps."""
+        runner = self._runner
+        return runner.engine.any_rank(any(votes)) if runner.is_train_loader else any(votes)
 
-    def _check_skips(self) -> None:
-        if (count := int(self.updater.skipped_in_a_row)) >= MAX_SKIPPED_IN_A_ROW:
+    def _log_interval(self) -> int:
+        total, given = self._runner.total_steps or 0, self._runner.settings.log_every
+        return given or (1 if total <= 1000 else 10 if total <= 20_000 else 100)
+
+    def _means(self, totals: Totals) -> dict[str, float]:
+        summed = reduce_totals(self._runner.engine.from_all_ranks(totals))
+        return {name: mean(*pair) for name, pair in summed.items()}
+
+    def _learning_rates(self) -> dict[str, float]:
+        rates = {n: float(o.param_groups[0]["lr"]) for n, o in self._runner.optimizers.items()}
+        return {"lr" if name == "net" else f"lr_{name}": rate for name, rate in rates.items()}
+
+    def _check_skipped_steps(self) -> None:
+        if (count := int(self._runner.updater.skipped_in_a_row)) >= MAX_SKIPPED_IN_A_ROW:
             raise RunError(
                 f"the loss or a gradient was NaN or infinite in {count} steps in a row, up to step "
-                f"{self.step}. The checkpoints from before are intact. Go on under another name "
-                "with init_from, and a lower learning rate or engine.precision=fp32."
+                f"{self._runner.step}. The checkpoints from before are intact. Go on under another "
+                "name with init_from, and a lower learning rate or engine.precision=fp32."
             )

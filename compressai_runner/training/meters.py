@@ -46,11 +46,12 @@ def _plus(total: Any, value: Tensor, weight: float) -> Tensor:
     return torch.add(torch.as_tensor(total, dtype=torch.float64), value, alpha=weight)
 
 
-def totals_of(meter: Any) -> tuple[float, float]:
-    """For our meters, and for a Catalyst AdditiveMetric that a subclass has put among them."""
-    if isinstance(meter, Meter):
-        return meter.totals()
-    return float(meter.mean) * meter.num_samples, float(meter.num_samples)
+def meter_totals(meters: Mapping[str, Any]) -> Totals:
+    """Read our meters, and any Catalyst AdditiveMetric that a subclass has put among them."""
+    return {
+        name: m.totals() if isinstance(m, Meter) else (float(m.mean) * m.num_samples, m.num_samples)
+        for name, m in meters.items()
+    }
 
 
 def mean(total: float, weight: float) -> float:

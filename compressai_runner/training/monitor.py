@@ -6,11 +6,13 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from compressai_runner.scoring.metrics import declared
 from compressai_runner.support.errors import InputError, closest, suggest
+from compressai_runner.training.runner_type import Runner
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _CONDITION = re.compile(r"([^<>=]+)(>=|<=|>|<)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
-# The first word that a metric's name holds says which way is better.
+# Unless a metric was registered with a direction, the first of these words in its name decides.
 _DIRECTIONS = {
     "min": ("loss", "bpp", "mse", "mae", "error", "time", "lpips", "distortion"),
     "max": ("psnr", "ssim", "accuracy", "auc", "f1", "precision", "recall", "iou", "dice"),
@@ -56,9 +58,8 @@ class Monitor(MetricName):
     def __init__(self, text: str, mode: str | None = None, key: str | None = None) -> None:
         super().__init__(text, key)
         name = self.name.lower()
-        self.mode = mode or next(
-            (m for m, w in _DIRECTIONS.items() if any(map(name.count, w))), None
-        )
+        guess = next((m for m, words in _DIRECTIONS.items() if any(map(name.count, words))), None)
+        self.mode = mode or {1: "max", -1: "min", 0: guess}[declared(self.name).sign]
 
     def check(self, known: Mapping[str, Collection[str] | None]) -> None:
         super().check(known)
@@ -84,6 +85,11 @@ class Condition(MetricName):
     def holds(self, epoch_metrics: Mapping[str, Mapping[str, Any]]) -> bool:
         value = self.read(epoch_metrics)
         return value is not None and self._compare(value, self._limit)
+
+
+def known_metrics(runner: Runner) -> dict[str, Collection[str] | None]:
+    """Return each loader's metric names, or None where they are not known before it has run."""
+    return {name: runner.expected_metrics.get(name) for name in (*runner.loaders, "_epoch_")}
 
 
 def default_metric(loaders: Collection[str]) -> str:

@@ -1,14 +1,12 @@
 """Draws this rank's batches from a loader, and remembers its place there."""
 
 import contextlib
-import copy
 import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from compressai_runner.config.loading import DRY_RUN_BATCH, DRY_RUN_STEPS
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.support import rng
@@ -25,7 +23,7 @@ def length(loader: Any) -> int | None:
         return None
 
 
-def _iterate(loader: Any) -> Iterator[Any]:
+def iterate_loader(loader: Any) -> Iterator[Any]:
     """A loader is an iterable, or a function that returns one for each pass."""
     return iter(loader if hasattr(loader, "__iter__") or not callable(loader) else loader())
 
@@ -86,7 +84,7 @@ class ResumableLoader:
             generator.manual_seed(rng.derive(self.seed, self.passes))
         keys = (self.seed, self.passes, self.rank if sharded else 0)
         with rng.seeded(*keys):
-            batches = _iterate(self.loader)
+            batches = iterate_loader(self.loader)
         for index in itertools.count():
             with rng.seeded(*keys, index):
                 batch = next(batches, _END)
@@ -135,14 +133,18 @@ class ResumableStream(ResumableLoader):
 
 
 def make_resumable(name: str, loader: Any, seed: int, rank: int, ranks: int) -> ResumableLoader:
-    if not isinstance(loader, Stream):
-        return ResumableLoader(name, loader, seed, rank, ranks)
-    if loader.batch_size % ranks:
+    check_ranks(name, loader, ranks)
+    kind = ResumableStream if isinstance(loader, Stream) else ResumableLoader
+    return kind(name, loader, seed, rank, ranks)
+
+
+def check_ranks(name: str, loader: Any, ranks: int) -> None:
+    """Refuse a stream whose batches the ranks cannot share equally."""
+    if isinstance(loader, Stream) and loader.batch_size % ranks:
         raise InputError(
             f"{loader.batch_size} is for all ranks together, so make it a multiple of {ranks}.",
             f"loaders.{name}.batch_size",
         )
-    return ResumableStream(name, loader, seed, rank, ranks)
 
 
 def held_out_batches(name: str, loader: Any, rank: int, ranks: int) -> Generator[Any, None, None]:
@@ -161,27 +163,8 @@ def held_out_batches(name: str, loader: Any, rank: int, ranks: int) -> Generator
         )
         return
     index = None
-    for index, batch in enumerate(_iterate(loader)):
+    for index, batch in enumerate(iterate_loader(loader)):
         if index % ranks == rank:
             yield batch
     if index is None:
         raise _empty(name)
-
-
-class FewBatches:
-    """A dry run's view of a loader: its first batches, cut down, read without workers."""
-
-    def __init__(self, loader: Any, ranks: int) -> None:
-        self.loader: Any = copy.copy(loader) if isinstance(loader, DataLoader) else loader
-        self.batch_size = DRY_RUN_BATCH * ranks
-        if isinstance(loader, DataLoader):
-            self.loader.num_workers = 0
-
-    def __len__(self) -> int:
-        return min(DRY_RUN_STEPS, length(self.loader) or DRY_RUN_STEPS)
-
-    def __iter__(self) -> Iterator[Any]:
-        streams = isinstance(self.loader, Stream)
-        batches = self.loader.batches(seed=0) if streams else _iterate(self.loader)
-        for batch in itertools.islice(batches, DRY_RUN_STEPS):
-            yield take(batch, slice(self.batch_size))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from compressai_runner.store.run_folder import RunFolder
@@ -19,25 +19,25 @@ class Stage:
     name: str | None = None
     number: int = 0
     is_last: bool = True
-    #: Steps before it. An early stop can end a stage, so only a checkpoint knows.
-    start: int = 0
-    #: Set everything up, to find bad input, and then leave.
-    only_checked: bool = False
 
-    def facts(self) -> Checkpoint:
-        place = {"name": self.name, "number": self.number, "start": self.start}
+    def facts(self, steps_before: int) -> Checkpoint:
+        """Return what a checkpoint says of its stage."""
+        place = {"name": self.name, "number": self.number, "start": steps_before}
         return {"stage": place} if self.name else {}
 
     def is_past(self, checkpoint: Checkpoint) -> bool:
         return bool(self.name) and _number(checkpoint) > self.number
 
-    def entered(self, checkpoint: Checkpoint) -> tuple[Stage, Checkpoint]:
-        """This stage with its start, and what it takes from the run's own checkpoint."""
+    def entered(self, checkpoint: Checkpoint) -> tuple[Checkpoint, int]:
+        """Return what this stage takes from the run's checkpoint, and the steps before the stage.
+
+        An early stop can end a stage, so only the checkpoint knows that number.
+        """
         if not self.name:
-            return self, checkpoint
+            return checkpoint, 0
         if _number(checkpoint) == self.number:
-            return replace(self, start=checkpoint.get("stage", {}).get("start", 0)), checkpoint
-        return replace(self, start=checkpoint["step"]), _handed_on(checkpoint)
+            return checkpoint, checkpoint.get("stage", {}).get("start", 0)
+        return _handed_on(checkpoint), checkpoint["step"]
 
     def keep_checkpoints(self, folder: RunFolder) -> None:
         for file in (folder.last, folder.best) if self.name else ():
@@ -50,26 +50,17 @@ def _number(checkpoint: Checkpoint) -> int:
 
 
 def _handed_on(checkpoint: Checkpoint) -> Checkpoint:
-    """The scored weights, the counters, the random state and the place in the data. All that
-    belongs to an objective starts afresh, the ranking behind best.pt included.
+    """Keep the scored weights, the counters, the random state and the place in the data.
+
+    All that belongs to an objective starts afresh, including the ranking behind best.pt.
     """
-    fresh = (
-        "training_weights",
-        "optimizers",
-        "optimizer_settings",
-        "schedulers",
-        "criteria",
-        "data",
-    )
-    return (
-        checkpoint
-        | {key: {} for key in fresh}
-        | {
-            "callbacks": {k: state for k, state in checkpoint["callbacks"].items() if k == "timer"},
-            "parts": {k: state for k, state in checkpoint["parts"].items() if k != "task"},
-            "frozen": [],
-            "frozen_at_start": [],
-            "stopped": False,
-            "engine": None,
-        }
-    )
+    fresh = "training_weights optimizers optimizer_settings schedulers criteria data"
+    return checkpoint | {
+        **{key: {} for key in fresh.split()},
+        "callbacks": {k: state for k, state in checkpoint["callbacks"].items() if k == "timer"},
+        "parts": {k: state for k, state in checkpoint["parts"].items() if k != "task"},
+        "frozen": [],
+        "frozen_at_start": [],
+        "stopped": False,
+        "engine": None,
+    }

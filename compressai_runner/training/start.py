@@ -1,6 +1,6 @@
-"""Chooses the checkpoint that a run starts from."""
+"""Decides how a run starts. `decide_start` is the only place that does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,28 +14,73 @@ from compressai_runner.store.checkpoint import (
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import typed_path
+from compressai_runner.training.runner_type import Runner
+from compressai_runner.training.stage import Stage
 
 
 @dataclass(frozen=True)
 class Start:
-    """`own` goes on with this run, `state` takes all from another one, `weights` only those."""
+    """How a run starts, and from which checkpoint.
 
-    kind: Literal["own", "state", "weights"]
-    path: Path
-    checkpoint: Checkpoint
+    - `fresh`: from the models as they were built.
+    - `init_from`: from a checkpoint's weights alone.
+    - `load_from`: from all the state of another run.
+    - `resume`: from all the state of this run.
+    - `finished`: not at all, since this run or stage has ended.
+    """
+
+    kind: Literal["fresh", "init_from", "load_from", "resume", "finished"] = "fresh"
+    path: Path | None = None
+    checkpoint: Checkpoint = field(default_factory=dict)
+    #: Later checkpoints of this run that could not be read.
     damaged: tuple[Path, ...] = ()
-    #: Whether the run's ending was seen through. A kill can come right after its last checkpoint.
-    closed: bool = False
+    #: The steps that earlier stages took.
+    steps_before: int = 0
+
+    @property
+    def has_state(self) -> bool:
+        """Whether the optimisers, counters and all else come from the checkpoint too."""
+        return self.kind not in ("fresh", "init_from")
 
 
-def own_start(folder: RunFolder, resume: str | Path | None, trains: bool) -> Start | None:
-    """The run's own latest good checkpoint. An earlier one, named by `resume`, can be scored."""
+def decide_start(runner: Runner, folder: RunFolder | None, stage: Stage) -> Start:
+    """Choose the start: the run's own checkpoint if it has one, else what the settings name."""
+    own = folder and _own_start(folder, runner._resume, runner._trains)
+    start = own or _outside_start(runner.settings, runner._resume)
+    if start.kind == "resume":
+        if stage.is_past(start.checkpoint):
+            return replace(start, kind="finished")
+        checkpoint, steps_before = stage.entered(start.checkpoint)
+        start = replace(start, checkpoint=checkpoint, steps_before=steps_before)
+    if not (start.has_state and runner._trains and _has_ended(runner, start)):
+        return start
+    if start.kind == "load_from":
+        step = start.checkpoint["step"]
+        message = f"{start.path} is at step {step} already. Raise steps or epochs."
+        raise InputError(message, "resume" if runner._resume else "load_from")
+    # A run that was killed just after its last checkpoint resumes, to see its ending through.
+    closed = folder and start.path == folder.last and folder.record.get("status") == "finished"
+    return replace(start, kind="finished") if closed else start
+
+
+def _has_ended(runner: Runner, start: Start) -> bool:
+    """Return whether the checkpoint is at the end of a run of the present length."""
+    saved, steps = start.checkpoint, runner.settings.steps
+    length = steps + start.steps_before if steps else runner.num_epochs
+    reached = saved["step" if steps else "epoch"] >= length
+    return (reached or stays_stopped(saved, length)) and not saved["counters"]["epoch_is_open"]
+
+
+def stays_stopped(checkpoint: Checkpoint, length: int) -> bool:
+    """Return whether an early stop still holds. More steps or epochs lift it."""
+    return checkpoint["stopped"] and length <= checkpoint["duration"]
+
+
+def _own_start(folder: RunFolder, resume: str | Path | None, trains: bool) -> Start | None:
+    """Find the run's latest good checkpoint. An earlier one that `resume` names can be scored."""
     latest = _latest(folder)
-    if (
-        latest is None
-        or resume is None
-        or (chosen := _file(resume).resolve()) == folder.last.resolve()
-    ):
+    chosen = _file(resume or folder.last).resolve()
+    if latest is None or chosen == folder.last.resolve():
         return latest
     if chosen.parent != folder.checkpoints.resolve():
         if folder.record.get("origin") == str(chosen):
@@ -44,7 +89,7 @@ def own_start(folder: RunFolder, resume: str | Path | None, trains: bool) -> Sta
         raise InputError(message, "resume")
     checkpoint = read_checkpoint(chosen)
     if not trains:
-        return Start("own" if is_ours(checkpoint) else "weights", chosen, checkpoint)
+        return Start("resume" if is_ours(checkpoint) else "init_from", chosen, checkpoint)
     if checkpoint.get("step") != latest.checkpoint["step"]:
         raise InputError(
             f"training on from {chosen.name} would overwrite this run, which is at step "
@@ -59,8 +104,7 @@ def _latest(folder: RunFolder) -> Start | None:
     for path in (folder.last, folder.previous, folder.best):
         try:
             if path.exists():
-                closed = path == folder.last and folder.record.get("status") == "finished"
-                return Start("own", path, read_checkpoint(path), tuple(damaged), closed)
+                return Start("resume", path, read_checkpoint(path), tuple(damaged))
         except DamagedCheckpoint:
             damaged.append(path)
     if damaged or folder.record.get("step"):
@@ -71,11 +115,11 @@ def _latest(folder: RunFolder) -> Start | None:
     return None
 
 
-def outside_start(settings: Settings, resume: str | Path | None) -> Start | None:
+def _outside_start(settings: Settings, resume: str | Path | None) -> Start:
+    """Read the checkpoint that `resume`, `load_from` or `init_from` names, if one does."""
     given = {"resume": resume, "load_from": settings.load_from, "init_from": settings.init_from}
-    key = next((key for key, source in given.items() if source), None)
-    if key is None:
-        return None
+    if (key := next((key for key, source in given.items() if source), None)) is None:
+        return Start()
     path = _file(given[key] or "")
     try:
         checkpoint = read_checkpoint(path)
@@ -84,7 +128,7 @@ def outside_start(settings: Settings, resume: str | Path | None) -> Start | None
     if key == "load_from" and not is_ours(checkpoint):
         raise InputError(f"{path} is not from this runner. Use init_from for its weights.", key)
     whole = key != "init_from" and is_ours(checkpoint)
-    return Start("state" if whole else "weights", path, checkpoint)
+    return Start("load_from" if whole else "init_from", path, checkpoint)
 
 
 def _file(source: str | Path) -> Path:

@@ -1,7 +1,8 @@
-"""A run's whole state, to a checkpoint and back. docs/files.md describes the keys."""
+"""Puts a run's whole state into a checkpoint, and restores it. docs/files.md lists the keys."""
 
+import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from compressai_runner.store.checkpoint import FORMAT_VERSION, Checkpoint, stora
 from compressai_runner.support import rng
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
-from compressai_runner.training.loop import Loop
-from compressai_runner.training.meters import Meter, reduce_totals
+from compressai_runner.training.meters import Meter, meter_totals, reduce_totals
+from compressai_runner.training.runner_type import Runner
+from compressai_runner.training.start import stays_stopped
 
 _COUNTERS = (
     *("epoch_step", "batch_step", "sample_step", "loader_batch_step", "loader_sample_step"),
-    *("epoch_is_open", "turn", "epoch_metrics"),
+    *("epoch_is_open", "epoch_metrics"),
 )
 # Or each checkpoint of a long run would cost more than the one before. metrics.jsonl has them all.
 MAX_EPOCHS_REMEMBERED = 1000
@@ -36,18 +38,24 @@ class _StockPatience:
         self._fields.update(state)
 
 
-def _stateful(loop: Loop) -> dict[str, Mapping[Any, Any]]:
-    """Everything with a `state_dict`, by its section in the checkpoint."""
+def _stateful(runner: Runner) -> dict[str, Mapping[Any, Any]]:
+    """Return everything that has a `state_dict`, by its section in the checkpoint."""
     groups = {
-        "optimizers": loop.optimizers,
-        "schedulers": loop.schedulers,
-        "criteria": loop.criterion if isinstance(loop.criterion, dict) else {"": loop.criterion},
+        "optimizers": runner.optimizers,
+        "schedulers": runner.schedulers,
+        "criteria": runner.criterion
+        if isinstance(runner.criterion, dict)
+        else {"": runner.criterion},
         "callbacks": {
             name: _StockPatience(each) if type(each) is dl.EarlyStoppingCallback else each
-            for name, each in loop.callbacks.items()
+            for name, each in runner.callbacks.items()
         },
-        "parts": {"updater": loop.updater, "task": getattr(loop, "task", None), "runner": loop},
-        "feeds": {name: loop.feed_for(name) for name in loop.loaders if name.startswith("train")},
+        "parts": {
+            "updater": runner.updater,
+            "task": getattr(runner, "task", None),
+            "runner": runner,
+        },
+        "feeds": {n: runner._loop.resumable(n) for n in runner.loaders if n.startswith("train")},
     }
     return {
         section: {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
@@ -55,55 +63,56 @@ def _stateful(loop: Loop) -> dict[str, Mapping[Any, Any]]:
     }
 
 
-def part_states(loop: Loop) -> dict[str, Any]:
+def part_states(runner: Runner) -> dict[str, Any]:
     return {
         section: storable({name: part.state_dict() for name, part in parts.items()}, section)
-        for section, parts in _stateful(loop).items()
+        for section, parts in _stateful(runner).items()
     }
 
 
-def rank_state(loop: Loop) -> dict[str, Any]:
-    """The part of the state in which ranks differ."""
-    return {"rng": rng.get_state(loop.engine.device), "meters": loop.meter_totals()}
+def rank_state(runner: Runner) -> dict[str, Any]:
+    """Return the part of the state in which ranks differ."""
+    return {"rng": rng.get_state(runner.engine.device), "meters": meter_totals(runner.batch_meters)}
 
 
-def capture(loop: Loop, ranks: list[dict[str, Any]]) -> Checkpoint:
-    training = {name: weights.export_weights(model) for name, model in loop.models.items()}
-    with rng.preserved(loop.engine.device), loop.evaluation_weights():
-        exported = {name: weights.export_weights(model) for name, model in loop.models.items()}
+def capture(runner: Runner, ranks: list[dict[str, Any]]) -> Checkpoint:
+    """Gather the state for a checkpoint. `ranks` holds each rank's `rank_state`."""
+    training = {name: weights.export_weights(model) for name, model in runner.models.items()}
+    with rng.preserved(runner.engine.device), runner.evaluation_weights():
+        exported = {name: weights.export_weights(model) for name, model in runner.models.items()}
     checkpoint: Checkpoint = {
         "format_version": FORMAT_VERSION,
-        "step": loop.step,
-        "epoch": loop.epoch_step,
+        "step": runner.step,
+        "epoch": runner.epoch_step,
         "models": exported,
-        "hparams": loop._logged_hparams,
+        "hparams": runner._log.hparams,
     }
-    counters = {name: getattr(loop, name) for name in _COUNTERS}
-    recent = itertools.islice(reversed(loop.experiment_metrics.items()), MAX_EPOCHS_REMEMBERED)
+    counters = {name: getattr(runner, name) for name in _COUNTERS} | {"turn": runner._loop.turn}
+    recent = itertools.islice(reversed(runner.experiment_metrics.items()), MAX_EPOCHS_REMEMBERED)
     counters["experiment_metrics"] = dict(reversed(list(recent)))
     known = set(checkpoint)
-    loop.extensions.call("on_checkpoint", checkpoint)
+    runner.extensions.call("on_checkpoint", checkpoint)
     checkpoint |= {key: storable(checkpoint[key], key) for key in checkpoint.keys() - known}
     return checkpoint | {
         "training_weights": {
             name: weights.differing(state, exported[name]) for name, state in training.items()
         },
-        "frozen": loop.frozen_names(),
-        "frozen_at_start": loop.frozen_at_start,
-        "seed": loop.run_seed,
-        "duration": loop.settings.steps or loop.num_epochs,
-        "stopped": loop.need_early_stop,
+        "frozen": runner.frozen_names(),
+        "frozen_at_start": runner._weights.frozen_at_start,
+        "seed": runner.run_seed,
+        "duration": runner.settings.steps or runner.num_epochs,
+        "stopped": runner.need_early_stop,
         "counters": storable(counters, "metrics"),
         "rng": [rank["rng"] for rank in ranks],
         "meters": reduce_totals(rank["meters"] for rank in ranks),
-        "optimizer_settings": {name: _settings(o) for name, o in loop.optimizers.items()},
-        **part_states(loop),
+        "optimizer_settings": {name: _settings(o) for name, o in runner.optimizers.items()},
+        **part_states(runner),
     }
 
 
-def load_models(loop: Loop, checkpoint: Checkpoint, source: Path) -> None:
-    """The exported weights alone. Models that the checkpoint lacks stay as they are."""
-    states, models = weights_in(checkpoint, source), loop.models
+def load_models(runner: Runner, checkpoint: Checkpoint, source: Path | None) -> None:
+    """Load the exported weights alone. Models that the checkpoint lacks stay as they are."""
+    states, models = weights_in(checkpoint, source), runner.models
     if len(states) == 1 and not states.keys() & models.keys():
         states = dict.fromkeys(list(models)[:1], next(iter(states.values())))
     if not states.keys() & models.keys():
@@ -118,9 +127,9 @@ def _settings(optimizer: Any) -> dict[str, str]:
     return {"type": type(optimizer).__name__} | settings
 
 
-def check_optimizers(loop: Loop, checkpoint: Checkpoint, source: Path) -> None:
-    """An optimiser's state brings its settings along, which must not happen unnoticed."""
-    for name, optimizer in loop.optimizers.items():
+def check_optimizers(runner: Runner, checkpoint: Checkpoint, source: Path | None) -> None:
+    """Refuse another type of optimiser, and warn of settings that loading its state replaces."""
+    for name, optimizer in runner.optimizers.items():
         now, key = _settings(optimizer), f"optimizers.{name}"
         then = checkpoint["optimizer_settings"].get(name, now)
         cure = "init_from takes the weights alone"
@@ -134,48 +143,54 @@ def check_optimizers(loop: Loop, checkpoint: Checkpoint, source: Path) -> None:
             )
 
 
-def restore(loop: Loop, checkpoint: Checkpoint, source: Path, started: bool = True) -> None:
-    """Everything. Until the run has `started`, not the callbacks, which may still set up."""
-    load_models(loop, checkpoint, source)
-    for name, model in loop.models.items():
+def preview(runner: Runner, checkpoint: Checkpoint) -> None:
+    """Set the step, epoch and seed, for the loggers and callbacks that start before `restore`."""
+    runner.step, runner.epoch_step = checkpoint["step"], checkpoint["epoch"]
+    runner.run_seed = checkpoint["seed"]
+
+
+def restore(runner: Runner, checkpoint: Checkpoint, source: Path | None) -> None:
+    """Restore all the state. It comes after `before_run`, in which callbacks set theirs up."""
+    load_models(runner, checkpoint, source)
+    for name, model in runner.models.items():
         weights.overwrite(model, checkpoint["training_weights"].get(name, {}))
     # What code froze in mid-run comes back. What `freeze` says is a setting of each run.
-    for key, parameter in loop.named_parameters().items():
+    for key, parameter in runner.named_parameters().items():
         if (key in checkpoint["frozen"]) != (key in checkpoint["frozen_at_start"]):
             parameter.requires_grad_(key not in checkpoint["frozen"])
-    if loop.run_seed != checkpoint["seed"]:
-        loop.run_seed = checkpoint["seed"]
-        loop.feeds.clear()
-    for section, parts in _stateful(loop).items():
-        for name, part in parts.items() if started or section != "callbacks" else ():
-            if name in checkpoint[section]:
-                _load(
-                    part, storable(checkpoint[section][name], section), f"{section}.{name}", source
-                )
-    loop.step = checkpoint["step"]
-    for name, value in storable(checkpoint["counters"], "counters").items():
-        setattr(loop, name, value)
-    if loop.turn and loop.turn[0] not in loop.loaders:
-        loop.turn = None
-    extended = (loop.settings.steps or loop.num_epochs) > checkpoint["duration"]
-    loop.need_early_stop = checkpoint["stopped"] and not extended
-    _restore_rank(loop, checkpoint)
-
-
-def _load(part: Any, state: Any, name: str, source: Path) -> None:
-    try:
-        part.load_state_dict(state)
-    except (KeyError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"{name} in {source} does not fit this run ({error}). Use init_from for weights alone."
-        ) from error
-
-
-def _restore_rank(loop: Loop, checkpoint: Checkpoint) -> None:
-    engine = loop.engine
+    _load_parts(runner, checkpoint, source)
+    counters, engine = storable(checkpoint["counters"], "counters"), runner.engine
+    turn = counters.pop("turn")
+    runner._loop.turn = turn if turn and turn[0] in runner.loaders else None
+    runner.__dict__.update(counters)
+    runner.need_early_stop = stays_stopped(checkpoint, runner.settings.steps or runner.num_epochs)
     totals = checkpoint["meters"] if engine.is_main_process else {}
-    loop.batch_meters = {name: Meter(True, *pair) for name, pair in totals.items()}
+    runner.batch_meters = {name: Meter(True, *pair) for name, pair in totals.items()}
     if len(checkpoint["rng"]) == engine.num_processes:
         rng.set_state(checkpoint["rng"][engine.process_index], engine.device)
     else:
-        rng.seed_all(rng.derive(loop.run_seed, loop.step, engine.process_index))
+        rng.seed_all(rng.derive(runner.run_seed, runner.step, engine.process_index))
+
+
+@contextlib.contextmanager
+def unchanged(runner: Runner) -> Iterator[None]:
+    """Undo whatever the block does to the state that a checkpoint holds."""
+    counters = {n: getattr(runner, n) for n in (*_COUNTERS, "batch_meters", "need_early_stop")}
+    models = [(model, weights.snapshot(model)) for model in runner.models.values()]
+    parts = part_states(runner)
+    with rng.preserved(runner.engine.device):
+        yield
+    runner.__dict__.update(counters)
+    for model, before in models:
+        weights.overwrite(model, before)
+    _load_parts(runner, parts, None)
+
+
+def _load_parts(runner: Runner, states: Checkpoint, source: Path | None) -> None:
+    for section, parts in _stateful(runner).items():
+        for name in filter(states[section].__contains__, parts):
+            try:
+                parts[name].load_state_dict(storable(states[section][name], section))
+            except (KeyError, ValueError, RuntimeError) as error:
+                message = f"{section}.{name} in {source} does not fit this run ({error})."
+                raise InputError(f"{message} Use init_from for weights alone.") from error

@@ -1,7 +1,6 @@
-"""One call, to every logger that can take it. A logger's failure warns and never stops a run."""
+"""Passes each logging call on to all loggers. A logger's failure warns and never stops a run."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,98 +10,63 @@ from PIL import Image
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import describe
-from compressai_runner.support.secrets import redact_tree
-from compressai_runner.training.meters import to_floats
+from compressai_runner.training.runner_type import Runner
 
 
 class Superlogger:
-    loggers: dict[str, Any]
+    """The runner's part that opens its loggers, calls them, and keeps their state."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._logged_hparams: dict[str, Any] = {}
-        self._logger_failures: set[tuple[str, str]] = set()
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        #: All the hyperparameters that have been logged, without secrets.
+        self.hparams: dict[str, Any] = {}
+        self._states: dict[str, Any] = {}
+        self._failures: set[tuple[str, str]] = set()
 
-    def log_metrics(self, metrics: Mapping[str, Any], scope: str = "batch") -> None:
-        """Scalars of one `batch` or `loader`; for an `epoch`, a mapping of those by loader."""
-        if not self.loggers:
-            return
-        if scope == "epoch":
-            nested = all(isinstance(value, Mapping) for value in metrics.values())
-            groups = metrics if nested else {"_epoch_": metrics}
-            values: dict[str, Any] = {"_epoch_": {}} | {k: to_floats(v) for k, v in groups.items()}
-        else:
-            values = to_floats(metrics)
-        self._fan_out("log_metrics", metrics=values, scope=scope, runner=self)
+    def open(self, builders: Mapping[str, Callable[..., Any]], states: Mapping[str, Any]) -> None:
+        """Start the loggers. `states` are theirs in the checkpoint that the run resumes from."""
+        runner, self._states, self.hparams = self._runner, dict(states), {}
+        for name, build in builders.items():
+            try:
+                runner.loggers[name] = build(logdir=runner.folder and str(runner.folder.path))
+            except Exception as error:
+                warn(f"logger '{name}' cannot start, and the run goes on: {describe(error)}")
+                continue
+            # Loading a state drops later rows, and a fresh state drops those of a killed start.
+            # A run that only scores adds rows and drops none.
+            if runner._trains and (state := states.get(name) or self._call(name, "state_dict")):
+                self._call(name, "load_state_dict", state)
+        runner.log_hparams(runner.hparams)
 
-    def log_hparams(self, hparams: Mapping[str, Any]) -> None:
-        """Add to the run's hyperparameters. Loggers get all of them, since some keep one file."""
-        self._logged_hparams = self._logged_hparams | redact_tree(plain(hparams))
-        self._fan_out("log_hparams", hparams=self._logged_hparams, runner=self)
+    def state_dict(self) -> dict[str, Any]:
+        """Return each logger's state. One that is absent from this attempt keeps its last."""
+        states = {name: self._call(name, "state_dict") for name in self._runner.loggers}
+        self._states |= {name: state for name, state in states.items() if state}
+        return self._states
 
-    def log_image(self, tag: str, image: Any, scope: str | None = None) -> None:
-        """A Pillow image, or a tensor or array with its channels first or last."""
-        if self.loggers:
-            self._fan_out("log_image", tag=tag, image=as_image(image), scope=scope, runner=self)
+    def call(self, method: str, **arguments: Any) -> None:
+        """Call a method of every logger that has it."""
+        for name in self._runner.loggers:
+            self._call(name, method, **arguments)
 
-    def log_figure(self, tag: str, figure: Any, scope: str | None = None) -> None:
-        """A Plotly figure stays interactive. A Matplotlib figure is logged as an image."""
-        if hasattr(figure, "savefig"):
-            from matplotlib.backends.backend_agg import FigureCanvasAgg
-
-            canvas = FigureCanvasAgg(figure)
-            canvas.draw()
-            self.log_image(tag, np.asarray(canvas.buffer_rgba())[..., :3], scope)
-        else:
-            self._fan_out("log_figure", tag=tag, figure=figure, scope=scope, runner=self)
-
-    def log_distribution(self, tag: str, values: Any, scope: str | None = None) -> None:
-        """Samples of any shape, for a histogram. NaN and infinity are left out."""
-        samples = torch.as_tensor(values).detach().flatten().double().cpu().numpy()
-        if (samples := samples[np.isfinite(samples)]).size:
-            self._fan_out("log_distribution", tag=tag, values=samples, scope=scope, runner=self)
-
-    def log_artifact(
-        self,
-        tag: str,
-        artifact: object = None,
-        path_to_artifact: str | Path | None = None,
-        scope: str | None = None,
-    ) -> None:
-        """Text or bytes, or a file."""
-        path = None if path_to_artifact is None else str(path_to_artifact)
-        self._fan_out(
-            "log_artifact",
-            tag=tag,
-            artifact=artifact,
-            path_to_artifact=path,
-            scope=scope,
-            runner=self,
-        )
-
-    def flush_log(self) -> None:
-        self._fan_out("flush_log")
-
-    def close_log(self) -> None:
-        self._fan_out("close_log")
-
-    def _fan_out(self, method: str, **arguments: Any) -> None:
-        for name in self.loggers:
-            self._tell(name, method, **arguments)
-
-    def _tell(self, name: str, method: str, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, name: str, method: str, *args: Any, **kwargs: Any) -> Any:
         try:
-            call = getattr(self.loggers[name], method, None)
+            call = getattr(self._runner.loggers[name], method, None)
             return call(*args, **kwargs) if call else None
         except Exception as error:
-            if (name, method) not in self._logger_failures:
-                self._logger_failures.add((name, method))
+            if (name, method) not in self._failures:
+                self._failures.add((name, method))
                 warn(f"logger '{name}' failed in {method}, and the run goes on: {describe(error)}")
             return None
 
 
 def as_image(image: Any) -> np.ndarray:
-    """(height, width, 3 or 4) uint8. Floats from 0 to 1 are clamped: Aim would wrap 1.02 to 4."""
+    """Convert to uint8 of (height, width, 3 or 4). Floats are clamped: Aim would wrap 1.02 to 4."""
+    if hasattr(image, "savefig"):  # a Matplotlib figure
+        from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+        (canvas := FigureCanvasAgg(image)).draw()
+        image = np.asarray(canvas.buffer_rgba())[..., :3]
     if isinstance(image, Image.Image):
         return np.array(image.convert("RGB"))
     is_tensor = isinstance(image, torch.Tensor)

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.media.padding import unpad
 from compressai_runner.models.entropy import entropy_models, likelihood_tensors
 
 
@@ -44,4 +43,4 @@ def inspect_model(codec: LearnedCodec, pixels: Tensor) -> Inspection:
         matches = [t for t in seen if isinstance(t, Tensor) and t.shape == likelihood.shape]
         if matches:
             latents[name] = matches[0][0].cpu()
-    return Inspection(bits, latents, unpad(area, *pixels.shape[1:]))
+    return Inspection(bits, latents, codec.medium.unpad(area, *pixels.shape[1:]))

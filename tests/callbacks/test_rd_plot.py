@@ -4,7 +4,7 @@ from pathlib import Path
 import skimage.data
 from PIL import Image
 
-from compressai_runner.curves import sets as image_sets
+from compressai_runner.curves import sets
 
 
 def figure(run):
@@ -17,8 +17,8 @@ def test_the_figure_shows_published_curves_only_on_a_standard_set(train, photos,
     fingerprint = train("name=own", *settings).results["infer"]["data"]["fingerprint"]
     assert list(figure("runs/own")) == ["JPEG", "WebP", "each image", "own"]
 
-    stand_in = image_sets.StandardSet("Kodak", "kodak", 3, fingerprint)
-    monkeypatch.setitem(image_sets.SETS, "kodak", stand_in)
+    stand_in = sets.StandardSet("Kodak", "kodak", 3, fingerprint)
+    monkeypatch.setitem(sets.SETS, "kodak", stand_in)
     train("name=standard", *settings)
     traces = figure("runs/standard")
     assert traces["ELIC, published"]["y"][0] == 29.113

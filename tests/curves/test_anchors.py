@@ -9,10 +9,10 @@ from helpers import REPO, run
 
 from compressai_runner.cli import main
 from compressai_runner.curves.bdrate import bd_rate
+from compressai_runner.curves.image_sets import fingerprint
 from compressai_runner.curves.named import read_curves
 from compressai_runner.curves.sets import SETS
 from compressai_runner.media.images.reading import read_image
-from compressai_runner.scoring.results import fingerprint
 from compressai_runner.support.errors import InputError
 
 KODAK = {"fingerprint": SETS["kodak"].fingerprint, "count": 24}

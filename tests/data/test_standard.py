@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from compressai_runner.cli import main
+from compressai_runner.curves.sets import SETS
 from compressai_runner.data import fetching
-from compressai_runner.media.fetched_sets import SETS
 from compressai_runner.media.folders import find_images
 
 TECNICK = "TESTIMAGES/RGB/RGB_OR_1200x1200"

@@ -16,7 +16,7 @@ from compressai_runner.cli import main
 from compressai_runner.data import overlap
 from compressai_runner.data.loaders import build_loader
 from compressai_runner.media.folders import find_images
-from compressai_runner.media.images.picture import Picture
+from compressai_runner.media.item import Picture
 from compressai_runner.runners.slots import build_loaders
 from compressai_runner.scoring.evaluate import evaluate
 

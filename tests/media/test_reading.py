@@ -1,8 +1,11 @@
 import io
 import struct
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import png
 import pytest
@@ -70,14 +73,16 @@ def test_any_lossless_form_gives_the_same_pixels(name):
         (write_tiff, {"byteorder": ">"}),
         (write_tiff, {"byteorder": ">", "compression": "zlib", "predictor": True}),
         (write_tiff, {"compression": "zlib", "tile": (16, 16)}),
+        (write_tiff, {"compression": "lzw"}),
     ],
 )
-def test_sixteen_bits_are_scaled_and_rounded_alike_in_each_form(write, options, channels):
+def test_sixteen_bits_are_scaled_and_rounded_alike_in_each_form(write, options, channels, caplog):
     write("a", DEEP[..., :channels], **options)
     pixels, conversions = read("a")
     assert (pixels == scaled(DEEP[..., :channels])).all()
     assert conversions == (REDUCED, GRAY)[: 2 if channels == 1 else 1]
     assert read_header("a") == (14, 9, (REDUCED,))
+    assert not [record for record in caplog.records if record.name in ("imagecodecs", "tifffile")]
 
 
 @pytest.mark.parametrize(("write", "channels"), [(write_png, 2), (write_png, 4), (write_tiff, 4)])
@@ -90,6 +95,59 @@ def test_sixteen_bits_with_alpha_give_the_same_colours(write, channels):
 def test_a_datasets_own_deep_image_is_read_as_its_file_is():
     write_png("a.png", DEEP[..., :3])
     assert (from_pillow(Image.open("a.png"))[0].permute(1, 2, 0).numpy() == read("a.png")[0]).all()
+
+
+def test_a_datasets_page_of_a_deep_tiff_and_its_edits_to_it_are_kept():
+    pages = np.stack([DEEP[..., :3], DEEP[..., 1:]])
+    tifffile.imwrite("a.tif", pages, photometric="rgb", compression="zlib")
+    with Image.open("a.tif") as image:
+        image.seek(1)
+        assert (from_pillow(image)[0].permute(1, 2, 0).numpy() == scaled(pages[1])).all()
+        image.paste((1, 2, 3), (0, 0, 1, 1))
+        assert from_pillow(image)[0][:, 0, 0].tolist() == [1, 2, 3]
+
+
+def test_a_deep_image_without_a_file_is_scaled():
+    pixels, conversions = from_pillow(Image.fromarray(DEEP[..., 0]))
+    assert (pixels.numpy() == scaled(DEEP[..., 0])).all() and conversions == (REDUCED, GRAY)
+
+
+def test_compressed_planes_and_premultiplied_alpha_keep_their_high_byte():
+    planes = np.moveaxis(DEEP[..., :3], 2, 0)
+    write_tiff("a.tif", planes, planarconfig="separate", compression="zlib")
+    opaque = np.dstack([DEEP[..., :3], np.full(DEEP.shape[:2], 65535, np.uint16)])
+    write_tiff("b.tif", opaque, extrasamples=[1])
+    for name in ("a.tif", "b.tif"):
+        assert (read(name)[0] == DEEP[..., :3] >> 8).all()
+
+
+@pytest.mark.parametrize("bits", [10, 12])
+def test_the_depth_of_jpeg2000_and_avif_is_found_in_their_headers(bits):
+    samples = DEEP[..., :3] >> 16 - bits
+    Path("a.jp2").write_bytes(imagecodecs.jpeg2k_encode(samples[..., 0], bitspersample=bits))
+    Path("a.avif").write_bytes(imagecodecs.avif_encode(samples, bitspersample=bits))
+    assert (read("a.jp2")[0] == scaled(samples[..., :1], 2**bits - 1)).all()
+    assert read_header("a.jp2") == read_header("a.avif") == (14, 9, (REDUCED,))
+
+
+@pytest.mark.parametrize("write", [write_png, write_ppm, write_tiff])
+def test_a_truncated_deep_file_has_a_header_but_is_refused(write):
+    write("cut", DEEP[..., :3])
+    Path("cut").write_bytes(Path("cut").read_bytes()[:-100])
+    assert read_header("cut") == (14, 9, (REDUCED,))
+    with pytest.raises(InputError, match=r"^cut cannot be read: .*truncated"):
+        read("cut")
+
+
+def test_headers_and_eight_bit_files_are_read_without_importing_the_deep_decoders():
+    write_png("deep.png", DEEP[..., :3])
+    Image.fromarray(PHOTO).save("a.tif")
+    script = (
+        "import pathlib, sys; from compressai_runner.media.images import reading;"
+        "reading.read_header('deep.png'); reading.read_image(pathlib.Path('a.tif'));"
+        "assert not {'imagecodecs', 'tifffile'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -120,6 +178,14 @@ def test_each_exif_orientation_is_undone(name, mode):
         Image.fromarray(samples).convert(mode).save(name, exif=exif, lossless=True)
         pixels, conversions = read(name)
         assert (pixels == upright).all() and "turned upright by its EXIF tag" in conversions
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_sixteen_bits_are_turned_as_eight_bits_are(orientation):
+    tag = [(274, "H", 1, orientation)]
+    write_tiff("a.tif", DEEP[..., :3], extratags=tag)
+    write_tiff("b.tif", scaled(DEEP[..., :3]).astype("u1"), extratags=tag)
+    assert np.array_equal(read("a.tif")[0], read("b.tif")[0])
 
 
 def test_a_deep_image_is_turned_too():

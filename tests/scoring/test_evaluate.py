@@ -20,10 +20,10 @@ from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.sources import open_source
 from compressai_runner.codecs.standard.pillow import PillowCodec
 from compressai_runner.models.complexity import Cost
-from compressai_runner.scoring.complexity import complexity
+from compressai_runner.reports.tables import complexity
 from compressai_runner.scoring.evaluate import evaluate
-from compressai_runner.scoring.evaluator import Evaluator
 from compressai_runner.scoring.metrics import METRICS
+from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support import memory
 from compressai_runner.support.errors import InputError
 
@@ -48,8 +48,13 @@ def images():
 @pytest.fixture
 def scored(monkeypatch):
     """The names of the images that are really scored."""
-    names, score = [], Evaluator.score
-    monkeypatch.setattr(Evaluator, "score", lambda e, p: (names.append(p.name), score(e, p))[1])
+    names, score = [], Scorer.score
+
+    def noting(scorer, point, item):
+        names.append(item.name)
+        return score(scorer, point, item)
+
+    monkeypatch.setattr(Scorer, "score", noting)
     return names
 
 

@@ -16,12 +16,13 @@ from PIL import Image
 from compressai_runner.codecs.learned import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.standard.pillow import PillowCodec
-from compressai_runner.media.images.picture import Picture
+from compressai_runner.curves.bdrate import rate_at
+from compressai_runner.curves.image_sets import ImageSet
+from compressai_runner.curves.result import RatePoint, Result
+from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.images.reading import read_image
-from compressai_runner.media.padding import pad, unpad
-from compressai_runner.scoring.evaluator import Evaluator
-from compressai_runner.scoring.references import rate_at
-from compressai_runner.scoring.results import Point, build_result, problems
+from compressai_runner.media.item import Picture
+from compressai_runner.scoring.scorer import Scorer
 
 
 def photo(height, width):
@@ -29,12 +30,23 @@ def photo(height, width):
     return Picture("a.png", pixels.contiguous())
 
 
+def score(codec, picture):
+    return Scorer([codec]).score(0, picture)
+
+
+def scorer_of(pictures, *codecs):
+    scorer = Scorer(codecs)
+    for picture in pictures:
+        scorer.add(picture)
+    return scorer
+
+
 def test_jpeg_is_scored_as_pillow_and_scikit_image_score_it():
     original, file = skimage.data.astronaut()[:200, :300], io.BytesIO()
     Image.fromarray(original).save(file, "JPEG", quality=30)
     size = file.tell()
     psnr = skimage.metrics.peak_signal_noise_ratio(original, skimage.io.imread(file))
-    row, _ = Evaluator(PillowCodec("JPEG", 30)).score(photo(200, 300))
+    row, _ = score(PillowCodec("JPEG", 30), photo(200, 300))
     assert (row["bytes"], row["bpp"], row["psnr-rgb"]) == (
         size,
         size * 8 / 60_000,
@@ -44,9 +56,8 @@ def test_jpeg_is_scored_as_pillow_and_scikit_image_score_it():
 
 def test_webp_on_kodak_gives_the_published_point(outside_data):
     published = json.loads((outside_data / "curves/kodak/webp.json").read_text())["results"]
-    evaluator = Evaluator(PillowCodec("WebP", 5))
-    rows = [evaluator.score(read_image(f))[0] for f in (outside_data / "kodak").glob("*.png")]
-    ours = build_result("WebP", [Point({}, rows)])["results"]
+    kodak = map(read_image, (outside_data / "kodak").glob("*.png"))
+    ours = scorer_of(kodak, PillowCodec("WebP", 5)).result("WebP").as_json()["results"]
     for key in ("bpp", "psnr-rgb", "ms-ssim-rgb"):
         assert ours[key][0] == pytest.approx(published[key][0], abs=1e-3)
 
@@ -55,7 +66,7 @@ def test_an_odd_size_is_padded_cropped_back_and_charged_to_its_own_pixels():
     model = lively()
     model.update()
     codec, picture = LearnedCodec(model), photo(400, 500)
-    row, decoded = Evaluator(codec).score(picture)
+    row, decoded = score(codec, picture)
     payload, theirs = stock_round_trip(model, picture.pixels)
     assert decoded.shape == (3, 400, 500) and torch.equal(decoded, theirs)
     assert row["bpp"] == 8 * len(codec.encode(picture.pixels).data) / 200_000
@@ -87,33 +98,33 @@ def test_output_is_clamped_and_rounded_before_any_metric(compresses):
     model.update()
     model = model if compresses else Unfinished()
     picture, expected = photo(170, 170), np.full((170, 170, 3), [0, 101, 255], np.uint8)
-    row, decoded = Evaluator(LearnedCodec(model)).score(picture)
+    row, decoded = score(LearnedCodec(model), picture)
     assert (decoded.permute(1, 2, 0).numpy() == expected).all()
     psnr = skimage.metrics.peak_signal_noise_ratio(skimage.data.astronaut()[:170, :170], expected)
     assert row["psnr-rgb"] == pytest.approx(psnr) and (row["bytes"] is not None) == compresses
 
 
 def test_ms_ssim_is_absent_for_a_small_image_and_the_count_is_kept():
-    evaluator = Evaluator(PillowCodec("JPEG", 30))
-    small, large = (evaluator.score(photo(side, 200))[0] for side in (160, 161))
-    result = build_result("x", [Point({}, [small, large])])
+    codecs = PillowCodec("JPEG", 30), PillowCodec("JPEG", 60)
+    scorer = scorer_of([photo(160, 200), photo(161, 200)], *codecs)
+    (small, large), result = scorer.rows[0], scorer.result("x").as_json()
     assert small["ms-ssim-rgb"] is None
-    assert result["results"]["ms-ssim-rgb"] == [large["ms-ssim-rgb"]]
+    assert result["results"]["ms-ssim-rgb"][0] == large["ms-ssim-rgb"]
     assert (result["data"]["count"], result["data"]["ms-ssim-count"]) == (2, 1)
-    assert problems([Point({}, [small, large])] * 2) == ["1 of 2 images are too small for MS-SSIM"]
+    assert scorer.problems() == ["1 of 2 images are too small for MS-SSIM"]
 
 
 def test_the_fingerprint_follows_pixels_and_not_names_or_order():
     def fingerprint(*pictures):
-        rows = [Evaluator(PillowCodec("JPEG", 30)).score(picture)[0] for picture in pictures]
-        return build_result("x", [Point({}, rows)])["data"]["fingerprint"]
+        return scorer_of(pictures, PillowCodec("JPEG", 30)).result("x").images.fingerprint
 
     a, b = photo(20, 30), photo(30, 20)
     assert fingerprint(a, b) == fingerprint(b, Picture("other.bmp", a.pixels)) != fingerprint(a, a)
 
 
 def test_a_reference_is_read_on_a_log_scale_and_never_beyond_its_ends():
-    curve = {"results": {"psnr-rgb": [20, 26, 32], "bpp": [0.1, 0.4, 1.6]}}
+    points = [{"psnr-rgb": psnr, "bpp": bpp} for psnr, bpp in [(20, 0.1), (26, 0.4), (32, 1.6)]]
+    curve = Result("jpeg", "", tuple(map(RatePoint, points)), ImageSet())
     assert rate_at(curve, 23) == pytest.approx(0.2)
     assert rate_at(curve, 19.9) is None
 
@@ -124,8 +135,8 @@ def test_padding_is_compressais_and_comes_off_again(height, width, multiple):
 
     x = torch.arange(1.0, height * width + 1).view(1, 1, height, width)
     theirs = torch.nn.functional.pad(x, compute_padding(height, width, min_div=multiple)[0])
-    assert torch.equal(pad(x, multiple), theirs)
-    assert torch.equal(unpad(theirs, height, width), x)
+    assert torch.equal(IMAGES.pad(x, multiple), theirs)
+    assert torch.equal(IMAGES.unpad(theirs, height, width), x)
 
 
 SIZES = st.tuples(st.integers(0, 9999), st.integers(0, 9999))
@@ -136,5 +147,5 @@ SIZES = st.tuples(st.integers(0, 9999), st.integers(0, 9999))
     SIZES | st.dictionaries(st.text(max_size=5), SIZES, max_size=3),
 )
 def test_any_strings_and_shape_come_out_of_the_container_as_they_went_in(strings, shape):
-    stream = container.Stream(500, 400, strings, shape)
+    stream = container.CodedImage(500, 400, strings, shape)
     assert container.unpack(container.pack(stream)) == stream

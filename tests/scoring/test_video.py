@@ -16,7 +16,7 @@ from compressai_runner.codecs.standard.x26x import X26xCodec
 from compressai_runner.curves.bdrate import bd_rate
 from compressai_runner.media.clips import reading as clips
 from compressai_runner.scoring.evaluate import evaluate
-from compressai_runner.scoring.evaluator import Evaluator
+from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support.errors import InputError
 
 NAME = "data/a_80x64_50fps_420_8bit.yuv"
@@ -31,7 +31,7 @@ def test_a_row_is_what_compressai_measures_on_the_stream_as_a_file(name, contain
     clip = clips.open_clip(write(f"a_168x162_50fps_420_{depth}bit.yuv", frames), "a")
     result = evaluate(f"{name}:30", clip.path, intra_period=2)
     (row,), codec = result["images"], X26xCodec(name, 30)
-    codec.settings = codec.settings.changed(intra_period=2)
+    codec.medium = codec.medium.changed(intra_period=2)
     Path("stream").write_bytes(
         b"".join(p.data for p in map(codec.encoder(clip.form), clip.frames()))
     )
@@ -96,7 +96,7 @@ def test_only_a_few_frames_are_held_at_a_time(monkeypatch):
         return planes
 
     monkeypatch.setattr(clips, "_planes", watched)
-    row, _ = Evaluator(X26xCodec("x264", 30)).score(clip)
+    row, _ = Scorer([X26xCodec("x264", 30)]).score(0, clip)
     assert row["frame_count"] == 20 and max(most) <= 2
 
 

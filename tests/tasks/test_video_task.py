@@ -18,7 +18,7 @@ from compressai_runner.cli import main
 from compressai_runner.data.loaders import build_loader
 from compressai_runner.media.clips.reading import open_clip
 from compressai_runner.scoring.evaluate import evaluate
-from compressai_runner.scoring.evaluator import Evaluator
+from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.video import VideoTask
 
@@ -87,9 +87,9 @@ def test_a_clips_figures_are_those_of_compressais_eval_model(trained, monkeypatc
     monkeypatch.setattr(theirs, "ms_ssim", lambda *_, **__: torch.zeros(()))  # it needs 161 pixels
     path = write(CLIP, moving(3, 80, 96))
     codec = runner.task.codec()
-    codec.settings = codec.settings.changed(intra_period=0)
+    codec.medium = codec.medium.changed(intra_period=0)
     expected = theirs.eval_model(codec.model.eval(), path, Path("a.bin"), keep_binaries=True)
-    row, _ = Evaluator(codec).score(open_clip(path, "a"))
+    row, _ = Scorer([codec]).score(0, open_clip(path, "a"))
     for key in ("psnr-rgb", "psnr-y", "psnr-u", "psnr-v", "psnr-yuv"):
         assert row[key] == pytest.approx(expected[key], abs=2e-3)
     # Its file has a header of 13 bytes, and 20 for each of the five pairs of strings.

@@ -11,7 +11,6 @@ from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.model_spec import model_option
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
-from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.models.architectures import is_registered, stock_models
 from compressai_runner.store.checkpoint import read_checkpoint, storable
 from compressai_runner.support.console import say, warn
@@ -66,7 +65,7 @@ def check_target(path: Path) -> None:
 
 
 def write_bundle(codec: Codec, path: Path) -> None:
-    if isinstance(codec, VideoCodec):
+    if isinstance(codec, LearnedCodec) and not codec.codes_in_one_call:
         raise InputError("bundles hold image codecs only. `evaluate` takes the run itself.")
     if not isinstance(codec, LearnedCodec) or type(codec) not in _TASKS:
         raise InputError(f"a bundle holds a learned image model, not a {type(codec).__name__}.")

@@ -9,9 +9,9 @@ import msgpack
 import numpy as np
 from torch import Tensor
 
-from compressai_runner.codecs.codec import UndecodableError
+from compressai_runner.codecs.codec import UndecodableError, WrongOutputError
 from compressai_runner.media.images.reading import MAX_PIXELS
-from compressai_runner.support.errors import InputError, from_newer_release
+from compressai_runner.support.errors import from_newer_release
 
 VERSION = 2
 MODEL_BYTES, SYMBOL_BYTES = 2, 3
@@ -154,7 +154,7 @@ def _as_lists(value: Any) -> Any:
 def _number(value: Any) -> Any:
     if isinstance(value, np.generic) or (isinstance(value, Tensor) and value.ndim == 0):
         return value.item()
-    raise InputError(
+    raise WrongOutputError(
         f"compress() gives the decoder a {type(value).__name__}, whose bits cannot be counted. "
         "Pass bytes, numbers, and lists or dicts of them."
     )

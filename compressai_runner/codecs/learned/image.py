@@ -17,14 +17,15 @@ from compressai_runner.codecs.codec import (
     Estimate,
     OtherSymbolsError,
     UndecodableError,
+    WrongOutputError,
 )
 from compressai_runner.codecs.learned import arithmetic, container, shapes
 from compressai_runner.codecs.learned.rans import SymbolChecker
-from compressai_runner.media.padding import pad, padded, unpad
-from compressai_runner.media.samples import RGB8
+from compressai_runner.media.medium import padded
 from compressai_runner.models.architectures import code_digest
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.entropy import total_bits
+from compressai_runner.models.statistics import count_parameters
 from compressai_runner.models.weights import weights_digest
 from compressai_runner.support.console import warn
 from compressai_runner.support.devices import device_name
@@ -45,6 +46,9 @@ class LearnedCodec(Codec):
     level: float | None = None
     #: Whether to say, once, that a file's symbols cannot be checked. A bundle's files travel.
     warns_if_unchecked = False
+    #: Whether the model's `forward`, `compress` and `decompress` each take one tensor whole, which
+    #: bundles, the trial round trip and the maps of latents rely on.
+    codes_in_one_call = True
 
     def __init__(self, model: Any, pad_multiple: int = 64) -> None:
         self.model = model
@@ -53,8 +57,9 @@ class LearnedCodec(Codec):
         self.writes_bytes = _has(model, "compress") and _has(model, "decompress")
 
     def encode(self, pixels: Tensor) -> Encoded:
-        if pixels.ndim != 3 or len(pixels) != 3:
-            raise InputError(f"pixels must be (3, height, width), not {tuple(pixels.shape)}.")
+        channels = self.medium.samples.channels
+        if len(found := tuple(pixels.shape)) != 3 or found[0] != channels:
+            raise InputError(f"pixels must be ({channels}, height, width), not {found}.")
         self._require_coder()
         x, (_, height, width) = self.model_input(pixels), pixels.shape
         with self._coding(*x.shape[-2:]) as symbols:
@@ -107,9 +112,10 @@ class LearnedCodec(Codec):
                 "checked. If the file is from another kind of device, the picture may be wrong."
             )
         _require_keys(output, "decompress", "x_hat")
-        if (found := getattr(output["x_hat"], "shape", ())) != (1, 3, *size):
-            raise UndecodableError(
-                f"decompress() gives an x_hat of the shape {list(found)}, not {[1, 3, *size]}."
+        wanted = [1, self.medium.samples.channels, *size]
+        if (found := list(getattr(output["x_hat"], "shape", ()))) != wanted:
+            raise WrongOutputError(
+                f"decompress() gives an x_hat of the shape {found}, not {wanted}."
             )
         return self.pixels_of(output, stream.height, stream.width)
 
@@ -142,6 +148,31 @@ class LearnedCodec(Codec):
         needed = area * (_WORKSPACE_FACTOR * self._bytes_per_pixel + _LIST_BYTES)
         require_memory(needed, f"an image of {width}x{height}", self.device)
 
+    def complexity(self, item: Any) -> dict[str, float]:
+        """Count the parameters, and the work and memory that coding this item really takes."""
+        costs = self._costs(item)
+        area = padded(item.width, self.pad_multiple) * padded(item.height, self.pad_multiple)
+        state = [value for value in self.model.state_dict().values() if isinstance(value, Tensor)]
+        work = [cost for name, cost in costs.items() if name != "forward"] or [costs["forward"]]
+        return {
+            "parameters": count_parameters(self.model),
+            **{f"kmacs_{name}": cost.macs / area / 1000 for name, cost in costs.items()},
+            "peak_memory_bytes": sum(t.nbytes for t in state) + max(c.peak_bytes for c in work),
+        }
+
+    def _costs(self, item: Any) -> dict[str, Cost]:
+        """Run `compress` and `decompress` themselves, so that context models count as they work."""
+        pixels, costs = item.pixels, {}
+        with Cost() as costs["forward"]:
+            self.estimate(pixels)
+        if self.writes_bytes:
+            self.prepare()
+            with Cost() as costs["encoder"]:
+                data = self.encode(pixels).data
+            with Cost() as costs["decoder"]:
+                self.decode(data)
+        return costs
+
     def prepare(self) -> None:
         """Make now the trials that the first use would make, so that nobody counts them."""
         _ = self._digest, self._shape_rule, self._bytes_per_pixel
@@ -150,15 +181,18 @@ class LearnedCodec(Codec):
         return self.model(x, **self._arguments)
 
     def model_input(self, pixels: Tensor) -> Tensor:
-        return pad(RGB8.to_float(pixels[None].to(self.device)), self.pad_multiple)
+        x = self.medium.samples.to_float(pixels[None].to(self.device))
+        return self.medium.pad(x, self.pad_multiple)
 
     def pixels_of(self, output: dict[str, Any], height: int, width: int) -> Tensor:
         # The copy to the host also waits for the GPU, which is what makes coding times true.
-        return RGB8.quantize(unpad(output["x_hat"][0], height, width)).cpu()
+        x_hat = self.medium.unpad(output["x_hat"][0], height, width)
+        return self.medium.samples.quantize(x_hat).cpu()
 
     def trial_input(self, height: int, width: int) -> Tensor:
         """Faint noise, which leaves the global random state alone."""
-        noise = torch.rand(1, 3, height, width, generator=torch.Generator().manual_seed(width))
+        shape = 1, self.medium.samples.channels, height, width
+        noise = torch.rand(shape, generator=torch.Generator().manual_seed(width))
         return (0.4 + 0.2 * noise).to(self.device)
 
     def _require_coder(self) -> None:
@@ -242,4 +276,4 @@ def _require_keys(output: Any, method: str, *keys: str) -> None:
     if not isinstance(output, Mapping) or not all(key in output for key in keys):
         found = list(output) if isinstance(output, Mapping) else f"a {type(output).__name__}"
         wanted = " and ".join(map(repr, keys))
-        raise InputError(f"{method}() must return a dict with {wanted}. It returns {found}.")
+        raise WrongOutputError(f"{method}() must return a dict with {wanted}. It returns {found}.")

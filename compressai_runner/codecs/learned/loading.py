@@ -14,8 +14,8 @@ from compressai_runner.codecs.learned.model_spec import ModelName, choose_spec, 
 from compressai_runner.codecs.learned.sizes import check_model
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
-from compressai_runner.codecs.video import VideoSettings
 from compressai_runner.config.components import TASKS
+from compressai_runner.media.kinds import medium_of_task
 from compressai_runner.models.architectures import (
     Spec,
     build_model,
@@ -91,10 +91,10 @@ def load_codec(
 
 def _built_in(task: Spec, network: nn.Module, pad_multiple: int | None) -> LearnedCodec:
     """Without the task itself, whose `loss` may name code."""
-    multiple = pad_multiple or task.get("pad_multiple", 128 if task["type"] == "video" else 64)
+    medium = medium_of_task(task)
+    multiple = pad_multiple or task.get("pad_multiple", medium.pad_multiple)
     if task["type"] == "video":
-        given = {key: task.get(key) for key in VideoSettings.model_fields}
-        return LearnedVideoCodec(network, multiple, VideoSettings().changed(**given))
+        return LearnedVideoCodec(network, multiple, medium)
     if task["type"] == "variable_rate":
         return VariableRateCodec(network, multiple, task.get("levels"))
     return LearnedCodec(network, multiple)

@@ -19,7 +19,7 @@ from compressai_runner.store.checkpoint import is_ours
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_config
 from compressai_runner.support.console import warn
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, UntrustedCode
 
 #: A registered name, `module.Class`, `file.py:Class`, or a mapping with `type` and arguments.
 ModelName = str | Spec | None
@@ -36,7 +36,7 @@ def config_of(path: Path, checkpoint: Any, run_code: bool) -> tuple[dict[str, An
     if path.absolute().parent != folder.checkpoints or not folder.config.is_file():
         return config, False
     if not run_code and _names_code(stored_config(folder)):
-        raise InputError(f"{folder.config} names code to load. If you trust it, add --run-code.")
+        raise UntrustedCode(f"{folder.config} names code to load. If you trust it, add --run-code.")
     own = load_config(folder.config, dry_run=False).data
     if own["model"] != config["model"]:  # a file that was copied in from another run
         return config, False

@@ -2,7 +2,8 @@
 
 import traceback
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,9 +16,12 @@ _MULTIPLES = (16, 32, 64, 128, 256, 512)
 
 @dataclass(frozen=True)
 class Misfit:
+    """Why a model cannot take an image."""
+
     failure: str
     #: The least multiple that the model takes. None if its fault is not one of size.
-    multiple: int | None
+    multiple: int | None = None
+    cause: Exception | None = None
 
 
 def check_model(codec: LearnedCodec, source: str) -> None:
@@ -46,12 +50,13 @@ def misfit(codec: LearnedCodec, side: int) -> Misfit | None:
     for multiple in _MULTIPLES:
         other = telling_side(multiple)
         if (found := forward_failure(codec, other, other)) is None:
-            return Misfit(failure, multiple)
+            return replace(failure, multiple=multiple)
         last = found
-    return Misfit(last, None)  # at the roundest size, no fault of size hides the real one
+    return last  # at the roundest size, no fault of size hides the real one
 
 
-def forward_failure(codec: LearnedCodec, height: int, width: int) -> str | None:
+def forward_failure(codec: LearnedCodec, height: int, width: int) -> Misfit | None:
+    """Run `forward` on noise of this size, and return what is wrong with that, if anything."""
     x = codec.trial_input(height, width)
     try:
         with arithmetic.exact(codec.device):
@@ -59,7 +64,11 @@ def forward_failure(codec: LearnedCodec, height: int, width: int) -> str | None:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return explain(error, codec.model)
+        return Misfit(explain(error, codec.model), cause=error)
+    return Misfit(fault) if (fault := _output_fault(output, x)) else None
+
+
+def _output_fault(output: Any, x: Tensor) -> str | None:
     wanted = "forward must return a dict with 'x_hat' and 'likelihoods'"
     if not isinstance(output, Mapping):
         return f"{wanted}, not a {type(output).__name__}"

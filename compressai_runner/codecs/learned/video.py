@@ -12,11 +12,12 @@ from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.learned import arithmetic, container
 from compressai_runner.codecs.learned.image import MAX_SYMBOLS_PER_PIXEL, LearnedCodec
 from compressai_runner.codecs.learned.rans import SymbolChecker
-from compressai_runner.codecs.video import Decoder, Encoder, Packet, VideoCodec, VideoSettings
+from compressai_runner.codecs.video import Decoder, Encoder, Packet, VideoCodec
 from compressai_runner.media.clips.formats import ClipFormat
+from compressai_runner.media.clips.medium import CLIPS, ClipMedium
 from compressai_runner.media.clips.reading import Planes
-from compressai_runner.media.padding import pad, unpad
 from compressai_runner.models.architectures import is_video_model
+from compressai_runner.models.complexity import Cost
 from compressai_runner.support.errors import InputError
 
 # An inter frame's strings are the latent's and the hyper-latent's of each.
@@ -27,23 +28,23 @@ _INTRA_STRINGS = 2
 class LearnedVideoCodec(VideoCodec, LearnedCodec):
     """A packet is laid out as a coded image is. The reference is clamped, as CompressAI's is."""
 
-    def __init__(
-        self, model: Any, pad_multiple: int = 128, settings: VideoSettings | None = None
-    ) -> None:
+    codes_in_one_call = False
+
+    def __init__(self, model: Any, pad_multiple: int = 128, medium: ClipMedium = CLIPS) -> None:
         if not is_video_model(model):
             raise InputError(f"{type(model).__name__} is no video model. Use ssf2020.", "model")
         super().__init__(model, pad_multiple)
-        self.settings = settings or VideoSettings()
+        self.medium = medium
         self.writes_bytes = True
 
     def encoder(self, form: ClipFormat) -> Encoder:
-        colour, numbers = self.settings.colour(form), itertools.count()
+        colour, numbers = self.medium.settings.colour(form), itertools.count()
         reference = None
 
         def encode(planes: Planes) -> Packet:
             nonlocal reference
-            x = pad(colour.to_rgb(planes)[None].to(self.device), self.pad_multiple)
-            number, period = next(numbers), self.settings.intra_period
+            x = self.medium.pad(colour.to_rgb(planes)[None].to(self.device), self.pad_multiple)
+            number, period = next(numbers), self.medium.settings.intra_period
             intra = number % period == 0 if period else number == 0
             with self._coding(*x.shape[-2:]) as symbols:
                 if intra:
@@ -79,7 +80,7 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
             if stream.symbol_check != self._check(symbols.decoded_sum(), form.width, form.height):
                 raise UndecodableError("the decoded symbols are not the encoder's.")
             reference = x_hat.clamp(0, 1)
-            return unpad(reference[0], form.height, form.width).cpu()
+            return self.medium.unpad(reference[0], form.height, form.width).cpu()
 
         return decode
 
@@ -87,6 +88,17 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
         """For the trials of size and memory: the second frame of a still clip."""
         output = self.model([x, x])
         return {**output, "x_hat": output["x_hat"][-1]}
+
+    def _costs(self, item: Any) -> dict[str, Cost]:
+        """Count the clip's second frame, which is an inter frame unless all are intra."""
+        self.prepare()
+        encode, decode, costs = self.encoder(item.form), self.decoder(item.form), {}
+        for planes in item.frames(stop=2):
+            with Cost() as costs["encoder"]:
+                data = encode(planes).data
+            with Cost() as costs["decoder"]:
+                decode(data)
+        return costs
 
     def prepare(self) -> None:
         _ = self._digest

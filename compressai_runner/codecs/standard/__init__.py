@@ -1,1 +1,10 @@
-"""Standard codecs, from JPEG to x265. Each module here registers its own in `CODECS`."""
+"""Standard codecs, from JPEG to x265. To add one, put a module here that registers it."""
+
+import importlib
+import pkgutil
+
+from compressai_runner.codecs.standard.registry import CODECS as CODECS
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+CODECS._built_in = {*CODECS._entries, "zoo"}

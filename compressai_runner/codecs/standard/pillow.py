@@ -1,5 +1,6 @@
 """Standard codecs, through Pillow's builds of their libraries, each encoding on one thread."""
 
+import functools
 import importlib.metadata
 import io
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from PIL import Image, features
 from torch import Tensor
 
 from compressai_runner.codecs.codec import Codec, Encoded
+from compressai_runner.codecs.standard.registry import CODECS
 from compressai_runner.media.images.reading import from_pillow
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.extras import import_extra, install_command
@@ -17,7 +19,7 @@ from compressai_runner.support.memory import require_memory
 
 
 @dataclass(frozen=True)
-class Format:
+class PillowFormat:
     """`words` name it in a source, and `usual` are the settings of a source that gives none."""
 
     pillow_name: str
@@ -33,9 +35,9 @@ class Format:
 
 # JPEG and WebP have Pillow's defaults, as in CompressAI's published curves.
 FORMATS = {
-    "JPEG": Format("JPEG", "jpg", ("jpeg", "jpg"), 65500),
-    "WebP": Format("WEBP", "webp", ("webp",), 16383),
-    "JPEG 2000": Format(
+    "JPEG": PillowFormat("JPEG", "jpg", ("jpeg", "jpg"), 65500),
+    "WebP": PillowFormat("WEBP", "webp", ("webp",), 16383),
+    "JPEG 2000": PillowFormat(
         "JPEG2000",
         "jpg_2000",
         ("jpeg2000", "jp2", "j2k"),
@@ -45,7 +47,7 @@ FORMATS = {
         setting="ratio",
         limits=(1, 10000),
     ),
-    "AVIF": Format(
+    "AVIF": PillowFormat(
         "AVIF",
         "avif",
         ("avif",),
@@ -53,7 +55,7 @@ FORMATS = {
         {"subsampling": "4:4:4", "speed": 6, "max_threads": 1},
         bytes_per_pixel=120,
     ),
-    "JPEG XL": Format(
+    "JPEG XL": PillowFormat(
         "JXL", "", ("jxl", "jpegxl"), 2**30, {"effort": 7, "num_threads": 0}, bytes_per_pixel=120
     ),
 }
@@ -65,9 +67,13 @@ class PillowCodec(Codec):
     def __init__(self, name: str, quality: float) -> None:
         self.name = name
         self.quality = quality
-        self.format = FORMATS[name]
+        self.format = kind = FORMATS[name]
+        (low, high), whole = kind.limits, kind.setting == "quality"
+        if not low <= quality <= high or (whole and quality != int(quality)):
+            number = "whole number" if whole else "number"
+            raise InputError(f"{name}'s {kind.setting} is a {number} from {low} to {high}.")
+        self.worker_memory: int = kind.bytes_per_pixel
         self._library = _library(name)
-        self.origin = {"source": f"{self.format.words[0]}:{quality}", "label": name}
 
     def encode(self, pixels: Tensor) -> Encoded:
         file, by_ratio = io.BytesIO(), self.format.setting == "ratio"
@@ -89,7 +95,7 @@ class PillowCodec(Codec):
     def check_size(self, width: int, height: int) -> None:
         if max(width, height) > self.format.max_side:
             raise InputError(f"{self.name} takes no side over {self.format.max_side} pixels.")
-        require_memory(width * height * self.format.bytes_per_pixel, f"{width}x{height}")
+        require_memory(width * height * self.worker_memory, f"{width}x{height}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name, self.quality)  # a spawned worker must load the plugin too
@@ -104,3 +110,9 @@ def _library(name: str) -> str | None:
         return features.version(feature)
     import_extra("jxl", name)
     return f"pillow-jxl-plugin {importlib.metadata.version('pillow-jxl-plugin')}"
+
+
+for _title, _format in FORMATS.items():
+    _name, *_aliases = _format.words
+    _register = CODECS.register(_name, settings=_format.usual, title=_title, aliases=_aliases)
+    _register(functools.partial(PillowCodec, _title))

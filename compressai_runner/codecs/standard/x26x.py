@@ -1,5 +1,6 @@
 """x264 and x265 through PyAV, on one thread, set as for CompressAI's published curves."""
 
+import functools
 import itertools
 import re
 from fractions import Fraction
@@ -9,7 +10,8 @@ import numpy as np
 import torch
 
 from compressai_runner.codecs.codec import UndecodableError
-from compressai_runner.codecs.video import Decoder, Encoder, Packet, VideoCodec, VideoSettings
+from compressai_runner.codecs.standard.registry import CODECS
+from compressai_runner.codecs.video import Decoder, Encoder, Packet, VideoCodec
 from compressai_runner.media.clips.formats import CHROMA_STEPS, ClipFormat
 from compressai_runner.media.clips.reading import Planes
 from compressai_runner.support.errors import InputError, RunError
@@ -19,7 +21,6 @@ from compressai_runner.support.memory import require_memory
 DECODERS = {"x264": "h264", "x265": "hevc"}
 USUAL_CRFS = (17, 22, 27, 32, 37, 42, 47)
 MAX_CRF = 51
-BYTES_PER_PIXEL = 200
 
 # A CRF's meaning depends on the frame rate. CompressAI leaves ffmpeg's default for raw video.
 _RATE = 25
@@ -37,11 +38,13 @@ _MIN_SIDE = {"x264": 2, "x265": 64}
 class X26xCodec(VideoCodec):
     """The bytes are the Annex B stream, with its parameter sets."""
 
-    def __init__(self, name: str, crf: float, settings: VideoSettings | None = None) -> None:
+    worker_memory: int = 200
+
+    def __init__(self, name: str, crf: float) -> None:
+        if not 1 <= crf <= MAX_CRF:
+            raise InputError(f"{name}'s CRF is a number from 1 to {MAX_CRF}.")
         self.name = name
         self.crf = crf
-        self.settings = settings or VideoSettings()
-        self.origin = {"source": f"{name}:{crf}", "label": name}
         av = _av()
         if f"lib{name}" not in av.codecs_available:
             # Its wheels have both encoders. A build from source has those of the machine's FFmpeg.
@@ -95,7 +98,7 @@ class X26xCodec(VideoCodec):
                 f"{self.name} needs whole chroma samples and sides of {least} or more, and this is "
                 f"{form}. Crop or pad the clip."
             )
-        require_memory(form.width * form.height * BYTES_PER_PIXEL, str(form))
+        require_memory(form.width * form.height * self.worker_memory, str(form))
 
     def describe(self) -> dict[str, Any]:
         own = {"codec": self.name, "crf": self.crf, **_OPTIONS, "parameters": self._parameters}
@@ -106,7 +109,7 @@ class X26xCodec(VideoCodec):
 
     @property
     def _parameters(self) -> str:
-        return _PARAMETERS[self.name].format(self.settings.intra_period or _NEVER[self.name])
+        return _PARAMETERS[self.name].format(self.medium.settings.intra_period or _NEVER[self.name])
 
 
 def _av() -> Any:
@@ -124,3 +127,7 @@ def _samples(frame: Any, form: ClipFormat) -> list[np.ndarray]:
         padded = np.frombuffer(plane, form.dtype).reshape(rows, -1)
         found.append(padded[:, :columns])
     return found
+
+
+for _name in DECODERS:
+    CODECS.register(_name, settings=USUAL_CRFS)(functools.partial(X26xCodec, _name))

@@ -26,6 +26,7 @@ from torch import Tensor
 
 from compressai_runner.data.workers import prefetched, progress
 from compressai_runner.media.images.reading import REDUCED, Header, read_image
+from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import atomic_writer, locked, typed_path
@@ -48,7 +49,7 @@ class CachedImage(NamedTuple):
 
     @property
     def end(self) -> int:
-        return self.start + 3 * self.height * self.width
+        return self.start + RGB8.channels * self.height * self.width
 
 
 Entries = dict[str, CachedImage]
@@ -106,7 +107,7 @@ class DecodedCache:
         if self._pixels is None:
             self._pixels = _mapped(self._file)
         entry = self.entries[name]
-        return self._pixels[entry.start : entry.end].view(3, entry.height, entry.width)
+        return self._pixels[entry.start : entry.end].view(-1, entry.height, entry.width)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker that is spawned, and not forked, maps the file for itself."""
@@ -150,7 +151,7 @@ class DecodedCache:
     def _add(
         self, entries: Entries, new: Mapping[str, Header], stamps: Mapping[str, str], workers: int
     ) -> None:
-        sizes = {name: 3 * header.width * header.height for name, header in new.items()}
+        sizes = {name: RGB8.channels * h.width * h.height for name, h in new.items()}
         _remove_unused(self.folder.parent, but=self.folder)
         needed, free = sum(sizes.values()), shutil.disk_usage(self.folder).free
         if needed > free / 2:  # checkpoints may need the same disk

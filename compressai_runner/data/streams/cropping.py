@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from compressai_runner.media.samples import RGB8
+
 
 @dataclass(frozen=True)
 class Window:
@@ -23,7 +25,7 @@ class Window:
         if flips := [axis for axis, flip in ((1, self.vflip), (2, self.hflip)) if flip]:
             crop = crop.flip(flips)
         crop = crop.transpose(1, 2) if self.transpose else crop
-        return crop if self.channels == [0, 1, 2] else crop[self.channels]
+        return crop if self.channels == sorted(self.channels) else crop[self.channels]
 
     def walk(self, start: int, height: int, width: int) -> list[int]:
         """The same crop for `gather`, of an image at `start`: where each channel begins, and how
@@ -39,8 +41,8 @@ class Window:
 def gather(pixels: Tensor, walks: Tensor, size: int) -> Tensor:
     """A batch of crops from images that lie end to end, in a few kernels whatever their sizes."""
     along = torch.arange(size, device=pixels.device)
-    rows = walks[:, :3, None] + walks[:, 3, None, None] * along
-    columns = walks[:, 4, None] * along
+    rows = walks[:, :-2, None] + walks[:, -2, None, None] * along
+    columns = walks[:, -1, None] * along
     return pixels.take(rows[..., None] + columns[:, None, None])
 
 
@@ -56,5 +58,5 @@ class Cropper:
             coin < 0.5 and kind in self.augment
             for coin, kind in zip(random.random(4).tolist(), kinds, strict=True)
         )
-        channels = random.permutation(3).tolist() if shuffle else [0, 1, 2]
+        channels = (random.permutation if shuffle else np.arange)(RGB8.channels).tolist()
         return Window(self.size, top, left, hflip, vflip, transpose, channels)

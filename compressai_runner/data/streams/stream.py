@@ -17,7 +17,9 @@ from torch import Tensor
 from compressai_runner.data.sources import Source, check_size, iterate
 from compressai_runner.data.streams.cropping import Cropper, Window
 from compressai_runner.data.workers import prefetched
-from compressai_runner.media.images.picture import Picture
+from compressai_runner.media.images.medium import IMAGES
+from compressai_runner.media.item import Picture
+from compressai_runner.media.medium import Medium
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support import rng
 from compressai_runner.support.console import plural, warn
@@ -30,6 +32,8 @@ T = TypeVar("T")
 
 class Stream:
     """Full batches of float crops in [0, 1], without end. `batch_size` is over all ranks."""
+
+    medium: Medium = IMAGES
 
     def __init__(self, cropper: Cropper, batch_size: int, description: str) -> None:
         self.cropper = cropper

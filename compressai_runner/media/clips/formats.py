@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeVar
 
+from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support.errors import InputError
 
 #: The luma samples that share a chroma sample, down and across.
@@ -45,7 +46,7 @@ class ClipFormat:
 
     @property
     def peak(self) -> int:
-        return 2**self.depth - 1
+        return SampleFormat(3, self.depth).peak
 
     @property
     def dtype(self) -> str:

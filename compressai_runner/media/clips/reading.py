@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from compressai_runner.media.clips.formats import ClipFormat, form_in_header, form_in_name
+from compressai_runner.media.item import Item
 from compressai_runner.support.errors import InputError
 
 #: Y, U and V of one frame, as whole numbers.
@@ -21,9 +22,10 @@ _MAX_LINE = 4096
 
 
 @dataclass(frozen=True)
-class Clip:
+class Clip(Item):
     """What is known of a clip without holding its frames. `digest` is of all of them."""
 
+    noun = "clip"
     path: Path
     name: str
     form: ClipFormat

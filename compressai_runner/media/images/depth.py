@@ -1,141 +1,117 @@
-"""Scales samples of over 8 bits: `round(255 * sample / white)`, whatever the file's format.
+"""Scales samples of over 8 bits to `round(255 * sample / white)`, in every file format.
 
-Pillow has no such colour mode. Left alone, it clips gray, rounds PPM, truncates PNG and TIFF, and
-turns the white of JPEG 2000 black. All here must run before it decodes, which forgets the depth.
+Pillow keeps only the high byte of 16-bit colour, so imagecodecs and tifffile read those samples.
+None of the three tells a file's depth without decoding it, so that is looked up in its header.
 """
 
-import sys
-from collections.abc import Mapping
+import logging
+import re
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 
-# Pillow unpacks the high byte of each sample. Told of the other byte order, it unpacks the low one.
-_OTHER_ORDER = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
-_HEADER_BYTES = 2**16
+from compressai_runner.support.patching import patched
+
 _CURE = "Save it as a PNG of 8 or 16 bits"
+_PPM_HEADER = re.compile(rb"P(?P<kind>[2356])(?:(?:\s|#[^\r\n]*[\r\n])+(?P<white>\d+)){3}\s")
+# Each pattern captures the byte that holds the depth.
+_DEPTH = {"PNG": rb"IHDR.{8}(.)", "JPEG2000": rb"\xff\x4f\xff\x51.{38}(.)", "AVIF": rb"av1C..(.)"}
 
 
 def white_of(image: Any) -> int:
-    """The largest sample, or 255 for 8 bits and fewer. Raises ValueError for a kind not read."""
+    """Return the sample value of white, at least 255. Call it before Pillow loads the image."""
     if image.format == "TIFF":
-        return _tiff_white(image.tag_v2)
+        bits = tiff_bits(tags := image.tag_v2)
+        if bits > 8 and _in_planes(tags) and tags.get(Tag.Compression, 1) == 1:
+            raise ValueError(f"Pillow misreads a TIFF of uncompressed 16-bit planes. {_CURE}")
+        return 2 ** max(bits, 8) - 1
     if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
         raise ValueError(f"its samples are floats or signed, so white is unknown. {_CURE}")
-    if _is_pending(image):
-        raw_mode, *rest = _arguments(image.tile[0])
-        if image.format == "PPM" and rest:
-            return max(255, rest[-1])
-        if image.format == "JPEG2000":
-            return _jpeg2000_white(image)
-        if image.format == "AVIF":  # its library does the scaling
-            flags = _header_byte(image, b"av1C", 6)
-            return (4095 if flags & 0x20 else 1023) if flags & 0x40 else 255
-        if image.format != "BMP" and ";16" in str(raw_mode):
-            return 65535
-    return 65535 if image.mode.startswith("I") else 255
+    if image.format == "PPM" and (header := _PPM_HEADER.match(_file_bytes(image, 2**16))):
+        return max(255, int(header["white"]))
+    bits = 16 if image.mode.startswith("I") else 8
+    pattern, size = _DEPTH.get(image.format), 32 if image.format == "PNG" else 2**16
+    if pattern and (found := re.search(pattern, _file_bytes(image, size), re.DOTALL)):
+        byte = ord(found[1])
+        avif = (12 if byte & 0x20 else 10) if byte & 0x40 else 8
+        bits = {"PNG": byte, "JPEG2000": (byte & 0x7F) + 1, "AVIF": avif}[image.format]
+    if image.format == "JPEG2000" and bits > 8 and not image.mode.startswith("I"):
+        raise ValueError(f"Pillow misreads a JPEG 2000 of {bits}-bit colour. {_CURE}")
+    return 2 ** min(max(bits, 8), 16) - 1
 
 
-def check_tiff_samples(tags: Mapping[int, Any]) -> None:
-    if max(_each(tags, Tag.SampleFormat)) > 1 or max(_each(tags, Tag.BitsPerSample)) > 16:
+def tiff_bits(tags: Any) -> int:
+    """Return a TIFF's bits per sample, or raise ValueError if its samples have no known white."""
+    bits = int(np.max(tags.get(Tag.BitsPerSample, 1)))
+    if np.max(tags.get(Tag.SampleFormat, 1)) > 1 or bits > 16:
         raise ValueError(
             f"its samples are floats, signed or of 32 bits, so white is unknown. {_CURE}"
         )
+    return bits
 
 
-def to_eight_bits(image: Any, white: int) -> Image.Image:
-    """Of an image whose `white` is over 255. Colours keep their mode, and gray becomes L or LA."""
-    if not _is_pending(image) and not image.mode.startswith("I"):
-        return image
+def to_eight_bits(image: Any, white: int, tiff_turn: Image.Transpose | None) -> Image.Image:
+    """Scale an image whose `white` is over 255. Pillow turns a TIFF by `tiff_turn` on loading."""
     mode = "L" if image.mode.startswith("I") else image.mode
-    if _is_pending(image) and image.tile[0].codec_name == "ppm":
-        samples = _ppm_samples(image)
+    data = _file_bytes(image) if image.format == "PPM" else b""
+    if (header := _PPM_HEADER.match(data)) and header["kind"] in b"56":
+        # Pillow would decode these binary samples in a Python loop, which takes seconds.
+        shape = image.height, image.width, len(mode)
+        if len(data) - header.end() < 2 * np.prod(shape):
+            raise ValueError("image file is truncated")
+        samples: Any = np.ndarray(shape, ">u2", data, header.end())
     elif mode == "L":
         samples = np.asarray(image)[..., None]
-        if image.format in ("PPM", "JPEG2000"):  # stretched to 16 bits, and shifted there
+        if image.format in ("PPM", "JPEG2000"):  # Pillow stretches or shifts these to 16 bits
             white = 65535 if image.format == "PPM" else white << 16 - white.bit_length()
         if image.format == "TIFF" and image.tag_v2.get(Tag.PhotometricInterpretation) == 0:
             samples = white - samples
-    elif (low := _low_bytes(image)) is not None:
-        high = np.asarray(image).astype(np.uint16)
-        if low.shape[2] == 2:  # gray with alpha, which Pillow gives as RGBA
-            high, mode = high[..., 2:], "LA"
-        samples = high << 8 | low
+    elif (colours := _colour_samples(image, tiff_turn)) is not None:
+        samples, mode = colours, "LA" if colours.shape[2] == 2 else mode
     else:
         return image
     table = (np.arange(65536).clip(max=white) * 510 + white) // (2 * white)
-    return Image.frombytes(
-        mode, (samples.shape[1], samples.shape[0]), table.astype(np.uint8)[samples].tobytes()
-    )
+    return Image.frombytes(mode, samples.shape[1::-1], table.astype(np.uint8)[samples].tobytes())
 
 
-def _is_pending(image: Any) -> bool:
-    return bool(getattr(image, "tile", None))
+def _colour_samples(image: Any, tiff_turn: Image.Transpose | None) -> np.ndarray | None:
+    """Read the 16-bit samples of a PNG or TIFF, or return None to keep Pillow's 8 bits."""
+    tags = getattr(image, "tag_v2", {})
+    if _in_planes(tags) or tags.get(Tag.ExtraSamples) == (1,):  # 1 is premultiplied alpha
+        return None  # recorded results depend on these two kinds keeping their high byte
+    if image.format not in ("PNG", "TIFF") or image.fp is None:
+        return None
+    import imagecodecs
+    import tifffile
+
+    image.fp.seek(0)
+    library = "imagecodecs" if image.format == "PNG" else "tifffile"
+    try:
+        with patched(logging.getLogger(library), "disabled", True):  # it warns even of interlacing
+            if image.format == "PNG":
+                samples = imagecodecs.png_decode(image.fp.read())
+            else:
+                samples = tifffile.imread(image.fp, key=image.tell())
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(f"it is damaged or truncated ({error}). Copy or save it again") from None
+    high = np.asarray(image)  # Pillow refuses damage that tifffile fills with zeros
+    samples = samples[..., : high.shape[2]]
+    if tiff_turn is not None:
+        bands = np.moveaxis(samples, 2, 0)
+        samples = np.dstack([np.array(Image.fromarray(b).transpose(tiff_turn)) for b in bands])
+    # They differ if a Dataset has edited the image in place, or moved to a PNG's later frame.
+    return samples if np.array_equal(samples >> 8, high[..., -samples.shape[2] :]) else None
 
 
-def _arguments(tile: Any) -> tuple[Any, ...]:
-    return tile.args if isinstance(tile.args, tuple) else (tile.args,)
-
-
-def _each(tags: Mapping[int, Any], tag: int) -> tuple[int, ...]:
-    value = tags.get(tag, 1)
-    return value if isinstance(value, tuple) else (value,)
-
-
-def _in_planes(tags: Mapping[int, Any]) -> bool:
+def _in_planes(tags: Any) -> bool:
     return tags.get(Tag.PlanarConfiguration) == 2 and tags.get(Tag.SamplesPerPixel, 1) > 1
 
 
-def _tiff_white(tags: Mapping[int, Any]) -> int:
-    check_tiff_samples(tags)
-    bits = max(8, *_each(tags, Tag.BitsPerSample))
-    if bits > 8 and _in_planes(tags) and tags.get(Tag.Compression, 1) == 1:
-        raise ValueError(f"Pillow misreads a TIFF of uncompressed 16-bit planes. {_CURE}")
-    return 2**bits - 1
-
-
-def _jpeg2000_white(image: Any) -> int:
-    bits = (_header_byte(image, b"\xff\x4f\xff\x51", 42) & 0x7F) + 1  # Ssiz, in the SIZ segment
-    if image.mode.startswith("I"):
-        return 2**bits - 1 if 8 < bits < 16 else 65535
-    if bits > 8:
-        raise ValueError(f"Pillow misreads a JPEG 2000 of {bits}-bit colour. {_CURE}")
-    return 255
-
-
-def _header_byte(image: Any, marker: bytes, distance: int) -> int:
-    place = image.fp.tell()
+def _file_bytes(image: Any, size: int = -1) -> bytes:
+    """Read the image's file from its start. Loading an image usually detaches it from its file."""
+    if getattr(image, "fp", None) is None:
+        return b""
     image.fp.seek(0)
-    header = image.fp.read(_HEADER_BYTES)
-    image.fp.seek(place)
-    return header[header.index(marker) + distance] if marker in header[:-distance] else 0
-
-
-def _ppm_samples(image: Any) -> np.ndarray:
-    """Pillow would take them one by one in Python, for seconds a photo."""
-    shape = image.height, image.width, len(image.getbands())
-    image.fp.seek(image.tile[0].offset)
-    data = image.fp.read(size := 2 * int(np.prod(shape)))
-    if len(data) < size:
-        raise ValueError("image file is truncated")
-    return np.frombuffer(data, ">u2").reshape(shape)
-
-
-def _low_bytes(image: Any) -> np.ndarray | None:
-    """None where Pillow has done the scaling, or cannot be asked for them."""
-    channels, _, order = str(_arguments(image.tile[0])[0]).partition(";")
-    if order not in _OTHER_ORDER or channels == "RGBa":
-        return None
-    if image.format == "TIFF" and _in_planes(image.tag_v2):
-        return None
-    again: Any = Image.open(image.fp)
-    again.seek(image.tell())
-    # Gray with alpha has no other order, but its four bytes can pass for the channels of RGBA.
-    raw_mode = "RGBA" if channels == "LA" else f"{channels};{_OTHER_ORDER[order]}"
-    again.tile = [
-        tile._replace(args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode)
-        for tile in again.tile
-    ]
-    return np.asarray(again)[..., 1::2] if channels == "LA" else np.asarray(again)
+    return image.fp.read(size)

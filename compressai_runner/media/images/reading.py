@@ -1,4 +1,4 @@
-"""The one reader of image files. Every image becomes 8-bit RGB, upright."""
+"""Reads image files as upright 8-bit RGB. Every command uses it, so all see the same pixels."""
 
 import contextlib
 import io
@@ -15,7 +15,7 @@ from PIL.ExifTags import Base as Tag
 from torch import Tensor
 
 from compressai_runner.media.images import depth
-from compressai_runner.media.images.picture import Picture
+from compressai_runner.media.item import Picture
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.patching import patched
 
@@ -23,7 +23,8 @@ MAX_PIXELS = 128_000_000
 REDUCED = "reduced to 8 bits"
 _NO_ALPHA = "alpha dropped"
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels. Cut it into pieces"
-# `ImageOps.exif_transpose` also writes the tags back, which fails on some cameras' own.
+# These undo each EXIF orientation. `ImageOps.exif_transpose` is not used, because it also rewrites
+# the tags, which fails on some cameras' files.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -36,7 +37,10 @@ _UPRIGHT = {
 
 
 class Header(NamedTuple):
-    """Known without decoding. The sides may be those before a rotation."""
+    """Holds an image's size and what reading it may lose, as known without decoding it.
+
+    The width and height may be those before the image is turned upright.
+    """
 
     width: int
     height: int
@@ -44,31 +48,67 @@ class Header(NamedTuple):
 
 
 def read_header(path: str | Path) -> Header:
+    """Read a file's header without decoding its pixels, so that large folders are checked quickly.
+
+    Args:
+        path: The image file.
+
+    Returns:
+        The image's size, and the conversions that may lose something.
+
+    Raises:
+        InputError: If the header shows that the file cannot be read.
+    """
     with _opened(path) as image:
         alpha = [_NO_ALPHA] * image.has_transparency_data
         return Header(*image.size, (*_losses(image, depth.white_of(image)), *alpha))
 
 
 def read_image(path: Path, name: str | None = None) -> Picture:
+    """Decode an image file to upright 8-bit RGB.
+
+    Args:
+        path: The image file.
+        name: The picture's name, which defaults to the file's.
+
+    Returns:
+        The picture, with the conversions that were applied.
+
+    Raises:
+        InputError: If the file is missing, damaged, too large or of a kind that is not read.
+    """
     with _opened(path) as image:
         pixels, conversions = from_pillow(image)
     return Picture(name or path.name, pixels, conversions)
 
 
 def from_pillow(image: Image.Image) -> tuple[Tensor, tuple[str, ...]]:
+    """Convert a Pillow image to upright 8-bit RGB.
+
+    Args:
+        image: Any Pillow image. Pass a file's image before it is loaded, because loading keeps
+            only the high byte of 16-bit colour.
+
+    Returns:
+        The pixels as a uint8 tensor of shape (3, height, width), and the conversions applied.
+
+    Raises:
+        ValueError: If the samples are floats or signed, or of a kind that Pillow misreads.
+    """
     white = depth.white_of(image)
     notes = _losses(image, white)
-    # Pillow turns a TIFF by itself, and a PNG's tags may lie behind its pixels.
-    turned = image.format == "TIFF" and image.getexif().get(Tag.Orientation) in _UPRIGHT
-    plain = depth.to_eight_bits(image, white) if white > 255 else image
+    # Loading turns a TIFF upright and deletes its tag, so that tag is read first. Other formats'
+    # tags are read afterwards, because looking for a PNG's tags loads it.
+    turn = _upright_turn(image) if image.format == "TIFF" else None
+    plain = depth.to_eight_bits(image, white, turn) if white > 255 else image
     plain.load()
-    if image.format != "TIFF" and (turn := image.getexif().get(Tag.Orientation)) in _UPRIGHT:
-        plain, turned = plain.transpose(_UPRIGHT[turn]), True
-    if turned:
+    if image.format != "TIFF" and (turn := _upright_turn(image)) is not None:
+        plain = plain.transpose(turn)
+    if turn is not None:
         notes.append("turned upright by its EXIF tag")
     if plain.mode in ("1", "L", "LA", "La"):
         notes.append("gray repeated as RGB")
-    if "transparency" in image.info and image.mode != "P":  # one colour stands for it
+    if "transparency" in image.info and image.mode != "P":  # one colour is marked transparent
         notes.append(_NO_ALPHA)
     elif plain.has_transparency_data:
         plain = (plain.convert("LA") if plain.mode == "La" else plain).convert("RGBA")
@@ -80,7 +120,13 @@ def from_pillow(image: Image.Image) -> tuple[Tensor, tuple[str, ...]]:
     return torch.from_numpy(np.array(rgb)).permute(2, 0, 1).contiguous(), tuple(notes)
 
 
+def _upright_turn(image: Image.Image) -> Image.Transpose | None:
+    """Return the turn that the image's EXIF orientation asks for, if any."""
+    return _UPRIGHT.get(image.getexif().get(Tag.Orientation, 1))
+
+
 def _losses(image: Image.Image, white: int) -> list[str]:
+    """List the lossy conversions that the image's header calls for."""
     found = {
         REDUCED: white > 255,
         "first frame only": getattr(image, "is_animated", False),
@@ -90,6 +136,7 @@ def _losses(image: Image.Image, white: int) -> list[str]:
 
 
 def _is_srgb(profile: bytes | None) -> bool:
+    """Tell whether an ICC profile is absent or named sRGB, so that ignoring it is harmless."""
     with contextlib.suppress(ImageCms.PyCMSError):
         return not profile or "srgb" in ImageCms.getProfileDescription(io.BytesIO(profile)).lower()
     return False
@@ -97,21 +144,24 @@ def _is_srgb(profile: bytes | None) -> bool:
 
 @contextlib.contextmanager
 def _opened(path: str | Path) -> Iterator[Image.Image]:
+    """Open an image file, and turn any failure to read it into an InputError that names it."""
     try:
         with (
-            open(path, "rb") as file,  # by name, Pillow maps a gray TIFF and garbles its rotation
-            # Many a model's file turns this on, and half a download would then pass for a photo.
+            # Given a path, Pillow would memory-map a gray TIFF and rotate it wrongly.
+            open(path, "rb") as file,
+            # Model code often turns this on, which would let a truncated file be read.
             patched(ImageFile, "LOAD_TRUNCATED_IMAGES", False),
             warnings.catch_warnings(),
         ):
-            warnings.filterwarnings("ignore", module="PIL")  # of odd tags, and of its own limit
+            # Pillow warns of odd tags, and of its own size limit, which MAX_PIXELS replaces.
+            warnings.filterwarnings("ignore", module="PIL")
             with _identified(file) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise ValueError(_TOO_LARGE)
                 yield image
     except MemoryError:
         raise
-    except Exception as error:  # on a damaged file, Pillow's parsers raise errors of any kind
+    except Exception as error:  # on a damaged file, the decoders raise errors of any kind
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         if isinstance(error, Image.DecompressionBombError):
             cause = _TOO_LARGE
@@ -121,6 +171,7 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
 
 
 def _identified(file: IO[bytes]) -> Image.Image:
+    """Open a file with Pillow, or raise a ValueError that says why Pillow does not know it."""
     try:
         return Image.open(file)
     except Image.UnidentifiedImageError:
@@ -129,7 +180,7 @@ def _identified(file: IO[bytes]) -> Image.Image:
     if start in TiffImagePlugin.PREFIXES:
         file.seek(0)
         (tags := Image.Exif()).load_from_fp(file)
-        depth.check_tiff_samples(tags)
+        depth.tiff_bits(tags)  # raises for floats and signed samples
         if channels := tags.get(Tag.SamplesPerPixel):
             raise ValueError(f"Pillow has no mode for this TIFF of {channels} channels. Use PNG")
     raise ValueError("it is damaged, or no image that Pillow knows" if start else "it is empty")

@@ -1,1 +1,5 @@
-"""The checks that a run must pass before it starts."""
+"""Tries a run before it starts. `checks.check_run` is the one way in.
+
+Every run passes through it: `train`, a dry run and the doctor's trials. Later stages and the
+members of a sweep go through it beforehand too, by `experiment.check_config`.
+"""

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.sizes import explain
-from compressai_runner.codecs.video import VideoCodec
 from compressai_runner.data.streams.stream import Stream
-from compressai_runner.media.padding import padded
+from compressai_runner.media.medium import padded
 from compressai_runner.models.architectures import is_stock
 from compressai_runner.models.entropy import is_quantile
 from compressai_runner.models.fast import fast_forms
@@ -29,7 +28,7 @@ from compressai_runner.training.preflight.round_trip import coding_faults
 _MAX_NAMES = 8
 
 
-def examine(
+def model_faults(
     task: ImageTask,
     loaders: Mapping[str, Any],
     trains_on_loss: bool,
@@ -141,7 +140,7 @@ def _cut_gradient(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str
     codec, model = task.codec(), task.model.train()
     if not isinstance(codec, LearnedCodec) or not next(model.parameters()).requires_grad:
         return []
-    x = torch.rand(2, 3, side, side, device=codec.device)
+    x = torch.rand(2, codec.medium.samples.channels, side, side, device=codec.device)
     with fast_forms(fast):
         rescale_activations(model, lambda: codec.forward(x))
         x_hat = codec.forward(x.requires_grad_())["x_hat"]
@@ -156,15 +155,15 @@ def _cut_gradient(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str
 
 def _coding_faults(task: ImageTask, loader: str | None) -> list[str]:
     codec = task.codec()
-    if not isinstance(codec, LearnedCodec) or isinstance(codec, VideoCodec):
+    if not isinstance(codec, LearnedCodec) or not codec.codes_in_one_call:
         return []
     faults = coding_faults(codec)
-    if loader and (fatal := [fault.text for fault in faults if fault.fatal]):
+    if loader and (fatal := [fault for fault in faults if fault.fatal]):
         raise InputError(
-            f"{type(task.model).__name__} cannot code an image: {fatal[0].rstrip('.')}. "
+            f"{type(task.model).__name__} cannot code an image: {fatal[0].text.rstrip('.')}. "
             f"Mend that, or train without real coding: loaders.{loader}=null.",
             "model",
-        )
+        ) from fatal[0].cause
     found = [fault.text for fault in faults]
     if not codec.writes_bytes:
         found.append(

@@ -1,17 +1,18 @@
 """Compares a model's `compress` and `decompress` with its `forward`, on images of noise."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compressai_runner.codecs.codec import OtherSymbolsError
+from compressai_runner.codecs.codec import OtherSymbolsError, WrongOutputError
 from compressai_runner.codecs.learned import arithmetic, container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.sizes import explain, forward_failure
-from compressai_runner.media.padding import padded
+from compressai_runner.media.medium import padded
+from compressai_runner.media.samples import RGB8
 from compressai_runner.models.entropy import likelihood_tensors
 from compressai_runner.models.restoring import rescale_activations
 from compressai_runner.models.updating import make_codable, update_tables
@@ -29,6 +30,7 @@ class Fault:
     text: str
     #: Whether no image can be coded at all.
     fatal: bool = False
+    cause: BaseException | None = None
 
 
 def coding_faults(codec: LearnedCodec) -> list[Fault]:
@@ -37,13 +39,13 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
     width = padded(128, codec.pad_multiple)
     size = width + codec.pad_multiple, width  # real images are no squares
     if failure := forward_failure(codec, *size):
-        return [Fault(f"forward() fails on an image of {size[1]}x{size[0]}: {failure}")]
+        return [Fault(f"forward() fails on an image of {size[1]}x{size[0]}: {failure.failure}")]
     if codec.writes_bytes:
         try:
             make_codable(model)
             update_tables(model)
         except Exception as error:
-            return [Fault(f"update() fails: {explain(error, model)}", fatal=True)]
+            return [Fault(f"update() fails: {explain(error, model)}", True, error)]
     faults = _faults(codec, size)
     if any(fault.fatal for fault in faults):
         again = _faults(codec, (padded(256, codec.pad_multiple),) * 2)
@@ -54,8 +56,8 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
     with arithmetic.exact(codec.device):
         rescale_activations(model, lambda: codec.forward(codec.model_input(_noise(size, 0))))
     # Our scaling may be to blame for an exception, but not for a decoder that goes its own way.
-    texts = [fault.text for fault in _faults(codec, size, rescaled=True)]
-    return [Fault(text, fatal=text == OtherSymbolsError.MODELS_FAULT) for text in texts]
+    faults = _faults(codec, size, rescaled=True)
+    return [replace(each, fatal=isinstance(each.cause, OtherSymbolsError)) for each in faults]
 
 
 def _faults(codec: LearnedCodec, size: tuple[int, int], rescaled: bool = False) -> list[Fault]:
@@ -66,7 +68,7 @@ def _faults(codec: LearnedCodec, size: tuple[int, int], rescaled: bool = False) 
 
 def _noise(size: tuple[int, int], seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(256, (3, *size), generator=generator, dtype=torch.uint8)
+    return torch.randint(256, (RGB8.channels, *size), generator=generator, dtype=torch.uint8)
 
 
 def _attempt(codec: LearnedCodec, pixels: Tensor, rescaled: bool) -> list[Fault]:
@@ -116,10 +118,10 @@ def _failure(method: str, error: Exception, codec: LearnedCodec) -> Fault:
     if isinstance(error, OtherSymbolsError):
         text = error.MODELS_FAULT
     elif isinstance(error, InputError | RunError) and not error.__cause__:
-        text = str(error) if f"{method}()" in str(error) else f"{method}() fails: {error}"
+        text = str(error) if isinstance(error, WrongOutputError) else f"{method}() fails: {error}"
     else:
         text = f"{method}() fails: {explain(error.__cause__ or error, codec.model)}"
-    return Fault(text, fatal=True)
+    return Fault(text, True, error)
 
 
 def _rate_faults(strings: list[bytes], likelihoods: dict[str, Tensor]) -> list[Fault]:

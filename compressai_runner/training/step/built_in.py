@@ -18,7 +18,7 @@ from compressai_runner.support.allocator import keep_freed_memory
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.devices import device_name
 from compressai_runner.support.errors import describe
-from compressai_runner.training.context import Context
+from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.step.cuda_graph import CudaGraphs
 from compressai_runner.training.step.distance import Finding
 from compressai_runner.training.step.passes import Metrics, Passes
@@ -50,7 +50,7 @@ class Step:
 
     def __init__(
         self,
-        runner: Context,
+        runner: Runner,
         task: Any,
         batches: int | None,
         built_in: bool,

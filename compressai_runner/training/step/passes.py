@@ -13,7 +13,7 @@ from compressai_runner.models.entropy import float32_entropy_models
 from compressai_runner.models.fast import fast_forms
 from compressai_runner.models.reentrant import gradients_dropped, is_reentrant
 from compressai_runner.support.patching import patched
-from compressai_runner.training.context import Context
+from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.step.speedups import Speedups
 
 Metrics = dict[str, Any]
@@ -22,7 +22,7 @@ Metrics = dict[str, Any]
 class Passes:
     """Training and the check of the speed-ups both go through here, and so run the same code."""
 
-    def __init__(self, runner: Context, task: Any) -> None:
+    def __init__(self, runner: Runner, task: Any) -> None:
         self.runner, self.engine, self.task = runner, runner.engine, task
         self._patches = contextlib.ExitStack()
         self._patched_for: tuple[str, bool] | None = None

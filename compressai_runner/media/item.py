@@ -1,15 +1,31 @@
-"""An image in memory."""
+"""What is scored: an item of any medium, and an image in memory as the simplest one."""
 
 import hashlib
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Picture:
-    """`pixels` is (3, height, width). `conversions` says what reading changed or lost."""
+class Item:
+    """One image or clip. Subclasses provide the attributes, as fields or as properties."""
 
+    #: The `noun` of its medium.
+    noun: ClassVar[str]
+    name: str
+    #: What reading it changed or lost.
+    conversions: tuple[str, ...]
+    width: Any
+    height: Any
+    #: Identifies the content, whatever file it came from.
+    digest: Any
+
+
+@dataclass(frozen=True)
+class Picture(Item):
+    """An image whose `pixels` are in memory, as (channels, height, width)."""
+
+    noun = "image"
     name: str
     pixels: Tensor
     conversions: tuple[str, ...] = ()

@@ -1,0 +1,126 @@
+"""Which images a curve was measured on, and how surely that is known."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from compressai_runner.curves.sets import SETS
+from compressai_runner.support.console import plural
+from compressai_runner.support.errors import InputError
+
+# The grounds for believing that a curve is of a standard set, where they fall short of proof.
+_DOUBTS = {
+    "rows": "the number, sizes and names of its images; their pixels could not be checked",
+    "file": "its file's own word",
+    "path": "its path alone",
+    "user": "your word",
+}
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """`standard` is a key of SETS; `grounds` is `pixels`, `published` or a key of _DOUBTS."""
+
+    standard: str | None = None
+    grounds: str | None = None
+    fingerprint: str | None = None
+    count: int | None = None
+    sizes: frozenset[tuple[int, int]] = frozenset()
+    path: str | None = None
+    split: str | None = None
+    loader: str | None = None
+    #: Whether its rows are those of clips.
+    clips: bool = False
+
+    @property
+    def title(self) -> str:
+        if self.standard:
+            return SETS[self.standard].title
+        if self.path and Path(self.path).match("skimage/data"):
+            return "Sample photos"
+        return (self.path and Path(self.path).name) or self.loader or "Unnamed images"
+
+    @property
+    def noun(self) -> str:
+        return SETS[self.standard].noun if self.standard else "clip" if self.clips else "image"
+
+    @property
+    def key(self) -> str | None:
+        return self.standard or self.fingerprint
+
+    @property
+    def counted(self) -> str:
+        """Such as `24 images`, or nothing if their number is not known."""
+        return plural(self.count, self.noun) if self.count else ""
+
+    def __str__(self) -> str:
+        if self.standard or not self.count:
+            return self.title
+        return f"{self.counted} in {self.path}" if self.path else self.counted
+
+
+class OtherImages(InputError):
+    """Two curves that are known to be of different images."""
+
+
+def recognise(images: ImageSet, rows: Sequence[Mapping[str, Any]]) -> ImageSet:
+    """Our own results: by their pixels where we have the set's, else by what the rows say."""
+    sizes = frozenset((row["width"], row["height"]) for row in rows)
+    images = replace(images, sizes=sizes, count=images.count or len(rows) or None)
+    names = {PurePosixPath(row["name"]).stem.lower() for row in rows}
+    if any(row.get("frames") for row in rows):  # their names go on with the size and the format
+        images, names = replace(images, clips=True), {name.partition("_")[0] for name in names}
+    for name, known in SETS.items():
+        if known.fingerprint and known.fingerprint == images.fingerprint:
+            return replace(images, standard=name, grounds="pixels")
+        if known.members and names.issuperset(known.members) and may_be(images, name):
+            return replace(images, standard=name, grounds="rows")
+    return images
+
+
+def may_be(images: ImageSet, name: str) -> bool:
+    """False if anything that we know of the images rules that set out."""
+    known = SETS[name]
+    if images.standard:
+        return images.standard == name
+    if images.sizes and images.noun != known.noun:
+        return False
+    sizes = [(size, known.size) for size in images.sizes]
+    facts = ((images.fingerprint, known.fingerprint), (images.count, known.count), *sizes)
+    return all(ours == theirs for ours, theirs in facts if ours and theirs)
+
+
+def may_match(a: ImageSet, b: ImageSet) -> bool:
+    if a.fingerprint and b.fingerprint:
+        return a.fingerprint == b.fingerprint
+    if a.standard or b.standard:
+        return may_be(b, a.standard) if a.standard else may_be(a, str(b.standard))
+    return not (a.count and b.count) or a.count == b.count
+
+
+def check_same(named: Sequence[tuple[str, ImageSet]]) -> list[str]:
+    """Refuses two curves of different images. Returns what could not be checked."""
+    (first, a), (second, b) = named
+    if not may_match(a, b):
+        by_path = "path" in (a.grounds, b.grounds)
+        raise OtherImages(
+            f"{first} was measured on {a}, and {second} on other images ({b}). "
+            + ("If a file's path misleads, move it or write FILE@SET. " if by_path else "")
+            + "Measure both on the same images; `evaluate` does that for JPEG, WebP and others."
+        )
+    if a.fingerprint and b.fingerprint:
+        return []
+    if not (a.standard and b.standard):
+        return [f"It could not be checked that {first} and {second} are of the same images."]
+    return [
+        f"{name} is taken to be of {images} on {_DOUBTS[images.grounds]}."
+        for name, images in named
+        if images.grounds in _DOUBTS
+    ]
+
+
+def fingerprint(digests: Iterable[str]) -> str:
+    """Identify a set of images by their pixels, whatever their names, order or format."""
+    return hashlib.sha256(" ".join(sorted(digests)).encode()).hexdigest()

@@ -1,0 +1,84 @@
+"""The names, units and directions of the measures that a result holds."""
+
+import functools
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+#: What identical images score, since JSON has no infinity.
+MAX_DB = 100.0
+RATE_TITLES = {"bpp": "Rate (bits per pixel)", "bitrate": "Rate (kbit/s)"}
+
+_NOT_QUALITY = re.compile(r"bpp.*|bitrate|.*(time|bytes)|qp?|quality|la?mbda|step|epoch")
+_RAW_SSIM = re.compile(r"ms-ssim-(?!db)(.+)")
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A measure of quality as tables and figures need it. `better` is None if nobody has said."""
+
+    name: str
+    unit: str = ""
+    better: Literal["higher", "lower"] | None = None
+
+    @classmethod
+    def named(cls, name: str) -> "Measure":
+        """Return what the name alone tells: PSNR is in dB, and more of it or of MS-SSIM is good."""
+        if name.startswith("psnr") or "-db" in name:
+            return cls(name, "dB", "higher")
+        return cls(name, better="higher" if name.startswith("ms-ssim") else None)
+
+    @property
+    def title(self) -> str:
+        """`psnr-rgb` is PSNR, `ms-ssim-db-rgb` is MS-SSIM, and `psnr-y` is PSNR-Y."""
+        return self.name.removesuffix("-rgb").replace("-db", "").upper()
+
+    @property
+    def sign(self) -> int:
+        """1 if higher is better, -1 if lower is, and 0 if that is not known."""
+        return {"higher": 1, "lower": -1, None: 0}[self.better]
+
+    def heading(self, text: str = "{}") -> str:
+        """Return the title, put into `text`, with the unit behind it: `PSNR (dB)`."""
+        return text.format(self.title) + f" ({self.unit})" * bool(self.unit)
+
+
+def is_quality(name: str) -> bool:
+    return not _NOT_QUALITY.fullmatch(name)
+
+
+@functools.lru_cache(maxsize=1024)
+def standard_name(key: str) -> str:
+    """Our spelling of a measure: `PSNR` is `psnr-rgb`, and `msssim_db` is `ms-ssim-db-rgb`."""
+    name = re.sub(r"[\W_]+", "-", key.lower()).strip("-").replace("msssim", "ms-ssim")
+    name = re.sub(r"^(psnr.*)-db$", r"\1", name)
+    name = re.sub(r"^ms-ssim-(.+)-db$", r"ms-ssim-db-\1", name)
+    if name in ("psnr", "ms-ssim", "ms-ssim-db"):
+        return f"{name}-rgb"
+    return name.replace("-", "_") if name.endswith("-time") else name
+
+
+@functools.lru_cache(maxsize=1024)
+def axis_of(metric: str) -> str:
+    """The measure on which curves are drawn and compared: for MS-SSIM, that in dB."""
+    return _RAW_SSIM.sub(r"ms-ssim-db-\1", standard_name(metric), count=1)
+
+
+def numbers_in(values: Mapping[str, Any]) -> dict[str, float]:
+    """Return those of the values that are finite numbers."""
+    return {k: float(v) for k, v in values.items() if type(v) in (int, float) and abs(v) < 1e100}
+
+
+def comparable(values: Mapping[str, Any]) -> dict[str, float]:
+    """Return the finite numbers under our spelling of their names, with MS-SSIM also in dB."""
+    found = {standard_name(key): value for key, value in numbers_in(values).items()}
+    for name, value in list(found.items()):
+        if (axis := axis_of(name)) == name:
+            continue
+        if value > 1.001:  # no raw MS-SSIM is above 1, so this one is in dB already
+            found.setdefault(axis, found.pop(name))
+        else:
+            found.setdefault(axis, -10 * math.log10(1 - value) if value < 1 else MAX_DB)
+    return found

@@ -1,0 +1,147 @@
+"""Raw video as a medium. The encoder, the decoder and the metrics hold one frame at a time."""
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from compressai_runner.config.schema import validate
+from compressai_runner.curves.result import Row
+from compressai_runner.media.clips.colour import Colour
+from compressai_runner.media.clips.reading import Clip, Planes, open_clip
+from compressai_runner.media.clips.settings import VideoSettings
+from compressai_runner.media.folders import Listing, find_clips
+from compressai_runner.media.images.medium import PROTOCOL
+from compressai_runner.media.item import Picture
+from compressai_runner.media.medium import Medium, MetricFunctions, Scored, rate_columns
+from compressai_runner.media.quality import ms_ssim, psnr
+from compressai_runner.media.samples import RGB8
+
+_VIDEO_PROTOCOL = {
+    "bpp": "8 * bytes / (width * height * frames) of the unpadded clip; bitrate is in kbit/s",
+    "quality": "of each decoded frame, clamped and rounded to the clip's bit depth",
+    "chroma": "enlarged bicubically for RGB, and averaged on the way back",
+    "psnr-yuv": "(4 psnr-y + psnr-u + psnr-v) / 6",
+    "means": "a clip's is the mean over its frames, in dB for PSNR; each clip counts once",
+    "times": "seconds for each frame, from planes on the host to bytes and back",
+}
+# An inter frame that is quick to reach, for a report's crops.
+_SHOWN_FRAME = 4
+
+
+@dataclass(frozen=True)
+class ClipMedium(Medium):
+    """Each clip is coded frame by frame, by a `VideoCodec`. Models see the frames as RGB."""
+
+    settings: VideoSettings = field(default_factory=VideoSettings)
+
+    noun, kind = "clip", "video"
+    pad_multiple = 128
+    references = ("x264",)  # x265 is too slow to hold up training for
+    usual_bpp = 0.2
+    is_streamed = True
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.settings.model_dump()
+
+    def changed(self, **options: Any) -> "ClipMedium":
+        given = {key: value for key, value in options.items() if value is not None}
+        return replace(self, settings=validate(VideoSettings, self.options | given))
+
+    def find(self, path: str) -> Listing:
+        return Listing(*find_clips(path))
+
+    def open(self, path: Path, name: str) -> Clip:
+        return open_clip(path, name)
+
+    def check_size(self, codec: Any, item: Clip) -> None:
+        codec.check_form(item.form)
+
+    def score(self, codec: Any, item: Clip, metrics: MetricFunctions, warm_up: bool) -> Scored:
+        form, frames, payload = item.form, [], 0
+        colour = self.settings.colour(form)
+        for _ in _round_trips(codec, item, 2) if warm_up else ():
+            pass
+        for original, packet, decoded, times in _round_trips(codec, item, self.settings.frames):
+            payload += len(packet.data) if packet.payload_bytes is None else packet.payload_bytes
+            # A codec gives RGB or planes, whichever it works in.
+            rgb = decoded if isinstance(decoded, Tensor) else colour.to_rgb(decoded)
+            planes = colour.to_planes(decoded) if isinstance(decoded, Tensor) else decoded
+            measured = _quality(original, planes, rgb, colour, metrics) | times
+            frames.append({"intra": packet.intra, "bytes": len(packet.data), **measured})
+        total, count = sum(frame["bytes"] for frame in frames), len(frames)
+        row = {
+            "name": item.name,
+            "width": form.width,
+            "height": form.height,
+            "chroma": form.chroma,
+            "bit_depth": form.depth,
+            "frame_count": count,
+            "frame_rate": form.rate and float(form.rate),
+            **rate_columns(total, payload, form.width * form.height * count),
+            "bitrate": form.rate and float(8 * total * form.rate / count / 1000),
+        }
+        for key in measured:
+            values = [frame[key] for frame in frames if frame[key] is not None]
+            row[key] = statistics.fmean(values) if values else None
+        row |= {"digest": item.digest, "conversions": [*item.conversions], "frames": frames}
+        return Scored(row, RGB8.quantize(rgb))
+
+    def show(self, item: Clip) -> Picture:
+        """Return the last frame that is coded."""
+        count = min(item.length, self.settings.frames or item.length)
+        (planes,) = item.frames(count - 1, count)
+        return Picture(item.name, RGB8.quantize(self.settings.colour(item.form).to_rgb(planes)))
+
+    def excerpt(self, rows: Sequence[Row]) -> tuple[Medium, str]:
+        count = min([_SHOWN_FRAME, *(len(row["frames"]) for row in rows if "frames" in row)])
+        return self.changed(frames=count), f", frame {count}"
+
+    def shown_scores(self, row: Row) -> Row:
+        return row["frames"][: self.settings.frames][-1]
+
+    def protocol(self) -> dict[str, Any]:
+        return PROTOCOL | _VIDEO_PROTOCOL | {"video": self.options}
+
+    def problems(self, rows: Sequence[Row]) -> list[str]:
+        unrated = [row["name"] for row in rows if not row["frame_rate"]][:1]
+        return [
+            f"there is no bitrate, since {n} gives no frame rate, such as _30fps" for n in unrated
+        ]
+
+
+CLIPS = ClipMedium()
+
+
+def _round_trips(codec: Any, clip: Clip, stop: int | None) -> Iterator[Any]:
+    """Yield each frame with its packet, its decoded version and the times that those took."""
+    encode, decode = codec.encoder(clip.form), codec.decoder(clip.form)
+    for original in clip.frames(stop=stop):
+        start = time.perf_counter()
+        packet = encode(original)
+        middle = time.perf_counter()
+        decoded = decode(packet.data)  # which is given nothing but the bytes
+        times = {"encoding_time": middle - start, "decoding_time": time.perf_counter() - middle}
+        yield original, packet, decoded, times
+
+
+def _quality(
+    source: Planes, planes: Planes, rgb: Tensor, colour: Colour, metrics: MetricFunctions
+) -> Row:
+    """Measure PSNR and MS-SSIM at the clip's own depth, and the other metrics on 8-bit RGB."""
+    peak, source_rgb = colour.form.peak, colour.to_rgb(source)
+    original, decoded = colour.rounded(source_rgb), colour.rounded(rgb)
+    y, u, v = (psnr(a, b, peak) for a, b in zip(source, planes, strict=True))
+    found: Row = {"psnr-rgb": psnr(original, decoded, peak)}
+    found |= {"psnr-y": y, "psnr-u": u, "psnr-v": v, "psnr-yuv": (4 * y + u + v) / 6}
+    if "ms-ssim-rgb" in metrics:
+        found["ms-ssim-rgb"] = ms_ssim(original, decoded, peak)
+        found["ms-ssim-y"] = ms_ssim(source[0][None], planes[0][None], peak)
+    for name in [name for name in metrics if name not in found]:
+        found[name] = metrics[name](RGB8.quantize(source_rgb), RGB8.quantize(rgb))
+    return found

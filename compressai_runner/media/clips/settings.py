@@ -1,0 +1,34 @@
+"""The settings with which clips are coded and scored."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from compressai_runner.config.schema import ConfigSection, Count, Whole, Word
+from compressai_runner.media.clips.colour import Colour
+from compressai_runner.media.clips.formats import ClipFormat
+
+
+def _spelling(value: Any) -> str:
+    """`BT.709` and 709 are `bt709`."""
+    return "bt" + str(value).strip().lower().removeprefix("bt").lstrip(".-_ ")
+
+
+Matrix = Annotated[Literal["bt709", "bt601", "bt2020"], BeforeValidator(_spelling)]
+
+
+ColourRange = Annotated[Literal["full", "limited"], Word]
+
+
+class VideoSettings(ConfigSection):
+    """How clips are coded and scored. The defaults are those of CompressAI's `eval_model`."""
+
+    #: Frames from one intra frame to the next. With 0, only the first is one.
+    intra_period: Whole = 0
+    #: The most that are taken of each clip. None is all.
+    frames: Count | None = None
+    matrix: Matrix = "bt709"
+    colour_range: ColourRange = "full"
+
+    def colour(self, form: ClipFormat) -> Colour:
+        return Colour(form, self.matrix, self.colour_range == "limited")

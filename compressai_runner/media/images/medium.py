@@ -1,0 +1,120 @@
+"""Still images as a medium."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from compressai_runner.curves.measures import MAX_DB
+from compressai_runner.curves.result import Row
+from compressai_runner.media.folders import Listing, holds_clips, list_images
+from compressai_runner.media.images.reading import read_image
+from compressai_runner.media.item import Item, Picture
+from compressai_runner.media.medium import Medium, MetricFunctions, Scored, rate_columns
+from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
+from compressai_runner.support.errors import InputError, RunError
+
+PROTOCOL = {
+    "bpp": "8 * bytes / (width * height) of the unpadded image; bytes = header + payload",
+    "quality": "of the decoded image, cropped back, clamped and rounded to 8-bit RGB",
+    "psnr": f"from the squared error over all three channels; at most {MAX_DB:g} dB",
+    "ms-ssim": f"pytorch-msssim on RGB; null for an image with a side under {MS_SSIM_MIN_SIDE}",
+    "means": "each image counts once; MS-SSIM in dB is -10 log10(1 - mean)",
+    "times": "seconds from pixels on the host to bytes and back, after one untimed round trip",
+}
+
+
+@dataclass(frozen=True)
+class ImageFile(Item):
+    """An image that has been checked, and is read again whenever its pixels are needed."""
+
+    noun = "image"
+    path: Path
+    name: str
+    width: int
+    height: int
+    digest: str
+    conversions: tuple[str, ...]
+
+    @property
+    def pixels(self) -> Tensor:
+        if (picture := read_image(self.path)).digest != self.digest:
+            raise InputError(f"{self.path} changed during the evaluation. Run the command again.")
+        return picture.pixels
+
+
+class ImageMedium(Medium):
+    """Each image is coded whole, by `Codec.encode` and `Codec.decode`."""
+
+    noun, kind = "image", "images"
+    pad_multiple = 64
+    references = ("jpeg", "webp")
+    usual_bpp = 1.0
+    is_streamed = False
+
+    def find(self, path: str) -> Listing:
+        if holds_clips(path):
+            raise InputError(
+                f"{path} is video. Its sources are runs of the video task, x264 and x265."
+            )
+        return list_images(path, "infer")
+
+    def open(self, path: Path, name: str) -> ImageFile:
+        with for_scoring():
+            found = read_image(path)
+        return ImageFile(path, name, found.width, found.height, found.digest, found.conversions)
+
+    def score(self, codec: Any, item: Any, metrics: MetricFunctions, warm_up: bool) -> Scored:
+        pixels, area = item.pixels, item.width * item.height
+        row: Row = {"name": item.name, "width": item.width, "height": item.height}
+        estimate = codec.estimate(pixels)
+        if codec.writes_bytes:
+            for _ in range(1 + warm_up):
+                measured, decoded = _round_trip(codec, pixels)
+            row |= measured
+        else:
+            row |= {"bytes": None, "bpp": estimate.bits / area}
+            decoded = estimate.reconstruction
+        if estimate is not None:
+            row["bpp-estimate"] = estimate.bits / area
+        if decoded.shape != pixels.shape:
+            shapes = f"{list(decoded.shape)}, not {list(pixels.shape)}"
+            raise RunError(f"{item.name} was decoded to the shape {shapes}.")
+        if decoded.dtype != pixels.dtype:
+            raise RunError(f"{item.name} was decoded to {decoded.dtype}, not to {pixels.dtype}.")
+        row |= {name: metric(pixels, decoded) for name, metric in metrics.items()}
+        return Scored(row | {"digest": item.digest, "conversions": [*item.conversions]}, decoded)
+
+    def show(self, item: Any) -> Picture:
+        return Picture(item.name, item.pixels)
+
+    def protocol(self) -> dict[str, Any]:
+        return PROTOCOL
+
+
+IMAGES = ImageMedium()
+
+
+def _round_trip(codec: Any, pixels: Tensor) -> Scored:
+    start = time.perf_counter()
+    encoded = codec.encode(pixels)
+    middle = time.perf_counter()
+    data = encoded if isinstance(encoded, bytes) else encoded.data
+    decoded = codec.decode(data).cpu()  # which also waits for a GPU
+    times = {"encoding_time": middle - start, "decoding_time": time.perf_counter() - middle}
+    payload = getattr(encoded, "payload_bytes", None)
+    rates = rate_columns(len(data), len(data) if payload is None else payload, pixels[0].numel())
+    return Scored(rates | times, decoded)
+
+
+@contextlib.contextmanager
+def for_scoring() -> Iterator[None]:
+    """Add the cure to the error of an unreadable image. Skipping it would change the mean."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{error}. Mend or remove it: every image must be scored.") from None

@@ -1,0 +1,116 @@
+"""Builds a runner's loaders, models, optimisers, callbacks and loggers from what `train` got."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from catalyst import dl
+from catalyst.core.callback import ISchedulerCallback
+
+from compressai_runner.callbacks.best import KeepBest
+from compressai_runner.callbacks.early_stop import EarlyStop
+from compressai_runner.callbacks.schedule import Schedule
+from compressai_runner.config import components, defaults
+from compressai_runner.config.loading import dry_run_requested
+from compressai_runner.data.streams.stream import Stream
+from compressai_runner.runners import slots, supervised
+from compressai_runner.runners.slots import by_name
+from compressai_runner.support.console import record, say, warn
+from compressai_runner.training.monitor import default_metric
+from compressai_runner.training.preflight.dry_run import shrink
+from compressai_runner.training.resumable_loader import length
+from compressai_runner.training.runner_type import Runner
+from compressai_runner.training.updater import Updater
+
+_NOT_COMPILED = (
+    "engine.compile compiles only CompressionRunner's own train_step, which this run does not have "
+    "or overrides. For a step of your own, call model.compile()"
+)
+
+
+class Assembly:
+    """The runner's part that puts its components in place, at the start of each run."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        #: The arguments of `train` by these names.
+        self.clip: float | None = None
+        self.dry_run: bool | None = None
+        #: What `add_loader` and `extend` have added, which lasts from one run to the next.
+        self.added_loaders: dict[str, Any] = {}
+        self.added_callbacks: dict[str, Any] = {}
+        self._scheduler_specs: Any = None
+
+    def loaders(self) -> None:
+        runner, settings = self._runner, self._runner.settings
+        specs = {**runner.get_loaders(), **self.added_loaders}
+        runner.loaders = slots.build_loaders(specs, settings.phase)
+        if dry_run_requested() if self.dry_run is None else self.dry_run:
+            shrink(runner)
+        sizes = [length(each) for name, each in runner.loaders.items() if name.startswith("train")]
+        by_epochs = (
+            sum(math.ceil((n or 0) / settings.accumulate) for n in sizes) * runner.num_epochs
+        )
+        runner.total_steps = settings.steps or (by_epochs if all(sizes) else None)
+
+    def components(self) -> None:
+        """Build the models, the criterion, the optimisers and the schedulers."""
+        runner, engine = self._runner, self._runner.engine
+        runner.model = slots.build_models(runner.get_model())
+        runner.criterion = slots.build_criteria(runner.get_criterion())
+        engine.prepare(*runner.models.values(), *by_name(runner.criterion, "loss").values())
+        for model in runner.models.values():
+            engine.copy_from_main([*model.parameters(), *model.buffers()])
+        runner.freeze(*runner.settings.freeze)
+        given = runner.get_optimizer(model=runner.model)
+        runner.optimizer = slots.build_optimizers(given, runner.models)
+        clips = slots.clip_norms(given, runner._default_clip if self.clip is None else self.clip)
+        runner.updater = Updater(engine, runner.models.values(), runner.optimizers, clips)
+        self._scheduler_specs = runner.get_scheduler(optimizer=runner.optimizer)
+        total = runner.total_steps if runner._trains else 1
+        runner.scheduler = slots.build_schedulers(self._scheduler_specs, runner.optimizers, total)
+
+    def callbacks(self) -> None:
+        runner, usual = self._runner, dict(self._runner._default_callbacks)
+        if runner._valid_metric:
+            mode = {True: "min", False: "max", None: None}[runner._minimize_valid_metric]
+            loader = runner._valid_loader or default_metric(runner.loaders).partition(".")[0]
+            usual["best"] = {"monitor": f"{loader}.{runner._valid_metric}", "mode": mode}
+        specs = {**usual, **runner.get_callbacks(), **self.added_callbacks}
+        builders = slots.prepare_named(components.CALLBACKS, "callbacks", specs)
+        built = {name: build(logdir=runner._logdir) for name, build in builders.items()}
+        idle = () if runner._trains else (KeepBest, EarlyStop)  # with nothing to rank or to stop
+        runner.callbacks = {name: c for name, c in built.items() if not isinstance(c, idle)}
+        if runner._overrides("handle_batch"):  # plain Catalyst: the user does all of the step
+            return
+        if not runner._overrides("train_step") and not runner._has_built_in_step:
+            runner.callbacks |= supervised.missing_callbacks(runner)
+        if runner._trains and not runner.extensions.include(ISchedulerCallback):
+            for name, spec in by_name(self._scheduler_specs, "net").items():
+                keys = slots.slot_key(spec, "interval"), slots.slot_key(spec, "monitor")
+                runner.callbacks |= {f"_schedule_{name}": Schedule(name, *keys)}
+
+    def logger_builders(self) -> dict[str, Callable[..., Any]]:
+        """Check the loggers' settings. They are started only once the run has its folder."""
+        given = self._runner.get_loggers()
+        has_console = any(isinstance(logger, dl.ConsoleLogger) for logger in given.values())
+        usual: dict[str, Any] = {} if has_console else {"console": {}}
+        usual |= defaults.FOLDER_LOGGERS if self._runner._logdir else {}
+        return slots.prepare_named(components.LOGGERS, "loggers", usual | given)
+
+    def describe(self, warnings: list[str]) -> None:
+        """Say what the run has been given. It is called once train.log is open to keep that."""
+        runner, engine = self._runner, self._runner.engine
+        for name, loader in runner.loaders.items():
+            if hasattr(loader, "description"):
+                say(f"{name}: {loader.description}")
+            for note in getattr(loader, "notes", []) if engine.is_main_process else ():
+                warn(f"{name}: {note}")
+            for reason in loader.skipped if isinstance(loader, Stream) else ():
+                record(f"{name}: left out: {reason}")
+        ranks = engine.num_processes
+        say(f"device: {engine.device}" + (f", {ranks} ranks" if ranks > 1 else ""))
+        if engine.config.compile is True and runner._trains and not runner._has_built_in_step:
+            warnings = [_NOT_COMPILED, *warnings]
+        for warning in warnings if engine.is_main_process else ():
+            warn(warning)

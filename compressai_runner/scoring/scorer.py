@@ -1,0 +1,135 @@
+"""The scorer: codecs, items and metrics go in, and one Result comes out.
+
+It really writes each item to bytes and reads it back. Whatever wants a score asks it: inference
+loaders, `evaluate`, the reference curves of runs and studies, and the crops of a report.
+"""
+
+import functools
+import importlib.metadata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from compressai_runner.codecs.codec import Codec, OtherSymbolsError, UndecodableError
+from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.curves.measures import Measure
+from compressai_runner.curves.result import RatePoint, Result, Row
+from compressai_runner.media.item import Item
+from compressai_runner.media.medium import Medium, Scored
+from compressai_runner.scoring.means import gap_to_estimate, means, ms_ssim_db
+from compressai_runner.scoring.metrics import METRICS, declared, measure
+from compressai_runner.support.console import warn
+from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
+
+
+class Scorer:
+    """Scores the rate points of one curve, and keeps their rows.
+
+    Args:
+        codecs: One for each rate point, all of one medium.
+        metrics: Names in METRICS. By default, all.
+        options: Settings of the medium, such as `frames`, which the codecs are given.
+    """
+
+    def __init__(
+        self, codecs: Sequence[Codec], metrics: Iterable[str] | None = None, **options: Any
+    ) -> None:
+        self.codecs = codecs
+        self.metrics = METRICS.chosen(metrics)
+        self.medium = _shared_medium(codecs, options)
+        #: For each codec: its rows so far, and what its point is to record beside its own settings.
+        self.rows: list[list[Row]] = [[] for _ in codecs]
+        self.settings: list[dict[str, Any]] = [{} for _ in codecs]
+        self._warm: set[int] = set()
+
+    def score(self, point: int, item: Item, warm_up: bool = True) -> Scored:
+        """Code one item with one codec, without keeping the row. A first call warms up untimed."""
+        if item.noun != self.medium.noun:
+            raise InputError(f"{item.name} is no {self.medium.noun}, which the codec is for.")
+        metrics = {name: functools.partial(measure, name) for name in self.metrics}
+        warm_up &= point not in self._warm
+        try:
+            scored = self.medium.score(self.codecs[point], item, metrics, warm_up)
+        except UndecodableError as error:
+            cause = error.MODELS_FAULT if isinstance(error, OtherSymbolsError) else error
+            raise RunError(f"{item.name} was encoded, but not decoded: {cause}") from error
+        self._warm.add(point)
+        if "ms-ssim-rgb" in scored.row:
+            scored.row["ms-ssim-db-rgb"] = ms_ssim_db(scored.row["ms-ssim-rgb"])
+        return scored
+
+    def add(self, item: Item) -> list[Scored]:
+        """Score one item with every codec, and keep the rows."""
+        found = [self.score(point, item) for point in range(len(self.codecs))]
+        for rows, scored in zip(self.rows, found, strict=True):
+            rows.append(scored.row)
+        return found
+
+    def complexity(self, point: int, item: Item) -> dict[str, Any]:
+        """Return the settings that state a learned codec's cost, or none if it is not counted."""
+        if not isinstance(codec := self.codecs[point], LearnedCodec):
+            return {}
+        try:
+            counted = codec.complexity(item)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            if not isinstance(error, RunError):  # if the model is at fault, its rows will say so
+                warn(f"the complexity is left out: {describe(error)}")
+            return {}
+        self._warm.add(point)
+        return {"complexity": counted, "complexity_size": f"{item.width}x{item.height}"}
+
+    def result(self, name: str, folder: Path | None = None) -> Result:
+        """Return the rows so far as a curve. The items' names start from `folder`."""
+        points = []
+        for codec, rows, extra in zip(self.codecs, self.rows, self.settings, strict=True):
+            settings = {**codec.describe(), **codec.origin, **extra}
+            settings.pop("label", None)
+            points.append(RatePoint(means(rows), rows, settings))
+        rate = "bytes" if self.codecs[0].writes_bytes else "estimate"
+        protocol = {"rate": rate, **self.medium.protocol(), "versions": versions()}
+        # So that `bdrate` and `report` know units and directions without the metrics' code.
+        if own := [m for m in map(declared, self.metrics) if m != Measure.named(m.name)]:
+            protocol["metrics"] = {m.name: {"unit": m.unit, "better": m.better} for m in own}
+        return Result.measured(name, points, protocol, folder)
+
+    def problems(self) -> list[str]:
+        """Return what a reader of the means must be told."""
+        found = self.medium.problems(rows := self.rows[0])
+        if absent := sum(row.get("ms-ssim-rgb", 0) is None for row in rows):
+            found.append(f"{absent} of {len(rows)} {self.medium.noun}s are too small for MS-SSIM")
+        if not self.codecs[0].writes_bytes:
+            return [*found, "the model has no compress(), so its rate is only an estimate"]
+        gaps = sorted(filter(None, map(gap_to_estimate, self.rows)))
+        return found + [text for _, text in gaps[-1:]]
+
+
+def largest(items: Iterable[Item]) -> Item:
+    """Return the item with the most pixels, on which a codec's complexity is counted."""
+    return max(items, key=lambda item: item.width * item.height)
+
+
+def versions() -> dict[str, str | None]:
+    """Return the versions of the packages that a score depends on."""
+    names = ("compressai-runner", "compressai", "torch", "pillow", "pytorch-msssim")
+    found = {name: importlib.metadata.distributions(name=name) for name in names}
+    return {name: next((each.version for each in found[name]), None) for name in names}
+
+
+def _shared_medium(codecs: Sequence[Codec], options: dict[str, Any]) -> Medium:
+    """Give the codecs these options, and check that they then belong on one curve."""
+    if len({codec.writes_bytes for codec in codecs}) > 1:
+        raise InputError("some sources write bytes and others only estimate. Evaluate them apart.")
+    if len(kinds := sorted({codec.medium.kind for codec in codecs})) > 1:
+        raise InputError(
+            f"some sources code {kinds[1]} and others {kinds[0]}. Evaluate them apart."
+        )
+    for codec in codecs:
+        if (changed := codec.medium.changed(**options)) != codec.medium:
+            codec.medium = changed
+    for key in codecs[0].medium.options:
+        if len({codec.medium.options[key] for codec in codecs}) > 1:
+            option = f"--{key.replace('_', '-')}"
+            raise InputError(f"the sources differ in {key}. Choose one for all with {option}.")
+    return codecs[0].medium

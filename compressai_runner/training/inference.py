@@ -1,0 +1,111 @@
+"""Scores an inference loader on real bitstreams, over all ranks, and writes its result file."""
+
+import itertools
+from typing import Any
+
+from compressai_runner.codecs.codec import Codec
+from compressai_runner.curves.result import Result, Row
+from compressai_runner.data.loaders import folder_of, items_in
+from compressai_runner.media.item import Item
+from compressai_runner.scoring.means import means
+from compressai_runner.scoring.metrics import added_metrics
+from compressai_runner.scoring.scorer import Scorer, largest
+from compressai_runner.support.console import warn
+from compressai_runner.support.files import write_json
+from compressai_runner.training.runner_type import Runner
+
+# The names under which a run logs its standard scores, and their names in result files.
+_STANDARD_NAMES = {
+    "bpp": "bpp",
+    "bpp_estimate": "bpp-estimate",
+    "psnr": "psnr-rgb",
+    "psnr_y": "psnr-y",
+    "psnr_yuv": "psnr-yuv",
+    "ms_ssim": "ms-ssim-rgb",
+    "ms_ssim_db": "ms-ssim-db-rgb",
+    "encoding_time": "encoding_time",
+    "decoding_time": "decoding_time",
+}
+
+
+def logged_names() -> dict[str, str]:
+    """Map each score's name in the logs to that in results. A registered metric keeps its own."""
+    return {name: name for name in added_metrics()} | _STANDARD_NAMES
+
+
+class Inference:
+    """The part of a CompressionRunner that feeds its inference batches to a Scorer."""
+
+    scorer: Scorer
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        #: The latest result of each loader.
+        self.results: dict[str, Result] = {}
+        self._largest: list[Item] = []
+        self._complexities: dict[str, list[dict[str, Any]]] = {}
+        self._warned: set[str] = set()
+
+    @property
+    def shown(self) -> int:
+        """The number of the rate point that pictures show: the middle one."""
+        return len(self.scorer.codecs) // 2
+
+    def start(self, codec: Codec) -> None:
+        """Begin a loader, with the codec of the present weights."""
+        folder, medium = self._runner.folder, getattr(self._runner.loader, "medium", codec.medium)
+        if folder:
+            codec.origin = {**codec.origin, "source": str(folder.path.absolute())}
+        frames = medium.options.get("frames") if medium.noun == codec.medium.noun else None
+        self.scorer, self._largest = Scorer(codec.points(), frames=frames), []
+
+    def score(self, batch: Any) -> list[Row]:
+        """Score a batch at every rate point, and leave its pictures in `runner.coded`."""
+        runner, engine, rows = self._runner, self._runner.engine, []
+        number = (runner.loader_batch_step - 1) * engine.num_processes + engine.process_index
+        for item in items_in([batch], number):
+            self._largest = [largest([*self._largest, item])]
+            scored = self.scorer.add(item)
+            rows += [each.row for each in scored]
+            runner.coded.append((self.scorer.medium.show(item), scored[self.shown].decoded))
+        runner.batch_metrics.update(_logged(rows))
+        return rows
+
+    def finish(self) -> dict[str, float]:
+        """Join the ranks' rows into the loader's result, and return the means to log."""
+        runner, scorer, loader = self._runner, self.scorer, self._runner.loader_key
+        by_point = zip(*runner.engine.from_all_ranks(scorer.rows), strict=True)
+        scorer.rows = [sorted(itertools.chain(*p), key=lambda row: row["name"]) for p in by_point]
+        if not scorer.rows[0]:
+            return {}
+        scorer.settings = [{"step": runner.step, **each} for each in self._complexity()]
+        name = runner.folder.record["name"] if runner.folder else type(runner.model_module).__name__
+        self.results[loader] = scorer.result(name, folder_of(runner.loader))
+        runner.results[loader] = self.results[loader].as_json()
+        if runner.folder:
+            write_json(runner.folder.result(loader), runner.results[loader])
+        for problem in (f"{loader}: {each}" for each in scorer.problems()):
+            if problem not in self._warned and runner.engine.is_main_process:
+                self._warned.add(problem)
+                warn(problem)
+        return _logged([row for rows in scorer.rows for row in rows])
+
+    def _complexity(self) -> list[dict[str, Any]]:
+        """Count each point's cost on the largest item of any rank, once: counting is slow."""
+        runner, points = self._runner, range(len(self.scorer.codecs))
+        if runner.loader_key not in self._complexities:
+            own = [
+                (item.width * item.height, [self.scorer.complexity(n, item) for n in points])
+                for item in self._largest
+            ]
+            ranks = itertools.chain(*runner.engine.from_all_ranks(own))
+            self._complexities[runner.loader_key] = max(ranks, key=lambda rank: rank[0])[1]
+        return self._complexities[runner.loader_key]
+
+
+def _logged(rows: list[Row]) -> dict[str, float]:
+    values = means(rows)
+    if rows[0]["bytes"] is None:  # an estimate must not go by the real rate's name
+        del values["bpp"]
+    found = {name: values.get(key) for name, key in logged_names().items()}
+    return {name: value for name, value in found.items() if value is not None}

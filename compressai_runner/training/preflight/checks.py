@@ -1,0 +1,73 @@
+"""The checks of a runner whose components are built, in the order in which they run."""
+
+from typing import Any
+
+import torch
+from catalyst.core.callback import IBackwardCallback, IOptimizerCallback
+
+from compressai_runner.models.restoring import restored
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.support import rng
+from compressai_runner.support.errors import InputError
+from compressai_runner.tasks.image import ImageTask
+from compressai_runner.tasks.task import Task, has_codec
+from compressai_runner.training.inference import logged_names
+from compressai_runner.training.preflight.model_check import model_faults
+from compressai_runner.training.resumable_loader import check_ranks
+from compressai_runner.training.runner_type import Runner
+
+
+def check_run(runner: Runner, task: Task | None) -> list[str]:
+    """Raise InputError for whatever would stop the run later, and return warnings of the rest.
+
+    It writes nothing, and leaves the models and the random state as they were.
+    """
+    if task is not None:
+        _check_task(runner, task)
+    for name, loader in runner.loaders.items():
+        if name.startswith("train"):
+            check_ranks(name, loader, runner.engine.num_processes)
+    for callback in runner.callbacks.values():
+        check_callback(runner, callback)
+    return _model_warnings(runner, task) if isinstance(task, ImageTask) else []
+
+
+def check_callback(runner: Runner, callback: Any) -> None:
+    """Let one of our own callbacks check its settings against the run."""
+    if hasattr(callback, "check_settings"):
+        callback.check_settings(runner)
+
+
+def _check_task(runner: Runner, task: Task) -> None:
+    if runner._has_built_in_step:  # refuse what it would ignore, or do a second time
+        if runner.criterion not in (None, getattr(task, "criterion", None)):
+            raise InputError("the task has a loss of its own. Give one or the other.", "criterion")
+        if runner.extensions.include(IBackwardCallback, IOptimizerCallback):
+            message = "CompressionRunner steps by itself. Remove the backward and optimizer ones."
+            raise InputError(message, "callbacks")
+    if (loader := _coding_loader(runner)) and not has_codec(task):
+        message = "the task has no codec() to score. Add one, or remove it."
+        raise InputError(message, f"loaders.{loader}")
+    models = runner.models.values()
+    with torch.no_grad(), rng.preserved(runner.engine.device), restored(models, keep_new=True):
+        names = task.check(runner.loaders)
+    # A user's runner or callback may add metrics, and then no name can be ruled out.
+    others = [getattr(each, "adds_metrics", True) for each in runner.callbacks.values()]
+    if not any(others) and type(runner).__module__.startswith("compressai_runner."):
+        infers = [name for name in runner.loaders if name.startswith("infer")]
+        runner.expected_metrics = {**names, **dict.fromkeys(infers, logged_names().keys())}
+
+
+def _model_warnings(runner: Runner, task: ImageTask) -> list[str]:
+    """Run the model check, on all ranks. It is skipped on resume, since it takes seconds."""
+    resumes = runner.engine.from_main(runner._logdir and RunFolder(runner._logdir).last.exists())
+    if resumes or not runner._trains:
+        return []
+    options = runner._has_built_in_step, _coding_loader(runner), runner.engine.config.fast_layers
+    return model_faults(task, runner.loaders, *options)
+
+
+def _coding_loader(runner: Runner) -> str | None:
+    """Return the name of the first loader whose images the task's codec will really code."""
+    infers = (name for name in runner.loaders if name.startswith("infer"))
+    return None if runner._overrides("infer_step") else next(infers, None)

@@ -1,0 +1,149 @@
+"""Charts as plain data, and their drawing by Plotly, for a report's page and for Aim alike."""
+
+import html
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import plotly.graph_objects as go
+
+from compressai_runner.curves.measures import RATE_TITLES, Measure
+
+_MAX_MARKERS = 60
+
+Range = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Series:
+    """One line of a chart. Without a `marker` it is only a line, and without a `dash` only dots."""
+
+    label: str
+    points: list[tuple[float, float]]
+    colour: str | None
+    marker: str | None
+    dash: str | None
+    #: What hovering over each point shows.
+    texts: Sequence[str] = ()
+    faint: bool = False
+    #: Whether it waits in the legend for a click.
+    hidden: bool = False
+
+    def label_lines(self, width: int) -> list[str]:
+        return textwrap.wrap(self.label, width, max_lines=4, break_on_hyphens=False)
+
+
+@dataclass(frozen=True)
+class Chart:
+    """With `ranges`, a chart of curves. Without, one of single points on a logarithmic x."""
+
+    name: str
+    title: str
+    x_title: str
+    y_title: str
+    series: list[Series]
+    ranges: tuple[Range, Range] | None = None
+
+    @property
+    def has_markers(self) -> bool:
+        return all(
+            len(each.points) <= _MAX_MARKERS for each in self.series if each.marker and each.dash
+        )
+
+
+def rate_distortion(series: list[Series], measure: Measure, rate_key: str, right: float) -> Chart:
+    """Chart curves up to the rate `right`, or as far as it takes to show two points of each.
+
+    Anchors run on to several bits a pixel, which would squeeze a model's curve into a corner.
+    """
+    drawn = [sorted(each.points) for each in series if each.points and not each.hidden]
+    right = max(right, *(1.05 * points[:2][-1][0] for points in drawn))
+    heights = [y for points in drawn for y in _heights(points, right)]
+    margin = 0.06 * (max(heights) - min(heights)) or 1
+    ranges = (0.0, right), (min(heights) - margin, max(heights) + margin)
+    titles = measure.title, RATE_TITLES[rate_key], measure.heading()
+    return Chart(f"rd-{measure.name}", *titles, series, ranges)
+
+
+def _heights(points: list[tuple[float, float]], right: float) -> list[float]:
+    """Return a curve's y up to `right`, including where it leaves the chart."""
+    inside = [(x, y) for x, y in points if x <= right]
+    heights = [y for _, y in inside]
+    if len(inside) < len(points):
+        (x0, y0), (x1, y1) = inside[-1], points[len(inside)]
+        heights.append(y0 + (y1 - y0) * (right - x0) / (x1 - x0))
+    return heights
+
+
+def log_ticks(chart: Chart) -> list[float]:
+    """Return round values around the chart's x: a narrow range holds no power of ten."""
+    xs = [x for each in chart.series for x, _ in each.points]
+    low, high = min(xs) / 1.1, max(xs) * 1.1
+    steps = (1, 2, 5) if high / low < 300 else (1,)
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    ticks = [step * 10.0**power for power in powers for step in steps]
+    first, last = max(t for t in ticks if t <= low), min(t for t in ticks if t >= high)
+    return [tick for tick in ticks if first <= tick <= last]
+
+
+def plotly_json(chart: Chart) -> dict[str, Any]:
+    """Return a chart as Plotly's JSON. It holds lists, because Aim draws arrays blank."""
+    axis = {"gridcolor": "#e9ebef", "linecolor": "#aab0ba", "showline": True, "automargin": True}
+    x: dict[str, Any] = axis | {"title": {"text": _text(chart.x_title), "standoff": 8}}
+    y: dict[str, Any] = axis | {"title": {"text": _text(chart.y_title), "standoff": 8}}
+    if chart.ranges:
+        x |= {"range": chart.ranges[0], "zeroline": False}
+        y |= {"range": chart.ranges[1], "zeroline": False}
+    else:
+        ticks = log_ticks(chart)
+        x |= {"type": "log", "tickvals": ticks, "range": [math.log10(ticks[n]) for n in (0, -1)]}
+        y |= {"zerolinecolor": "#aab0ba"}
+    lines = sum(len(each.label_lines(40)) for each in chart.series)
+    layout = {
+        "xaxis": x,
+        "yaxis": y,
+        "height": 380 + 16 * min(lines, 20),
+        "margin": {"t": 28, "r": 14, "b": 52, "l": 52},
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1d2330"},
+        "showlegend": True,
+        "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
+        "hovermode": "closest",
+    }
+    return {"data": [_trace(each, chart) for each in chart.series], "layout": layout}
+
+
+def logged_figure(chart: Chart, title: str) -> go.Figure:
+    """Return a chart as a figure for the loggers."""
+    figure = plotly_json(chart)
+    del figure["layout"]["legend"]  # Aim's older Plotly would draw it over the curves
+    layout = {"template": "none", "title": _text(title), "height": None, "margin_t": 50}
+    return go.Figure(figure).update_layout(**layout)
+
+
+def _trace(series: Series, chart: Chart) -> dict[str, Any]:
+    line = series.dash and chart.ranges
+    markers = series.marker and (chart.has_markers or not line)
+    hover = "%{fullData.name}<br>" + "%{text}<br>" * bool(series.texts)
+    return {
+        "x": [x for x, _ in series.points],
+        "y": [y for _, y in series.points],
+        "name": "<br>".join(map(_text, series.label_lines(40))),
+        "text": [*map(_text, series.texts)],
+        "mode": "lines+markers" if line and markers else "lines" if line else "markers",
+        "line": {"color": series.colour, "dash": series.dash, "width": 1.8},
+        "marker": {
+            "color": series.colour,
+            "symbol": series.marker,
+            "size": 7 if chart.ranges else 12,
+        },
+        "opacity": 0.4 if series.faint else 1,
+        "visible": "legendonly" if series.hidden else True,
+        "hovertemplate": hover + "%{x:.4~g}, %{y:.4~g}<extra></extra>",
+    }
+
+
+def _text(words: str) -> str:
+    """Escape a user's text, since Plotly reads a few tags in any text."""
+    return html.escape(words, quote=False)
