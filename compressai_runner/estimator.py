@@ -1,6 +1,7 @@
 """The runner behind scikit-learn's interface."""
 
 import copy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ except ImportError as error:
 _QUIET = {"provenance": None, "model_summary": None}
 
 
+@dataclass(repr=False, eq=False)
 class Estimator(BaseEstimator):
     """With a `criterion`, a supervised model; without, a codec of images shaped (N, 3, H, W).
 
@@ -32,27 +34,15 @@ class Estimator(BaseEstimator):
     integer or text targets, else the model's outputs; for a codec, the decoded images.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        criterion: Any = None,
-        task: Any = None,
-        optimizer: str = "adam",
-        lr: float = 1e-3,
-        epochs: int = 10,
-        batch_size: int = 16,
-        seed: int | None = 0,
-        device: str = "auto",
-    ) -> None:
-        self.model = model
-        self.criterion = criterion
-        self.task = task
-        self.optimizer = optimizer
-        self.lr = lr
-        self.epochs = epochs
-        self.batch_size = batch_size
-        self.seed = seed
-        self.device = device
+    model: Any
+    criterion: Any = None
+    task: Any = None
+    optimizer: str = "adam"
+    lr: float = 1e-3
+    epochs: int = 10
+    batch_size: int = 16
+    seed: int | None = 0
+    device: str = "auto"
 
     def fit(self, X: Any, y: Any = None) -> "Estimator":
         self.__dict__.pop("classes_", None)

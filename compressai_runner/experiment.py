@@ -8,13 +8,7 @@ from typing import Any
 from compressai_runner.config.components import RUNNERS
 from compressai_runner.config.difference import differences
 from compressai_runner.config.importing import import_object, search_in
-from compressai_runner.config.loading import (
-    Config,
-    load_config,
-    located,
-    stages_of,
-    to_yaml,
-)
+from compressai_runner.config.loading import Config, load_config, located, stages_of, to_yaml
 from compressai_runner.config.schema import Settings
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.allocator import without_collecting
@@ -37,12 +31,8 @@ def run_config(config: Config) -> Any:
         InputError: If a setting cannot be used, or the folder holds a run with other settings.
         RunError: If the run has started and cannot go on.
     """
-    if changes := changes_from_stored(config):
-        raise InputError(
-            "\n  ".join([f"{config.folder} holds a run with other settings:", *changes])
-            + "\nGive this one another name (name=...); "
-            + f"init_from={config.folder} takes the weights."
-        )
+    cure = f"Give this one another name (name=...); init_from={config.folder} takes the weights."
+    check_same_run(config, cure)
     _check_weights(config)
     _check_optimizers(config)
     check_config(config, first_stage=1)  # a fault in the last must not wait for the first to end
@@ -127,15 +117,17 @@ def _check_optimizers(config: Config) -> None:
         warn("the only optimiser is `aux`, so nothing but the quantiles is trained")
 
 
-def changes_from_stored(config: Config) -> list[str]:
-    """How `config` differs in substance from the run that its folder holds, if it holds one."""
+def check_same_run(config: Config, cure: str) -> None:
+    """Refuse a config whose folder holds a run with other settings, and list those."""
     folder = RunFolder(config.folder)
     if not folder.read_record() or not folder.has_results:
-        return []
+        return
     if not folder.config.exists():
         raise InputError(f"{folder.path} holds a run that has no config.yaml. Use another name.")
     stored = load_config(folder.config, dry_run=False)
-    return differences(stored, config, folder.record.get("stage"))
+    if changes := differences(stored, config, folder.record.get("stage")):
+        heading = f"{config.folder} holds a run with other settings:"
+        raise InputError("\n  ".join([heading, *changes]) + f"\n{cure}")
 
 
 class _KeepConfig:

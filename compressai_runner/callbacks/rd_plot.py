@@ -15,7 +15,7 @@ from compressai_runner.data.loaders import items_in
 from compressai_runner.media.kinds import medium_of
 from compressai_runner.scoring.metrics import added_metrics
 from compressai_runner.scoring.references import reference_codecs, reference_curve
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import blaming
 from compressai_runner.training.resumable_loader import held_out_batches
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.visuals.charts import Chart, Series, logged_figure, rate_distortion
@@ -52,10 +52,8 @@ class RdPlot(Callback):
 
     def check_settings(self, runner: Runner) -> None:
         for source in self.references if isinstance(self.references, list) else ():
-            try:
+            with blaming(key="callbacks.rd_plot.references"):
                 reference_codecs(source)
-            except InputError as error:
-                raise InputError(str(error), "callbacks.rd_plot.references") from None
 
     def on_loader_end(self, runner: Any) -> None:
         loader = runner.loader_key
@@ -91,9 +89,8 @@ class RdPlot(Callback):
 
     def _reference_curves(self, runner: Runner, result: Result, metrics: list[str]) -> list[Result]:
         loader, curves = runner.loader_key, []
-        for source in (
-            medium_of(result).references if self.references is True else self.references or ()
-        ):
+        sources = medium_of(result).references if self.references is True else self.references
+        for source in sources or ():
             with only_warning(f"the reference curve of {source} is"):
                 items = items_in(held_out_batches(loader, runner.loader, rank=0, ranks=1))
                 file = runner.folder.reference(loader, source) if runner.folder else None

@@ -37,28 +37,25 @@ def _comparison(folder: RunFolder, loader: str) -> Iterator[str]:
     curves = [curve for curve in map(read_result, files) if curve.is_measured_like(result)]
     for number, point in enumerate(result.points):
         bpp, psnr = point.means["bpp"], point.means["psnr-rgb"]
+        rates = [(curve, rate_at(curve, psnr)) for curve in curves]
         if len(result.points) == 1:
-            yield from _one_point(bpp, psnr, curves)
-            return
-        rates = {curve.name: rate_at(curve, psnr) for curve in curves}
-        verdicts = [f"{_verdict(bpp, rate)} than {codec}" for codec, rate in rates.items() if rate]
-        line = f"  level {point.settings.get('level', number)}  {bpp:.4f} bpp at {psnr:.2f} dB"
-        yield f"{line}: {', '.join(verdicts)}" if verdicts else line
+            yield f"  this codec  {bpp:.4f} bpp at {psnr:.2f} dB"
+            yield from (f"  {c.name:10}  {_beside(c, rate, bpp, psnr)}" for c, rate in rates)
+        else:
+            line = f"  level {point.settings.get('level', number)}  {bpp:.4f} bpp at {psnr:.2f} dB"
+            verdicts = [f"{_verdict(bpp, rate)} than {c.name}" for c, rate in rates if rate]
+            yield f"{line}: {', '.join(verdicts)}" if verdicts else line
+
+
+def _beside(curve: Result, rate: float | None, bpp: float, psnr: float) -> str:
+    if rate:
+        return f"{rate:.4f} bpp at {psnr:.2f} dB: this codec needs {_verdict(bpp, rate)}"
+    rate, quality = min(curve.pairs("psnr-rgb"), key=lambda point: abs(point[1] - psnr))
+    return f"{rate:.4f} bpp at {quality:.2f} dB, its nearest setting"
 
 
 def _verdict(bpp: float, rate: float) -> str:
     return f"{abs(bpp / rate - 1):.1%} {'fewer' if bpp < rate else 'more'} bits"
-
-
-def _one_point(bpp: float, psnr: float, curves: list[Result]) -> Iterator[str]:
-    yield f"  this codec  {bpp:.4f} bpp at {psnr:.2f} dB"
-    for curve in curves:
-        if rate := rate_at(curve, psnr):
-            verdict = _verdict(bpp, rate)
-            yield f"  {curve.name:10}  {rate:.4f} bpp at {psnr:.2f} dB: this codec needs {verdict}"
-        else:
-            rate, quality = min(curve.pairs("psnr-rgb"), key=lambda point: abs(point[1] - psnr))
-            yield f"  {curve.name:10}  {rate:.4f} bpp at {quality:.2f} dB, its nearest setting"
 
 
 def _program() -> str:

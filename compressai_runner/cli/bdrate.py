@@ -2,6 +2,7 @@
 
 import argparse
 
+from compressai_runner.cli._options import add_shared
 from compressai_runner.support.errors import InputError
 
 
@@ -10,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("anchor", metavar="ANCHOR", nargs="?", help=curve)
     parser.add_argument("test", metavar="TEST", nargs="?", help="the same")
     parser.add_argument("--metric", default="psnr-rgb", help="psnr-rgb (default), ms-ssim-rgb, ...")
-    parser.add_argument("--method", default="pchip", help="pchip (default), akima or cubic")
+    add_shared(parser, "--method")
     parser.add_argument("--list", action="store_true", help="list the published anchors")
 
 

@@ -3,7 +3,9 @@
 import argparse
 from typing import Any
 
-from compressai_runner.cli._models import add_model_arguments, import_user_code, positive
+import compressai_runner
+from compressai_runner.cli._options import add_shared, after_imports, positive
+from compressai_runner.curves.result_file import read_result
 from compressai_runner.media.folders import check_data
 from compressai_runner.support.files import typed_path
 
@@ -21,59 +23,32 @@ sources:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="see below")
-    parser.add_argument(
-        "--data", required=True, metavar="PATH", help="a folder, an image or a clip"
-    )
-    parser.add_argument(
-        "--out",
-        required=True,
-        type=typed_path,
-        metavar="FILE.json",
-        help="its finished rows are reused",
-    )
-    parser.add_argument("--name", help="the curve's name in tables and figures")
-    parser.add_argument("--metrics", metavar="A,B", help="default: all that are registered")
-    parser.add_argument(
-        "--workers", type=positive, metavar="N", help="for standard codecs (default: all cores)"
-    )
-    add_model_arguments(parser, pads=True, runs=True)
+    add: Any = parser.add_argument
+    add("sources", nargs="+", metavar="SOURCE", help="see below")
+    add("--data", required=True, metavar="PATH", help="a folder, an image or a clip")
+    add("--out", required=True, type=typed_path, metavar="FILE.json", help="its rows are reused")
+    add("--name", help="the curve's name in tables and figures")
+    add("--metrics", metavar="A,B", help="default: all that are registered")
+    add("--workers", type=positive, metavar="N", help="for standard codecs (default: all cores)")
+    add_shared(parser, "--model", "--import", "--pad-multiple", "--device")
     video = parser.add_argument_group("video", "A run's own settings come before these defaults.")
-    video.add_argument("--frames", type=positive, metavar="N", help="of each clip (default: all)")
-    video.add_argument(
-        "--intra-period", type=int, metavar="N", help="default: 0, for the first frame only"
-    )
-    video.add_argument("--matrix", help="bt709 (default), bt601 or bt2020")
-    video.add_argument("--colour-range", metavar="RANGE", help="full (default) or limited")
+    add = video.add_argument
+    add("--frames", type=positive, metavar="N", help="of each clip (default: all)")
+    add("--intra-period", type=int, metavar="N", help="default: 0, for the first frame only")
+    add("--matrix", help="bt709 (default), bt601 or bt2020")
+    add("--colour-range", metavar="RANGE", help="full (default) or limited")
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = _SOURCES
 
 
 def run(arguments: argparse.Namespace) -> None:
     check_data(arguments.data)  # a wrong path need not wait for torch
-    import_user_code(arguments)
-    from compressai_runner.curves.result_file import read_result
-    from compressai_runner.scoring.evaluate import evaluate
-
-    result = evaluate(
-        arguments.sources,
-        arguments.data,
-        arguments.out,
-        arguments.name,
-        model=arguments.model,
-        metrics=(arguments.metrics or "").replace(",", " ").split() or None,
-        device=arguments.device,
-        pad_multiple=arguments.pad_multiple,
-        workers=arguments.workers,
-        frames=arguments.frames,
-        intra_period=arguments.intra_period,
-        matrix=arguments.matrix,
-        colour_range=arguments.colour_range,
-    )
-    print(
-        f"{result['name']}: {read_result(arguments.out).images.counted}. {result['description']}."
-    )
-    print(*_table(result), f"The result is in {arguments.out}", sep="\n")
+    options = after_imports(arguments)
+    options["metrics"] = (arguments.metrics or "").replace(",", " ").split() or None
+    compressai_runner.evaluate(**options)
+    result = read_result(arguments.out)
+    print(f"{result.name}: {result.images.counted}. {result.description}.")
+    print(*_table(result.as_json()), f"The result is in {arguments.out}", sep="\n")
 
 
 def _table(result: dict[str, Any]) -> list[str]:

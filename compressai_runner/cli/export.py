@@ -2,7 +2,8 @@
 
 import argparse
 
-from compressai_runner.cli._models import add_model_arguments, import_user_code
+import compressai_runner
+from compressai_runner.cli._options import add_shared, after_imports
 from compressai_runner.support.files import typed_path
 
 
@@ -11,14 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source", metavar="RUN", help="a run folder (its last.pt), a checkpoint or zoo:NAME:QUALITY"
     )
     parser.add_argument("--out", required=True, type=typed_path, metavar="BUNDLE")
-    add_model_arguments(parser, pads=True, runs=False)
+    add_shared(parser, "--model", "--import", "--pad-multiple")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import_user_code(arguments)
-    from compressai_runner.codecs.sources import export
-
-    out = export(
-        arguments.source, arguments.out, model=arguments.model, pad_multiple=arguments.pad_multiple
-    )
+    options = after_imports(arguments)
+    out = compressai_runner.export(**options)
     print(f"{out}: {out.stat().st_size / 1e6:.2f} MB")

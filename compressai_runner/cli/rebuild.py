@@ -2,11 +2,12 @@
 
 import argparse
 
+from compressai_runner.cli._options import add_shared
 from compressai_runner.support.files import typed_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("root", nargs="?", default="runs", help="the runs' folder (default: runs)")
+    add_shared(parser, "root")
 
 
 def run(arguments: argparse.Namespace) -> None:

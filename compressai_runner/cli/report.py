@@ -2,7 +2,8 @@
 
 import argparse
 
-from compressai_runner.cli._models import add_import_argument, import_user_code
+import compressai_runner
+from compressai_runner.cli._options import add_shared, after_imports
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,24 +12,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     anchor = "what to compare with, such as vtm; may be repeated (default: the first result)"
     parser.add_argument("--anchor", action="append", help=anchor)
     parser.add_argument("--out", required=True, metavar="FOLDER", help="new, empty, or a report")
-    parser.add_argument("--method", default="pchip", help="pchip (default), akima or cubic")
+    add_shared(parser, "--method")
     crops = "leave out the zoomed crops, for which images are coded again"
     parser.add_argument("--no-crops", dest="crops", action="store_false", help=crops)
     code = "for the crops, import the code that the runs' configs name, such as your own model"
     parser.add_argument("--run-code", action="store_true", help=code)
-    add_import_argument(parser)
+    add_shared(parser, "--import")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import_user_code(arguments)
-    from compressai_runner.reports.report import report
-
-    page = report(
-        arguments.results,
-        arguments.anchor,
-        arguments.out,
-        method=arguments.method,
-        crops=arguments.crops,
-        run_code=arguments.run_code,
-    )
+    options = after_imports(arguments)
+    page = compressai_runner.report(**options)
     print(f"Open {page}. For a paper, see figures/ and tables/ beside it.")

@@ -3,13 +3,14 @@
 import argparse
 import dataclasses
 
+from compressai_runner.cli._options import add_shared
 from compressai_runner.config.difference import label
 from compressai_runner.store.runs import RunSummary, list_runs
 from compressai_runner.support.files import to_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("root", nargs="?", default="runs", help="the runs' folder (default: runs)")
+    add_shared(parser, "root")
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
 

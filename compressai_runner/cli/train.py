@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 
+from compressai_runner.cli._options import add_shared
 from compressai_runner.config.loading import load_config, to_yaml
 from compressai_runner.config.merging import preset_names
 from compressai_runner.support.startup import TORCH_VARIABLES
@@ -12,9 +13,7 @@ from compressai_runner.support.startup import TORCH_VARIABLES
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, help="a YAML file, or a preset's name")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as in task.lmbda=0.025")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="try a few small steps, in a folder of their own"
-    )
+    add_shared(parser, "--dry-run")
     parser.add_argument(
         "--print-config", action="store_true", help="print the resolved config, and do no more"
     )
@@ -23,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = load_config(arguments.config, arguments.overrides, arguments.dry_run or None)
+    config = load_config(arguments.config, arguments.overrides, arguments.dry_run)
     if arguments.print_config:
         sys.stdout.buffer.write(to_yaml(config.data).encode())  # a config is UTF-8 in any locale
         return

@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 
+from compressai_runner.cli._options import add_shared
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import typed_path
 
@@ -14,7 +15,7 @@ _AIM = "from aim.cli.cli import cli_entry_point; cli_entry_point()"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("root", nargs="?", default="runs", help="the runs' folder (default: runs)")
+    add_shared(parser, "root")
     parser.add_argument("--port", type=int, default=43800, help="default: 43800")
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned import bundle
@@ -14,43 +15,32 @@ from compressai_runner.codecs.learned.zoo import zoo_files
 from compressai_runner.codecs.standard import CODECS
 from compressai_runner.codecs.standard.registry import numbers_of, standard_codecs
 from compressai_runner.models.architectures import is_registered
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
 
 
-def open_source(
-    text: str | Path,
-    *,
-    model: ModelName = None,
-    device: str = "auto",
-    pad_multiple: int | None = None,
-    run_code: bool = True,
-) -> list[Codec]:
-    """A run folder, checkpoint, bundle, `ARCHITECTURE:FILE`, `zoo:NAME:1,2` or `webp:20,50`.
+def open_source(text: str | Path, **options: Any) -> list[Codec]:
+    """Open a run, a checkpoint, a bundle, `ARCHITECTURE:FILE`, `zoo:NAME:1,2` or `webp:20,50`.
 
-    Without `run_code`, a run whose config names code to import is refused.
+    The options are those of `load_codec`.
     """
-    codecs = _open(text, model, device, pad_multiple, run_code)
-    return [point for codec in codecs for point in codec.points()]
+    return [point for codec in _open(text, options) for point in codec.points()]
 
 
-def _open(
-    text: str | Path, model: ModelName, device: str, pad_multiple: int | None, run_code: bool
-) -> list[Codec]:
-    options = device, pad_multiple, run_code
+def _open(text: str | Path, options: dict[str, Any]) -> list[Codec]:
     word, colon, rest = str(text).partition(":")
     kind, path = word.strip().lower(), typed_path(text)
     if is_standard(text):
         return standard_codecs(str(text))
     if os.path.exists(path):
-        return [load_codec(path, model, *options)]
+        return [load_codec(path, **options)]
     if kind == "zoo":
-        return _zoo(rest.lower(), device, pad_multiple)
+        return _zoo(rest.lower(), options)
     whole, _, levels = str(text).rpartition(":")
     if whole and re.fullmatch(r"[\d, ]+", levels) and not is_registered(whole):
-        return [_at_levels(codec, levels, str(text)) for codec in _open(whole, model, *options)]
+        return [_at_levels(codec, levels, str(text)) for codec in _open(whole, options)]
     if colon and is_registered(word):
-        return [load_codec(typed_path(rest), word, *options)]
+        return [load_codec(typed_path(rest), **dict(options, model=word))]
     raise InputError(
         f"there is no run or file {text} (from {Path.cwd()}). Other sources are zoo:NAME:1,2,3 and "
         f"CODEC:20,50,80 with {', '.join(CODECS)}."
@@ -58,16 +48,12 @@ def _open(
 
 
 def export(
-    source: str | Path,
-    out: str | Path,
-    *,
-    model: ModelName = None,
-    pad_multiple: int | None = None,
+    source: str | Path, out: str | Path, *, model: ModelName = None, pad_multiple: int | None = None
 ) -> Path:
     """Write the bundle of a run, a checkpoint or one model of the zoo."""
     out = typed_path(out)
     bundle.check_target(out)
-    codecs = _open(source, model, "cpu", pad_multiple, run_code=True)
+    codecs = _open(source, {"model": model, "device": "cpu", "pad_multiple": pad_multiple})
     if len(codecs) > 1:
         raise InputError(f"{source} is {len(codecs)} codecs, and a bundle holds one. Choose one.")
     bundle.write_bundle(codecs[0], out)
@@ -77,10 +63,8 @@ def export(
 def _at_levels(codec: Codec, levels: str, text: str) -> Codec:
     if not isinstance(codec, LearnedCodec):
         raise InputError(f"{text}: only a variable-rate model has levels. Leave out :{levels}.")
-    try:
+    with blaming(text):
         chosen = VariableRateCodec(codec.model, codec.pad_multiple, numbers_of(levels, text))
-    except InputError as error:
-        raise InputError(f"{text}: {error}") from None
     chosen.origin = codec.origin
     return chosen
 
@@ -91,12 +75,12 @@ def is_standard(source: str | Path) -> bool:
     return str(source) in CODECS and not (os.path.isfile(path) or os.path.exists(path / "run.json"))
 
 
-def _zoo(text: str, device: str, pad_multiple: int | None) -> list[Codec]:
+def _zoo(text: str, options: dict[str, Any]) -> list[Codec]:
     name, _, rest = text.partition(":")
     qualities, _, metric = rest.partition(":")
     name, metric, codecs = name.replace("_", "-"), metric or "mse", []
     for quality, file in zoo_files(name, numbers_of(qualities, f"zoo:{text}"), metric).items():
-        codec = load_codec(file, name, device, pad_multiple)
+        codec = load_codec(file, **dict(options, model=name))
         label = name if metric == "mse" else f"{name} ({metric})"
         codec.origin = {**codec.origin, "source": f"zoo:{name}:{quality}:{metric}", "label": label}
         codecs.append(codec)

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from compressai_runner.config.loading import Config, stages_of
+from compressai_runner.config.reading import leaves
 from compressai_runner.support.secrets import redact_tree
 
 # These keys do not affect the trained model.
@@ -56,7 +57,8 @@ def settings(config: Mapping[str, Any]) -> dict[str, Any]:
         for name, spec in (callbacks.items() if isinstance(callbacks, dict) else ())
         if isinstance(spec, dict) and str(spec.get("type")) not in _FREE_CALLBACKS
     }
-    return _without(_flatten(redact_tree({**config, "callbacks": callbacks}), ""), _INCIDENTAL_KEYS)
+    flat = leaves(redact_tree({**config, "callbacks": callbacks}))
+    return _without({k: v for k, v in flat if v not in (None, {})}, _INCIDENTAL_KEYS)
 
 
 def distinctions(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -98,12 +100,3 @@ def _fixed_on_resume(config: dict[str, Any]) -> dict[str, Any]:
 
 def _without(flat: dict[str, Any], patterns: Sequence[str]) -> dict[str, Any]:
     return {k: v for k, v in flat.items() if not any(fnmatchcase(k, p) for p in patterns)}
-
-
-def _flatten(value: Any, key: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        return {} if value is None else {key: value}
-    flat: dict[str, Any] = {}
-    for name, item in value.items():
-        flat |= _flatten(item, f"{key}.{name}" if key else name)
-    return flat

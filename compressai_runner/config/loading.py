@@ -10,17 +10,10 @@ from typing import Any
 
 import yaml
 
-from compressai_runner.config import components, defaults, stages
+from compressai_runner.config import components, defaults, schema, stages
 from compressai_runner.config.merging import find, merge, with_bases
 from compressai_runner.config.reading import Layer, read_file, read_override
-from compressai_runner.config.schema import (
-    LOADER_KINDS,
-    EngineConfig,
-    Schema,
-    complete_loader,
-    loader_kind,
-    validate,
-)
+from compressai_runner.config.schema import Schema, loader_kind, validate
 from compressai_runner.support.errors import InputError, blaming, from_newer_release, suggest
 from compressai_runner.support.files import typed_path
 from compressai_runner.support.secrets import redact_tree
@@ -193,7 +186,7 @@ def _check_removals(low: dict[str, Any], high: dict[str, Any]) -> None:
             below = low.get(key) if isinstance(low.get(key), dict) else {}
             known = {**defaults.CONFIG.get(key, {}), **(below or {})}
             for name in value:
-                usual = name in known or (key == "loaders" and name in LOADER_KINDS)
+                usual = name in known or (key == "loaders" and name in schema.LOADER_KINDS)
                 if value[name] is None and not usual:
                     cure = suggest(name, known)
                     raise InputError(f"there is no such entry to remove. {cure}", f"{key}.{name}")
@@ -218,11 +211,11 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
         data["steps"] = data["steps"] or DEFAULT_STEPS
     if data["init_from"] and data["load_from"]:
         raise InputError("give `init_from` (weights) or `load_from` (all), not both.", "init_from")
-    data["engine"] = validate(EngineConfig, data["engine"], "engine").model_dump()
+    data["engine"] = validate(schema.EngineConfig, data["engine"], "engine").model_dump()
     if not data["loaders"]:
         raise InputError("add one, such as `train: {path: photos}`.", "loaders")
     for name, loader in data["loaders"].items():
-        data["loaders"][name] = complete_loader(name, loader).model_dump(exclude_none=True)
+        data["loaders"][name] = schema.complete_loader(name, loader).model_dump(exclude_none=True)
     for key, registry in _SINGLES.items():
         data[key] = registry.complete(data[key], key)
     for key, registry in _COLLECTIONS.items():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.reading import Layer, read_file
-from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.support.errors import InputError, blaming, suggest
 from compressai_runner.support.files import typed_path
 
 _PACKAGE = Path(__file__).parents[1]
@@ -49,10 +49,8 @@ def with_bases(
     where = f"{layer.origins.get('base')}: base"
     layers: list[Layer] = []
     for base in bases if isinstance(bases, list) else [bases]:
-        try:
+        with blaming(where):
             file = find(str(base), folder)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
         if file.resolve() in chain:
             raise InputError(f"{where}: {file} ends up including itself. Remove one link.")
         if next(included) >= MAX_FILES:

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from scipy.interpolate import Akima1DInterpolator, PchipInterpolator
 
-from compressai_runner.curves.image_sets import OtherImages, check_same
+from compressai_runner.curves.image_sets import check_same
 from compressai_runner.curves.measures import Measure, axis_of
-from compressai_runner.curves.named import candidates, choose, read_curves
+from compressai_runner.curves.named import anchors_for, read_curves
 from compressai_runner.curves.result import RATES, Result, measure_in, shared_rate_key
 from compressai_runner.curves.video_settings import check_settings
 from compressai_runner.support.errors import InputError, suggest
@@ -59,15 +59,9 @@ def bd_rate(
     anchor: str | Path, test: str | Path, metric: str = "psnr-rgb", method: str = "pchip"
 ) -> BdRate:
     """Compare two result files, folders of runs or published anchors such as `vtm`."""
-    among = candidates(anchor)
-    pairs, refusals = [], []
-    for curve in read_curves([test]):
-        try:
-            pairs += [(found, curve) for found in choose(anchor, among, curve)]
-        except OtherImages as refusal:
-            refusals.append(refusal)
-    if not pairs:
-        raise refusals[0]
+    tests = read_curves([test])
+    fitting = zip(anchors_for(anchor, tests), tests, strict=True)
+    pairs = [(a, b) for found, b in fitting if isinstance(found, list) for a in found]
     if len(pairs) > 1:
         listed = "; ".join(f"{b.name} against {a.name} on {b.images}" for a, b in pairs[:4])
         raise InputError(

@@ -8,13 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from compressai_runner.curves.anchors import (
-    anchor_for,
-    anchor_names,
-    anchors_called,
-    anchors_on,
-    published_sets,
-)
+from compressai_runner.curves import anchors
 from compressai_runner.curves.image_sets import ImageSet, OtherImages, check_same, may_be, may_match
 from compressai_runner.curves.result import Result
 from compressai_runner.curves.result_file import read_result
@@ -36,23 +30,41 @@ def read_curves(names: Sequence[str | Path]) -> list[Result]:
 
 def bare_anchor(name: str | Path) -> str | None:
     """The published anchor that `name` is, if it has no `@SET`. Write `./vtm` for a folder."""
-    return name.lower() if isinstance(name, str) and name.lower() in anchor_names() else None
+    return (
+        name.lower() if isinstance(name, str) and name.lower() in anchors.anchor_names() else None
+    )
 
 
 def candidates(name: str | Path) -> list[Result]:
-    """What `name` may mean as an anchor, for `choose`."""
+    """What `name` may mean as an anchor."""
     return [] if bare_anchor(name) else read_curves([name])
 
 
-def choose(name: str | Path, among: Sequence[Result], test: Result) -> list[Result]:
+def anchors_for(name: str | Path, tests: Sequence[Result]) -> list[list[Result] | OtherImages]:
+    """For each test curve, return the curves that `name` means on its images, or why none does.
+
+    If it fits none of them, the first of those reasons is raised.
+    """
+    among, found = candidates(name), list[list[Result] | OtherImages]()
+    for test in tests:
+        try:
+            found.append(_choose(name, among, test))
+        except OtherImages as refusal:
+            found.append(refusal)
+    if isinstance(first := found[0], OtherImages) and not any(type(f) is list for f in found):
+        raise first
+    return found
+
+
+def _choose(name: str | Path, among: Sequence[Result], test: Result) -> list[Result]:
     """The curves that `name` means on the images of `test`. Raises OtherImages if there is none."""
     if anchor := bare_anchor(name):
-        if anchor not in anchors_on(test.images):
+        if anchor not in anchors.anchors_on(test.images):
             for run in test.runs:  # a run measures JPEG and WebP on its own images
                 file = RunFolder(run).reference(str(test.images.loader), anchor)
                 if file.exists() and may_match((own := read_result(file)).images, test.images):
                     return [own]
-        return [anchor_for(anchor, test)]
+        return [anchors.anchor_for(anchor, test)]
     fitting = [curve for curve in among if may_match(curve.images, test.images)]
     if not fitting:
         check_same([(str(name), among[0].images), (test.origin, test.images)])
@@ -61,16 +73,16 @@ def choose(name: str | Path, among: Sequence[Result], test: Result) -> list[Resu
 
 def _read(name: str | Path) -> list[Result]:
     if anchor := bare_anchor(name):
-        return anchors_called(anchor)
+        return anchors.anchors_called(anchor)
     path = typed_path(name)
     if os.path.isdir(path):
         return _runs_in(path)
     if os.path.exists(path):
-        return [read_result(path, published_sets())]
+        return [read_result(path, anchors.published_sets())]
     base, at, tag = str(name).rpartition("@")
     if at and base and "/" not in tag:
         return _of_set(_read(base), tag, base)
-    near = closest(str(name), anchor_names())
+    near = closest(str(name), anchors.anchor_names())
     cure = f"Did you mean '{near}'?" if near else "`bdrate --list` shows the anchors."
     raise InputError(f"there is no file, run or anchor '{name}'. {cure}")
 

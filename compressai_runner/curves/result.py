@@ -11,15 +11,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from compressai_runner.curves import measures
 from compressai_runner.curves.image_sets import ImageSet, fingerprint, recognise
-from compressai_runner.curves.measures import (
-    Measure,
-    axis_of,
-    comparable,
-    is_quality,
-    numbers_in,
-    standard_name,
-)
+from compressai_runner.curves.measures import Measure
 
 FORMAT_VERSION = 1
 # What a curve's rate counts.
@@ -49,7 +43,7 @@ class RatePoint:
     @functools.cached_property
     def means(self) -> dict[str, float]:
         """The scores in the spelling that all curves share, for comparing them."""
-        return comparable(self.scores)
+        return measures.comparable(self.scores)
 
     @functools.cached_property
     def by_image(self) -> dict[str, Row]:
@@ -59,8 +53,8 @@ class RatePoint:
             image = row.get("digest") or row["name"]
             facts = {key: row.get(key) for key in ("name", "width", "height", "digest")}
             if row.get("frames"):
-                facts["frames"] = [numbers_in(frame) for frame in row["frames"]]
-            found[f"{image}/{seen[image]}"] = comparable(row) | facts
+                facts["frames"] = [measures.numbers_in(frame) for frame in row["frames"]]
+            found[f"{image}/{seen[image]}"] = measures.comparable(row) | facts
             seen[image] += 1  # a set may hold one picture twice
         return found
 
@@ -70,7 +64,7 @@ class RatePoint:
 
     @property
     def complexity(self) -> dict[str, float]:
-        return numbers_in(self.settings.get("complexity") or {})
+        return measures.numbers_in(self.settings.get("complexity") or {})
 
     @property
     def source(self) -> str | None:
@@ -155,7 +149,9 @@ class Result:
     def metrics(self) -> list[str]:
         """Its measures of quality, with MS-SSIM in dB only."""
         names = dict.fromkeys(name for point in self.points for name in point.means)
-        return [name for name in names if name == axis_of(name) and is_quality(name)]
+        return [
+            name for name in names if name == measures.axis_of(name) and measures.is_quality(name)
+        ]
 
     @property
     def video(self) -> dict[str, Any]:
@@ -184,6 +180,6 @@ def measure_in(curves: Iterable[Result], name: str) -> Measure:
     """Return the measure as the first curve that declares it does, or else as its name tells."""
     for curve in curves:
         for spelling, declared in curve.protocol.get("metrics", {}).items():
-            if standard_name(spelling) == name:
+            if measures.standard_name(spelling) == name:
                 return Measure(name, declared["unit"], declared["better"])
     return Measure.named(name)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from compressai_runner.config.schema import LoaderConfig
 from compressai_runner.data.sources import check_size
 from compressai_runner.data.streams.cache import HOME_VARIABLE, DecodedCache, stamp
 from compressai_runner.data.workers import progress
@@ -52,15 +53,15 @@ class FileSource:
         known = self._stamps.get(name)
         return int(known.partition(" ")[0]) if known else os.path.getsize(self.path(name))
 
-    def keep_croppable(self, crop: int, cached: bool) -> list[str]:
-        """Drop the files that are unreadable or smaller than `crop`, and say why for each."""
+    def keep_croppable(self, config: LoaderConfig) -> list[str]:
+        """Drop the files that are unreadable or smaller than the crop, and say why for each."""
         self._stamps = {name: stamp(self.path(name)) for name in self.names}
-        known = self.cache.headers(self._stamps) if cached else {}
+        known = self.cache.headers(self._stamps) if config.cache is not False else {}
         reasons = []
         for name in progress(self.names, "reading headers"):
             try:
                 header = known.get(name) or read_header(self.path(name))
-                check_size(self.path(name), header.width, header.height, crop)
+                check_size(self.path(name), header.width, header.height, config.crop or 0)
             except InputError as error:
                 reasons.append(str(error))
             else:

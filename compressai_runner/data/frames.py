@@ -3,15 +3,14 @@
 import itertools
 import re
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from compressai_runner.config.schema import LoaderConfig
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.sources import check_size
-from compressai_runner.data.streams.cropping import Cropper
 from compressai_runner.data.streams.stream import ShuffledStream
 from compressai_runner.data.workers import cores
 from compressai_runner.media.clips.medium import CLIPS
@@ -91,24 +90,16 @@ class FrameStream(ShuffledStream):
     source: FrameSource
     medium = CLIPS
 
-    def __init__(
-        self,
-        source: FrameSource,
-        cropper: Cropper,
-        batch_size: int,
-        workers: int,
-        cache: bool | None,
-    ) -> None:
-        super().__init__(source, cropper, batch_size, workers)
+    def __init__(self, source: FrameSource, config: LoaderConfig) -> None:
+        super().__init__(source, config)
         self.description = str(source)
-        self._cache = cache
 
     def prepare(self, device: torch.device, batches: int | None) -> None:
         super().prepare(device, batches)
         # Nothing is saved by decoding all frames for a run that does not get through them.
         reads = None if batches is None else batches * self.batch_size * self.source.frames
         worthwhile = reads is None or reads > len(self.source.files)
-        if self._cache or (self._cache is None and worthwhile):
+        if self.config.cache or (self.config.cache is None and worthwhile):
             self.source.files.fill_cache(self.workers and cores())
 
     def sample(self, seed: int, number: int) -> Tensor:
@@ -126,8 +117,8 @@ class HeldOutFrames(HeldOut):
     source: FrameSource
     medium = CLIPS
 
-    def __init__(self, source: FrameSource, *settings: Any) -> None:
-        super().__init__(source, False, *settings)
+    def __init__(self, source: FrameSource, config: LoaderConfig) -> None:
+        super().__init__(source, config, named=False)
         self.description = str(source)
 
     def _batch(self, indices: list[int]) -> Tensor:

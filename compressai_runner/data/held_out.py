@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Generator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from compressai_runner.config.schema import LoaderConfig
 from compressai_runner.data.sources import Source, check_size
-from compressai_runner.data.workers import prefetched
+from compressai_runner.data.workers import prefetched, workers_for
 from compressai_runner.media.clips.medium import CLIPS
 from compressai_runner.media.clips.reading import open_clip
+from compressai_runner.media.folders import list_clips
 from compressai_runner.media.images.medium import IMAGES, for_scoring
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import Medium, tally
@@ -28,34 +29,23 @@ class HeldOut:
 
     medium: Medium = IMAGES
 
-    def __init__(
-        self,
-        source: Source,
-        named: bool,
-        crop: int | None = None,
-        batch_size: int = 1,
-        every: int = 1,
-        workers: int = 0,
-    ) -> None:
-        self.source = source
-        self.named = named
-        self.crop = crop
-        self.batch_size = batch_size
-        self.every = every
-        self.workers = workers
+    def __init__(self, source: Source, config: LoaderConfig, named: bool) -> None:
+        self.source, self.named, self.crop = source, named, config.crop
+        self.batch_size, self.every = config.batch_size or 1, config.every or 1
+        self.workers = workers_for(config.workers, len(getattr(source, "files", source)) < 100)
         self.description = f"{plural(len(source), 'image')} in {source.description}"
         by_size: dict[tuple[int, ...], list[int]] = defaultdict(list)
         conversions = []
-        surveys = prefetched(self._survey, ((i,) for i in range(len(source))), workers)
+        surveys = prefetched(self._survey, ((i,) for i in range(len(source))), self.workers)
         for index, (size, changes) in enumerate(surveys):
             by_size[size].append(index)
             conversions.append(changes)
         self.smallest_side = min(min(size) for size in by_size)
         self.notes = [*getattr(source, "notes", ()), *tally(conversions, "images")]
         self._batches = sorted(
-            indices[first : first + batch_size]
+            indices[first : first + self.batch_size]
             for indices in by_size.values()
-            for first in range(0, len(indices), batch_size)
+            for first in range(0, len(indices), self.batch_size)
         )
 
     def __len__(self) -> int:
@@ -98,13 +88,12 @@ class HeldOut:
 class ClipSet(HeldOut):
     """An inference loader whose batches are Clips. The first `frames` of each are scored."""
 
-    def __init__(self, root: Path, names: list[str], frames: int | None, every: int) -> None:
-        self.root = root
-        self.medium = CLIPS.changed(frames=frames)
-        self.every = every
-        self.batch_size = 1
-        self.clips = [open_clip(root / name, name) for name in names]
-        self.description = f"{plural(len(names), 'clip')} in {root}"
+    def __init__(self, path: str, config: LoaderConfig) -> None:
+        root, names, _ = list_clips(path, config.split)
+        self.root, self.medium = root, CLIPS.changed(frames=config.frames)
+        self.batch_size, self.every = 1, config.every or 1
+        self.clips = [open_clip(root / name, name) for name in names[: config.limit]]
+        self.description = f"{plural(len(self.clips), 'clip')} in {root}"
         self.notes = [f"{clip.name}: {note}" for clip in self.clips for note in clip.conversions]
 
     def __len__(self) -> int:

@@ -20,9 +20,10 @@ def cores() -> int:
     return found or 1
 
 
-def spare_cores() -> int:
-    """Those that one rank can give to loading, beside its training."""
-    return max(0, min(8, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
+def workers_for(chosen: int | None, few_images: bool = False) -> int:
+    """Return a loader's number of workers: by default, the cores that one rank can spare."""
+    spare = max(0, min(8, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
+    return chosen if chosen is not None else 0 if few_images else spare
 
 
 def progress(items: Iterable[Any] | None, title: str | None = None, **options: Any) -> tqdm:

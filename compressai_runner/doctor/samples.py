@@ -4,7 +4,7 @@ from pathlib import Path
 
 from PIL import Image, ImageOps
 
-from compressai_runner.media.folders import find_images
+from compressai_runner.media.folders import list_images
 
 # A frame is cut this many pixels further along than the one before.
 _MOTION = 2
@@ -13,7 +13,7 @@ HELD_OUT = (256, 192)
 
 def write_training_images(folder: Path, crop: int, frames: int) -> None:
     """A folder of numbered frames for each photo. One frame makes them a set of images."""
-    root, names = find_images("sample:train", "train")
+    root, names, _ = list_images("sample:train", "train")
     for number, name in enumerate(names):
         (clip := folder / str(number)).mkdir(parents=True, exist_ok=True)
         for index, frame in enumerate(_frames(root / name, (crop + 32, crop + 32), frames)):
@@ -22,7 +22,7 @@ def write_training_images(folder: Path, crop: int, frames: int) -> None:
 
 def write_held_out(folder: Path, is_video: bool) -> Path:
     """One image, or one clip of two frames."""
-    root, (name, *_) = find_images("sample:test", "infer")
+    root, (name, *_), _ = list_images("sample:test", "infer")
     frames = _frames(root / name, HELD_OUT, 2)
     if not is_video:
         frames[0].save(file := folder / "held-out.png")

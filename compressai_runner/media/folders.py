@@ -72,20 +72,16 @@ def list_images(path: str, kind: str, split: str | None = None) -> Listing:
     return Listing(root, names, tuple(notes))
 
 
-def find_images(path: str, kind: str, split: str | None = None) -> tuple[Path, list[str]]:
-    return list_images(path, kind, split)[:2]
-
-
-def find_clips(path: str, split: str | None = None) -> tuple[Path, list[str]]:
-    """As `find_images`, for the raw video of an inference."""
+def list_clips(path: str, split: str | None = None) -> Listing:
+    """As `list_images`, for the raw video of an inference."""
     root = typed_path(path)
     if os.path.isfile(root) and _suffix(root.name) in CLIP_SUFFIXES:
-        return root.parent, [root.name]
+        return Listing(root.parent, [root.name])
     if os.path.isdir(root):
         with _listable():
             root = _split_folder(root, "infer", split)
             if names := _walk(root, CLIP_SUFFIXES):
-                return root, names
+                return Listing(root, names)
     raise InputError(
         f"there is no .yuv or .y4m video at {path} (from {Path.cwd()}). Check the path, or convert "
         "the clips, as by: ffmpeg -i clip.mp4 clip.y4m"
@@ -95,17 +91,17 @@ def find_clips(path: str, split: str | None = None) -> tuple[Path, list[str]]:
 def holds_clips(path: str, split: str | None = None) -> bool:
     """Whether there is raw video at `path`, and no image."""
     with contextlib.suppress(InputError):
-        _, names = find_images(path, "infer", split)  # which takes any single file
+        names = list_images(path, "infer", split).names  # which takes any single file
         return _suffix(names[0]) in CLIP_SUFFIXES
     with contextlib.suppress(InputError):
-        return bool(find_clips(path, split))
+        return bool(list_clips(path, split))
     return False
 
 
 def check_data(path: str) -> None:
     """Refuses a path with nothing to score."""
     if not holds_clips(path):
-        find_images(path, "infer")
+        list_images(path, "infer")
 
 
 def _suffix(name: str) -> str:

@@ -16,13 +16,8 @@ from compressai.entropy_models import EntropyBottleneck
 from compressai.layers import GDN, MaskedConv2d
 from torch import Tensor, nn
 
-from compressai_runner.models.layout import (
-    block,
-    channels_last,
-    is_block,
-    is_channels_last,
-    pixel_shuffle,
-)
+from compressai_runner.models import layout
+from compressai_runner.models.layout import channels_last, is_channels_last
 from compressai_runner.support.patching import patched
 
 FastForward = Callable[..., Any]
@@ -178,13 +173,13 @@ def form_for(layer: Any) -> FastForward | None:
     if type(layer) is nn.ConvTranspose2d:
         doubles = _halves_rgb(layer, layer.out_channels) and layer.output_padding == (1, 1)
         return rgb_out if doubles else None
-    if is_block(layer):
-        return block
+    if layout.is_block(layer):
+        return layout.block
     forms: dict[Any, FastForward] = {
         GDN.forward: gdn,
         MaskedConv2d.forward: masked_convolution,
         EntropyBottleneck.forward: bottleneck,
-        nn.PixelShuffle.forward: pixel_shuffle,
+        nn.PixelShuffle.forward: layout.pixel_shuffle,
     }
     return forms.get(type(layer).forward)
 

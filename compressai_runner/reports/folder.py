@@ -1,12 +1,11 @@
 """The report's folder. A new report replaces an old one's files, and no others."""
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from compressai_runner.support.errors import InputError, from_newer_release
-from compressai_runner.support.files import atomic_writer, write_json
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import atomic_writer, read_versioned, write_json
 
 FORMAT_VERSION = 1
 _LIST = ".report.json"
@@ -14,20 +13,15 @@ _OURS = re.compile(r"index\.html|(figures|tables)/[a-z0-9-]+\.[a-z]+")
 
 
 def earlier_files(out: Path) -> set[str]:
-    """What an earlier report wrote there. Refuses a folder that holds something else."""
+    """Return what an earlier report wrote there. A folder that holds other files is refused."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return set()
+    refusal = f"{out} exists, and is not a report. Name a new or empty folder."
     try:
-        listed = json.loads((out / _LIST).read_bytes())
-        newer = listed["format_version"] > FORMAT_VERSION
-        names = {name for name in listed["files"] if _OURS.fullmatch(name)}
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(
-            f"{out} exists, and is not a report. Name a new or empty folder."
-        ) from None
-    if newer:
-        raise InputError(from_newer_release(out))
-    return names
+        listed = read_versioned(out / _LIST, FORMAT_VERSION, refusal)["files"]
+        return set(filter(_OURS.fullmatch, listed))
+    except (OSError, KeyError, TypeError):
+        raise InputError(refusal) from None
 
 
 def write_folder(out: Path, files: Mapping[str, bytes]) -> None:

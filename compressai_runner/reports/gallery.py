@@ -76,12 +76,9 @@ def _ranking(section: Section, curve: Result, pixels: Pixels) -> Ranking:
         scored = [(rate, k, f"{rate:+.2f}%") for k, rate in rates.items() if rate is not None]
     else:
         basis = f"by {measure.title} at {_caption(curve, middle.means, None)}"
-        rows = [
-            (k, row) for k, row in middle.by_image.items() if measure.name in row and measure.sign
-        ]
-        scored = [
-            (-measure.sign * r[measure.name], k, _caption(curve, r, measure)) for k, r in rows
-        ]
+        name, sign = measure.name, measure.sign
+        rows = [(k, row) for k, row in middle.by_image.items() if name in row and sign]
+        scored = [(-sign * row[name], k, _caption(curve, row, measure)) for k, row in rows]
     scored.sort()
 
     def tile(image: str, caption: str) -> Tile:
@@ -96,9 +93,8 @@ def _strip(section: Section, image: str, pixels: Pixels, gallery: Gallery) -> St
     """Code one image with each curve, and cut the same crop out of each."""
     original, offers = pixels.original(image), []
     for curve in section.curves:
-        if points := [
-            p for p in curve.points if p.source and p.by_image.get(image, {}).get("bpp", 0) > 0
-        ]:
+        having = (p for p in curve.points if p.by_image.get(image, {}).get("bpp", 0) > 0)
+        if points := [point for point in having if point.source]:
             offers.append((curve, points))
         else:
             gallery.notes.append(f"{curve.label} has no crops: it names no codec to run.")

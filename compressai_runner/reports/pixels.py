@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from compressai_runner.curves.result import RatePoint, Result
-from compressai_runner.media.folders import find_images
+from compressai_runner.media.folders import list_images
 from compressai_runner.support.errors import InputError
 
 CROP = 128
@@ -102,7 +102,7 @@ def _file_of(curve: Result, name: str) -> Path:
     # An earlier release's run has only its loader's `path`, which may be a split's parent.
     if curve.runs and not os.path.isfile(root / name):
         with contextlib.suppress(InputError):
-            root = find_images(str(root), "infer", curve.images.split)[0]
+            root = list_images(str(root), "infer", curve.images.split).root
     return root / name
 
 

@@ -1,21 +1,24 @@
 """One call from results to a folder with a page, PDF figures and tables."""
 
 from collections.abc import Iterator, Sequence
+from importlib import resources
 from pathlib import Path
+
+import jinja2
+from plotly.offline import get_plotlyjs
 
 from compressai_runner.curves.bdrate import checked_method
 from compressai_runner.reports import charts, tables
 from compressai_runner.reports.folder import earlier_files, write_folder
 from compressai_runner.reports.formats import FORMATS
 from compressai_runner.reports.gallery import Gallery, build_gallery
-from compressai_runner.reports.page import page
 from compressai_runner.reports.paper import pdf
 from compressai_runner.reports.sections import Section, build_sections
 from compressai_runner.reports.tables import Table
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import slug, typed_path
-from compressai_runner.visuals.charts import Chart
+from compressai_runner.visuals.charts import Chart, plotly_json
 
 Names = str | Path | Sequence[str | Path]
 
@@ -48,7 +51,7 @@ def report(
         for note in (*section.notes, *parts[-1].gallery.warnings[:1]):
             warn(note)
     files = {name: content for part in parts for name, content in part.files()}
-    write_folder(out, files | {"index.html": _bytes(page(parts))})
+    write_folder(out, files | {"index.html": _bytes(_page(parts))})
     return out / "index.html"
 
 
@@ -79,6 +82,17 @@ class Part:
         for table in (*self.bd_rates, self.complexity, self.origins, self.points, self.clips):
             for suffix, write in FORMATS.items() if table.rows else ():
                 yield self.file(table, suffix), _bytes(write(table))
+
+
+def _page(parts: Sequence[Part]) -> str:
+    """Render the one page, which holds all that it needs, Plotly included."""
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
+    return environment.from_string(template).render(
+        parts=parts, plotly=get_plotlyjs(), figure=plotly_json, zip=zip
+    )
 
 
 def _listed(names: Names) -> list[str | Path]:

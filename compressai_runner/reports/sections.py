@@ -10,7 +10,7 @@ from compressai_runner.config.difference import distinctions, label
 from compressai_runner.curves.bdrate import BdRate, NoBdRate, compare
 from compressai_runner.curves.image_sets import ImageSet, OtherImages, may_match
 from compressai_runner.curves.measures import Measure
-from compressai_runner.curves.named import candidates, choose, read_curves
+from compressai_runner.curves.named import anchors_for, read_curves
 from compressai_runner.curves.result import Result, measure_in
 from compressai_runner.curves.runs import shared_settings
 from compressai_runner.curves.video_settings import check_settings
@@ -70,7 +70,12 @@ def build_sections(
 ) -> list[Section]:
     sections = _by_images(read_curves(results))
     for name in anchors:
-        _add_anchor(name, sections)
+        tests = [section.tests[0] for section in sections]
+        for section, found in zip(sections, anchors_for(name, tests), strict=True):
+            if isinstance(found, OtherImages):
+                section.notes.append(f"{name} is left out here: {found}")
+            else:
+                section.anchors += found
     for section in sections:
         if not anchors and len(section.tests) > 1:
             section.anchors = section.tests[:1]
@@ -114,18 +119,6 @@ def _by_images(curves: list[Result]) -> list[Section]:
         else:
             sections.append(Section([curve]))
     return sections
-
-
-def _add_anchor(name: str | Path, sections: list[Section]) -> None:
-    among, refusals = candidates(name), []
-    for section in sections:
-        try:
-            section.anchors += choose(name, among, section.tests[0])
-        except OtherImages as refusal:
-            refusals.append(refusal)
-            section.notes.append(f"{name} is left out here: {refusal}")
-    if len(refusals) == len(sections):
-        raise refusals[0]
 
 
 def _once(curves: list[Result]) -> list[Result]:

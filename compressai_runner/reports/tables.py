@@ -92,18 +92,13 @@ def cost(curve: Result, key: str) -> float | None:
 
 
 def complexity(section: Section) -> Table:
-    columns = [
-        Column("Curve"),
-        *(Column(t, spec) for t, spec, _ in COSTS.values()),
-        Column("Device"),
-    ]
+    of_costs = [Column(title, spec) for title, spec, _ in COSTS.values()]
+    columns = [Column("Curve"), *of_costs, Column("Device")]
     rows: list[list[Any]] = []
     for curve in section.curves:
         costs = [cost(curve, key) for key in COSTS]
         if any(value is not None for value in costs):
-            devices = sorted(
-                {point.settings.get("device") or "not stated" for point in curve.points}
-            )
+            devices = sorted({p.settings.get("device") or "not stated" for p in curve.points})
             rows.append([curve.label, *costs, ", ".join(devices)])
     timed = "frame" if section.images.noun == "clip" else "image"
     note = f"Means over each curve's points. Times are for one {timed}, and compare only on one "

@@ -14,7 +14,7 @@ from compressai_runner.scoring.journal import Journal, work_key
 from compressai_runner.scoring.metrics import CLASSIC, measure
 from compressai_runner.scoring.scorer import Scorer, largest
 from compressai_runner.support.console import say
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import blaming
 from compressai_runner.support.memory import free_memory, require_memory
 
 #: The number of a scorer's codec, and an item for it.
@@ -28,11 +28,9 @@ def score_files(scorer: Scorer, items: Sequence[Any], journal: Journal, workers:
     jobs = {(key, item.digest): (n, item) for n, key in enumerate(keys) for item in items}
     left = [job for place, job in jobs.items() if not journal.get(*place)]
     for point, item in left:
-        try:
+        with blaming(item.path):
             scorer.medium.check_size(scorer.codecs[point], item)
             require_memory(item.width * item.height * _bytes_per_pixel(scorer), "scoring")
-        except InputError as error:
-            raise InputError(f"{item.path}: {error}") from None
     journal.open()
     if done := len(jobs) - len(left):
         say(f"{done} of {len(jobs)} rows are finished already.")

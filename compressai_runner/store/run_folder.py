@@ -1,24 +1,18 @@
 """A run's folder, which holds the complete record of the run. Trackers only mirror it."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.support.errors import InputError, from_newer_release
-from compressai_runner.support.files import claimed, slug, typed_path, write_json
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import claimed, read_versioned, slug, typed_path, write_json
 
 FORMAT_VERSION = 1
 
-_RUN_FILES = (
-    "config.yaml",
-    "metrics.jsonl",
-    "train.log",
-    "checkpoints/last.pt",
-    "checkpoints/best.pt",
-)
+_CHECKPOINTS = ("checkpoints/last.pt", "checkpoints/best.pt")
+_RUN_FILES = ("config.yaml", "metrics.jsonl", "train.log", *_CHECKPOINTS)
 
 
 class RunFolder:
@@ -36,22 +30,11 @@ class RunFolder:
         self.record: dict[str, Any] = {}
 
     def read_record(self) -> dict[str, Any]:
-        file = self.path / "run.json"
-        if not file.exists():
-            if taken := [name for name in _RUN_FILES if (self.path / name).exists()]:
-                raise InputError(
-                    f"{self.path} holds {taken[0]}, but is not a run. Use another name."
-                )
-            return self.record
-        try:
-            self.record = json.loads(file.read_bytes())
-            newer = self.record["format_version"] > FORMAT_VERSION
-        except (ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{file} is damaged. Go on under another name, with load_from={self.path}."
-            ) from None
-        if newer:
-            raise InputError(from_newer_release(self.path))
+        if (file := self.path / "run.json").exists():
+            cure = f"Go on under another name, with load_from={self.path}."
+            self.record = read_versioned(file, FORMAT_VERSION, f"{file} is damaged. {cure}")
+        elif taken := [name for name in _RUN_FILES if (self.path / name).exists()]:
+            raise InputError(f"{self.path} holds {taken[0]}, but is not a run. Use another name.")
         return self.record
 
     @contextlib.contextmanager

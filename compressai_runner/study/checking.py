@@ -14,16 +14,16 @@ from compressai_runner.curves.image_sets import fingerprint
 from compressai_runner.data.loaders import build_loader, items_in
 from compressai_runner.experiment import check_config
 from compressai_runner.media.kinds import medium_of_task
-from compressai_runner.study.member import Member, blamed, changed
+from compressai_runner.study.member import Member, changed
 from compressai_runner.study.plan import Study
-from compressai_runner.support.errors import InputError, needed_a_gpu
+from compressai_runner.support.errors import InputError, blaming, needed_a_gpu
 
 
 def check_study(study: Study) -> dict[str, Any]:
     """Fills in each member's `images`, and returns an inference loader for each fingerprint."""
     checker = _Checker()
     for member in tqdm(study.members, "checking", unit=" members", leave=False, disable=None):
-        with blamed(member.label):
+        with blaming(f"member {member.label}"):
             checker.check(member, study.ranks * study.nodes)
     _check_one_colour(study)
     return checker.by_fingerprint

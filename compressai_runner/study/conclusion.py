@@ -10,7 +10,7 @@ from compressai_runner.config.loading import located
 from compressai_runner.curves.bdrate import BdRate
 from compressai_runner.curves.image_sets import OtherImages
 from compressai_runner.curves.measures import Measure
-from compressai_runner.curves.named import bare_anchor, candidates, choose, read_curves
+from compressai_runner.curves.named import anchors_for, bare_anchor, candidates, read_curves
 from compressai_runner.curves.result import Result
 from compressai_runner.curves.result_file import read_result
 from compressai_runner.data.loaders import folder_of, items_in
@@ -24,18 +24,15 @@ from compressai_runner.study.member import Member
 from compressai_runner.study.plan import Study
 from compressai_runner.study.summary import log_summary
 from compressai_runner.support.console import say, warn
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import slug, write_json
 from compressai_runner.support.secrets import redact_tree
 
 
 def check_anchors(study: Study) -> None:
     for name in study.settings.anchors:
-        with located(study.origins):
-            try:
-                reference_codecs(name) if _is_measured(name) else candidates(name)
-            except InputError as error:
-                raise InputError(str(error), "study.anchors") from None
+        with located(study.origins), blaming(key="study.anchors"):
+            reference_codecs(name) if _is_measured(name) else candidates(name)
 
 
 def conclude(study: Study, members: list[Member], loaders: dict[str, Any]) -> dict[str, list[Path]]:
@@ -92,16 +89,11 @@ def _anchors(study: Study, files: list[Path], loaders: dict[str, Any]) -> Iterat
             except InputError as refusal:
                 warn(f"{name} is left out: {refusal}")
             continue
-        among, refusals = candidates(name), []
-        for curve in curves:
-            try:
-                choose(name, among, curve)
-            except OtherImages as refusal:
-                refusals.append(refusal)
-        if len(refusals) < len(curves):
+        try:
+            anchors_for(name, curves)
             yield name
-        else:  # `vtm` may be meant for Kodak alone
-            warn(f"{name} is left out: {refusals[0]}")
+        except OtherImages as refusal:  # `vtm` may be meant for Kodak alone
+            warn(f"{name} is left out: {refusal}")
 
 
 def _is_measured(anchor: str) -> bool:

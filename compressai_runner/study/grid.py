@@ -65,7 +65,7 @@ def label(values: Mapping[str, Any]) -> str:
 
 def word(value: Any) -> str:
     """A value as it stands where that is safe in any file system; otherwise a hint and a digest."""
-    value = _canonical(value)
+    value = json.loads(json.dumps(value), parse_float=_number)
     if isinstance(value, str):
         if _PLAIN.fullmatch(value) and value not in ("true", "false", "null"):
             return value
@@ -94,13 +94,9 @@ def _hint(value: Any) -> str:
     return " ".join(map(_hint, value)) if isinstance(value, list) else str(value)
 
 
-def _canonical(value: Any) -> Any:
+def _number(text: str) -> float:
     """220 and 220.0 are one value."""
-    if isinstance(value, dict):
-        return {key: _canonical(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_canonical(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _digest(text: str) -> str:

@@ -9,9 +9,9 @@ import torch
 from compressai_runner.config.loading import Config, located
 from compressai_runner.data.workers import cores
 from compressai_runner.study import worker
-from compressai_runner.study.member import Member, blamed
+from compressai_runner.study.member import Member
 from compressai_runner.study.plan import Study
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.processes import kill_group
 
 # Each process holds torch and its own copy of a small training set.
@@ -23,7 +23,7 @@ class LocalLauncher:
         self._ranks = study.ranks
         self._gpus = _visible_gpus()
         for member in study.members:
-            with blamed(member.label), located(member.config.origins):
+            with blaming(f"member {member.label}"), located(member.config.origins):
                 self._check_device(member.config.data["engine"]["device"])
         devices = {member.config.data["engine"]["device"] for member in study.members}
         if self._gpus and devices != {"cpu"}:

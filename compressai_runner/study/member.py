@@ -1,15 +1,14 @@
 """One run of a study, and what its folder says is left to do."""
 
-import contextlib
-import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from compressai_runner.config.loading import Config, load_config
+from compressai_runner.curves.result_file import read_result
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.study.grid import Values
-from compressai_runner.support.errors import blaming
+from compressai_runner.support.errors import InputError
 
 Need = Literal["train", "score"]
 
@@ -53,21 +52,16 @@ class Member:
 
     def _is_scored(self, loader: str, record: dict[str, Any]) -> bool:
         try:
-            result = json.loads(self.folder.result(loader).read_bytes())
-        except (FileNotFoundError, ValueError):
+            result = read_result(self.folder.result(loader))
+        except InputError:
             return False
-        step = result["points"][0]["step"]
-        same_images = result["data"]["fingerprint"] == self.images[loader]
-        frames = result["protocol"].get("video", {}).get("frames")
-        same_images &= frames == self.config.data["loaders"][loader].get("frames")
-        return same_images and step == record.get("step", step)
+        step, frames = result.points[0].settings["step"], result.video.get("frames")
+        same_images = result.images.fingerprint == self.images[loader]
+        same_frames = frames == self.config.data["loaders"][loader].get("frames")
+        return same_images and same_frames and step == record.get("step", step)
 
 
 def changed(config: Config, **settings: Any) -> Config:
     """`config` with other top-level settings. None removes one."""
     data = config.data | settings
     return replace(config, data={k: v for k, v in data.items() if settings.get(k, 0) is not None})
-
-
-def blamed(label: str) -> contextlib.AbstractContextManager[None]:
-    return blaming(f"member {label}")

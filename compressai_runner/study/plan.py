@@ -11,10 +11,10 @@ from compressai_runner.config.loading import Config, located
 from compressai_runner.config.merging import with_bases
 from compressai_runner.config.reading import Layer, leaves, read_override
 from compressai_runner.config.schema import StudyConfig, WarmStartConfig, validate
-from compressai_runner.experiment import changes_from_stored
+from compressai_runner.experiment import check_same_run
 from compressai_runner.study import grid, slurm_options
-from compressai_runner.study.member import Member, blamed, changed
-from compressai_runner.support.errors import InputError
+from compressai_runner.study.member import Member, changed
+from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
 
 
@@ -55,7 +55,7 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
     for values in points:
         label = grid.label(values)
         is_child = warm is not None and values[settings.rate] != warm.parent
-        with blamed(label):
+        with blaming(f"member {label}"):
             own = _layers(values, whole.origins, file.parent)
             config = loading.resolve(file, [*below, *own, *above, *(warm_layers * is_child)])
             _check_ladders(sweep, config)
@@ -74,10 +74,10 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
         member.config = changed(config, name=f"{name}/{member.label}", loggers=loggers)
     by_label = {member.label: member for member in members}
     for member in members:
-        with blamed(member.label):
+        with blaming(f"member {member.label}"):
             if member.label in parents:
                 _start_from(member, by_label[parents[member.label]])
-            _check_same_run(member)
+            check_same_run(member.config, "Give this study another name (name=...).")
     root = typed_path(members[0].config.data["root"])
     return Study(name, root, settings, sweep, members, whole.origins, ranks, nodes)
 
@@ -129,10 +129,8 @@ def _warm_start(
     layers = [Layer({"steps": warm.steps, "init_from": None, "load_from": None})]
     place = origins.get(f"{key}.overrides", origins[""])
     for text in warm.overrides:
-        try:
+        with blaming(key=f"{key}.overrides"):
             layer = read_override(text)
-        except InputError as error:
-            raise InputError(str(error), f"{key}.overrides") from None
         for name, _ in leaves(layer.data):
             if name in (settings.rate, "name", "root", "init_from", "load_from"):
                 raise InputError(f"the study sets {name} itself. Remove it.", f"{key}.overrides")
@@ -165,11 +163,3 @@ def _check_distinct(members: list[Member]) -> None:
         for key in (member.label.lower(), json.dumps(member.config.data, sort_keys=True)):
             if (twin := seen.setdefault(key, member)) is not member:
                 raise InputError(f"{twin.label} and {member.label} are the same run. Keep one.")
-
-
-def _check_same_run(member: Member) -> None:
-    if changes := changes_from_stored(member.config):
-        raise InputError(
-            "\n  ".join([f"{member.folder.path} holds a run with other settings:", *changes])
-            + "\nGive this study another name (name=...)."
-        )

@@ -4,14 +4,8 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from compressai_runner.config.schema import (
-    ConfigSection,
-    Count,
-    Names,
-    StudyConfig,
-    Whole,
-    validate,
-)
+from compressai_runner.config import schema
+from compressai_runner.config.schema import Count, Names, StudyConfig, Whole
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.secrets import redact_tree
 
@@ -19,7 +13,7 @@ _KEY = "study.slurm"
 _OURS = ("job_name", "ntasks_per_node", "stderr_to_stdout", "use_srun")
 
 
-class _Options(ConfigSection):
+class _Options(schema.ConfigSection):
     """Those that we compute with. submitit checks the names of the others."""
 
     model_config = ConfigDict(extra="allow")
@@ -44,7 +38,7 @@ def parameters(settings: StudyConfig) -> dict[str, Any]:
     if redact_tree(settings.slurm) != settings.slurm:
         cure = "Export it in your shell instead: jobs inherit the environment."
         raise InputError(f"it holds a secret, which the job's script would keep. {cure}", _KEY)
-    options = validate(_Options, settings.slurm, _KEY)
+    options = schema.validate(_Options, settings.slurm, _KEY)
     if options.time * 60 <= options.signal_delay_s:
         message = f"a job is told to stop {options.signal_delay_s} s before its end. Give it more."
         raise InputError(message, f"{_KEY}.time")

@@ -1,6 +1,5 @@
 """A study from its config to its report."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,8 +7,8 @@ from compressai_runner.config.loading import dry_run_requested
 from compressai_runner.study.launcher import Launcher
 from compressai_runner.study.plan import Study, load_study
 from compressai_runner.support.console import say
-from compressai_runner.support.errors import InputError, RunError, from_newer_release
-from compressai_runner.support.files import claimed, write_json
+from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.support.files import claimed, read_versioned, write_json
 
 FORMAT_VERSION = 1
 
@@ -65,16 +64,9 @@ def _launcher(study: Study) -> Launcher:
 
 
 def _check_folder(folder: Path) -> None:
-    record = folder / "study.json"
     if (folder / "run.json").exists():
         raise InputError(f"{folder} holds a single run. Give the study another name (name=...).")
-    if not record.exists():
-        for name in (name for name in _OURS if (folder / name).exists()):
-            raise InputError(f"{folder} holds {name}, but is not a study. Use another name.")
-        return
-    try:
-        newer = json.loads(record.read_bytes())["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{record} is not a study's record. Use another name.") from None
-    if newer:
-        raise InputError(from_newer_release(folder))
+    if (file := folder / "study.json").exists():
+        read_versioned(file, FORMAT_VERSION, f"{file} is not a study's record. Use another name.")
+    elif taken := [name for name in _OURS if (folder / name).exists()]:
+        raise InputError(f"{folder} holds {taken[0]}, but is not a study. Use another name.")

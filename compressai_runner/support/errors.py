@@ -34,14 +34,14 @@ class RunError(RuntimeError):
 
 
 @contextlib.contextmanager
-def blaming(part: str | None) -> Iterator[None]:
-    """Prefix any `InputError` from the block with the part it belongs to, such as a stage."""
+def blaming(part: object = None, key: str | None = None) -> Iterator[None]:
+    """Say where an `InputError` from the block belongs: to a part, such as a file, or to a key."""
     try:
         yield
     except InputError as error:
-        if not part:
+        if not part and not key:
             raise
-        raise InputError(f"{part}: {error}") from error.__cause__
+        raise InputError(f"{part}: {error}" if part else str(error), key) from error.__cause__
 
 
 def from_newer_release(what: object) -> str:
@@ -89,7 +89,6 @@ def needed_a_gpu(error: BaseException | None) -> bool:
     """Whether an error, or one that led to it, was raised as torch tried to start CUDA."""
     if error is None:
         return False
-    modules = (
-        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = (frame.f_globals.get("__name__") for frame, _ in frames)
     return "torch.cuda" in modules or needed_a_gpu(error.__cause__ or error.__context__)

@@ -3,16 +3,15 @@
 import contextlib
 import fcntl
 import json
-import math
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from urllib.parse import quote
 
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, from_newer_release
 
 
 def typed_path(text: str | Path) -> Path:
@@ -57,15 +56,8 @@ def write_json(path: Path, value: Any) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Serialise a value as strict JSON, in which NaN and infinity become null."""
-    return json.dumps(_finite(value), indent=indent, allow_nan=False)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent)
 
 
 def duplicate(source: Path, target: Path) -> None:
@@ -120,3 +112,15 @@ def claimed(folder: Path, by: str) -> Iterator[None]:
 def slug(text: str) -> str:
     """Return the text in lower case, with `-` for all but letters and digits, for a file's name."""
     return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+
+
+def read_versioned(file: Path, version: int, if_damaged: str) -> dict[str, Any]:
+    """Read one of our own JSON records, and refuse one whose format is later than `version`."""
+    try:
+        record = json.loads(file.read_bytes())
+        is_newer = record["format_version"] > version
+    except (ValueError, KeyError, TypeError):
+        raise InputError(if_damaged) from None
+    if is_newer:
+        raise InputError(from_newer_release(file.parent))
+    return record

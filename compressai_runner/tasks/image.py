@@ -15,7 +15,7 @@ from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.sources import image_in
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.media.images.medium import IMAGES
-from compressai_runner.media.medium import Medium
+from compressai_runner.media.medium import Medium, padded
 from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.models.architectures import is_video_model
 from compressai_runner.models.entropy import in_float32
@@ -92,14 +92,10 @@ class ImageTask(Task):
 
     def check(self, loaders: Mapping[str, Any]) -> dict[str, list[str]]:
         names = {}
-        if is_video_model(self.model):
-            raise InputError(
-                f"{type(self.model).__name__} codes video. Set it to video.", "task.type"
-            )
+        self._check_model()
         for name, loader in loaders.items():
             if getattr(loader, "medium", self.medium).noun != self.medium.noun:
-                message = "it gives video, which needs task.type=video. Name a folder of images, "
-                raise InputError(f"{message}without `frames`.", f"loaders.{name}")
+                raise InputError(self._wrong_medium(name), f"loaders.{name}")
         if any(not name.startswith("train") for name in loaders):
             self._check_side(telling_side(self.pad_multiple), None)
         for name, loader in loaders.items():
@@ -111,14 +107,20 @@ class ImageTask(Task):
             else:
                 continue
             if self.distortion == "ms-ssim" and side < MS_SSIM_MIN_SIDE:
-                raise InputError(
-                    f"MS-SSIM needs sides over 160 pixels, and here is one of {side}. "
-                    "Use a crop of 192 or more, and images at least as large.",
-                    key,
-                )
+                fault = f"MS-SSIM needs sides over 160 pixels, and here is one of {side}."
+                cure = f"Use a crop of {padded(MS_SSIM_MIN_SIDE, self.pad_multiple)} or more"
+                raise InputError(f"{fault} {cure}, and images at least as large.", key)
             self.model.train(isinstance(loader, Stream))
             names[name] = self._metric_names(side)
         return names
+
+    def _check_model(self) -> None:
+        if is_video_model(model := self.model):
+            raise InputError(f"{type(model).__name__} codes video. Set it to video.", "task.type")
+
+    def _wrong_medium(self, loader: str) -> str:
+        cure = "Name a folder of images, without `frames`."
+        return f"it gives video, which needs task.type=video. {cure}"
 
     def _noise(self, side: int) -> Tensor:
         return torch.rand(2, self.medium.samples.channels, side, side, device=self._device)
@@ -138,9 +140,9 @@ class ImageTask(Task):
             return
         model, multiple = type(self.model).__name__, found.multiple
         if multiple is None:
-            message = f"{model} does not work as an image model: {found.failure}"
+            message = f"{model} does not work as an image model: {found.text}"
             raise InputError(message, "model") from found.cause
-        cause = f"\nAt {side}x{side}: {found.failure}"
+        cause = f"\nAt {side}x{side}: {found.text}"
         if crop_key is None:
             message = f"{model} needs sides that are multiples of {multiple}. Set it to that."
             raise InputError(message + cause, "task.pad_multiple")

@@ -9,7 +9,7 @@ from compressai_runner.codecs.learned.variable_rate import STAGE, VariableRateCo
 from compressai_runner.config.schema import Count, Whole
 from compressai_runner.data.sources import image_in
 from compressai_runner.models.entropy import bottlenecks
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.losses import Distortion, rate_distortion
 
@@ -30,11 +30,8 @@ class VariableRateTask(ImageTask):
         pad_multiple: Count = 64,
     ) -> None:
         super().__init__(model, distortion=distortion, loss=self._loss, pad_multiple=pad_multiple)
-        try:
+        with blaming(key="task.levels" if hasattr(model, "Gain") else "model"):
             self.levels = checked_levels(model, levels)
-        except InputError as error:
-            key = "task.levels" if hasattr(model, "Gain") else "model"
-            raise InputError(str(error), key) from None
         lambdas = model.lmbda if distortion == "mse" else _MS_SSIM_LAMBDAS
         if len(lambdas) != len(model.Gain):
             raise InputError(f"it has {len(model.Gain)} gains for {len(lambdas)} lambdas.", "model")

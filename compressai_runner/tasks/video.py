@@ -1,6 +1,5 @@
 """Video compression, for models with the interface of CompressAI's `ssf2020`."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,11 +7,8 @@ from torch import Tensor
 
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.config.schema import Count, Positive, Whole
-from compressai_runner.data.frames import HeldOutFrames
-from compressai_runner.data.streams.stream import Stream
 from compressai_runner.media.clips.medium import CLIPS, ClipMedium
 from compressai_runner.media.clips.settings import ColourRange, Matrix
-from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.losses import Distortion
@@ -39,14 +35,11 @@ class VideoTask(ImageTask):
         self.medium = CLIPS.changed(
             intra_period=intra_period, matrix=matrix, colour_range=colour_range
         )
-        self.codec()  # which refuses another kind of model
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
         """Of (runs, frames, 3, height, width), or of a list of frames, as `VideoFolder` gives."""
-        frames = [
-            self.medium.samples.to_float(x)
-            for x in (batch.unbind(1) if isinstance(batch, Tensor) else batch)
-        ]
+        given = batch.unbind(1) if isinstance(batch, Tensor) else batch
+        frames = [self.medium.samples.to_float(x) for x in given]
         output = self.model([self.medium.pad(x, self.pad_multiple) for x in frames])
         x_hat = self.medium.unpad(torch.cat(output["x_hat"]), *frames[0].shape[-2:])
         return self.score({**output, "x_hat": x_hat}, torch.cat(frames))
@@ -54,28 +47,18 @@ class VideoTask(ImageTask):
     def codec(self) -> LearnedVideoCodec:
         return LearnedVideoCodec(self.model, self.pad_multiple, self.medium)
 
-    def check(self, loaders: Mapping[str, Any]) -> dict[str, list[str]]:
-        names = {}
-        for name, loader in loaders.items():
-            key, trains = f"loaders.{name}", isinstance(loader, Stream)
-            if getattr(loader, "medium", self.medium).noun != self.medium.noun:
-                if name.startswith("infer"):
-                    cure = "Name their folder; if it holds images too, add `frames`."
-                    raise InputError(f"video is scored on .yuv or .y4m files. {cure}", key)
-                raise InputError("video needs runs of frames. Add frames: 3 to it.", key)
-            if trains:
-                side, key = loader.cropper.size, f"{key}.crop"
-                if side % self.pad_multiple:
-                    raise InputError(f"use a multiple of {self.pad_multiple}, not {side}.", key)
-            elif isinstance(loader, HeldOutFrames):
-                side = min(loader.smallest_side, 256)
-            else:
-                continue
-            if self.distortion == "ms-ssim" and side < MS_SSIM_MIN_SIDE:
-                raise InputError(f"MS-SSIM needs sides over 160, not {side}. Use 256.", key)
-            self.model.train(trains)
-            names[name] = self._metric_names(side)
-        return names
+    def _check_model(self) -> None:
+        self.codec()  # which refuses another kind of model
+
+    def _wrong_medium(self, loader: str) -> str:
+        if loader.startswith("infer"):
+            cure = "Name their folder; if it holds images too, add `frames`."
+            return f"video is scored on .yuv or .y4m files. {cure}"
+        return "video needs runs of frames. Add frames: 3 to it."
+
+    def _check_side(self, side: int, crop_key: str | None) -> None:
+        if side % self.pad_multiple:
+            raise InputError(f"use a multiple of {self.pad_multiple}, not {side}.", crop_key)
 
     def _noise(self, side: int) -> Tensor:
         return super()._noise(side)[None]

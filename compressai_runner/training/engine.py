@@ -46,17 +46,8 @@ def _close_at_exit(group: Any) -> Callable[[], Any]:
 class Engine(dl.Engine):
     """Under torchrun, each process's Engine joins the others."""
 
-    def __init__(
-        self,
-        device: str = "auto",
-        precision: str = "auto",
-        compile: bool | str = "auto",
-        graph: bool = True,
-        fast_layers: bool = True,
-    ) -> None:
-        given = {"device": str(device), "precision": precision, "compile": compile}
-        given |= {"graph": graph, "fast_layers": fast_layers}
-        self.config = config = validate(EngineConfig, given, "engine")
+    def __init__(self, device: str = "auto", **settings: Any) -> None:
+        self.config = config = validate(EngineConfig, {"device": device, **settings}, "engine")
         distributed = int(os.environ.get("WORLD_SIZE", "1")) > 1
         local_rank = int(os.environ.get("LOCAL_RANK", "0")) if distributed else None
         self._device = choose_device(config.device, local_rank, "engine.device")
@@ -199,4 +190,4 @@ def build_engine(spec: Any, cpu: bool = False, fp16: bool = False) -> Engine:
     elif isinstance(spec, str | torch.device):
         spec = {"device": str(spec)}
     implied = {"device": "cpu" if cpu else "auto", "precision": "fp16" if fp16 else "auto"}
-    return Engine(**validate(EngineConfig, implied | (spec or {}), "engine").model_dump())
+    return Engine(**implied | (spec or {}))

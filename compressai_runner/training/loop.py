@@ -17,14 +17,10 @@ from catalyst import dl
 from compressai_runner.config.schema import loader_kind
 from compressai_runner.support import rng
 from compressai_runner.support.errors import RunError
-from compressai_runner.training import state
+from compressai_runner.training import resumable_loader, state
 from compressai_runner.training.batches import to_device
 from compressai_runner.training.meters import Totals, mean, meter_totals, reduce_totals, to_floats
-from compressai_runner.training.resumable_loader import (
-    ResumableLoader,
-    held_out_batches,
-    make_resumable,
-)
+from compressai_runner.training.resumable_loader import ResumableLoader
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.signals import Signals
 
@@ -149,7 +145,7 @@ class Loop:
     def _run_held_out_loader(self) -> None:
         runner, engine, samples = self._runner, self._runner.engine, 0
         name, place = runner.loader_key, (engine.process_index, engine.num_processes)
-        batches = held_out_batches(name, runner.loader, *place)
+        batches = resumable_loader.held_out_batches(name, runner.loader, *place)
         with rng.preserved(engine.device), runner.evaluation_weights(), contextlib.closing(batches):
             rng.seed_all(rng.derive(runner.run_seed, name))
             runner._run_event("on_loader_start")
@@ -208,7 +204,9 @@ class Loop:
         if name not in self._resumables:
             runner, engine = self._runner, self._runner.engine
             place = runner.run_seed, engine.process_index, engine.num_processes
-            self._resumables[name] = make_resumable(name, runner.loaders[name], *place)
+            self._resumables[name] = resumable_loader.make_resumable(
+                name, runner.loaders[name], *place
+            )
         return self._resumables[name]
 
     def undo_open_step(self) -> None:

@@ -107,11 +107,8 @@ class ResumableLoader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.close()
-        self.passes, self.position, self.samples = (
-            state["passes"],
-            state["position"],
-            state["samples"],
-        )
+        self.passes, self.position = state["passes"], state["position"]
+        self.samples = state["samples"]
 
 
 class ResumableStream(ResumableLoader):

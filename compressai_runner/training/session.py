@@ -100,10 +100,9 @@ class Session:
             return False  # it will start from a checkpoint of its own
         runner.reset()
         runner._weights.frozen_at_start = runner.frozen_names()
+        folder = None if self.check_only else folder
         with engine.failing_together():
-            start = (
-                self._claim(None if self.check_only else folder) if engine.is_main_process else None
-            )
+            start = self._claim(folder) if engine.is_main_process else None
         self.start = start = engine.from_main(start)
         if start.kind == "finished" and not self.stage.is_last:
             return False

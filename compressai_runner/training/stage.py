@@ -1,15 +1,10 @@
 """A stage is a run that goes on from the checkpoint of the stage before, in the same folder."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.files import duplicate
-
-if TYPE_CHECKING:  # it imports torch, which must wait until the config has been checked
-    from compressai_runner.store.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -20,15 +15,15 @@ class Stage:
     number: int = 0
     is_last: bool = True
 
-    def facts(self, steps_before: int) -> Checkpoint:
+    def facts(self, steps_before: int) -> dict[str, Any]:
         """Return what a checkpoint says of its stage."""
         place = {"name": self.name, "number": self.number, "start": steps_before}
         return {"stage": place} if self.name else {}
 
-    def is_past(self, checkpoint: Checkpoint) -> bool:
+    def is_past(self, checkpoint: dict[str, Any]) -> bool:
         return bool(self.name) and _number(checkpoint) > self.number
 
-    def entered(self, checkpoint: Checkpoint) -> tuple[Checkpoint, int]:
+    def entered(self, checkpoint: dict[str, Any]) -> tuple[dict[str, Any], int]:
         """Return what this stage takes from the run's checkpoint, and the steps before the stage.
 
         An early stop can end a stage, so only the checkpoint knows that number.
@@ -45,11 +40,11 @@ class Stage:
                 duplicate(file, file.with_name(f"{self.name}.{file.name}"))
 
 
-def _number(checkpoint: Checkpoint) -> int:
+def _number(checkpoint: dict[str, Any]) -> int:
     return checkpoint.get("stage", {}).get("number", 0)
 
 
-def _handed_on(checkpoint: Checkpoint) -> Checkpoint:
+def _handed_on(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Keep the scored weights, the counters, the random state and the place in the data.
 
     All that belongs to an objective starts afresh, including the ranking behind best.pt.

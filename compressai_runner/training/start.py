@@ -12,7 +12,7 @@ from compressai_runner.store.checkpoint import (
     read_checkpoint,
 )
 from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.stage import Stage
@@ -121,10 +121,8 @@ def _outside_start(settings: Settings, resume: str | Path | None) -> Start:
     if (key := next((key for key, source in given.items() if source), None)) is None:
         return Start()
     path = _file(given[key] or "")
-    try:
+    with blaming(key=key):
         checkpoint = read_checkpoint(path)
-    except InputError as error:
-        raise InputError(str(error), key) from None
     if key == "load_from" and not is_ours(checkpoint):
         raise InputError(f"{path} is not from this runner. Use init_from for its weights.", key)
     whole = key != "init_from" and is_ours(checkpoint)

@@ -40,21 +40,16 @@ class _StockPatience:
 
 def _stateful(runner: Runner) -> dict[str, Mapping[Any, Any]]:
     """Return everything that has a `state_dict`, by its section in the checkpoint."""
+    criterion, task = runner.criterion, getattr(runner, "task", None)
     groups = {
         "optimizers": runner.optimizers,
         "schedulers": runner.schedulers,
-        "criteria": runner.criterion
-        if isinstance(runner.criterion, dict)
-        else {"": runner.criterion},
+        "criteria": criterion if isinstance(criterion, dict) else {"": criterion},
         "callbacks": {
             name: _StockPatience(each) if type(each) is dl.EarlyStoppingCallback else each
             for name, each in runner.callbacks.items()
         },
-        "parts": {
-            "updater": runner.updater,
-            "task": getattr(runner, "task", None),
-            "runner": runner,
-        },
+        "parts": {"updater": runner.updater, "task": task, "runner": runner},
         "feeds": {n: runner._loop.resumable(n) for n in runner.loaders if n.startswith("train")},
     }
     return {

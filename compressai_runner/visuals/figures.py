@@ -16,7 +16,7 @@ def _figure(title: str, x: str, y: str) -> go.Figure:
 
 def rate_by_channel(bpp: Mapping[str, Tensor], images: int) -> go.Figure:
     title = f"Rate by channel, over {images} images"
-    figure = _figure(title, "channel, dearest first", "bits per pixel")
+    figure = _figure(title, "channel, costliest first", "bits per pixel")
     for name, rates in bpp.items():
         values, channels = rates.sort(descending=True)
         labels = [f"channel {channel}" for channel in channels.tolist()]

@@ -41,7 +41,7 @@ def bit_map(bits_per_pixel: Tensor) -> np.ndarray:
 
 
 def feature_maps(latent: Tensor, bits: Tensor, count: int = 16) -> np.ndarray:
-    """The channels that cost the most bits, dearest first, each scaled by its own extreme."""
+    """The channels that cost the most bits, costliest first, each scaled by its own extreme."""
     chosen = latent[bits.sum((1, 2)).argsort(descending=True)[:count]]
     chosen = chosen / chosen.abs().amax((1, 2), keepdim=True).clamp(min=1e-9)
     zoom = max(1, 192 // max(chosen.shape[1:]))
@@ -49,6 +49,5 @@ def feature_maps(latent: Tensor, bits: Tensor, count: int = 16) -> np.ndarray:
     columns = math.ceil(math.sqrt(len(tiles)))
     tiles = F.pad(tiles, (0, 0, 0, 0, 0, -len(tiles) % columns), value=math.nan)
     grid = torch.cat([torch.cat(list(row), dim=1) for row in tiles.split(columns)])
-    return heat_map(
-        grid, -1, 1, f"{len(chosen)} dearest channels, each to its own scale", "coolwarm"
-    )
+    unit = f"{len(chosen)} costliest channels, each to its own scale"
+    return heat_map(grid, -1, 1, unit, "coolwarm")

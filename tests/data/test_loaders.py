@@ -13,7 +13,7 @@ from torchvision import transforms
 
 from compressai_runner import InputError
 from compressai_runner.data.loaders import build_loader
-from compressai_runner.media.folders import find_images
+from compressai_runner.media.folders import list_images
 
 
 def touch(*names):
@@ -31,10 +31,10 @@ def first(stream, count, **place):
 
 def test_each_loader_takes_its_own_side_of_a_split():
     touch("p/train/a.png", "p/Test/b.png")
-    assert find_images("p", "train")[1] == ["a.png"]
-    assert find_images("p", "valid")[1] == find_images("p", "infer")[1] == ["b.png"]
-    assert find_images("p", "valid", split="train")[1] == ["a.png"]
-    assert len(find_images("p", "train", split=".")[1]) == 2
+    assert list_images("p", "train")[1] == ["a.png"]
+    assert list_images("p", "valid")[1] == list_images("p", "infer")[1] == ["b.png"]
+    assert list_images("p", "valid", split="train")[1] == ["a.png"]
+    assert len(list_images("p", "train", split=".")[1]) == 2
 
 
 def test_vimeo_lists_give_the_files_that_compressai_reads():
@@ -45,7 +45,7 @@ def test_vimeo_lists_give_the_files_that_compressai_reads():
     Path("v/tri_testlist.txt").write_text("00002/0001\n")
     for kind in ("train", "valid"):
         theirs = Vimeo90kDataset("v", split=kind).samples
-        assert [f"v/{name}" for name in find_images("v", kind)[1]] == theirs
+        assert [f"v/{name}" for name in list_images("v", kind)[1]] == theirs
 
 
 @pytest.mark.parametrize(("path", "message"), [("absent", "no folder absent"), (".", "no images")])

@@ -15,7 +15,7 @@ import pytest
 from compressai_runner.cli import main
 from compressai_runner.curves.sets import SETS
 from compressai_runner.data import fetching
-from compressai_runner.media.folders import find_images
+from compressai_runner.media.folders import list_images
 
 TECNICK = "TESTIMAGES/RGB/RGB_OR_1200x1200"
 
@@ -38,7 +38,8 @@ def server(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         server.asked, server.address = asked, f"http://127.0.0.1:{server.server_port}"
         for name, entry in SETS.items():
-            monkeypatch.setitem(SETS, name, replace(entry, address=server.address))
+            download = entry.download and replace(entry.download, address=server.address)
+            monkeypatch.setitem(SETS, name, replace(entry, download=download))
         monkeypatch.setenv("COMPRESSAI_RUNNER_DATA", "home")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield server
@@ -54,7 +55,7 @@ def zipped(path, entries):
 
 def publish(name, *files):
     sums = {Path(f).name: hashlib.sha256(Path(f).read_bytes()).hexdigest() for f in files}
-    SETS[name] = replace(SETS[name], files=sums)
+    SETS[name] = replace(SETS[name], download=replace(SETS[name].download, files=sums))
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def div2k(photos):
 def test_a_fetched_set_is_listed_and_scored_by_its_name(div2k, photos, server, train, capsys):
     assert main(["data", "DIV2K-valid"]) == main(["data", "data:div2k-valid"]) == 0
     assert server.asked == ["/set.zip"]
-    root, names = find_images("data:div2k-valid", "infer")
+    root, names, _ = list_images("data:div2k-valid", "infer")
     assert names == ["0.png", "1.png", "2.png"]
     assert all((root / n).read_bytes() == (photos / "test" / n).read_bytes() for n in names)
     assert not list(Path("home").rglob("*.zip"))
@@ -93,7 +94,7 @@ def test_training_names_the_command_and_never_downloads(tiny, div2k, server, cap
 def test_an_archive_fetched_by_hand_works_and_stays(div2k, server):
     before = div2k.read_bytes()
     assert main(["data", "div2k-valid", "--from", str(div2k)]) == 0
-    assert len(find_images("data:div2k-valid", "train")[1]) == 3
+    assert len(list_images("data:div2k-valid", "train")[1]) == 3
     assert div2k.read_bytes() == before and server.asked == []
 
 
@@ -169,4 +170,4 @@ def test_the_real_kodak_files_pass_their_checksums(outside_data, way):
     if way == "zip":
         zipped("k.zip", {f"Kodak/{file.name.upper()}": file.read_bytes() for file in files})
     assert main(["data", "kodak", *source]) == 0
-    assert find_images("data:kodak", "infer")[1] == [file.name for file in files]
+    assert list_images("data:kodak", "infer")[1] == [file.name for file in files]

@@ -15,7 +15,7 @@ from compressai_runner import InputError
 from compressai_runner.cli import main
 from compressai_runner.data import overlap
 from compressai_runner.data.loaders import build_loader
-from compressai_runner.media.folders import find_images
+from compressai_runner.media.folders import list_images
 from compressai_runner.media.item import Picture
 from compressai_runner.runners.slots import build_loaders
 from compressai_runner.scoring.evaluate import evaluate
@@ -130,7 +130,7 @@ def test_pictures_of_a_format_that_is_not_read_are_not_left_out_in_silence(capsy
     Path("p").mkdir()
     Path("p/IMG_1.HEIC").touch()
     with pytest.raises(InputError, match=r"holds no images .*IMG_1\.HEIC"):
-        find_images("p", "train")
+        list_images("p", "train")
     put("p/a.png")
     evaluate("jpeg:50", "p")
     assert "IMG_1.HEIC" in capsys.readouterr().err

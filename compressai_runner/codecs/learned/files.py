@@ -24,7 +24,7 @@ _MAX_BYTES = 4 * MAX_PIXELS
 def encode_file(
     bundle: Path,
     image: Path,
-    out: Path,
+    file: Path,
     model: ModelName,
     device: str,
     force: bool,
@@ -32,8 +32,10 @@ def encode_file(
     max_bytes: int | None = None,
 ) -> tuple[int, container.CodedImage]:
     """The file's size, and what it holds."""
-    if _holds_something(out, bundle, image) and not force and not _is_stream(out):
-        raise InputError(f"{out} exists, and `encode` did not write it. Add --force to replace it.")
+    if _holds_something(file, bundle, image) and not force and not _is_stream(file):
+        raise InputError(
+            f"{file} exists, and `encode` did not write it. Add --force to replace it."
+        )
     if image.suffix.lower() in CLIP_SUFFIXES:
         raise InputError(f"{image} is video, and `encode` takes images. `evaluate` codes clips.")
     picture = read_image(image)
@@ -51,33 +53,35 @@ def encode_file(
         data = codec.at(level).encode(picture.pixels).data
     elif max_bytes is not None:
         data = codec.encode_within(picture.pixels, max_bytes).data
-    with atomic_writer(out) as file:
-        file.write(data)
+    with atomic_writer(file) as writer:
+        writer.write(data)
     return len(data), container.unpack(data)
 
 
 def decode_file(
-    bundle: Path, coded: Path, out: Path, model: ModelName, device: str, force: bool
+    bundle: Path, file: Path, image: Path, model: ModelName, device: str, force: bool
 ) -> Tensor:
-    if out.suffix.lower() not in _LOSSLESS:
-        raise InputError(f"{out} must keep each pixel. End its name in {', '.join(_LOSSLESS)}.")
-    if _holds_something(out, bundle, coded) and not force and not _is_decoded(out):
-        raise InputError(f"{out} exists, and `decode` did not write it. Add --force to replace it.")
-    if not coded.is_file():
-        raise InputError(f"there is no file {coded}. Check the path.")
+    if image.suffix.lower() not in _LOSSLESS:
+        raise InputError(f"{image} must keep each pixel. End its name in {', '.join(_LOSSLESS)}.")
+    if _holds_something(image, bundle, file) and not force and not _is_decoded(image):
+        raise InputError(
+            f"{image} exists, and `decode` did not write it. Add --force to replace it."
+        )
+    if not file.is_file():
+        raise InputError(f"there is no file {file}. Check the path.")
     try:
-        if coded.stat().st_size > _MAX_BYTES:
+        if file.stat().st_size > _MAX_BYTES:
             raise UndecodableError("it is larger than any file that `encode` writes.")
-        data = coded.read_bytes()
+        data = file.read_bytes()
         container.unpack(data)  # before the model, which takes seconds to load
         pixels = load_bundle(bundle, model=model, device=device).decode(data)
     except UndecodableError as error:
-        raise UndecodableError(f"cannot decode {coded}: {error}") from None
+        raise UndecodableError(f"cannot decode {file}: {error}") from None
     mark = PngImagePlugin.PngInfo()
     mark.add_text("Software", _SOFTWARE)
-    with atomic_writer(out) as file:
-        image = Image.fromarray(pixels.permute(1, 2, 0).numpy())
-        image.save(file, _LOSSLESS[out.suffix.lower()], pnginfo=mark)
+    with atomic_writer(image) as writer:
+        decoded = Image.fromarray(pixels.permute(1, 2, 0).numpy())
+        decoded.save(writer, _LOSSLESS[image.suffix.lower()], pnginfo=mark)
     return pixels
 
 

@@ -16,12 +16,7 @@ from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.config.components import TASKS
 from compressai_runner.media.kinds import medium_of_task
-from compressai_runner.models.architectures import (
-    Spec,
-    build_model,
-    is_registered,
-    is_video_model,
-)
+from compressai_runner.models.architectures import Spec, build_model, is_registered, is_video_model
 from compressai_runner.models.tables import freeze_tables, make_tables
 from compressai_runner.store.checkpoint import is_ours, read_checkpoint, weights_in
 from compressai_runner.store.run_folder import RunFolder
@@ -50,7 +45,10 @@ def load_codec(
     pad_multiple: int | None = None,
     run_code: bool = True,
 ) -> Codec:
-    """A run folder means its `last.pt`, as it does for `init_from`."""
+    """Open a checkpoint, a bundle, or a run's folder, which means its `last.pt`.
+
+    Without `run_code`, a run whose config names code to import is refused.
+    """
     if path.is_dir():
         if not RunFolder(path).last.is_file():
             raise InputError(f"{path} has no checkpoints/last.pt. Name a run's folder, or a file.")

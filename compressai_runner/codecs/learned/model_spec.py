@@ -10,11 +10,7 @@ from compressai_runner.config.importing import import_object, search_in
 from compressai_runner.config.loading import load_config
 from compressai_runner.config.merging import merge
 from compressai_runner.config.reading import read_override
-from compressai_runner.models.architectures import (
-    Spec,
-    is_registered,
-    stock_models,
-)
+from compressai_runner.models.architectures import Spec, is_registered, stock_models
 from compressai_runner.store.checkpoint import is_ours
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_config

@@ -15,13 +15,15 @@ _MULTIPLES = (16, 32, 64, 128, 256, 512)
 
 
 @dataclass(frozen=True)
-class Misfit:
-    """Why a model cannot take an image."""
+class Fault:
+    """Something that a trial has found wrong with a model."""
 
-    failure: str
-    #: The least multiple that the model takes. None if its fault is not one of size.
+    text: str
+    #: Whether no image can be coded at all.
+    fatal: bool = False
+    cause: BaseException | None = None
+    #: If the fault is one of size: the least multiple of which the model takes sides.
     multiple: int | None = None
-    cause: Exception | None = None
 
 
 def check_model(codec: LearnedCodec, source: str) -> None:
@@ -31,7 +33,7 @@ def check_model(codec: LearnedCodec, source: str) -> None:
         return
     model = f"{type(codec.model).__name__} of {source}"
     if found.multiple is None:
-        raise InputError(f"{model} does not work as an image model: {found.failure}")
+        raise InputError(f"{model} does not work as an image model: {found.text}")
     raise InputError(
         f"{model} needs sides that are multiples of {found.multiple}, not of "
         f"{codec.pad_multiple}. Add --pad-multiple {found.multiple}."
@@ -43,7 +45,7 @@ def telling_side(multiple: int) -> int:
     return multiple * (3 if multiple <= 64 else 1)
 
 
-def misfit(codec: LearnedCodec, side: int) -> Misfit | None:
+def misfit(codec: LearnedCodec, side: int) -> Fault | None:
     """Why the model cannot take squares of this side, if it cannot."""
     if (failure := forward_failure(codec, side, side)) is None:
         return None
@@ -55,7 +57,7 @@ def misfit(codec: LearnedCodec, side: int) -> Misfit | None:
     return last  # at the roundest size, no fault of size hides the real one
 
 
-def forward_failure(codec: LearnedCodec, height: int, width: int) -> Misfit | None:
+def forward_failure(codec: LearnedCodec, height: int, width: int) -> Fault | None:
     """Run `forward` on noise of this size, and return what is wrong with that, if anything."""
     x = codec.trial_input(height, width)
     try:
@@ -64,8 +66,8 @@ def forward_failure(codec: LearnedCodec, height: int, width: int) -> Misfit | No
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return Misfit(explain(error, codec.model), cause=error)
-    return Misfit(fault) if (fault := _output_fault(output, x)) else None
+        return Fault(explain(error, codec.model), cause=error)
+    return Fault(fault) if (fault := _output_fault(output, x)) else None
 
 
 def _output_fault(output: Any, x: Tensor) -> str | None:

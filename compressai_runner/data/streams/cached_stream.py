@@ -7,11 +7,12 @@ from collections.abc import Generator
 import torch
 from torch import Tensor
 
+from compressai_runner.config.schema import LoaderConfig
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.streams.cache import CachedImage
-from compressai_runner.data.streams.cropping import Cropper, gather
+from compressai_runner.data.streams.cropping import gather
 from compressai_runner.data.streams.stream import ShuffledStream
-from compressai_runner.data.workers import cores, prefetched, spare_cores
+from compressai_runner.data.workers import cores, prefetched
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
@@ -26,29 +27,20 @@ _SMALL_BYTES = 2**30
 class CachedStream(ShuffledStream):
     source: FileSource
 
-    def __init__(
-        self,
-        source: FileSource,
-        cropper: Cropper,
-        batch_size: int,
-        workers: int | None,
-        always: bool | None,
-    ) -> None:
-        super().__init__(source, cropper, batch_size, workers or 0)
-        self._chosen_workers = workers
-        self._always = always
+    def __init__(self, source: FileSource, config: LoaderConfig) -> None:
+        super().__init__(source, config)
         #: Where each image begins, once all lie end to end on the device.
         self._starts: dict[str, int] = {}
         self.resident_bytes = 0
 
     def prepare(self, device: torch.device, batches: int | None) -> None:
         super().prepare(device, batches)
-        chosen = self._chosen_workers
+        chosen = self.config.workers
         # Nothing is saved by decoding all images for a run that does not get through them.
-        if self._always or batches is None or batches > len(self):
+        if self.config.cache or batches is None or batches > len(self):
             self.source.fill_cache(cores() if chosen is None else chosen)
-        if chosen is None and not (device.type == "cpu" and 0 < self._bytes() <= _SMALL_BYTES):
-            self.workers = spare_cores()
+        if chosen is None and device.type == "cpu" and 0 < self._bytes() <= _SMALL_BYTES:
+            self.workers = 0
 
     def batches(
         self, seed: int, start: int = 0, rank: int = 0, ranks: int = 1

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from compressai_runner.config.schema import LoaderConfig
 from compressai_runner.data.sources import Source, check_size, iterate
 from compressai_runner.data.streams.cropping import Cropper, Window
-from compressai_runner.data.workers import prefetched
+from compressai_runner.data.workers import prefetched, workers_for
 from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import Medium
@@ -35,9 +36,11 @@ class Stream:
 
     medium: Medium = IMAGES
 
-    def __init__(self, cropper: Cropper, batch_size: int, description: str) -> None:
-        self.cropper = cropper
-        self.batch_size = batch_size
+    def __init__(self, config: LoaderConfig, description: str) -> None:
+        assert config.crop and config.batch_size
+        self.config = config
+        self.cropper = Cropper(config.crop, config.augment or [])
+        self.batch_size: int = config.batch_size
         self.description = description
         self.notes: list[str] = []
         #: Why each file that is left out is.
@@ -61,13 +64,11 @@ class Stream:
 class ShuffledStream(Stream):
     """Every image once in each pass, in a new order."""
 
-    def __init__(self, source: Source, cropper: Cropper, batch_size: int, workers: int) -> None:
-        super().__init__(
-            cropper, batch_size, f"{plural(len(source), 'image')} in {source.description}"
-        )
+    def __init__(self, source: Source, config: LoaderConfig) -> None:
+        super().__init__(config, f"{plural(len(source), 'image')} in {source.description}")
         self.source = source
         self.notes += getattr(source, "notes", [])
-        self.workers = workers
+        self.workers = workers_for(config.workers)
         self._order: tuple[Any, Any] = (None, None)
         self._reported: set[int] = set()
 
@@ -130,10 +131,9 @@ class ShuffledStream(Stream):
 class SequentialStream(Stream):
     """A Dataset without an index, in its own order. Resuming reads it again up to its place."""
 
-    def __init__(self, dataset: Any, limit: int | None, cropper: Cropper, batch_size: int) -> None:
-        super().__init__(cropper, batch_size, type(dataset).__name__)
+    def __init__(self, dataset: Any, config: LoaderConfig) -> None:
+        super().__init__(config, type(dataset).__name__)
         self.dataset = dataset
-        self.limit = limit
 
     def batches(
         self, seed: int, start: int = 0, rank: int = 0, ranks: int = 1
@@ -147,7 +147,10 @@ class SequentialStream(Stream):
         for turn in itertools.count():
             random = np.random.default_rng(rng.derive(seed, "crops", turn))
             picture = None
-            for picture in iterate(self.dataset, rng.derive(seed, turn), self.limit):
+            for picture in iterate(self.dataset, rng.derive(seed, turn), self.config.limit):
+                for change in set(picture.conversions).difference(self.notes):
+                    self.notes.append(change)
+                    warn(f"{self.description}, item {picture.name}: {change}")
                 _, height, width = picture.pixels.shape
                 check_size(f"item {picture.name}", width, height, self.cropper.size)
                 yield self.cropper.draw(height, width, random).cut(picture.pixels)

@@ -14,7 +14,7 @@ from compressai_runner.curves.result import Row
 from compressai_runner.media.clips.colour import Colour
 from compressai_runner.media.clips.reading import Clip, Planes, open_clip
 from compressai_runner.media.clips.settings import VideoSettings
-from compressai_runner.media.folders import Listing, find_clips
+from compressai_runner.media.folders import Listing, list_clips
 from compressai_runner.media.images.medium import PROTOCOL
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import Medium, MetricFunctions, Scored, rate_columns
@@ -54,7 +54,7 @@ class ClipMedium(Medium):
         return replace(self, settings=validate(VideoSettings, self.options | given))
 
     def find(self, path: str) -> Listing:
-        return Listing(*find_clips(path))
+        return list_clips(path)
 
     def open(self, path: Path, name: str) -> Clip:
         return open_clip(path, name)

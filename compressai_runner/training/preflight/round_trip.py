@@ -1,7 +1,7 @@
 """Compares a model's `compress` and `decompress` with its `forward`, on images of noise."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from compressai_runner.codecs.codec import OtherSymbolsError, WrongOutputError
 from compressai_runner.codecs.learned import arithmetic, container
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.sizes import explain, forward_failure
+from compressai_runner.codecs.learned.sizes import Fault, explain, forward_failure
 from compressai_runner.media.medium import padded
 from compressai_runner.media.samples import RGB8
 from compressai_runner.models.entropy import likelihood_tensors
@@ -25,21 +25,13 @@ _RARE_BITS, _ESCAPE_BITS = 10, 36
 _BITS_FOR_A_STRING = 96
 
 
-@dataclass(frozen=True)
-class Fault:
-    text: str
-    #: Whether no image can be coded at all.
-    fatal: bool = False
-    cause: BaseException | None = None
-
-
 def coding_faults(codec: LearnedCodec) -> list[Fault]:
     """It changes the model's weights and tables, which the caller must put back."""
     model = codec.model.eval()
     width = padded(128, codec.pad_multiple)
     size = width + codec.pad_multiple, width  # real images are no squares
     if failure := forward_failure(codec, *size):
-        return [Fault(f"forward() fails on an image of {size[1]}x{size[0]}: {failure.failure}")]
+        return [Fault(f"forward() fails on an image of {size[1]}x{size[0]}: {failure.text}")]
     if codec.writes_bytes:
         try:
             make_codable(model)

@@ -61,9 +61,7 @@ class Passes:
         self._loss = self.task.loss
 
     def _compile(self) -> Callable[[Any], Metrics]:
-        from compressai_runner.training.step.random_order import (
-            eager_random_numbers,  # a slow import
-        )
+        from compressai_runner.training.step import random_order  # a slow import
 
         enter = self._patches.enter_context
         inductor = importlib.import_module("torch._inductor.config")
@@ -73,7 +71,7 @@ class Passes:
         # The backward pass runs outside autocast, and by default would be traced inside it.
         enter(autograd.patch(backward_pass_autocast="off"))
         # The compiler's own random numbers are others than torch's, and could not be compared.
-        enter(inductor.patch(eager_random_numbers()))
+        enter(inductor.patch(random_order.eager_random_numbers()))
         if self.engine.device.type == "cpu":
             # It would make all convolutions channels_last, where a strided 1x1 one crashes.
             enter(inductor.patch(layout_optimization=False))

@@ -1,6 +1,7 @@
 """Runs a function of tensors as a recorded graph, whenever that gives what Python would."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from compressai_runner.support import rng
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import describe, is_out_of_memory
 from compressai_runner.support.snapshot import Snapshot
-from compressai_runner.training.step.cuda_graph import CudaGraphs
 from compressai_runner.training.step.distance import (
     REPLAY,
     Distance,
@@ -31,6 +31,7 @@ _WORTHWHILE_REPLAYS = 20
 _MAX_WASTED_IN_A_ROW = 5
 
 
+@dataclass(eq=False, repr=False)
 class Replayed:
     """Calls a function by replaying a graph of it, once that has matched the function itself.
 
@@ -39,28 +40,22 @@ class Replayed:
     Args:
         what: The function, as messages name it.
         function: Takes and returns tensors, in tuples, lists or dicts.
-        graphs: What records it. Without that, it is only called.
+        graphs: The `CudaGraphs` that record it. With None, it is only called.
         roots: Gives the objects that the function reads. If they change, it is recorded anew.
         settings: Gives any other values that it depends on, likewise.
         obstacle: Gives a reason not to record, if there is one.
         writes: Gives the tensors that it changes in place, beside those in `roots`.
     """
 
-    def __init__(
-        self,
-        what: str,
-        function: Callable[..., Any],
-        graphs: CudaGraphs | None,
-        roots: Callable[[], Mapping[str, Any]],
-        settings: Callable[[], dict[str, Any]],
-        obstacle: Callable[[], str | None],
-        writes: Callable[[], Named],
-    ) -> None:
-        self.what = what
-        self.function = function
-        self.graphs: Any = graphs
-        self._roots, self._settings, self._obstacle = roots, settings, obstacle
-        self._writes = writes
+    what: str
+    function: Callable[..., Any]
+    graphs: Any
+    roots: Callable[[], Mapping[str, Any]]
+    settings: Callable[[], dict[str, Any]]
+    obstacle: Callable[[], str | None]
+    writes: Callable[[], Named]
+
+    def __post_init__(self) -> None:
         #: Calls for which the latest recording was replayed.
         self.replays = 0
         #: How far a replay lay from the function at the latest check, or why there is no graph.
@@ -140,7 +135,7 @@ class Replayed:
     def _changeable(self) -> Named:
         """Each tensor on the device that a call might change, once."""
         found: dict[int, tuple[str, Tensor]] = {}
-        for name, tensor in [*self._writes(), *self._guards.tensors]:
+        for name, tensor in [*self.writes(), *self._guards.tensors]:
             # An expanded constant cannot be written to, and a flag has no difference.
             writable = not tensor.is_sparse and 0 not in tensor.stride() and tensor.numel()
             if writable and tensor.device == self.graphs.device and tensor.dtype != torch.bool:
@@ -171,7 +166,7 @@ class Replayed:
         return {
             "the batch's size or labels": (structure, forms),
             "the random generator": self.graphs.generator_version,
-            **self._settings(),
+            **self.settings(),
         }
 
     def _change(self, guards: GraphGuards, inputs: Any) -> str | None:
@@ -186,12 +181,12 @@ class Replayed:
 
     def _examine(self, inputs: Any) -> Any:
         """The last rehearsal. A failed capture can harm CUDA's state, so find its causes here."""
-        guards, self._key = GraphGuards(self._roots()), self._key_of(inputs)
+        guards, self._key = GraphGuards(self.roots()), self._key_of(inputs)
         draws = rng.host_fingerprint(self.graphs.device)
         with self.graphs.noting_waits() as waits:
             outputs = self._rehearse(inputs)
         self._guards = guards
-        if reason := self._obstacle():
+        if reason := self.obstacle():
             self.give_up(reason)
         elif draws != rng.host_fingerprint(self.graphs.device):
             self.give_up("it draws random numbers on the host")
@@ -204,7 +199,7 @@ class Replayed:
     def _record(self, inputs: Any) -> None:
         """Recording runs the function's Python but no step, so what that changes is put back."""
         self._inputs = kept = tree_map_only(Tensor, torch.clone, inputs)
-        snapshot, reason = Snapshot(self._roots().values()), None
+        snapshot, reason = Snapshot(self.roots().values()), None
         try:
             self._outputs, self._replay = self.graphs.capture(lambda: self.function(*kept))
         except Exception as error:

@@ -5,12 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compressai_runner.optim.stepping import (
-    capturable,
-    held,
-    stays_on_device,
-    update_preconditioner,
-)
+from compressai_runner.optim import stepping
 from compressai_runner.training.step.cuda_graph import CudaGraphs
 from compressai_runner.training.step.replay import Replayed
 from compressai_runner.training.updater import Updater
@@ -25,7 +20,7 @@ class ReplayedUpdate:
     def __init__(self, updater: Updater, graphs: CudaGraphs | None) -> None:
         self.updater = updater
         self._optimizers = list(updater.optimizers.values())
-        self._on_device = all(map(stays_on_device, self._optimizers))
+        self._on_device = all(map(stepping.stays_on_device, self._optimizers))
         self._rates = torch.zeros(0, device=updater.engine.device)
         self.replayed = Replayed(
             "the update",
@@ -46,14 +41,14 @@ class ReplayedUpdate:
         for rate, group in zip(self._rates, groups, strict=True):
             rate.fill_(group["lr"])
         good = self.replayed(finite, recheck=recheck)
-        update_preconditioner(self._optimizers, good)
+        stepping.update_preconditioner(self._optimizers, good)
         return good
 
     def _move(self, finite: Tensor) -> Tensor:
         names = list(self.updater.optimizers)
         if not self._on_device:
             return self.updater.move(finite, names)
-        with capturable(self._optimizers, self._rates):
+        with stepping.capturable(self._optimizers, self._rates):
             return self.updater.move(finite, names, may_read=False)
 
     def _groups(self) -> list[dict[str, Any]]:
@@ -61,7 +56,7 @@ class ReplayedUpdate:
 
     def _writes(self) -> list[tuple[str, Tensor]]:
         """Beside the optimisers' state: the weights, their clipped gradients, and SOAP's count."""
-        parameters = held(self._optimizers)
+        parameters = stepping.held(self._optimizers)
         return [
             *(("the weights", p) for p in parameters),
             *(("the gradients", p.grad) for p in parameters if p.grad is not None),
@@ -74,7 +69,7 @@ class ReplayedUpdate:
             "an optimiser's setting": repr([baked, self.updater.clips]),
             "an optimiser's state": [id(optimizer.state) for optimizer in self._optimizers],
             "an optimiser's hook": self._hooked(),
-            **addresses(held(self._optimizers)),
+            **addresses(stepping.held(self._optimizers)),
         }
 
     def _hooked(self) -> list[str]:
@@ -87,7 +82,7 @@ class ReplayedUpdate:
 
     def _obstacle(self) -> str | None:
         for name, optimizer in self.updater.optimizers.items():
-            if not stays_on_device(optimizer):
+            if not stepping.stays_on_device(optimizer):
                 return f"optimizers.{name} is not soap, adam or adamw"
         return next((f"there is a hook on optimizers.{name}" for name in self._hooked()), None)
 

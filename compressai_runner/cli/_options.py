@@ -1,0 +1,54 @@
+"""The options that several commands share."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from compressai_runner.config.importing import import_object, search_in
+from compressai_runner.support.startup import TORCH_VARIABLES
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"give a whole number from 1 up, not '{text}'")
+    return int(text)
+
+
+# By flag, the arguments of `add_argument`.
+_SHARED: dict[str, dict[str, Any]] = {
+    "root": {"nargs": "?", "default": "runs", "help": "the runs' folder (default: runs)"},
+    "--dry-run": {
+        "action": "store_true",
+        "default": None,  # so that DRY_RUN decides
+        "help": "try a few small steps, in a folder of their own",
+    },
+    "--method": {"default": "pchip", "help": "pchip (default), akima or cubic"},
+    "--model": {
+        "metavar": "NAME",
+        "help": "the architecture of a bare checkpoint, or your own module.Class or file.py:Class",
+    },
+    "--import": {
+        "dest": "imports",
+        "action": "append",
+        "metavar": "MODULE",
+        "help": "a module or file that registers your models, metrics or codecs; can be repeated",
+    },
+    "--pad-multiple": {"type": positive, "metavar": "N", "help": "default: the run's, or else 64"},
+    "--device": {"default": "auto", "help": "auto (default), cpu, cuda or cuda:N"},
+}
+
+
+def add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
+    for flag in flags:
+        parser.add_argument(flag, **_SHARED[flag])
+
+
+def after_imports(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Import what `--import` names. Return the other options, as arguments for Python."""
+    os.environ.update(TORCH_VARIABLES | os.environ)
+    options = dict(vars(arguments))
+    for module in options.pop("imports") or ():
+        search_in(Path.cwd())
+        import_object(module, "--import")
+    return options
