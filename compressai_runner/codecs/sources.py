@@ -19,28 +19,28 @@ from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
 
 
-def open_source(text: str | Path, **options: Any) -> list[Codec]:
+def open_source(text: str | Path, model: ModelName = None, **options: Any) -> list[Codec]:
     """Open a run, a checkpoint, a bundle, `ARCHITECTURE:FILE`, `zoo:NAME:1,2` or `webp:20,50`.
 
     The options are those of `load_codec`.
     """
-    return [point for codec in _open(text, options) for point in codec.points()]
+    return [point for codec in _open(text, model, **options) for point in codec.points()]
 
 
-def _open(text: str | Path, options: dict[str, Any]) -> list[Codec]:
+def _open(text: str | Path, model: ModelName, **options: Any) -> list[Codec]:
     word, colon, rest = str(text).partition(":")
     kind, path = word.strip().lower(), typed_path(text)
     if is_standard(text):
         return standard_codecs(str(text))
     if os.path.exists(path):
-        return [load_codec(path, **options)]
+        return [load_codec(path, model, **options)]
     if kind == "zoo":
         return _zoo(rest.lower(), options)
     whole, _, levels = str(text).rpartition(":")
     if whole and re.fullmatch(r"[\d, ]+", levels) and not is_registered(whole):
-        return [_at_levels(codec, levels, str(text)) for codec in _open(whole, options)]
+        return [_at_levels(each, levels, str(text)) for each in _open(whole, model, **options)]
     if colon and is_registered(word):
-        return [load_codec(typed_path(rest), **dict(options, model=word))]
+        return [load_codec(typed_path(rest), word, **options)]
     raise InputError(
         f"there is no run or file {text} (from {Path.cwd()}). Other sources are zoo:NAME:1,2,3 and "
         f"CODEC:20,50,80 with {', '.join(CODECS)}."
@@ -53,7 +53,7 @@ def export(
     """Write the bundle of a run, a checkpoint or one model of the zoo."""
     out = typed_path(out)
     bundle.check_target(out)
-    codecs = _open(source, {"model": model, "device": "cpu", "pad_multiple": pad_multiple})
+    codecs = _open(source, model, device="cpu", pad_multiple=pad_multiple)
     if len(codecs) > 1:
         raise InputError(f"{source} is {len(codecs)} codecs, and a bundle holds one. Choose one.")
     bundle.write_bundle(codecs[0], out)
@@ -80,7 +80,7 @@ def _zoo(text: str, options: dict[str, Any]) -> list[Codec]:
     qualities, _, metric = rest.partition(":")
     name, metric, codecs = name.replace("_", "-"), metric or "mse", []
     for quality, file in zoo_files(name, numbers_of(qualities, f"zoo:{text}"), metric).items():
-        codec = load_codec(file, **dict(options, model=name))
+        codec = load_codec(file, name, **options)
         label = name if metric == "mse" else f"{name} ({metric})"
         codec.origin = {**codec.origin, "source": f"zoo:{name}:{quality}:{metric}", "label": label}
         codecs.append(codec)
