@@ -1,4 +1,4 @@
-"""From a config to a run. This is the only module that sees the whole config."""
+"""Turns a config into a run. This is the only module that sees the whole config."""
 
 import gc
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ def run_config(config: Config) -> Any:
     check_same_run(config, cure)
     _check_weights(config)
     _check_optimizers(config)
-    check_config(config, first_stage=1)  # a fault in the last must not wait for the first to end
+    check_config(config, first_stage=1)  # find a later stage's faults before the first trains
     for stage, part in _stages(config):
         runner = None  # the stage before may hold most of a GPU
         runner = run_stage(config, part, stage)
@@ -43,7 +43,7 @@ def run_config(config: Config) -> Any:
 
 
 def check_config(config: Config, first_stage: int = 0) -> None:
-    """Build each stage and put it through the preflight checks, without leaving a trace."""
+    """Build each stage and put it through the preflight checks, without writing anything."""
     for stage, part in _stages(config)[first_stage:]:
         run_stage(config, part, stage, check_only=True)
 
@@ -64,7 +64,11 @@ def run_stage(
     callbacks: Mapping[str, Any] | None = None,
     check_only: bool = False,
 ) -> Any:
-    """Run `part` of the config `whole`, with these `callbacks` beside its own."""
+    """Run one stage of the config `whole`, and return its runner.
+
+    `part` holds the stage's settings, and `callbacks` are added to its own. With `check_only`, it
+    stops after the preflight checks.
+    """
     data = part.data
     search_in(Path.cwd(), whole.file.parent)
     if stage.name:
@@ -93,7 +97,7 @@ def run_stage(
             num_epochs=data.get("epochs", 1),
             logdir=whole.folder,
             hparams=whole.data,
-            dry_run=False,  # the config has had its overlay
+            dry_run=False,  # a dry run's config is shrunk already
             **{key: data.get(key) for key in Settings.model_fields},
         )
     return runner
@@ -118,7 +122,7 @@ def _check_optimizers(config: Config) -> None:
 
 
 def check_same_run(config: Config, cure: str) -> None:
-    """Refuse a config whose folder holds a run with other settings, and list those."""
+    """Raise `InputError` if the config's folder holds a run with other settings, and list them."""
     folder = RunFolder(config.folder)
     if not folder.read_record() or not folder.has_results:
         return
@@ -131,7 +135,7 @@ def check_same_run(config: Config, cure: str) -> None:
 
 
 class _KeepConfig:
-    """Writes `config.yaml` once the folder is ours, and where the code that it names lies."""
+    """Writes `config.yaml` once the folder is locked, and notes the folders to import code from."""
 
     order = 0
     adds_metrics = False

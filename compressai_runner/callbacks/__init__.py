@@ -1,1 +1,1 @@
-"""Everything optional."""
+"""The built-in callbacks, which add optional behaviour to a run."""

@@ -14,8 +14,16 @@ from compressai_runner.training.runner_type import Runner
 class KeepBest(Callback):
     """Keeps the best epoch's checkpoint as `<name>.pt`, where `name` is this callback's.
 
-    With `top_k` over 1, the best k are `<name>-<step>.pt`. Each epoch that meets `keep_if`, such as
-    `valid.psnr >= 30`, stays as `kept-<step>.pt`. All are hard links, and cost no second write.
+    The files that it keeps are hard links where the file system allows, so they cost no second
+    write.
+
+    Args:
+        monitor: The metric that ranks the epochs, as `loader.metric`. By default, the loss of the
+            first validation loader, or else of the first loader.
+        mode: `min` if a lower value is better, or `max`. By default, the metric's name decides.
+        top_k: How many of the best epochs to keep. If over 1, each is also `<name>-<step>.pt`.
+        keep_if: A condition such as `valid.psnr >= 30`. Each epoch that meets it is kept as
+            `kept-<step>.pt`.
     """
 
     def __init__(
@@ -58,7 +66,7 @@ class KeepBest(Callback):
             self.monitor.read(runner.epoch_metrics)  # a wrong name fails, saved or not
 
     def on_checkpoint(self, runner: Runner) -> None:
-        """Ranking happens here, so that only epochs that are saved can be ranked."""
+        """Rank the epoch that has just ended. Doing it here means that only saved epochs rank."""
         metrics, self._metrics = self._metrics, None
         if metrics is None:
             return
@@ -102,7 +110,7 @@ class KeepBest(Callback):
         return judged | {"ranking": self.ranking, "kept_step": self._kept_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # A phase without validation must not put its own idea of the best in the real one's place.
+        # Keep ranking by the validation metric, even if this phase has no validation loader.
         if not self._given[0] and state["metric"].startswith("valid"):
             self.monitor = Monitor(state["metric"], state["mode"])
         if state["metric"] == self.monitor.text:

@@ -13,7 +13,16 @@ from compressai_runner.training.runner_type import Runner
 
 
 class EarlyStop(Callback):
-    """Stops after `patience` readings in a row that do not gain more than `min_delta`."""
+    """Stops the run when a metric has not improved for `patience` readings in a row.
+
+    Args:
+        monitor: The metric, as `loader.metric`, which is read each time that its loader has run. By
+            default, the loss of the first validation loader, or else of the first loader.
+        mode: `min` if a lower value is better, or `max`. By default, the metric's name decides.
+        patience: How many readings in a row without an improvement stop the run.
+        min_delta: A reading counts as an improvement only if it gains more than this.
+        restore_best: Whether to load the weights of the best reading when it stops the run.
+    """
 
     def __init__(
         self,
@@ -42,7 +51,11 @@ class EarlyStop(Callback):
         self.monitor.check(known_metrics(runner))
 
     def after_loader(self, runner: Runner) -> None:
-        """Not at the epoch's end: inference comes next, and should see the final weights."""
+        """Read the metric, and stop if it has stalled.
+
+        This does not wait for the epoch's end, because inference comes next and should see the
+        final weights.
+        """
         if runner.loader_key != self.monitor.loader:
             return
         value = self.monitor.read({runner.loader_key: runner.loader_metrics})

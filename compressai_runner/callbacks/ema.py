@@ -10,9 +10,12 @@ from compressai_runner.training.runner_type import Runner
 
 
 class Ema(Callback):
-    """A moving average of the weights, which is then what is scored and exported.
+    """Keeps a moving average of the weights, which the run then scores and exports.
 
-    With `warmup`, the decay at step n is at most (1 + n) / (10 + n), to forget the start.
+    Args:
+        decay: The share of the old average that each step keeps, from 0 to below 1.
+        warmup: Whether to limit the decay at step n to `(1 + n) / (10 + n)`, so that the average
+            soon forgets the initial weights.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Says what is being trained, on what."""
+"""Reports each model's size and layers at the start of a run."""
 
 from compressai_runner.callbacks.base import Callback
 from compressai_runner.callbacks.provenance import record_text
@@ -8,7 +8,11 @@ from compressai_runner.training.runner_type import Runner
 
 
 class ModelSummary(Callback):
-    """Lists the layers in `model.txt`, and with `full` on the console too."""
+    """Prints each model's size, and lists its layers in `model.txt`.
+
+    Args:
+        full: Whether to print the list of layers on the console too.
+    """
 
     def __init__(self, full: bool = False) -> None:
         super().__init__()

@@ -15,7 +15,14 @@ from compressai_runner.visuals.inspection import inspect_model
 
 
 class Pictures(Callback):
-    """Reconstructions, maps, latents and entropy models, for each inference's first images."""
+    """Logs pictures of what the codec does to the first images of each inference loader.
+
+    They show the original, the reconstruction and the error and, where the model allows, the bits,
+    latents and entropy models.
+
+    Args:
+        count: How many images of each loader to show.
+    """
 
     def __init__(self, count: Count = 2) -> None:
         super().__init__()
@@ -42,7 +49,7 @@ class Pictures(Callback):
         if not isinstance(codec, LearnedCodec) or not codec.codes_in_one_call:
             return
         seen = inspect_model(codec, picture.pixels)
-        if seen.bits:  # likelihoods that are no maps would draw as zero bits
+        if seen.bits:  # likelihoods without a spatial layout would draw as zero bits
             runner.log_image(f"{label}/bits", maps.bit_map(seen.bits_per_pixel))
         for name, bits in seen.bits.items():
             self._rates[name] = self._rates.get(name, 0) + bits.sum((1, 2)) / decoded[0].numel()

@@ -17,7 +17,11 @@ _LINE = "step {n_fmt}/{total_fmt} [{rate_noinv_fmt}, {remaining} left{postfix}]"
 
 
 class Progress(Callback):
-    """A bar; where output is not a terminal, a line every `seconds`."""
+    """Shows a progress bar or, where the output is not a terminal, prints a line at intervals.
+
+    Args:
+        seconds: The time between those lines.
+    """
 
     def __init__(self, seconds: Positive = 30.0) -> None:
         super().__init__()

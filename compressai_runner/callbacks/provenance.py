@@ -28,7 +28,7 @@ _PACKAGES = ("compressai_runner", "compressai")
 
 
 def record_text(runner: Runner, name: str, text: str) -> None:
-    """Write to this attempt's provenance folder, and log as an artifact."""
+    """Write text, without secrets, to this attempt's provenance folder, and log it too."""
     text = redact(text, runner.hparams)
     if runner.folder is None:
         runner.log_artifact(name, artifact=text)
@@ -39,7 +39,11 @@ def record_text(runner: Runner, name: str, text: str) -> None:
 
 
 class Provenance(Callback):
-    """Records code, packages and system. `repos` names further checkouts, by folder or package."""
+    """Records the run's config, system, installed packages, git diffs and your own source files.
+
+    Args:
+        repos: Further git checkouts whose diffs to record, each as a folder or a package's name.
+    """
 
     def __init__(self, repos: Names = ()) -> None:  # type: ignore[assignment]
         super().__init__()
@@ -108,7 +112,7 @@ def _system(runner: Runner) -> Iterator[tuple[str, str]]:
 
 
 def _packages(runner: Runner) -> Iterator[tuple[str, str]]:
-    """From the packages' own metadata, since an environment made by uv has no pip."""
+    """List the installed packages from their metadata, since uv's environments have no pip."""
     found: dict[str, tuple[str, str]] = {}
     for package in importlib.metadata.distributions():
         metadata = package.metadata
@@ -130,7 +134,7 @@ def _requirement(name: str, version: str, origin: dict) -> str:
 
 
 def _sources(runner: Runner) -> Iterator[tuple[str, str]]:
-    """The user's own files behind the models, the task and the runner, tracked or not."""
+    """Yield the user's own source files for the models, task, loss, callbacks and runner."""
     task = getattr(runner, "task", None)
     parts = [runner, task, getattr(task, "criterion", None), *runner.callbacks.values()]
     parts += [module for model in runner.models.values() for module in model.modules()]

@@ -111,7 +111,7 @@ def _published(result: Result, metric: str, measured: list[Result]) -> dict[str,
     found = anchors_on(result.images)
     for name in [name for name in found if f"{name}-ms-ssim" in found]:
         del found[f"{name}-ms-ssim" if metric.startswith("psnr") else name]
-    keys = ("frames", "matrix", "colour_range")  # with others, a curve is of other pictures
+    keys = ("frames", "matrix", "colour_range")  # if these differ, so do the pictures
     return {
         name: curve
         for name, curve in found.items()

@@ -15,7 +15,10 @@ _MADE_FOR_STEPS = (WarmupDecay, lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 
 
 class Schedule(Callback):
-    """After each `step` or each `epoch`. A plateau scheduler reads `monitor` after each epoch."""
+    """Steps the scheduler `name` after each step or each epoch, as `interval` says.
+
+    A plateau scheduler is stepped after each epoch, with the value of the metric `monitor`.
+    """
 
     order = dl.CallbackOrder.Scheduler
 
@@ -48,7 +51,7 @@ class Schedule(Callback):
 
     def after_step(self, runner: Runner) -> None:
         if self.interval == "step":
-            # A skipped first step is no reason for torch's warning about the order of calls.
+            # Stop torch from warning about the order of calls if the first step was skipped.
             runner.schedulers[self.name].optimizer._opt_called = True
             self._step(runner)
 

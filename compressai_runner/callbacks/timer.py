@@ -1,4 +1,4 @@
-"""Where the time goes."""
+"""Measures how long a run spends on data, training steps and evaluation."""
 
 import time
 from typing import Any
@@ -10,9 +10,10 @@ from compressai_runner.training.runner_type import Runner
 
 
 class Timer(Callback):
-    """Logs the seconds of `time_data`, `time_step`, `time_eval` and `time_run` under `_epoch_`.
+    """Logs `time_data`, `time_step`, `time_eval` and `time_run`, in seconds, under `_epoch_`.
 
-    These are the host's times. It never waits for a GPU, whose work shows in whatever does.
+    These are the host's times. The timer never waits for a GPU, so a GPU's work is counted in
+    whichever part next waits for it.
     """
 
     order = dl.CallbackOrder.Internal

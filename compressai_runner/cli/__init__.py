@@ -20,7 +20,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 when done, 2 for bad input, and another number for a failure or interruption."""
+    """Run a command. Return 0 when done, 2 for bad input, 1 for a failure, or 130 after Ctrl-C."""
     parser = argparse.ArgumentParser(
         prog="compressai-runner", description="Train, evaluate and compare learned codecs."
     )

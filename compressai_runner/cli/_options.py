@@ -10,6 +10,7 @@ from compressai_runner.support.startup import TORCH_VARIABLES
 
 
 def positive(text: str) -> int:
+    """Parse a whole number from 1 up, as an argparse `type`."""
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"give a whole number from 1 up, not '{text}'")
     return int(text)
@@ -40,6 +41,7 @@ _SHARED: dict[str, dict[str, Any]] = {
 
 
 def add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
+    """Add the shared options with these flags to a command's parser."""
     for flag in flags:
         parser.add_argument(flag, **_SHARED[flag])
 

@@ -1,4 +1,4 @@
-"""What a run says at its end, read from its folder."""
+"""Prints the summary at the end of `train`, from the files in the run's folder."""
 
 import os
 import shlex
@@ -15,6 +15,7 @@ from compressai_runner.store.run_folder import RunFolder
 
 
 def print_summary(config: Config) -> None:
+    """Print each inference result beside the reference codecs, and where to find the run."""
     folder = RunFolder(config.folder)
     for loader in config.data["loaders"]:
         if folder.result(loader).exists():
@@ -59,7 +60,7 @@ def _verdict(bpp: float, rate: float) -> str:
 
 
 def _program() -> str:
-    """A command that works in the user's shell, where this environment may not be active."""
+    """Return a command that starts this program even if its environment is not activated."""
     script = Path(sys.executable).with_name("compressai-runner")
     if shutil.which(script.name) == str(script):
         return script.name

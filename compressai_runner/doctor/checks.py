@@ -1,4 +1,4 @@
-"""The doctor's checks, in the order in which they matter, since time may run out."""
+"""Runs the doctor's checks, with the most important first, since time may run out."""
 
 import functools
 import shutil
@@ -39,7 +39,7 @@ Check = dict[str, Any]
 
 
 def run_checks(source: str | None, overrides: Sequence[str], report: Report, folder: Path) -> bool:
-    """Fill in what `report` lacks, and keep it in `folder`. Returns False if a check has raised."""
+    """Run the checks that `report` lacks, and save it in `folder`. Return False if one raised."""
     config = load_config(source or "quickstart", overrides, dry_run=False)
     report["machine"]["cores"] = cores()
     report["device"] = device = describe_device(config.data["engine"]["device"])
@@ -56,6 +56,8 @@ def _is_waiting(check: Check) -> bool:
 
 
 class _Checks:
+    """Runs the checks on the config's largest training batch, and saves the report after each."""
+
     def __init__(self, loads: list[Load], report: Report, folder: Path, estimates: bool) -> None:
         self.loads, self.report, self.estimates = loads, report, estimates
         self.file, self.checks = folder / "report.json", report["checks"]
@@ -75,6 +77,7 @@ class _Checks:
         }
 
     def run(self) -> bool:
+        """Run each check that is still waiting. Return False as soon as one raises."""
         used = [key for key in SPEEDUPS if self.wanted.uses(key)]
         for key in SPEEDUPS:
             self.checks[key].setdefault("used", key in used)
@@ -93,7 +96,7 @@ class _Checks:
         return True
 
     def _half_precision(self) -> str:
-        """The run's, or else the one that would suit this device."""
+        """Return the run's half precision, or else the one that would suit this device."""
         if self.wanted.precision != "fp32":
             return self.wanted.precision
         return "fp16" if self.device.type == "cuda" and not has_bf16(self.device) else "bf16"
@@ -120,7 +123,11 @@ class _Checks:
         return True
 
     def _out_of_memory(self) -> Check:
-        """A batch that is chosen for half precision may well be too large for float32."""
+        """Return the result of a check that ran out of memory.
+
+        It is no failure while half precision is still to be tried, since the batch may be too large
+        only for float32.
+        """
         half = self.checks["precision"]
         if half["used"] and _is_waiting(half):
             return {"status": NOT_TRIED, "note": "this batch does not fit in float32"}
@@ -132,7 +139,7 @@ class _Checks:
         write_json(self.file, self.report)
 
     def _so_far(self) -> Speedups:
-        """The speed-ups that a run would use, of those whose turn has come."""
+        """Return the run's speed-ups, without those that have failed or are still to be checked."""
         speedups = self.wanted
         for key in SPEEDUPS:
             check = self.checks[key]
@@ -141,7 +148,7 @@ class _Checks:
         return speedups
 
     def _time(self, speedups: Speedups, **callbacks: Any) -> tuple[Check, dict[str, Any] | None]:
-        """What the stopwatch saw, and what run.json says of the speed-ups."""
+        """Time a trial run. Return the measurements, and run.json's record of the speed-ups."""
         stopwatch = Stopwatch()
         folder = self.trials.train(speedups, {"stopwatch": stopwatch, **callbacks})
         self.report["model"] |= stopwatch.model
@@ -158,7 +165,7 @@ class _Checks:
         return {"status": WORKS, **measured, "activation_bytes": activations.bytes}
 
     def _speedup(self, key: str) -> Check:
-        """Time it on top of those before it. The run's own check says how far off it is."""
+        """Time a speed-up on top of the earlier ones, and report the error that the run found."""
         check = self.checks[key]
         measured, engine = self._time(replace(self._so_far(), **{key: check.get(key, True)}))
         checks = engine["checks"] if engine else {}
@@ -173,7 +180,7 @@ class _Checks:
         return {"status": DROPPED, "used": False, "note": problem, **found}
 
     def _resume(self) -> Check:
-        """From one checkpoint, a run that is stopped halfway must end as one that is not."""
+        """Check that a run that is stopped halfway and resumed ends exactly as an unbroken one."""
         start, speedups = self.trials.run_folder(), self._so_far()
         # On a GPU, the stop must fall among replays, and the resumed run must get to its own.
         steps = 1 if self.device.type == "cpu" else WARM_UP_STEPS["cuda"] // 2

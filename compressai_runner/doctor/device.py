@@ -1,4 +1,4 @@
-"""What the report says of the device."""
+"""Describes the device for the doctor's report."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from compressai_runner.support.errors import InputError
 
 
 def describe_device(name: str) -> dict[str, Any]:
-    """The device that `name` gives. Its `type` is None if a run could not start at all."""
+    """Describe the device that `name` selects. `type` is None if a run could not start on it."""
     # First, since torch tells only once in a process that the driver is too old.
     fault = gpu_fault(int(name.partition(":")[2] or 0)) if name != "cpu" else None
     if fault and name != "auto":

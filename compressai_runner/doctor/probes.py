@@ -13,7 +13,7 @@ from torch import Tensor
 
 from compressai_runner.tasks.task import has_codec
 
-#: By device. A GPU has then recorded and checked its graphs, and holds the images.
+#: Untimed steps, by device. After them a GPU has checked its graphs, and holds the images.
 WARM_UP_STEPS = {"cpu": 1, "cuda": 25}
 # SOAP's tenth step is slower than the others, so the mean is over tens of steps if there is time.
 _CYCLE = 10
@@ -21,7 +21,7 @@ _ENOUGH_SECONDS, _MOST_SECONDS = 1.0, 6.0
 
 
 class StopAt:
-    """Sends this process SIGTERM after that step."""
+    """Sends this process SIGTERM after the given step."""
 
     def __init__(self, step: int) -> None:
         self.step = step
@@ -57,7 +57,7 @@ class Stopwatch:
         self._steps += 1
         device = runner.engine.device
         if device.type == "cuda" and self._steps == 1 - WARM_UP_STEPS["cuda"]:
-            torch.cuda.empty_cache()  # the first batch's check takes no more than there is
+            torch.cuda.empty_cache()  # leave the speed-up check's memory out of the peak
             torch.cuda.reset_peak_memory_stats(device)
         if self._steps == 0:
             if device.type == "cuda":

@@ -35,7 +35,7 @@ _WIDTH = 100
 
 
 def new_report() -> Report:
-    """All that is known without torch, which may be the very thing that is broken."""
+    """Return a report with only the facts that need no torch, since torch may be what is broken."""
     versions = {
         name: found.version
         for name in _PACKAGES
@@ -58,7 +58,10 @@ def new_report() -> Report:
 
 
 def problems_in(report: Report) -> list[str]:
-    """What would stop or spoil a run. A speed-up that the run would leave out does neither."""
+    """List what would stop or spoil a run.
+
+    A speed-up that the run would leave out is no problem.
+    """
     found = [problem] if (problem := (report["device"] or {}).get("problem")) else []
     for name, check in report["checks"].items():
         bad = (FAILS,) if name in SPEEDUPS else (FAILS, DIFFERS)  # a named precision only warns
@@ -68,6 +71,7 @@ def problems_in(report: Report) -> list[str]:
 
 
 def as_text(report: Report) -> str:
+    """Format the report for the console."""
     sections = [_header(report), _speedups(report), _other_checks(report), _conclusion(report)]
     return "\n\n".join(filter(None, ("\n".join(lines) for lines in sections)))
 

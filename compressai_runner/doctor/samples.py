@@ -1,4 +1,4 @@
-"""Files to try a run on, made from the quick start's photos."""
+"""Makes the files for trial runs from the quick start's photos."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ HELD_OUT = (256, 192)
 
 
 def write_training_images(folder: Path, crop: int, frames: int) -> None:
-    """A folder of numbered frames for each photo. One frame makes them a set of images."""
+    """Write a folder of numbered frames for each photo. With one frame, they serve as images."""
     root, names, _ = list_images("sample:train", "train")
     for number, name in enumerate(names):
         (clip := folder / str(number)).mkdir(parents=True, exist_ok=True)
@@ -21,7 +21,7 @@ def write_training_images(folder: Path, crop: int, frames: int) -> None:
 
 
 def write_held_out(folder: Path, is_video: bool) -> Path:
-    """One image, or one clip of two frames."""
+    """Write one image, or one clip of two frames, and return its path."""
     root, (name, *_), _ = list_images("sample:test", "infer")
     frames = _frames(root / name, HELD_OUT, 2)
     if not is_video:

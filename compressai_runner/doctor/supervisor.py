@@ -35,10 +35,12 @@ SECONDS = 170
 
 
 def diagnose(source: str | None, overrides: Sequence[str]) -> Report:
-    """Try the machine, with the config at `source` or else with a preset, within `SECONDS`.
+    """Check this machine within `SECONDS`, and return the report.
+
+    It uses the config at `source`, or else a preset.
 
     Raises:
-        InputError: The config is at fault, not the machine.
+        InputError: If the config is at fault, rather than the machine.
     """
     deadline = time.time() + SECONDS
     config = load_config(source or "quickstart", overrides, dry_run=False)
@@ -58,7 +60,10 @@ def diagnose(source: str | None, overrides: Sequence[str]) -> Report:
 
 
 def _run_worker(folder: Path, job: dict, problems: list[str]) -> bool:
-    """Returns whether another worker should go on. Adds to `problems` what fits no check."""
+    """Run one worker process, and return whether another should go on with the remaining checks.
+
+    Failures that belong to no check are added to `problems`.
+    """
     variables = TORCH_VARIABLES | os.environ | {"COMPRESSAI_RUNNER_CACHE": str(folder / "cache")}
     command = [sys.executable, "-m", "compressai_runner.doctor.worker", str(folder)]
     with (folder / "worker.log").open("w") as log:
@@ -104,7 +109,7 @@ def _ending(status: int, folder: Path) -> str:
 
 
 def _redacted(report: Report, settings: dict) -> Report:
-    """An error's text may quote a setting, and the report is made to be pasted in public."""
+    """Hide secrets in the report, whose errors may quote a setting and may be pasted in public."""
     for check in report["checks"].values():
         if "note" in check:
             check["note"] = redact(check["note"], settings)

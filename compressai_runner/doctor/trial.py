@@ -29,9 +29,10 @@ _MOST_PIXELS_ON_A_CPU = 8 * 128 * 128
 
 
 class Trials:
-    """Runs `load` on that device. On a CPU, a step has one batch, which may be smaller.
+    """Runs short trials of `load` on a device. On a CPU, a step has one batch, perhaps smaller.
 
-    `automatic_precision` is what `auto` gives there, if the config leaves the choice to it.
+    `automatic_precision` is what `auto` resolves to on that device, or None if the config names a
+    precision.
     """
 
     def __init__(
@@ -67,14 +68,14 @@ class Trials:
         return self.run_folder(name)
 
     def score(self) -> Any:
-        """Code one held-out image or clip with the latest weights. Returns the runner."""
+        """Code one held-out image or clip with the latest weights, and return the runner."""
         file = samples.write_held_out(self.folder, is_video="frames" in self.load.loader)
         infer = {"phase": "infer", "loaders": {"infer": {"path": str(file)}}}
         config = self._config(Speedups(), "trial", infer)
         return run_stage(config, config, Stage())
 
     def warnings(self) -> list[str]:
-        """Those that the runs so far have logged."""
+        """Return the warnings that the trials so far have logged."""
         lines = (self.run_folder().path / "train.log").read_text("utf-8").splitlines()
         return [line.partition(" warning: ")[2] for line in lines if " warning: " in line]
 

@@ -16,6 +16,7 @@ _GRACE_SECONDS = 10
 
 
 def main(folder: Path) -> int:
+    """Run the checks for the job on standard input, and return the exit status."""
     job = json.load(sys.stdin)
     # If the supervisor is killed, this process must not keep a GPU.
     signal.alarm(max(0, math.ceil(job["deadline"] - time.time())) + _GRACE_SECONDS)

@@ -1,4 +1,4 @@
-"""How much work a config's run is, and from that and one timed step, its hours and memory."""
+"""Counts the work in a config's run, and estimates its hours and memory from one timed step."""
 
 import contextlib
 import math
@@ -40,6 +40,7 @@ class Load:
 
 
 def loads_of(config: Config) -> list[Load]:
+    """List the training loaders of every stage, each with its number of steps."""
     loads = []
     for part in stages_of(config).values() or [config]:
         names = [name for name in part.data["loaders"] if name.startswith("train")]
@@ -65,13 +66,15 @@ def _steps(data: dict[str, Any], name: str, loaders: int) -> float | None:
 def estimate(
     loads: list[Load], timed: dict[str, Any], pixels: int, missing_bytes: float
 ) -> dict[str, Any]:
-    """Scale a timed step to the whole run. All but the update takes time in proportion to pixels.
+    """Estimate the whole run's time and memory from a timed step.
+
+    A step's time, apart from the update, is taken to be proportional to its pixels.
 
     Args:
-        loads: The run's parts.
+        loads: The run's training loaders.
         timed: The check that was timed with the run's speed-ups.
-        pixels: In each of its steps.
-        missing_bytes: What the run's largest batch needs beyond the timed one.
+        pixels: The number of pixels in each timed step.
+        missing_bytes: The memory that the run's largest batch needs beyond the timed one.
     """
     notes = ["That is training alone, without validation and inference."]
     counts = [load.steps for load in loads if load.steps is not None]

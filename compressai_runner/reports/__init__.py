@@ -1,1 +1,1 @@
-"""From result files to a page, and to figures and tables for a paper."""
+"""Turns result files into a web page, and into figures and tables for a paper."""

@@ -1,4 +1,4 @@
-"""A section's charts, before they are drawn for the page or for paper."""
+"""Builds a section's charts as data, which the page and the PDF figures then draw."""
 
 import math
 from collections import defaultdict
@@ -30,7 +30,10 @@ def curves(section: Section, metric: str) -> Chart:
 
 
 def by_frame(section: Section) -> list[Chart]:
-    """For the first clips: each curve at its rate nearest to the first curve's middle one."""
+    """Chart PSNR by frame for each of the first clips.
+
+    Each curve is shown at the rate nearest to the first curve's middle rate.
+    """
     offers: dict[str, list[tuple[Result, list[dict[str, Any]]]]] = defaultdict(list)
     for curve in section.curves:
         for clip in list(curve.points[0].by_image)[:_MAX_CLIPS]:
@@ -57,7 +60,7 @@ def _frames(row: dict[str, Any]) -> list[tuple[float, float]]:
 
 
 def trade_off(section: Section, key: str) -> Chart:
-    """BD-rate against one of COSTS. The first anchor is at 0%."""
+    """Chart each curve's BD-rate against the cost `key` of `COSTS`. The first anchor is at 0%."""
     gains = [(c, found.rate) for c in section.tests if (found := section.main_figure(c))]
     gains += [(section.anchors[0], 0.0)] if gains else []
     costs = [(curve, cost(curve, key) or 0, gain) for curve, gain in gains]
@@ -68,7 +71,7 @@ def trade_off(section: Section, key: str) -> Chart:
 
 
 def _series(section: Section, curve: Result, points: list[Any]) -> Series:
-    """A curve looks the same in every chart of its section."""
+    """Return points as a series, styled the same for this curve in every chart of its section."""
     place = next(n for n, each in enumerate(section.curves) if each is curve)
     anchor = place - len(section.tests)
     colour = _COLOURS[place % len(_COLOURS)]

@@ -1,4 +1,4 @@
-"""The report's folder. A new report replaces an old one's files, and no others."""
+"""Writes the report's folder. A new report replaces an old one's files, and no others."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _OURS = re.compile(r"index\.html|(figures|tables)/[a-z0-9-]+\.[a-z]+")
 
 
 def earlier_files(out: Path) -> set[str]:
-    """Return what an earlier report wrote there. A folder that holds other files is refused."""
+    """Return the files of an earlier report in `out`. Refuse a non-empty folder without one."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return set()
     refusal = f"{out} exists, and is not a report. Name a new or empty folder."
@@ -25,6 +25,7 @@ def earlier_files(out: Path) -> set[str]:
 
 
 def write_folder(out: Path, files: Mapping[str, bytes]) -> None:
+    """Write a report's files into `out`, and delete those that only an earlier report had."""
     earlier = earlier_files(out)
     for name in files.keys() - earlier:
         if (out / name).exists():

@@ -1,4 +1,4 @@
-"""A table as LaTeX, Markdown and CSV. In each, a name stays text."""
+"""Writes a table as LaTeX, Markdown or CSV, escaping names so that they stay plain text."""
 
 import csv
 import io
@@ -27,7 +27,7 @@ _LATEX = {
 
 
 def latex(table: Table) -> str:
-    """A booktabs `tabular`, to `\\input` inside the paper's own `table` and caption."""
+    """Return a booktabs `tabular`, to `\\input` inside the paper's own `table` and caption."""
 
     def text(words: str) -> str:
         return _one_line(words).translate(str.maketrans(_LATEX))
@@ -56,6 +56,8 @@ def latex(table: Table) -> str:
 
 
 def markdown(table: Table) -> str:
+    """Return the table as Markdown, followed by its notes."""
+
     def text(words: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", _one_line(words))
 
@@ -71,7 +73,7 @@ def markdown(table: Table) -> str:
 
 
 def comma_separated(table: Table) -> str:
-    """Numbers unrounded, and a range as two columns."""
+    """Return the table as CSV, with numbers unrounded and each range as two columns."""
     ranges = [any(isinstance(c, tuple) for c in cells) for cells in zip(*table.rows, strict=True)]
     titles: list[Cell] = []
     for column, is_range in zip(table.columns, ranges, strict=True):
@@ -89,7 +91,7 @@ def comma_separated(table: Table) -> str:
 
 
 def _no_formula(cell: Cell) -> Cell:
-    """A spreadsheet runs a text that starts with one of these, unless an apostrophe leads."""
+    """Put an apostrophe before any text that a spreadsheet would run as a formula."""
     runs = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if runs else cell
 

@@ -1,4 +1,4 @@
-"""The best and worst images, and zoomed crops of each curve at the nearest rates."""
+"""Picks the best and worst images, and makes zoomed crops of each curve at similar rates."""
 
 import math
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ SHOWN = 3
 
 @dataclass(frozen=True)
 class Tile:
-    """`picture` is a data URL. `image` is a key of a rate point's rows."""
+    """A captioned picture. `picture` is a data URL, and `image` a key of `RatePoint.by_image`."""
 
     title: str
     caption: str
@@ -25,6 +25,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class Ranking:
+    """The best and the worst images of one curve."""
+
     title: str
     best: list[Tile]
     worst: list[Tile]
@@ -32,12 +34,16 @@ class Ranking:
 
 @dataclass(frozen=True)
 class Strip:
+    """The same crop of one image, in the original and as each curve decodes it."""
+
     title: str
     tiles: list[Tile]
 
 
 @dataclass
 class Gallery:
+    """The pictures of one section of the report."""
+
     rankings: list[Ranking] = field(default_factory=list)
     strips: list[Strip] = field(default_factory=list)
     #: What is left out, and why.
@@ -47,6 +53,7 @@ class Gallery:
 
 
 def build_gallery(section: Section, crops: bool, run_code: bool) -> Gallery:
+    """Rank each curve's images. With `crops`, also crop the first curve's best and worst one."""
     gallery, pixels = Gallery(), Pixels(section.curves, run_code)
     subjects = [c for c in section.tests or section.anchors if all(p.by_image for p in c.points)]
     rankings = (_ranking(section, curve, pixels) for curve in subjects if section.metrics)
@@ -116,7 +123,7 @@ def _strip(section: Section, image: str, pixels: Pixels, gallery: Gallery) -> St
 def _nearest(
     offers: list[tuple[Result, list[RatePoint]]], image: str
 ) -> list[tuple[Result, RatePoint]]:
-    """One point of each curve, around the rate of the first curve that the others match best."""
+    """Pick a point of each curve, near that rate of the first curve which the others match best."""
 
     def gap(point: RatePoint, rate: float) -> float:
         return abs(math.log(point.by_image[image]["bpp"] / rate))

@@ -1,4 +1,4 @@
-"""A chart as a vector PDF, one column of a two-column paper wide."""
+"""Draws a chart as a vector PDF that fits one column of a two-column paper."""
 
 import io
 import textwrap
@@ -38,6 +38,7 @@ _DASHES = {"solid": "-", "dash": "--", "dot": ":", "dashdot": "-."}
 
 
 def pdf(chart: Chart) -> bytes:
+    """Draw a chart with Matplotlib, and return the PDF file's bytes."""
     labels = ["\n".join(each.label_lines(56)) for each in chart.series]
     longest = max(map(len, labels))
     # A rising curve leaves the lower right free for a small legend; others go below the axes.

@@ -20,16 +20,16 @@ from compressai_runner.support.errors import InputError
 
 CROP = 128
 THUMBNAIL = 360
-# A crop's codec must give the result's own PSNR, but for another machine's arithmetic.
+# A crop's codec must reproduce the recorded PSNR, within what another machine's rounding changes.
 _TOLERANCE_DB = 0.05
 
 
 class Unavailable(Exception):
-    """Why a picture cannot be shown."""
+    """Raised when a picture cannot be shown. Its message says why."""
 
 
 class Pixels:
-    """Gives arrays of (height, width, 3) for the keys of a rate point's `by_image`."""
+    """Loads images as arrays of (height, width, 3), by their keys in a rate point's `by_image`."""
 
     def __init__(self, curves: Sequence[Result], run_code: bool) -> None:
         self.run_code = run_code
@@ -43,10 +43,12 @@ class Pixels:
         return item.name + self._excerpt(curve, image)[1]
 
     def original(self, image: str) -> np.ndarray:
+        """Return an item's pixels, or raise `Unavailable` if its file is gone or has changed."""
         curve, item = self._item(image)
         return self._excerpt(curve, image)[0].show(item).pixels.permute(1, 2, 0).numpy()
 
     def thumbnail(self, image: str) -> str | None:
+        """Return a small JPEG of the original as a data URL, or None if it is unavailable."""
         if image not in self._thumbnails:
             with contextlib.suppress(Unavailable):
                 small = Image.fromarray(self.original(image))
@@ -107,9 +109,10 @@ def _file_of(curve: Result, name: str) -> Path:
 
 
 def crops_of(original: np.ndarray, decoded: Sequence[np.ndarray]) -> tuple[str, list[str]]:
-    """The place with the most detail, in the original and in each decoded image.
+    """Cut the most detailed region out of the original and each decoded image.
 
-    It is chosen from the original alone, so that it favours no codec.
+    Returns the region in words, and the crops as data URLs. The region is chosen from the original
+    alone, so that it favours no codec.
     """
     height, width = (min(CROP, side) for side in original.shape[:2])
 

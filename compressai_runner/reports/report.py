@@ -1,4 +1,4 @@
-"""One call from results to a folder with a page, PDF figures and tables."""
+"""Turns results into a folder with a web page, PDF figures and tables."""
 
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -32,10 +32,26 @@ def report(
     crops: bool = True,
     run_code: bool = False,
 ) -> Path:
-    """Write a report into the folder `out`, and return the path of its page.
+    """Write a report that compares rate-distortion curves: a web page, PDF figures and tables.
 
-    Without an anchor, the first curve on each set of images serves as one. For crops, a run's
-    own model class is imported only with `run_code`.
+    Args:
+        results: One or several result files, run folders, folders of runs, or published curves such
+            as `elic`.
+        anchor: One or several curves to compute BD-rates against, named as in `results`. With None,
+            the first curve on each set of images is the anchor.
+        out: The folder to write. It must be new or empty, or hold an earlier report, which is
+            replaced.
+        method: How curves are interpolated for BD-rates: `pchip`, `akima` or `cubic`.
+        crops: Whether to show zoomed crops, for which some images are coded again.
+        run_code: Whether the crops may import the code that a run's config names, such as its own
+            model class. Otherwise, such a run gets no crops.
+
+    Returns:
+        The path of the page, `index.html` in `out`.
+
+    Raises:
+        InputError: If there are no results, a result or anchor cannot be read or compared, `method`
+            is unknown, or `out` is not a folder that the report may write to.
     """
     out = typed_path(out)
     earlier_files(out)  # refused before the work, not after
@@ -56,7 +72,7 @@ def report(
 
 
 class Part:
-    """What the report shows of one set of images."""
+    """The charts, tables and pictures that the report shows for one set of images."""
 
     def __init__(self, section: Section, prefix: str, gallery: Gallery) -> None:
         self.prefix = prefix
@@ -73,10 +89,12 @@ class Part:
         self.gallery = gallery
 
     def file(self, item: Chart | Table, suffix: str) -> str:
+        """Return the path of a chart's or table's file, relative to the report's folder."""
         folder = "figures" if isinstance(item, Chart) else "tables"
         return f"{folder}/{self.prefix}-{slug(item.name)}.{suffix}"
 
     def files(self) -> Iterator[tuple[str, bytes]]:
+        """Yield the path and the content of each figure's and table's file."""
         for chart in (*self.curves, *self.frames, *self.trade_offs):
             yield self.file(chart, "pdf"), pdf(chart)
         for table in (*self.bd_rates, self.complexity, self.origins, self.points, self.clips):
@@ -85,7 +103,7 @@ class Part:
 
 
 def _page(parts: Sequence[Part]) -> str:
-    """Render the one page, which holds all that it needs, Plotly included."""
+    """Render the page as one self-contained HTML file, with Plotly included."""
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )

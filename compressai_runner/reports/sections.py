@@ -1,4 +1,4 @@
-"""Sorts curves by their images, finds each set's anchors, and compares."""
+"""Groups curves by the images they were measured on, and compares each group with its anchors."""
 
 import itertools
 from collections import Counter
@@ -18,7 +18,10 @@ from compressai_runner.curves.video_settings import check_settings
 
 @dataclass(frozen=True)
 class Comparison:
-    """`outcome` is the figure, or why there is none."""
+    """One curve against one anchor in one metric.
+
+    `outcome` is the BD-rate, or why there is none.
+    """
 
     anchor: Result
     test: Result
@@ -28,7 +31,7 @@ class Comparison:
 
 @dataclass
 class Section:
-    """All that was measured on one set of images."""
+    """The curves that were measured on one set of images, and their comparisons."""
 
     tests: list[Result]
     anchors: list[Result] = field(default_factory=list)
@@ -41,12 +44,13 @@ class Section:
 
     @property
     def images(self) -> ImageSet:
-        """The fullest account of the images that any of the curves gives."""
+        """The most complete description of the images that any of the curves has."""
         known = (curve.images for curve in self.curves)
         return max(known, key=lambda i: (bool(i.standard), bool(i.fingerprint), bool(i.path)))
 
     @property
     def metrics(self) -> list[str]:
+        """The metrics of the tests (or else of the anchors), with the PSNRs first."""
         found = dict.fromkeys(
             name for curve in self.tests or self.anchors for name in curve.metrics
         )
@@ -57,7 +61,7 @@ class Section:
         return measure_in(self.curves, metric)
 
     def main_figure(self, test: Result) -> BdRate | None:
-        """The curve's BD-rate against the first anchor, in the first metric."""
+        """Return a curve's BD-rate against the first anchor in the first metric, if it has one."""
         for each in self.comparisons:
             first = each.anchor is self.anchors[0] and each.metric == self.metrics[0]
             if first and each.test is test and isinstance(each.outcome, BdRate):
@@ -68,6 +72,7 @@ class Section:
 def build_sections(
     results: Sequence[str | Path], anchors: Sequence[str | Path], method: str
 ) -> list[Section]:
+    """Read the curves, group them by their images, and compute BD-rates against the anchors."""
     sections = _by_images(read_curves(results))
     for name in anchors:
         tests = [section.tests[0] for section in sections]
@@ -122,7 +127,7 @@ def _by_images(curves: list[Result]) -> list[Section]:
 
 
 def _once(curves: list[Result]) -> list[Result]:
-    """A file that is named twice, or as a result and as an anchor, is one curve."""
+    """Drop repeated curves, as when a file is named twice, or as both a result and an anchor."""
     found: dict[str, Result] = {}
     for curve in curves:
         found.setdefault(repr((curve.name, [point.means for point in curve.points])), curve)
@@ -130,7 +135,7 @@ def _once(curves: list[Result]) -> list[Result]:
 
 
 def _told_apart(curves: list[Result]) -> list[Result]:
-    """Curves of one name get the settings in which they differ or, failing that, their origin."""
+    """Rename curves that share a name, by adding the settings that differ or else their origin."""
     curves = list(curves)
     for name, count in Counter(curve.name for curve in curves).items():
         places = [n for n, curve in enumerate(curves) if curve.name == name and count > 1]

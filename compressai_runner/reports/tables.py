@@ -1,4 +1,4 @@
-"""A section's tables, before any format."""
+"""Builds a section's tables as data, which the page and `formats.py` then write out."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -28,12 +28,13 @@ COSTS = {
 
 @dataclass(frozen=True)
 class Column:
-    """`spec` formats its numbers; a column without one holds text."""
+    """A table's column. `spec` is the format of its numbers, and is empty if it holds text."""
 
     title: str
     spec: str = ""
 
     def show(self, cell: Cell) -> str:
+        """Format a cell as text. A pair becomes a range, and None an empty string."""
         if isinstance(cell, tuple):
             return " to ".join(map(self.show, cell))
         return "" if cell is None else format(cell, self.spec)
@@ -44,6 +45,8 @@ BD_RATE = Column("BD-rate (%)", "+.2f")
 
 @dataclass(frozen=True)
 class Table:
+    """A table's content. `name` goes into its files' names, and `title` is shown."""
+
     name: str
     title: str
     columns: list[Column]
@@ -54,7 +57,7 @@ class Table:
 def _table(
     name: str, title: str, columns: list[Column], rows: list[list[Any]], notes: Sequence[str] = ()
 ) -> Table:
-    """Without the columns that are empty, but for the main figure's."""
+    """Make a table, and drop its empty columns other than the BD-rate's."""
     rows = [row + [None] * (len(columns) - len(row)) for row in rows]
     kept = [n for n, c in enumerate(columns) if c is BD_RATE or any(r[n] is not None for r in rows)]
     rows = [[row[n] for n in kept] for row in rows]
@@ -62,6 +65,7 @@ def _table(
 
 
 def bd_rates(section: Section, metric: str) -> Table:
+    """Tabulate each curve's BD-rate against each anchor, in one metric."""
     measure, noun = section.measure(metric), section.images.noun
     columns = [
         *(Column("Curve"), Column("Anchor"), BD_RATE),
@@ -85,13 +89,14 @@ def bd_rates(section: Section, metric: str) -> Table:
 
 
 def cost(curve: Result, key: str) -> float | None:
-    """The mean over the curve's points, in the unit of COSTS."""
+    """Return a cost's mean over the curve's points, in the unit of `COSTS`, or None if unknown."""
     values = [(point.means | point.complexity).get(key) for point in curve.points]
     known = [value for value in values if value is not None]
     return statistics.fmean(known) / COSTS[key][2] if known else None
 
 
 def complexity(section: Section) -> Table:
+    """Tabulate each curve's parameters, operations, memory and coding times."""
     of_costs = [Column(title, spec) for title, spec, _ in COSTS.values()]
     columns = [Column("Curve"), *of_costs, Column("Device")]
     rows: list[list[Any]] = []
@@ -107,7 +112,7 @@ def complexity(section: Section) -> Table:
 
 
 def origins(section: Section) -> Table:
-    """What each curve is: its source, what its rate counts, and the settings that set it apart."""
+    """Tabulate each curve's source, what its rate counts, and the settings that set it apart."""
     described = [curve for curve in section.curves if shared_settings(curve)]
     apart = distinctions([shared_settings(curve) for curve in described])
     own = {id(curve): keys for curve, keys in zip(described, apart, strict=True)}
@@ -124,6 +129,7 @@ def origins(section: Section) -> Table:
 
 
 def clips(section: Section) -> Table:
+    """Tabulate the rate and quality of each video clip, at each rate point of each curve."""
     rows = [
         ([row["name"], curve.label], row)
         for curve, point in _by_rate(section)
@@ -135,6 +141,7 @@ def clips(section: Section) -> Table:
 
 
 def points(section: Section) -> Table:
+    """Tabulate the mean rate and quality at each rate point of each curve."""
     rows = [([curve.label], point.means) for curve, point in _by_rate(section)]
     return _measures(section, "points", "Rate points", ["Curve"], rows)
 
@@ -150,7 +157,10 @@ def _measures(
     headings: list[str],
     rows: list[tuple[list[str], dict[str, Any]]],
 ) -> Table:
-    """Each row is its cells under `headings`, and its measures."""
+    """Tabulate rates and metrics.
+
+    Each row is a pair of its cells under `headings` and its scores.
+    """
     keys = ["bpp", "bitrate", *section.metrics]
     columns = [*map(Column, headings)]
     columns += [Column(RATE_TITLES["bpp"], ".4f"), Column(RATE_TITLES["bitrate"], ".1f")]

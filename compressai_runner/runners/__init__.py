@@ -1,1 +1,1 @@
-"""The loop, put together with its components, callbacks and loggers."""
+"""The runners, which join the training loop to its components, callbacks and loggers."""

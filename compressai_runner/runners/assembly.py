@@ -42,6 +42,7 @@ class Assembly:
         self._scheduler_specs: Any = None
 
     def loaders(self) -> None:
+        """Build the loaders, shrink them for a dry run, and set `runner.total_steps`."""
         runner, settings = self._runner, self._runner.settings
         specs = {**runner.get_loaders(), **self.added_loaders}
         runner.loaders = slots.build_loaders(specs, settings.phase)
@@ -71,6 +72,7 @@ class Assembly:
         runner.scheduler = slots.build_schedulers(self._scheduler_specs, runner.optimizers, total)
 
     def callbacks(self) -> None:
+        """Build the default and given callbacks, and those that the step and schedulers need."""
         runner, usual = self._runner, dict(self._runner._default_callbacks)
         if runner._valid_metric:
             mode = {True: "min", False: "max", None: None}[runner._minimize_valid_metric]
@@ -91,7 +93,10 @@ class Assembly:
                 runner.callbacks |= {f"_schedule_{name}": Schedule(name, *keys)}
 
     def logger_builders(self) -> dict[str, Callable[..., Any]]:
-        """Check the loggers' settings. They are started only once the run has its folder."""
+        """Check the loggers' settings, and return a function that builds each.
+
+        They are built only once the run has its folder.
+        """
         given = self._runner.get_loggers()
         has_console = any(isinstance(logger, dl.ConsoleLogger) for logger in given.values())
         usual: dict[str, Any] = {} if has_console else {"console": {}}
@@ -99,7 +104,10 @@ class Assembly:
         return slots.prepare_named(components.LOGGERS, "loggers", usual | given)
 
     def describe(self, warnings: list[str]) -> None:
-        """Say what the run has been given. It is called once train.log is open to keep that."""
+        """Print the run's data, device and warnings.
+
+        Call it once train.log is open to keep them.
+        """
         runner, engine = self._runner, self._runner.engine
         for name, loader in runner.loaders.items():
             if hasattr(loader, "description"):

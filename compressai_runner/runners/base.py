@@ -1,4 +1,4 @@
-"""BaseRunner: what steps, callbacks and loggers see of a run. Its parts do the work."""
+"""BaseRunner, the object that steps, callbacks and loggers see. It delegates to its parts."""
 
 import contextlib
 import secrets
@@ -52,6 +52,25 @@ class BaseRunner(dl.Runner):
     Args:
         model: The model, or several by name. `train` can give it instead.
         engine: A device's name, a config's `engine` section, or a Catalyst engine.
+
+    Attributes:
+        step: The number of optimiser steps so far, counting the one in progress.
+        epoch_step: The number of epochs so far, counting the one in progress.
+        loader_key: The name of the current loader, or None until the first one starts.
+        is_train_loader: Whether the current loader is a training loader.
+        batch: The current batch, on the device.
+        output: What `handle_batch` returned for the current batch, after any `output_proc` hooks.
+        batch_metrics: The current batch's metrics by name. They may be tensors on the device.
+        batch_meters: The running mean of each scalar given to `_update_batch_metrics`, over the
+            current loader.
+        step_metrics: The last training metrics that were logged, as floats.
+        loader_metrics: The current loader's means, which are filled in before `on_loader_end`.
+        epoch_metrics: This epoch's metrics by loader, as in `epoch_metrics["valid"]["loss"]`. Those
+            of no loader are under `_epoch_`.
+        expected_metrics: Metric names by loader, where they are known before the loader has run.
+        memo: A dict that extensions share as scratch space. It is not saved in checkpoints.
+        run_seed: The seed in use, which is drawn at random if `seed` is None.
+        started_from: The path of the checkpoint that this attempt began with, or None.
     """
 
     _default_callbacks: ClassVar[dict[str, Any]] = defaults.CALLBACKS
@@ -71,7 +90,6 @@ class BaseRunner(dl.Runner):
     _logdir: str | Path | None
 
     def __init__(self, model: Any = None, engine: Any = None) -> None:
-        #: Scratch space that extensions share. It is not saved in checkpoints.
         self.memo: dict[str, Any] = {}
         self.extensions = Extensions(self, self.memo)
         super().__init__(model=model, engine=engine)
@@ -83,20 +101,14 @@ class BaseRunner(dl.Runner):
 
         self.settings = Settings()
         self.folder: RunFolder | None = None
-        #: The checkpoint that this attempt began with, if any.
         self.started_from: Path | None = None
-        #: The seed in use, which is drawn at random if the user gave none.
         self.run_seed = 0
-        #: Optimiser steps so far, counting the one in progress.
         self.step = 0
         self.total_steps: int | None = None
         self.epoch_is_open = False
-        #: What `handle_batch` returned for the current batch.
         self.output: Any = None
         self.batch_meters: dict[str, Meter] = {}
-        #: The last training metrics that were logged, as floats.
         self.step_metrics: dict[str, float] = {}
-        #: Metric names by loader, where they are known before the loader has run.
         self.expected_metrics: dict[str, Collection[str]] = {}
         # What `train` sets, for subclasses that override the `get_*` methods and call `run`.
         self._engine, self._model = engine, model
@@ -596,7 +608,7 @@ class BaseRunner(dl.Runner):
         }
         return {name: spec for name, spec in asked.items() if spec} | callbacks
 
-    # What the parts ask. CompressionRunner adds to most of these.
+    # Methods that the runner's parts call. CompressionRunner extends most of these.
 
     @property
     def _trains(self) -> bool:

@@ -19,13 +19,19 @@ from compressai_runner.training.step.built_in import Step
 
 
 class CompressionRunner(BaseRunner):
-    """A BaseRunner that trains a Task, and scores it on real bitstreams.
+    """A `BaseRunner` that trains a `Task`, and scores it on real bitstreams.
 
     Without an `optimizer`, it uses the default recipe: SOAP with warm-up and decay.
 
     Args:
         model: The model, or several by name. `train` can give it instead.
         engine: A device's name, a config's `engine` section, or a Catalyst engine.
+
+    Attributes:
+        task: The `Task`, which is built when the run starts.
+        results: The latest result of each inference loader, as in `eval/<loader>.json`.
+        coded: A pair for each image of the current inference batch: the original picture, and its
+            decoded pixels at the middle rate point.
     """
 
     _default_callbacks: ClassVar[dict[str, Any]] = defaults.COMPRESSION_CALLBACKS
@@ -37,9 +43,7 @@ class CompressionRunner(BaseRunner):
         super().__init__(model, engine)
         self._task: Any = "image"
         self._inference = Inference(self)  # scores the inference loaders
-        #: The latest result of each inference loader, as in `eval/<loader>.json`.
         self.results: dict[str, dict[str, Any]] = {}
-        #: Each image of the current inference batch, and its pixels at the middle rate point.
         self.coded: list[tuple[Picture, Tensor]] = []
 
     def train(self, *, task: Any = None, **arguments: Any) -> None:  # type: ignore[override]

@@ -1,4 +1,4 @@
-"""Fills the runner's slots. Each takes a config, a factory or a ready object; one, or several."""
+"""Builds a runner's components. Each slot takes a config, a factory or an object, or several."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -22,16 +22,18 @@ _PHASES = {"train": ("train",), "train_valid": ("train", "valid"), "infer": ("in
 
 
 def slot_key(spec: Any, name: str, default: Any = None) -> Any:
+    """Return the value of a key such as `clip` in a component's config, or else `default`."""
     return spec.get(name, default) if isinstance(spec, Mapping) else default
 
 
 def like(given: Any, built: dict[str, Any]) -> Any:
-    """A mapping if a mapping was given, and otherwise the one component."""
+    """Return `built` in the shape of `given`: a mapping by name, or else the single component."""
     several = isinstance(given, Mapping) and "type" not in given
     return built if several else next(iter(built.values()), None)
 
 
 def build_loaders(specs: Mapping[str, Any], phase: str) -> dict[str, Any]:
+    """Build the loaders that run in this phase, and return them in running order."""
     loaders = {}
     for name, spec in specs.items():
         if loader_kind(name) in _PHASES.get(phase, [loader_kind(name)]) and spec is not None:
@@ -45,7 +47,7 @@ def build_loaders(specs: Mapping[str, Any], phase: str) -> dict[str, Any]:
 
 
 def in_running_order(loaders: Mapping[str, Any]) -> dict[str, Any]:
-    """Training first: what is scored in an epoch must be what its checkpoint holds."""
+    """Sort loaders with training first, so that an epoch scores what its checkpoint holds."""
     return dict(sorted(loaders.items(), key=lambda item: LOADER_KINDS.index(loader_kind(item[0]))))
 
 
@@ -70,7 +72,10 @@ def build_criteria(given: Any) -> Any:
 
 
 def build_optimizers(given: Any, models: Mapping[str, nn.Module]) -> Any:
-    """`aux` takes the quantiles, and one with `only` what it names. The others take the rest."""
+    """Build the optimisers, and divide the parameters among them.
+
+    `aux` takes the quantiles, and one with `only` takes what that names. The others take the rest.
+    """
     specs = by_name(given, "net")
     built: dict[str, Any] = {n: spec for n, spec in specs.items() if isinstance(spec, Optimizer)}
     taken = {p for o in built.values() for group in o.param_groups for p in group["params"]}
@@ -102,7 +107,7 @@ def _parameters(name: str, spec: Any, models: Mapping[str, nn.Module]) -> list[n
 
 
 def clip_norms(given: Any, default: float) -> dict[str, float]:
-    """The gradient norm that each optimiser is held to; 0 for none."""
+    """Return the largest gradient norm of each optimiser, where 0 means no clipping."""
     return {
         name: convert(
             slot_key(spec, "clip", 0 if name == "aux" else default),
@@ -114,7 +119,7 @@ def clip_norms(given: Any, default: float) -> dict[str, float]:
 
 
 def build_schedulers(given: Any, optimizers: Mapping[str, Any], total_steps: int | None) -> Any:
-    """A scheduler that is not ready yet is built on the optimiser of its own name."""
+    """Build each scheduler on the optimiser of the same name. A ready one is used as it is."""
     built = {}
     for name, spec in by_name(given, "net").items():
         key = f"schedulers.{name}"
@@ -136,7 +141,10 @@ def build_schedulers(given: Any, optimizers: Mapping[str, Any], total_steps: int
 def prepare_named(
     registry: Registry, section: str, specs: Mapping[Any, Any]
 ) -> dict[Any, Callable[..., Any]]:
-    """Callbacks and loggers, whose `type` is their name unless it is given."""
+    """Check the specs of callbacks or loggers, and return a function that builds each.
+
+    A spec's `type` is its name, unless it gives one.
+    """
     return {
         name: registry.prepare(
             {"type": name, **spec} if isinstance(spec, Mapping) else spec, f"{section}.{name}"

@@ -1,4 +1,4 @@
-"""The step of a BaseRunner that nobody has subclassed: features in, logits out, as in Catalyst."""
+"""BaseRunner's default step, which turns features into logits as Catalyst's does."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,7 @@ from compressai_runner.training.runner_type import Runner
 
 
 def named(batch: Any) -> Mapping[str, Any]:
+    """Return a batch as a mapping. A tuple's first two items become `features` and `targets`."""
     if not isinstance(batch, Mapping):
         items = batch if isinstance(batch, list | tuple) else [batch]
         batch = dict(zip(("features", "targets"), items, strict=False))
@@ -24,7 +25,10 @@ def named(batch: Any) -> Mapping[str, Any]:
 
 
 def forward(runner: Runner, batch: Any) -> Any:
-    """Leaves `features`, `targets` and `logits` in `runner.batch`, for stock callbacks."""
+    """Run the model and the criterion on a batch, and return the logits.
+
+    It leaves `features`, `targets` and `logits` in `runner.batch`, for stock callbacks.
+    """
     batch = named(batch)
     logits = runner.model(batch["features"])
     runner.batch = {**batch, "logits": logits}
@@ -36,6 +40,8 @@ def forward(runner: Runner, batch: Any) -> Any:
 
 
 class _Update(Callback):
+    """Minimises the metric `loss` after each training batch."""
+
     order = dl.CallbackOrder.Optimizer
 
     def on_batch_end(self, runner: Runner) -> None:
@@ -46,7 +52,7 @@ class _Update(Callback):
 
 
 def missing_callbacks(runner: Runner) -> dict[str, Any]:
-    """What it takes to train, beyond the stock callbacks that the user has given."""
+    """Return the callbacks for the backward pass and optimiser step that the user has not given."""
     backward, steps = map(runner.extensions.include, (IBackwardCallback, IOptimizerCallback))
     if not runner.optimizers or (backward and steps):
         return {}

@@ -1,4 +1,4 @@
-"""Finds what is wrong with any member before one is started: models, data, crops, weights."""
+"""Checks every member's model, data, crops and weights before any member is started."""
 
 import contextlib
 import io
@@ -20,7 +20,7 @@ from compressai_runner.support.errors import InputError, blaming, needed_a_gpu
 
 
 def check_study(study: Study) -> dict[str, Any]:
-    """Fills in each member's `images`, and returns an inference loader for each fingerprint."""
+    """Check every member and fill in its `images`. Return the inference loaders by fingerprint."""
     checker = _Checker()
     for member in tqdm(study.members, "checking", unit=" members", leave=False, disable=None):
         with blaming(f"member {member.label}"):
@@ -30,7 +30,7 @@ def check_study(study: Study) -> dict[str, Any]:
 
 
 def _check_one_colour(study: Study) -> None:
-    """Refuse a second colour conversion now. The report would, but only after all the training."""
+    """Refuse members whose colour conversions differ. The report would, but only after training."""
     options = [medium_of_task(member.config.data["task"]).options for member in study.members]
     for key in ("matrix", "colour_range"):
         if len({each[key] for each in options if key in each}) > 1:
@@ -39,7 +39,7 @@ def _check_one_colour(study: Study) -> None:
 
 
 class _Checker:
-    """Members share their loaders, since listing a large set takes long."""
+    """Checks members, and shares loaders between them, since listing a large data set is slow."""
 
     def __init__(self) -> None:
         self.by_fingerprint: dict[str, Any] = {}
@@ -77,10 +77,10 @@ class _Checker:
 
 
 def _preflight(member: Member, loaders: dict[str, Any]) -> None:
-    """Put a member through the checks of any run, on the CPU: a login node has no GPU."""
+    """Run a member's preflight checks on the CPU, since a login node has no GPU."""
     data = member.config.data
     config = changed(member.config, engine={"device": "cpu", "compile": False})
-    if stages := data.get("stages"):  # which change their loaders' settings, and build their own
+    if stages := data.get("stages"):  # stages may change the loaders, so build their own
         on_cpu = {name: {k: v for k, v in s.items() if k != "engine"} for name, s in stages.items()}
         config = changed(config, stages=on_cpu)
     else:

@@ -1,4 +1,4 @@
-"""The end of a sweep: the members' results as curves, their BD-rates, and the report."""
+"""Ends a sweep: joins the members' results into curves, and reports them with their BD-rates."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,13 +30,17 @@ from compressai_runner.support.secrets import redact_tree
 
 
 def check_anchors(study: Study) -> None:
+    """Raise `InputError` for an entry of `study.anchors` that names no usable codec or curve."""
     for name in study.settings.anchors:
         with located(study.origins), blaming(key="study.anchors"):
             reference_codecs(name) if _is_measured(name) else candidates(name)
 
 
 def conclude(study: Study, members: list[Member], loaders: dict[str, Any]) -> dict[str, list[Path]]:
-    """`loaders` gives the images for each fingerprint. Returns the result files by loader."""
+    """Write the members' curves and reports, and return the result files by loader's name.
+
+    `loaders` holds an inference loader for each fingerprint.
+    """
     results, sections = {}, {}
     for name in dict.fromkeys(name for member in members for name in member.images):
         scored = [member for member in members if name in member.images]
@@ -44,7 +48,7 @@ def conclude(study: Study, members: list[Member], loaders: dict[str, Any]) -> di
         anchors = list(dict.fromkeys(_anchors(study, files, loaders)))
         sections[name] = build_sections(files, anchors, "pchip")
         say("\n".join(line for each in sections[name] for line in _lines(name, each)))
-        # The config has had its code run already.
+        # The sweep has imported the config's code already, so the report may too.
         page = report(files, anchors, study.folder / "report" / name, run_code=True)
         say(f"The report is {page}")
     if sections:
@@ -102,7 +106,7 @@ def _is_measured(anchor: str) -> bool:
 
 
 def _measured(study: Study, source: str, like: Result, loaders: dict[str, Any]) -> Path:
-    """Measure a codec on the very images of `like`, with every metric, unless that is done."""
+    """Measure a codec on the images of `like`, unless that is done, and return the result file."""
     images = str(like.images.fingerprint)
     name = "-".join(filter(None, [slug(source), images[:12], grid.label(like.video)]))
     file, loader = study.folder / "results" / "anchors" / f"{name}.json", loaders[images]

@@ -1,4 +1,4 @@
-"""A `sweep` section as points, and the names of their folders."""
+"""Expands a `sweep` section into the points of its grid, and names their folders."""
 
 import hashlib
 import itertools
@@ -27,6 +27,7 @@ _MAX_NAME = 160
 
 
 def points(sweep: Mapping[str, Any]) -> list[Values]:
+    """Return every combination of the swept values, each as a mapping by dotted key."""
     axes = {key: _axis(key, values) for key, values in sweep.items()}
     if (count := math.prod(map(len, axes.values()))) > MAX_MEMBERS:
         message = f"{count:,} members are over the limit of {MAX_MEMBERS:,}. Split the study."
@@ -58,13 +59,13 @@ def _axis(key: str, values: Any) -> list[Any]:
 
 
 def label(values: Mapping[str, Any]) -> str:
-    """A file name that depends on these values alone, and not on the grid or its order."""
+    """Return a file name that depends on these values alone, and not on the grid or its order."""
     name = ",".join(f"{key}={word(values[key])}" for key in sorted(values))
     return name if len(name) <= _MAX_NAME else f"{name[: _MAX_NAME - 9]}+{_digest(name)}"
 
 
 def word(value: Any) -> str:
-    """A value as it stands where that is safe in any file system; otherwise a hint and a digest."""
+    """Return a value as part of a file name: as it is if that is safe, else a hint and a digest."""
     value = json.loads(json.dumps(value), parse_float=_number)
     if isinstance(value, str):
         if _PLAIN.fullmatch(value) and value not in ("true", "false", "null"):
@@ -76,7 +77,7 @@ def word(value: Any) -> str:
 
 
 def describe(values: Mapping[str, Any]) -> str:
-    """The same for people: a curve's name in a legend."""
+    """Return the values as readable text, for a curve's name in a legend."""
 
     def shown(key: str, value: Any) -> str:
         if isinstance(value, dict) and value:
@@ -95,7 +96,7 @@ def _hint(value: Any) -> str:
 
 
 def _number(text: str) -> float:
-    """220 and 220.0 are one value."""
+    """Parse a float, as an int if it is whole, so that 220 and 220.0 get the same name."""
     return int(number) if (number := float(text)).is_integer() else number
 
 

@@ -1,4 +1,4 @@
-"""What a sweep asks of the place where its members run."""
+"""The interface between a sweep and the place where its members run."""
 
 from typing import Protocol
 
@@ -7,6 +7,8 @@ from compressai_runner.study.member import Member
 
 
 class Launcher(Protocol):
+    """Starts, watches and stops a study's members, on this machine or on a cluster."""
+
     #: How many members run at once.
     jobs: int
 
@@ -16,13 +18,16 @@ class Launcher(Protocol):
     def start(self, member: Member, config: Config) -> None: ...
 
     def poll(self) -> dict[Member, str]:
-        """The state of each member that has not ended. Its folder says how the others did."""
+        """Return the state of each member that has not ended.
+
+        The others' folders say how they did.
+        """
 
     def stop(self) -> None:
         """Tell all members to save and exit."""
 
     def close(self) -> None:
-        """The sweep is leaving, perhaps before its members have ended."""
+        """Clean up as the sweep exits, which may be before its members have ended."""
 
     def ending(self, member: Member) -> str:
-        """What is known of the end of a member that did not finish, beside its log."""
+        """Describe how a member that did not finish has ended, for when its log does not say."""

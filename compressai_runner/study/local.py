@@ -1,4 +1,4 @@
-"""Members as processes on this machine, spread over its GPUs or cores."""
+"""Runs members as processes on this machine, spread over its GPUs or cores."""
 
 import os
 import subprocess
@@ -19,6 +19,8 @@ _MOST_JOBS_ON_CPU = 8
 
 
 class LocalLauncher:
+    """A `Launcher` that runs each member as a child process."""
+
     def __init__(self, study: Study) -> None:
         self._ranks = study.ranks
         self._gpus = _visible_gpus()
@@ -36,7 +38,7 @@ class LocalLauncher:
         self._codes: dict[Member, int] = {}
 
     def adopt(self) -> list[Member]:
-        return []  # none outlives its sweep
+        return []  # a local member never outlives its sweep
 
     def start(self, member: Member, config: Config) -> None:
         slot = min(set(range(self.jobs)) - {slot for slot, _ in self._running.values()})
@@ -77,7 +79,7 @@ class LocalLauncher:
 
 
 def gpus_of(slot: int, ranks: int, gpus: Sequence[str]) -> list[str]:
-    """More jobs than there are GPUs for share them evenly."""
+    """Return the GPUs of the job in this slot. If there are too few, jobs share them evenly."""
     return [gpus[(slot * ranks + rank) % len(gpus)] for rank in range(ranks)]
 
 

@@ -15,6 +15,8 @@ Need = Literal["train", "score"]
 
 @dataclass(eq=False)
 class Member:
+    """One run of a study, at one point of its grid."""
+
     label: str
     #: The swept values other than the rate. Members that share them form one curve.
     variant: Values
@@ -32,13 +34,14 @@ class Member:
         return self.config.folder.parent / "logs" / f"{self.label}.log"
 
     def stored(self) -> dict[str, Any] | None:
-        """The settings that the run has, once it has come far enough to be bound by them."""
+        """Return the settings stored in the run's folder, or None if it has no results yet."""
         folder = self.folder
         if folder.read_record() and folder.has_results and folder.config.exists():
             return load_config(folder.config, dry_run=False).data
         return None
 
     def need(self) -> Need | None:
+        """Return what is left to do: `train`, `score`, or None if the member is complete."""
         data, record = self.config.data, self.folder.read_record()
         if data["phase"] != "infer" and any(name.startswith("train") for name in data["loaders"]):
             stored = self.stored() if record.get("status") == "finished" else None
@@ -48,6 +51,7 @@ class Member:
         return None if all(self._is_scored(name, record) for name in self.images) else "score"
 
     def config_for(self, need: Need) -> Config:
+        """Return the config to start the member with, which for scoring has `phase=infer`."""
         return changed(self.config, phase="infer") if need == "score" else self.config
 
     def _is_scored(self, loader: str, record: dict[str, Any]) -> bool:
@@ -62,6 +66,6 @@ class Member:
 
 
 def changed(config: Config, **settings: Any) -> Config:
-    """`config` with other top-level settings. None removes one."""
+    """Return a copy of `config` with these top-level settings. A value of None removes its key."""
     data = config.data | settings
     return replace(config, data={k: v for k, v in data.items() if settings.get(k, 0) is not None})

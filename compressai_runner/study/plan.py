@@ -1,4 +1,4 @@
-"""From a config with `sweep` to its members. Nothing here imports torch, or writes."""
+"""Turns a config with `sweep` into its members. Nothing here imports torch or writes a file."""
 
 import json
 from collections.abc import Iterable
@@ -20,13 +20,15 @@ from compressai_runner.support.files import typed_path
 
 @dataclass(frozen=True)
 class Study:
+    """A study's settings and members, as `load_study` plans them."""
+
     name: str
     root: Path
     settings: StudyConfig
     sweep: dict[str, Any]
     members: list[Member]
     origins: dict[str, str]
-    #: A member's processes on each node, and its nodes.
+    #: The number of a member's processes on each node, and the number of its nodes.
     ranks: int
     nodes: int
 
@@ -36,6 +38,7 @@ class Study:
 
 
 def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool = False) -> Study:
+    """Read a config with `sweep`, and resolve and check the config of each member."""
     file, layers, changes = loading.read_layers(source, overrides)
     whole = loading.stack([*layers, *changes])
     sweep = whole.data.get("sweep")
@@ -83,7 +86,10 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
 
 
 def _layers(values: grid.Values, origins: dict[str, str], folder: Path) -> list[Layer]:
-    """Wider keys come first, and a `type` before its arguments, which it would otherwise drop."""
+    """Return the config layers that set one point's swept values.
+
+    Wider keys come first, and a `type` comes before its arguments, which it would otherwise drop.
+    """
 
     def depth(key: str) -> int:
         return -1 if key == "base" else key.removesuffix(".type").count(".")
@@ -91,7 +97,7 @@ def _layers(values: grid.Values, origins: dict[str, str], folder: Path) -> list[
     layers = []
     for key in sorted(values, key=lambda key: (depth(key), key)):
         place = origins.get(f"sweep.{key}", origins[""])
-        # null may stand beside a value for an entry that the config does not have otherwise.
+        # Create the entry before null removes it, since the config may not have it otherwise.
         for value in [{}, None] if values[key] is None else [values[key]]:
             places = dict.fromkeys([key, *dict(leaves(value, key))], place)
             for name in reversed(key.split(".")):
@@ -101,7 +107,10 @@ def _layers(values: grid.Values, origins: dict[str, str], folder: Path) -> list[
 
 
 def _overrides_inside(sweep: dict[str, Any], changes: list[Layer]) -> list[Layer]:
-    """`model.N=8` must outlast a swept `model`. An override of a swept key itself is a slip."""
+    """Return the overrides that apply on top of swept values, as `model.N=8` does on `model`.
+
+    An override of a swept key itself would have no effect, so it raises `InputError`.
+    """
     inside = tuple(f"{key.removesuffix('.type')}." for key in sweep)
     kept = []
     for layer in changes:

@@ -13,6 +13,8 @@ _PAUSE_SECONDS = 0.5
 
 
 class Scheduler:
+    """Runs a study's members through a launcher, and keeps the table of their states up to date."""
+
     def __init__(self, members: list[Member], launcher: Launcher) -> None:
         self._launcher = launcher
         self._states = {member: "waiting" if member.need() else "finished" for member in members}
@@ -22,7 +24,7 @@ class Scheduler:
         self._failures: dict[Member, str] = {}
 
     def run(self) -> dict[Member, str]:
-        """Returns why each member that failed did so."""
+        """Run the members until all have ended, and return why each one that failed did so."""
         signals, stopping = Signals(), False
         try:
             with signals.caught(), MemberTable() as table:

@@ -1,4 +1,4 @@
-"""Members as SLURM jobs. submitit submits and requeues them, and `squeue` says which are alive."""
+"""Runs members as SLURM jobs. submitit submits and requeues them, and `squeue` tracks them."""
 
 import hashlib
 import os
@@ -20,7 +20,11 @@ MAX_TIME_LIMITS = 100
 
 
 class SlurmLauncher:
-    """A job's name says which folder it trains, so that no kill can lose track of one."""
+    """A `Launcher` that submits each member as a SLURM job.
+
+    A job's name identifies the folder that it trains, so a sweep that was killed can find its jobs
+    again.
+    """
 
     def __init__(self, study: Study) -> None:
         self.jobs = study.settings.jobs or len(study.members)
@@ -68,7 +72,7 @@ class SlurmLauncher:
             ask("scancel", *(self._ids[member] for member in self._alive))
 
     def close(self) -> None:
-        """Jobs that were not cancelled go on, and the next sweep adopts them."""
+        """Do nothing. Jobs that were not cancelled go on, and the next sweep adopts them."""
 
     def ending(self, member: Member) -> str:
         return f"job {self._ids[member]} has left the queue; SLURM's own log is in {self._folder}"
@@ -103,7 +107,10 @@ class SlurmLauncher:
 
 
 def without_aim_files(config: Config) -> Config:
-    """Several nodes that write to one Aim repo corrupt it. An Aim server is safe."""
+    """Turn off the Aim loggers that write to a folder, since several nodes would corrupt the repo.
+
+    A logger that uses an Aim server is safe, and stays.
+    """
     loggers = {
         name: None if spec and spec["type"] == "aim" and "://" not in spec.get("repo", "") else spec
         for name, spec in config.data["loggers"].items()

@@ -1,4 +1,4 @@
-"""What runs on each node of a SLURM job: the member's process, and the answer to signals."""
+"""Runs on each node of a SLURM job: starts the member's process, and handles SLURM's signals."""
 
 import signal
 import time
@@ -13,7 +13,11 @@ from compressai_runner.study.slurm_commands import ask
 
 @dataclass
 class Job(submitit.helpers.Checkpointable):
-    """It is pickled into the study's folder, so the config is not here but in the environment."""
+    """Runs a member on one node, and requeues it after a time limit or preemption.
+
+    The job is pickled into the study's folder, so the config, which may hold secrets, comes through
+    the environment instead.
+    """
 
     log: Path
     ranks: int
@@ -50,9 +54,10 @@ class Job(submitit.helpers.Checkpointable):
 
 
 def _is_in_grace(job: submitit.JobEnvironment) -> bool:
-    """After SIGTERM, a cancelled or requeued job is COMPLETING, and needs no more from us.
+    """Return whether the job is in the grace time of a preemption, and so must requeue itself.
 
-    A preempted one runs on for its grace time. If it just exited, SLURM would not requeue it.
+    After SIGTERM, a cancelled or requeued job is COMPLETING, and needs nothing more. A preempted
+    one is still RUNNING, and SLURM would not requeue it if it just exited.
     """
     if job.cluster != "slurm":  # submitit's local executor
         return False

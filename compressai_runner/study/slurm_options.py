@@ -14,7 +14,7 @@ _OURS = ("job_name", "ntasks_per_node", "stderr_to_stdout", "use_srun")
 
 
 class _Options(schema.ConfigSection):
-    """Those that we compute with. submitit checks the names of the others."""
+    """The SLURM options that this package reads itself. Others are passed on to submitit."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -30,6 +30,7 @@ class _Options(schema.ConfigSection):
 
 
 def parameters(settings: StudyConfig) -> dict[str, Any]:
+    """Check `study.slurm`, and return the parameters for submitit's executor."""
     if isinstance(settings.slurm.get("time"), str):
         raise InputError("expected a number of minutes, such as 240.", f"{_KEY}.time")
     for key in filter(settings.slurm.__contains__, _OURS):
@@ -50,6 +51,6 @@ def parameters(settings: StudyConfig) -> dict[str, Any]:
 
 
 def shape(settings: StudyConfig) -> tuple[int, int]:
-    """A member's processes on each node, and its nodes."""
+    """Return the number of a member's processes on each node, and the number of its nodes."""
     options = parameters(settings) if settings.launcher == "slurm" else {}
     return settings.ranks or options.get("gpus_per_node", 1), options.get("nodes", 1)

@@ -1,4 +1,4 @@
-"""The study's own run in Aim. It has a run folder too, so that `rebuild` keeps it."""
+"""Logs a study's summary as a run in Aim. It has a run folder too, so that `rebuild` keeps it."""
 
 import shlex
 from dataclasses import dataclass
@@ -16,7 +16,10 @@ from compressai_runner.visuals.charts import logged_figure
 
 @dataclass
 class _Place:
-    """What a logger reads of a runner. The step is fixed, so a repeat replaces the figures."""
+    """Stands in for a runner in calls to loggers.
+
+    Its step is fixed, so a repeat replaces figures.
+    """
 
     folder: RunFolder
     loader_key: str | None = None
@@ -26,6 +29,7 @@ class _Place:
 
 
 def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
+    """Log the study's curves and BD-rates to its `summary` folder, and to Aim if it is on."""
     folder = RunFolder(study.folder / "summary")
     loggers: list[MediaLogger | AimLogger] = [MediaLogger(folder.path)]
     aim = study.members[0].config.data["loggers"].get("aim") or {}

@@ -1,4 +1,4 @@
-"""A study from its config to its report."""
+"""Runs a study, from reading its config to writing its report."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,10 +18,24 @@ _OURS = ("logs", "results", "report", "summary")
 def run_sweep(
     config: str | Path, overrides: Iterable[str] = (), dry_run: bool | None = None
 ) -> dict[str, list[Path]]:
-    """Start, finish or extend the study in a config file or preset, and report it.
+    """Start, finish or extend a study, and report its curves.
 
-    Returns the variants' result files, by inference loader. If members have failed, it reports the
-    others and then raises RunError.
+    Members that are complete are not run again.
+
+    Args:
+        config: The path of a config file with a `sweep` section, or a preset's name.
+        overrides: `key=value` texts that change the config, such as `sweep.task.lmbda=[0.01,0.02]`.
+        dry_run: Whether to try only a few small steps of each member, in a folder of their own. By
+            default, the variable `DRY_RUN` decides.
+
+    Returns:
+        The result files, one for each variant, by the name of their inference loader.
+
+    Raises:
+        InputError: If the config, a member, an anchor or the study's folder cannot be used, or the
+            members' results cannot be joined into curves.
+        RunError: If a member has failed, in which case the others are reported first, or if a SLURM
+            command fails.
     """
     study = load_study(config, overrides, dry_run_requested() if dry_run is None else dry_run)
     _check_folder(study.folder)

@@ -1,4 +1,4 @@
-"""The members' table: live on a terminal; elsewhere a line for each change, and once at the end."""
+"""Shows the members' states and progress in a table."""
 
 import contextlib
 import json
@@ -20,6 +20,11 @@ _AT_REST = ("finished", "waiting")
 
 
 class MemberTable:
+    """Shows a live table on a terminal, and elsewhere a line for each change of state.
+
+    As a context manager, it prints the whole table when the block ends.
+    """
+
     def __init__(self) -> None:
         self._console = Console()
         self._states: dict[Member, str] = {}
@@ -38,6 +43,7 @@ class MemberTable:
         console.print(_table(self._states))
 
     def show(self, states: Mapping[Member, str]) -> None:
+        """Update the display with each member's current state."""
         if self._console.is_terminal:
             room = max(1, self._console.height - 3)
             shown = set(sorted(states, key=lambda member: states[member] in _AT_REST)[:room])
@@ -65,7 +71,7 @@ def _table(states: Mapping[Member, str]) -> Table:
 
 
 def _progress(member: Member) -> list[str]:
-    """The step, and the latest rate and quality with the loader that they come from."""
+    """Return a member's step, and its latest rate and PSNR with the loader that they come from."""
     rows = []
     for line in tail(member.folder.metrics):
         with contextlib.suppress(ValueError):  # the first and the last may be parts of a row
@@ -81,6 +87,7 @@ def _progress(member: Member) -> list[str]:
 
 
 def tail(path: Path, start: int = 0, size: int = 8192) -> list[str]:
+    """Return the lines in a file's last `size` bytes, from offset `start` at the earliest."""
     try:
         with path.open("rb") as file:
             file.seek(max(start, file.seek(0, os.SEEK_END) - size))

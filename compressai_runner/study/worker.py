@@ -26,11 +26,15 @@ _MODULE = "compressai_runner.study.worker"
 
 
 def packed(config: Config) -> dict[str, str]:
+    """Return the environment variable that carries a config to a member's process."""
     return {VARIABLE: json.dumps([config.data, config.origins, str(config.file)])}
 
 
 def start(log: Path, variables: Mapping[str, str], torchrun: Sequence[str]) -> subprocess.Popen:
-    """`torchrun` holds its options, if the member has several ranks."""
+    """Start a member's process, with its output appended to `log`.
+
+    `torchrun` holds torchrun's options, and is empty for a member with one rank.
+    """
     through = ["-m", "torch.distributed.run", *torchrun] if torchrun else []
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as output:
@@ -45,11 +49,13 @@ def start(log: Path, variables: Mapping[str, str], torchrun: Sequence[str]) -> s
 
 
 def on_one_node(ranks: int) -> list[str]:
+    """Return torchrun's options for this many ranks on one node, or none for a single rank."""
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     return options if ranks > 1 else []
 
 
 def ask_to_stop(process: subprocess.Popen) -> None:
+    """Tell a member's process to save and exit, by closing its standard input."""
     assert process.stdin is not None
     process.stdin.close()
 

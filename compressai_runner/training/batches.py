@@ -1,4 +1,4 @@
-"""Batches of any make: tensors, arrays, and tuples, lists or dicts of them."""
+"""Works on batches of any structure: tensors, arrays, and tuples, lists or dicts of them."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,14 +18,16 @@ def _map(function: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def _is_column(items: Any) -> bool:
-    """A list with one string or number for each sample, as collation leaves names."""
+    """Return whether a list holds one string or number for each sample, such as file names."""
     return all(isinstance(item, str | bytes | int | float) for item in items)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
+    """Move a batch's tensors to the device, and turn its numeric arrays into tensors there."""
+
     def move(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
-            # NumPy's floats are doubles unless somebody took care; models' are not.
+            # NumPy's default is float64, which a float32 model would refuse.
             dtype = torch.get_default_dtype() if leaf.dtype == np.float64 else None
             leaf = torch.as_tensor(leaf.copy(), dtype=dtype)
         if isinstance(leaf, Tensor):
@@ -36,7 +38,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def batch_size(batch: Any) -> int:
-    """The length of the first tensor or array, or else of the first list."""
+    """Return the length of the batch's first tensor or array, else of its first list, else 1."""
     leaves: list[Any] = []
     _map(leaves.append, batch)
     arrays = (len(leaf) for leaf in leaves if getattr(leaf, "ndim", 0))
@@ -45,6 +47,7 @@ def batch_size(batch: Any) -> int:
 
 
 def take(batch: Any, samples: slice) -> Any:
+    """Return a slice of a batch's samples. Values that are not per sample stay whole."""
     size = batch_size(batch)
 
     def cut(leaf: Any) -> Any:

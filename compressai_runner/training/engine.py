@@ -1,9 +1,9 @@
-"""The device, the precision, and the other ranks.
+"""Holds a run's device and precision, and communicates with the other ranks.
 
 Catalyst's engines break on current Accelerate, whose precision is also process-wide and whose
 `prepare` pads validation sets with duplicates. So Accelerate only starts the process group here.
-Models are not wrapped either: gradients are averaged once for each optimiser step, which also
-serves several models, parameters without a gradient, and accumulation.
+Models are not wrapped in DDP either. Instead, gradients are averaged once for each optimiser step,
+which also works with several models, parameters without a gradient, and accumulation.
 """
 
 import atexit
@@ -29,9 +29,10 @@ _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def _close_at_exit(group: Any) -> Callable[[], Any]:
-    """A gloo thread that frees a tensor while Python shuts down aborts the process.
+    """Destroy a process group when Python exits, and return a weak reference to it.
 
-    The threads end only with the last reference to their group, so this returns a weak one.
+    A gloo thread that frees a tensor while Python shuts down aborts the process. The threads end
+    only with the last reference to their group, which is why the returned one is weak.
     """
     reference = weakref.ref(group)
 
@@ -44,7 +45,7 @@ def _close_at_exit(group: Any) -> Callable[[], Any]:
 
 
 class Engine(dl.Engine):
-    """Under torchrun, each process's Engine joins the others."""
+    """A Catalyst engine that holds the device and precision, and joins the ranks under torchrun."""
 
     def __init__(self, device: str = "auto", **settings: Any) -> None:
         self.config = config = validate(EngineConfig, {"device": device, **settings}, "engine")
@@ -55,16 +56,16 @@ class Engine(dl.Engine):
         super().__init__(cpu=distributed and self._device.type == "cpu")
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        #: `auto` is float32 until the built-in step, which alone is known to be safe, takes half.
+        #: `auto` is float32 here. Only the built-in step, known to be safe in half, changes that.
         self.precision = config.precision.replace("auto", "fp32")
         self.grad_scaler = torch.amp.GradScaler(
             self._device.type, enabled=config.precision == "fp16"
         )
         if self.num_processes > 1:
-            # NCCL's group stays open: to close it can wait for ranks that are still at work.
+            # NCCL's group stays open, since closing it can block on ranks that are still at work.
             if not joined_before and dist.get_backend() == "gloo":
                 _close_at_exit(dist.group.WORLD)
-            # Decisions cross between ranks on the host, so that they never wait for a GPU.
+            # Flags and objects go through a CPU group, so that sending them never waits for a GPU.
             self._host_group = _close_at_exit(dist.new_group(backend="gloo"))
         #: Whether every loss given to `backward` in this step was finite; None before the first.
         self.loss_is_finite: Tensor | None = None
@@ -78,14 +79,19 @@ class Engine(dl.Engine):
 
     @property
     def half_type(self) -> torch.dtype | None:
+        """The dtype that autocast uses, or None in float32."""
         return _HALF.get(self.precision)
 
     @property
     def use_fp16(self) -> bool:
-        """Catalyst's AUCCallback asks; Accelerate has dropped it."""
+        """Whether half precision is on.
+
+        Catalyst's AUCCallback needs this, and Accelerate lacks it.
+        """
         return self.half_type is not None
 
     def prepare(self, *objects: Any, **kwargs: Any) -> Any:
+        """Move the modules among `objects` to the device. Unlike Accelerate, this wraps nothing."""
         ready = [o.to(self.device) if isinstance(o, nn.Module) else o for o in objects]
         return ready[0] if len(ready) == 1 else tuple(ready)
 
@@ -98,21 +104,26 @@ class Engine(dl.Engine):
         return torch.autocast(self.device.type, self.half_type, enabled, cache_enabled=False)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """Run the backward pass, with fp16's loss scaling, and note whether the loss is finite."""
         self.note_loss(loss.detach().isfinite().all())
         with self.autocast(enabled=False):
             self.grad_scaler.scale(loss).backward(**kwargs)
 
     def note_loss(self, finite: Tensor) -> None:
+        """Record in `loss_is_finite` whether one more loss of this step was finite."""
         self.loss_is_finite = (
             finite if self.loss_is_finite is None else self.loss_is_finite & finite
         )
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """Accelerate's `clip_grad_norm_` calls this too, and so clips the true gradients."""
+        """Average the gradients over the ranks, and undo the loss scaling.
+
+        Accelerate's `clip_grad_norm_` calls this too, and so clips the true gradients.
+        """
         self.finish_gradients()
 
     def any_rank(self, flag: bool) -> bool:
-        """True on every rank if `flag` is true on one."""
+        """Return whether `flag` is true on any rank. Every rank must call this."""
         if self.num_processes == 1:
             return flag
         count = torch.tensor([int(flag)])
@@ -120,6 +131,7 @@ class Engine(dl.Engine):
         return bool(count)
 
     def from_all_ranks(self, value: Any) -> list[Any]:
+        """Return each rank's `value`, in rank order. Every rank must call this."""
         if self.num_processes == 1:
             return [value]
         values: list[Any] = [None] * self.num_processes
@@ -127,6 +139,7 @@ class Engine(dl.Engine):
         return values
 
     def from_main(self, value: Any) -> Any:
+        """Return the main rank's `value`. Every rank must call this."""
         values = [value]
         if self.num_processes > 1:
             dist.broadcast_object_list(values, src=0, group=self._host_group())
@@ -134,7 +147,7 @@ class Engine(dl.Engine):
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """Bad input that one rank finds is reported by all, and none is left waiting."""
+        """Raise an `InputError` from the block on all ranks, so that none is left waiting."""
         message = None
         try:
             yield
@@ -146,6 +159,7 @@ class Engine(dl.Engine):
             raise InputError(messages[0])
 
     def mean_reduce_ddp_metrics(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Average metrics over the ranks, weighted by each rank's `metric_weight`."""
         if self.num_processes == 1 or self.metric_weight is None:
             return metrics
         weight = self.metric_weight
@@ -156,12 +170,16 @@ class Engine(dl.Engine):
 
     @torch.no_grad()
     def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite the tensors in place with the main rank's values."""
         for tensor in tensors if self.num_processes > 1 else ():
             dist.broadcast(tensor, src=0)
 
     @torch.no_grad()
     def average_gradients(self, parameters: list[Tensor], finite: Tensor) -> Tensor:
-        """Average over the ranks, in one message. Returns whether `finite` holds on all of them."""
+        """Average the gradients over the ranks, and return whether `finite` is true on all.
+
+        Both go in a single all-reduce.
+        """
         if self.num_processes == 1:
             return finite
         # Ranks may have used different parameters, so an absent gradient is sent as zeros.
@@ -178,7 +196,7 @@ class Engine(dl.Engine):
 
 
 def build_engine(spec: Any, cpu: bool = False, fp16: bool = False) -> Engine:
-    """Our Engine, from itself, its arguments, a device's name, or a stock Catalyst engine."""
+    """Return an `Engine`, given one, its arguments, a device's name or a stock Catalyst engine."""
     if isinstance(spec, Engine):
         return spec
     if isinstance(spec, dl.DistributedDataParallelEngine | dl.DataParallelEngine):

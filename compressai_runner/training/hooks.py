@@ -35,7 +35,10 @@ _Call = Callable[[Any], Any]
 
 
 class Extensions:
-    """Arguments are resolved when the set of extensions changes, not at each call."""
+    """Holds a runner's callbacks and extensions by name, and calls their hooks in order.
+
+    A hook's arguments are resolved when the set of extensions changes, not at each call.
+    """
 
     def __init__(self, runner: Any, memo: dict[str, Any]) -> None:
         self._shared = {"runner": runner, "memo": memo}
@@ -81,6 +84,7 @@ class Extensions:
         return lambda value: method(**fixed)
 
     def has(self, hook: str) -> bool:
+        """Return whether any extension has this hook."""
         return bool(self._calls[hook])
 
     def include(self, *kinds: type) -> bool:
@@ -88,6 +92,7 @@ class Extensions:
         return any(callback_isinstance(each, kinds) for each in self.named.values())
 
     def call(self, hook: str, value: Any = None) -> list[Any]:
+        """Call a hook or Catalyst event on each extension that has it, and return the results."""
         return [call(value) for call in self._calls[hook]]
 
     def pipe(self, hook: str, value: Any) -> Any:
@@ -99,6 +104,7 @@ class Extensions:
 
     @contextlib.contextmanager
     def around(self, batch: Any) -> Iterator[None]:
+        """Run the block inside the context managers that the `batch_context` hooks return."""
         with contextlib.ExitStack() as stack:
             for context in self.call("batch_context", batch):
                 stack.enter_context(context)

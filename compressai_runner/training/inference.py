@@ -52,7 +52,7 @@ class Inference:
         return len(self.scorer.codecs) // 2
 
     def start(self, codec: Codec) -> None:
-        """Begin a loader, with the codec of the present weights."""
+        """Begin scoring a loader with this codec, which holds the current weights."""
         folder, medium = self._runner.folder, getattr(self._runner.loader, "medium", codec.medium)
         if folder:
             codec.origin = {**codec.origin, "source": str(folder.path.absolute())}
@@ -105,7 +105,7 @@ class Inference:
 
 def _logged(rows: list[Row]) -> dict[str, float]:
     values = means(rows)
-    if rows[0]["bytes"] is None:  # an estimate must not go by the real rate's name
+    if rows[0]["bytes"] is None:  # an estimated rate must not be logged as `bpp`
         del values["bpp"]
     found = {name: values.get(key) for name, key in logged_names().items()}
     return {name: value for name, value in found.items() if value is not None}

@@ -32,7 +32,7 @@ class Interrupted(Exception):
 
 
 class Loop:
-    """The runner's part that drives it. The counters that callbacks read are on the runner."""
+    """Runs a runner's epochs, steps and batches. The counters stay on the runner, for callbacks."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -40,6 +40,7 @@ class Loop:
         self.reset()
 
     def reset(self) -> None:
+        """Forget the loop's progress, including its place in each training loader."""
         #: While a training loader runs: its name, and the step that ends its turn under `steps`.
         self.turn: tuple[str, int] | None = None
         #: What the steps of this loader returned, if `train_end` or its like wants that.
@@ -76,7 +77,7 @@ class Loop:
             if not self._is_due(name, loader):
                 continue
             if name.startswith("infer") and self._has_unsaved_steps:
-                self._checkpoint_if_due(always=True)  # so that a faulty coder costs no steps
+                self._checkpoint_if_due(always=True)  # so that a crash in coding loses no steps
             runner.loader_key, runner.loader = name, loader
             if name.startswith("train"):
                 self._run_training_loader()
@@ -165,7 +166,7 @@ class Loop:
     def _end_loader(self) -> None:
         runner = self._runner
         self._take_check_run_stop()
-        # Before the event, in which callbacks come first and would find no metrics.
+        # Fill in the metrics before `on_loader_end`, where callbacks run first and read them.
         runner.loader_metrics.update(runner._loader_scores())
         runner.loader_metrics.update(self._means(meter_totals(runner.batch_meters)))
         outputs, self.outputs = self.outputs, []
@@ -177,7 +178,10 @@ class Loop:
     # Checkpoints and resuming.
 
     def _checkpoint_if_due(self, always: bool = False) -> None:
-        """Obey a signal, and save if `checkpoint_minutes` have passed. Call it between steps."""
+        """Stop if a signal came, else save if `checkpoint_minutes` have passed.
+
+        Call it between steps.
+        """
         runner = self._runner
         self._raise_if_signalled()
         minutes = (time.monotonic() - self._saved_at) / 60
@@ -192,9 +196,10 @@ class Loop:
             raise Interrupted
 
     def _start(self, event: str, again: bool) -> None:
-        """Fire a start event. It comes `again` after a resume in mid-epoch, to no lasting effect.
+        """Fire a start event. With `again`, for a resume in mid-epoch, undo its effects on state.
 
-        Callbacks need it to set up their meters and bars, but the checkpoint has its effects.
+        Callbacks need the event to set up their meters and bars, but the checkpoint already holds
+        its other effects.
         """
         with state.unchanged(self._runner) if again else contextlib.nullcontext():
             self._runner._run_event(event)
@@ -253,7 +258,7 @@ class Loop:
         return found
 
     def _any(self, votes: list[Any]) -> bool:
-        """In training, one rank's vote counts for all, since ranks must take the same steps."""
+        """Return whether any vote is true. In training all ranks vote, to stay in step."""
         runner = self._runner
         return runner.engine.any_rank(any(votes)) if runner.is_train_loader else any(votes)
 

@@ -1,4 +1,4 @@
-"""Running means that stay on the device until somebody reads them."""
+"""Running means that stay on the device until they are read."""
 
 import math
 import numbers
@@ -13,7 +13,7 @@ Totals = dict[str, tuple[float, float]]
 
 
 class Meter:
-    """A weighted mean. With `finite_only`, values of skipped steps (NaN, infinity) do not count."""
+    """Keeps a weighted mean. With `finite_only`, it ignores NaN and infinity from skipped steps."""
 
     def __init__(self, finite_only: bool = False, total: float = 0.0, weight: float = 0.0) -> None:
         self.finite_only = finite_only
@@ -31,6 +31,7 @@ class Meter:
         self.total = _plus(self.total, value, weight)
 
     def totals(self) -> tuple[float, float]:
+        """Return the weighted sum and the sum of the weights. This waits for the device."""
         return float(self.total), float(self.weight)
 
     @property
@@ -38,7 +39,7 @@ class Meter:
         return mean(*self.totals())
 
     def compute(self) -> tuple[float, float]:
-        """(mean, standard deviation), as Catalyst's meters answer. The second is not kept: NaN."""
+        """Return (mean, standard deviation) like Catalyst's meters. The second is always NaN."""
         return self.mean, math.nan
 
 
@@ -47,7 +48,7 @@ def _plus(total: Any, value: Tensor, weight: float) -> Tensor:
 
 
 def meter_totals(meters: Mapping[str, Any]) -> Totals:
-    """Read our meters, and any Catalyst AdditiveMetric that a subclass has put among them."""
+    """Return each meter's (total, weight), also for a Catalyst AdditiveMetric among them."""
     return {
         name: m.totals() if isinstance(m, Meter) else (float(m.mean) * m.num_samples, m.num_samples)
         for name, m in meters.items()
@@ -59,6 +60,7 @@ def mean(total: float, weight: float) -> float:
 
 
 def reduce_totals(ranks: Iterable[Totals]) -> Totals:
+    """Add up each metric's (total, weight) over several ranks or batches."""
     summed: Totals = defaultdict(lambda: (0.0, 0.0))
     for totals in ranks:
         for name, (total, weight) in totals.items():
@@ -67,13 +69,14 @@ def reduce_totals(ranks: Iterable[Totals]) -> Totals:
 
 
 def is_scalar(value: Any) -> bool:
+    """Return whether a value is a real number, or a tensor or array with one element."""
     if isinstance(value, numbers.Real):
         return True
     return hasattr(value, "shape") and math.prod(value.shape) == 1
 
 
 def to_floats(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """The scalars among `metrics`. Those on a GPU cross to the host together."""
+    """Return the scalars among `metrics` as floats. Those on a GPU are copied in one transfer."""
     scalars = {name: value for name, value in metrics.items() if is_scalar(value)}
     remote = [n for n, v in scalars.items() if isinstance(v, Tensor) and v.device.type != "cpu"]
     if remote:

@@ -1,4 +1,4 @@
-"""Names a metric (`valid.loss`) or a condition on it (`valid.psnr >= 30`), without `eval`."""
+"""Parses a metric's name (`valid.loss`) or a condition (`valid.psnr >= 30`), without `eval`."""
 
 import math
 import operator
@@ -20,7 +20,7 @@ _DIRECTIONS = {
 
 
 class MetricName:
-    """`key` is the config key to blame for a wrong name."""
+    """A metric's name, as `loader.metric`. `key` is the config key that error messages name."""
 
     def __init__(self, text: str, key: str | None = None) -> None:
         self.text, self.key = text.strip(), key
@@ -31,7 +31,10 @@ class MetricName:
             )
 
     def check(self, known: Mapping[str, Collection[str] | None]) -> None:
-        """Fail now if the name is wrong. A loader whose metrics are not known yet maps to None."""
+        """Raise `InputError` unless this metric is among the `known` names, given by loader.
+
+        A loader whose metrics are not known yet maps to None, and accepts any name.
+        """
         if self.loader not in known:
             cure = suggest(self.loader, known)
             raise InputError(f"'{self.text}' names no loader of this run. {cure}", self.key)
@@ -45,7 +48,7 @@ class MetricName:
             )
 
     def read(self, epoch_metrics: Mapping[str, Mapping[str, Any]]) -> float | None:
-        """The value, or None if its loader has not run in this epoch."""
+        """Return the metric's value, or None if its loader has not run in this epoch."""
         if self.loader not in epoch_metrics:
             return None
         self.check(epoch_metrics)
@@ -53,7 +56,7 @@ class MetricName:
 
 
 class Monitor(MetricName):
-    """A metric, and which way is better."""
+    """A metric's name with a `mode`, `min` or `max`, that says which direction is better."""
 
     def __init__(self, text: str, mode: str | None = None, key: str | None = None) -> None:
         super().__init__(text, key)
@@ -67,15 +70,18 @@ class Monitor(MetricName):
             self.check_direction()
 
     def check_direction(self) -> None:
+        """Raise `InputError` if no mode was given and none could be inferred."""
         if self.mode is None:
             raise InputError(f"is a higher '{self.text}' better? Set mode to max or min.", self.key)
 
     def badness(self, value: float) -> float:
-        """Lower is better, and NaN is worst."""
+        """Convert a value to a sort key in which lower is better, and NaN is worst."""
         return math.inf if math.isnan(value) else -value if self.mode == "max" else value
 
 
 class Condition(MetricName):
+    """A comparison of a metric with a number, such as `valid.psnr >= 30`."""
+
     def __init__(self, text: str, key: str | None = None) -> None:
         if not (match := _CONDITION.fullmatch(text)):
             raise InputError(f"'{text}' is not a condition such as 'valid.psnr >= 30'.", key)
@@ -83,6 +89,10 @@ class Condition(MetricName):
         self._compare, self._limit = _COMPARISONS[match[2]], float(match[3])
 
     def holds(self, epoch_metrics: Mapping[str, Mapping[str, Any]]) -> bool:
+        """Return whether the condition is met.
+
+        It is not if its loader has not run in this epoch.
+        """
         value = self.read(epoch_metrics)
         return value is not None and self._compare(value, self._limit)
 
@@ -93,5 +103,5 @@ def known_metrics(runner: Runner) -> dict[str, Collection[str] | None]:
 
 
 def default_metric(loaders: Collection[str]) -> str:
-    """The loss of the first validation loader, or else of the first loader."""
+    """Return the name of the first validation loader's loss, or else of the first loader's."""
     return f"{next((n for n in loaders if n.startswith('valid')), next(iter(loaders)))}.loss"

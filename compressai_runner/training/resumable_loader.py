@@ -17,6 +17,7 @@ _END = object()
 
 
 def length(loader: Any) -> int | None:
+    """Return `len(loader)`, or None if it has no length."""
     try:
         return len(loader)
     except TypeError:  # a DataLoader has `__len__` even if its Dataset does not
@@ -24,7 +25,7 @@ def length(loader: Any) -> int | None:
 
 
 def iterate_loader(loader: Any) -> Iterator[Any]:
-    """A loader is an iterable, or a function that returns one for each pass."""
+    """Start one pass over a loader, which is an iterable or a function that returns one."""
     return iter(loader if hasattr(loader, "__iter__") or not callable(loader) else loader())
 
 
@@ -37,8 +38,10 @@ def _empty(name: str) -> InputError:
 
 
 class ResumableLoader:
-    """Any iterable, in passes. It is read under seeds of its own, so every rank and every attempt
-    sees the same order, and resuming reads the current pass again up to the saved place.
+    """Reads any iterable pass after pass, and can resume in the middle of a pass.
+
+    It reads under seeds of its own, so every rank and every attempt sees the same order. Resuming
+    reads the current pass again up to the saved place.
     """
 
     def __init__(self, name: str, loader: Any, seed: int, rank: int, ranks: int) -> None:
@@ -51,18 +54,20 @@ class ResumableLoader:
         self._batches: Generator[Any, None, None] | None = None
 
     def one_pass(self) -> Iterator[Any]:
-        """What is left of the current pass."""
+        """Yield the remaining batches of the current pass."""
         while (batch := self._next()) is not _END:
             yield batch
         if not self.position:
             raise _empty(self.name)
 
     def endless(self) -> Iterator[Any]:
+        """Yield batches for ever, starting a new pass whenever one ends."""
         while True:
             yield from self.one_pass()
             self.end_pass()
 
     def end_pass(self) -> None:
+        """Move to the start of the next pass."""
         self.close()
         self.passes += 1
         self.position = 0
@@ -112,7 +117,7 @@ class ResumableLoader:
 
 
 class ResumableStream(ResumableLoader):
-    """One of our streams, which starts at any sample at no cost."""
+    """Reads a `Stream`, which can resume at any sample without reading the earlier ones."""
 
     def end_pass(self) -> None:
         self.passes += 1
@@ -130,6 +135,7 @@ class ResumableStream(ResumableLoader):
 
 
 def make_resumable(name: str, loader: Any, seed: int, rank: int, ranks: int) -> ResumableLoader:
+    """Wrap a training loader in the resumable reader that suits its type."""
     check_ranks(name, loader, ranks)
     kind = ResumableStream if isinstance(loader, Stream) else ResumableLoader
     return kind(name, loader, seed, rank, ranks)
@@ -145,7 +151,10 @@ def check_ranks(name: str, loader: Any, ranks: int) -> None:
 
 
 def held_out_batches(name: str, loader: Any, rank: int, ranks: int) -> Generator[Any, None, None]:
-    """This rank's batches of a validation or inference loader. No sample goes to two ranks."""
+    """Yield this rank's batches of a validation or inference loader.
+
+    No sample goes to two ranks.
+    """
     if isinstance(loader, HeldOut):
         with contextlib.closing(loader.batches(rank, ranks)) as batches:
             yield from batches

@@ -1,6 +1,6 @@
 """The runner's type, for the annotations of its parts and of callbacks.
 
-They lie below `runners/`, so only a type checker follows this import.
+Those modules may not import `runners/` at run time, so only a type checker follows this import.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""A run's life around the loop: claim the folder, start, open the loggers, save, and close."""
+"""Manages a run around its loop: claims the folder, starts, opens the loggers, saves and closes."""
 
 import contextlib
 from collections.abc import Callable
@@ -31,14 +31,14 @@ _HELD_OUT_ADVICE = (
 
 
 class Session:
-    """The runner's part that owns the run folder, and all else that lasts as long as a run."""
+    """The runner's part that starts, saves and ends a run, and holds its folder and loggers."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self.stage = Stage()
-        #: Whether to leave after the preflight checks, without a trace. See `check_config`.
+        #: Whether to stop after the preflight checks, writing nothing. See `check_config`.
         self.check_only = False
-        #: Whether the loop of a run that trains has begun, and has not ended in order.
+        #: Whether the training loop has begun, and has not yet ended cleanly.
         self.in_loop = False
         #: Whether the folder and the loggers stay open after the run, as in a `with` block.
         self.stays_open = False
@@ -76,7 +76,7 @@ class Session:
                 self._open.close()
 
     def close(self, error: BaseException | None) -> None:
-        """End a `with` block. If an error left the loop, save what there is first."""
+        """End a `with` block. If an error other than `RunError` left the loop, save first."""
         self.stays_open = False
         with self._open:
             if self.in_loop and self._runner.folder and not isinstance(error, RunError):
@@ -92,7 +92,8 @@ class Session:
     def begin(self, logdir: Path | None, loggers: dict[str, Callable[..., Any]]) -> bool:
         """Decide the start, and open the folder and the loggers. Return whether the run goes on.
 
-        All other input has been checked by now, so the run may leave its first trace.
+        This is the first point at which the run writes to disk, so all other input is checked
+        before it.
         """
         runner, engine = self._runner, self._runner.engine
         folder = RunFolder(logdir) if logdir else None
@@ -132,7 +133,7 @@ class Session:
         return decide_start(runner, folder, self.stage)
 
     def _load(self, start: Start) -> None:
-        """Load the start's weights, and refuse its other state now if that cannot fit."""
+        """Load the starting weights, and refuse a checkpoint whose data or optimisers differ."""
         runner = self._runner
         runner.started_from = start.path
         runner.settings.steps = runner.settings.steps and runner.settings.steps + start.steps_before
@@ -182,7 +183,7 @@ class Session:
     def _run_loop(self) -> None:
         runner, loop = self._runner, self._runner._loop
         batches = runner.total_steps and runner.total_steps * runner.settings.accumulate
-        for loader in runner.loaders.values():  # before signals are put off: it may take minutes
+        for loader in runner.loaders.values():  # before signals are deferred: it may take minutes
             if isinstance(loader, Stream):
                 loader.prepare(runner.engine.device, batches)
         earlier = self.start.checkpoint.get("engine") if self.start.has_state else None

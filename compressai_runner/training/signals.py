@@ -10,6 +10,11 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 class Signals:
+    """Records SIGTERM, SIGUSR1 and SIGINT in `received`, instead of letting them end the process.
+
+    With `impatient`, a second Ctrl-C raises `KeyboardInterrupt` at once.
+    """
+
     def __init__(self, impatient: bool = True) -> None:
         self.received: int | None = None
         self._impatient = impatient
@@ -17,6 +22,7 @@ class Signals:
 
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
+        """Catch the signals inside the block, and restore the previous handlers afterwards."""
         if threading.current_thread() is not threading.main_thread():  # only it can have handlers
             yield
             return
@@ -35,5 +41,5 @@ class Signals:
 
 
 def exit_for(number: int) -> BaseException:
-    """What to raise so that the process ends as that signal asks."""
+    """Return the exception to raise so that the process exits with this signal's usual status."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -9,18 +9,19 @@ from compressai_runner.support.files import duplicate
 
 @dataclass(frozen=True)
 class Stage:
-    """The default is the one stage of a run without stages."""
+    """A stage's name and position in its run. The defaults describe a run without stages."""
 
     name: str | None = None
     number: int = 0
     is_last: bool = True
 
     def facts(self, steps_before: int) -> dict[str, Any]:
-        """Return what a checkpoint says of its stage."""
+        """Return the entry that records this stage in a checkpoint."""
         place = {"name": self.name, "number": self.number, "start": steps_before}
         return {"stage": place} if self.name else {}
 
     def is_past(self, checkpoint: dict[str, Any]) -> bool:
+        """Return whether the checkpoint is from a later stage than this one."""
         return bool(self.name) and _number(checkpoint) > self.number
 
     def entered(self, checkpoint: dict[str, Any]) -> tuple[dict[str, Any], int]:
@@ -35,6 +36,7 @@ class Stage:
         return _handed_on(checkpoint), checkpoint["step"]
 
     def keep_checkpoints(self, folder: RunFolder) -> None:
+        """Keep a named stage's checkpoints as `<stage>.last.pt` and `<stage>.best.pt`."""
         for file in (folder.last, folder.best) if self.name else ():
             if file.exists():
                 duplicate(file, file.with_name(f"{self.name}.{file.name}"))
@@ -45,9 +47,9 @@ def _number(checkpoint: dict[str, Any]) -> int:
 
 
 def _handed_on(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Keep the scored weights, the counters, the random state and the place in the data.
+    """Return what a new stage inherits: scored weights, counters, random state and data position.
 
-    All that belongs to an objective starts afresh, including the ranking behind best.pt.
+    Everything that depends on the objective starts afresh, including the ranking behind best.pt.
     """
     fresh = "training_weights optimizers optimizer_settings schedulers criteria data"
     return checkpoint | {

@@ -58,7 +58,7 @@ def decide_start(runner: Runner, folder: RunFolder | None, stage: Stage) -> Star
         step = start.checkpoint["step"]
         message = f"{start.path} is at step {step} already. Raise steps or epochs."
         raise InputError(message, "resume" if runner._resume else "load_from")
-    # A run that was killed just after its last checkpoint resumes, to see its ending through.
+    # A run that was killed just after its last checkpoint resumes, so that its final hooks run.
     closed = folder and start.path == folder.last and folder.record.get("status") == "finished"
     return replace(start, kind="finished") if closed else start
 

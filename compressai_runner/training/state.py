@@ -21,12 +21,12 @@ _COUNTERS = (
     *("epoch_step", "batch_step", "sample_step", "loader_batch_step", "loader_sample_step"),
     *("epoch_is_open", "epoch_metrics"),
 )
-# Or each checkpoint of a long run would cost more than the one before. metrics.jsonl has them all.
+# Without a limit, each checkpoint would be larger than the last. metrics.jsonl has all epochs.
 MAX_EPOCHS_REMEMBERED = 1000
 
 
 class _StockPatience:
-    """The state dict that Catalyst's EarlyStoppingCallback lacks."""
+    """Gives Catalyst's EarlyStoppingCallback the `state_dict` methods that it lacks."""
 
     def __init__(self, callback: Any) -> None:
         self._fields = vars(callback)
@@ -59,6 +59,7 @@ def _stateful(runner: Runner) -> dict[str, Mapping[Any, Any]]:
 
 
 def part_states(runner: Runner) -> dict[str, Any]:
+    """Return the state dicts of the optimisers, callbacks and other parts, by section."""
     return {
         section: storable({name: part.state_dict() for name, part in parts.items()}, section)
         for section, parts in _stateful(runner).items()
@@ -117,7 +118,7 @@ def load_models(runner: Runner, checkpoint: Checkpoint, source: Path | None) -> 
 
 
 def _settings(optimizer: Any) -> dict[str, str]:
-    """What the optimiser was made with, which no scheduler changes."""
+    """Return the optimiser's type and constructor settings, which no scheduler changes."""
     settings = {k: str(v) for k, v in optimizer.defaults.items() if k != "fused"}
     return {"type": type(optimizer).__name__} | settings
 
@@ -149,7 +150,7 @@ def restore(runner: Runner, checkpoint: Checkpoint, source: Path | None) -> None
     load_models(runner, checkpoint, source)
     for name, model in runner.models.items():
         weights.overwrite(model, checkpoint["training_weights"].get(name, {}))
-    # What code froze in mid-run comes back. What `freeze` says is a setting of each run.
+    # Restore only what code froze or unfroze in mid-run. `freeze` is a setting of each run.
     for key, parameter in runner.named_parameters().items():
         if (key in checkpoint["frozen"]) != (key in checkpoint["frozen_at_start"]):
             parameter.requires_grad_(key not in checkpoint["frozen"])

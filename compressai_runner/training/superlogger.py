@@ -32,7 +32,7 @@ class Superlogger:
             except Exception as error:
                 warn(f"logger '{name}' cannot start, and the run goes on: {describe(error)}")
                 continue
-            # Loading a state drops later rows, and a fresh state drops those of a killed start.
+            # Loading a state drops the rows after it. A fresh one drops a killed start's rows.
             # A run that only scores adds rows and drops none.
             if runner._trains and (state := states.get(name) or self._call(name, "state_dict")):
                 self._call(name, "load_state_dict", state)
@@ -86,7 +86,7 @@ def as_image(image: Any) -> np.ndarray:
 
 
 def plain(value: Any) -> Any:
-    """Hyperparameters as JSON's types, which every tracker takes."""
+    """Convert hyperparameters to JSON's types, which every tracker accepts."""
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

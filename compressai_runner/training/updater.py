@@ -1,4 +1,4 @@
-"""All that happens around `optimizer.step()`: averaging, unscaling, clipping, skipping."""
+"""Does the work around `optimizer.step()`: averaging, unscaling, clipping and skipping on NaN."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +16,10 @@ from compressai_runner.training.engine import Engine
 
 
 class Updater:
-    """Applies the same rules to our own updates and to a stock callback's `optimizer.step()`."""
+    """Steps the optimisers, with averaging over ranks, loss scaling, clipping and a check for NaN.
+
+    The same rules apply to `runner.update` and to a stock callback's `optimizer.step()`.
+    """
 
     def __init__(
         self,
@@ -25,7 +28,7 @@ class Updater:
         optimizers: Mapping[str, Optimizer],
         clips: Mapping[str, float],
     ) -> None:
-        # A forward pass changes their statistics, so a skipped step must put those back too.
+        # A forward pass changes norm layers' statistics, so a skipped step must restore those too.
         self._norms = [m for model in models for m in model.modules() if hasattr(m, "running_mean")]
         self._statistics: list[tuple[Tensor, Tensor]] = []
         self.engine = engine
@@ -38,7 +41,7 @@ class Updater:
         self._true = torch.ones((), dtype=torch.bool, device=engine.device)
         self._step_was_good: Tensor | None = None
         self._unscaled: set[str] = set()  # since the scaler's last update
-        self._ready: set[str] = set()  # whose gradients are true, and not yet used
+        self._ready: set[str] = set()  # gradients averaged and unscaled, but not yet used
         engine.finish_gradients = self._finish_gradients
         self._own_step = False
         self.batches_in_step = 1
@@ -46,7 +49,7 @@ class Updater:
 
     @contextlib.contextmanager
     def guarding_optimizers(self) -> Iterator[None]:
-        """Guard the calls of `optimizer.step()` that others make."""
+        """Apply the same rules to any direct call of `optimizer.step()` inside the block."""
         with contextlib.ExitStack() as hooks:
             for name in self.optimizers:
                 self._guard_step(name, hooks)
@@ -66,7 +69,7 @@ class Updater:
         hooks.enter_context(self.optimizers[name].register_step_post_hook(lambda *_: undo.close()))
 
     def start_batch(self, index: int, count: int) -> None:
-        """The next batch is number `index` of the `count` that make one step."""
+        """Note that the next batch is number `index` of the `count` that make one step."""
         self.batches_in_step, self._last_batch = count, index == count - 1
         if index == 0:
             self.engine.loss_is_finite = None
@@ -75,16 +78,18 @@ class Updater:
 
     @property
     def in_mid_step(self) -> bool:
-        """Whether an optimiser has moved since the last step ended."""
+        """Whether an optimiser has been stepped since the last `end_step`."""
         return self._step_was_good is not None
 
     def update(self, loss: Tensor, names: Sequence[str]) -> None:
+        """Backpropagate a loss and, after a step's last batch, step these optimisers (or all)."""
         names = list(names or self.optimizers)
         # Naming the inputs keeps a generator's loss out of its critic's gradients.
         self.engine.backward(loss / self.batches_in_step, inputs=self.trained_by(names))
         self.apply(names)
 
     def trained_by(self, names: list[str]) -> list[Tensor]:
+        """Return these optimisers' trainable parameters. Raise `InputError` if there are none."""
         for name in names or ["net"]:
             if name not in self.optimizers:
                 raise InputError(
@@ -95,17 +100,20 @@ class Updater:
         return parameters
 
     def apply(self, names: list[str], move: Callable[[Tensor], Tensor] | None = None) -> None:
-        """After a step's last batch, use the gradients up. `move` stands in for `self.move`."""
+        """Step the optimisers and clear the gradients, if this is a step's last batch.
+
+        If `move` is given, it is called instead of `self.move`.
+        """
         if not self._last_batch:
             return
         with self.engine.autocast(enabled=False):
             finite = self._finish_gradients(names)
             self._conclude(move(finite) if move else self.move(finite, names), names)
-        for name in names:  # a graph needs them at the same addresses in each step
+        for name in names:  # a CUDA graph needs the gradients at fixed addresses
             self.optimizers[name].zero_grad(set_to_none=move is None)
 
     def move(self, finite: Tensor, names: list[str], may_read: bool = True) -> Tensor:
-        """Clip and step, unless something is not finite. Returns whether all was."""
+        """Clip and step, unless the loss or a gradient is not finite. Return whether all were."""
         good = self._clip(finite, names)
         if may_read and good.is_cpu and not good:  # reading a CPU tensor waits for nothing
             return good
@@ -119,6 +127,7 @@ class Updater:
         return good
 
     def end_step(self) -> None:
+        """Update the loss scale. If the step was skipped, count it and restore norm statistics."""
         self._ready.clear()
         if self._unscaled:
             self._update_scale()
@@ -137,7 +146,7 @@ class Updater:
         return [p for p in self._parameters(names) if p.grad is not None and not p.grad.is_sparse]
 
     def _finish_gradients(self, names: Sequence[str] = ()) -> Tensor:
-        """Average and unscale them. Returns whether the loss was finite on all ranks."""
+        """Average and unscale the gradients. Return whether the loss was finite on all ranks."""
         names = list(names or self.optimizers)
         finite = self.engine.loss_is_finite
         scaled = finite is not None and self.engine.grad_scaler.is_enabled()
@@ -153,7 +162,7 @@ class Updater:
         return good
 
     def _prepare(self, names: list[str]) -> Tensor:
-        """Make the gradients ready. Returns whether they and the loss are finite on all ranks."""
+        """Average, unscale and clip the gradients. Return whether they and the loss are finite."""
         good = self._clip(self._finish_gradients(names), names)
         self._conclude(good, names)
         return good

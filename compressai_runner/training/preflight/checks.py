@@ -18,7 +18,7 @@ from compressai_runner.training.runner_type import Runner
 
 
 def check_run(runner: Runner, task: Task | None) -> list[str]:
-    """Raise InputError for whatever would stop the run later, and return warnings of the rest.
+    """Raise `InputError` for anything that would stop the run later, and return any warnings.
 
     It writes nothing, and leaves the models and the random state as they were.
     """

@@ -1,4 +1,4 @@
-"""The check before training: backward, compress and decompress, explained to the model's author.
+"""Tries a model's backward pass, `compress` and `decompress`, and explains faults to its author.
 
 It stops a run only for what would crash it later. docs/models.md lists the messages.
 """
@@ -35,7 +35,11 @@ def model_faults(
     coding_loader: str | None,
     fast_layers: bool = True,
 ) -> list[str]:
-    """What the author should know. `coding_loader` names one that will really code images."""
+    """Check a user's model, and return warnings for its author. Fatal faults raise `InputError`.
+
+    `coding_loader` names a loader whose images will really be coded. Without one, a coding fault is
+    only a warning.
+    """
     if is_stock(task.model):
         return []
     side = _side(task, loaders)
@@ -104,7 +108,7 @@ def _gradient_faults(task: ImageTask, side: int, fast: list[nn.Module]) -> list[
 def _backward_failure(
     task: ImageTask, side: int, parameters: Collection[Tensor], nan: bool
 ) -> str | None:
-    """torch's anomaly mode knows which line of `forward` made the operation that fails."""
+    """Return why the backward pass fails, if it does, with the line that anomaly mode blames."""
     with warnings.catch_warnings(record=True) as said, torch.autograd.detect_anomaly(nan):
         warnings.simplefilter("always")
         loss = task.loss(task._noise(side))["loss"]
@@ -123,7 +127,7 @@ def _backward_failure(
 
 
 def _grouped(chosen: list[str], everything: Collection[str]) -> str:
-    """Each by the name of the largest module that has nothing else."""
+    """List the chosen parameters, each as the largest module that holds only chosen ones."""
     others = {prefix for name in set(everything) - set(chosen) for prefix in _prefixes(name)}
     names = [*dict.fromkeys(next(p for p in _prefixes(n) if p not in others) for n in chosen)]
     more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
@@ -136,7 +140,11 @@ def _prefixes(name: str) -> list[str]:
 
 
 def _cut_gradient(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str]:
-    """Behind a plain `round`, the encoder still gets the rate's gradient, and so looks alive."""
+    """Return a warning if no gradient leads from `x_hat` back to the image.
+
+    Behind a plain `round`, the encoder still gets the rate's gradient, so the check for unused
+    parameters misses this.
+    """
     codec, model = task.codec(), task.model.train()
     if not isinstance(codec, LearnedCodec) or not next(model.parameters()).requires_grad:
         return []

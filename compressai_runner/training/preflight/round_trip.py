@@ -18,7 +18,7 @@ from compressai_runner.models.restoring import rescale_activations
 from compressai_runner.models.updating import make_codable, update_tables
 from compressai_runner.support.errors import InputError, RunError, is_out_of_memory
 
-# The mean difference between two pictures, in 8-bit levels, that arithmetic alone does not make.
+# Two pictures whose mean difference, in 8-bit levels, is above this differ by more than rounding.
 _MAX_LEVELS = 0.5
 # From here up, the coder's 16-bit tables and escape codes no longer follow the likelihood.
 _RARE_BITS, _ESCAPE_BITS = 10, 36
@@ -26,10 +26,13 @@ _BITS_FOR_A_STRING = 96
 
 
 def coding_faults(codec: LearnedCodec) -> list[Fault]:
-    """It changes the model's weights and tables, which the caller must put back."""
+    """Code images of noise, and return the faults found in the model's coding.
+
+    This changes the model's weights and tables, which the caller must restore.
+    """
     model = codec.model.eval()
     width = padded(128, codec.pad_multiple)
-    size = width + codec.pad_multiple, width  # real images are no squares
+    size = width + codec.pad_multiple, width  # not square, like most real images
     if failure := forward_failure(codec, *size):
         return [Fault(f"forward() fails on an image of {size[1]}x{size[0]}: {failure.text}")]
     if codec.writes_bytes:
@@ -47,13 +50,13 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
         return faults
     with arithmetic.exact(codec.device):
         rescale_activations(model, lambda: codec.forward(codec.model_input(_noise(size, 0))))
-    # Our scaling may be to blame for an exception, but not for a decoder that goes its own way.
+    # Our rescaling may cause an exception, so only a decoder that reads other symbols is fatal.
     faults = _faults(codec, size, rescaled=True)
     return [replace(each, fatal=isinstance(each.cause, OtherSymbolsError)) for each in faults]
 
 
 def _faults(codec: LearnedCodec, size: tuple[int, int], rescaled: bool = False) -> list[Fault]:
-    """A latent that lies on the edge between two integers may round either way, but not twice."""
+    """Return faults only if two images both show some, since one may round badly by chance."""
     first = _attempt(copy.copy(codec), _noise(size, 0), rescaled)
     return first and _attempt(copy.copy(codec), _noise(size, 1), rescaled)
 
@@ -117,7 +120,10 @@ def _failure(method: str, error: Exception, codec: LearnedCodec) -> Fault:
 
 
 def _rate_faults(strings: list[bytes], likelihoods: dict[str, Tensor]) -> list[Fault]:
-    """The bounds allow for a scale's rounding to the table, and for the cost of rare symbols."""
+    """Return a fault if the number of bytes is far from what the likelihoods predict.
+
+    The bounds allow for a scale's rounding to the table, and for the cost of rare symbols.
+    """
     bits = torch.cat([-p.log2().flatten() for p in likelihoods.values()])
     least = 0.7 * bits.clamp(max=_RARE_BITS).sum()
     most = (1.25 * bits + bits.clamp(max=0.1) + 0.002).where(bits < _RARE_BITS, _ESCAPE_BITS).sum()
@@ -134,6 +140,10 @@ def _rate_faults(strings: list[bytes], likelihoods: dict[str, Tensor]) -> list[F
 
 
 def _codes_as_compressai(model: Any) -> bool:
-    """Its raster-scan models round about zero in `forward`, and about the means when they code."""
+    """Return whether `forward`, `compress` and `decompress` are all CompressAI's own.
+
+    Its raster-scan models round about zero in `forward` but about the means when they code, so
+    their two pictures differ.
+    """
     methods = (model.forward, model.compress, model.decompress)
     return all(getattr(each, "__module__", "").startswith("compressai.") for each in methods)

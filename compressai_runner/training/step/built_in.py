@@ -82,7 +82,7 @@ class Step:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Inside, the models compute as the speed-ups say. The graphs end with it."""
+        """Apply the speed-ups to the models inside the block, and free the graphs at its end."""
         if self.speedups.fast_layers and self.engine.device.type == "cpu":
             keep_freed_memory()
         try:
@@ -109,7 +109,10 @@ class Step:
         return metrics
 
     def record(self) -> dict[str, Any] | None:
-        """What is in use and why, for run.json and the checkpoint. docs/files.md has its keys."""
+        """Return which speed-ups are in use and why, for run.json and the checkpoint.
+
+        docs/files.md lists the keys.
+        """
         if self.findings is None:
             return self._earlier or None
         halves = self._halves() if self.speedups.graph else {}
@@ -127,7 +130,7 @@ class Step:
     # The check, at the first batch.
 
     def _unchanged_since(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        """A resumed run's choices, but for those whose key the user has changed since."""
+        """Return a resumed run's earlier speed-ups, except those whose setting has changed."""
         if earlier.get("device") != self.engine.device.type:
             return {}
         asked = self.engine.config.model_dump()
@@ -135,7 +138,7 @@ class Step:
 
     def _check(self, batch: Any) -> None:
         wanted = self.speedups
-        # Where it can go on bit for bit, a resumed run does. Elsewhere it must pass the check anew.
+        # On the same machine, a resumed run keeps its speed-ups. Elsewhere they must pass again.
         fixed = set(self._kept) if self._earlier.get("machine") == self._machine else set()
         fixed |= {"precision"} if self.engine.config.precision != "auto" else set()
         if wanted.compile:
@@ -185,7 +188,10 @@ class Step:
         return self.engine.grad_scaler.scale(loss / self.updater.batches_in_step)
 
     def _surviving_the_compiler(self, batch: Any, recheck: bool) -> tuple[Metrics, Tensor]:
-        """A batch of another size, or a changed attribute, is compiled anew, and that can fail."""
+        """Compute the gradients, and fall back to uncompiled code if recompiling fails.
+
+        A batch of another size, or a changed attribute, makes torch compile again.
+        """
         try:
             return self.gradients(batch, recheck=recheck)
         except torch._dynamo.exc.TorchDynamoException as error:
@@ -222,7 +228,7 @@ class Step:
         }
 
     def _obstacle(self) -> str | None:
-        """A hook is there to be called, and a replay would not call it."""
+        """Return a reason not to use a graph if the step has a hook, which a replay would skip."""
         hooked = ["batch_context"] if self.runner.extensions.has("batch_context") else []
         for model in self.runner.models.values():
             modules, parameters = model.named_modules(), model.named_parameters()

@@ -1,4 +1,4 @@
-"""The calls to CUDA's graph API, and nothing else: all that needs a GPU to be tested."""
+"""Wraps the calls to CUDA's graph API, so that the code around them can be tested without a GPU."""
 
 import contextlib
 import warnings
@@ -27,6 +27,7 @@ class CudaGraphs:
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
+        """Run the block on the capture stream, in order with the work on the current stream."""
         main = torch.cuda.current_stream(self.device)
         self._stream.wait_stream(main)
         try:
@@ -37,7 +38,7 @@ class CudaGraphs:
 
     @contextlib.contextmanager
     def noting_waits(self) -> Iterator[list[str]]:
-        """Afterwards, the list has the lines of code that made the host wait for the device."""
+        """Yield a list that, after the block, holds each `file:line` that waited for the GPU."""
         places: list[str] = []
         before = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True) as caught:
@@ -51,11 +52,14 @@ class CudaGraphs:
         places += [f"{each.filename}:{each.lineno}" for each in waits]
 
     def capture(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        """Record `function` without running it. A replay refills the tensors that it returned."""
+        """Record `function` as a graph, and return its outputs and a function that replays it.
+
+        Recording runs no kernel. Each replay refills the output tensors.
+        """
         graph = torch.cuda.CUDAGraph()
         main = torch.cuda.current_stream(self.device)
         try:
-            # Other threads go on meanwhile: they pin batches, and watch over NCCL.
+            # Other threads keep using CUDA meanwhile, to pin batches and to watch over NCCL.
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
                 outputs = function()
         except Exception:

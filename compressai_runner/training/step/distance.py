@@ -1,4 +1,4 @@
-"""How far one computation of a step lies from another, and how far it may."""
+"""Measures how much two computations of a step differ, and sets how much they may."""
 
 import math
 from collections import defaultdict
@@ -20,10 +20,10 @@ _SMALLEST_SHARE = 1e-6
 
 @dataclass(frozen=True)
 class Distance:
-    """Relative errors: of the loss, and of each layer's gradient as a vector.
+    """The relative errors of the loss, and of each layer's gradient as a vector.
 
-    The whole model's gradient would not do. The entropy model's is thousands of times smaller than
-    the decoder's, and yet Adam and SOAP give it steps of the same size.
+    One error for the whole model's gradient would hide the entropy model's. That is thousands of
+    times smaller than the decoder's, and yet Adam and SOAP give it steps of the same size.
     """
 
     loss: float
@@ -31,7 +31,7 @@ class Distance:
 
     @staticmethod
     def largest(distances: Sequence["Distance"]) -> "Distance":
-        """The largest error in the loss, and in each layer."""
+        """Return the largest error in the loss, and in each layer, over several distances."""
         layers = {name: max(d.layers[name] for d in distances) for name in distances[0].layers}
         return Distance(max(each.loss for each in distances), layers)
 
@@ -42,11 +42,11 @@ class Tolerance:
 
     loss: float
     gradient: float
-    #: What rounding is known to do to this very step. Three times that is allowed on top.
+    #: The measured effect of rounding on this step. Three times that is allowed on top.
     rounding: Distance = Distance(0.0)
 
     def worst(self, distance: Distance) -> tuple[str | None, float, float]:
-        """What comes nearest to its limit: a layer, or None for the loss; its error; its limit."""
+        """Return (layer, error, limit) where error / limit is largest. Layer None is the loss."""
         known = self.rounding
         candidates: list[tuple[str | None, float, float]] = [
             (None, distance.loss, self.loss + 3 * known.loss)
@@ -58,7 +58,7 @@ class Tolerance:
     def excess(
         self, distance: Distance, loss: str = "the loss", of_layer: str = "the gradient of"
     ) -> str | None:
-        """In words, what goes furthest beyond this tolerance, if anything does."""
+        """Describe the error that goes furthest beyond this tolerance, or return None."""
         layer, error, limit = self.worst(distance)
         what = loss if layer is None else f"{of_layer} {layer}"
         if math.isinf(error):
@@ -83,7 +83,7 @@ class Finding:
     tolerance: Tolerance = FLOAT32
 
     def as_record(self) -> dict[str, Any]:
-        """As run.json has it."""
+        """Return the finding in the form that run.json stores."""
         if self.distance is None:
             return {"problem": self.problem}
         layers = self.distance.layers
@@ -98,10 +98,11 @@ class Finding:
 
 
 def relative_errors(found: Named, expected: Named) -> dict[str, float]:
-    """For each layer, the norm of the difference over the norm of `expected`.
+    """Return, for each layer, the norm of the difference divided by the norm of `expected`.
 
-    Tensors count together if their names differ only after the last dot. The bias before a batch
-    norm has no true gradient, and by itself would always look wrong. It waits for the device once.
+    Tensors form one layer if their names differ only after the last dot. That is because the bias
+    before a batch norm has no true gradient, and by itself would always look wrong. This function
+    waits for the device once.
     """
     if not expected:
         return {}
@@ -124,7 +125,7 @@ def relative_errors(found: Named, expected: Named) -> dict[str, float]:
 
 
 def largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest relative error among pairs of losses or other metrics."""
+    """Return the largest relative error among pairs of losses or other metrics."""
     named = ([(str(n), tensor) for n, tensor in enumerate(side)] for side in (found, expected))
     return max(relative_errors(*named).values(), default=0.0)
 

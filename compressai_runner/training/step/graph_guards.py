@@ -14,13 +14,15 @@ from typing import Any
 from torch import Tensor
 
 _PLAIN = (bool, int, float, str, type(None))
-# A model with thousands of layers has a tenth of this. More is a data set that it happens to hold.
+# A model with thousands of layers has a tenth as many objects. More means it holds a data set.
 _MAX_ITEMS = 200_000
 
 
 class GraphGuards:
-    """Follows attributes, dicts and lists from the roots. A tensor's content is the graph's own
-    business, so only its address counts. A check takes some 30 ns for each value.
+    """Remembers the values reachable from `roots`, so that `change` can tell if one differs.
+
+    It follows attributes, dicts and lists. For a tensor, only the address and `requires_grad`
+    count, since a graph reads the content itself. A check takes some 30 ns for each value.
     """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
@@ -52,7 +54,7 @@ class GraphGuards:
         return [(0 if t.is_sparse else t.data_ptr(), t.requires_grad) for _, t in self.tensors]
 
     def change(self) -> str | None:
-        """The name of something that differs from when the guards were made."""
+        """Return the name of something that has changed since the guards were made, or None."""
         values = list(itertools.chain.from_iterable(self._live))
         if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
             for (path, view), live, then in zip(self._views, self._live, self._copies, strict=True):

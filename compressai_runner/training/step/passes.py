@@ -20,7 +20,10 @@ Metrics = dict[str, Any]
 
 
 class Passes:
-    """Training and the check of the speed-ups both go through here, and so run the same code."""
+    """Runs a task's forward and backward pass under the chosen speed-ups.
+
+    Training and the check of the speed-ups both use it, so they run the same code.
+    """
 
     def __init__(self, runner: Runner, task: Any) -> None:
         self.runner, self.engine, self.task = runner, runner.engine, task
@@ -39,7 +42,7 @@ class Passes:
         return {parameter: name for name, parameter in self.runner.named_parameters().items()}
 
     def use(self, speedups: Speedups) -> None:
-        """Compute with these from now on. Compiled code lasts while only `compile` changes."""
+        """Switch to these speed-ups. Compiled code is kept as long as only `compile` changes."""
         if self._patched_for != (speedups.precision, speedups.fast_layers):
             self.close()
             self._patched_for = speedups.precision, speedups.fast_layers
@@ -55,7 +58,7 @@ class Passes:
         self._reentrant = None
 
     def close(self) -> None:
-        """Give the models their own layers back."""
+        """Undo the speed-ups, which restores the models' own layers and drops the compiled code."""
         self._patches.close()
         self._patched_for = self._compiled = None
         self._loss = self.task.loss
@@ -70,12 +73,12 @@ class Passes:
         enter(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
         # The backward pass runs outside autocast, and by default would be traced inside it.
         enter(autograd.patch(backward_pass_autocast="off"))
-        # The compiler's own random numbers are others than torch's, and could not be compared.
+        # The compiler's own random numbers differ from eager torch's, so could not be compared.
         enter(inductor.patch(random_order.eager_random_numbers()))
         if self.engine.device.type == "cpu":
             # It would make all convolutions channels_last, where a strided 1x1 one crashes.
             enter(inductor.patch(layout_optimization=False))
-        # Or the ninth run in a process would find the compiler's cache for this code full.
+        # Without this, the ninth run in a process would find the compiler's cache full.
         self._patches.callback(torch._dynamo.eval_frame.remove_from_cache, self.task.loss)
         return torch.compile(self.task.loss, dynamic=False)
 
@@ -107,7 +110,7 @@ class Passes:
 
 @contextlib.contextmanager
 def _added_at_once(parameters: list[Tensor]) -> Iterator[None]:
-    """Gradients made inside join the earlier ones in one kernel, or not at all if that fails."""
+    """Add the block's gradients to the earlier ones in one kernel, or drop them if it raises."""
     earlier = [(p, p.grad) for p in parameters]
     for parameter in parameters:
         parameter.grad = None

@@ -15,13 +15,15 @@ from torch.utils._ordered_set import OrderedSet
 
 
 def eager_random_numbers() -> dict[str, Any]:
-    """The settings of torch's compiler under which it draws what uncompiled code draws."""
+    """Return the compiler settings under which compiled and eager code draw the same numbers."""
     is_built_in = hasattr(post_grad, "_chain_random_ops_for_ordering")
     ordering = {} if is_built_in else {"post_grad_custom_post_pass": _EachDrawAfterTheLast()}
     return {"fallback_random": True, **ordering}
 
 
 class _EachDrawAfterTheLast(CustomGraphPass):
+    """A compiler pass that makes each random operation depend on the one before it."""
+
     def __call__(self, graph: torch.fx.Graph) -> None:
         seeded = torch.Tag.nondeterministic_seeded
         draws = [node for node in graph.nodes if seeded in getattr(node.target, "tags", ())]
@@ -29,5 +31,5 @@ class _EachDrawAfterTheLast(CustomGraphPass):
         preserve_node_ordering(graph, waits)
 
     def uuid(self) -> bytes:
-        """Names this pass in the compiler's cache."""
+        """Return this pass's key in the compiler's cache."""
         return get_hash_for_files((__file__,))

@@ -1,4 +1,4 @@
-"""Runs a function of tensors as a recorded graph, whenever that gives what Python would."""
+"""Runs a function of tensors as a CUDA graph, as long as that matches calling the function."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ from compressai_runner.training.step.distance import (
 )
 from compressai_runner.training.step.graph_guards import GraphGuards
 
-# The first call compiles and makes state, the second packs SOAP's, and the last is examined.
+# Calls before recording: one compiles and makes state, one packs SOAP's, and the last is examined.
 REHEARSALS = 3
-# A value that a recording has frozen may be right by chance once or twice.
+# Several replays are checked, since a value frozen in the graph may be right once by chance.
 CHECKED_REPLAYS = 6
 # A recording that is dropped sooner has cost more than it saved.
 _WORTHWHILE_REPLAYS = 20
@@ -56,7 +56,7 @@ class Replayed:
     writes: Callable[[], Named]
 
     def __post_init__(self) -> None:
-        #: Calls for which the latest recording was replayed.
+        #: How many times the latest recording has been replayed.
         self.replays = 0
         #: How far a replay lay from the function at the latest check, or why there is no graph.
         self.finding = Finding()
@@ -68,7 +68,7 @@ class Replayed:
         self._outputs: Any = None
 
     def __call__(self, *inputs: Any, recheck: bool = False) -> Any:
-        """The function's result. With `recheck`, even a replay that has matched is checked."""
+        """Return the function's result. `recheck` compares a replay with the function again."""
         if self._guards and (change := self._change(self._guards, inputs)):
             self._start_over(change)
         if self._rehearsals == REHEARSALS and self._replay is None:
@@ -87,7 +87,7 @@ class Replayed:
         return tree_map_only(Tensor, torch.clone, self._outputs)  # the next replay overwrites them
 
     def give_up(self, reason: str, distance: Distance | None = None) -> None:
-        """Say why, and call the function itself from now on."""
+        """Print why there is no graph, and call the function directly from here on."""
         say(f"engine: no CUDA graph for {self.what}: {reason}")
         self.graphs, self.finding, self.replays = None, Finding(reason, distance, REPLAY), 0
         self.release()
@@ -98,7 +98,7 @@ class Replayed:
         self._rehearsals = 0
 
     def _check(self, inputs: Any) -> Any:
-        """Replay, take that back, and let the function make the real step. Then compare the two.
+        """Replay the graph, undo its effects, call the function for the real step, and compare.
 
         Python thus runs once, so whatever it draws or counts is as in a run without graphs.
         """
@@ -133,10 +133,10 @@ class Replayed:
         return self.function(*inputs)
 
     def _changeable(self) -> Named:
-        """Each tensor on the device that a call might change, once."""
+        """List each tensor on the device that a call might change, without duplicates."""
         found: dict[int, tuple[str, Tensor]] = {}
         for name, tensor in [*self.writes(), *self._guards.tensors]:
-            # An expanded constant cannot be written to, and a flag has no difference.
+            # An expanded tensor cannot be written to, and bool tensors cannot be subtracted.
             writable = not tensor.is_sparse and 0 not in tensor.stride() and tensor.numel()
             if writable and tensor.device == self.graphs.device and tensor.dtype != torch.bool:
                 found.setdefault(id(tensor), (name, tensor))
@@ -156,7 +156,7 @@ class Replayed:
             )
 
     def _numbers(self, outputs: Any) -> list[Tensor]:
-        """A metric may be a Python number too, which a replay would never renew."""
+        """Return the outputs as tensors, including Python numbers, which a replay never updates."""
         leaves = [x for x in tree_flatten(outputs)[0] if isinstance(x, Tensor | int | float)]
         return [torch.as_tensor(leaf).to(self.graphs.device) for leaf in leaves]
 
@@ -180,7 +180,10 @@ class Replayed:
         return outputs
 
     def _examine(self, inputs: Any) -> Any:
-        """The last rehearsal. A failed capture can harm CUDA's state, so find its causes here."""
+        """Run the last rehearsal, and look for anything that would make a capture fail.
+
+        It is better found here, since a failed capture can harm CUDA's state.
+        """
         guards, self._key = GraphGuards(self.roots()), self._key_of(inputs)
         draws = rng.host_fingerprint(self.graphs.device)
         with self.graphs.noting_waits() as waits:
@@ -197,7 +200,7 @@ class Replayed:
         return outputs
 
     def _record(self, inputs: Any) -> None:
-        """Recording runs the function's Python but no step, so what that changes is put back."""
+        """Capture the graph, and undo what the function's Python changed, since no step ran."""
         self._inputs = kept = tree_map_only(Tensor, torch.clone, inputs)
         snapshot, reason = Snapshot(self.roots().values()), None
         try:

@@ -1,4 +1,4 @@
-"""The update as a graph: clipping, the check for NaN, and the optimisers' steps."""
+"""Replays the update as a CUDA graph: clipping, the check for NaN, and the optimisers' steps."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _NOT_BAKED_IN = ("params", "lr", "step", "updates")
 
 
 class ReplayedUpdate:
-    """Stands in for `Updater.move`, for all of the optimisers."""
+    """Does what `Updater.move` does for all the optimisers, as a CUDA graph where it can."""
 
     def __init__(self, updater: Updater, graphs: CudaGraphs | None) -> None:
         self.updater = updater
@@ -55,7 +55,7 @@ class ReplayedUpdate:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def _writes(self) -> list[tuple[str, Tensor]]:
-        """Beside the optimisers' state: the weights, their clipped gradients, and SOAP's count."""
+        """List what changes besides optimiser state: weights, gradients and SOAP's count."""
         parameters = stepping.held(self._optimizers)
         return [
             *(("the weights", p) for p in parameters),
@@ -88,7 +88,7 @@ class ReplayedUpdate:
 
 
 def addresses(parameters: list[Tensor]) -> dict[str, Any]:
-    """Where a graph expects to find them and their gradients."""
+    """Return the addresses of the parameters and their gradients, which a graph relies on."""
     return {
         "a parameter": [p.data_ptr() for p in parameters],
         "a gradient": [

@@ -14,7 +14,7 @@ _MAKES = (aten.rand, aten.randn, aten.rand_like, aten.randn_like, aten.bernoulli
 
 
 class SameNoise(TorchDispatchMode):
-    """Inside, torch draws in float32 and in the usual layout, and then converts.
+    """Makes torch draw random numbers in float32 and contiguous layout, and then convert them.
 
     Otherwise a step in bf16 or channels_last would get other noise than the plain one from the same
     seed, and the two could not be compared.

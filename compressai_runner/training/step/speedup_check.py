@@ -27,10 +27,10 @@ from compressai_runner.training.step.passes import Passes
 from compressai_runner.training.step.same_noise import SameNoise
 from compressai_runner.training.step.speedups import Speedups
 
-#: In the order in which they are added, which gives the fast layers the test of float32.
+#: The speed-ups, in the order of checking. Fast layers go first, to be compared in float32.
 CHECKED = ("fast_layers", "precision", "compile")
-# A last bit can tip a rounding or a ReLU over, and move a gradient. That is chance, and a fault is
-# not. So a comparison that fails is repeated, with the weights moved a little for both sides.
+# A difference in the last bit can flip a rounding or a ReLU, and so change a gradient by chance.
+# A real fault persists, so a failed comparison is repeated with slightly moved weights.
 _ATTEMPTS = 3
 _NUDGE = 2**-8  # the most that rounding to bf16 moves a number
 _FP16_SCALES = (2.0**16, 2.0**12, 2.0**8, 2.0**4, 1.0, 2.0**-4, 2.0**-8)
@@ -43,6 +43,8 @@ _NOT_REPEATABLE = (
 
 @dataclass
 class Verdict:
+    """The speed-ups that a run may use, and what the check found for each, by `engine` key."""
+
     speedups: Speedups
     findings: dict[str, Finding] = field(default_factory=dict)
 
@@ -50,7 +52,7 @@ class Verdict:
 def check_speedups(
     passes: Passes, parameters: list[Tensor], batch: Any, wanted: Speedups, fixed: Collection[str]
 ) -> Verdict | None:
-    """Which of the `wanted` speed-ups may be used. Those in `fixed` stay even if they differ.
+    """Return which `wanted` speed-ups may be used. Those in `fixed` stay even if they differ.
 
     Returns None if the plain step is not finite on this batch, which leaves nothing to compare.
     """
@@ -68,13 +70,18 @@ def check_speedups(
 
 
 def _unchecked(wanted: Speedups, fixed: Collection[str]) -> Verdict:
-    """Not even one sample fits. The speed-ups that save memory stay, or there could be no run."""
+    """Return the verdict for when the plain step does not fit in memory even with one sample.
+
+    The speed-ups that save memory stay on, since the run could not train without them.
+    """
     findings = {key: Finding(_NO_MEMORY) for key in CHECKED if wanted.uses(key)}
     return Verdict(wanted if "compile" in fixed else wanted.without("compile"), findings)
 
 
 @dataclass(frozen=True)
 class _Outcome:
+    """The loss and the gradients of one forward and backward pass."""
+
     loss: Tensor
     gradients: distance.Named
 
@@ -88,6 +95,8 @@ class _Outcome:
 
 
 class _Check:
+    """Compares the speed-ups on one batch, and caches the outcome of each pass."""
+
     def __init__(
         self, passes: Passes, parameters: list[Tensor], batch: Any, fixed: Collection[str]
     ) -> None:
@@ -98,6 +107,7 @@ class _Check:
         self._repeatable = True
 
     def run(self, wanted: Speedups) -> Verdict | None:
+        """Add the wanted speed-ups one at a time, and keep those that match or are fixed."""
         if replace(wanted, graph=False) == self._plain:
             return Verdict(wanted)
         verdict = Verdict(self._plain)
@@ -161,7 +171,7 @@ class _Check:
         return replace(first, problem=f"against the plain step, {first.problem}")
 
     def _tolerance(self, candidate: Speedups, without: Speedups) -> Tolerance:
-        """A fixed one, plus what mere rounding does to this step.
+        """Return the allowed error: a fixed part, plus what rounding does to this step.
 
         Near a minimum, the gradient is a small difference of large terms. Rounding the weights to
         bf16 can then double a layer's, and yet the model trains as well.
@@ -189,7 +199,7 @@ class _Check:
     def _compute(
         self, speedups: Speedups, attempt: int, as_in_training: bool, tf32: bool = False
     ) -> _Outcome:
-        """One pass. fp16 gets the largest loss scale that does not overflow, as training will."""
+        """Run one pass. fp16 gets the largest loss scale that does not overflow, as in training."""
         self.passes.use(speedups)
         for scale in _FP16_SCALES if speedups.precision == "fp16" else (1.0,):
             with contextlib.ExitStack() as stack:
@@ -227,7 +237,7 @@ class _Check:
 
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:
-        """If a pass fails on one rank it fails on all, so that they go on to the same next one."""
+        """Raise on all ranks if the block fails on one, so that all go on to the same next pass."""
         try:
             yield
         except Exception as error:
@@ -246,5 +256,5 @@ def _nudge(parameters: list[Tensor], seed: int) -> None:
 
 
 def _is_fatal(error: Exception) -> bool:
-    """Whether no speed-up can be to blame."""
+    """Return whether an error is one that dropping a speed-up would not cure."""
     return is_out_of_memory(error) or isinstance(error, InputError)

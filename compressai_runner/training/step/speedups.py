@@ -16,7 +16,7 @@ _FIRST_WITH_BF16 = (8, 0)
 
 @dataclass(frozen=True)
 class Speedups:
-    """The fields are the `engine` keys, and their defaults give the plain step."""
+    """A choice of speed-ups. The fields are `engine` keys, and the defaults give the plain step."""
 
     precision: str = "fp32"
     fast_layers: bool = False
@@ -28,9 +28,11 @@ class Speedups:
         return ", ".join([self.precision, *(name for name in more if more[name])])
 
     def uses(self, key: str) -> bool:
+        """Return whether the speed-up with this `engine` key is on."""
         return self != self.without(key)
 
     def without(self, key: str) -> "Speedups":
+        """Return a copy in which the speed-up with this `engine` key is off."""
         return replace(self, **{key: getattr(Speedups(), key)})
 
 
@@ -39,7 +41,10 @@ def has_bf16(gpu: torch.device) -> bool:
 
 
 def named_speedups(engine: Engine) -> Speedups:
-    """Those that the config sets by name. A `train_step` of the user's own gets no others."""
+    """Return the speed-ups that the config sets explicitly.
+
+    A custom `train_step` gets only these.
+    """
     config = engine.config
     return Speedups(config.precision.replace("auto", "fp32"), compile=config.compile is True)
 
