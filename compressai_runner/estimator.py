@@ -1,4 +1,4 @@
-"""The runner behind scikit-learn's interface."""
+"""Wraps the runner as a scikit-learn estimator."""
 
 import copy
 from dataclasses import dataclass
@@ -28,10 +28,27 @@ _QUIET = {"provenance": None, "model_summary": None}
 
 @dataclass(repr=False, eq=False)
 class Estimator(BaseEstimator):
-    """With a `criterion`, a supervised model; without, a codec of images shaped (N, 3, H, W).
+    """Trains a torch model as a scikit-learn estimator, for tools such as `GridSearchCV`.
 
-    `score` is the negated mean loss, so that higher is better. `predict` gives the labels for
-    integer or text targets, else the model's outputs; for a codec, the decoded images.
+    With a `criterion`, it is a supervised model. Without one, it is a codec for images of shape (N,
+    3, H, W), given as uint8 or as floats from 0 to 1. It needs the `sklearn` extra.
+
+    Args:
+        model: A torch module, or a mapping as under `model` in a config. `fit` trains a copy.
+        criterion: The loss of a supervised model, such as `nn.CrossEntropyLoss()`, or None for a
+            codec.
+        task: A codec's task, as under `task` in a config. None is the `image` task. It is ignored
+            if there is a `criterion`.
+        optimizer: The optimiser's name, as under `optimizer.type` in a config.
+        lr: The learning rate.
+        epochs: The number of passes over the data that `fit` makes.
+        batch_size: The number of samples in a batch.
+        seed: The random seed, or None for a new one each time.
+        device: Where the model runs: `auto`, `cpu`, `cuda` or `cuda:N`.
+
+    Attributes:
+        model_: The trained model, after `fit`.
+        classes_: The sorted labels, after a `fit` whose targets were not floats.
     """
 
     model: Any
@@ -45,6 +62,19 @@ class Estimator(BaseEstimator):
     device: str = "auto"
 
     def fit(self, X: Any, y: Any = None) -> "Estimator":
+        """Train a copy of `model`, and keep it as `model_`.
+
+        Args:
+            X: The inputs, as an array with the samples on its first axis.
+            y: The targets. Floats are used as they are, and anything else, such as integers or
+                text, is taken as class labels. A codec needs none.
+
+        Returns:
+            This estimator.
+
+        Raises:
+            InputError: If a setting is not valid, or the model does not fit the task.
+        """
         self.__dict__.pop("classes_", None)
         if y is not None and np.asarray(y).dtype.kind != "f":
             self.classes_ = np.unique(y)
@@ -60,6 +90,19 @@ class Estimator(BaseEstimator):
         return self
 
     def score(self, X: Any, y: Any = None) -> float:
+        """Return the negative of the trained model's mean loss, so that higher is better.
+
+        Args:
+            X: The inputs, as for `fit`.
+            y: The targets, as for `fit`.
+
+        Returns:
+            The negated mean loss over the samples.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            ValueError: If `y` has a label that `fit` did not see.
+        """
         check_is_fitted(self, "model_")
         runner, own = self._runner()
         runner.train(model=self.model_, loaders={"valid": self._loader(X, y)}, **own)
@@ -67,6 +110,18 @@ class Estimator(BaseEstimator):
 
     @torch.no_grad()
     def predict(self, X: Any) -> np.ndarray:
+        """Run the trained model on the inputs. A codec encodes each image and decodes it again.
+
+        Args:
+            X: The inputs, as for `fit`.
+
+        Returns:
+            The predicted labels if `fit` was given class labels, and otherwise the model's outputs.
+                For a codec, the decoded images: uint8 if `X` is, or else floats from 0 to 1.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+        """
         check_is_fitted(self, "model_")
         self.model_.eval()
         if self.criterion is None:

@@ -1,1 +1,1 @@
-"""Pixels to bytes and back."""
+"""Codecs, which encode images and video to bytes and decode them again."""

@@ -1,4 +1,4 @@
-"""The interface of a codec: samples to bytes, and back."""
+"""The base class of all codecs, with the types that they return and raise."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from compressai_runner.support.errors import InputError
 
 
 class UndecodableError(InputError):
-    """Bytes from which this codec cannot restore the encoder's image."""
+    """The codec cannot restore the encoder's image from these bytes."""
 
 
 class OtherSymbolsError(UndecodableError):
     """The entropy decoder ran to its end, but not with the encoder's probabilities."""
 
-    #: What it means where one process did both.
+    #: The explanation to give if one process both encoded and decoded, so the model is at fault.
     MODELS_FAULT = (
         "decompress() reads other symbols than compress() wrote. Both must compute the same "
         "scales, from what has been decoded so far, and take the symbols in the same order."
@@ -26,12 +26,18 @@ class OtherSymbolsError(UndecodableError):
 
 
 class WrongOutputError(InputError):
-    """The model's `compress` or `decompress` returned something else than it must."""
+    """The model's `compress` or `decompress` returned a value of the wrong form."""
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """A whole file. All of it but `payload_bytes` is header; by default none is."""
+    """Holds the bytes that `Codec.encode` made of one image.
+
+    Attributes:
+        data: The whole coded file, including any header. `bpp` counts all of it.
+        payload_bytes: How many of those bytes are not header, which `bpp-payload` counts. None
+            means all of them.
+    """
 
     data: bytes
     payload_bytes: int | None = None
@@ -39,44 +45,114 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Estimate:
+    """Holds the bits that a model predicts for an image, and the image that it reconstructs."""
+
     bits: float
     reconstruction: Tensor
 
 
 class Codec:
-    """One rate point. Pixels are uint8 tensors of (3, height, width), on the CPU."""
+    """Encodes images to bytes and decodes them again, at one rate point.
 
-    #: False for a model that cannot write bitstreams yet, and has only `estimate`.
+    Subclass it to score a codec of your own with `evaluate`. A subclass must write `encode` and
+    `decode`; the other methods are optional. If it sets `writes_bytes` to False, it must write
+    `estimate` instead. Pixels are uint8 tensors of shape (3, height, width), on the CPU.
+
+    Attributes:
+        writes_bytes: Whether `encode` and `decode` work. It is False for a model that cannot write
+            bitstreams yet, which is then scored on its `estimate`.
+        origin: Where the codec came from, under keys such as `source`, `label`, `step` and
+            `config`. `label` is the curve's default name, and the rest is recorded with the codec's
+            rate point in a result.
+        medium: What the codec codes. The default is 8-bit RGB images.
+        worker_memory: The bytes of memory that coding takes for each pixel, or None. If it is set,
+            `evaluate` may run the codec in several processes at once, so it must not need a GPU.
+    """
+
     writes_bytes = True
-    #: Where it came from, for its point in a result: `source`, `label`, `step`, `config`.
     origin: Mapping[str, Any] = {}
-    #: What it codes.
     medium: Medium = IMAGES
-    #: The bytes of memory that coding takes for each pixel. If it is set, `evaluate` may run the
-    #: codec in several processes at once, so it must not need a GPU.
     worker_memory: int | None = None
 
     def encode(self, pixels: Tensor) -> Encoded:
+        """Compress one image to bytes.
+
+        Args:
+            pixels: The image, as a uint8 tensor of shape (3, height, width) on the CPU.
+
+        Returns:
+            The coded file, which must hold all that `decode` needs, including the image's size.
+
+        Raises:
+            NotImplementedError: If the subclass has not written this method.
+        """
         raise NotImplementedError
 
     def decode(self, data: bytes) -> Tensor:
+        """Restore an image from its bytes.
+
+        Args:
+            data: The `data` of what `encode` returned.
+
+        Returns:
+            The decoded image, as a uint8 tensor of the original's shape.
+
+        Raises:
+            NotImplementedError: If the subclass has not written this method.
+        """
         raise NotImplementedError
 
     def points(self) -> Sequence["Codec"]:
-        """A codec for each rate point, if this one has several."""
+        """List the rate points at which to score this codec.
+
+        Returns:
+            A codec for each rate point, such as each level of a variable-rate model. By default,
+                only this codec.
+        """
         return [self]
 
     def estimate(self, pixels: Tensor) -> Estimate | None:
-        """What the codec's own probability model predicts, if it has one."""
+        """Predict an image's coded size with the codec's probability model, without coding it.
+
+        Args:
+            pixels: The image, as a uint8 tensor of shape (3, height, width) on the CPU.
+
+        Returns:
+            An object whose `bits` is the predicted size of the whole image, and whose
+                `reconstruction` is the decoded pixels. By default None, for a codec that has no
+                such model.
+        """
         return None
 
     def describe(self) -> dict[str, Any]:
-        """The settings that a reviewer needs to repeat this point."""
+        """Return the settings that a reader needs to repeat this rate point.
+
+        Returns:
+            The settings by name, which are written to the result's JSON. By default, only the
+                class's name, as `codec`.
+        """
         return {"codec": type(self).__name__}
 
     def identity(self) -> str | None:
-        """Text that changes whenever the output might. Without it, no finished row is reused."""
+        """Return text that changes whenever the codec's output might.
+
+        `evaluate` reuses the finished rows in its result file only while this text is the same.
+
+        Returns:
+            The text, such as the codec's version and settings. By default None, and then no row is
+                reused.
+        """
         return None
 
     def check_size(self, width: int, height: int) -> None:
-        """Raise InputError if an image of this size cannot be coded here."""
+        """Check that an image of this size can be coded on this machine. By default, any can.
+
+        `evaluate` calls it for each image that it has to code, before it codes any.
+
+        Args:
+            width: The image's width in pixels.
+            height: The image's height in pixels.
+
+        Raises:
+            InputError: In a subclass, if the size is beyond the codec's limits or the free memory.
+        """

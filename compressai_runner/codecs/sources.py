@@ -1,4 +1,4 @@
-"""What a source's text means: one Codec for each of its rate points."""
+"""Opens a source, such as a run's folder or `webp:20,50`, as one Codec for each rate point."""
 
 import os
 import re
@@ -22,7 +22,7 @@ from compressai_runner.support.files import typed_path
 def open_source(text: str | Path, model: ModelName = None, **options: Any) -> list[Codec]:
     """Open a run, a checkpoint, a bundle, `ARCHITECTURE:FILE`, `zoo:NAME:1,2` or `webp:20,50`.
 
-    The options are those of `load_codec`.
+    It returns one codec for each rate point. The options are those of `load_codec`.
     """
     return [point for codec in _open(text, model, **options) for point in codec.points()]
 
@@ -50,7 +50,28 @@ def _open(text: str | Path, model: ModelName, **options: Any) -> list[Codec]:
 def export(
     source: str | Path, out: str | Path, *, model: ModelName = None, pad_multiple: int | None = None
 ) -> Path:
-    """Write the bundle of a run, a checkpoint or one model of the zoo."""
+    """Write a trained image codec to a bundle: one file, which `load_bundle` opens.
+
+    The bundle holds the weights, the coding tables and the architecture's name and arguments, but
+    no code.
+
+    Args:
+        source: One learned image model: a run's folder (which means its `last.pt`), a checkpoint, a
+            bundle, `ARCHITECTURE:FILE`, or a zoo model at one quality, as in `zoo:mbt2018:3`.
+        out: The file to write. An existing file is replaced only if it is a bundle or is empty.
+        model: The architecture, for a checkpoint that does not record it or that needs your own
+            code. It is a registered name, `module.Class`, `file.py:Class`, or a mapping of `type`
+            and arguments.
+        pad_multiple: The multiple to which an image's sides are padded. By default, the run's own,
+            or 64 for a checkpoint from other code. A bundle or a custom task keeps its own.
+
+    Returns:
+        The path of the bundle.
+
+    Raises:
+        InputError: If the source cannot be opened or is not one learned image model, or if `out` is
+            some other file.
+    """
     out = typed_path(out)
     bundle.check_target(out)
     codecs = _open(source, model, device="cpu", pad_multiple=pad_multiple)
@@ -70,7 +91,7 @@ def _at_levels(codec: Codec, levels: str, text: str) -> Codec:
 
 
 def is_standard(source: str | Path) -> bool:
-    """Whether a source names a registered codec. A file or a run of that name comes first."""
+    """Return whether a source names a registered codec, and no file or run has that name."""
     path = typed_path(source)
     return str(source) in CODECS and not (os.path.isfile(path) or os.path.exists(path / "run.json"))
 

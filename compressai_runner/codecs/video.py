@@ -1,4 +1,4 @@
-"""The interface of a video codec: frames to packets and back, one at a time."""
+"""The base class of video codecs, which code a clip one frame at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,30 +15,32 @@ from compressai_runner.support.errors import InputError
 
 @dataclass(frozen=True)
 class Packet(Encoded):
-    """One frame's bytes."""
+    """Holds one frame's bytes, and whether it is an intra frame."""
 
     intra: bool = False
 
 
-#: Each is given a clip's frames or packets in order, and keeps its own references.
+#: Encodes a clip's next frame. It keeps its own reference frames between calls.
 Encoder = Callable[[Planes], Packet]
-#: It gives planes, or RGB from 0 to 1: whichever the codec works in.
+#: Decodes the next packet likewise, to planes or to RGB from 0 to 1, whichever the codec works in.
 Decoder = Callable[[bytes], Planes | Tensor]
 
 
 class VideoCodec(Codec):
-    """Low delay: a frame's packet depends on no later frame."""
+    """Codes a clip frame by frame, in low delay: a frame's packet depends on no later frame."""
 
     medium: ClipMedium = CLIPS
 
     def encoder(self, form: ClipFormat) -> Encoder:
+        """Return a new function that encodes the frames of one clip, given in order."""
         raise NotImplementedError
 
     def decoder(self, form: ClipFormat) -> Decoder:
+        """Return a new function that decodes the packets of one clip, given in order."""
         raise NotImplementedError
 
     def check_form(self, form: ClipFormat) -> None:
-        """Raise InputError if such a clip cannot be coded here."""
+        """Raise InputError if a clip of this format cannot be coded on this machine."""
         self.check_size(form.width, form.height)
 
     def encode(self, pixels: Tensor) -> Encoded:

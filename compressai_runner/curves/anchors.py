@@ -1,4 +1,4 @@
-"""Published curves, each with its source and data set. tools/build_anchors.py writes the data."""
+"""Looks up the published curves in anchors.json, which tools/build_anchors.py writes."""
 
 import functools
 import json
@@ -24,7 +24,7 @@ def anchor_names() -> list[str]:
 
 
 def anchors_called(name: str) -> list[Result]:
-    """One curve for each data set that this anchor was measured on."""
+    """Return the published curves of this name, one for each data set that it was measured on."""
     return [
         Result(
             entry["title"],
@@ -41,13 +41,13 @@ def anchors_called(name: str) -> list[Result]:
 
 
 def anchors_on(images: ImageSet) -> dict[str, Result]:
-    """By name, all that were published for these images."""
+    """Return the published curves for this set of images, by name."""
     found = ((name, curve) for name in anchor_names() for curve in anchors_called(name))
     return {name: curve for name, curve in found if curve.images.standard == images.standard}
 
 
 def anchor_for(name: str, test: Result) -> Result:
-    """The anchor on the images of `test`."""
+    """Return the published curve `name` on the images of `test`, or raise OtherImages."""
     found = {str(curve.images.standard): curve for curve in anchors_called(name)}
     if test.images.standard in found:
         return found[test.images.standard]
@@ -69,5 +69,5 @@ def anchor_for(name: str, test: Result) -> Result:
 
 @functools.cache
 def published_sets() -> dict[str, str]:
-    """The data set of each well-known curve, by its `figures_digest`."""
+    """Return the name of each well-known curve's data set, by the curve's `figures_digest`."""
     return {digest: name for name, digests in _data()["digests"].items() for digest in digests}

@@ -26,39 +26,69 @@ Pairs = Sequence[tuple[float, float]]
 
 @dataclass(frozen=True)
 class BdRate:
-    """How a test curve compares with an anchor. Rates are in percent; below 0, it saves bits."""
+    """Holds the result of `bd_rate`: how a test curve compares with an anchor.
+
+    Attributes:
+        rate: The BD-rate in percent. Below 0, the test curve needs fewer bits for the same quality.
+        quality: The test curve's mean quality less the anchor's at equal rate, such as the BD-PSNR.
+            It is None if the curves share no range of rates.
+        metric: The measure of quality that was compared, such as `psnr-rgb` or `ms-ssim-db-rgb`.
+        method: How the curves were interpolated: `pchip`, `akima` or `cubic`.
+        interval: The lowest and the highest quality that both curves cover.
+        points: The number of rate points of the anchor and of the test curve.
+        names: The names of the anchor and of the test curve.
+        counted: What the anchor's rate and the test curve's rate count, such as `whole files`.
+        images: A description of the images or clips, such as `Kodak`.
+        per_image: Each image's own BD-rate in percent, by name. It is empty unless both curves have
+            a row for each image, and it leaves out images that have no BD-rate.
+        per_image_mean: The mean of `per_image`, or None if that is empty.
+        confidence: The 95% bootstrap interval of that mean, over the choice of images. It is None
+            with fewer than two images.
+        notes: Sentences on what could not be checked, and on what weakens the figure.
+        unit: The unit of `quality` and `interval`, such as `dB`. It is empty if there is none.
+    """
 
     rate: float
-    #: The mean gain in quality at equal rate; None if the curves share no rates.
     quality: float | None
     metric: str
     method: str
-    #: The range of quality that both curves cover.
     interval: tuple[float, float]
-    #: This and the next two are (anchor's, test's).
     points: tuple[int, int]
     names: tuple[str, str]
     counted: tuple[str, str]
     images: str
-    #: Each image's own BD-rate by name, where both sides have rows and it has one.
     per_image: dict[str, float]
     per_image_mean: float | None
-    #: The 95% bootstrap interval of that mean, over the choice of images.
     confidence: tuple[float, float] | None
-    #: What could not be checked, and what weakens the number.
     notes: tuple[str, ...]
-    #: That of `quality` and `interval`, such as `dB`.
     unit: str = ""
 
 
 class NoBdRate(InputError):
-    """Two curves whose shapes do not give a number."""
+    """Two curves have no BD-rate, as when they have too few points or do not overlap."""
 
 
 def bd_rate(
     anchor: str | Path, test: str | Path, metric: str = "psnr-rgb", method: str = "pchip"
 ) -> BdRate:
-    """Compare two result files, folders of runs or published anchors such as `vtm`."""
+    """Compute the BD-rate of a test curve against an anchor: its mean extra rate at equal quality.
+
+    Args:
+        anchor: The curve to compare against: a result file, a run's folder, a folder of runs, or a
+            published curve such as `vtm`. It may end in `@SET` or `@LOADER` to choose the images.
+        test: The curve to judge, in any of the same forms.
+        metric: The measure of quality, which both curves must have. MS-SSIM is compared in dB.
+        method: How to interpolate the curves: `pchip`, `akima`, or `cubic`, the original
+            least-squares fit. `cubic` needs four points on each curve, and the others two.
+
+    Returns:
+        The BD-rate, with the gain in quality, the figures for each image, and notes.
+
+    Raises:
+        InputError: If a curve cannot be read, the method is unknown, or the names give more than
+            one comparison. Also if the curves are of different images or colour conversions, lack
+            the metric, have too few points, are not monotonic or do not overlap.
+    """
     tests = read_curves([test])
     fitting = zip(anchors_for(anchor, tests), tests, strict=True)
     pairs = [(a, b) for found, b in fitting if isinstance(found, list) for a in found]
@@ -72,6 +102,7 @@ def bd_rate(
 
 
 def compare(anchor: Result, test: Result, metric: str, method: str = "pchip") -> BdRate:
+    """Compute the BD-rate of `test` against `anchor`, for curves that are read already."""
     metric, method = axis_of(metric), checked_method(method)
     curves = (anchor, test)
     measure = measure_in(curves, metric)
@@ -79,7 +110,7 @@ def compare(anchor: Result, test: Result, metric: str, method: str = "pchip") ->
     notes += check_settings(anchor, test)
     if (rate_key := shared_rate_key(curves)) is None:
         raise NoBdRate(f"{anchor.name} has `{anchor.rate_key}`, but {test.name} `{test.rate_key}`.")
-    # Like with like: against a curve without headers, ours are left out too.
+    # If one curve's rate leaves out headers, the other's headers are left out too.
     bare = rate_key == "bpp" and any(curve.rate in ("payload", "estimate") for curve in curves)
     keys = ["bpp-payload" if bare and _has_header(c) else rate_key for c in curves]
     for curve, other, key in zip(curves, (test, anchor), keys, strict=True):
@@ -139,6 +170,7 @@ def rate_at(curve: Result, psnr: float) -> float | None:
 
 
 def checked_method(method: str) -> str:
+    """Return the method's name in lower case, or raise InputError if it is unknown."""
     if method.lower() not in METHODS:
         raise InputError(f"there is no method '{method}'. {suggest(method, METHODS)}")
     return method.lower()
@@ -156,7 +188,7 @@ def _bd_rate(
         if len(pairs) < METHODS[method]:
             needs = f"{method} needs {METHODS[method]}"
             raise NoBdRate(f"{name} has too few points: {len(pairs)}, and {needs}. Add more.")
-    # Where nobody has said which way is better, the anchor shows it. LPIPS falls with the rate.
+    # If the metric's direction is unknown, the anchor's slope gives it. LPIPS falls with the rate.
     metric, sign = measure.name, measure.sign or (1 if a[-1][1] > a[0][1] else -1)
     for name, pairs in zip(names, (a, b), strict=True):
         for (r0, q0), (r1, q1) in itertools.pairwise(pairs):
@@ -176,7 +208,7 @@ def _bd_rate(
 
 
 def _mean_gap(a: Pairs, b: Pairs, method: str) -> tuple[float, tuple[float, float]] | None:
-    """The mean of b's y less a's, and the range of x that it is over."""
+    """Return the mean of b's y less a's over their shared range of x, and that range."""
     low, high = max(a[0][0], b[0][0]), min(a[-1][0], b[-1][0])
     if low >= high:
         return None
@@ -224,7 +256,7 @@ def _per_image(
 
 
 def _bootstrap(values: np.ndarray) -> tuple[float, float]:
-    """Seeded, and in pieces, so that two people get one interval in little memory."""
+    """Return the mean's 95% bootstrap interval, seeded and drawn in pieces to save memory."""
     generator, values = np.random.default_rng(0), np.sort(values)
     means = [generator.choice(values, (100, len(values))).mean(1) for _ in range(RESAMPLES // 100)]
     low, high = np.percentile(means, [2.5, 97.5])

@@ -1,4 +1,4 @@
-"""Which images a curve was measured on, and how surely that is known."""
+"""Identifies the images that a curve was measured on, and checks that two curves share them."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,7 +21,11 @@ _DOUBTS = {
 
 @dataclass(frozen=True)
 class ImageSet:
-    """`standard` is a key of SETS; `grounds` is `pixels`, `published` or a key of _DOUBTS."""
+    """Holds what is known of the images or clips that a curve was measured on.
+
+    `standard` is a key of SETS, if they are a standard set. `grounds` says how that is known: it is
+    `pixels`, `published` or a key of _DOUBTS.
+    """
 
     standard: str | None = None
     grounds: str | None = None
@@ -48,11 +52,12 @@ class ImageSet:
 
     @property
     def key(self) -> str | None:
+        """The standard set's name, or else the fingerprint, for grouping curves by their images."""
         return self.standard or self.fingerprint
 
     @property
     def counted(self) -> str:
-        """Such as `24 images`, or nothing if their number is not known."""
+        """The number of images as text, such as `24 images`, or empty if it is not known."""
         return plural(self.count, self.noun) if self.count else ""
 
     def __str__(self) -> str:
@@ -62,11 +67,15 @@ class ImageSet:
 
 
 class OtherImages(InputError):
-    """Two curves that are known to be of different images."""
+    """Two curves are of different images, so they cannot be compared."""
 
 
 def recognise(images: ImageSet, rows: Sequence[Mapping[str, Any]]) -> ImageSet:
-    """Our own results: by their pixels where we have the set's, else by what the rows say."""
+    """Add the rows' sizes to `images`, and name the standard set that they are, if any.
+
+    A set is recognised by its pixels if we have its fingerprint, or else by the rows' number, sizes
+    and names.
+    """
     sizes = frozenset((row["width"], row["height"]) for row in rows)
     images = replace(images, sizes=sizes, count=images.count or len(rows) or None)
     names = {PurePosixPath(row["name"]).stem.lower() for row in rows}
@@ -81,7 +90,7 @@ def recognise(images: ImageSet, rows: Sequence[Mapping[str, Any]]) -> ImageSet:
 
 
 def may_be(images: ImageSet, name: str) -> bool:
-    """False if anything that we know of the images rules that set out."""
+    """Return whether the images could be the standard set `name`, by all that is known of them."""
     known = SETS[name]
     if images.standard:
         return images.standard == name
@@ -93,6 +102,7 @@ def may_be(images: ImageSet, name: str) -> bool:
 
 
 def may_match(a: ImageSet, b: ImageSet) -> bool:
+    """Return whether two sets could be the same images, by all that is known of them."""
     if a.fingerprint and b.fingerprint:
         return a.fingerprint == b.fingerprint
     if a.standard or b.standard:
@@ -101,7 +111,7 @@ def may_match(a: ImageSet, b: ImageSet) -> bool:
 
 
 def check_same(named: Sequence[tuple[str, ImageSet]]) -> list[str]:
-    """Refuses two curves of different images. Returns what could not be checked."""
+    """Raise OtherImages if two curves' images differ, and return notes on what is unchecked."""
     (first, a), (second, b) = named
     if not may_match(a, b):
         by_path = "path" in (a.grounds, b.grounds)

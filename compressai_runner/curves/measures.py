@@ -17,7 +17,7 @@ _RAW_SSIM = re.compile(r"ms-ssim-(?!db)(.+)")
 
 @dataclass(frozen=True)
 class Measure:
-    """A measure of quality as tables and figures need it. `better` is None if nobody has said."""
+    """Holds a quality measure's name, unit and direction. `better` is None if it is not known."""
 
     name: str
     unit: str = ""
@@ -32,7 +32,7 @@ class Measure:
 
     @property
     def title(self) -> str:
-        """`psnr-rgb` is PSNR, `ms-ssim-db-rgb` is MS-SSIM, and `psnr-y` is PSNR-Y."""
+        """The name for display: PSNR for `psnr-rgb`, MS-SSIM for `ms-ssim-db-rgb`, or PSNR-Y."""
         return self.name.removesuffix("-rgb").replace("-db", "").upper()
 
     @property
@@ -46,12 +46,13 @@ class Measure:
 
 
 def is_quality(name: str) -> bool:
+    """Return whether a column measures quality, and is not a rate, a time or a setting."""
     return not _NOT_QUALITY.fullmatch(name)
 
 
 @functools.lru_cache(maxsize=1024)
 def standard_name(key: str) -> str:
-    """Our spelling of a measure: `PSNR` is `psnr-rgb`, and `msssim_db` is `ms-ssim-db-rgb`."""
+    """Return our spelling of a measure: `psnr-rgb` for `PSNR`, `ms-ssim-db-rgb` for `msssim_db`."""
     name = re.sub(r"[\W_]+", "-", key.lower()).strip("-").replace("msssim", "ms-ssim")
     name = re.sub(r"^(psnr.*)-db$", r"\1", name)
     name = re.sub(r"^ms-ssim-(.+)-db$", r"ms-ssim-db-\1", name)
@@ -62,7 +63,7 @@ def standard_name(key: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def axis_of(metric: str) -> str:
-    """The measure on which curves are drawn and compared: for MS-SSIM, that in dB."""
+    """Return the name under which a metric is plotted and compared, which for MS-SSIM is in dB."""
     return _RAW_SSIM.sub(r"ms-ssim-db-\1", standard_name(metric), count=1)
 
 

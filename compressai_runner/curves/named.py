@@ -1,6 +1,7 @@
-"""What a user may name as a curve: a file, a run, a folder of runs or a published anchor.
+"""Reads the curves that a user names: a file, a run, a folder of runs or a published anchor.
 
-Any of them may end in `@SET`, which chooses a standard set, or names that of a file that is silent.
+A name may end in `@SET`, which chooses a standard set, or says which one a file was measured on. It
+may also end in `@LOADER`, which chooses one of a run's inference loaders.
 """
 
 import os
@@ -22,6 +23,7 @@ from compressai_runner.support.files import typed_path
 
 
 def read_curves(names: Sequence[str | Path]) -> list[Result]:
+    """Read the named curves in order, and join runs that differ only in lambda into one curve."""
     curves = [curve for name in names for curve in _read(name)]
     order = [curve.runs[:1] or curve.origin for curve in curves]
     found = joined([c for c in curves if c.runs]) + [c for c in curves if not c.runs]
@@ -29,14 +31,17 @@ def read_curves(names: Sequence[str | Path]) -> list[Result]:
 
 
 def bare_anchor(name: str | Path) -> str | None:
-    """The published anchor that `name` is, if it has no `@SET`. Write `./vtm` for a folder."""
+    """Return `name` in lower case if it is a published anchor without `@SET`, or else None.
+
+    The anchor wins over a folder of the same name, so write `./vtm` for that folder.
+    """
     return (
         name.lower() if isinstance(name, str) and name.lower() in anchors.anchor_names() else None
     )
 
 
 def candidates(name: str | Path) -> list[Result]:
-    """What `name` may mean as an anchor."""
+    """Read the curves that an anchor's name may mean. A bare published anchor gives none here."""
     return [] if bare_anchor(name) else read_curves([name])
 
 
@@ -57,7 +62,7 @@ def anchors_for(name: str | Path, tests: Sequence[Result]) -> list[list[Result] 
 
 
 def _choose(name: str | Path, among: Sequence[Result], test: Result) -> list[Result]:
-    """The curves that `name` means on the images of `test`. Raises OtherImages if there is none."""
+    """Return the curves that `name` means on the images of `test`, or raise OtherImages."""
     if anchor := bare_anchor(name):
         if anchor not in anchors.anchors_on(test.images):
             for run in test.runs:  # a run measures JPEG and WebP on its own images
@@ -102,7 +107,7 @@ def _of_set(curves: list[Result], tag: str, base: str) -> list[Result]:
     if by_loader := [curve for curve in curves if curve.images.loader == tag]:
         return by_loader
     name = set_called(tag)
-    # The user knows better than a file's path.
+    # The set that the user names overrides one that was guessed from a file's path.
     curves = [replace(c, images=ImageSet()) if c.images.grounds == "path" else c for c in curves]
     if not (fitting := [curve for curve in curves if may_be(curve.images, name)]):
         sets = ", ".join(dict.fromkeys(str(curve.images) for curve in curves))

@@ -30,10 +30,10 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class RatePoint:
-    """One setting of a codec, with all that was measured at it.
+    """Holds one setting of a codec, with all that was measured at it.
 
     `scores` are the means over the images, as a result file spells them, and None where a metric
-    did not apply. Other people's curves have nothing else.
+    did not apply. Other people's curves have only those, and no `rows` or `settings`.
     """
 
     scores: Mapping[str, Any]
@@ -47,7 +47,7 @@ class RatePoint:
 
     @functools.cached_property
     def by_image(self) -> dict[str, Row]:
-        """The rows in that spelling, under a key that an image has in every result."""
+        """The rows, spelt as `means` is, under keys that match an image across results."""
         found, seen = {}, Counter[str]()
         for row in self.rows:
             image = row.get("digest") or row["name"]
@@ -68,7 +68,7 @@ class RatePoint:
 
     @property
     def source(self) -> str | None:
-        """The text that opens this point's codec again."""
+        """The source text that opens this point's codec again, if it is known."""
         codec = self.settings.get("codec")  # which is all that early JPEG and WebP curves give
         early = f"{codec}:{self.settings.get('quality')}" if codec in ("JPEG", "WebP") else None
         return self.settings.get("source") or early
@@ -100,7 +100,7 @@ class Result:
     def measured(
         cls, name: str, points: Iterable[RatePoint], protocol: Mapping[str, Any], path: Path | None
     ) -> "Result":
-        """Make one of our own results. The images' names start from the folder `path`."""
+        """Build a result from the scorer's points. The images' names are relative to `path`."""
         points = tuple(sorted(points, key=lambda point: point.scores["bpp"]))
         rows = points[0].rows
         images = ImageSet(fingerprint=fingerprint(row["digest"] for row in rows))
@@ -134,6 +134,7 @@ class Result:
 
     @property
     def label(self) -> str:
+        """The name for display, which says so if the rate is only an estimate."""
         return f"{self.name} (estimate)" if self.rate == "estimate" else self.name
 
     @property
@@ -159,25 +160,29 @@ class Result:
         return video if isinstance(video := self.protocol.get("video"), dict) else {}
 
     def has(self, key: str) -> bool:
+        """Return whether every point has a value for this measure."""
         return all(key in point.means for point in self.points)
 
     def pairs(self, metric: str, rate_key: str | None = None) -> list[tuple[float, float]]:
-        """(rate, quality) by rising rate, for the points that have the metric."""
+        """Return (rate, quality) for each point that has the metric, by rising rate."""
         key = rate_key or self.rate_key
         return sorted({(p.means[key], p.means[metric]) for p in self.points if metric in p.means})
 
     def is_measured_like(self, other: "Result") -> bool:
-        """Whether both are of the very same pixels, and of clips with the same settings."""
+        """Return whether both results have the same pixels and the same video settings."""
         return (self.images.fingerprint, self.video) == (other.images.fingerprint, other.video)
 
 
 def shared_rate_key(curves: Sequence[Result]) -> str | None:
-    """Our video results have both, and most published ones only `bitrate`."""
+    """Return the rate that all the curves have: `bpp`, or else `bitrate`, or else None.
+
+    Our video results have both, and most published ones only `bitrate`.
+    """
     return next((key for key in ("bpp", "bitrate") if all(c.has(key) for c in curves)), None)
 
 
 def measure_in(curves: Iterable[Result], name: str) -> Measure:
-    """Return the measure as the first curve that declares it does, or else as its name tells."""
+    """Return a measure's unit and direction, from the first curve to declare them or its name."""
     for curve in curves:
         for spelling, declared in curve.protocol.get("metrics", {}).items():
             if measures.standard_name(spelling) == name:

@@ -64,7 +64,10 @@ class _Ours(BaseModel):
 
 
 def read_result(path: Path, published: Mapping[str, str] = {}) -> Result:
-    """Read a file. `published` gives the set of each well-known curve, by its `figures_digest`."""
+    """Read a result file as a curve.
+
+    `published` gives the data set of each well-known curve, by its `figures_digest`.
+    """
     file = read_json(path)
     means = points_of(file.get("results", file), str(path))
     name = str(file.get("name") or path.stem).encode(errors="backslashreplace").decode()
@@ -84,7 +87,7 @@ def read_result(path: Path, published: Mapping[str, str] = {}) -> Result:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Return a result file's content, with its top keys in lower case. Empty if no mapping."""
+    """Return a result file's content with its top keys in lower case, or {} if it is no mapping."""
     try:
         if path.stat().st_size > MAX_BYTES or not path.is_file():
             raise InputError(f"{path} is not a file of at most {MAX_BYTES:,} bytes.")
@@ -102,7 +105,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Of two curves pasted into one file, `json` would keep the second without a word."""
+    """Build a JSON object, and refuse two different lists or objects under one key.
+
+    If two curves are pasted into one file, `json` would silently keep the second.
+    """
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         counts = Counter(key for key, _ in pairs)
@@ -113,13 +119,13 @@ def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def figures_digest(means: Sequence[Mapping[str, float]]) -> str:
-    """Identifies a curve by its rates, whatever its file is called."""
+    """Return a digest of a curve's rates, which identifies it whatever its file is called."""
     rates = sorted(point.get("bpp") or point["bitrate"] for point in means)
     return hashlib.sha256(" ".join(f"{rate:.6g}" for rate in rates).encode()).hexdigest()[:12]
 
 
 def points_of(results: Any, where: str) -> list[dict[str, float]]:
-    """CompressAI's lists as one mapping for each rate point, in our spelling."""
+    """Check CompressAI's lists, and turn them into a mapping for each point, in our spelling."""
     columns: dict[str, list[Any]] = {}
     for key, value in results.items() if isinstance(results, dict) else ():
         name, values = standard_name(key), value if isinstance(value, list) else [value]

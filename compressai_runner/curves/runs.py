@@ -17,7 +17,7 @@ _STARTS = ("init_from", "load_from")
 
 
 def run_curves(folder: RunFolder) -> list[Result]:
-    """One for each inference loader that has a result."""
+    """Read a run's results, as one curve for each inference loader that has one."""
     folder.read_record()  # refuses a newer release's layout
     config, size = stored_config(folder), _size(folder)
     curves = []
@@ -36,7 +36,7 @@ def run_curves(folder: RunFolder) -> list[Result]:
 
 
 def joined(curves: Sequence[Result]) -> list[Result]:
-    """Single runs' curves, joined over lambda and named by the keys in which they then differ."""
+    """Join the curves of runs that differ only in lambda, and name each by what sets it apart."""
     found = []
     for same_images in _grouped(curves, lambda curve: curve.images.fingerprint):
         once = [each[0] for each in _grouped(same_images, lambda curve: curve.runs[0].resolve())]
@@ -48,7 +48,7 @@ def joined(curves: Sequence[Result]) -> list[Result]:
 
 
 def shared_settings(curve: Result) -> dict[str, Any]:
-    """The settings that all of a curve's points have in common, but for lambda."""
+    """Return the config settings, other than lambda, that all of a curve's points share."""
     first, *others = (settings(point.config) for point in curve.points)
     return {k: v for k, v in first.items() if k != _LAMBDA and all(o.get(k) == v for o in others)}
 

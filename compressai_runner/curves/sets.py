@@ -12,9 +12,9 @@ from compressai_runner.support.errors import InputError, suggest
 
 @dataclass(frozen=True)
 class Download:
-    """A set's `files` under its `address`, each with its SHA-256 where one is known."""
+    """Says how to fetch a set: its `files` under its `address`, each with its SHA-256 if known."""
 
-    #: That of its folder once it is fetched.
+    #: The name of the set's folder once it is fetched.
     name: str
     description: str
     size: int

@@ -1,11 +1,11 @@
-"""Whether two curves of clips were measured alike."""
+"""Checks that two video curves were measured with the same settings."""
 
 from compressai_runner.curves.result import Result
 from compressai_runner.support.errors import InputError
 
 
 def described_settings(curve: Result) -> tuple[str, str, str]:
-    """Its intra period, frame count and colour conversion."""
+    """Return a curve's intra period, frame count and colour conversion, as text."""
     video = curve.video
     return (
         str(video.get("intra_period") or "first frame only"),
@@ -15,7 +15,10 @@ def described_settings(curve: Result) -> tuple[str, str, str]:
 
 
 def check_settings(a: Result, b: Result) -> list[str]:
-    """Refuses two colour conversions, which make other originals of one clip. Returns the rest."""
+    """Raise InputError if the curves' colour conversions differ, and return notes on the rest.
+
+    The conversion changes a clip's RGB original, so such curves cannot be compared.
+    """
     if not (a.video and b.video):
         silent = [curve.name for curve in (a, b) if not curve.video and (a.video or b.video)]
         return [f"{name} does not state its colour matrix or intra period." for name in silent]

@@ -1,1 +1,1 @@
-"""From files to batches."""
+"""Loaders, which turn files and Datasets into batches, and the download of standard sets."""

@@ -24,7 +24,10 @@ MAX_UNPACKED_BYTES = 20 * 10**9
 
 
 def fetch(name: str, source: str | None = None) -> Path:
-    """`source` stands in for the set's address: an archive or a folder, here or on a server."""
+    """Download, check and unpack a standard set unless it is there, and return its folder.
+
+    `source` replaces the set's usual address. It is an archive or a folder, local or on a server.
+    """
     entry, home = downloads()[name], fetched_sets.home()
     target, work = home / name, home / f".{name}.partial"
     with locked(home / f".{name}.lock", wait=True):
@@ -119,7 +122,7 @@ def _check_sum(file: Path, expected: str | None, name: str) -> None:
 
 
 def _unpack(file: Path, entry: Download, images: Path) -> None:
-    """Only an entry's last name is used, and it becomes a plain file: none can leave `images`."""
+    """Extract the images as plain files under their base names, so none can leave `images`."""
     try:
         with zipfile.ZipFile(file) as archive:
             wanted = [(item, name) for item in archive.infolist() if (name := _name(item, entry))]

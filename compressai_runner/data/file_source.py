@@ -1,4 +1,4 @@
-"""Numbered images from a folder's files, or from their decoded cache."""
+"""Reads a folder's images by index, from their files or from the decoded cache."""
 
 import hashlib
 import os
@@ -17,6 +17,8 @@ from compressai_runner.support.errors import InputError
 
 
 class FileSource:
+    """A `Source` that reads the image files `names` under the folder `root`."""
+
     def __init__(
         self, root: Path, names: list[str], description: str, notes: Iterable[str] = ()
     ) -> None:
@@ -26,7 +28,7 @@ class FileSource:
         self.notes = list(notes)
         #: Training images that are in it are not decoded again.
         self.cache = DecodedCache(root)
-        #: Of a training set, once `keep_croppable` has chosen it.
+        #: The header of each usable training image, which `keep_croppable` fills in.
         self.headers: dict[str, Header] = {}
         self._stamps: dict[str, str] = {}
 
@@ -40,13 +42,14 @@ class FileSource:
         return read_image(self.root / name, name)
 
     def fingerprint(self) -> str:
+        """Return the number of files, with a digest of their names and sizes."""
         content = hashlib.sha256()
         for name in self.names:
             content.update(ascii((name, self.file_size(name))).encode())
         return f"{len(self)} images, digest {content.hexdigest()[:12]}"
 
     def path(self, name: str) -> str:
-        """As text: making a Path takes longer than the system call that it is for."""
+        """Return a file's path as text, since making a Path takes longer than the system call."""
         return os.path.join(self.root, name)
 
     def file_size(self, name: str) -> int:
@@ -71,6 +74,7 @@ class FileSource:
         return reasons
 
     def fill_cache(self, workers: int) -> None:
+        """Decode the usable images into the cache, or warn if the cache cannot be written."""
         try:
             self.cache.open(self._stamps, self.headers, workers)
         except OSError as error:

@@ -1,4 +1,4 @@
-"""Runs of consecutive frames from folders of numbered images, as (frames, 3, height, width)."""
+"""Loads runs of consecutive frames from numbered images, as (frames, 3, height, width)."""
 
 import itertools
 import re
@@ -22,7 +22,10 @@ _NUMBERED = re.compile(r"(.*?)(\d+)([^/\d]*\.\w+)", re.DOTALL)
 
 
 def runs_of(names: list[str], frames: int, stride: int) -> list[list[str]]:
-    """A clip is the files whose names differ only in their last number, in that number's order."""
+    """Group file names into runs of `frames` consecutive frames, starting one every `stride`.
+
+    A clip is the files whose names differ only in their last number, in that number's order.
+    """
     clips = defaultdict(list)
     for name in names:
         if found := _NUMBERED.fullmatch(name):
@@ -39,7 +42,10 @@ def runs_of(names: list[str], frames: int, stride: int) -> list[list[str]]:
 
 
 def _between_gaps(clip: list[tuple[int, str]]) -> list[list[str]]:
-    """Numbers may rise by 5, or by 33 and 34 milliseconds. Twice the least rise is a gap."""
+    """Split a clip wherever its frame number rises by at least twice the smallest rise.
+
+    Numbers need not rise by 1: they may rise by 5, or by 33 and 34 milliseconds.
+    """
     rises = [after - before for (before, _), (after, _) in itertools.pairwise(clip)]
     gap = 2 * min(filter(None, rises), default=1)
     parts = [[clip[0][1]]]
@@ -51,7 +57,7 @@ def _between_gaps(clip: list[tuple[int, str]]) -> list[list[str]]:
 
 
 class FrameSource:
-    """Each item is a run. As a Picture, its frames lie behind each other in the channels."""
+    """A `Source` whose items are runs of frames. `read` joins a run's frames along the channels."""
 
     def __init__(self, files: FileSource, runs: list[list[str]]) -> None:
         self.files = files
@@ -66,6 +72,7 @@ class FrameSource:
         return len(self._runs)
 
     def pictures(self, index: int) -> list[Picture]:
+        """Read the frames of one run, which must all have the same size."""
         first, *others = pictures = [self.files.read(n) for n in self._runs[index].tolist()]
         for other in others:
             if other.pixels.shape != first.pixels.shape:
@@ -85,7 +92,7 @@ class FrameSource:
 
 
 class FrameStream(ShuffledStream):
-    """Every run once in each pass. Its frames share one crop and one flip."""
+    """Streams every run of frames once in each pass. A run's frames share one crop and one flip."""
 
     source: FrameSource
     medium = CLIPS
@@ -114,6 +121,8 @@ class FrameStream(ShuffledStream):
 
 
 class HeldOutFrames(HeldOut):
+    """Loads runs of frames for validation, in batches of (N, frames, 3, height, width)."""
+
     source: FrameSource
     medium = CLIPS
 

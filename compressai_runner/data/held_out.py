@@ -1,4 +1,4 @@
-"""Validation and inference data: every image exactly once."""
+"""Loaders for validation and inference, which give every image or clip exactly once."""
 
 from collections import defaultdict
 from collections.abc import Generator
@@ -21,7 +21,7 @@ from compressai_runner.support.console import plural
 
 
 class HeldOut:
-    """Whole images, or centre crops, as floats in [0, 1]. Only images of one size share a batch.
+    """Loads whole images, or centre crops, as floats in [0, 1]. Each batch has images of one size.
 
     With `named`, a batch is a dict of `image`, `name` and `conversions`. All images are read once
     at the start, so that a bad one stops the run before it has trained.
@@ -55,6 +55,7 @@ class HeldOut:
         return self.batches()
 
     def batches(self, rank: int = 0, ranks: int = 1) -> Generator[Any, None, None]:
+        """Yield this rank's share of the batches."""
         yield from prefetched(self._batch, ((b,) for b in self._batches[rank::ranks]), self.workers)
 
     def fingerprint(self) -> str:

@@ -22,6 +22,7 @@ _NAMED_SKIPS = 10
 
 
 def build_loader(name: str, spec: Mapping[str, Any]) -> Stream | HeldOut:
+    """Build the loader that `spec` describes. Its name says if it trains, validates or infers."""
     kind, config = loader_kind(name), complete_loader(name, spec)
     key = f"loaders.{name}.{'path' if config.path else 'dataset'}"
     dataset = None if config.path else DATASETS.build(config.dataset, key)
@@ -43,7 +44,7 @@ def items_in(batches: Iterable[Any], first: int = 0) -> Iterator[Item]:
 
 
 def folder_of(loader: Any) -> Path | None:
-    """Where the names of an inference loader's files start from, if it has files."""
+    """Return the folder that a loader's file names are relative to, or None if it has no files."""
     source = getattr(loader, "source", loader)
     return source.root.resolve() if isinstance(source, FileSource | ClipSet) else None
 

@@ -1,6 +1,7 @@
-"""Finds held-out images that are trained on too, under whatever name, without decoding a large set.
+"""Finds held-out images that are also in the training set, without decoding a large set.
 
-Each step keeps the files that have their like on the other side, so few reach the costly steps.
+Files are compared in steps, from cheap to costly, whatever their names. Each step keeps only those
+that have a match on the other side, so few reach the costly steps.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from compressai_runner.data.streams.stream import Stream
 from compressai_runner.media.images.reading import read_header, read_image
 from compressai_runner.support.errors import InputError
 
-#: On each side, to find a copy in another format. Kodak has 9.4 million.
+#: How many pixels to decode of each set, to find a copy in another format. Kodak has 9.4 million.
 PIXELS_TO_DECODE = 20_000_000
 _FILES_TO_DECODE = 200
 _PROBE_BYTES = 256
@@ -46,7 +47,7 @@ def note_overlaps(loaders: Mapping[str, Any]) -> None:
 
 
 def copies(train: FileSource, test: FileSource) -> dict[str, str]:
-    """For each test image that was found among the training images, its name there."""
+    """Map the name of each test image that is found among the training images to its name there."""
     sides: list[Side] = [(source, dict.fromkeys(source.names)) for source in (train, test)]
     found = _pairs(_sifted(sides, FileSource.file_size, _middle, _content))
     sides[1] = test, {name: None for name in test.names if name not in found}
@@ -84,7 +85,7 @@ def _pairs(sides: list[Side]) -> dict[str, str]:
 
 
 def _affordable(side: Side, stems: set[str]) -> Side:
-    """As many as are quick to decode; first those that have a namesake on the other side."""
+    """Choose as many files as are quick to decode, first those with a namesake in the other set."""
     source, sizes = side
     chosen: dict[str, Any] = {}
     pixels = 0

@@ -1,4 +1,4 @@
-"""What a source of numbered images is, and the images in a torch Dataset's items and batches."""
+"""Defines a source of indexed images, and finds the images in a Dataset's items and batches."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -17,19 +17,21 @@ from compressai_runner.support.errors import InputError
 
 
 class Source(Protocol):
+    """The interface of a set of images that are read by index."""
+
     description: str
 
     def __len__(self) -> int: ...
 
     def read(self, index: int, seed: int = 0) -> Picture:
-        """The image at `index`. Any randomness in reading it follows `seed`."""
+        """Read the image at `index`. Any randomness in reading it follows `seed`."""
 
     def fingerprint(self) -> str:
-        """Changes when the content does, and not when it is only moved."""
+        """Return text that identifies the data, and stays the same if it is only moved."""
 
 
 class DatasetSource:
-    """A Dataset with a length. Its own random transforms are seeded for each sample."""
+    """Wraps a Dataset that has a length as a `Source`, seeding its transforms for each sample."""
 
     def __init__(self, dataset: Any, limit: int | None = None) -> None:
         self.dataset = dataset
@@ -48,7 +50,7 @@ class DatasetSource:
 
 
 def iterate(dataset: Any, seed: int, limit: int | None) -> Iterator[Picture]:
-    """One pass over a Dataset that has no index, as a pure function of `seed`."""
+    """Yield one pass over a Dataset that has no index. Its randomness depends only on `seed`."""
     with rng.seeded(seed):
         items = itertools.islice(dataset, limit)
     for index in itertools.count():
@@ -60,12 +62,16 @@ def iterate(dataset: Any, seed: int, limit: int | None) -> Iterator[Picture]:
 
 
 def check_size(name: str, width: int, height: int, crop: int) -> None:
+    """Raise InputError if an image is smaller than the crop."""
     if min(width, height) < crop:
         raise InputError(f"{name} is {width}x{height}, smaller than the crop of {crop}")
 
 
 def image_in(item: Any) -> Any:
-    """The image in a sample or batch: itself, a tuple's first item, or a dict's `image` or `x`."""
+    """Return the image in a sample or batch.
+
+    That is a tuple's first item, a dict's `image`, `x` or first value, or else the item itself.
+    """
     if isinstance(item, Mapping):
         return item["image"] if "image" in item else item.get("x", next(iter(item.values())))
     return item[0] if isinstance(item, tuple | list) else item
@@ -95,7 +101,7 @@ def _picture(item: Any, name: str) -> Picture:
 
 
 def pictures_in(batch: Any, number: int) -> list[Picture]:
-    """An inference batch as 8-bit images on the CPU. Unnamed ones are named by batch `number`."""
+    """Split an inference batch into 8-bit images on the CPU, naming unnamed ones by `number`."""
     extras = batch if isinstance(batch, Mapping) else {}
     pictures = []
     for index, image in enumerate(image_in(batch)):

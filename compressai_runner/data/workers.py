@@ -1,4 +1,4 @@
-"""Runs many jobs on images: in worker processes, ahead of the loop, with a bar if they last."""
+"""Runs jobs on images in worker processes, ahead of the loop, and shows their progress."""
 
 import itertools
 import os
@@ -16,6 +16,7 @@ from compressai_runner.support.errors import InputError, RunError
 
 
 def cores() -> int:
+    """Return the number of CPU cores that this process may use."""
     found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return found or 1
 
@@ -27,7 +28,7 @@ def workers_for(chosen: int | None, few_images: bool = False) -> int:
 
 
 def progress(items: Iterable[Any] | None, title: str | None = None, **options: Any) -> tqdm:
-    """Silent for quick work. A cluster's log file gets a line each half minute."""
+    """Return a progress bar that is silent for quick work, and updates a log file every 30 s."""
     pace = (
         {"delay": 2} if sys.stderr.isatty() else {"delay": 5, "mininterval": 30, "maxinterval": 60}
     )
@@ -40,9 +41,10 @@ def prefetched(
     workers: int,
     interruptible: bool = False,
 ) -> Generator[Any, None, None]:
-    """`function(*job)` for each job, in order. Jobs that take long should be `interruptible`.
+    """Yield `function(*job)` for each job in order, computed ahead in `workers` processes.
 
-    A DataLoader's workers take one thread each, look ahead only a little, and end with us.
+    They are a DataLoader's workers, which take one thread each, look ahead only a little, and end
+    with this process. They ignore signals unless `interruptible`, which long jobs should set.
     """
     if not workers:
         yield from itertools.starmap(function, jobs)
@@ -85,6 +87,6 @@ def _as_it_is(result: Any) -> Any:
 
 
 def _leave_signals_to_the_parent(worker: int) -> None:
-    """A cluster signals every process of a job. A worker that died would abort the last save."""
+    """Ignore the signals that a cluster sends, since a dead worker would abort the last save."""
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)

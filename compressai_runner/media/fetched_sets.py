@@ -1,4 +1,4 @@
-"""Where the standard sets lie once they are fetched."""
+"""Finds the standard sets on disk, once they are fetched."""
 
 import os
 from pathlib import Path
@@ -11,11 +11,12 @@ from compressai_runner.support.files import typed_path
 
 PREFIX = "data:"
 HOME_VARIABLE = "COMPRESSAI_RUNNER_DATA"
-#: Written last into a set's folder, so it also says that the set is whole.
+#: The file that records a set's source. It is written last, so it also marks the set as complete.
 RECORD = ".source.json"
 
 
 def home() -> Path:
+    """Return the folder that holds the fetched sets."""
     cache = platformdirs.user_cache_path("compressai-runner") / "data"
     return typed_path(os.environ.get(HOME_VARIABLE) or cache)
 
@@ -33,7 +34,7 @@ def is_fetched(name: str) -> bool:
 
 
 def locate(path: str) -> Path:
-    """The folder of a fetched set. This never downloads."""
+    """Return a fetched set's folder, or raise InputError if it is missing. This never downloads."""
     name = set_name(path)
     if not is_fetched(name):
         raise InputError(f"{name} is not in {home()}. Fetch it: compressai-runner data {name}")

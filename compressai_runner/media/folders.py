@@ -1,4 +1,4 @@
-"""Which files a loader's `path` means."""
+"""Lists the image or video files that a loader's `path` names."""
 
 import contextlib
 import importlib.util
@@ -17,9 +17,9 @@ SUFFIXES = {
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
 }
 CLIP_SUFFIXES = {".yuv", ".y4m"}
-# Pictures that a user may well take to be part of the set.
+# Image formats that are not read. They get a note, since a user may expect them to be in the set.
 _UNREAD = {".heic", ".heif", ".jxl", ".exr", ".hdr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"}
-# Beside all names that start with a dot. They hold thumbnails or deleted files, or are locked.
+# Folders to skip, as hidden ones are. They hold thumbnails or deleted files, or are locked.
 _LITTER = {"__macosx", "$recycle.bin", "system volume information", "lost+found", "@eadir"}
 # Photos inside scikit-image's wheel, which need no download.
 SAMPLES = {
@@ -38,7 +38,7 @@ _VIMEO_FRAMES = {"sep": 7, "tri": 3}
 
 
 class Listing(NamedTuple):
-    """A folder, the images in it as sorted relative names, and what to tell the user of it."""
+    """Holds a folder, the sorted relative names of its images or clips, and notes for the user."""
 
     root: Path
     names: list[str]
@@ -46,6 +46,11 @@ class Listing(NamedTuple):
 
 
 def list_images(path: str, kind: str, split: str | None = None) -> Listing:
+    """List the images at `path` for a loader of this kind, or raise InputError if there are none.
+
+    `path` is a folder, one file, `sample:NAME` or `data:NAME`. In a folder that is divided into
+    splits, `split` or else `kind` chooses one.
+    """
     if path.startswith("sample:"):
         return Listing(*_samples(path))
     root = fetched_sets.locate(path) if path.startswith(fetched_sets.PREFIX) else typed_path(path)
@@ -73,7 +78,7 @@ def list_images(path: str, kind: str, split: str | None = None) -> Listing:
 
 
 def list_clips(path: str, split: str | None = None) -> Listing:
-    """As `list_images`, for the raw video of an inference."""
+    """List the `.yuv` and `.y4m` files at `path`, or raise InputError if there are none."""
     root = typed_path(path)
     if os.path.isfile(root) and _suffix(root.name) in CLIP_SUFFIXES:
         return Listing(root.parent, [root.name])
@@ -89,7 +94,7 @@ def list_clips(path: str, split: str | None = None) -> Listing:
 
 
 def holds_clips(path: str, split: str | None = None) -> bool:
-    """Whether there is raw video at `path`, and no image."""
+    """Return whether there is raw video at `path`, and no image."""
     with contextlib.suppress(InputError):
         names = list_images(path, "infer", split).names  # which takes any single file
         return _suffix(names[0]) in CLIP_SUFFIXES
@@ -99,7 +104,7 @@ def holds_clips(path: str, split: str | None = None) -> bool:
 
 
 def check_data(path: str) -> None:
-    """Refuses a path with nothing to score."""
+    """Raise InputError if `path` holds neither images nor clips to score."""
     if not holds_clips(path):
         list_images(path, "infer")
 
@@ -149,7 +154,7 @@ def _vimeo(root: Path, split: str) -> list[str]:
 
 
 def _split_folder(root: Path, kind: str, split: str | None) -> Path:
-    """With `train/` beside `test/` or `valid/`, each loader takes its own side only."""
+    """Return the subfolder for this split or kind of loader, or `root` if it is not divided."""
     children = {child.name.lower(): child for child in root.iterdir() if child.is_dir()}
     if split == ".":
         return root

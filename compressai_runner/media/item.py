@@ -1,4 +1,4 @@
-"""What is scored: an item of any medium, and an image in memory as the simplest one."""
+"""The items that are scored: their base class, and an image in memory."""
 
 import hashlib
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Picture(Item):
 
     @property
     def digest(self) -> str:
-        """Identifies the pixels, whatever file they came from."""
+        """A hash of the pixels, which is the same whatever file they came from."""
         content = hashlib.sha256(repr(tuple(self.pixels.shape)).encode())
         content.update(self.pixels.cpu().contiguous().numpy().data)
         return content.hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Which medium a result or a config is of. A new medium is added here, and in `data/loaders.py`."""
+"""Finds a result's or a config's medium. A new medium is added here, and in `data/loaders.py`."""
 
 from collections.abc import Mapping
 from typing import Any

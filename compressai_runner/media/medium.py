@@ -19,12 +19,12 @@ from compressai_runner.media.item import Item, Picture
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.errors import InputError
 
-#: A measure of quality between an original and its decoded version, by its name.
+#: Functions that measure the quality of a decoded image against its original, by name.
 MetricFunctions = Mapping[str, Callable[[Tensor, Tensor], float | None]]
 
 
 class Scored(NamedTuple):
-    """An item's row in the result, and the decoded version of what `Medium.show` gives."""
+    """Holds an item's row in the result, and the decoded version of its `Medium.show` picture."""
 
     row: Row
     decoded: Tensor
@@ -34,17 +34,17 @@ class Scored(NamedTuple):
 class Medium:
     """The base of ImageMedium and ClipMedium. Each codec, task and loader has one as `medium`."""
 
-    #: What a model takes and gives, before it is scaled to floats.
+    #: The format of the samples that a model takes and gives, before they are scaled to floats.
     samples: SampleFormat = RGB8
 
-    #: The words for one item, and for the kind.
+    #: What messages call one item and the medium, such as `clip` and `video`.
     noun: ClassVar[str]
     kind: ClassVar[str]
     #: What sides are padded to a multiple of, unless a task says otherwise.
     pad_multiple: ClassVar[int]
     #: The standard codecs that a run or a study measures without being asked.
     references: ClassVar[tuple[str, ...]]
-    #: The rate up to which a run's figure reaches at least.
+    #: A run's rate-distortion plot reaches at least this rate.
     usual_bpp: ClassVar[float]
     #: Whether an item is coded and scored piece by piece, and never held whole.
     is_streamed: ClassVar[bool]
@@ -55,7 +55,7 @@ class Medium:
         return {}
 
     def changed(self, **options: Any) -> "Medium":
-        """Return this medium with other options. One that is None stays as it is."""
+        """Return a copy of this medium with these options changed. None leaves one as it is."""
         for key in (key for key, value in options.items() if value is not None):
             raise InputError(f"{key} is a setting for video, and these sources code {self.kind}.")
         return self
@@ -105,7 +105,7 @@ class Medium:
         raise NotImplementedError
 
     def problems(self, rows: Sequence[Row]) -> list[str]:
-        """Return what a reader of these rows' means must be told."""
+        """Return warnings about the means of these rows."""
         return []
 
 
@@ -121,6 +121,6 @@ def rate_columns(total: int, payload: int, pixels: int) -> Row:
 
 
 def tally(conversions: Iterable[tuple[str, ...]], noun: str) -> list[str]:
-    """One line for each kind of conversion in a set."""
+    """Count the conversions that reading a set made, and return a line of text for each kind."""
     counts = Counter(change for changes in conversions for change in changes)
     return [f"{count:,} of the {noun}: {change}" for change, count in counts.items()]

@@ -1,4 +1,4 @@
-"""PSNR and MS-SSIM between two images of (channels, height, width), in whole numbers to `peak`."""
+"""Computes PSNR and MS-SSIM of (channels, height, width) images of integers from 0 to `peak`."""
 
 import math
 
@@ -14,6 +14,7 @@ MS_SSIM_MIN_SIDE = 161
 
 
 def decibels(error: float) -> float:
+    """Convert a relative error to dB, as -10 log10(error), capped at MAX_DB."""
     return -10 * math.log10(max(error, 10 ** (-MAX_DB / 10)))
 
 
@@ -24,6 +25,7 @@ def psnr(original: Tensor, decoded: Tensor, peak: int = RGB8.peak) -> float:
 
 
 def ms_ssim(original: Tensor, decoded: Tensor, peak: int = RGB8.peak) -> float | None:
+    """Return the MS-SSIM of two images, or None if they are too small for it."""
     if min(original.shape[1:]) < MS_SSIM_MIN_SIDE:
         return None
     return pytorch_msssim.ms_ssim(original[None].float(), decoded[None].float(), peak).item()

@@ -27,7 +27,7 @@ class SampleFormat:
         return pixels / self.peak if pixels.dtype == self.dtype else pixels
 
     def quantize(self, pixels: Tensor) -> Tensor:
-        """Round and clamp floats from 0 to 1 to whole samples. Those are returned as they are."""
+        """Round and clamp floats from 0 to 1 to whole samples. Whole ones stay as they are."""
         if pixels.dtype == self.dtype:
             return pixels
         return (pixels * self.peak).round().clamp(0, self.peak).to(self.dtype)

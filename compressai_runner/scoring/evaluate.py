@@ -1,4 +1,4 @@
-"""From sources and a folder of images or clips to one curve's result."""
+"""Scores sources on a folder of images or clips, as one rate-distortion curve."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -37,10 +37,45 @@ def evaluate(
     matrix: str | None = None,
     colour_range: str | None = None,
 ) -> dict[str, Any]:
-    """Score each source's rate points on the images or clips in `data`, as one curve.
+    """Measure the rate and quality of codecs on images or clips, as one rate-distortion curve.
 
-    The result is also written to `out`, whose finished rows are not measured again. The last four
-    settings are for video; a run's own are the default.
+    Each image or clip is encoded to bytes and decoded again, at each rate point of each source. A
+    model that has no `compress` is scored on its estimated rate. For the video settings
+    `intra_period`, `matrix` and `colour_range`, a run's own values come before the defaults below.
+
+    Args:
+        sources: One source, or several. Each is a run's folder, a checkpoint, a bundle, text such
+            as `zoo:mbt2018:1,2` or `jpeg:20,50`, or a `Codec`.
+        data: A folder of images or clips, one such file, or a set such as `sample:test` or
+            `data:kodak`.
+        out: The JSON file to write the result to, if any. Rows that it holds already are not
+            measured again, unless something that they depend on has changed.
+        name: The curve's name in tables and figures. By default, the sources' label, or the stem of
+            `out` if they have several.
+        model: The architecture, for a checkpoint that does not record it or a file that needs your
+            own code. It is a registered name, `module.Class`, `file.py:Class`, or a mapping of
+            `type` and arguments.
+        metrics: The names of the metrics to compute. By default, all in `METRICS`. `psnr-rgb` is
+            always computed.
+        device: Where the models that it loads run: `auto`, `cpu`, `cuda` or `cuda:N`.
+        pad_multiple: The multiple to which sides are padded for a model. By default, the run's own,
+            or else 64 for images and 128 for video. A bundle or a custom task keeps its own.
+        workers: The most processes to use for standard codecs, and for others that set
+            `worker_memory`. By default, one for each core.
+        frames: For video, the most frames to take from the start of each clip. By default, all.
+        intra_period: For video, the frames from one intra frame to the next. With 0, the default,
+            only the first frame is intra.
+        matrix: For video, the colour matrix: `bt709` (the default), `bt601` or `bt2020`.
+        colour_range: For video, `full` (the default) or `limited`.
+
+    Returns:
+        The content of the result file. Its `results` has a list for each measure, with one mean for
+            each rate point, and its `images` has a row for each image and rate point.
+
+    Raises:
+        InputError: If a source, a file or a setting cannot be used, the sources do not belong on
+            one curve, an image would not fit into memory, or `out` is some other file.
+        RunError: If a codec cannot code an image or decode its own bytes, or a metric fails.
     """
     out = None if out is None else typed_path(out)
     chosen, journal = METRICS.chosen(metrics), Journal(out)

@@ -1,4 +1,4 @@
-"""Scores many files. Finished rows come from a journal, and the rest is done in parallel."""
+"""Scores many files, reusing a journal's finished rows and working in parallel where it can."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from compressai_runner.support.console import say
 from compressai_runner.support.errors import blaming
 from compressai_runner.support.memory import free_memory, require_memory
 
-#: The number of a scorer's codec, and an item for it.
+#: The index of one of a scorer's codecs, and an item to score with it.
 Job = tuple[int, Item]
 
 
@@ -53,7 +53,7 @@ def score_files(scorer: Scorer, items: Sequence[Any], journal: Journal, workers:
 
 
 def _rows(scorer: Scorer, jobs: list[Job], workers: int) -> Iterator[tuple[int, Row]]:
-    """Yield each job's row. Processes share the work, since some codecs hold Python's lock."""
+    """Yield each job's row. The workers are processes, since some codecs hold the GIL."""
     # Users' metrics run in this process, since they may hold a network on a GPU. A worker hands
     # the decoded image back for them, which it cannot do with a whole clip.
     here = [name for name in scorer.metrics if name not in CLASSIC]

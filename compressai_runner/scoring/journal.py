@@ -1,4 +1,4 @@
-"""Finished work: the rows of an earlier result, and those of an evaluation that was cut short."""
+"""Keeps finished rows, so that a repeated or interrupted evaluation does not redo them."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,7 @@ from compressai_runner.support.files import to_json
 
 
 def work_key(codec: Codec, metrics: Sequence[str]) -> str:
-    """Return a key that changes with all that a point's rows depend on, but for the images."""
+    """Return a key that changes with all that a point's rows depend on, other than the images."""
     if (identity := codec.identity()) is None:
         return uuid.uuid4().hex[:16]  # which matches no earlier row
     code = {name: "" if name in CLASSIC else _code_of(METRICS[name]) for name in metrics}
@@ -28,7 +28,7 @@ def work_key(codec: Codec, metrics: Sequence[str]) -> str:
 
 
 def _code_of(metric: Any) -> str:
-    """Its whole file, where its settings and helpers are. With no file, it matches nothing."""
+    """Return the source of a metric's whole file, or random text if it cannot be found."""
     try:
         return inspect.getsource(inspect.getmodule(metric) or metric) + metric.__qualname__
     except (OSError, TypeError, AttributeError):
@@ -36,7 +36,11 @@ def _code_of(metric: Any) -> str:
 
 
 class Journal:
-    """Values by a point's key and a subject: an image's digest, or the size that was profiled."""
+    """Stores an evaluation's finished values, each under a rate point's key and a subject.
+
+    The subject is an item's digest for a row, or the profiled size for a complexity. The values are
+    read from the result file `out`, and from a hidden file beside it to which new ones are added.
+    """
 
     def __init__(self, out: Path | None) -> None:
         if out and out.exists() and not out.is_file():
@@ -62,7 +66,7 @@ class Journal:
                 file.write(f"\n{line}")
 
     def open(self) -> None:
-        """Find out before the work whether its result can be written."""
+        """Create the journal's file, so that an unwritable folder is found before the work."""
         if self._file:
             try:
                 self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -72,6 +76,7 @@ class Journal:
                 raise InputError(f"{message} Choose another --out.") from None
 
     def discard(self) -> None:
+        """Delete the journal's file, once the result holds its rows."""
         if self._file:
             self._file.unlink(missing_ok=True)
 

@@ -1,4 +1,4 @@
-"""What is worked out from all the rows of a rate point."""
+"""Averages the rows of a rate point, and compares their real sizes with the model's estimate."""
 
 import statistics
 from collections.abc import Sequence
@@ -30,11 +30,12 @@ def means(rows: Sequence[Row]) -> dict[str, float | None]:
 
 
 def ms_ssim_db(value: float | None) -> float | None:
+    """Convert MS-SSIM to dB, as -10 log10(1 - value). None stays None."""
     return None if value is None else decibels(1 - value)
 
 
 def gap_to_estimate(rows: Sequence[Row]) -> tuple[float, str] | None:
-    """If the real bytes are far from the model's estimate, return that share and a warning."""
+    """Return the relative gap and a warning if the real bytes are far from the model's estimate."""
     if "bpp-estimate" not in rows[0]:
         return None
     real = sum(row["payload_bytes"] for row in rows)

@@ -1,4 +1,4 @@
-"""A standard codec's curve on the very images or clips of another result, measured once."""
+"""Measures a standard codec on the same images or clips as another result, and keeps the curve."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -36,14 +36,14 @@ def reference_curve(
     file: Path | None,
     known: Result | None = None,
 ) -> Result:
-    """Return the curve of a standard codec beside `like`, and measure it only if need be.
+    """Return a standard codec's curve on the data of `like`, measuring it only if none is kept.
 
     Args:
         source: The codec, with or without settings.
-        like: The result whose data and options it must share.
+        like: The result whose data and options the curve must share.
         items: That data. It is read only if the curve is measured.
-        metrics: What it must have.
-        file: Where it is kept, if anywhere.
+        metrics: The metrics that the curve must have.
+        file: Where the curve is kept, if anywhere.
         known: The curve that an earlier call returned.
     """
     known = known or (read_result(file) if file and file.exists() else None)

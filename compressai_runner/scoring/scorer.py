@@ -1,7 +1,7 @@
-"""The scorer: codecs, items and metrics go in, and one Result comes out.
+"""Scores codecs on images or clips, and collects the rows into one Result.
 
-It really writes each item to bytes and reads it back. Whatever wants a score asks it: inference
-loaders, `evaluate`, the reference curves of runs and studies, and the crops of a report.
+Each item is really encoded to bytes and decoded again. All scores come from here: those of
+inference loaders, `evaluate`, the reference curves of runs and studies, and a report's crops.
 """
 
 import functools
@@ -66,7 +66,7 @@ class Scorer:
         return found
 
     def complexity(self, point: int, item: Item) -> dict[str, Any]:
-        """Return the settings that state a learned codec's cost, or none if it is not counted."""
+        """Return a learned codec's cost as settings for its point, or {} if it is not counted."""
         if not isinstance(codec := self.codecs[point], LearnedCodec):
             return {}
         try:
@@ -95,7 +95,7 @@ class Scorer:
         return Result.measured(name, points, protocol, folder)
 
     def problems(self) -> list[str]:
-        """Return what a reader of the means must be told."""
+        """Return warnings about the means, such as that some images are too small for MS-SSIM."""
         found = self.medium.problems(rows := self.rows[0])
         if absent := sum(row.get("ms-ssim-rgb", 0) is None for row in rows):
             found.append(f"{absent} of {len(rows)} {self.medium.noun}s are too small for MS-SSIM")

@@ -1,1 +1,1 @@
-"""What one step computes."""
+"""Tasks, which say what one training step computes, and their losses."""

@@ -26,10 +26,20 @@ from compressai_runner.tasks.task import Task
 
 
 class ImageTask(Task):
-    """Image compression, for a model with CompressAI's interface.
+    """Trains an image codec for one rate, with a model that has CompressAI's interface.
 
-    `loss` is `rate_distortion`, or a class like CompressAI's criteria, which gets `lmbda` and
-    `distortion` if it names them. Held-out images are padded to a multiple of `pad_multiple`.
+    Args:
+        model: The model, which the runner supplies. Its `forward` returns a dict with `x_hat` and
+            `likelihoods`.
+        lmbda: The weight of distortion against rate, on CompressAI's scale. A higher one gives more
+            bits and better quality. For MS-SSIM, 2.4 to 220 is usual.
+        distortion: The distortion to minimise: `mse` or `ms-ssim`.
+        loss: The criterion, by default `rate_distortion`. It may be a name, a mapping of `type` and
+            arguments, or a class like CompressAI's criteria, which gets `lmbda` and `distortion`
+            (or `metric`) if it names them. It may also be a function or module, which is called
+            with the model's output and the images. It returns the loss, or a dict with the key
+            `loss`.
+        pad_multiple: The multiple to which the sides of validation and inference images are padded.
     """
 
     #: What it codes, and in which sample format.
@@ -58,18 +68,44 @@ class ImageTask(Task):
             self.criterion.to(self._device)
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
+        """Run the model on a batch of images, and compute the loss and the other metrics.
+
+        Args:
+            batch: Images of shape (N, 3, height, width), as uint8 or as floats from 0 to 1. They
+                may also be a tuple's first item, or a dict's `image`, `x` or first value.
+
+        Returns:
+            The metrics that `score` gives.
+        """
         x = self.medium.samples.to_float(image_in(batch))
         return self.score(self.forward(x), x)
 
     def forward(self, x: Tensor) -> dict[str, Any]:
-        """The model's output. Outside training, images of any size are padded and cropped back."""
+        """Run the model. Outside training, images are padded first, so any size works.
+
+        Args:
+            x: Images of shape (N, 3, height, width), as floats from 0 to 1.
+
+        Returns:
+            The model's output, whose `x_hat` is cropped back to the size of `x`.
+        """
         if self.model.training:
             return self.model(x)
         output = self.model(self.medium.pad(x, self.pad_multiple))
         return {**output, "x_hat": self.medium.unpad(output["x_hat"], *x.shape[-2:])}
 
     def score(self, output: dict[str, Any], x: Tensor) -> dict[str, Tensor]:
-        """The metrics of that output, in float32 whatever the precision."""
+        """Compute the loss and the other metrics of an output, in float32 at any precision.
+
+        Args:
+            output: What `forward` returned, with `x_hat` and `likelihoods`.
+            x: The original images, as floats from 0 to 1.
+
+        Returns:
+            The criterion's metrics, including `loss`, with `psnr` and the rate added. The rate is
+                `bpp_noisy` in training and `bpp_estimate` otherwise, and replaces the criterion's
+                `bpp_loss`. Training also adds the model's `aux_loss`, if it has one.
+        """
         return in_float32(self._score, self._device.type, output, x)
 
     def _score(self, output: dict[str, Any], x: Tensor) -> dict[str, Tensor]:
@@ -88,9 +124,28 @@ class ImageTask(Task):
         return self.model.aux_loss() if hasattr(self.model, "aux_loss") else 0
 
     def codec(self) -> LearnedCodec:
+        """Wrap the model as a `Codec` that pads images to a multiple of `pad_multiple`.
+
+        Returns:
+            A codec that uses the model's `compress` and `decompress`, or that only estimates the
+                rate if the model lacks them.
+        """
         return LearnedCodec(self.model, self.pad_multiple)
 
     def check(self, loaders: Mapping[str, Any]) -> dict[str, list[str]]:
+        """Try the model and the loss on noise, to find faults before the run starts.
+
+        Args:
+            loaders: The run's loaders, by name.
+
+        Returns:
+            The names of the metrics that `loss` gives, for each training and validation loader that
+                was built from settings.
+
+        Raises:
+            InputError: If the model or a loader is for another medium, the model cannot take the
+                crop or `pad_multiple`, the images are too small for MS-SSIM, or the loss fails.
+        """
         names = {}
         self._check_model()
         for name, loader in loaders.items():

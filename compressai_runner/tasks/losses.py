@@ -25,14 +25,15 @@ Distortion = Annotated[Literal["mse", "ms-ssim"], BeforeValidator(_spelling)]
 
 
 def bits_per_pixel(output: dict[str, Any], target: Tensor) -> Tensor:
+    """Return the rate that the output's likelihoods predict, in bits per pixel of `target`."""
     return total_bits(output["likelihoods"]) / (target.numel() / target.shape[1])
 
 
 def ms_ssim(x_hat: Tensor, target: Tensor) -> Tensor:
-    """pytorch-msssim's MS-SSIM for values from 0 to 1, in a form that a CUDA graph can replay.
+    """Compute pytorch-msssim's MS-SSIM for values from 0 to 1, in a form that a CUDA graph allows.
 
-    The library's makes the host wait three times: it uploads its window and its weights, and the
-    backward pass of its `prod` looks for zeros.
+    The library's own version makes the host wait three times: it uploads its window and its
+    weights, and the backward pass of its `prod` looks for zeros.
     """
     if min(target.shape[-2:]) < MS_SSIM_MIN_SIDE:
         raise ValueError(f"MS-SSIM needs sides over 160 pixels, not {tuple(target.shape[-2:])}")
@@ -52,6 +53,7 @@ def ms_ssim(x_hat: Tensor, target: Tensor) -> Tensor:
 def rate_distortion(
     output: dict[str, Any], target: Tensor, lmbda: float | Tensor, distortion: Distortion
 ) -> dict[str, Tensor]:
+    """Return the rate-distortion `loss`, with its parts: `bpp_loss`, and `mse` or `ms_ssim`."""
     rate = bits_per_pixel(output, target)
     if distortion == "mse":
         mse = F.mse_loss(output["x_hat"], target)
@@ -61,7 +63,12 @@ def rate_distortion(
 
 
 class RateDistortion(nn.Module):
-    """bpp + lmbda * 255^2 * MSE, or bpp + lmbda * (1 - MS-SSIM)."""
+    """Computes the loss `bpp + lmbda * 255^2 * MSE`, or `bpp + lmbda * (1 - MS-SSIM)`.
+
+    Args:
+        lmbda: The weight of distortion against rate, on CompressAI's scale. The task supplies it.
+        distortion: The distortion to minimise: `mse` or `ms-ssim`. The task supplies it.
+    """
 
     def __init__(self, lmbda: Positive = 0.013, distortion: Distortion = "mse") -> None:
         super().__init__()

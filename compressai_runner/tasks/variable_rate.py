@@ -18,8 +18,17 @@ _MS_SSIM_LAMBDAS = (2.4, 4.58, 8.73, 16.64, 31.73, 60.5, 115.37, 220.0)
 
 
 class VariableRateTask(ImageTask):
-    """One `*-vbr` model for several rates. Each training batch draws one of `levels` (default:
-    all), and validation is the mean over them.
+    """Trains one of CompressAI's `*-vbr` models for several rates, which are called levels.
+
+    Each training batch draws one level at random, and uses that level's lambda. Validation reports
+    the mean over the levels.
+
+    Args:
+        model: The variable-rate model, which the runner supplies.
+        levels: The levels to train, score and export, counted from 0. By default, all.
+        distortion: The distortion to minimise. With `mse` the lambdas are the model's own, and with
+            `ms-ssim` they are 2.4 to 220.
+        pad_multiple: The multiple to which the sides of validation and inference images are padded.
     """
 
     def __init__(
@@ -40,6 +49,7 @@ class VariableRateTask(ImageTask):
         self._bottlenecks = list(bottlenecks(model).values())
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
+        """Compute the metrics at one random level, or outside training their mean over all."""
         x = self.medium.samples.to_float(image_in(batch))
         if not self.model.training:
             scores = [self.score(self._held_out(x, level), x) for level in self.levels]
@@ -60,11 +70,11 @@ class VariableRateTask(ImageTask):
         return VariableRateCodec(self.model, self.pad_multiple, self.levels)
 
     def _aux_loss(self) -> Any:
-        """The model's own overlooks the bottleneck that `vr_entbttlnck` gives it."""
+        """Sum all bottlenecks' losses. The model's own sum misses the one of `vr_entbttlnck`."""
         return sum(each.loss() for each in self._bottlenecks)
 
     def _at_gain(self, x: Tensor, gain: Tensor) -> dict[str, Any]:
-        """In training the models take a level only as a Python number, so lend them one level."""
+        """Run the model with `gain` as its only level, since it takes no tensor as a level."""
         return torch.func.functional_call(
             self.model, {"Gain": gain}, (x,), {"stage": STAGE, "s": 0}, tie_weights=False
         )

@@ -15,8 +15,22 @@ from compressai_runner.tasks.losses import Distortion
 
 
 class VideoTask(ImageTask):
-    """Rate and distortion are means over a run of frames, so `lmbda` is on the image task's scale.
-    The last three settings are for inference.
+    """Trains a video codec, with a model that has the interface of CompressAI's `ssf2020`.
+
+    Rate and distortion are means over a sequence of frames, so `lmbda` is on the image task's
+    scale.
+
+    Args:
+        model: The video model, which the runner supplies.
+        lmbda: The weight of distortion against rate. A higher one gives more bits and better
+            quality.
+        distortion: The distortion to minimise: `mse` or `ms-ssim`.
+        pad_multiple: The multiple to which the sides of frames are padded. A training `crop` must
+            be a multiple of it.
+        intra_period: For inference, the frames from one intra frame to the next. With 0, only the
+            first frame is intra.
+        matrix: For inference, the colour matrix between YUV and RGB: `bt709`, `bt601` or `bt2020`.
+        colour_range: For inference, the range of the clips' samples: `full` or `limited`.
     """
 
     medium: ClipMedium
@@ -37,7 +51,10 @@ class VideoTask(ImageTask):
         )
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
-        """Of (runs, frames, 3, height, width), or of a list of frames, as `VideoFolder` gives."""
+        """Compute the metrics of a batch of frame sequences.
+
+        It is a tensor of (N, frames, 3, height, width), or a list of frames as from `VideoFolder`.
+        """
         given = batch.unbind(1) if isinstance(batch, Tensor) else batch
         frames = [self.medium.samples.to_float(x) for x in given]
         output = self.model([self.medium.pad(x, self.pad_multiple) for x in frames])

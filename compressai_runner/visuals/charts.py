@@ -1,4 +1,4 @@
-"""Charts as plain data, and their drawing by Plotly, for a report's page and for Aim alike."""
+"""Describes charts as plain data, and draws them with Plotly for reports and for Aim."""
 
 import html
 import math
@@ -28,16 +28,20 @@ class Series:
     #: What hovering over each point shows.
     texts: Sequence[str] = ()
     faint: bool = False
-    #: Whether it waits in the legend for a click.
+    #: Whether it starts hidden, until it is clicked in the legend.
     hidden: bool = False
 
     def label_lines(self, width: int) -> list[str]:
+        """Wrap the label into at most four lines of `width` characters."""
         return textwrap.wrap(self.label, width, max_lines=4, break_on_hyphens=False)
 
 
 @dataclass(frozen=True)
 class Chart:
-    """With `ranges`, a chart of curves. Without, one of single points on a logarithmic x."""
+    """Holds a chart's titles and series.
+
+    With axis `ranges` it shows curves. Without them it shows single points, on a logarithmic x.
+    """
 
     name: str
     title: str
@@ -48,13 +52,14 @@ class Chart:
 
     @property
     def has_markers(self) -> bool:
+        """Whether every curve has few enough points for them to be marked."""
         return all(
             len(each.points) <= _MAX_MARKERS for each in self.series if each.marker and each.dash
         )
 
 
 def rate_distortion(series: list[Series], measure: Measure, rate_key: str, right: float) -> Chart:
-    """Chart curves up to the rate `right`, or as far as it takes to show two points of each.
+    """Build a chart of curves up to the rate `right`, or far enough to show two points of each.
 
     Anchors run on to several bits a pixel, which would squeeze a model's curve into a corner.
     """
@@ -78,7 +83,10 @@ def _heights(points: list[tuple[float, float]], right: float) -> list[float]:
 
 
 def log_ticks(chart: Chart) -> list[float]:
-    """Return round values around the chart's x: a narrow range holds no power of ten."""
+    """Return round ticks that enclose the chart's x values, for a logarithmic axis.
+
+    A narrow range may hold no power of ten, so it gets ticks at 2 and 5 times those too.
+    """
     xs = [x for each in chart.series for x, _ in each.points]
     low, high = min(xs) / 1.1, max(xs) * 1.1
     steps = (1, 2, 5) if high / low < 300 else (1,)

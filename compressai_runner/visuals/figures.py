@@ -1,4 +1,4 @@
-"""Figures of a model's latents. They hold lists, because Aim draws arrays blank."""
+"""Plotly figures of a model's latents. They hold lists, because Aim draws arrays blank."""
 
 import html
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ def _figure(title: str, x: str, y: str) -> go.Figure:
 
 
 def rate_by_channel(bpp: Mapping[str, Tensor], images: int) -> go.Figure:
+    """Plot the bits per pixel of each latent's channels as bars, costliest first."""
     title = f"Rate by channel, over {images} images"
     figure = _figure(title, "channel, costliest first", "bits per pixel")
     for name, rates in bpp.items():
@@ -26,7 +27,7 @@ def rate_by_channel(bpp: Mapping[str, Tensor], images: int) -> go.Figure:
 
 @torch.no_grad()
 def densities(name: str, bottleneck: Any, count: int = 16) -> go.Figure:
-    """The probability that the bottleneck gives each value, for its widest channels."""
+    """Plot the probability that an entropy bottleneck gives each value, in its widest channels."""
     quantiles = bottleneck.quantiles[:, 0]
     reach = float((quantiles[:, 2] - quantiles[:, 0]).max().clamp(4, 400)) / 2
     values = quantiles[:, 1:2] + torch.linspace(-reach, reach, 801, device=quantiles.device)

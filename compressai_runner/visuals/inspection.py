@@ -1,4 +1,4 @@
-"""One forward pass, with the latents that the model does not return."""
+"""Runs one forward pass, and captures the latents that the model does not return."""
 
 import contextlib
 from dataclasses import dataclass
@@ -14,7 +14,11 @@ from compressai_runner.models.entropy import entropy_models, likelihood_tensors
 
 @dataclass(frozen=True)
 class Inspection:
-    """`bits` and `latents` hold (channels, height, width) tensors, by the latent's name."""
+    """Holds a model's latents for one image, and where their bits go.
+
+    `bits` and `latents` hold tensors of (channels, height, width), by the latent's name.
+    `bits_per_pixel` is the cost of all latents, spread over the image's (height, width).
+    """
 
     bits: dict[str, Tensor]
     latents: dict[str, Tensor]
@@ -23,6 +27,7 @@ class Inspection:
 
 @torch.no_grad()
 def inspect_model(codec: LearnedCodec, pixels: Tensor) -> Inspection:
+    """Run the codec's model on an image, and return its latents and their costs in bits."""
     model, x = codec.model, codec.model_input(pixels)
     seen: list[Any] = []
     with contextlib.ExitStack() as hooks:

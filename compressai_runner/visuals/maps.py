@@ -1,4 +1,4 @@
-"""Arrays of numbers as pictures, each with its scale."""
+"""Draws arrays of numbers as heat maps, each with its colour scale."""
 
 import math
 
@@ -14,7 +14,7 @@ _LEGEND_MIN_WIDTH = 256
 
 
 def heat_map(values: Tensor, low: float, high: float, unit: str, colours: str) -> np.ndarray:
-    """`values` in colour, above a bar that shows the scale. NaN is white."""
+    """Draw `values` as an RGB heat map, above a bar that shows the scale. NaN is white."""
     colour_map = matplotlib.colormaps[colours].with_extremes(bad="white")
     height, width = values.shape
     scaled = ((values.float() - low) / max(high - low, 1e-12)).numpy()
@@ -31,17 +31,18 @@ def heat_map(values: Tensor, low: float, high: float, unit: str, colours: str) -
 
 
 def error_map(original: Tensor, decoded: Tensor) -> np.ndarray:
-    """On a fixed scale, so that steps and runs can be compared."""
+    """Draw each pixel's RMS error, on a fixed scale so that steps and runs can be compared."""
     error = (original.float() - decoded.float()).square().mean(0).sqrt()
     return heat_map(error, 0, 48, "RMS error, 8-bit levels", "inferno")
 
 
 def bit_map(bits_per_pixel: Tensor) -> np.ndarray:
+    """Draw the bits that each pixel costs, on a scale from 0 to the highest cost."""
     return heat_map(bits_per_pixel, 0, float(bits_per_pixel.max()), "bits per pixel", "viridis")
 
 
 def feature_maps(latent: Tensor, bits: Tensor, count: int = 16) -> np.ndarray:
-    """The channels that cost the most bits, costliest first, each scaled by its own extreme."""
+    """Draw a latent's costliest channels as a grid, each scaled by its own largest magnitude."""
     chosen = latent[bits.sum((1, 2)).argsort(descending=True)[:count]]
     chosen = chosen / chosen.abs().amax((1, 2), keepdim=True).clamp(min=1e-9)
     zoom = max(1, 192 // max(chosen.shape[1:]))

@@ -1,4 +1,4 @@
-"""A decoder must repeat the encoder's entropy parameters to the last bit."""
+"""Makes a model's arithmetic repeatable, so that a decoder gets the encoder's probabilities."""
 
 import contextlib
 import warnings
@@ -13,6 +13,7 @@ from compressai_runner.support.tf32 import without_tf32
 
 @contextlib.contextmanager
 def exact(device: torch.device) -> Iterator[None]:
+    """Run the block with deterministic cuDNN kernels, and without gradients, autocast or TF32."""
     with (
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
@@ -28,7 +29,10 @@ def exact(device: torch.device) -> Iterator[None]:
 
 
 def _without_waiting_for_a_gpu() -> contextlib.AbstractContextManager[None]:
-    """Papers time their coding between calls of `synchronize`, which raises if there is no GPU."""
+    """Make `torch.cuda.synchronize` do nothing if there is no GPU, where it would raise.
+
+    Papers' models call it to time their coding.
+    """
     if torch.cuda.is_available():
         return contextlib.nullcontext()
     return patched(torch.cuda, "synchronize", lambda device=None: None)
@@ -36,9 +40,11 @@ def _without_waiting_for_a_gpu() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def entropy_path_on_one_thread(model: nn.Module) -> Iterator[None]:
-    """On a CPU, the thread count chooses the kernels and the order of their sums.
+    """Run all of the model but `g_a` and `g_s` on one thread inside the block.
 
-    The transforms `g_a` and `g_s` do most of the work and steer no coder: they keep all threads.
+    On a CPU, the thread count chooses the kernels and the order of their sums, and so changes the
+    entropy parameters. `g_a` and `g_s` do most of the work and compute none of those, so they keep
+    all threads.
     """
     threads = torch.get_num_threads()
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""The bundle: a codec's weights, frozen tables and description, in a file that holds no code."""
+"""Checks and writes bundles: files with a codec's weights, tables and description, but no code."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,13 +22,15 @@ _TASKS = {LearnedCodec: "image", VariableRateCodec: "variable_rate"}
 
 
 class Bundle(BaseModel):
+    """The content of a bundle file. docs/bundles.md describes each key."""
+
     model_config = ConfigDict(arbitrary_types_allowed=True, strict=True)
 
     bundle_version: int = VERSION
     task: str = "image"
     model: dict[str, Any]
     pad_multiple: Annotated[int, Field(ge=1, le=1024)]
-    #: Under this key, CompressAI's own tools find it too.
+    #: The weights and coding tables, under the key at which CompressAI's own tools look for them.
     state_dict: dict[str, Tensor]
     levels: list[int] | None = None
     label: str | None = None
@@ -41,6 +43,7 @@ def is_bundle(content: dict[str, Any]) -> bool:
 
 
 def parse(content: dict[str, Any], path: Path) -> Bundle:
+    """Validate a bundle file's content, and raise InputError if it is damaged or too new."""
     if content["bundle_version"] > VERSION or content.get("task", "image") not in _TASKS.values():
         raise InputError(from_newer_release(path))
     try:
@@ -54,7 +57,7 @@ def parse(content: dict[str, Any], path: Path) -> Bundle:
 
 
 def check_target(path: Path) -> None:
-    """Only a bundle gives way to a bundle."""
+    """Raise InputError if writing to `path` would replace something other than a bundle."""
     try:
         empty = path.is_file() and not path.stat().st_size
         free = empty or not path.exists() or is_bundle(read_checkpoint(path))
@@ -65,6 +68,7 @@ def check_target(path: Path) -> None:
 
 
 def write_bundle(codec: Codec, path: Path) -> None:
+    """Write a learned image codec to `path` as a bundle. Other codecs raise InputError."""
     if isinstance(codec, LearnedCodec) and not codec.codes_in_one_call:
         raise InputError("bundles hold image codecs only. `evaluate` takes the run itself.")
     if not isinstance(codec, LearnedCodec) or type(codec) not in _TASKS:

@@ -1,4 +1,4 @@
-"""The file that a learned codec writes. docs/bundles.md gives its layout, byte by byte."""
+"""Packs and unpacks the file that a learned codec writes. docs/bundles.md gives its layout."""
 
 import io
 import zlib
@@ -22,7 +22,11 @@ _STRINGS, _SHAPE, _EXTRAS, _LEVEL = range(4)
 
 @dataclass(frozen=True)
 class CodedImage:
-    """`shape` is None where the decoder can work it out. `extras` are its further arguments."""
+    """The content of a coded file: the model's strings, and what the decoder needs beside them.
+
+    `shape` is None where the decoder can work it out from the size. `extras` are further arguments
+    for the model's `decompress`.
+    """
 
     width: int
     height: int
@@ -32,11 +36,12 @@ class CodedImage:
     #: These two are empty in a stream of version 1.
     model_id: bytes = bytes(MODEL_BYTES)
     symbol_check: bytes = bytes(SYMBOL_BYTES)
-    #: That of a variable-rate codec.
+    #: The level at which a variable-rate codec coded the image.
     level: float | None = None
 
 
 def pack(stream: CodedImage) -> bytes:
+    """Serialise a coded image as the bytes of its file, with a checksum."""
     usual = isinstance(stream.strings, list) and all(
         isinstance(item, list) and len(item) == 1 and isinstance(item[0], bytes)
         for item in stream.strings
@@ -56,11 +61,12 @@ def pack(stream: CodedImage) -> bytes:
 
 
 def is_intact(data: bytes) -> bool:
+    """Return whether a file's checksum matches the rest of its bytes."""
     return data[1:5] == _checksum(data[:1], data[5:])
 
 
 def unpack(data: bytes) -> CodedImage:
-    """Raises UndecodableError for all that `pack` could not have written."""
+    """Parse a coded file, or raise UndecodableError if `pack` could not have written it."""
     if not is_intact(data) and data[:2] not in (b"\x01\x94", b"\x01\x95"):
         raise UndecodableError(
             "it is cut or altered, or `encode` did not write it. Get a whole copy."
@@ -84,7 +90,7 @@ def unpack(data: bytes) -> CodedImage:
 
 
 def strings_in(strings: Any) -> list[bytes]:
-    """The entropy coder's own output, however it is nested."""
+    """Return the entropy coder's byte strings as a flat list, however they are nested."""
     if isinstance(strings, bytes | bytearray):
         return [bytes(strings)]
     if isinstance(strings, dict):
@@ -94,7 +100,7 @@ def strings_in(strings: Any) -> list[bytes]:
 
 
 def payload_bytes(strings: Any) -> int:
-    """All that CompressAI's `eval_model` counts."""
+    """Return the total length of the strings, which is what CompressAI's `eval_model` counts."""
     return sum(map(len, strings_in(strings)))
 
 

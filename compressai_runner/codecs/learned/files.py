@@ -1,4 +1,4 @@
-"""An image file to a coded file, and back."""
+"""Encodes an image file to a coded file with a bundle, and decodes it again."""
 
 from pathlib import Path
 
@@ -31,7 +31,7 @@ def encode_file(
     level: float | None = None,
     max_bytes: int | None = None,
 ) -> tuple[int, container.CodedImage]:
-    """The file's size, and what it holds."""
+    """Encode `image` to `file` with a bundle, and return the file's size and parsed content."""
     if _holds_something(file, bundle, image) and not force and not _is_stream(file):
         raise InputError(
             f"{file} exists, and `encode` did not write it. Add --force to replace it."
@@ -61,6 +61,7 @@ def encode_file(
 def decode_file(
     bundle: Path, file: Path, image: Path, model: ModelName, device: str, force: bool
 ) -> Tensor:
+    """Decode `file` with a bundle, save it losslessly as `image`, and return the pixels."""
     if image.suffix.lower() not in _LOSSLESS:
         raise InputError(f"{image} must keep each pixel. End its name in {', '.join(_LOSSLESS)}.")
     if _holds_something(image, bundle, file) and not force and not _is_decoded(image):

@@ -1,4 +1,4 @@
-"""A model with CompressAI's interface, as a Codec."""
+"""Wraps a model that has CompressAI's interface as a Codec."""
 
 import contextlib
 import functools
@@ -40,11 +40,14 @@ _SURELY_FITS = 768 * 512
 
 
 class LearnedCodec(Codec):
-    """The model must be in eval mode, with fresh tables, and stay as it is."""
+    """Codes images with a model's `compress` and `decompress`, adding padding and a file header.
 
-    #: Only a variable-rate codec has one.
+    The model must be in eval mode, with up-to-date coding tables, and must not change afterwards.
+    """
+
+    #: The level at which a variable-rate codec encodes. It is None for other codecs.
     level: float | None = None
-    #: Whether to say, once, that a file's symbols cannot be checked. A bundle's files travel.
+    #: Whether to warn, once, if symbols cannot be checked. A bundle's files may change machines.
     warns_if_unchecked = False
     #: Whether the model's `forward`, `compress` and `decompress` each take one tensor whole, which
     #: bundles, the trial round trip and the maps of latents rely on.
@@ -174,23 +177,26 @@ class LearnedCodec(Codec):
         return costs
 
     def prepare(self) -> None:
-        """Make now the trials that the first use would make, so that nobody counts them."""
+        """Run the trials that the first use would run, so that they are not counted as its cost."""
         _ = self._digest, self._shape_rule, self._bytes_per_pixel
 
     def forward(self, x: Tensor) -> dict[str, Any]:
+        """Run the model's forward pass on a padded batch."""
         return self.model(x, **self._arguments)
 
     def model_input(self, pixels: Tensor) -> Tensor:
+        """Convert an image to a padded float batch of one, on the model's device."""
         x = self.medium.samples.to_float(pixels[None].to(self.device))
         return self.medium.pad(x, self.pad_multiple)
 
     def pixels_of(self, output: dict[str, Any], height: int, width: int) -> Tensor:
+        """Crop the output's `x_hat` to the image's size, and round it to pixels on the CPU."""
         # The copy to the host also waits for the GPU, which is what makes coding times true.
         x_hat = self.medium.unpad(output["x_hat"][0], height, width)
         return self.medium.samples.quantize(x_hat).cpu()
 
     def trial_input(self, height: int, width: int) -> Tensor:
-        """Faint noise, which leaves the global random state alone."""
+        """Return a batch of one faint noise image, without touching the global random state."""
         shape = 1, self.medium.samples.channels, height, width
         noise = torch.rand(shape, generator=torch.Generator().manual_seed(width))
         return (0.4 + 0.2 * noise).to(self.device)
@@ -204,7 +210,7 @@ class LearnedCodec(Codec):
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        """What the model's `forward`, `compress` and `decompress` are told beside their input."""
+        """The keyword arguments for the model's `forward`, `compress` and `decompress`."""
         return {}
 
     @functools.cached_property
@@ -265,7 +271,7 @@ class LearnedCodec(Codec):
 
 
 def _has(model: Any, name: str) -> bool:
-    """A method that only passes, or raises NotImplementedError, is still to be written."""
+    """Return whether the model has this method, and it is not an empty or unimplemented stub."""
     method = getattr(model, name, None)
     code = getattr(method, "__code__", None)
     is_stub = code and not code.co_freevars and set(code.co_names) <= {"NotImplementedError"}

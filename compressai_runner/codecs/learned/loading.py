@@ -1,4 +1,4 @@
-"""From a run, a checkpoint or a bundle to a Codec."""
+"""Opens a run, a checkpoint or a bundle as a Codec."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +27,26 @@ from compressai_runner.support.secrets import redact_tree
 
 
 def load_bundle(path: str | Path, *, model: ModelName = None, device: str = "auto") -> Codec:
-    """The codec in a bundle. One of your own class opens only if `model` names that class."""
+    """Open a bundle that `export` wrote, and return its codec.
+
+    It imports no code that the bundle names. So a bundle of your own class opens only if `model`
+    names that class, or if the class is registered already.
+
+    Args:
+        path: The bundle's file.
+        model: Your own model class, as `module.Class`, `file.py:Class`, or a mapping of `type` and
+            arguments. CompressAI's architectures do not need it.
+        device: Where the model runs: `auto`, `cpu`, `cuda` or `cuda:N`. If a coded file will be
+            decoded on another machine, use `cpu` on both sides.
+
+    Returns:
+        The codec, ready to `encode` and `decode`. A variable-rate one encodes at its middle level,
+            and its `at(level)` returns a codec for another level.
+
+    Raises:
+        InputError: If the file is missing, damaged, from a newer release or not a bundle, if it
+            needs code that `model` does not name, or if the device cannot be used.
+    """
     path = typed_path(path)
     if not path.is_file():
         raise InputError(f"there is no bundle {path}. Make one with `compressai-runner export`.")
@@ -88,7 +107,7 @@ def load_codec(
 
 
 def _built_in(task: Spec, network: nn.Module, pad_multiple: int | None) -> LearnedCodec:
-    """Without the task itself, whose `loss` may name code."""
+    """Build a built-in task's codec without building the task, whose `loss` may name code."""
     medium = medium_of_task(task)
     multiple = pad_multiple or task.get("pad_multiple", medium.pad_multiple)
     if task["type"] == "video":

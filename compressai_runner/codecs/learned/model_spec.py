@@ -1,4 +1,4 @@
-"""Which architecture a file holds, and whether the file may name code to load."""
+"""Decides which architecture a file holds, and whether the file may name code to import."""
 
 import shlex
 from collections.abc import Mapping
@@ -22,7 +22,11 @@ ModelName = str | Spec | None
 
 
 def config_of(path: Path, checkpoint: Any, run_code: bool) -> tuple[dict[str, Any], bool]:
-    """The config, and whether it may name code: a run's `config.yaml` may, as it does to train."""
+    """Return a checkpoint's config, and whether that config is trusted to name code.
+
+    Only the `config.yaml` in a run's own folder is trusted, as it is for training. Its `imports`
+    are imported here.
+    """
     if not is_ours(checkpoint):
         return {}, False
     folder = RunFolder(path.absolute().parent.parent)
@@ -48,6 +52,7 @@ def config_of(path: Path, checkpoint: Any, run_code: bool) -> tuple[dict[str, An
 
 
 def task_in(config: Spec, stage: str | None) -> Spec:
+    """Return the task's spec for a stage: the config's own, with that stage's changes merged in."""
     own = config.get("stages", {}).get(stage, {}).get("task") or {}
     own = {"type": own} if isinstance(own, str) else own
     return TASKS.complete(merge(config["task"], own), "task") if own else config["task"]
@@ -60,7 +65,10 @@ def _names_code(config: Spec) -> bool:
 
 
 def choose_spec(stored: Spec | None, given: ModelName, path: Path, trusted: bool) -> Spec:
-    """One `model` serves many sources, so it yields to a file that names a registered one."""
+    """Choose between the architecture that a file records and the one that the user gave.
+
+    A registered architecture in the file wins, because one `--model` applies to all sources.
+    """
     named = _as_spec(given)
     if named:
         search_in(Path.cwd())
@@ -86,7 +94,7 @@ def choose_spec(stored: Spec | None, given: ModelName, path: Path, trusted: bool
 
 
 def model_option(spec: Spec) -> str:
-    """Safe to print and to paste into a shell, whoever wrote the name."""
+    """Return the `--model` option for a spec, escaped so that it is safe to print and to paste."""
     return f"--model {shlex.quote(repr(spec['type'])[1:-1])}"
 
 

@@ -1,9 +1,9 @@
-"""Stands between a model and CompressAI's native coder, to check all that passes.
+"""Intercepts a model's calls to CompressAI's native rANS coder, to check what passes through.
 
-That coder trusts its input: it reads past the end of a string that it misunderstands, and loops
-for ever on a huge symbol. Autoregressive models make their coder inside their own methods, so the
-only place to stand is on its classes. Their methods are replaced for the length of one call of
-`compress` or `decompress`, and only the calling thread sees a difference.
+That coder trusts its input: it reads past the end of a string that it misunderstands, and loops for
+ever on a huge symbol. Autoregressive models make their coder inside their own methods, so the
+coder's classes are patched. Their methods are replaced for the length of one call of `compress` or
+`decompress`, and only the calling thread sees a difference.
 """
 
 import array
@@ -39,7 +39,10 @@ class _Coded:
 
 
 class SymbolChecker:
-    """`max_symbols` is the most that a string which is decoded piece by piece may hold."""
+    """Sums the symbols that are encoded or decoded, and keeps bad input from the native coder.
+
+    `max_symbols` is the most that a string which is decoded piece by piece may hold.
+    """
 
     def __init__(self, max_symbols: int) -> None:
         self._max_symbols = max_symbols
@@ -48,17 +51,20 @@ class SymbolChecker:
         self._decoded: list[_Coded] = []
 
     def encoded_sum(self, kept: Sequence[bytes]) -> int:
-        """Of the symbols in the `kept` strings. A model may try others and throw them away."""
+        """Return the checksum of the symbols in the `kept` strings. A model may discard others."""
         return _sum([each for each in self._encoded if each.string in kept] or self._encoded)
 
     def decoded_sum(self) -> int:
+        """Return the checksum of the decoded symbols, to compare with the encoder's."""
         return _sum(self._decoded)
 
     def decoded_bytes(self) -> int:
+        """Return the total length of the strings that CompressAI's decoder was given."""
         return sum(len(each.string) for each in self._decoded)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
+        """Route this thread's calls of the native coder through this checker inside the block."""
         from compressai import ans
 
         replacements: dict[tuple[type, str], Callable[..., Any]] = {
@@ -130,14 +136,14 @@ def _in_this_thread(replacement: Callable[..., Any], native: Callable[..., Any])
 
 
 def _sum(coded: list[_Coded]) -> int:
-    """The same in whatever order, and however often, the strings were coded."""
+    """Add up the strings' checksums, ignoring their order and any repeats."""
     return sum(crc for _, crc in {(each.string, each.crc) for each in coded})
 
 
 def _with_room(string: bytes, symbols: int) -> bytes:
-    """Zeros for a decoder that has lost its way to run into.
+    """Pad a string with zeros, so that a decoder that goes wrong cannot read past its end.
 
-    It takes at most a word for a symbol. An escape of n bytes can ask for 15 n more.
+    The decoder reads at most a word for a symbol. An escape of n bytes can ask for 15 n more.
     """
     if len(string) < 8:
         raise UndecodableError("one of its strings is shorter than the coder's state.")
@@ -145,7 +151,7 @@ def _with_room(string: bytes, symbols: int) -> bytes:
 
 
 def _fewest_bits(indexes: Sequence[int], cdfs: Sequence[Sequence[int]]) -> float:
-    """What the likeliest symbols would cost, less the most that the coder's rounding can save."""
+    """Return a lower bound on the bits: the likeliest symbols' cost, less what rounding saves."""
     counts = np.bincount(np.frombuffer(array.array("i", indexes), np.intc))
     costs = (16 - math.log2(np.diff(cdfs[i]).max()) - 2**-14 for i in counts.nonzero()[0])
     return sum(count * cost for count, cost in zip(counts[counts > 0], costs, strict=True))

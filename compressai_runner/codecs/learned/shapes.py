@@ -1,4 +1,4 @@
-"""Works out a model's `shape` from the image's size, so that no file need hold it, or be trusted.
+"""Works out a model's `shape` from the image's size, so that files can leave it out.
 
 `shape` is opaque: ELIC's is a nested dict. But each number in it is constant, or grows with the
 height, the width or both, and two small trial images show which.
@@ -14,16 +14,19 @@ TALLER, WIDER = 2, 3
 
 @dataclass(frozen=True)
 class ShapeRule:
-    """`small` is the shape of a square of side `unit`, and `large` that of the second image."""
+    """Predicts a model's `shape` for any image size, and checks a `shape` that a file gives.
+
+    `small` is the shape for a square of side `unit`, and `large` that for the second trial image.
+    """
 
     unit: int
     small: Any
     large: Any
-    #: The small one in the types that the model gave it.
+    #: `small` as the model returned it, with its own container types.
     example: Any
 
     def predict(self, height: int, width: int) -> Any:
-        """Raises ValueError if the shape does not follow from the size."""
+        """Return the shape for this size, or raise ValueError if it does not follow from sizes."""
         rows, columns = height / self.unit, width / self.unit
         growth = {1: 1, TALLER: rows, WIDER: columns, TALLER * WIDER: rows * columns}
 
@@ -41,7 +44,7 @@ class ShapeRule:
         return follow(self.small, self.large)
 
     def allows(self, shape: Any, height: int, width: int) -> bool:
-        """Whether no tensor of that shape has more elements for each pixel than in the trial."""
+        """Return whether `shape` has at most the trial's number of elements for each pixel."""
         blocks = math.ceil(height / self.unit) * math.ceil(width / self.unit)
 
         def fits(small: Any, given: Any) -> bool:
@@ -56,14 +59,14 @@ class ShapeRule:
 
 
 def as_stored(shape: Any) -> Any:
-    """With tuples for all sequences, as it comes out of a file."""
+    """Convert every sequence in a shape to a tuple, as reading it from a file does."""
     if isinstance(shape, dict):
         return {key: as_stored(value) for key, value in shape.items()}
     return tuple(map(as_stored, shape)) if isinstance(shape, list | tuple) else shape
 
 
 def like(example: Any, shape: Any) -> Any:
-    """A stored shape with the lists and `torch.Size`s that the model had, and may count on."""
+    """Give a stored shape the container types of `example`, since the model may rely on them."""
     if isinstance(example, dict):
         return {key: like(example[key], value) for key, value in shape.items()}
     if not isinstance(example, list | tuple):
@@ -73,7 +76,7 @@ def like(example: Any, shape: Any) -> Any:
 
 
 def _pairs(first: Any, second: Any) -> list[tuple[Any, Any]]:
-    """The items of two containers of one build, side by side."""
+    """Pair up the items of two containers, or return nothing if their structures differ."""
     if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
         return [(first[key], second[key]) for key in first]
     if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):

@@ -1,4 +1,4 @@
-"""Tries a model's `forward` on small images, so that a misfit is named before the work starts."""
+"""Tries a model's `forward` on small images, to report its faults before the work starts."""
 
 import traceback
 from collections.abc import Mapping
@@ -22,11 +22,12 @@ class Fault:
     #: Whether no image can be coded at all.
     fatal: bool = False
     cause: BaseException | None = None
-    #: If the fault is one of size: the least multiple of which the model takes sides.
+    #: If the image's size was at fault: the smallest padding multiple at which the model works.
     multiple: int | None = None
 
 
 def check_model(codec: LearnedCodec, source: str) -> None:
+    """Raise InputError unless the model's `forward` works at the codec's padding multiple."""
     if not 1 <= codec.pad_multiple <= 1024:
         raise InputError(f"the pad multiple must be from 1 to 1024, not {codec.pad_multiple}.")
     if (found := misfit(codec, telling_side(codec.pad_multiple))) is None:
@@ -41,12 +42,12 @@ def check_model(codec: LearnedCodec, source: str) -> None:
 
 
 def telling_side(multiple: int) -> int:
-    """An odd multiple: a model that needs twice as much would take an even one."""
+    """Return a trial side that is an odd multiple, so that a model which needs twice it fails."""
     return multiple * (3 if multiple <= 64 else 1)
 
 
 def misfit(codec: LearnedCodec, side: int) -> Fault | None:
-    """Why the model cannot take squares of this side, if it cannot."""
+    """Return why the model cannot take square images of this side, or None if it can."""
     if (failure := forward_failure(codec, side, side)) is None:
         return None
     for multiple in _MULTIPLES:
@@ -84,7 +85,7 @@ def _output_fault(output: Any, x: Tensor) -> str | None:
 
 
 def explain(error: BaseException, model: nn.Module) -> str:
-    """The error with its line, and the innermost layer: one line may call a whole transform."""
+    """Describe an error with its line and the innermost layer of the model that was running."""
     names, place = {id(module): name for name, module in model.named_modules() if name}, ""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         layer, inputs = frame.f_locals.get("self"), frame.f_locals.get("args")

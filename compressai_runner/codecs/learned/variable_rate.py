@@ -1,4 +1,4 @@
-"""One of CompressAI's `*-vbr` models, as a Codec for each of its levels."""
+"""Wraps one of CompressAI's `*-vbr` models as a Codec for each of its levels."""
 
 import bisect
 import contextlib
@@ -26,7 +26,7 @@ _STEPS_IN_A_LEVEL = 20
 
 
 def checked_levels(model: Any, levels: Sequence[float] | None) -> list[int]:
-    """Those of the model's levels, in rising order. None means all."""
+    """Check that the model has these levels, and return them in rising order. None means all."""
     if not (hasattr(model, "Gain") and hasattr(model, "lmbda")):
         raise InputError(
             f"{type(model).__name__} has no levels. Use bmshj2018-hyperprior-vbr, "
@@ -39,9 +39,10 @@ def checked_levels(model: Any, levels: Sequence[float] | None) -> list[int]:
 
 
 class VariableRateCodec(LearnedCodec):
-    """Encodes at the middle level, and each of its `points` at its own. All decode any level.
+    """Codes images with a variable-rate model, and decodes files of any level in its range.
 
-    A level such as 2.5 has a gain on the line between those of its neighbours.
+    It encodes at the middle level; `at` and `points` give codecs for the others. A level such as
+    2.5 has a gain that is interpolated linearly between those of its neighbours.
     """
 
     level: float
@@ -59,6 +60,7 @@ class VariableRateCodec(LearnedCodec):
         return [self] if self._is_point else [self.at(level) for level in self.levels]
 
     def at(self, level: float) -> "VariableRateCodec":
+        """Return a codec that shares this model and encodes at `level`, which may be fractional."""
         if not self._has(level):
             raise InputError(f"there is no level {level:g}. Choose a number {self._span}.")
         level = int(level) if level == int(level) else level
@@ -71,7 +73,10 @@ class VariableRateCodec(LearnedCodec):
         return point
 
     def encode_within(self, pixels: Tensor, max_bytes: int) -> Encoded:
-        """By bisection. Where sizes do not rise with the level, a higher one might fit too."""
+        """Encode at the highest level whose file fits into `max_bytes`, found by bisection.
+
+        Where sizes do not rise with the level, a higher one might fit too.
+        """
         encode = functools.cache(lambda step: self.at(step / _STEPS_IN_A_LEVEL).encode(pixels))
         steps = range(self.levels[0] * _STEPS_IN_A_LEVEL, self.levels[-1] * _STEPS_IN_A_LEVEL + 1)
         fitting = bisect.bisect_right(steps, max_bytes, key=lambda step: len(encode(step).data))
@@ -102,7 +107,7 @@ class VariableRateCodec(LearnedCodec):
 
     @property
     def _gain(self) -> Tensor:
-        """In Python's floats, so that every device finds the same."""
+        """This level's gain, interpolated in Python's floats so that every device agrees."""
         gains, (below, share) = self.model.Gain.abs().tolist(), divmod(self.level, 1)
         low, high = gains[int(below)], gains[math.ceil(self.level)]
         return self.model.Gain.new_tensor(low + share * (high - low))
@@ -113,7 +118,7 @@ class VariableRateCodec(LearnedCodec):
 
     @functools.cached_property
     def _digest(self) -> bytes:
-        """Not that of the same weights at a fixed rate, whose files name no level."""
+        """A digest unlike that of the same weights at a fixed rate, whose files name no level."""
         return hashlib.sha256(super()._digest + b"levels").digest()
 
     @contextlib.contextmanager
@@ -126,7 +131,7 @@ class VariableRateCodec(LearnedCodec):
 
     @torch.no_grad()
     def _tables(self, bottleneck: Any) -> Any:
-        """With `vr_entbttlnck` the hyper-latent's step follows the level, and so must its table."""
+        """Return this level's hyper-latent tables, which depend on it with `vr_entbttlnck`."""
         if self.level not in self._hyper_tables:
             step = self.model.lower_bound_zqstep(self.model.gayn2zqstep(1 / self._gain.view(1)))
             with patched(bottleneck, "_buffers", dict(bottleneck._buffers)):

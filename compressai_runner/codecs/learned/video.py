@@ -1,4 +1,4 @@
-"""A model with the interface of CompressAI's `ssf2020`, as a VideoCodec."""
+"""Wraps a model that has the interface of CompressAI's `ssf2020` as a VideoCodec."""
 
 import contextlib
 import itertools
@@ -26,7 +26,10 @@ _INTRA_STRINGS = 2
 
 
 class LearnedVideoCodec(VideoCodec, LearnedCodec):
-    """A packet is laid out as a coded image is. The reference is clamped, as CompressAI's is."""
+    """Codes clips with a learned video model.
+
+    Each packet has the layout of a coded image. Reference frames are clamped, as in CompressAI.
+    """
 
     codes_in_one_call = False
 
@@ -85,7 +88,7 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
         return decode
 
     def forward(self, x: Tensor) -> dict[str, Any]:
-        """For the trials of size and memory: the second frame of a still clip."""
+        """Run the model on two copies of a frame, for the trials of size and memory."""
         output = self.model([x, x])
         return {**output, "x_hat": output["x_hat"][-1]}
 
@@ -105,7 +108,7 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
 
     @contextlib.contextmanager
     def _coding(self, height: int, width: int) -> Iterator[SymbolChecker]:
-        """On all threads: these packets are decoded by the process that made them."""
+        """Set up coding on all threads, since the process that makes a packet also decodes it."""
         symbols = SymbolChecker(MAX_SYMBOLS_PER_PIXEL * height * width)
         with arithmetic.exact(self.device), symbols.installed():
             yield symbols

@@ -1,4 +1,4 @@
-"""CompressAI's pretrained models, from torch's hub cache."""
+"""Finds CompressAI's pretrained models in torch's hub cache, and downloads missing ones."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,10 @@ from compressai_runner.support.errors import InputError, suggest
 
 
 def zoo_files(name: str, qualities: Sequence[float], metric: str) -> dict[int, Path]:
-    """By quality. Unlike CompressAI's loader, this leaves the unpickling to our safe reader."""
+    """Return a zoo model's checkpoint files by quality, downloading those that are missing.
+
+    No qualities means all. Unlike CompressAI's loader, this leaves unpickling to our safe reader.
+    """
     from compressai.zoo import image, video
 
     model_urls = image.model_urls | video.model_urls

@@ -20,7 +20,10 @@ from compressai_runner.support.memory import require_memory
 
 @dataclass(frozen=True)
 class PillowFormat:
-    """`words` name it in a source, and `usual` are the settings of a source that gives none."""
+    """Describes an image format: how Pillow writes it, its limits and its rate setting.
+
+    `words` are its names in a source, and `usual` are the settings for a source that gives none.
+    """
 
     pillow_name: str
     feature: str
@@ -62,7 +65,10 @@ FORMATS = {
 
 
 class PillowCodec(Codec):
-    """For JPEG 2000, `quality` is the compression ratio: 24 gives 1 bpp."""
+    """Codes images in one of `FORMATS` at one quality, through Pillow.
+
+    For JPEG 2000, `quality` is the compression ratio: 24 gives 1 bpp.
+    """
 
     def __init__(self, name: str, quality: float) -> None:
         self.name = name
@@ -102,7 +108,7 @@ class PillowCodec(Codec):
 
 
 def _library(name: str) -> str | None:
-    """Its version."""
+    """Return the version of the library that codes a format, or raise if it is not installed."""
     if feature := FORMATS[name].feature:
         if feature not in features.get_supported():
             cure = install_command("--upgrade", "pillow")

@@ -36,7 +36,7 @@ _MIN_SIDE = {"x264": 2, "x265": 64}
 
 
 class X26xCodec(VideoCodec):
-    """The bytes are the Annex B stream, with its parameter sets."""
+    """Codes clips with x264 or x265 at one CRF, as an Annex B stream with its parameter sets."""
 
     worker_memory: int = 200
 
@@ -121,7 +121,7 @@ def _pixel_format(form: ClipFormat) -> str:
 
 
 def _samples(frame: Any, form: ClipFormat) -> list[np.ndarray]:
-    """Views of a frame's planes, without the padding at the ends of their rows."""
+    """Return views of a frame's planes, without the padding at the ends of their rows."""
     found = []
     for plane, (rows, columns) in zip(frame.planes, form.shapes, strict=True):
         padded = np.frombuffer(plane, form.dtype).reshape(rows, -1)

@@ -40,6 +40,8 @@ _MAX_DECODERS = 32
 
 
 class CachedImage(NamedTuple):
+    """An entry of the index: an image's file stamp, its place in the pixel file, and its size."""
+
     stamp: str
     start: int
     height: int
@@ -58,7 +60,10 @@ Place = tuple[str, int, int]
 
 
 def stamp(path: str | Path) -> str:
-    """Changes when the file does. Unlike mtime, ctime cannot be carried over by a copy."""
+    """Return text that changes when the file does, or nothing if the file cannot be found.
+
+    It includes the ctime, which unlike the mtime cannot be carried over by a copy.
+    """
     try:
         status = os.stat(path)
     except OSError:
@@ -72,6 +77,8 @@ def _home() -> Path:
 
 
 class DecodedCache:
+    """Keeps the decoded images of the folder `root` in one memory-mapped file."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         # Another Pillow may decode a JPEG to other pixels.
@@ -83,7 +90,7 @@ class DecodedCache:
         self._pixels: Tensor | None = None
 
     def headers(self, stamps: Mapping[str, str]) -> dict[str, Header]:
-        """Of those files that have not changed since they were decoded."""
+        """Return the cached headers of the files that have not changed since they were decoded."""
         return {
             name: Header(entry.width, entry.height, entry.losses)
             for name, entry in self._read_index()[1].items()
@@ -91,7 +98,7 @@ class DecodedCache:
         }
 
     def open(self, stamps: Mapping[str, str], wanted: Mapping[str, Header], workers: int) -> None:
-        """Decode what is missing of the `wanted` images. Raises OSError."""
+        """Decode the `wanted` images that are missing, and map the file. It may raise OSError."""
         with self._locked():
             self._file, entries = self._read_index()
             upgraded = _upgrade(entries, wanted)
@@ -104,13 +111,14 @@ class DecodedCache:
         self.entries = {name: entries[name] for name in wanted if name in entries}
 
     def read(self, name: str) -> Tensor:
+        """Return a cached image as a read-only uint8 view of (3, height, width)."""
         if self._pixels is None:
             self._pixels = _mapped(self._file)
         entry = self.entries[name]
         return self._pixels[entry.start : entry.end].view(-1, entry.height, entry.width)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker that is spawned, and not forked, maps the file for itself."""
+        """Leave the memory map out of a pickle, so that a spawned worker maps the file itself."""
         return vars(self) | {"_pixels": None}
 
     @contextlib.contextmanager
@@ -124,7 +132,7 @@ class DecodedCache:
             yield
 
     def _read_index(self) -> tuple[Path, dict[str, CachedImage]]:
-        """Whatever is wrong with a cache, the cure is to decode again."""
+        """Return the pixel file and its entries. A damaged cache counts as empty."""
         with contextlib.suppress(OSError, ValueError, TypeError):
             packed = self._index.read_bytes()
             file, rows = msgpack.unpackb(packed, use_list=False, unicode_errors="surrogateescape")
@@ -134,7 +142,10 @@ class DecodedCache:
         return self.folder, {}
 
     def _without_stale(self, entries: Entries, stamps: Mapping[str, str]) -> Entries:
-        """Other runs may use other files of the folder. When most pixels are stale, start anew."""
+        """Drop the entries of changed files, and start a new pixel file if most of it is stale.
+
+        Entries of unchanged files that this run does not use are kept, since other runs may.
+        """
         fresh = {
             name: entry
             for name, entry in entries.items()
@@ -159,7 +170,7 @@ class DecodedCache:
         with self._file.open("ab") as file:
             starts = itertools.accumulate(sizes.values(), initial=file.tell())
             places = list(zip(sizes, starts, sizes.values(), strict=False))
-            # Claimed for good, as a hole: after a kill, our workers write on for a moment.
+            # Reserve the space as a hole that is never reused, since workers write on after a kill.
             file.truncate(file.tell() + needed)
             committed = time.monotonic()
             for name, start, height, width in self._decoded(places, workers):
@@ -189,8 +200,8 @@ class DecodedCache:
                 try:
                     pixels = read_image(self.root / name).pixels
                 except InputError:
-                    continue  # it is named when training comes to it
-                if pixels.numel() == size:  # or it has changed this minute
+                    continue  # it is reported when training reads it
+                if pixels.numel() == size:  # otherwise the file has just changed
                     file.seek(start)
                     file.write(pixels.numpy().data)
                     written.append((name, start, pixels.shape[1], pixels.shape[2]))
@@ -204,7 +215,7 @@ class DecodedCache:
 
 
 def _upgrade(entries: Entries, wanted: Mapping[str, Header]) -> bool:
-    """Keep an earlier release's pixels, but for the kinds of file that it read otherwise."""
+    """Update an earlier release's entries, dropping the kinds of file that it read differently."""
     earlier = [name for name in wanted if name in entries and entries[name].losses is None]
     for name in earlier:
         if REDUCED in wanted[name].losses or name.lower().endswith((".tif", ".tiff")):

@@ -1,4 +1,4 @@
-"""The training stream of a folder, served from decoded images: the same samples, sooner."""
+"""Serves a folder's training stream from decoded images, which gives the same samples faster."""
 
 import contextlib
 import itertools
@@ -25,6 +25,8 @@ _SMALL_BYTES = 2**30
 
 
 class CachedStream(ShuffledStream):
+    """Streams images from the decoded cache, and crops them on the GPU if they all fit there."""
+
     source: FileSource
 
     def __init__(self, source: FileSource, config: LoaderConfig) -> None:
@@ -75,7 +77,7 @@ class CachedStream(ShuffledStream):
         return pixels
 
     def _plan(self, seed: int, first: int, share: int) -> Tensor:
-        """The walks of this rank's samples, for several batches."""
+        """Return the `Window.walk` of each of this rank's samples, for several batches."""
         walks = []
         for batch, sample in itertools.product(range(_BATCHES_IN_A_PLAN), range(share)):
             entry, window = self.choose(seed, first + batch * self.batch_size + sample, self._entry)
@@ -92,5 +94,8 @@ class CachedStream(ShuffledStream):
 
 
 def room_on(device: torch.device) -> int:
-    """Bytes that the images may take. Validation and other processes need memory too."""
+    """Return the bytes that images may take on a device: half of a GPU's free memory, or else 0.
+
+    The other half is left for validation and other processes.
+    """
     return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 0

@@ -1,4 +1,4 @@
-"""Where a training sample lies in its image."""
+"""Draws the random crop and augmentations of a training sample, and cuts it from its image."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from compressai_runner.media.samples import RGB8
 
 @dataclass(frozen=True)
 class Window:
+    """Holds a square crop's place in its image, with its flips, transposition and channel order."""
+
     size: int
     top: int
     left: int
@@ -21,6 +23,7 @@ class Window:
     channels: list[int]
 
     def cut(self, pixels: Tensor) -> Tensor:
+        """Cut this crop from an image of (channels, height, width), and augment it."""
         crop = pixels[:, self.top : self.top + self.size, self.left : self.left + self.size]
         if flips := [axis for axis, flip in ((1, self.vflip), (2, self.hflip)) if flip]:
             crop = crop.flip(flips)
@@ -28,8 +31,10 @@ class Window:
         return crop if self.channels == sorted(self.channels) else crop[self.channels]
 
     def walk(self, start: int, height: int, width: int) -> list[int]:
-        """The same crop for `gather`, of an image at `start`: where each channel begins, and how
-        far it is to the next row and to the next column.
+        """Describe this crop for `gather`, for an image that begins at `start` in a flat tensor.
+
+        The list holds where each channel begins, then the steps to the next row and the next
+        column.
         """
         top = self.top + self.vflip * (self.size - 1)
         left = self.left + self.hflip * (self.size - 1)
@@ -39,7 +44,7 @@ class Window:
 
 
 def gather(pixels: Tensor, walks: Tensor, size: int) -> Tensor:
-    """A batch of crops from images that lie end to end, in a few kernels whatever their sizes."""
+    """Cut a batch of crops from images that lie end to end, in a few kernels for any sizes."""
     along = torch.arange(size, device=pixels.device)
     rows = walks[:, :-2, None] + walks[:, -2, None, None] * along
     columns = walks[:, -1, None] * along
@@ -47,6 +52,8 @@ def gather(pixels: Tensor, walks: Tensor, size: int) -> Tensor:
 
 
 class Cropper:
+    """Draws random square crops of one size, with the augmentations that `augment` names."""
+
     def __init__(self, size: int, augment: Sequence[str]) -> None:
         self.size = size
         self.augment = augment

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class Stream:
-    """Full batches of float crops in [0, 1], without end. `batch_size` is over all ranks."""
+    """Yields full batches of float crops in [0, 1], without end. `batch_size` is over all ranks."""
 
     medium: Medium = IMAGES
 
@@ -43,7 +43,7 @@ class Stream:
         self.batch_size: int = config.batch_size
         self.description = description
         self.notes: list[str] = []
-        #: Why each file that is left out is.
+        #: The reason for each file that was left out.
         self.skipped: list[str] = []
         self.device = torch.device("cpu")
 
@@ -54,15 +54,16 @@ class Stream:
     def batches(
         self, seed: int, start: int = 0, rank: int = 0, ranks: int = 1
     ) -> Generator[Tensor, None, None]:
-        """This rank's share of each batch, from sample number `start` on."""
+        """Yield this rank's share of each batch, from sample number `start` on."""
         raise NotImplementedError
 
     def fingerprint(self) -> str:
+        """Return text that identifies the data, so that a change to it can be noticed."""
         return self.description
 
 
 class ShuffledStream(Stream):
-    """Every image once in each pass, in a new order."""
+    """Streams every image once in each pass, in a new order each time."""
 
     def __init__(self, source: Source, config: LoaderConfig) -> None:
         super().__init__(config, f"{plural(len(source), 'image')} in {source.description}")
@@ -73,7 +74,7 @@ class ShuffledStream(Stream):
         self._reported: set[int] = set()
 
     def __len__(self) -> int:
-        """Batches in one pass. The last one is filled from the next pass."""
+        """Return the number of batches in one pass. The last one is filled from the next pass."""
         return math.ceil(len(self.source) / self.batch_size)
 
     def fingerprint(self) -> str:
@@ -95,6 +96,7 @@ class ShuffledStream(Stream):
         return torch.stack([RGB8.to_float(crop) for crop in crops] if mixed else crops)
 
     def sample(self, seed: int, number: int) -> Tensor:
+        """Return the crop that is sample `number` of the stream with this seed."""
         picture, window = self.choose(seed, number, self._picture)
         return window.cut(picture.pixels)
 
@@ -107,7 +109,10 @@ class ShuffledStream(Stream):
     def choose(
         self, seed: int, number: int, read: Callable[[int, int], tuple[T, int, int]]
     ) -> tuple[T, Window]:
-        """A sample's image, as `read` gives it with its height and width, and its place in that."""
+        """Choose the image and the crop window of sample `number`, skipping unreadable images.
+
+        `read` takes an index and a seed, and returns the image with its height and width.
+        """
         turn, place = divmod(number, len(self.source))
         if self._order[0] != (seed, turn):
             shuffler = np.random.default_rng(rng.derive(seed, "order", turn))
@@ -129,7 +134,7 @@ class ShuffledStream(Stream):
 
 
 class SequentialStream(Stream):
-    """A Dataset without an index, in its own order. Resuming reads it again up to its place."""
+    """Streams a Dataset without an index, in its own order. Resuming rereads it to its place."""
 
     def __init__(self, dataset: Any, config: LoaderConfig) -> None:
         super().__init__(config, type(dataset).__name__)

@@ -1,4 +1,4 @@
-"""Between a clip's Y, U and V and RGB. Full-range BT.709 is CompressAI's own conversion."""
+"""Converts between a clip's YUV planes and RGB. Full-range BT.709 is CompressAI's conversion."""
 
 from dataclasses import dataclass
 
@@ -15,12 +15,14 @@ MATRICES = {"bt709": (0.2126, 0.0722), "bt601": (0.299, 0.114), "bt2020": (0.262
 
 @dataclass(frozen=True)
 class Colour:
+    """Converts the frames of one clip format between YUV and RGB, with a given matrix and range."""
+
     form: ClipFormat
     matrix: str
     limited: bool
 
     def to_rgb(self, planes: Planes) -> Tensor:
-        """Floats of (3, height, width), not clamped. Chroma is enlarged bicubically."""
+        """Convert planes to unclamped RGB floats of (3, height, width), with bicubic chroma."""
         scaled = zip(planes, self._scales, strict=True)
         y, u, v = ((plane.float() - zero) / span for plane, (zero, span) in scaled)
         chroma = torch.stack([u, v])[None]
@@ -35,7 +37,7 @@ class Colour:
         )
 
     def to_planes(self, rgb: Tensor) -> Planes:
-        """Chroma is averaged over the pixels that share it."""
+        """Convert RGB floats to planes. Chroma is averaged over the pixels that share it."""
         (red, green, blue), (of_red, of_blue) = rgb, MATRICES[self.matrix]
         y = of_red * red + (1 - of_red - of_blue) * green + of_blue * blue
         chroma = torch.stack([(blue - y) / (2 - 2 * of_blue), (red - y) / (2 - 2 * of_red)])
@@ -44,7 +46,7 @@ class Colour:
         return tuple(self._whole(plane * span + zero) for plane, (zero, span) in scaled)
 
     def rounded(self, rgb: Tensor) -> Tensor:
-        """RGB at the clip's own bit depth."""
+        """Round RGB floats from 0 to 1 to whole samples at the clip's bit depth."""
         return self._whole(rgb * self.form.peak)
 
     def _whole(self, values: Tensor) -> Tensor:
@@ -52,7 +54,7 @@ class Colour:
 
     @property
     def _scales(self) -> list[tuple[float, float]]:
-        """For each plane: the sample that means 0, and the samples from there to 1."""
+        """Each plane's offset and scale: the sample that means 0, and the span from there to 1."""
         peak, unit = self.form.peak, 2 ** (self.form.depth - 8)
         if self.limited:
             return [(16 * unit, 219 * unit), *[(128 * unit, 224 * unit)] * 2]

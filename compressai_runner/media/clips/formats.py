@@ -1,4 +1,4 @@
-"""What a raw video's samples are, from a `.yuv` file's name or a `.y4m` file's header."""
+"""Reads a raw video's format from a `.yuv` file's name or a `.y4m` file's header."""
 
 import re
 from collections.abc import Iterable
@@ -27,7 +27,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ClipFormat:
-    """Planar Y, U and V. Samples of over 8 bits take two bytes, the low one first."""
+    """Holds the size, chroma format, bit depth and frame rate of a planar YUV clip.
+
+    Samples of over 8 bits take two bytes, the low one first.
+    """
 
     width: int
     height: int
@@ -54,6 +57,7 @@ class ClipFormat:
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
+        """The (rows, columns) of the Y, U and V planes."""
         down, across = CHROMA_STEPS[self.chroma]
         return [
             (self.height, self.width),
@@ -66,7 +70,10 @@ class ClipFormat:
 
 
 def form_in_name(stem: str) -> tuple[ClipFormat, tuple[str, ...]]:
-    """Also what had to be assumed. The test sets of JVET name only what is not 8-bit 4:2:0."""
+    """Parse a clip's format from its file's name, and return it with notes on what was assumed.
+
+    The default is 8-bit 4:2:0, since the names in JVET's test sets give only what differs from it.
+    """
     text = stem.lower()
     words = re.findall(r"[a-z0-9]+", text)
     if odd := [word for word in words if re.fullmatch(_OTHER_LAYOUTS, word)]:
@@ -91,7 +98,10 @@ def form_in_name(stem: str) -> tuple[ClipFormat, tuple[str, ...]]:
 
 
 def form_in_header(line: bytes) -> tuple[ClipFormat, tuple[str, ...]]:
-    """Also what it says in vain: one result has one colour range for all its clips."""
+    """Parse a clip's format from its `.y4m` header, and return it with notes on what is ignored.
+
+    A limited colour range in the header is ignored, since a result has one range for all its clips.
+    """
     magic, *words = line.decode("latin-1").split() or [""]
     tags = {word[0]: word[1:] for word in words}
     layout = re.fullmatch(r"(420|422|444)(?:jpeg|mpeg2|paldv|p(\d\d?))?", tags.get("C", "420"))

@@ -23,7 +23,7 @@ _MAX_LINE = 4096
 
 @dataclass(frozen=True)
 class Clip(Item):
-    """What is known of a clip without holding its frames. `digest` is of all of them."""
+    """Describes a clip's file, and reads its frames on demand. `digest` covers all the frames."""
 
     noun = "clip"
     path: Path
@@ -43,6 +43,7 @@ class Clip(Item):
         return self.form.height
 
     def frames(self, start: int = 0, stop: int | None = None) -> Iterator[Planes]:
+        """Yield the frames from `start` up to `stop`. Raise InputError if the file has changed."""
         with self.path.open("rb") as file:
             if _is_y4m(self.path):
                 file.readline(_MAX_LINE)
@@ -53,7 +54,7 @@ class Clip(Item):
 
 
 def open_clip(path: Path, name: str) -> Clip:
-    """Reads the whole file once, so that a fault at its end is found before any work."""
+    """Check and describe a clip. It reads the whole file, to find any fault before the work."""
     try:
         stamp = _stamp(path)
         with path.open("rb") as file:
@@ -87,7 +88,7 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 
 def _frame_starts(file: IO[bytes], path: Path, form: ClipFormat) -> Iterator[None]:
-    """Leaves the file at each frame's first sample in turn."""
+    """Move the file to each frame's first sample in turn, and yield there."""
     size = path.stat().st_size
     if not _is_y4m(path) and size % form.frame_bytes:
         raise InputError(
@@ -103,7 +104,7 @@ def _frame_starts(file: IO[bytes], path: Path, form: ClipFormat) -> Iterator[Non
 
 
 def _check_depth(data: bytes, form: ClipFormat, first: bool) -> None:
-    """A file's size cannot tell one frame of 10 bits from two of 8, but its samples can."""
+    """Raise InputError if the samples contradict the bit depth, which a file's size cannot show."""
     words = np.frombuffer(data, "<u2", len(data) // 2)
     if form.depth > 8 and words.max() > form.peak:
         raise InputError(f"it has samples over {form.peak}, so it is not {form}. Correct its name")

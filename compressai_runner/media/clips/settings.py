@@ -10,7 +10,7 @@ from compressai_runner.media.clips.formats import ClipFormat
 
 
 def _spelling(value: Any) -> str:
-    """`BT.709` and 709 are `bt709`."""
+    """Normalise a colour matrix's name, so that `BT.709` and 709 are `bt709`."""
     return "bt" + str(value).strip().lower().removeprefix("bt").lstrip(".-_ ")
 
 
@@ -25,10 +25,11 @@ class VideoSettings(ConfigSection):
 
     #: Frames from one intra frame to the next. With 0, only the first is one.
     intra_period: Whole = 0
-    #: The most that are taken of each clip. None is all.
+    #: The most frames to take of each clip. None means all.
     frames: Count | None = None
     matrix: Matrix = "bt709"
     colour_range: ColourRange = "full"
 
     def colour(self, form: ClipFormat) -> Colour:
+        """Return the converter between YUV and RGB for clips of this format."""
         return Colour(form, self.matrix, self.colour_range == "limited")

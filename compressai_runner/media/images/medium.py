@@ -113,7 +113,7 @@ def _round_trip(codec: Any, pixels: Tensor) -> Scored:
 
 @contextlib.contextmanager
 def for_scoring() -> Iterator[None]:
-    """Add the cure to the error of an unreadable image. Skipping it would change the mean."""
+    """Add advice to the error of an unreadable image, since skipping it would change the mean."""
     try:
         yield
     except InputError as error:
