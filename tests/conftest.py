@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 from pathlib import Path
@@ -143,3 +144,21 @@ def train(tiny):
     from compressai_runner import load_config, run_config
 
     return lambda *overrides: run_config(load_config(tiny, overrides))
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Runs a study's members in this process, and lists them."""
+    from compressai_runner.study import local, scheduling, worker
+
+    started = []
+
+    def start(self, member, config):
+        started.append((member.label, config.data["phase"]))
+        member.log.parent.mkdir(exist_ok=True)
+        with member.log.open("a") as log, contextlib.redirect_stderr(log):
+            self._codes[member] = worker.work(config)
+
+    monkeypatch.setattr(local.LocalLauncher, "start", start)
+    monkeypatch.setattr(scheduling, "_PAUSE_SECONDS", 0)
+    return started

@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -147,3 +148,46 @@ class CrashAfter:
     def before_step(self, runner):
         if runner.step == self.step + 1:
             raise Crash
+
+
+# In a process of its own, since Aim keeps one index open for each process.
+READ_AIM = """
+import json, sys, aim
+from aim.sdk.index_manager import RepoIndexManager
+repo, runs = aim.Repo(sys.argv[1]), {}
+for run_hash in repo.list_all_runs():
+    RepoIndexManager.get_index_manager(repo).index(run_hash)
+    run = aim.Run(run_hash, repo=repo, read_only=True)
+    info = run.collect_sequence_info(("images", "figures", "distributions", "texts"))
+    metrics = {}
+    for metric in run.metrics():
+        steps, (values, *_) = metric.data.items_list()
+        name = " ".join([metric.name, *sorted(metric.context.to_dict().values(), reverse=True)])
+        metrics[name] = sorted(zip(steps, values))
+    media = {kind: sorted(each["name"] for each in found) for kind, found in info.items()}
+    runs[run.name] = {"hash": run_hash, "experiment": run.experiment, "hparams": run["hparams"],
+                      "metrics": metrics, **media}
+print(json.dumps(runs))
+"""
+
+
+def read_aim(repo):
+    done = run([sys.executable, "-c", READ_AIM, repo])
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def write_files_of(page):
+    """Saves a manual page's blocks that start with a file's name, and returns its other scripts."""
+    page, others = REPO / "docs" / page, []
+    for language in ("python", "yaml"):
+        for block in blocks(page, language):
+            if named := re.match(r"# (\w+\.\w+)\n", block):
+                Path(named[1]).write_text(block)
+            elif language == "python":
+                others.append(block)
+    return others

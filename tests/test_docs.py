@@ -1,19 +1,17 @@
 import re
 import runpy
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import REPO, rows, run
+from helpers import REPO, blocks, rows, run, write_files_of
 
 from compressai_runner import load_config
+from compressai_runner.cli import main
 from compressai_runner.training.hooks import HOOKS
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def headings(page):
@@ -27,6 +25,18 @@ def test_the_pipeline_pages_examples_run():
     done = run([sys.executable, "page.py"])
     assert done.returncode == 0, done.stderr
     assert rows("runs/autoencoder", loader="valid")
+
+
+def test_the_tutorials_commands_lead_from_its_model_to_its_table(capsys):
+    write_files_of("tutorial.md")
+    page = (REPO / "docs/tutorial.md").read_text()
+    for command in re.findall(r"^\$ compressai-runner (.*)", page, re.MULTILINE):
+        words = shlex.split(command)
+        shorter = ["steps=200"] if words[0] == "train" else []
+        assert main([*words, *shorter]) == 0, command
+    assert re.search(r"^BD-rate +[-+]\d", capsys.readouterr().out, re.MULTILINE)
+    (table,) = re.findall(r"`(report/tables/.*\.md)`", page)
+    assert re.search(r"MyCodec \| JPEG \| [-+]\d", Path(table).read_text())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

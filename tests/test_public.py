@@ -4,6 +4,8 @@ import argparse
 import inspect
 from pathlib import Path
 
+from reference_api import public_methods
+
 import compressai_runner
 from compressai_runner import cli
 from compressai_runner.config import components, schema
@@ -21,7 +23,8 @@ SECTIONS = {
 
 def arguments(function):
     """In order, so that a new one before an old one is noticed."""
-    return inspect.signature(function).parameters if inspect.isfunction(function) else []
+    found = inspect.signature(function).parameters if inspect.isfunction(function) else {}
+    return [name for name, parameter in found.items() if parameter.kind != parameter.VAR_KEYWORD]
 
 
 def offered():
@@ -29,6 +32,10 @@ def offered():
     for name in compressai_runner._PUBLIC:
         value = getattr(compressai_runner, name)
         yield f"python {name}", arguments(value.__init__ if isinstance(value, type) else value)
+        cls = value if isinstance(value, type) else type(value)
+        for method, member in public_methods(cls).items() if type(value) is not Registry else ():
+            yield f"python {name}.{method}", arguments(member)
+    yield "python REGISTRY.register", arguments(Registry.register)
     for name, module in cli._COMMANDS.items():
         module.add_arguments(parser := argparse.ArgumentParser(add_help=False))
         yield f"command {name}", [a.dest for a in parser._actions if not a.option_strings]

@@ -8,12 +8,12 @@ A test fails while the page is out of date.
 import inspect
 import json
 import tempfile
-import typing
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, TypeAdapter
+import reference_api
+from pydantic import BaseModel
 
 import compressai_runner
 from compressai_runner.config import components, schema
@@ -57,7 +57,7 @@ def page() -> str:
         keys("`study`", schema.StudyConfig, {}),
         keys("`study.warm_start`", schema.WarmStartConfig, {}),
         *(builtins(key, registry) for key, registry in SECTIONS.items()),
-        table("Python", ("`from compressai_runner import`", "What it is"), public_names()),
+        reference_api.section(),
     ]
     return "\n".join([HEAD, *parts])
 
@@ -81,40 +81,31 @@ def keys(title: str, section: type[BaseModel], defaults: dict[str, str]) -> str:
         rows.append(
             (f"`{key}`", kind(properties[key]), defaults.get(key, default), field.description)
         )
-    return table(title, ("Key", "Type", "Default", "Meaning"), rows)
+    return f"## {title}\n\n" + table(("Key", "Type", "Default", "Meaning"), rows)
 
 
 def builtins(key: str, registry: Registry) -> str:
-    rows = []
+    """One heading for each built-in component, with a table of the arguments that it takes."""
+    parts = [f"## `{key}`\n"]
+    if registry._slot_keys:
+        own = ", ".join(f"`{name}`" for name in registry._slot_keys)
+        parts.append(
+            f"Each also takes {own}; see [Configs](config.md#optimisers-and-schedulers).\n"
+        )
     for name in registry._builtins:
         factory = registry._resolve(name, key)
-        assert factory.__doc__, f"{name} has no docstring"
-        rows.append((f"`{name}`", ", ".join(arguments(factory, registry)), inspect.getdoc(factory)))
-    return table(f"`{key}`", ("`type`", "Arguments and defaults", "What it does"), rows)
+        parts += [f"### `type: {name}`\n", reference_api.parsed(factory).description.strip() + "\n"]
+        if rows := list(arguments(factory, registry)):
+            parts.append(table(("Key", "Default", "Meaning"), rows))
+    return "\n".join(parts)
 
 
-def arguments(factory: Any, registry: Registry) -> Iterator[str]:
-    hints = typing.get_type_hints(factory.__init__ if isinstance(factory, type) else factory)
+def arguments(factory: Any, registry: Registry) -> Iterator[tuple[str, str, str]]:
+    meanings = {each.arg_name: each.description for each in reference_api.parsed(factory).params}
     for name, parameter in inspect.signature(factory).parameters.items():
         if name not in registry._supplied and parameter.kind is not parameter.VAR_KEYWORD:
-            default = (
-                "required" if parameter.default is parameter.empty else shown(parameter.default)
-            )
-            choices = "Literal" in str(hints[name]) and kind(TypeAdapter(hints[name]).json_schema())
-            yield " ".join(filter(None, [f"`{name}`", default, choices and f"({choices})"]))
-    yield from (f"`{name}`" for name in registry._slot_keys if name not in hints)
-
-
-def public_names() -> Iterator[tuple[str, str]]:
-    for name in compressai_runner._PUBLIC:
-        value = getattr(compressai_runner, name)
-        if isinstance(value, Registry):
-            yield f"`{name}`", f"`@{name}.register(name)` names your own {value._kind}."
-            continue
-        assert value.__doc__, f"{name} has no docstring"
-        if inspect.isfunction(value):
-            name += f"({', '.join(inspect.signature(value).parameters)})"
-        yield f"`{name}`", inspect.cleandoc(value.__doc__).partition("\n\n")[0]
+            required = parameter.default is parameter.empty
+            yield f"`{name}`", "required" if required else shown(parameter.default), meanings[name]
 
 
 def kind(described: dict[str, Any]) -> str:
@@ -141,9 +132,9 @@ def shown(value: Any) -> str:
     return f"`{value}`" if isinstance(value, str) else json.dumps(value)
 
 
-def table(title: str, heads: tuple[str, ...], rows: Iterable[tuple[Any, ...]]) -> str:
+def table(heads: tuple[str, ...], rows: Iterable[tuple[Any, ...]]) -> str:
     lines = [f"| {' | '.join(' '.join(cell.split()) for cell in row)} |" for row in [heads, *rows]]
-    return "\n".join([f"## {title}\n", lines[0], "|---" * len(heads) + "|", *lines[1:]]) + "\n"
+    return "\n".join([lines[0], "|---" * len(heads) + "|", *lines[1:]]) + "\n"
 
 
 if __name__ == "__main__":

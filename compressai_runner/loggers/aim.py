@@ -62,6 +62,13 @@ class AimLogger(Logger):
         super().log_metrics(metrics, scope, runner)
 
     def log_row(self, metrics: dict[str, float], per: str, place: Place) -> None:
+        """Track one row of metrics. `log_metrics` calls this.
+
+        Args:
+            metrics: Scalars by name.
+            per: `step` or `epoch`, which becomes part of their context in Aim.
+            place: The step, the epoch and the loader.
+        """
         values = to_floats(metrics)
         self._send(None, lambda run: run.metrics(values, per, place))
 
@@ -70,12 +77,28 @@ class AimLogger(Logger):
         self._send(runner, lambda run: run.image(tag, pixels, place))
 
     def log_figure(self, tag: str, figure: Any, runner: Any, scope: str | None = None) -> None:
+        """Track a figure.
+
+        Args:
+            tag: Its name.
+            figure: A Plotly figure.
+            runner: The runner, which gives the step and the loader.
+            scope: Catalyst's scope, which is not used.
+        """
         data, place = figure_data(figure), place_of(runner)
         self._send(runner, lambda run: run.figure(tag, data, place))
 
     def log_distribution(
         self, tag: str, values: np.ndarray, runner: Any, scope: str | None = None
     ) -> None:
+        """Track a histogram of 64 bins.
+
+        Args:
+            tag: Its name.
+            values: Finite samples.
+            runner: The runner, which gives the step and the loader.
+            scope: Catalyst's scope, which is not used.
+        """
         counts, place = histogram(values), place_of(runner)
         self._send(runner, lambda run: run.histogram(tag, counts, place))
 

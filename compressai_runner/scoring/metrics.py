@@ -20,7 +20,7 @@ _OTHER_COLUMNS = (
     *("bytes", "header_bytes", "payload_bytes", "bpp", "bpp-payload", "bpp-estimate"),
     *("encoding_time", "decoding_time"),
 )
-#: They work at any bit depth and need no GPU, so worker processes compute them too.
+#: They work at a clip's own depth and need no GPU, so worker processes compute them too.
 CLASSIC = ("psnr-rgb", "ms-ssim-rgb")
 
 

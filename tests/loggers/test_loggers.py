@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 import pytest
 import torch
 from catalyst import dl
-from helpers import Crash, CrashAfter, classification, record, rows, run, with_callbacks
+from helpers import Crash, CrashAfter, classification, read_aim, record, rows, run, with_callbacks
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -18,32 +18,6 @@ from compressai_runner import AimLogger, BaseRunner
 from compressai_runner.cli import main
 from compressai_runner.loggers.console import format_metrics
 from compressai_runner.training.engine import Engine
-
-# In a process of its own, since Aim keeps one index open for each process.
-READ_AIM = """
-import json, sys, aim
-from aim.sdk.index_manager import RepoIndexManager
-repo, runs = aim.Repo(sys.argv[1]), {}
-for run_hash in repo.list_all_runs():
-    RepoIndexManager.get_index_manager(repo).index(run_hash)
-    run = aim.Run(run_hash, repo=repo, read_only=True)
-    info = run.collect_sequence_info(("images", "figures", "distributions", "texts"))
-    metrics = {}
-    for metric in run.metrics():
-        steps, (values, *_) = metric.data.items_list()
-        name = " ".join([metric.name, *sorted(metric.context.to_dict().values(), reverse=True)])
-        metrics[name] = sorted(zip(steps, values))
-    media = {kind: sorted(each["name"] for each in found) for kind, found in info.items()}
-    runs[run.name] = {"hash": run_hash, "experiment": run.experiment, "hparams": run["hparams"],
-                      "metrics": metrics, **media}
-print(json.dumps(runs))
-"""
-
-
-def read_aim(repo):
-    done = run([sys.executable, "-c", READ_AIM, repo])
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 class Shows:

@@ -1,6 +1,5 @@
 """Starting a member's process takes seconds, so where that is not the point, they train here."""
 
-import contextlib
 import json
 import multiprocessing
 import signal
@@ -14,7 +13,7 @@ from helpers import assert_same_run, checkpoint, record, rows
 from compressai_runner.cli import main
 from compressai_runner.experiment import run_config
 from compressai_runner.loggers.rebuild import rebuild
-from compressai_runner.study import conclusion, local, scheduling, worker
+from compressai_runner.study import conclusion, local
 from compressai_runner.study.checking import check_study
 from compressai_runner.study.member import changed
 from compressai_runner.study.plan import load_study
@@ -54,22 +53,6 @@ class Net(FactorizedPrior):
 @pytest.fixture(autouse=True)
 def study(tiny, in_own_folder):
     Path("s.yaml").write_text(f"base: {tiny}\n{LIGHT}")
-
-
-@pytest.fixture
-def started(monkeypatch):
-    """Runs the members in this process, and lists them."""
-    started = []
-
-    def start(self, member, config):
-        started.append((member.label, config.data["phase"]))
-        member.log.parent.mkdir(exist_ok=True)
-        with member.log.open("a") as log, contextlib.redirect_stderr(log):
-            self._codes[member] = worker.work(config)
-
-    monkeypatch.setattr(local.LocalLauncher, "start", start)
-    monkeypatch.setattr(scheduling, "_PAUSE_SECONDS", 0)
-    return started
 
 
 @pytest.fixture

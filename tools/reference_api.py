@@ -1,0 +1,101 @@
+"""The reference's part on Python: each public class, method and function, from its docstring.
+
+It raises for a docstring that leaves out an argument or the result, so none can be forgotten.
+"""
+
+import dataclasses
+import inspect
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import docstring_parser
+
+import compressai_runner
+from compressai_runner.config.registry import Registry
+
+INTRODUCTION = """\
+## Python
+
+Import these from `compressai_runner`. A class also has the methods of its base class, such as
+Catalyst's events, which are not repeated here.
+"""
+# Subclasses are meant to call it.
+PROTECTED = ["_update_batch_metrics"]
+
+
+def parsed(value: Any) -> docstring_parser.Docstring:
+    assert value.__doc__, f"{value} has no docstring"
+    return docstring_parser.parse(value.__doc__, docstring_parser.DocstringStyle.GOOGLE)
+
+
+def public_methods(cls: type) -> dict[str, Any]:
+    """Return the methods and properties that the class itself adds to the public surface."""
+    foreign = [base for base in cls.__mro__ if not base.__module__.startswith("compressai_runner")]
+    found = {}
+    for name, member in vars(cls).items():
+        is_method = inspect.isfunction(member) or isinstance(member, property)
+        is_named = not name.startswith("_") or name in PROTECTED
+        inherited = any(hasattr(base, name) for base in foreign) and not member.__doc__
+        if is_method and is_named and not inherited and not name.startswith("on_"):
+            found[name] = member
+    return found
+
+
+def section() -> str:
+    parts, registries = [INTRODUCTION], []
+    for name in compressai_runner._PUBLIC:
+        value = getattr(compressai_runner, name)
+        if isinstance(value, Registry):
+            registries.append(f"`{name}`")
+        elif inspect.isfunction(value):
+            parts += [f"### `{name}`\n", *described(name, value)]
+        else:
+            cls = value if isinstance(value, type) else type(value)
+            parts += [f"### `{name}`\n", *described(name, value, signature=cls is value)]
+            parts += methods(name, cls)
+    names = textwrap.fill(f"{', '.join(registries)} hold what a config can name as `type`.", 100)
+    register = described("REGISTRY.register", Registry.register)
+    return "\n".join([*parts, "### The registries of components\n", f"{names}\n", *register])
+
+
+def methods(owner: str, cls: type) -> Iterator[str]:
+    members = public_methods(cls)
+    for name, member in members.items():
+        if isinstance(member, property):
+            yield f"#### `{owner}.{name}`\n"
+            yield f"{inspect.getdoc(member)}\n"
+        elif member.__name__ == name:
+            twins = [other for other, same in members.items() if same is member and other != name]
+            yield f"#### {', '.join(f'`{each}`' for each in [f'{owner}.{name}', *twins])}\n"
+            yield from described(name, member)
+
+
+def described(name: str, value: Any, signature: bool = True) -> Iterator[str]:
+    """Yield the paragraphs for a function, or for a class and its constructor."""
+    doc = parsed(value)
+    function = value.__init__ if isinstance(value, type) else value
+    if signature and inspect.isfunction(function):
+        whole = inspect.signature(function)
+        shown = [p.replace(annotation=p.empty) for n, p in whole.parameters.items() if n != "self"]
+        documented = {param.arg_name.lstrip("*") for param in doc.params}
+        assert documented >= {p.name for p in shown}, f"{name} does not document all its arguments"
+        returns = whole.return_annotation not in (None, whole.empty)
+        assert doc.returns or not returns, f"{name} does not document its result"
+        if not dataclasses.is_dataclass(value) or any(p.args[0] == "param" for p in doc.params):
+            call = f"{name}{inspect.Signature(shown)}"
+            yield f"```\n{textwrap.fill(call, 100, subsequent_indent='    ')}\n```\n"
+    yield f"{doc.description.strip()}\n"
+    for title, kind in (("Arguments", "param"), ("Attributes", "attribute")):
+        if params := [param for param in doc.params if param.args[0] == kind]:
+            yield f"{title}:\n"
+            yield "".join(item(f"- `{p.arg_name}`: {p.description}", "  ") for p in params)
+    if doc.returns:
+        yield item(f"**Returns:** {doc.returns.description}")
+    for error in doc.raises:
+        yield item(f"**Raises** `{error.type_name}`: {error.description}")
+
+
+def item(text: str, indent: str = "") -> str:
+    options = {"subsequent_indent": indent, "break_on_hyphens": False, "break_long_words": False}
+    return textwrap.fill(" ".join(text.split()), 100, **options) + "\n"
