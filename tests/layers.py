@@ -8,7 +8,7 @@ from compressai.layers import GDN, CheckerboardMaskedConv2d, MaskedConv2d, Resid
 from compressai.models.utils import conv, deconv
 from torch import nn
 
-from compressai_runner.models import fast
+from compressai_runner.models import fast, layout
 
 LAYERS = {
     "gdn": (lambda: GDN(5), 5, fast.gdn),
@@ -18,8 +18,8 @@ LAYERS = {
     "rgb out, no bias": (lambda: nn.ConvTranspose2d(7, 3, 5, 2, 2, 1, bias=False), 7, fast.rgb_out),
     "reflecting": (lambda: nn.Conv2d(3, 4, 5, 2, 2, padding_mode="reflect"), 3, None),
     "strided 1x1": (lambda: nn.Conv2d(3, 4, 1, (2, 3)), 3, fast.subsampling),
-    "block": (lambda: nn.Sequential(conv(3, 4), GDN(4), deconv(4, 3)), 3, fast.block),
-    "residual block": (lambda: ResidualBlockUpsample(4, 4), 4, fast.block),
+    "block": (lambda: nn.Sequential(conv(3, 4), GDN(4), deconv(4, 3)), 3, layout.block),
+    "residual block": (lambda: ResidualBlockUpsample(4, 4), 4, layout.block),
     "masked": (lambda: MaskedConv2d(4, 6, 5, padding=2), 4, fast.masked_convolution),
     "checkerboard": (lambda: CheckerboardMaskedConv2d(4, 6, 5), 4, fast.masked_convolution),
     "bottleneck": (lambda: EntropyBottleneck(4), 4, fast.bottleneck),
@@ -49,7 +49,7 @@ def assert_form_is_right(name, size, device):
     layer = perturbed(make()).to(device)
     original, x = copy.deepcopy(layer), torch.randn(2, channels, *size).double().to(device)
     assert fast.form_for(layer) is form
-    x = x if form is fast.block else x.contiguous(memory_format=torch.channels_last)
+    x = x if form is layout.block else x.contiguous(memory_format=torch.channels_last)
     with fast.fast_forms([layer]):
         found = outputs_and_gradients(layer, x)
     torch.testing.assert_close(found, outputs_and_gradients(original, x), rtol=1e-9, atol=1e-9)

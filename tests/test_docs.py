@@ -42,7 +42,7 @@ def test_the_tutorials_commands_lead_from_its_model_to_its_table(capsys):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_configs_resolve_and_its_links_lead_somewhere(page):
     for block in blocks(page, "yaml"):
-        whole = re.search("^loaders:", block, re.MULTILINE)
+        whole = re.search("^(loaders|base):", block, re.MULTILINE)
         Path("c.yaml").write_text(block if whole else f"base: quickstart\n{block}")
         assert load_config("c.yaml").data["model"]
     for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

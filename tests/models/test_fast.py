@@ -14,7 +14,7 @@ from layers import LAYERS, assert_form_is_right, outputs_and_gradients, perturbe
 from torch import nn
 
 from compressai_runner import ImageTask
-from compressai_runner.models import fast
+from compressai_runner.models import fast, layout
 from compressai_runner.models.entropy import float32_entropy_models
 
 SMALL = {
@@ -84,7 +84,7 @@ def test_a_loss_gets_the_usual_layout_from_compressais_models(name):
     transforms = [
         m for key, m in model.named_modules() if key.endswith(("g_a", "g_s", "h_a", "h_s"))
     ]
-    assert [fast.form_for(transform) for transform in transforms] == [fast.block] * 4
+    assert [fast.form_for(transform) for transform in transforms] == [layout.block] * 4
 
 
 def test_a_layer_with_a_forward_of_its_own_is_left_alone():

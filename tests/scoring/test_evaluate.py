@@ -19,8 +19,8 @@ from compressai_runner.codecs.codec import Codec, Encoded
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.sources import open_source
 from compressai_runner.codecs.standard.pillow import PillowCodec
+from compressai_runner.media.item import Picture
 from compressai_runner.models.complexity import Cost
-from compressai_runner.reports.tables import complexity
 from compressai_runner.scoring.evaluate import evaluate
 from compressai_runner.scoring.metrics import METRICS
 from compressai_runner.scoring.scorer import Scorer
@@ -197,7 +197,7 @@ def test_a_broken_image_stops_the_evaluation_before_any_work(scored):
 
 def complexity_of(model):
     model.update()
-    return complexity(LearnedCodec(model.eval()), photo(64, 64))
+    return LearnedCodec(model.eval()).complexity(Picture("a", photo(64, 64)))
 
 
 def test_the_hyperpriors_complexity_is_the_published_one():

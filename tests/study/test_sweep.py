@@ -8,6 +8,7 @@ from pathlib import Path
 import bjontegaard
 import psutil
 import pytest
+import torch
 from helpers import assert_same_run, checkpoint, record, rows
 
 from compressai_runner.cli import main
@@ -46,7 +47,7 @@ from compressai.models import FactorizedPrior
 
 class Net(FactorizedPrior):
     def compress(self, x):
-        raise RuntimeError("Found no NVIDIA driver on your system.")
+        return super().compress(x.cuda())
 """
 
 
@@ -94,6 +95,7 @@ def test_no_member_starts_unless_all_can(override, message, started, capsys):
     assert started == [] and not Path("runs").exists()
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="as on a login node, which has no GPU")
 def test_a_coder_that_needs_a_gpu_passes_the_check_unless_the_members_stay_on_a_cpu(photos):
     Path("gpu_coder.py").write_text(GPU_CODER)
     overrides = ["model={type: gpu_coder.Net, N: 4, M: 4}", f"loaders.infer.path={photos}"]
@@ -166,6 +168,7 @@ def test_a_study_ends_with_curves_bd_rates_and_one_aim_run(started, photos, caps
         result, data = read(member.folder.result("infer")), member.config.data
         bpp, psnr = scores[data["model"]["N"], data["task"]["lmbda"]]
         result["images"][0] |= {"bpp": bpp, "psnr-rgb": psnr}
+        result["results"] |= {"bpp": [bpp], "psnr-rgb": [psnr]}
         member.folder.result("infer").write_text(json.dumps(result))
     files = run_sweep("s.yaml", overrides)["infer"]
     said = capsys.readouterr()

@@ -146,7 +146,7 @@ def faults(model, coding_loader=None):
 def line_at_fault(cls):
     lines, first = inspect.getsourcelines(cls)
     marked = [first + n for n, line in enumerate(lines) if "the line at fault" in line]
-    return f"test_checkup.py:{marked[0]}" if marked else ""
+    return f"test_model_check.py:{marked[0]}" if marked else ""
 
 
 WARNED = {

@@ -12,7 +12,7 @@ from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.streams.cache import CachedImage
 from compressai_runner.data.streams.cropping import gather
 from compressai_runner.data.streams.stream import ShuffledStream
-from compressai_runner.data.workers import cores, prefetched
+from compressai_runner.data.workers import cores, prefetched, workers_for
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
@@ -31,6 +31,7 @@ class CachedStream(ShuffledStream):
 
     def __init__(self, source: FileSource, config: LoaderConfig) -> None:
         super().__init__(source, config)
+        self.workers = config.workers or 0  # until `prepare` knows whether any would pay
         #: Where each image begins, once all lie end to end on the device.
         self._starts: dict[str, int] = {}
         self.resident_bytes = 0
@@ -41,8 +42,8 @@ class CachedStream(ShuffledStream):
         # Nothing is saved by decoding all images for a run that does not get through them.
         if self.config.cache or batches is None or batches > len(self):
             self.source.fill_cache(cores() if chosen is None else chosen)
-        if chosen is None and device.type == "cpu" and 0 < self._bytes() <= _SMALL_BYTES:
-            self.workers = 0
+        if not (device.type == "cpu" and 0 < self._bytes() <= _SMALL_BYTES):
+            self.workers = workers_for(chosen)
 
     def batches(
         self, seed: int, start: int = 0, rank: int = 0, ranks: int = 1

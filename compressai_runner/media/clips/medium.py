@@ -65,8 +65,8 @@ class ClipMedium(Medium):
     def score(self, codec: Any, item: Clip, metrics: MetricFunctions, warm_up: bool) -> Scored:
         form, frames, payload = item.form, [], 0
         colour = self.settings.colour(form)
-        for _ in _round_trips(codec, item, 2) if warm_up else ():
-            pass
+        if warm_up:
+            list(_round_trips(codec, item, 2))
         for original, packet, decoded, times in _round_trips(codec, item, self.settings.frames):
             payload += len(packet.data) if packet.payload_bytes is None else packet.payload_bytes
             # A codec gives RGB or planes, whichever it works in.
