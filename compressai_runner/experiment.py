@@ -34,7 +34,9 @@ def run_config(config: Config) -> Any:
     cure = f"Give this one another name (name=...); init_from={config.folder} takes the weights."
     check_same_run(config, cure)
     _check_weights(config)
-    _check_optimizers(config)
+    optimizers = [name for name, spec in config.data["optimizers"].items() if spec]
+    if optimizers == ["aux"] and "stages" not in config.data:
+        warn("the only optimiser is `aux`, so nothing but the quantiles is trained")
     check_config(config, first_stage=1)  # find a later stage's faults before the first trains
     for stage, part in _stages(config):
         runner = None  # the stage before may hold most of a GPU
@@ -113,12 +115,6 @@ def _check_weights(config: Config) -> None:
         )
     if not any(name.startswith("train") for name in data["loaders"]):
         warn("there is no training loader and no init_from, so the model is scored as initialised")
-
-
-def _check_optimizers(config: Config) -> None:
-    named = [name for name, spec in config.data["optimizers"].items() if spec]
-    if named == ["aux"] and "stages" not in config.data:
-        warn("the only optimiser is `aux`, so nothing but the quantiles is trained")
 
 
 def check_same_run(config: Config, cure: str) -> None:

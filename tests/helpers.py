@@ -45,7 +45,7 @@ def assert_alike(a, b):
 
 def replays(runner):
     """How often the latest graph of the gradients, and that of the update, was replayed."""
-    return runner._step.gradients.replays, runner._step.update.replayed.replays
+    return runner._step.replayed_gradients.replays, runner._step.replayed_update.replayed.replays
 
 
 def assert_same_run(a, b):

@@ -31,23 +31,19 @@ class Schedule(Callback):
 
     def check_settings(self, runner: Runner) -> None:
         key, scheduler = f"schedulers.{self.name}", runner.schedulers[self.name]
+        interval, monitor = f"{key}.interval", f"{key}.monitor"
         if self.interval not in (None, "step", "epoch"):
-            raise InputError(f"expected step or epoch, got {self.interval!r}.", f"{key}.interval")
+            raise InputError(f"expected step or epoch, got {self.interval!r}.", interval)
         if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
             if self.interval == "step":
-                raise InputError(
-                    "a plateau is judged after each epoch. Remove it.", f"{key}.interval"
-                )
+                raise InputError("a plateau is judged after each epoch. Remove it.", interval)
             metric = self._metric or default_metric(runner.loaders)
-            self.monitor = Monitor(metric, scheduler.mode, f"{key}.monitor")
+            self.monitor = Monitor(metric, scheduler.mode, monitor)
             self.monitor.check(known_metrics(runner))
         elif self._metric:
-            raise InputError(
-                "only a plateau scheduler reads a metric. Remove it.", f"{key}.monitor"
-            )
-        self.interval = self.interval or (
-            "step" if isinstance(scheduler, _MADE_FOR_STEPS) else "epoch"
-        )
+            raise InputError("only a plateau scheduler reads a metric. Remove it.", monitor)
+        usual = "step" if isinstance(scheduler, _MADE_FOR_STEPS) else "epoch"
+        self.interval = self.interval or usual
 
     def after_step(self, runner: Runner) -> None:
         if self.interval == "step":

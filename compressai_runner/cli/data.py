@@ -9,12 +9,8 @@ from compressai_runner.support.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="without any, list the sets")
-    parser.add_argument(
-        "--from",
-        dest="source",
-        metavar="PATH_OR_URL",
-        help="the archive, or a folder with the set's files: fetched by hand, or on a mirror",
-    )
+    source = "the archive, or a folder with the set's files: fetched by hand, or on a mirror"
+    parser.add_argument("--from", dest="source", metavar="PATH_OR_URL", help=source)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -153,9 +153,8 @@ def stages_of(config: Config) -> dict[str, Config]:
 def as_dry_run(config: Config, ranks: int) -> Config:
     """Return the config cut to a few small steps, in a new folder under `<root>/dry-runs`."""
     data = merge(config.data, _dry_run_limits(config.data, ranks) | _dry_run_folder(config.data))
-    if parts := {
-        name: _dry_run_limits(each.data, ranks) for name, each in stages_of(config).items()
-    }:
+    parts = {name: _dry_run_limits(each.data, ranks) for name, each in stages_of(config).items()}
+    if parts:
         data = merge(data, {"stages": parts}) | {"steps": sum(p["steps"] for p in parts.values())}
     return Config(data, config.origins, config.file)
 
@@ -248,10 +247,8 @@ def _dry_run_limits(data: dict[str, Any], ranks: int) -> dict[str, Any]:
 
 def _dry_run_folder(data: dict[str, Any]) -> dict[str, Any]:
     """Return the overrides that give a dry run its own folder and Aim repo."""
-    overlay: dict[str, Any] = {
-        "root": str(Path(data["root"]) / "dry-runs"),
-        "name": dry_run_name(data["name"]),
-    }
+    root = str(Path(data["root"]) / "dry-runs")
+    overlay: dict[str, Any] = {"root": root, "name": dry_run_name(data["name"])}
     if "load_from" in data:  # the loaded step count would leave no steps to run
         overlay |= {"load_from": None, "init_from": data["load_from"]}
     elif data["phase"] == "infer" and "init_from" not in data:

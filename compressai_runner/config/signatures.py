@@ -80,9 +80,8 @@ def check_arguments(
     if missing:
         raise InputError(f"{owner} needs {' and '.join(missing)}. Add {key}.{missing[0]}.", key)
     if origin == PACKAGE:
-        function = (
-            inspect.getattr_static(factory, "__init__") if isinstance(factory, type) else factory
-        )
+        is_class = isinstance(factory, type)
+        function = inspect.getattr_static(factory, "__init__") if is_class else factory
         types = typing.get_type_hints(function, include_extras=True)
         return {n: convert(v, types.get(n, Any), f"{key}.{n}") for n, v in given.items()}
     return {n: _convert_external(v, named.get(n), f"{key}.{n}") for n, v in given.items()}

@@ -15,16 +15,7 @@ from compressai_runner.config.loading import load_config
 from compressai_runner.data.workers import cores
 from compressai_runner.doctor.device import describe_device
 from compressai_runner.doctor.probes import WARM_UP_STEPS, Activations, StopAt, Stopwatch
-from compressai_runner.doctor.report import (
-    DIFFERS,
-    DROPPED,
-    FAILS,
-    NOT_TRIED,
-    RUNNING,
-    SPEEDUPS,
-    WORKS,
-    Report,
-)
+from compressai_runner.doctor.report import SPEEDUPS, Report, Status
 from compressai_runner.doctor.samples import HELD_OUT
 from compressai_runner.doctor.trial import Trials
 from compressai_runner.doctor.workload import Load, estimate, loads_of
@@ -52,7 +43,7 @@ def run_checks(source: str | None, overrides: Sequence[str], report: Report, fol
 
 
 def _is_waiting(check: Check) -> bool:
-    return check["status"] == NOT_TRIED and "note" not in check
+    return check["status"] == Status.NOT_TRIED and "note" not in check
 
 
 class _Checks:
@@ -102,12 +93,12 @@ class _Checks:
         return "fp16" if self.device.type == "cuda" and not has_bf16(self.device) else "bf16"
 
     def _no_step_runs(self) -> bool:
-        failed = any(check["status"] == FAILS for check in self.checks.values())
+        failed = any(check["status"] == Status.FAILS for check in self.checks.values())
         return failed and not self.trials.run_folder().last.exists()
 
     def _attempt(self, name: str, function: Callable[[], Check]) -> bool:
         check = self.checks[name]
-        check["status"] = RUNNING
+        check["status"] = Status.RUNNING
         self._save()
         try:
             check |= function()
@@ -130,9 +121,9 @@ class _Checks:
         """
         half = self.checks["precision"]
         if half["used"] and _is_waiting(half):
-            return {"status": NOT_TRIED, "note": "this batch does not fit in float32"}
+            return {"status": Status.NOT_TRIED, "note": "this batch does not fit in float32"}
         cure = "Lower the batch_size, and raise `accumulate` by the same factor"
-        return {"status": FAILS, "note": f"out of memory. {cure}"}
+        return {"status": Status.FAILS, "note": f"out of memory. {cure}"}
 
     def _save(self) -> None:
         self.report["estimate"] = self._estimate() if self.estimates else None
@@ -143,7 +134,7 @@ class _Checks:
         speedups = self.wanted
         for key in SPEEDUPS:
             check = self.checks[key]
-            if not check["used"] or check["status"] == FAILS or _is_waiting(check):
+            if not check["used"] or check["status"] == Status.FAILS or _is_waiting(check):
                 speedups = speedups.without(key)
         return speedups
 
@@ -162,7 +153,7 @@ class _Checks:
         for key in SPEEDUPS if engine is None else ():
             if key != "precision" or not self.names_precision:
                 self.checks[key] |= {"used": False, "note": "the runner has its own train_step"}
-        return {"status": WORKS, **measured, "activation_bytes": activations.bytes}
+        return {"status": Status.WORKS, **measured, "activation_bytes": activations.bytes}
 
     def _speedup(self, key: str) -> Check:
         """Time a speed-up on top of the earlier ones, and report the error that the run found."""
@@ -174,10 +165,10 @@ class _Checks:
         if not (problem := finding.get("problem")):
             if problem := key == "graph" and checks["update_graph"]["problem"]:
                 found["note"] = f"but not for the update: {problem}"
-            return {"status": WORKS, **measured, **found}
+            return {"status": Status.WORKS, **measured, **found}
         if key == "precision" and self.names_precision and check["used"]:
-            return {"status": DIFFERS, "note": problem, **measured, **found}
-        return {"status": DROPPED, "used": False, "note": problem, **found}
+            return {"status": Status.DIFFERS, "note": problem, **measured, **found}
+        return {"status": Status.DROPPED, "used": False, "note": problem, **found}
 
     def _resume(self) -> Check:
         """Check that a run that is stopped halfway and resumed ends exactly as an unbroken one."""
@@ -199,31 +190,34 @@ class _Checks:
                 "it ends otherwise than an unbroken run. The model may keep state outside its "
                 "state_dict, or use a kernel that is not deterministic"
             )
-            return {"status": DIFFERS, "note": note}
-        return {"status": WORKS, "note": "the weights are bit for bit those of an unbroken run"}
+            return {"status": Status.DIFFERS, "note": note}
+        return {
+            "status": Status.WORKS,
+            "note": "the weights are bit for bit those of an unbroken run",
+        }
 
     def _round_trip(self) -> Check:
         if not self.report["model"]["has_codec"]:
-            return {"status": NOT_TRIED, "note": "the task has no codec()"}
+            return {"status": Status.NOT_TRIED, "note": "the task has no codec()"}
         runner = self.trials.score()
         codec = runner.task.codec()
         if not codec.writes_bytes:
-            return {"status": NOT_TRIED, "note": "the model has no compress()"}
+            return {"status": Status.NOT_TRIED, "note": "the model has no compress()"}
         # A model this new has latents of zero, which any coder gets right. This enlarges them.
         is_plain = isinstance(codec, LearnedCodec) and codec.codes_in_one_call
         if faults := coding_faults(codec) if is_plain else []:
-            status = FAILS if any(fault.fatal for fault in faults) else DIFFERS
+            status = Status.FAILS if any(fault.fatal for fault in faults) else Status.DIFFERS
             return {"status": status, "note": faults[0].text}
         result = runner.results["infer"]["results"]
         encoding, decoding = (1000 * result[f"{way}_time"][0] for way in ("encoding", "decoding"))
         size = "{}x{}".format(*HELD_OUT)
         note = f"{size} pixels are encoded in {encoding:,.0f} ms and decoded in {decoding:,.0f} ms"
-        return {"status": WORKS, "note": note, "encode_ms": encoding, "decode_ms": decoding}
+        return {"status": Status.WORKS, "note": note, "encode_ms": encoding, "decode_ms": decoding}
 
     def _estimate(self) -> dict[str, Any] | None:
         used = [self.checks["plain"], *(c for k in SPEEDUPS if (c := self.checks[k])["used"])]
         timed = [check for check in used if "ms_per_step" in check]
-        if not timed or any(check["status"] == FAILS for check in used):
+        if not timed or any(check["status"] == Status.FAILS for check in used):
             return None
         growth = self.trials.load.loader["batch_size"] / self.trials.batch_size - 1
         missing = growth * (self.checks["plain"].get("activation_bytes") or 0)

@@ -1,6 +1,5 @@
 """The doctor's report: its keys, its verdict, and its form as text. docs/doctor.md explains it."""
 
-import importlib.metadata
 import platform
 import textwrap
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from typing import Any
 import psutil
 
 from compressai_runner.support.console import percent
+from compressai_runner.support.extras import installed_version
 
 Report = dict[str, Any]
 
@@ -24,9 +24,6 @@ CHECKS = {
     "round_trip": "coded round trip",
 }
 SPEEDUPS = ("fast_layers", "precision", "graph", "compile")
-WORKS, DIFFERS, FAILS, RUNNING, NOT_TRIED = "works", "differs", "fails", "running", "not tried"
-#: The speed-up did not match the plain step or did not run, so a run would go on without it.
-DROPPED = "dropped"
 NO_TIME = "there was no time left for it"
 
 _PACKAGES = ("compressai-runner", "torch", "compressai", "catalyst", "aim", "numpy", "triton")
@@ -34,23 +31,25 @@ _ERRORS = ("loss", "gradient")
 _WIDTH = 100
 
 
+class Status:
+    """What became of a check."""
+
+    WORKS, DIFFERS, FAILS, RUNNING, NOT_TRIED = "works", "differs", "fails", "running", "not tried"
+    #: The speed-up did not match the plain step or did not run, so a run would go on without it.
+    DROPPED = "dropped"
+
+
 def new_report() -> Report:
     """Return a report with only the facts that need no torch, since torch may be what is broken."""
-    versions = {
-        name: found.version
-        for name in _PACKAGES
-        for found in importlib.metadata.distributions(name=name)
-    }
+    versions = {name: found for name in _PACKAGES if (found := installed_version(name))}
+    memory = psutil.virtual_memory().total
     return {
         "format_version": FORMAT_VERSION,
         "versions": {"python": platform.python_version(), **versions},
-        "machine": {
-            "platform": platform.platform(),
-            "memory_gb": psutil.virtual_memory().total / 1e9,
-        },
+        "machine": {"platform": platform.platform(), "memory_gb": memory / 1e9},
         "device": None,
         "model": None,
-        "checks": {name: {"status": NOT_TRIED} for name in CHECKS},
+        "checks": {name: {"status": Status.NOT_TRIED} for name in CHECKS},
         "estimate": None,
         "warnings": [],
         "problems": [],
@@ -64,7 +63,9 @@ def problems_in(report: Report) -> list[str]:
     """
     found = [problem] if (problem := (report["device"] or {}).get("problem")) else []
     for name, check in report["checks"].items():
-        bad = (FAILS,) if name in SPEEDUPS else (FAILS, DIFFERS)  # a named precision only warns
+        bad = (
+            (Status.FAILS,) if name in SPEEDUPS else (Status.FAILS, Status.DIFFERS)
+        )  # a named precision only warns
         if check["status"] in bad and check.get("used", True):
             found.append(f"{_label(name, check)}: {check['note']}")
     return found

@@ -16,15 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from compressai_runner.config.loading import load_config
-from compressai_runner.doctor.report import (
-    FAILS,
-    NO_TIME,
-    NOT_TRIED,
-    RUNNING,
-    Report,
-    new_report,
-    problems_in,
-)
+from compressai_runner.doctor.report import NO_TIME, Report, Status, new_report, problems_in
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import write_json
 from compressai_runner.support.processes import kill_group
@@ -85,15 +77,15 @@ def _run_worker(folder: Path, job: dict, problems: list[str]) -> bool:
         return False
     report = json.loads((folder / "report.json").read_text())
     checks = report["checks"].values()
-    running = next((check for check in checks if check["status"] == RUNNING), None)
+    running = next((check for check in checks if check["status"] == Status.RUNNING), None)
     if status is None:
         for check in checks:
-            if check["status"] in (RUNNING, NOT_TRIED) and not check.get("note"):
-                check.update(status=NOT_TRIED, note=NO_TIME)
+            if check["status"] in (Status.RUNNING, Status.NOT_TRIED) and not check.get("note"):
+                check.update(status=Status.NOT_TRIED, note=NO_TIME)
         if not any("ms_per_step" in check for check in checks):
             problems.append(f"not one step was timed in {SECONDS} s")
     elif running:
-        running.update(status=FAILS, note=running.get("note") or _ending(status, folder))
+        running.update(status=Status.FAILS, note=running.get("note") or _ending(status, folder))
     else:
         problems.append(f"the checks could not run: {_ending(status, folder)}")
     write_json(folder / "report.json", report)

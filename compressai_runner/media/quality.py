@@ -19,7 +19,7 @@ def decibels(error: float) -> float:
 
 
 def psnr(original: Tensor, decoded: Tensor, peak: int = RGB8.peak) -> float:
-    difference = original.int() - decoded.int()
+    difference = original.to(torch.int32 if peak < 2**15 else torch.int64) - decoded
     squares = difference.square().sum(dtype=torch.int64).item()
     return decibels(squares / original.numel() / peak**2)
 

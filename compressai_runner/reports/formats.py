@@ -77,9 +77,7 @@ def comma_separated(table: Table) -> str:
     ranges = [any(isinstance(c, tuple) for c in cells) for cells in zip(*table.rows, strict=True)]
     titles: list[Cell] = []
     for column, is_range in zip(table.columns, ranges, strict=True):
-        titles += (
-            [f"{column.title}, {end}" for end in ("from", "to")] if is_range else [column.title]
-        )
+        titles += [column.title + end for end in ([", from", ", to"] if is_range else [""])]
     lines = [titles]
     for cells in table.rows:
         lines.append([])

@@ -78,8 +78,10 @@ def _in_workers(
     work = functools.partial(_work, own, bool(here))
     with contextlib.closing(prefetched(work, jobs, workers, interruptible=True)) as outcomes:
         for (point, item), (row, decoded) in zip(jobs, outcomes, strict=True):
-            pair = (scorer.medium.show(item).pixels, torch.from_numpy(decoded)) if here else ()
-            yield point, row | {name: measure(name, *pair) for name in here}
+            if here:
+                pair = scorer.medium.show(item).pixels, torch.from_numpy(decoded)
+                row |= {name: measure(name, *pair, scorer.medium.samples.peak) for name in here}
+            yield point, row
 
 
 def _work(scorers: dict[int, Scorer], with_pixels: bool, point: int, item: Item) -> tuple[Row, Any]:

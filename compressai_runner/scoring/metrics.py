@@ -13,14 +13,14 @@ from compressai_runner.curves.measures import Measure
 from compressai_runner.media.quality import ms_ssim, psnr
 from compressai_runner.support.errors import InputError, RunError, describe, suggest
 
-Metric = Callable[[Tensor, Tensor], float | None]
+Metric = Callable[..., float | None]
 
 _OTHER_COLUMNS = (
     *("point", "name", "width", "height", "digest", "conversions", "ms-ssim-db-rgb"),
     *("bytes", "header_bytes", "payload_bytes", "bpp", "bpp-payload", "bpp-estimate"),
     *("encoding_time", "decoding_time"),
 )
-#: They work at a clip's own depth and need no GPU, so worker processes compute them too.
+#: They are told the samples' peak, and need no GPU, so worker processes compute them too.
 CLASSIC = ("psnr-rgb", "ms-ssim-rgb")
 
 
@@ -95,11 +95,11 @@ def added_metrics() -> list[str]:
 
 
 @torch.no_grad()
-def measure(name: str, original: Tensor, decoded: Tensor) -> float | None:
+def measure(name: str, original: Tensor, decoded: Tensor, peak: int) -> float | None:
     """Compute one metric, and name it in the error if it fails."""
     try:
         # Copies, since somebody's metric may scale its input in place.
-        value = METRICS[name](original.clone(), decoded.clone())
+        value = METRICS[name](original.clone(), decoded.clone(), *[peak] * (name in CLASSIC))
         return None if value is None else float(value)
     except Exception as error:
         raise RunError(f"the metric '{name}' failed: {describe(error)}") from error

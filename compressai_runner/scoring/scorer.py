@@ -5,7 +5,6 @@ inference loaders, `evaluate`, the reference curves of runs and studies, and a r
 """
 
 import functools
-import importlib.metadata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from compressai_runner.scoring.means import gap_to_estimate, means, ms_ssim_db
 from compressai_runner.scoring.metrics import METRICS, declared, measure
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
+from compressai_runner.support.extras import installed_version
 
 
 class Scorer:
@@ -46,7 +46,8 @@ class Scorer:
         """Code one item with one codec, without keeping the row. A first call warms up untimed."""
         if item.noun != self.medium.noun:
             raise InputError(f"{item.name} is no {self.medium.noun}, which the codec is for.")
-        metrics = {name: functools.partial(measure, name) for name in self.metrics}
+        peak = self.medium.samples.peak
+        metrics = {name: functools.partial(measure, name, peak=peak) for name in self.metrics}
         warm_up &= point not in self._warm
         try:
             scored = self.medium.score(self.codecs[point], item, metrics, warm_up)
@@ -113,8 +114,7 @@ def largest(items: Iterable[Item]) -> Item:
 def versions() -> dict[str, str | None]:
     """Return the versions of the packages that a score depends on."""
     names = ("compressai-runner", "compressai", "torch", "pillow", "pytorch-msssim")
-    found = {name: importlib.metadata.distributions(name=name) for name in names}
-    return {name: next((each.version for each in found[name]), None) for name in names}
+    return {name: installed_version(name) for name in names}
 
 
 def _shared_medium(codecs: Sequence[Codec], options: dict[str, Any]) -> Medium:

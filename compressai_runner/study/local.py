@@ -86,6 +86,5 @@ def gpus_of(slot: int, ranks: int, gpus: Sequence[str]) -> list[str]:
 def _visible_gpus() -> list[str]:
     count = torch.cuda.device_count()
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (
-        [name.strip() for name in named.split(",")][:count] if named else [*map(str, range(count))]
-    )
+    names = named.split(",") if named else map(str, range(count))
+    return [name.strip() for name in names][:count]

@@ -1,5 +1,6 @@
 """Imports optional dependencies, and says how to install one that is missing."""
 
+import importlib.metadata
 import importlib.util
 import shlex
 import sys
@@ -43,3 +44,8 @@ def import_extra(extra: str, what: str = "it", key: str | None = None) -> Module
         return importlib.import_module(EXTRAS[extra][0])
     except ImportError:
         raise InputError(lacking(what, extra), key) from None
+
+
+def installed_version(package: str) -> str | None:
+    """Return a package's version without importing it, or None if it is not installed."""
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)

@@ -71,9 +71,8 @@ class Snapshot:
         for container, content in self._containers:
             if id(container) not in kept and not _same_content(container, content):
                 container.clear()
-                (container.update if isinstance(container, dict | set) else container.extend)(
-                    content
-                )
+                fill = container.update if isinstance(container, dict | set) else container.extend
+                fill(content)
         for undo in self._undo:
             undo()
 

@@ -130,7 +130,7 @@ class ImageTask(Task):
             A codec that uses the model's `compress` and `decompress`, or that only estimates the
                 rate if the model lacks them.
         """
-        return LearnedCodec(self.model, self.pad_multiple)
+        return LearnedCodec(self.model, self.pad_multiple, self.medium)
 
     def check(self, loaders: Mapping[str, Any]) -> dict[str, list[str]]:
         """Try the model and the loss on noise, to find faults before the run starts.
@@ -191,7 +191,7 @@ class ImageTask(Task):
         return list(metrics)
 
     def _check_side(self, side: int, crop_key: str | None) -> None:
-        if (found := misfit(LearnedCodec(self.model.eval()), side)) is None:
+        if (found := misfit(LearnedCodec(self.model.eval(), medium=self.medium), side)) is None:
             return
         model, multiple = type(self.model).__name__, found.multiple
         if multiple is None:

@@ -111,9 +111,8 @@ class Engine(dl.Engine):
 
     def note_loss(self, finite: Tensor) -> None:
         """Record in `loss_is_finite` whether one more loss of this step was finite."""
-        self.loss_is_finite = (
-            finite if self.loss_is_finite is None else self.loss_is_finite & finite
-        )
+        so_far = self.loss_is_finite
+        self.loss_is_finite = finite if so_far is None else so_far & finite
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """Average the gradients over the ranks, and undo the loss scaling.
@@ -164,9 +163,8 @@ class Engine(dl.Engine):
             return metrics
         weight = self.metric_weight
         totals = {k: (float(v) * weight, weight) for k, v in metrics.items()} if weight else {}
-        return {
-            k: total / n for k, (total, n) in reduce_totals(self.from_all_ranks(totals)).items()
-        }
+        summed = reduce_totals(self.from_all_ranks(totals))
+        return {name: total / n for name, (total, n) in summed.items()}
 
     @torch.no_grad()
     def copy_from_main(self, tensors: Iterable[Tensor]) -> None:

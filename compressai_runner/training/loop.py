@@ -130,7 +130,7 @@ class Loop:
             runner.step_metrics = rates | self._means(totals)
             runner.log_metrics(runner.step_metrics, scope="batch")
             self._check_skipped_steps()
-        runner.extensions.call("after_step")
+        runner.extensions.call("after_step")  # in which `Schedule` steps a scheduler
 
     def _run_batch(self, batch: Any) -> None:
         runner, extensions = self._runner, self._runner.extensions

@@ -36,7 +36,7 @@ class Session:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self.stage = Stage()
-        #: Whether to stop after the preflight checks, writing nothing. See `check_config`.
+        #: Whether only to check the run and any weights to start from, and write nothing.
         self.check_only = False
         #: Whether the training loop has begun, and has not yet ended cleanly.
         self.in_loop = False
@@ -122,14 +122,17 @@ class Session:
         return True
 
     def _claim(self, folder: RunFolder | None) -> Start:
-        """Lock the folder and decide the start. A wrong path must leave no new folder behind."""
-        runner = self._runner
-        early = None if folder and folder.last.exists() else decide_start(runner, None, self.stage)
+        """Lock the folder and decide the start.
+
+        Locking makes the folder. So a new run decides first, and a wrong `init_from` leaves none.
+        """
+        runner, is_new = self._runner, not (folder and folder.last.exists())
+        start_if_new = decide_start(runner, None, self.stage) if is_new else None
         if folder:
             self._open.enter_context(folder.claimed())
             runner.folder = folder
-        if early and not (folder and folder.has_results):
-            return early
+        if start_if_new and not (folder and folder.has_results):
+            return start_if_new
         return decide_start(runner, folder, self.stage)
 
     def _load(self, start: Start) -> None:

@@ -52,12 +52,10 @@ def _handed_on(checkpoint: dict[str, Any]) -> dict[str, Any]:
     Everything that depends on the objective starts afresh, including the ranking behind best.pt.
     """
     fresh = "training_weights optimizers optimizer_settings schedulers criteria data"
+    cleared = {"frozen": [], "frozen_at_start": [], "stopped": False, "engine": None}
     return checkpoint | {
+        **cleared,
         **{key: {} for key in fresh.split()},
         "callbacks": {k: state for k, state in checkpoint["callbacks"].items() if k == "timer"},
         "parts": {k: state for k, state in checkpoint["parts"].items() if k != "task"},
-        "frozen": [],
-        "frozen_at_start": [],
-        "stopped": False,
-        "engine": None,
     }

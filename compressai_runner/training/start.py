@@ -1,4 +1,7 @@
-"""Decides how a run starts. `decide_start` is the only place that does."""
+"""Decides how a run starts: afresh, from other weights, from a checkpoint, or not at all.
+
+For a run from a config, `experiment.check_same_run` has refused changed settings before this.
+"""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path

@@ -99,20 +99,20 @@ class Updater:
             raise InputError(f"all that {' and '.join(names)} would train is frozen.", "freeze")
         return parameters
 
-    def apply(self, names: list[str], move: Callable[[Tensor], Tensor] | None = None) -> None:
+    def apply(self, names: list[str], replay: Callable[[Tensor], Tensor] | None = None) -> None:
         """Step the optimisers and clear the gradients, if this is a step's last batch.
 
-        If `move` is given, it is called instead of `self.move`.
+        If `replay` is given, it is called instead of `clip_and_step`.
         """
         if not self._last_batch:
             return
         with self.engine.autocast(enabled=False):
             finite = self._finish_gradients(names)
-            self._conclude(move(finite) if move else self.move(finite, names), names)
+            self._conclude(replay(finite) if replay else self.clip_and_step(finite, names), names)
         for name in names:  # a CUDA graph needs the gradients at fixed addresses
-            self.optimizers[name].zero_grad(set_to_none=move is None)
+            self.optimizers[name].zero_grad(set_to_none=replay is None)
 
-    def move(self, finite: Tensor, names: list[str], may_read: bool = True) -> Tensor:
+    def clip_and_step(self, finite: Tensor, names: list[str], may_read: bool = True) -> Tensor:
         """Clip and step, unless the loss or a gradient is not finite. Return whether all were."""
         good = self._clip(finite, names)
         if may_read and good.is_cpu and not good:  # reading a CPU tensor waits for nothing

@@ -131,7 +131,7 @@ def logged_figure(chart: Chart, title: str) -> go.Figure:
 
 
 def _trace(series: Series, chart: Chart) -> dict[str, Any]:
-    line = series.dash and chart.ranges
+    line, size = series.dash and chart.ranges, 7 if chart.ranges else 12
     markers = series.marker and (chart.has_markers or not line)
     hover = "%{fullData.name}<br>" + "%{text}<br>" * bool(series.texts)
     return {
@@ -141,11 +141,7 @@ def _trace(series: Series, chart: Chart) -> dict[str, Any]:
         "text": [*map(_text, series.texts)],
         "mode": "lines+markers" if line and markers else "lines" if line else "markers",
         "line": {"color": series.colour, "dash": series.dash, "width": 1.8},
-        "marker": {
-            "color": series.colour,
-            "symbol": series.marker,
-            "size": 7 if chart.ranges else 12,
-        },
+        "marker": {"color": series.colour, "symbol": series.marker, "size": size},
         "opacity": 0.4 if series.faint else 1,
         "visible": "legendonly" if series.hidden else True,
         "hovertemplate": hover + "%{x:.4~g}, %{y:.4~g}<extra></extra>",

@@ -125,3 +125,14 @@ def test_held_out_images_share_a_batch_only_with_their_own_size():
     images = [torch.zeros(3, side, 8) for side in (8, 9, 8, 8, 9)]
     loader = build_loader("valid", {"dataset": images, "batch_size": 2})
     assert [(len(batch), batch.shape[2]) for batch in loader] == [(2, 8), (2, 9), (1, 8)]
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_a_dataset_of_one_channel_is_repeated_with_a_warning(kind, fit, capsys):
+    class Gray(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.rand(4, 1, 64, 64))
+
+    dataset = list(Gray()) if kind is list else Gray()
+    fit(loaders={"train": {"dataset": dataset, "crop": 64, "batch_size": 2, "workers": 0}}, steps=3)
+    assert capsys.readouterr().err.count("gray repeated as RGB") == 1

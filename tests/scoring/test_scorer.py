@@ -8,20 +8,23 @@ import skimage.io
 import skimage.metrics
 import torch
 from coding import lively, stock_round_trip
-from compressai.models import ScaleHyperprior
+from compressai.models import FactorizedPrior, ScaleHyperprior
+from compressai.models.utils import conv, deconv
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from compressai_runner import ImageTask
 from compressai_runner.codecs.learned import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.standard.pillow import PillowCodec
 from compressai_runner.curves.bdrate import rate_at
 from compressai_runner.curves.image_sets import ImageSet
 from compressai_runner.curves.result import RatePoint, Result
-from compressai_runner.media.images.medium import IMAGES
+from compressai_runner.media.images.medium import IMAGES, ImageMedium
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.media.item import Picture
+from compressai_runner.media.samples import SampleFormat
 from compressai_runner.scoring.scorer import Scorer
 
 
@@ -102,6 +105,20 @@ def test_output_is_clamped_and_rounded_before_any_metric(compresses):
     assert (decoded.permute(1, 2, 0).numpy() == expected).all()
     psnr = skimage.metrics.peak_signal_noise_ratio(skimage.data.astronaut()[:170, :170], expected)
     assert row["psnr-rgb"] == pytest.approx(psnr) and (row["bytes"] is not None) == compresses
+
+
+def test_a_tasks_sample_format_reaches_its_codec_and_the_metrics():
+    class DepthTask(ImageTask):
+        medium = ImageMedium(SampleFormat(channels=1, depth=16))
+
+    model = FactorizedPrior(4, 6).eval()
+    model.g_a[0], model.g_s[-1] = conv(1, 4), deconv(4, 1)
+    model.update()
+    depths = 257 * skimage.data.camera()[:100, :90].astype(np.int32)
+    row, decoded = score(DepthTask(model).codec(), Picture("a", torch.from_numpy(depths)[None]))
+    assert np.abs(depths - decoded[0].numpy()).max() > 2**15.5  # whose square overflows int32
+    psnr = skimage.metrics.peak_signal_noise_ratio(depths, decoded[0].numpy(), data_range=65535)
+    assert row["psnr-rgb"] == pytest.approx(psnr)
 
 
 def test_ms_ssim_is_absent_for_a_small_image_and_the_count_is_kept():

@@ -21,7 +21,8 @@ from compressai_runner.codecs.codec import (
 )
 from compressai_runner.codecs.learned import arithmetic, container, shapes
 from compressai_runner.codecs.learned.rans import SymbolChecker
-from compressai_runner.media.medium import padded
+from compressai_runner.media.images.medium import IMAGES
+from compressai_runner.media.medium import Medium, padded
 from compressai_runner.models.architectures import code_digest
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.entropy import total_bits
@@ -53,8 +54,8 @@ class LearnedCodec(Codec):
     #: bundles, the trial round trip and the maps of latents rely on.
     codes_in_one_call = True
 
-    def __init__(self, model: Any, pad_multiple: int = 64) -> None:
-        self.model = model
+    def __init__(self, model: Any, pad_multiple: int = 64, medium: Medium = IMAGES) -> None:
+        self.model, self.medium = model, medium
         self.pad_multiple = pad_multiple
         self.device = next(model.parameters()).device
         self.writes_bytes = _has(model, "compress") and _has(model, "decompress")

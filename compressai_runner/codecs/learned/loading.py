@@ -114,7 +114,7 @@ def _built_in(task: Spec, network: nn.Module, pad_multiple: int | None) -> Learn
         return LearnedVideoCodec(network, multiple, medium)
     if task["type"] == "variable_rate":
         return VariableRateCodec(network, multiple, task.get("levels"))
-    return LearnedCodec(network, multiple)
+    return LearnedCodec(network, multiple, medium)
 
 
 def _from_bundle(path: Path, content: Any, model: ModelName, device: torch.device) -> LearnedCodec:

@@ -102,8 +102,7 @@ def _as_spec(given: ModelName) -> Spec | None:
     if isinstance(given, str):
         is_mapping = given.lstrip().startswith("{")
         given = read_override(f"model={given}").data["model"] if is_mapping else {"type": given}
-    if given is not None and not (
-        isinstance(given, Mapping) and isinstance(given.get("type"), str)
-    ):
+    has_type = isinstance(given, Mapping) and isinstance(given.get("type"), str)
+    if given is not None and not has_type:
         raise InputError("give a name, or a mapping such as {type: my.Codec, N: 64}.", "model")
     return given

@@ -36,8 +36,7 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
     def __init__(self, model: Any, pad_multiple: int = 128, medium: ClipMedium = CLIPS) -> None:
         if not is_video_model(model):
             raise InputError(f"{type(model).__name__} is no video model. Use ssf2020.", "model")
-        super().__init__(model, pad_multiple)
-        self.medium = medium
+        super().__init__(model, pad_multiple, medium)
         self.writes_bytes = True
 
     def encoder(self, form: ClipFormat) -> Encoder:

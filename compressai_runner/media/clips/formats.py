@@ -59,10 +59,8 @@ class ClipFormat:
     def shapes(self) -> list[tuple[int, int]]:
         """The (rows, columns) of the Y, U and V planes."""
         down, across = CHROMA_STEPS[self.chroma]
-        return [
-            (self.height, self.width),
-            *[(-(-self.height // down), -(-self.width // across))] * 2,
-        ]
+        chroma = -(-self.height // down), -(-self.width // across)
+        return [(self.height, self.width), chroma, chroma]
 
     @property
     def frame_bytes(self) -> int:

@@ -69,10 +69,11 @@ class Step:
             self.speedups = choose_speedups(self.engine, batches, kept)
         #: By `engine` key, for the speed-ups that were checked. None before the check.
         self.findings: dict[str, dict[str, Any]] | None = None
-        self.update = ReplayedUpdate(self.updater, self._graphs()) if self.speedups.graph else None
-        self.gradients = Replayed(
+        graphs = self._graphs()
+        self.replayed_update = ReplayedUpdate(self.updater, graphs) if graphs else None
+        self.replayed_gradients = Replayed(
             "the forward and backward pass",
-            self._gradients,
+            self._forward_and_backward,
             self._graphs(),
             roots=lambda: {"model": runner.model, "task": task},
             settings=self._settings,
@@ -92,19 +93,20 @@ class Step:
             self.passes.close()
             for half in self._halves().values():
                 half.release()
-        for optimizer in self.updater.optimizers.values() if self.update else ():
+        for optimizer in self.updater.optimizers.values() if self.replayed_update else ():
             optimizer.zero_grad()
 
     def __call__(self, batch: Any) -> Metrics:
         if self.findings is None:
             self._check(batch)
         recheck = self.runner.step % STEPS_BETWEEN_REPLAY_CHECKS == 1
-        if self.findings is None:
-            metrics, finite = self._gradients(batch)
+        if self.findings is None:  # still unchecked, since this batch is not finite
+            metrics, finite = self._forward_and_backward(batch)
         else:
-            metrics, finite = self._surviving_the_compiler(batch, recheck)
+            metrics, finite = self._compute_gradients(batch, recheck)
         self.engine.note_loss(finite)
-        update = functools.partial(self.update, recheck=recheck) if self.update else None
+        replay = self.replayed_update
+        update = functools.partial(replay, recheck=recheck) if replay else None
         self.updater.apply(self._names, update)
         return metrics
 
@@ -181,19 +183,19 @@ class Step:
 
     # The gradients.
 
-    def _gradients(self, batch: Any) -> tuple[Metrics, Tensor]:
+    def _forward_and_backward(self, batch: Any) -> tuple[Metrics, Tensor]:
         return self.passes.run(batch, self.updater.trained_by(self._names), self._scaled)
 
     def _scaled(self, loss: Tensor) -> Tensor:
         return self.engine.grad_scaler.scale(loss / self.updater.batches_in_step)
 
-    def _surviving_the_compiler(self, batch: Any, recheck: bool) -> tuple[Metrics, Tensor]:
+    def _compute_gradients(self, batch: Any, recheck: bool) -> tuple[Metrics, Tensor]:
         """Compute the gradients, and fall back to uncompiled code if recompiling fails.
 
         A batch of another size, or a changed attribute, makes torch compile again.
         """
         try:
-            return self.gradients(batch, recheck=recheck)
+            return self.replayed_gradients(batch, recheck=recheck)
         except torch._dynamo.exc.TorchDynamoException as error:
             if not self.speedups.compile or self.findings is None:
                 raise
@@ -202,7 +204,7 @@ class Step:
         self.findings["compile"] = Finding(cause).as_record()
         self.speedups = self.speedups.without("compile")
         self.passes.use(self.speedups)
-        return self.gradients(batch, recheck=recheck)
+        return self.replayed_gradients(batch, recheck=recheck)
 
     # What the graphs need to know.
 
@@ -210,8 +212,8 @@ class Step:
         return CudaGraphs(self.engine.device) if self.speedups.graph else None
 
     def _halves(self) -> dict[str, Replayed]:
-        update = {"update_graph": self.update.replayed} if self.update else {}
-        return {"graph": self.gradients, **update}
+        update = {"update_graph": self.replayed_update.replayed} if self.replayed_update else {}
+        return {"graph": self.replayed_gradients, **update}
 
     def _named_gradients(self) -> list[tuple[str, Tensor]]:
         names = self.passes.parameter_names()

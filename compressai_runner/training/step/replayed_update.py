@@ -15,7 +15,7 @@ _NOT_BAKED_IN = ("params", "lr", "step", "updates")
 
 
 class ReplayedUpdate:
-    """Does what `Updater.move` does for all the optimisers, as a CUDA graph where it can."""
+    """Runs `Updater.clip_and_step` for all the optimisers, as a CUDA graph where it can."""
 
     def __init__(self, updater: Updater, graphs: CudaGraphs | None) -> None:
         self.updater = updater
@@ -24,7 +24,7 @@ class ReplayedUpdate:
         self._rates = torch.zeros(0, device=updater.engine.device)
         self.replayed = Replayed(
             "the update",
-            self._move,
+            self._clip_and_step,
             graphs,
             roots=lambda: {f"optimizers.{n}": o.state for n, o in updater.optimizers.items()},
             settings=self._settings,
@@ -44,12 +44,12 @@ class ReplayedUpdate:
         stepping.update_preconditioner(self._optimizers, good)
         return good
 
-    def _move(self, finite: Tensor) -> Tensor:
+    def _clip_and_step(self, finite: Tensor) -> Tensor:
         names = list(self.updater.optimizers)
         if not self._on_device:
-            return self.updater.move(finite, names)
+            return self.updater.clip_and_step(finite, names)
         with stepping.capturable(self._optimizers, self._rates):
-            return self.updater.move(finite, names, may_read=False)
+            return self.updater.clip_and_step(finite, names, may_read=False)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
