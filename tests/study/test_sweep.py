@@ -42,12 +42,15 @@ class Needs:
         if runner.hparams["task"]["lmbda"] == 0.02 and not pathlib.Path("mended").exists():
             raise ConnectionError(f"{self.api_key} was refused")
 """
+# Names the device, because a bare `cuda()` starts CUDA only once in a process, and a test with a
+# pretend GPU may have come first.
 GPU_CODER = """\
+import torch
 from compressai.models import FactorizedPrior
 
 class Net(FactorizedPrior):
     def compress(self, x):
-        return super().compress(x.cuda())
+        return super().compress(x.cuda(torch.cuda.current_device()))
 """
 
 
