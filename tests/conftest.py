@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -24,6 +25,11 @@ def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` reads tests/gpu alone, which imports nothing but what the product needs."""
     elsewhere = collection_path.is_file() and collection_path.parent.name != "gpu"
     return True if config.option.markexpr == "gpu" and elsewhere else None
+
+
+def pytest_collection_finish():
+    """Spares each later collection the imported libraries' objects, which take it half a second."""
+    gc.freeze()
 
 
 @pytest.fixture

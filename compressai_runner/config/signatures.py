@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import inspect
 import typing
 from collections.abc import Callable, Collection, Mapping
@@ -18,7 +19,8 @@ REQUIRED = inspect.Parameter.empty
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-def read_defaults(target: str) -> dict[str, Any] | None:
+@functools.cache
+def read_defaults(target: str) -> Mapping[str, Any] | None:
     """Return a built-in component's parameters and their defaults, read from its source file.
 
     The result is None if it takes `**kwargs`. The source is parsed because importing it would
