@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+from compressai_runner.support.allocator import without_collecting
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import write_json
 from compressai_runner.support.startup import quieten_imports
@@ -21,7 +22,8 @@ def main(folder: Path) -> int:
     # If the supervisor is killed, this process must not keep a GPU.
     signal.alarm(max(0, math.ceil(job["deadline"] - time.time())) + _GRACE_SECONDS)
     quieten_imports()
-    from compressai_runner.doctor.checks import run_checks
+    with without_collecting():
+        from compressai_runner.doctor.checks import run_checks
 
     report = json.loads((folder / "report.json").read_text())
     try:

@@ -86,14 +86,15 @@ def test_stock_compressai_loads_our_checkpoint_and_gets_our_numbers(train, photo
 
 
 @pytest.mark.parametrize("name", IMAGE_MODELS)
-def test_every_registered_image_model_trains_and_really_codes(train, photos, name, capsys):
+def test_every_registered_image_model_trains_and_really_codes(train, name, capsys):
+    save(photo(60, 100), "small.png")  # a context model takes seconds for a larger one
     sizes = "N: 12" if name.startswith("cheng") else "N: 8, M: 12"
     groups = ", groups: [2, 2, 8]" if name.startswith("elic") else ""
     runner = train(f"model={{type: {name}, {sizes}{groups}}}",
                    "steps=3", "loaders.valid.limit=1", "callbacks.rd_plot=null",
-                   f"loaders.infer.path={photos}/test/1.png")  # fmt: skip
+                   "loaders.infer.path=small.png")  # fmt: skip
     (image,), valid = result()["images"], runner.epoch_metrics["valid"]
-    assert image["bytes"] > image["header_bytes"] and image["bpp"] == image["bytes"] / 4250
+    assert image["bytes"] > image["header_bytes"] and image["bpp"] == image["bytes"] / 750
     assert image["psnr-rgb"] > 3 and valid["bpp_estimate"] > 0
     with torch.no_grad():  # what was decoded is what the model computes
         forward = runner.task.codec().estimate(runner.coded[0][0].pixels).reconstruction
