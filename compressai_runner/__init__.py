@@ -6,6 +6,9 @@ CompressAI take about ten seconds and `--help` should not.
 
 import lazy_loader
 
+from compressai_runner.support import startup as _startup
+
+_startup.put_unbuilt_fork_last()
 __getattr__, _, _PUBLIC = lazy_loader.attach_stub(__name__, __file__)
 __all__ = [name for name in _PUBLIC if name != "Estimator"]  # `import *` must not need an extra
 

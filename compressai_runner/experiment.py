@@ -7,7 +7,6 @@ from typing import Any
 
 from compressai_runner.config.components import RUNNERS
 from compressai_runner.config.difference import differences
-from compressai_runner.config.importing import import_object, search_in
 from compressai_runner.config.loading import Config, load_config, located, stages_of, to_yaml
 from compressai_runner.config.schema import Settings
 from compressai_runner.store.run_folder import RunFolder
@@ -16,6 +15,7 @@ from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import write_text
 from compressai_runner.training.stage import Stage
+from compressai_runner.user_code.importing import import_object, search_in
 
 
 def run_config(config: Config) -> Any:

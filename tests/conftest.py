@@ -2,6 +2,7 @@ import contextlib
 import gc
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,25 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def forget(tmp_path):
+    """A function that unloads the modules in the test's folder. It is called at the end too."""
+    from compressai_runner.user_code import importing
+
+    path, searched = [*sys.path], [*importing._searched]
+
+    def forget():
+        for name, module in list(sys.modules.items()):
+            places = getattr(module, "__dict__", {})
+            place = f"{places.get('__file__')} {places.get('__path__')}"
+            if str(tmp_path) in place or "/bundle-" in place or name.startswith("compressai_fork"):
+                del sys.modules[name]
+        sys.path[:], importing._searched[:] = path, searched
+
+    yield forget
+    forget()
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 from unittest import mock
@@ -177,6 +178,12 @@ def read_aim(repo):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def write_tree(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(textwrap.dedent(text))
+
+
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
@@ -186,7 +193,7 @@ def write_files_of(page):
     page, others = REPO / "docs" / page, []
     for language in ("python", "yaml"):
         for block in blocks(page, language):
-            if named := re.match(r"# (\w+\.\w+)\n", block):
+            if named := re.match(r"# ([\w/]+\.\w+)\n", block):
                 Path(named[1]).write_text(block)
             elif language == "python":
                 others.append(block)

@@ -1,13 +1,18 @@
+import argparse
+import json
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import REPO, blocks, rows, run, write_files_of
+import torch
+from coding import photo, save
+from helpers import REPO, blocks, record, rows, run, write_files_of
 
-from compressai_runner import load_config
+from compressai_runner import MODELS, load_config
 from compressai_runner.cli import main
 from compressai_runner.training.hooks import HOOKS
 
@@ -43,6 +48,33 @@ def test_the_tutorials_commands_lead_from_its_model_to_its_table(capsys):
     assert re.search(r"^BD-rate +[-+]\d", capsys.readouterr().out, re.MULTILINE)
     (table,) = re.findall(r"`(report/tables/.*\.md)`", page)
     assert re.search(r"MyCodec \| JPEG \| [-+]\d", Path(table).read_text())
+
+
+def test_the_commands_for_a_papers_repository_lead_from_its_checkpoint_to_an_ablation(forget):
+    shutil.copytree(REPO / "tests/papers/repository", "paper")
+    for name, size in {"photos/a.png": (270, 280), "kodak/a.png": (100, 300)}.items():
+        Path(name).parent.mkdir()
+        save(photo(*size), name)
+    net, ema = (MODELS.build("paper/src/models/net.py:Net", "").state_dict() for _ in range(2))
+    ema["g_a.2.weight"] *= 30
+    saved = {"net": net, "ema": {f"module.{key}": value.half() for key, value in ema.items()}}
+    torch.save(saved | {"args": argparse.Namespace(out=Path("out"))}, "paper/checkpoint.pth")
+    write_files_of("papers.md")
+    page = (REPO / "docs/papers.md").read_text()
+    # SOAP's first step changes nothing, so the ablation must score as the paper does.
+    shorter = ["steps=1", "loaders.train.batch_size=1", "loggers.aim=null", "optimizers.aux=null"]
+    for command in re.findall(r"^\$ compressai-runner (.*)", page, re.MULTILINE):
+        forget()
+        assert main(shlex.split(command) + shorter * command.startswith("train")) == 0, command
+    paper, refined = (json.loads(Path(f"{n}.json").read_text()) for n in ("paper", "refined"))
+    for key in ("bpp", "psnr-rgb"):
+        assert refined["results"][key] == pytest.approx(paper["results"][key], rel=2e-3)
+    assert refined["points"][0]["padding"] == paper["points"][0]["padding"]
+    facts, log = record("runs/refined"), Path("runs/refined/train.log").read_text()
+    assert "compressai.ops.ste_round" in facts["code"]["old_names"] and "ste_round" in log
+    assert facts["init"]["new"] == ["g_s.3"] and "warning: Refined" not in log
+    assert Path("report/index.html").read_text().count("data:image/png") >= 3  # with both crops
+    assert len(torch.load("refined.bundle")["code"]["files"]) == 7
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -15,6 +15,7 @@ from compressai_runner.training.hooks import HOOKS
 SECTIONS = {
     "a run": schema.Schema,
     "loaders.*": schema.LoaderConfig,
+    "init": schema.InitConfig,
     "engine": schema.EngineConfig,
     "study": schema.StudyConfig,
     "study.warm_start": schema.WarmStartConfig,

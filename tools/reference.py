@@ -53,6 +53,7 @@ def page() -> str:
     parts = [
         keys("The run", schema.Schema, run | {"loaders": "required", "engine": "", "name": ""}),
         keys("`loaders.*`", schema.LoaderConfig, by_kind),
+        keys("`init`", schema.InitConfig, {}),
         keys("`engine`", schema.EngineConfig, {}),
         keys("`study`", schema.StudyConfig, {}),
         keys("`study.warm_start`", schema.WarmStartConfig, {}),

@@ -7,7 +7,6 @@ import json
 import platform
 import shlex
 import sys
-import sysconfig
 from collections.abc import Iterator
 from datetime import datetime, timezone
 from pathlib import Path
@@ -19,10 +18,12 @@ from compressai_runner.config.loading import to_yaml
 from compressai_runner.config.schema import Names
 from compressai_runner.support import git
 from compressai_runner.support.console import warn
+from compressai_runner.support.errors import is_users_file
 from compressai_runner.support.files import relative_name, typed_path, write_text
 from compressai_runner.support.secrets import redact
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.superlogger import plain
+from compressai_runner.user_code.sources import modules_of, source_files
 
 _PACKAGES = ("compressai_runner", "compressai")
 
@@ -137,11 +138,10 @@ def _sources(runner: Runner) -> Iterator[tuple[str, str]]:
     """Yield the user's own source files for the models, task, loss, callbacks and runner."""
     task = getattr(runner, "task", None)
     parts = [runner, task, getattr(task, "criterion", None), *runner.callbacks.values()]
-    parts += [module for model in runner.models.values() for module in model.modules()]
-    classes = {base for part in parts for base in type(part).__mro__}
-    installed = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
-    for name in sorted({cls.__module__ for cls in classes}):
-        file = getattr(sys.modules.get(name), "__file__", None) or ""
-        is_theirs = name.partition(".")[0] in _PACKAGES or "site-packages" in file
-        if file.endswith(".py") and not is_theirs and not file.startswith(tuple(installed)):
-            yield f"source/{name}.py", importlib.util.decode_source(Path(file).read_bytes())
+    parts += runner.models.values()
+    files = {name: file for name, file in modules_of(*parts).items() if is_users_file(str(file))}
+    for path, file in source_files(*parts).items():
+        if file not in files.values():
+            files[path.removesuffix(".py").replace("/", ".")] = file
+    for name, file in files.items():
+        yield f"source/{name}.py", importlib.util.decode_source(file.read_bytes())

@@ -17,6 +17,10 @@ _COMMANDS = {
     for found in pkgutil.iter_modules(__path__)
     if not found.name.startswith("_")
 }
+_OTHER_COMPRESSAI = (
+    "The `compressai` that Python finds is not a current release. If it is a paper's copy, take it "
+    "off PYTHONPATH or uninstall it, and install CompressAI. The paper's model will still use it."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
+        if isinstance(error, ImportError) and (error.name or "").startswith("compressai."):
+            return _fail(InputError(f"{error}. {_OTHER_COMPRESSAI}"), 2)
         if not is_out_of_memory(error):
             raise
         return _fail(error, 1)

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.config.importing import import_object, search_in
 from compressai_runner.support.startup import TORCH_VARIABLES
+from compressai_runner.user_code.importing import import_object, search_in
 
 
 def positive(text: str) -> int:
@@ -36,8 +36,25 @@ _SHARED: dict[str, dict[str, Any]] = {
         "help": "a module or file that registers your models, metrics or codecs; can be repeated",
     },
     "--pad-multiple": {"type": positive, "metavar": "N", "help": "default: the run's, or else 64"},
+    "--pad-min": {
+        "type": positive,
+        "metavar": "N",
+        "help": "the least padded side (default: found)",
+    },
+    "--pad-side": {"metavar": "SIDE", "help": "centre (default) or bottom-right"},
+    "--pad-mode": {"metavar": "MODE", "help": "zeros (default), edge or reflect"},
+    "--task": {"metavar": "KEYS", "help": "a config's task keys, as in '{compress: {fast: true}}'"},
+    "--weights-key": {"metavar": "KEY", "help": "which of a checkpoint's sets of weights, as ema"},
+    "--run-code": {"action": "store_true", "help": "run the code in a bundle, if you trust it"},
     "--device": {"default": "auto", "help": "auto (default), cpu, cuda or cuda:N"},
 }
+
+
+#: The options of a command that opens a run, a checkpoint or a bundle.
+SOURCE_FLAGS = (
+    *("--model", "--import", "--pad-multiple", "--pad-min", "--pad-side", "--pad-mode"),
+    *("--task", "--weights-key", "--run-code"),
+)
 
 
 def add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("file", type=typed_path, metavar="FILE")
     add("image", type=typed_path, metavar="IMAGE", help="a PNG, PPM, BMP or TIFF to write")
     add("--force", action="store_true", help="replace IMAGE, whatever it holds")
-    add_shared(parser, "--model", "--import", "--device")
+    add_shared(parser, "--model", "--import", "--device", "--run-code")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rate.add_argument("--level", type=float, metavar="N", help=level)
     fitting = "or the highest level whose file fits"
     rate.add_argument("--max-bytes", type=positive, metavar="N", help=fitting)
-    add_shared(parser, "--model", "--import", "--device")
+    add_shared(parser, "--model", "--import", "--device", "--run-code")
 
 
 def run(arguments: argparse.Namespace) -> None:

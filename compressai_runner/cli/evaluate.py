@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 import compressai_runner
-from compressai_runner.cli._options import add_shared, after_imports, positive
+from compressai_runner.cli._options import SOURCE_FLAGS, add_shared, after_imports, positive
 from compressai_runner.curves.result_file import read_result
 from compressai_runner.media.folders import check_data
 from compressai_runner.support.files import typed_path
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="the curve's name in tables and figures")
     add("--metrics", metavar="A,B", help="default: all that are registered")
     add("--workers", type=positive, metavar="N", help="for standard codecs (default: all cores)")
-    add_shared(parser, "--model", "--import", "--pad-multiple", "--device")
+    add_shared(parser, *SOURCE_FLAGS, "--device")
     video = parser.add_argument_group("video", "A run's own settings come before these defaults.")
     add = video.add_argument
     add("--frames", type=positive, metavar="N", help="of each clip (default: all)")

@@ -3,7 +3,7 @@
 import argparse
 
 import compressai_runner
-from compressai_runner.cli._options import add_shared, after_imports
+from compressai_runner.cli._options import SOURCE_FLAGS, add_shared, after_imports
 from compressai_runner.support.files import typed_path
 
 
@@ -12,7 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source", metavar="RUN", help="a run folder (its last.pt), a checkpoint or zoo:NAME:QUALITY"
     )
     parser.add_argument("--out", required=True, type=typed_path, metavar="BUNDLE")
-    add_shared(parser, "--model", "--import", "--pad-multiple")
+    code = "add your model's source files, which its reader runs with --run-code"
+    parser.add_argument("--with-code", action="store_true", help=code)
+    add_shared(parser, *SOURCE_FLAGS)
 
 
 def run(arguments: argparse.Namespace) -> None:

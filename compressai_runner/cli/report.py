@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared(parser, "--method")
     crops = "leave out the zoomed crops, for which images are coded again"
     parser.add_argument("--no-crops", dest="crops", action="store_false", help=crops)
-    code = "for the crops, import the code that the runs' configs name, such as your own model"
+    code = "for the crops, run the code that the runs and results name, such as your own model"
     parser.add_argument("--run-code", action="store_true", help=code)
     add_shared(parser, "--import")
 

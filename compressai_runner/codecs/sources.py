@@ -7,9 +7,11 @@ from typing import Any
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned import bundle
+from compressai_runner.codecs.learned.exporting import write_bundle
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.loading import load_codec
 from compressai_runner.codecs.learned.model_spec import ModelName
+from compressai_runner.codecs.learned.options import TaskKeys, task_changes
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.zoo import zoo_files
 from compressai_runner.codecs.standard import CODECS
@@ -48,12 +50,23 @@ def _open(text: str | Path, model: ModelName, **options: Any) -> list[Codec]:
 
 
 def export(
-    source: str | Path, out: str | Path, *, model: ModelName = None, pad_multiple: int | None = None
+    source: str | Path,
+    out: str | Path,
+    *,
+    model: ModelName = None,
+    pad_multiple: int | None = None,
+    pad_min: int | None = None,
+    pad_side: str | None = None,
+    pad_mode: str | None = None,
+    task: TaskKeys = None,
+    weights_key: str | None = None,
+    run_code: bool = False,
+    with_code: bool = False,
 ) -> Path:
     """Write a trained image codec to a bundle: one file, which `load_bundle` opens.
 
-    The bundle holds the weights, the coding tables and the architecture's name and arguments, but
-    no code.
+    The bundle holds the weights, the coding tables and the architecture's name and arguments. It
+    holds code only if you ask for that.
 
     Args:
         source: One learned image model: a run's folder (which means its `last.pt`), a checkpoint, a
@@ -64,20 +77,33 @@ def export(
             and arguments.
         pad_multiple: The multiple to which an image's sides are padded. By default, the run's own,
             or 64 for a checkpoint from other code. A bundle or a custom task keeps its own.
+        pad_min: The least length of a padded side. By default, the run's own, or else the least
+            that the model takes.
+        pad_side: `centre` or `bottom-right`. By default, the run's own, or else `centre`.
+        pad_mode: `zeros`, `edge` or `reflect`. By default, the run's own, or else `zeros`.
+        task: Keys to merge over the source's task, such as `{"compress": {"fast": True}}` or
+            `{"type": "variable_rate", "rate_values": 4}`. A bundle keeps its own.
+        weights_key: The key or prefix of the weights to take, if a checkpoint has several sets.
+        run_code: Whether to run the source files in a bundle that was exported with its code.
+        with_code: Whether to add the source files of your own model, so that the bundle can be sent
+            alone. They run only if its reader allows that.
 
     Returns:
         The path of the bundle.
 
     Raises:
-        InputError: If the source cannot be opened or is not one learned image model, or if `out` is
-            some other file.
+        InputError: If the source cannot be opened or is not one learned image model, if `out` is
+            some other file, or if the model does not work from its source files alone.
     """
     out = typed_path(out)
     bundle.check_target(out)
-    codecs = _open(source, model, device="cpu", pad_multiple=pad_multiple)
+    sizes = {"pad_multiple": pad_multiple, "pad_min": pad_min}
+    changes = task_changes(task, **sizes, pad_side=pad_side, pad_mode=pad_mode)
+    opening = {"task": changes, "weights_key": weights_key, "run_code": run_code or None}
+    codecs = _open(source, model, device="cpu", **opening)
     if len(codecs) > 1:
         raise InputError(f"{source} is {len(codecs)} codecs, and a bundle holds one. Choose one.")
-    bundle.write_bundle(codecs[0], out)
+    write_bundle(codecs[0], out, with_code)
     return out
 
 
@@ -85,8 +111,9 @@ def _at_levels(codec: Codec, levels: str, text: str) -> Codec:
     if not isinstance(codec, LearnedCodec):
         raise InputError(f"{text}: only a variable-rate model has levels. Leave out :{levels}.")
     with blaming(text):
-        chosen = VariableRateCodec(codec.model, codec.pad_multiple, numbers_of(levels, text))
-    chosen.origin = codec.origin
+        numbers, control = numbers_of(levels, text), getattr(codec, "control", None)
+        chosen = VariableRateCodec(codec.model, codec.padding, numbers, codec.arguments, control)
+    chosen.origin, chosen.factory = codec.origin, codec.factory
     return chosen
 
 

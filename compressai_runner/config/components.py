@@ -31,11 +31,12 @@ OPTIMIZERS = Registry(
     {name: f"optim.optimizers:{name}" for name in ("soap", "adam", "adamw", "sgd")},
     compressai="OPTIMIZERS",
     supplied=("params",),
-    slot_keys=("clip", "model", "only"),
+    slot_keys=("clip", "model", "only", "param_groups"),
 )
 """The optimisers that `optimizers` can name, including those in CompressAI's registry.
 
-The runner passes the parameters as the first argument. It reads `clip`, `model` and `only` itself.
+The runner passes the parameters as the first argument. It reads `clip`, `model`, `only` and
+`param_groups` itself.
 """
 SCHEDULERS = Registry(
     "scheduler",

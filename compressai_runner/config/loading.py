@@ -210,6 +210,7 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
         data["steps"] = data["steps"] or DEFAULT_STEPS
     if data["init_from"] and data["load_from"]:
         raise InputError("give `init_from` (weights) or `load_from` (all), not both.", "init_from")
+    data["init"] = validate(schema.InitConfig, data["init"], "init").model_dump(exclude_unset=True)
     data["engine"] = validate(schema.EngineConfig, data["engine"], "engine").model_dump()
     if not data["loaders"]:
         raise InputError("add one, such as `train: {path: photos}`.", "loaders")
@@ -250,7 +251,7 @@ def _dry_run_folder(data: dict[str, Any]) -> dict[str, Any]:
     root = str(Path(data["root"]) / "dry-runs")
     overlay: dict[str, Any] = {"root": root, "name": dry_run_name(data["name"])}
     if "load_from" in data:  # the loaded step count would leave no steps to run
-        overlay |= {"load_from": None, "init_from": data["load_from"]}
+        overlay |= {"load_from": None, "init_from": data["load_from"], "init": None}
     elif data["phase"] == "infer" and "init_from" not in data:
-        overlay["init_from"] = str(Path(data["root"], data["name"]))
+        overlay |= {"init_from": str(Path(data["root"], data["name"])), "init": None}
     return overlay

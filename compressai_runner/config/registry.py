@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from compressai_runner.config import signatures
-from compressai_runner.config.importing import import_object
 from compressai_runner.support.errors import InputError, describe, suggest
+from compressai_runner.user_code.importing import import_object
+from compressai_runner.user_code.sources import device_guard
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -122,7 +123,8 @@ class Registry:
 
         def construct(*args: Any, **context: Any) -> Any:
             try:
-                return factory(*args, **(_accepted_context(factory, context) | arguments))
+                with device_guard(factory):
+                    return factory(*args, **(_accepted_context(factory, context) | arguments))
             except InputError as error:
                 raise error if error.key else InputError(str(error), key) from None
             except Exception as error:

@@ -167,6 +167,25 @@ class EngineConfig(ConfigSection):
     """Sets whether training uses faster implementations of CompressAI's layers."""
 
 
+class InitConfig(ConfigSection):
+    """The settings under `init`, which say how far the model may differ from `init_from`'s."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    key: str | None = None
+    """Picks the weights under this key or prefix, such as `ema`, if the file has several sets."""
+    new: Names = []
+    """Lists the model's modules or globs that the file may lack, or have in another shape. Those
+    then stay as initialised.
+    """
+    skip: Names = []
+    """Lists the file's modules or globs to leave out. If the model has them, they stay as
+    initialised.
+    """
+    rename: dict[str, str] = {}
+    """Maps modules or keys in the file to their names in the model."""
+
+
 class Settings(ConfigSection):
     """The options that `BaseRunner.train` takes beyond Catalyst's, under their config names."""
 
@@ -186,6 +205,8 @@ class Settings(ConfigSection):
     """Loads only the weights, from a run folder, a checkpoint of this runner or of CompressAI's
     training script, or a state dict.
     """
+    init: dict[str, Any] = {}
+    """Allows the model to differ from the one in `init_from`, and picks among its weights."""
     load_from: Annotated[str, BeforeValidator(str)] | None = None
     """Loads all the training state of another run, including its step count."""
     log_every: Count | None = None

@@ -13,7 +13,7 @@ from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_config
 
 _LAMBDA = "task.lmbda"
-_STARTS = ("init_from", "load_from")
+_STARTS = ("init_from", "init", "load_from")
 
 
 def run_curves(folder: RunFolder) -> list[Result]:
@@ -69,7 +69,9 @@ def _split(curves: list[Result], ignoring: list[tuple[str, ...]]) -> list[list[R
         return settings(curve.points[0].config)
 
     def family(curve: Result) -> Hashable:
-        return curve.rate, repr(sorted(kv for kv in of(curve).items() if kv[0] not in ignoring[0]))
+        ignored = tuple(f"{key}." for key in ignoring[0])
+        kept = (pair for pair in of(curve).items() if not f"{pair[0]}.".startswith(ignored))
+        return curve.rate, repr(sorted(kept))
 
     groups = []
     for group in _grouped(curves, family):

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from compressai_runner.curves.result import Row
@@ -68,18 +67,6 @@ class Medium:
         """Read a file once, to check it and learn its size, without keeping its samples."""
         raise NotImplementedError
 
-    def pad(self, x: Tensor, multiple: int) -> Tensor:
-        """Pad with zeros, split evenly between the sides, as CompressAI's `eval_model` does."""
-        rows, columns = -x.shape[-2] % multiple, -x.shape[-1] % multiple
-        if not rows and not columns:
-            return x
-        return F.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
-
-    def unpad(self, x: Tensor, height: int, width: int) -> Tensor:
-        """Crop back what `pad` has added."""
-        top, left = (x.shape[-2] - height) // 2, (x.shape[-1] - width) // 2
-        return x[..., top : top + height, left : left + width]
-
     def check_size(self, codec: Any, item: Any) -> None:
         """Raise InputError if the codec cannot take an item of this size."""
         codec.check_size(item.width, item.height)
@@ -107,11 +94,6 @@ class Medium:
     def problems(self, rows: Sequence[Row]) -> list[str]:
         """Return warnings about the means of these rows."""
         return []
-
-
-def padded(side: int, multiple: int) -> int:
-    """Return the length of a side after padding."""
-    return side + -side % multiple
 
 
 def rate_columns(total: int, payload: int, pixels: int) -> Row:

@@ -9,16 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch.nn.parameter import is_lazy
 
 from compressai_runner.config.components import MODELS
 from compressai_runner.config.signatures import parameters
+from compressai_runner.models.choosing import AmbiguousWeights, Candidates
 from compressai_runner.models.layout import is_known
-from compressai_runner.models.weights import load_weights, unwrapped
+from compressai_runner.models.weights import is_halved, load_weights
 from compressai_runner.support.errors import InputError, describe
+from compressai_runner.user_code.sources import device_guard
 
 #: `type` and the constructor's arguments, as under `model` in a config.
 Spec = Mapping[str, Any]
 
+# One of these is in the weights of any model that has a `g_a` like CompressAI's.
+_FIRST_LAYERS = ("g_a.0.weight", "g_a.0.conv1.weight")
 _GROUP = re.compile(r"latent_codec\.y\.latent_codec\.y(\d+)\.context_prediction\.weight")
 
 
@@ -46,56 +52,79 @@ def is_video_model(model: Any) -> bool:
     return hasattr(model, "encode_keyframe") and hasattr(model, "encode_inter")
 
 
-def build_model(spec: Spec, weights: Mapping[str, Tensor], source: str) -> tuple[nn.Module, Spec]:
-    """Build the model that `spec` names and load `weights` into it strictly.
+def build_model(spec: Spec, saved: Candidates) -> tuple[nn.Module, Spec]:
+    """Build the model that `spec` names, find its weights in a file's, and load them strictly.
 
     Return the model in eval mode, and the spec with any sizes that were inferred from the weights.
     """
     factory = MODELS._resolve(spec["type"], "model")
     if factory not in stock_models().values():
-        return _build_custom_model(factory, spec, weights, source)
+        return _build_custom_model(factory, spec, saved)
     if not is_video_model(factory):  # a video model's weights do not show its arguments
-        plain, own = unwrapped(weights), inspect.signature(factory).parameters
+        plain, own = saved.choose(_FIRST_LAYERS).weights, inspect.signature(factory).parameters
         sizes = {name: value for name, value in _sizes(plain).items() if name in own}
         if "N" not in sizes:
             keys = list(plain)[:4]
-            raise InputError(f"{source} is no {spec['type']}: its keys start with {keys}.")
+            raise InputError(f"{saved.source} is no {spec['type']}: its keys start with {keys}.")
         spec = {"type": spec["type"], **sizes}  # drops any other argument that a file gives
-    return _with_weights(MODELS.build(spec, "model"), weights, source), spec
+    return _with_weights(MODELS.build(spec, "model"), saved), spec
 
 
-def _build_custom_model(
-    factory: Any, spec: Spec, weights: Mapping[str, Tensor], source: str
-) -> tuple[nn.Module, Spec]:
+def _build_custom_model(factory: Any, spec: Spec, saved: Candidates) -> tuple[nn.Module, Spec]:
     """Build and load a model that is not one of CompressAI's.
 
     If `spec` gives no arguments, try the class's own `from_state_dict`, then its defaults, then the
     sizes that the weights show, such as the N and M of `g_a`.
     """
     if len(spec) > 1:
-        return _with_weights(MODELS.build(spec, "model"), weights, source), spec
-    plain, aside = unwrapped(weights), ""
+        return _with_weights(MODELS.build(spec, "model"), saved), spec
+    guesses, aside = saved.guesses(_FIRST_LAYERS), ""
     reader = getattr(factory, "from_state_dict", None)
-    if reader and not reader.__module__.startswith("compressai."):
+    for weights in guesses if reader and not reader.__module__.startswith("compressai.") else ():
         try:
-            return _with_weights(reader(plain), weights, source), spec
+            return _with_weights(_read_by(factory, weights), saved), spec
+        except AmbiguousWeights:
+            raise
         except Exception as error:  # it is often copied from another model and never tested
-            aside = f"\nIts from_state_dict fails too: {describe(error)}"
-    sizes = {name: size for name, size in _sizes(plain).items() if name in parameters(factory)[0]}
+            aside = aside or f"\nIts from_state_dict fails too: {describe(error)}"
+    shown = next(filter(None, map(_sizes, guesses)), {})
+    sizes = {name: size for name, size in shown.items() if name in parameters(factory)[0]}
     for arguments in [{}, sizes] if sizes else [{}]:
         sized = {**spec, **arguments}
         try:
-            return _with_weights(MODELS.build(sized, "model"), weights, source), sized
+            return _with_weights(MODELS.build(sized, "model"), saved), sized
+        except AmbiguousWeights:
+            raise
         except InputError as error:
             failure = error
     example = f"--model '{{type: \"{spec['type']}\", NAME: VALUE, ...}}'"
     raise InputError(f"{failure}{aside}\nGive the arguments that it was trained with: {example}")
 
 
-def _with_weights(model: Any, weights: Mapping[str, Tensor], source: str) -> nn.Module:
+def _read_by(factory: Any, weights: Mapping[str, Tensor]) -> Any:
+    """Return the model that its class's `from_state_dict` builds.
+
+    Weights in 16 bits have lost the constants in its buffers, so those are set back.
+    """
+    built: list[tuple[Tensor, Tensor]] = []
+
+    def keep(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+        if buffer is not None and not is_lazy(buffer):
+            built.append((buffer, buffer.clone()))
+
+    with device_guard(factory), register_module_buffer_registration_hook(keep):
+        model = factory.from_state_dict(dict(weights))
+    for buffer, value in built if any(map(is_halved, weights.values())) else ():
+        buffer.data = value
+    return model
+
+
+def _with_weights(model: Any, saved: Candidates) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"it gives a {type(model).__name__}, not a torch module.", "model")
-    load_weights(model, weights, source)
+    choice = saved.choose(model.state_dict())
+    load_weights(model, choice.weights, saved.source)
+    choice.announce()
     return model.eval()
 
 

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from compressai_runner.models.architectures import stock_models
 from compressai_runner.models.entropy import bottlenecks, entropy_models
+from compressai_runner.models.faults import calling
 from compressai_runner.models.updating import make_codable, update_tables
 from compressai_runner.models.weights import load_weights
 from compressai_runner.support.errors import InputError
+from compressai_runner.user_code.sources import device_guard
 
 _MAX_MASS_OUTSIDE = 1e-4
 
@@ -30,7 +32,12 @@ def make_tables(model: nn.Module, source: str) -> None:
         covered = below[..., :1] + 1 - below[..., 2:] < _MAX_MASS_OUTSIDE
         module.quantiles[..., 1] = quantiles[..., 1]
         module.quantiles.copy_(quantiles.where(covered, module.quantiles))
-    update_tables(model)
+    _update(model)
+
+
+def _update(model: nn.Module) -> None:
+    with device_guard(model), calling(model, "update"):
+        update_tables(model)
 
 
 def freeze_tables(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
@@ -39,7 +46,7 @@ def freeze_tables(model: nn.Module, weights: Mapping[str, Tensor], source: str) 
     The model must already hold `weights`. Tables that were built again might differ from these.
     """
     if type(model) not in stock_models().values():
-        update_tables(model)  # `update` may also set state that is not in the state dict
+        _update(model)  # `update` may also set state that is not in the state dict
         load_weights(model, weights, source)
     # The native coder indexes with these numbers, and checks none of them.
     for name, module in entropy_models(model).items():

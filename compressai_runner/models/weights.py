@@ -2,8 +2,9 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,37 +44,76 @@ def export_weights(model: nn.Module) -> Weights:
     }
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
-    """Load `weights` into the model strictly, and raise `InputError` if they do not fit.
+class MisfitError(InputError):
+    """Weights do not fit a model. It lists the `missing`, `unexpected` and `reshaped` keys."""
 
-    Wrapper prefixes, the key names of other CompressAI releases and table sizes may differ.
+    def __init__(self, message: str, *keys: list[str]) -> None:
+        super().__init__(message)
+        self.missing, self.unexpected, self.reshaped = keys or ([], [], [])
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
+    """Load `weights` into the model strictly, and raise `MisfitError` if they do not fit.
+
+    Wrapper prefixes, the key names of other CompressAI releases, table sizes and the precision may
+    differ. Of keys that share one tensor, one is enough.
     """
     own = model.state_dict(keep_vars=True)
+    weights = as_models_own(weights, own)
+    missing, unexpected, reshaped = misfits(weights, own)
+    shapes = [f"{key} {list(weights[key].shape)} for {list(own[key].shape)}" for key in reshaped]
+    problems = {"missing": missing, "unexpected": unexpected, "of another shape": shapes}
+    if lines := [f"  {len(k)} {what}: {', '.join(k[:4])}" for what, k in problems.items() if k]:
+        heading = f"the weights in {source} do not fit {type(model).__name__}; check its arguments:"
+        raise MisfitError("\n".join([heading, *lines]), missing, unexpected, reshaped)
+    for key in own:
+        if _is_table(key, own[key], weights[key]):
+            _resize(own[key], weights[key])
+    # A model's own method would only resize and rename again, and less safely.
+    nn.Module.load_state_dict(model, weights)
+
+
+def as_models_own(weights: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> Weights:
+    """Return the weights in the spelling and the precision of a model's state dict."""
     if set(weights) != set(own):
         spelt = {_canonical_key(key): key for key in own}
         weights = {
             k if k in own else spelt.get(_canonical_key(k), k): v for k, v in weights.items()
         }
-    tables = [key for key in own if key in weights and _is_table(key, own[key], weights[key])]
-    problems = {
-        "missing": [key for key in own if key not in weights],
-        "unexpected": [key for key in weights if key not in own],
-        "of another shape": [
-            f"{key} {list(weights[key].shape)} for {list(value.shape)}"
-            for key, value in own.items()
-            if key in weights
-            and key not in tables
-            and not is_lazy(value)
-            and weights[key].shape != value.shape
-        ],
-    }
-    if lines := [f"  {len(k)} {what}: {', '.join(k[:4])}" for what, k in problems.items() if k]:
-        heading = f"the weights in {source} do not fit {type(model).__name__}; check its arguments:"
-        raise InputError("\n".join([heading, *lines]))
-    for key in tables:
-        _resize(own[key], weights[key])
-    # A model's own method would only resize and rename again, and less safely.
-    nn.Module.load_state_dict(model, weights)
+        by_tensor = {id(own[key]): value for key, value in weights.items() if key in own}
+        weights = {k: by_tensor[id(v)] for k, v in own.items() if id(v) in by_tensor} | weights
+    return {k: _widened(k, own[k], v) if k in own else v for k, v in weights.items()}
+
+
+def misfits(weights: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> tuple[list[str], ...]:
+    """Return the keys that are missing from `weights`, unexpected in it, and of another shape."""
+    fixed = [k for k in own if k in weights and not _is_table(k, own[k], weights[k])]
+    tensors = [k for k in fixed if isinstance(own[k], Tensor) and not is_lazy(own[k])]
+    return (
+        [key for key in own if key not in weights],
+        [key for key in weights if key not in own],
+        [key for key in tensors if weights[key].shape != own[key].shape],
+    )
+
+
+def is_halved(value: Any) -> bool:
+    """Return whether a value is a tensor of 16-bit floats."""
+    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+
+
+def _widened(key: str, own: Tensor, given: Tensor) -> Tensor:
+    """Return an entry that was saved in 16 bits in the model's precision.
+
+    Constants and tables do not survive that: the likelihoods' bound of 1e-9 becomes 0, and a CDF's
+    65,536 infinite. So a buffer stays as it is if the file only holds its rounding, or a table.
+    """
+    if not is_halved(given) or given.dtype == own.dtype:
+        return given
+    if not isinstance(own, nn.Parameter) and not is_lazy(own):
+        is_table = _leaf(key) in _TABLES or not (own.numel() or own.is_floating_point())
+        if is_table or torch.equal(own.to("cpu", given.dtype), given):
+            return own
+    return given.to(own.dtype)
 
 
 def _is_table(key: str, own: Tensor, given: Tensor) -> bool:
@@ -82,7 +122,7 @@ def _is_table(key: str, own: Tensor, given: Tensor) -> bool:
     A model with its own coder uses other names, so a buffer also counts if it is empty, or if it
     holds integers and has `cdf` or `offset` in its name.
     """
-    if isinstance(own, nn.Parameter) or is_lazy(own):
+    if isinstance(own, nn.Parameter) or is_lazy(own) or not isinstance(own, Tensor):
         return False
     whole_numbers = not given.is_floating_point() and re.search("cdf|offset", _leaf(key))
     return _leaf(key) in _TABLES or not own.numel() or not given.numel() or bool(whole_numbers)
@@ -148,9 +188,25 @@ def select(named: Mapping[str, nn.Parameter], patterns: Iterable[str], key: str)
     """Return the names of the parameters that match module names or globs (`g_a`, `*.bias`)."""
     chosen: set[str] = set()
     for pattern in patterns:
-        found = [n for n in named if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+        found = matching(named, pattern)
         if not found:
             cure = suggest(pattern, {name.partition(".")[0] for name in named})
             raise InputError(f"no parameter matches '{pattern}'. {cure}", key)
         chosen.update(found)
     return [name for name in named if name in chosen]
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    """Return the names that match a glob, or lie in a module that does."""
+    return [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+
+
+def grouped(chosen: Collection[str], everything: Collection[str]) -> list[str]:
+    """Name the chosen keys, each as the largest module that holds only chosen ones."""
+    others = {prefix for name in set(everything) - set(chosen) for prefix in _prefixes(name)}
+    return [*dict.fromkeys(next((p for p in _prefixes(n) if p not in others), n) for n in chosen)]
+
+
+def _prefixes(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[: n + 1]) for n in range(len(parts))]

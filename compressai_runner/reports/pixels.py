@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from compressai_runner.config.components import TASKS
 from compressai_runner.curves.result import RatePoint, Result
 from compressai_runner.media.folders import list_images
 from compressai_runner.support.errors import InputError
@@ -64,7 +65,9 @@ class Pixels:
         item, medium = self._item(image)[1], self._excerpt(curve, image)[0]
         try:
             recorded = medium.shown_scores(point.by_image[image]).get("psnr-rgb", np.nan)
-            for codec in open_source(str(point.source), run_code=self.run_code):
+            with contextlib.redirect_stdout(io.StringIO()):  # `evaluate` has said all of that
+                codecs = open_source(str(point.source), **self._options(point))
+            for codec in codecs:
                 scorer = Scorer([codec], ["psnr-rgb"], **medium.options)
                 medium.check_size(codec, item)
                 row, found = scorer.score(0, item, warm_up=False)
@@ -73,6 +76,15 @@ class Pixels:
         except Exception as error:  # a model that fails must not cost the rest of the report
             raise Unavailable(str(error).partition("\n")[0] or type(error).__name__) from error
         raise Unavailable(f"{point.source} no longer gives the result that was measured.")
+
+    def _options(self, point: RatePoint) -> dict[str, Any]:
+        """Return the options that a point's source was opened with. Some may name code."""
+        given = point.settings.get("options", {})
+        kind = given.get("task", {}).get("type", "image")
+        if not self.run_code and ("model" in given or kind not in TASKS._builtins):
+            raise InputError(f"{point.source} needs code to load. If you trust it, add --run-code.")
+        known = {key: given.get(key) for key in ("model", "task", "weights_key")}
+        return known | {"run_code": self.run_code}
 
     def _excerpt(self, curve: Result, image: str) -> tuple[Any, str]:
         from compressai_runner.media.kinds import medium_of

@@ -118,6 +118,8 @@ class Assembly:
                 record(f"{name}: left out: {reason}")
         ranks = engine.num_processes
         say(f"device: {engine.device}" + (f", {ranks} ranks" if ranks > 1 else ""))
+        for remark in runner._remarks():
+            say(remark)
         if engine.config.compile is True and runner._trains and not runner._has_built_in_step:
             warnings = [_NOT_COMPILED, *warnings]
         for warning in warnings if engine.is_main_process else ():

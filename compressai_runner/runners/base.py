@@ -134,8 +134,8 @@ class BaseRunner(dl.Runner):
             dry_run: Whether to try only a few small steps, in a folder of their own. By
                 default, the variable `DRY_RUN` decides.
             **arguments: Those of Catalyst's `Runner.train`, and the config keys `steps`,
-                `steps_per_epoch`, `accumulate`, `phase`, `freeze`, `init_from`, `load_from`,
-                `log_every` and `checkpoint_minutes`.
+                `steps_per_epoch`, `accumulate`, `phase`, `freeze`, `init_from`, `init`,
+                `load_from`, `log_every` and `checkpoint_minutes`.
 
         Raises:
             InputError: If a setting, the data or the checkpoint to start from cannot be used.
@@ -526,6 +526,7 @@ class BaseRunner(dl.Runner):
         rng.seed_all(self.run_seed)
         self._assembly.loaders()
         task = self._build_components()
+        self._session.guard_device(task, getattr(task, "criterion", None))
         self._assembly.callbacks()
         warnings = check_run(self, task)
         loggers = self._assembly.logger_builders()
@@ -624,6 +625,10 @@ class BaseRunner(dl.Runner):
         """Build the models, optimisers and the like, and return the task if there is one."""
         self._assembly.components()
         return None
+
+    def _remarks(self) -> list[str]:
+        """Return the lines that the task's check has left to print."""
+        return []
 
     def _speedups(self, batches: int | None, earlier: Any) -> contextlib.AbstractContextManager:
         """Return a context in which the models' layers compute as the engine's settings say."""

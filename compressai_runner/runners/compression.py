@@ -13,6 +13,7 @@ from compressai_runner.media.item import Picture
 from compressai_runner.models.updating import make_codable, update_tables
 from compressai_runner.runners.base import BaseRunner
 from compressai_runner.support.errors import InputError
+from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.task import Task, has_codec
 from compressai_runner.training.inference import Inference
 from compressai_runner.training.step.built_in import Step
@@ -127,6 +128,9 @@ class CompressionRunner(BaseRunner):
             raise InputError(f"it gives a {found}. Subclass compressai_runner.Task.", "task")
         self.results, self._inference = {}, Inference(self)
         return self.task
+
+    def _remarks(self) -> list[str]:
+        return list(dict.fromkeys(self.task._remarks)) if isinstance(self.task, ImageTask) else []
 
     def _speedups(self, batches: int | None, earlier: Any) -> contextlib.AbstractContextManager:
         built_in = self._has_built_in_step and self._trains

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from compressai_runner.config import components
 from compressai_runner.config.registry import Registry
 from compressai_runner.config.schema import LOADER_KINDS, Names, NonNegative, loader_kind
-from compressai_runner.config.signatures import convert
+from compressai_runner.config.signatures import check_arguments, convert, parameters
 from compressai_runner.data.loaders import build_loader
 from compressai_runner.data.overlap import note_overlaps
 from compressai_runner.models.entropy import is_quantile
@@ -83,10 +83,10 @@ def build_optimizers(given: Any, models: Mapping[str, nn.Module]) -> Any:
     for name in sorted(unbuilt, key=lambda name: not slot_key(specs[name], "only")):
         key, spec = f"optimizers.{name}", specs[name]
         build = components.OPTIMIZERS.prepare(spec, key)
-        parameters = [p for p in _parameters(name, spec, models) if p not in taken]
-        if parameters:
-            taken.update(parameters)
-            built[name] = build(parameters)
+        named = {k: p for k, p in _parameters(name, spec, models).items() if p not in taken}
+        if named:
+            taken.update(named.values())
+            built[name] = build(_in_groups(named, spec, key))
             closure = inspect.signature(built[name].step).parameters.get("closure")
             if closure is not None and closure.default is closure.empty:
                 raise InputError("its step needs a closure, which the runner cannot give.", key)
@@ -95,7 +95,7 @@ def build_optimizers(given: Any, models: Mapping[str, nn.Module]) -> Any:
     return like(given, {name: built[name] for name in specs if name in built})
 
 
-def _parameters(name: str, spec: Any, models: Mapping[str, nn.Module]) -> list[nn.Parameter]:
+def _parameters(name: str, spec: Any, models: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
     key = f"optimizers.{name}"
     usual = next(owner for owner in (name, "model", *models) if owner in models)
     if (owner := str(slot_key(spec, "model", usual))) not in models:
@@ -103,7 +103,24 @@ def _parameters(name: str, spec: Any, models: Mapping[str, nn.Module]) -> list[n
     named = dict(models[owner].named_parameters())
     if only := convert(slot_key(spec, "only", []), Names, f"{key}.only"):
         named = {chosen: named[chosen] for chosen in select(named, only, f"{key}.only")}
-    return [p for key, p in named.items() if is_quantile(key) == (name == "aux")]
+    return {key: p for key, p in named.items() if is_quantile(key) == (name == "aux")}
+
+
+def _in_groups(named: dict[str, nn.Parameter], spec: Any, key: str) -> list[Any]:
+    """Divide an optimiser's parameters by its `param_groups`. The first pattern to match wins."""
+    key, rest, groups = f"{key}.param_groups", dict(named), []
+    for pattern, given in convert(
+        slot_key(spec, "param_groups") or {}, dict[str, Any], key
+    ).items():
+        factory = components.OPTIMIZERS._resolve(spec["type"], key)
+        given = given if isinstance(given, Mapping) else {"lr": given}
+        settings = check_arguments(factory, given, parameters(factory)[0], f"{key}.{pattern}")
+        if not (own := [rest.pop(n) for n in select(named, [pattern], key) if n in rest]):
+            message = f"the groups before '{pattern}' take all of its parameters. Put it first."
+            raise InputError(message, key)
+        groups.append({"params": own, "pattern": pattern, **settings})
+    others = list(rest.values())
+    return [{"params": others}] * bool(others) + groups if groups else others
 
 
 def clip_norms(given: Any, default: float) -> dict[str, float]:

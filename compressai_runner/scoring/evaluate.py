@@ -6,6 +6,7 @@ from typing import Any
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned.model_spec import ModelName
+from compressai_runner.codecs.learned.options import TaskKeys, task_changes
 from compressai_runner.codecs.sources import open_source
 from compressai_runner.data.workers import cores, progress
 from compressai_runner.media.folders import check_data
@@ -36,6 +37,12 @@ def evaluate(
     intra_period: int | None = None,
     matrix: str | None = None,
     colour_range: str | None = None,
+    pad_min: int | None = None,
+    pad_side: str | None = None,
+    pad_mode: str | None = None,
+    task: TaskKeys = None,
+    weights_key: str | None = None,
+    run_code: bool = False,
 ) -> dict[str, Any]:
     """Measure the rate and quality of codecs on images or clips, as one rate-distortion curve.
 
@@ -67,6 +74,14 @@ def evaluate(
             only the first frame is intra.
         matrix: For video, the colour matrix: `bt709` (the default), `bt601` or `bt2020`.
         colour_range: For video, `full` (the default) or `limited`.
+        pad_min: The least length of a padded side. By default, the run's own, or else the least
+            that the model takes.
+        pad_side: `centre` or `bottom-right`. By default, the run's own, or else `centre`.
+        pad_mode: `zeros`, `edge` or `reflect`. By default, the run's own, or else `zeros`.
+        task: Keys to merge over the source's task, such as `{"compress": {"fast": True}}` or
+            `{"type": "variable_rate", "rate_values": 4}`. A bundle keeps its own.
+        weights_key: The key or prefix of the weights to take, if a checkpoint has several sets.
+        run_code: Whether to run the source files in a bundle that was exported with its code.
 
     Returns:
         The content of the result file. Its `results` has a list for each measure, with one mean for
@@ -74,13 +89,17 @@ def evaluate(
 
     Raises:
         InputError: If a source, a file or a setting cannot be used, the sources do not belong on
-            one curve, an image would not fit into memory, or `out` is some other file.
+            one curve, an image would not fit into memory, `out` is some other file, or a model's
+            `forward`, `update` or `compress` raises an exception.
         RunError: If a codec cannot code an image or decode its own bytes, or a metric fails.
     """
     out = None if out is None else typed_path(out)
     chosen, journal = METRICS.chosen(metrics), Journal(out)
     check_data(str(data))
-    codecs = _open(sources, model=model, device=device, pad_multiple=pad_multiple)
+    sizes = {"pad_multiple": pad_multiple, "pad_min": pad_min}
+    changes = task_changes(task, **sizes, pad_side=pad_side, pad_mode=pad_mode)
+    opening = {"task": changes, "weights_key": weights_key, "run_code": run_code or None}
+    codecs = _open(sources, model=model, device=device, **opening)
     options = {"frames": frames, "intra_period": intra_period}
     scorer = Scorer(codecs, chosen, **options, matrix=matrix, colour_range=colour_range)
     root, names, notes = scorer.medium.find(str(data))

@@ -75,7 +75,7 @@ class Scorer:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            if not isinstance(error, RunError):  # if the model is at fault, its rows will say so
+            if not isinstance(error, RunError | InputError):  # else its rows will say the same
                 warn(f"the complexity is left out: {describe(error)}")
             return {}
         self._warm.add(point)

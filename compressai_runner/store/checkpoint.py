@@ -1,17 +1,19 @@
 """Writes checkpoints atomically, and reads them with checksums and `weights_only=True`."""
 
-import argparse
 import collections
 import pickle
+import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
+from compressai_runner.store.plain_types import STAND_INS
 from compressai_runner.support.errors import InputError, RunError, from_newer_release
 from compressai_runner.support.files import atomic_writer, duplicate
 
@@ -19,13 +21,8 @@ FORMAT_VERSION = 1
 
 Checkpoint = dict[str, Any]
 
-# Training scripts often save these beside their weights, and loading them runs no code: a loss as a
-# numpy scalar (under numpy 1's and numpy 2's name), and parsed arguments.
-_SAFE_GLOBALS: list[Any] = [
-    *((np.float64().__reduce__()[0], f"numpy.{m}.multiarray.scalar") for m in ("core", "_core")),
-    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64", "bool")),
-    *(np.dtype, argparse.Namespace),
-]
+# How deep in a file's dicts a state dict is looked for.
+_MAX_DEPTH = 4
 
 
 class DamagedCheckpoint(InputError):
@@ -75,15 +72,22 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if not path.is_file():
         raise InputError(f"there is no checkpoint {path}. Check the path.")
     try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:  # torch does not check the sums that it writes
                 if entry := archive.testzip():
                     raise ValueError(f"wrong checksum in {entry}")
-        with torch.serialization.safe_globals(_SAFE_GLOBALS):
+        with torch.serialization.safe_globals(STAND_INS):
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if refused := re.search(r"GLOBAL ([\w.]{1,200})", str(error)):
+            raise DamagedCheckpoint(
+                f"{path} holds more than tensors and plain data: a {refused[1]}, which could run "
+                "code. If you trust the file, load it yourself and save its state dict alone."
+            ) from None
         raise DamagedCheckpoint(
             f"{path} is damaged, or holds more than tensors and numbers"
         ) from None
@@ -104,12 +108,24 @@ def is_ours(checkpoint: Checkpoint) -> bool:
 def weights_in(checkpoint: Checkpoint, source: Path | None) -> dict[str, dict[str, Tensor]]:
     """Return a checkpoint's state dicts, by model name.
 
-    It also accepts a bare state dict, and the keys that CompressAI's script and Catalyst use.
+    A file from other code gives one dict of all that may be weights, with keys such as
+    `state_dict/model.g_a.0.weight`. `models/choosing.py` finds a model's among them.
     """
     if is_ours(checkpoint):
         return checkpoint["models"]
-    keys = ("state_dict", "model_state_dict", "model")
-    weights = next((checkpoint[k] for k in keys if isinstance(checkpoint.get(k), dict)), checkpoint)
-    if not weights or not all(isinstance(value, Tensor) for value in weights.values()):
+    if not (weights := dict(_tensors_in(checkpoint, "", set()))):
         raise InputError(f"{source} holds no state dict; its keys are {list(checkpoint)[:8]}.")
     return {"model": weights}
+
+
+def _tensors_in(content: dict[Any, Any], path: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors in nested dicts, but not an optimiser's, or lone ones such as a loss."""
+    if id(content) in seen or "param_groups" in content or path.count("/") > _MAX_DEPTH:
+        return
+    seen.add(id(content))
+    tensors = {k: v for k, v in content.items() if isinstance(k, str) and isinstance(v, Tensor)}
+    if len(tensors) == len(content) or any("." in key for key in tensors):
+        yield from ((path + key, value) for key, value in tensors.items())
+    for key, value in content.items():
+        if isinstance(value, dict):
+            yield from _tensors_in(value, f"{path}{key}/", seen)

@@ -8,7 +8,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from compressai_runner.config.importing import import_object, search_in
 from compressai_runner.config.loading import located
 from compressai_runner.curves.image_sets import fingerprint
 from compressai_runner.data.loaders import build_loader, items_in
@@ -17,6 +16,7 @@ from compressai_runner.media.kinds import medium_of_task
 from compressai_runner.study.member import Member, changed
 from compressai_runner.study.plan import Study
 from compressai_runner.support.errors import InputError, blaming, needed_a_gpu
+from compressai_runner.user_code.importing import import_object, search_in
 
 
 def check_study(study: Study) -> dict[str, Any]:

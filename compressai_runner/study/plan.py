@@ -135,7 +135,7 @@ def _warm_start(
     if not any(settings.rate in each and each[settings.rate] == warm.parent for each in points):
         message = f"{warm.parent!r} is not among the values of sweep.{settings.rate}. Choose one."
         raise InputError(message, f"{key}.parent")
-    layers = [Layer({"steps": warm.steps, "init_from": None, "load_from": None})]
+    layers = [Layer({"steps": warm.steps, "init_from": None, "init": None, "load_from": None})]
     place = origins.get(f"{key}.overrides", origins[""])
     for text in warm.overrides:
         with blaming(key=f"{key}.overrides"):

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tqdm import tqdm
@@ -31,6 +31,11 @@ _log.propagate = False
 def plural(count: int, noun: str) -> str:
     """Format a count with its noun, such as `1 image` or `2,000 images`."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """Join the first few names with commas, and say how many more there are."""
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def percent(share: float) -> str:

@@ -2,8 +2,11 @@
 
 import contextlib
 import difflib
+import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
+
+_STDLIB = sysconfig.get_path("stdlib") + "/"
 
 
 class InputError(ValueError):
@@ -70,13 +73,15 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [frame for frame in frames if is_users_file(frame.filename)]
     place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+    if isinstance(error, SyntaxError) and error.filename:  # no frame of that file has run
+        place, text = f" at {error.filename}:{error.lineno}", error.msg
     return f"{type(error).__name__}{place}" + (f": {text}" if text else "")
 
 
 def is_users_file(name: str) -> bool:
-    """Return whether a source file is the user's, and not this package's or an installed one's."""
+    """Return whether a source file is the user's, and not Python's, ours or an installed one's."""
     ours_or_installed = ("/compressai_runner/", "site-packages", "dist-packages")
-    return name[0] != "<" and not any(part in name for part in ours_or_installed)
+    return not name.startswith(("<", _STDLIB)) and not any(p in name for p in ours_or_installed)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,13 +1,13 @@
 """Image compression, for models with CompressAI's interface."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Generator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.sizes import explain, misfit, telling_side
 from compressai_runner.config.components import LOSSES
 from compressai_runner.config.schema import Count, Positive
 from compressai_runner.curves.measures import MAX_DB
@@ -15,13 +15,18 @@ from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.sources import image_in
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.media.images.medium import IMAGES
-from compressai_runner.media.medium import Medium, padded
+from compressai_runner.media.medium import Medium
+from compressai_runner.media.padding import Least, Mode, Padding, Side
 from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.models.architectures import is_video_model
+from compressai_runner.models.arguments import Arguments
 from compressai_runner.models.entropy import in_float32
+from compressai_runner.models.faults import explain
+from compressai_runner.models.outputs import as_dict, lacks
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
-from compressai_runner.tasks.losses import Distortion, bits_per_pixel
+from compressai_runner.tasks import trials
+from compressai_runner.tasks.losses import Distortion, bits_per_pixel, loss_of_model
 from compressai_runner.tasks.task import Task
 
 
@@ -40,6 +45,17 @@ class ImageTask(Task):
             with the model's output and the images. It returns the loss, or a dict with the key
             `loss`.
         pad_multiple: The multiple to which the sides of validation and inference images are padded.
+        pad_min: The least length of a padded side. By default, the least that the model takes,
+            which is found by trying it.
+        pad_side: Where the padding goes: `centre`, the default, which splits it evenly between the
+            sides, or `bottom-right`.
+        pad_mode: What it holds: `zeros`, the default, `edge` or `reflect`.
+        forward: Further keyword arguments for the model's `forward`.
+        eval_forward: Arguments that are merged over those of `forward` outside training.
+        compress: Further keyword arguments for the model's `compress`.
+        decompress: Further keyword arguments for the model's `decompress`.
+        own_loss: Whether to minimise the `loss` that the model's `forward` returns. It then needs
+            no `x_hat` or `likelihoods`, and the other numbers that it returns are logged.
     """
 
     #: What it codes, and in which sample format.
@@ -52,10 +68,32 @@ class ImageTask(Task):
         distortion: Distortion = "mse",
         loss: Any = None,
         pad_multiple: Count = 64,
+        pad_min: Least | None = None,
+        pad_side: Side | None = None,
+        pad_mode: Mode | None = None,
+        forward: dict[str, Any] | None = None,
+        eval_forward: dict[str, Any] | None = None,
+        compress: dict[str, Any] | None = None,
+        decompress: dict[str, Any] | None = None,
+        own_loss: bool | None = None,
     ) -> None:
         self.model = model
         self.distortion = distortion
-        self.pad_multiple = pad_multiple
+        sizes = {"pad_multiple": pad_multiple, "pad_min": pad_min}
+        self._padding = Padding.from_keys(sizes | {"pad_side": pad_side, "pad_mode": pad_mode})
+        coding = {"compress": compress, "decompress": decompress}
+        self._arguments = Arguments(
+            model, coding | {"forward": forward, "eval_forward": eval_forward}
+        )
+        #: The lines that `check` leaves for the run to print.
+        self._remarks: list[str] = []
+        self._own_loss = bool(own_loss)
+        if own_loss:
+            if loss is not None:
+                raise InputError(
+                    "the task has a `loss` too. Give one or the other.", "task.own_loss"
+                )
+            loss = loss_of_model
         is_function = callable(loss) and not isinstance(loss, type)
         # CompressAI's criteria call it `metric`.
         context = {"lmbda": lmbda, "distortion": distortion, "metric": distortion}
@@ -63,9 +101,20 @@ class ImageTask(Task):
         self.criterion = loss if is_function else LOSSES.build(spec, "task.loss", **context)
         if distortion == "ms-ssim" and lmbda < 0.5 and loss is None:
             warn(f"lmbda {lmbda} is on the scale for MSE; for MS-SSIM, 2.4 to 220 is usual")
+        if own_loss and lmbda != 0.013:
+            warn("task.lmbda does nothing with own_loss. Pass it under `model` or `task.forward`")
         self._device = next(model.parameters()).device
         if isinstance(self.criterion, nn.Module):
             self.criterion.to(self._device)
+
+    @property
+    def pad_multiple(self) -> int:
+        """The multiple to which the sides of held-out images are padded."""
+        return self._padding.multiple
+
+    @pad_multiple.setter
+    def pad_multiple(self, multiple: int) -> None:
+        self._padding = replace(self._padding, multiple=multiple)
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
         """Run the model on a batch of images, and compute the loss and the other metrics.
@@ -89,10 +138,19 @@ class ImageTask(Task):
         Returns:
             The model's output, whose `x_hat` is cropped back to the size of `x`.
         """
+        return self._forward(x, {})
+
+    def _forward(self, x: Tensor, of_level: dict[str, Any]) -> dict[str, Any]:
+        arguments = self._arguments.of("forward", self.model.training) | of_level
         if self.model.training:
-            return self.model(x)
-        output = self.model(self.medium.pad(x, self.pad_multiple))
-        return {**output, "x_hat": self.medium.unpad(output["x_hat"], *x.shape[-2:])}
+            return as_dict(self.model(x, **arguments))
+        padded = self._padding.pad(x)
+        output = dict(as_dict(self.model(padded, **arguments)))
+        if "x_hat" in output:
+            output["x_hat"] = self._padding.crop(output["x_hat"], *x.shape[-2:])
+        if "bpp" in output and "likelihoods" not in output:  # it has counted the padding's pixels
+            output["bpp"] = output["bpp"] * (padded.numel() / x.numel())
+        return output
 
     def score(self, output: dict[str, Any], x: Tensor) -> dict[str, Tensor]:
         """Compute the loss and the other metrics of an output, in float32 at any precision.
@@ -111,11 +169,15 @@ class ImageTask(Task):
     def _score(self, output: dict[str, Any], x: Tensor) -> dict[str, Tensor]:
         result = self.criterion(output, x)
         metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
-        rate = metrics.pop("bpp_loss") if "bpp_loss" in metrics else bits_per_pixel(output, x)
         # Training adds noise where coding rounds, and neither rate is the one that bytes give.
-        metrics["bpp_noisy" if self.model.training else "bpp_estimate"] = rate
-        error = (output["x_hat"].detach().clamp(0, 1) - x).square().flatten(1).mean(1)
-        metrics["psnr"] = (-10 * error.log10()).clamp(max=MAX_DB).mean()
+        rate = "bpp_noisy" if self.model.training else "bpp_estimate"
+        if "bpp_loss" in metrics:
+            metrics[rate] = metrics.pop("bpp_loss")
+        elif "likelihoods" in output or "bpp" in output:
+            metrics[rate] = bits_per_pixel(output, x)
+        if "x_hat" in output:
+            error = (output["x_hat"].detach().clamp(0, 1) - x).square().flatten(1).mean(1)
+            metrics["psnr"] = (-10 * error.log10()).clamp(max=MAX_DB).mean()
         if self.model.training and isinstance(aux_loss := self._aux_loss(), Tensor):  # or a plain 0
             metrics["aux_loss"] = aux_loss
         return metrics
@@ -124,13 +186,13 @@ class ImageTask(Task):
         return self.model.aux_loss() if hasattr(self.model, "aux_loss") else 0
 
     def codec(self) -> LearnedCodec:
-        """Wrap the model as a `Codec` that pads images to a multiple of `pad_multiple`.
+        """Wrap the model as a `Codec` that pads images as the `pad_` arguments say.
 
         Returns:
             A codec that uses the model's `compress` and `decompress`, or that only estimates the
                 rate if the model lacks them.
         """
-        return LearnedCodec(self.model, self.pad_multiple, self.medium)
+        return LearnedCodec(self.model, self._padding, self.medium, self._arguments)
 
     def check(self, loaders: Mapping[str, Any]) -> dict[str, list[str]]:
         """Try the model and the loss on noise, to find faults before the run starts.
@@ -146,27 +208,29 @@ class ImageTask(Task):
             InputError: If the model or a loader is for another medium, the model cannot take the
                 crop or `pad_multiple`, the images are too small for MS-SSIM, or the loss fails.
         """
-        names = {}
+        names, self._remarks = {}, []
         self._check_model()
         for name, loader in loaders.items():
             if getattr(loader, "medium", self.medium).noun != self.medium.noun:
                 raise InputError(self._wrong_medium(name), f"loaders.{name}")
         if any(not name.startswith("train") for name in loaders):
-            self._check_side(telling_side(self.pad_multiple), None)
+            self._check_padding()
         for name, loader in loaders.items():
             if isinstance(loader, Stream):
                 side, key = loader.cropper.size, f"loaders.{name}.crop"
-                self._check_side(side, key)
+                self._check_crop(side, key)
             elif isinstance(loader, HeldOut) and name.startswith("valid"):
                 side, key = min(loader.smallest_side, 256), f"loaders.{name}"
             else:
                 continue
             if self.distortion == "ms-ssim" and side < MS_SSIM_MIN_SIDE:
                 fault = f"MS-SSIM needs sides over 160 pixels, and here is one of {side}."
-                cure = f"Use a crop of {padded(MS_SSIM_MIN_SIDE, self.pad_multiple)} or more"
+                cure = f"Use a crop of {self._padding.length(MS_SSIM_MIN_SIDE)} or more"
                 raise InputError(f"{fault} {cure}, and images at least as large.", key)
             self.model.train(isinstance(loader, Stream))
             names[name] = self._metric_names(side)
+        if names:
+            self._remarks += trials.defaults_kept(self.model, self._trained_arguments())
         return names
 
     def _check_model(self) -> None:
@@ -181,26 +245,45 @@ class ImageTask(Task):
         return torch.rand(2, self.medium.samples.channels, side, side, device=self._device)
 
     def _metric_names(self, side: int) -> list[str]:
+        keys: set[str] = set()  # of the model's output
+
+        def note_keys(model: nn.Module, inputs: Any, output: Any) -> None:
+            keys.update(output if isinstance(output := as_dict(output), Mapping) else ())
+
+        name = type(self.model).__name__
         try:
-            metrics = self.loss(self._noise(side))
+            with self.model.register_forward_hook(note_keys):
+                metrics = self.loss(self._noise(side))
         except Exception as error:
+            if "loss" in keys and (missing := lacks(keys)) and not self._own_loss:
+                message = f"{name} returns a 'loss', and no '{missing}'. To train on that loss, set"
+                raise InputError(f"{message} this to true.", "task.own_loss") from None
             message = f"the loss cannot be computed: {explain(error, self.model)}"
             raise InputError(message, "task") from error
+        if "loss" not in metrics and self._own_loss:
+            raise InputError(f"{name} returns {sorted(keys)}, and no 'loss'.", "task.own_loss")
         if "loss" not in metrics:
             raise InputError(f"it returns {list(metrics)}, without the key 'loss'.", "task.loss")
+        if "loss" in keys and not self._own_loss and self.model.training:
+            cure = "task.own_loss=true trains on it"
+            self._remarks.append(f"loss: {name} returns a 'loss' that is not minimised. {cure}")
         return list(metrics)
 
-    def _check_side(self, side: int, crop_key: str | None) -> None:
-        if (found := misfit(LearnedCodec(self.model.eval(), medium=self.medium), side)) is None:
-            return
-        model, multiple = type(self.model).__name__, found.multiple
-        if multiple is None:
-            message = f"{model} does not work as an image model: {found.text}"
-            raise InputError(message, "model") from found.cause
-        cause = f"\nAt {side}x{side}: {found.text}"
-        if crop_key is None:
-            message = f"{model} needs sides that are multiples of {multiple}. Set it to that."
-            raise InputError(message + cause, "task.pad_multiple")
-        larger = (side // multiple + 1) * multiple
-        cure = f"Use a multiple of {multiple}, such as {larger}."
-        raise InputError(f"{model} cannot take {side}x{side}. {cure}{cause}", crop_key)
+    def _trial_codec(self) -> LearnedCodec:
+        """Return the codec on which sizes are tried. A subclass's own `codec` may be any kind."""
+        self.model.eval()
+        return ImageTask.codec(self)
+
+    def _check_padding(self) -> None:
+        self._padding = trials.checked_padding(self._trial_codec(), self._remarks)
+
+    def _check_crop(self, side: int, key: str) -> None:
+        trials.check_crop(self._trial_codec(), side, key)
+
+    def _trained_arguments(self) -> Collection[str]:
+        """Return the names of the further arguments that `forward` gets in training."""
+        return self._arguments.of("forward", training=True)
+
+    def _other_ways(self) -> Generator[None, None, None]:
+        """Make training take each of its ways through the model in turn, if it has several."""
+        yield from ()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from compressai_runner.config.schema import Positive
 from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
-from compressai_runner.models.entropy import total_bits
+from compressai_runner.models.outputs import predicted_bits, scalars
 
 # Of the five scales, from Wang, Simoncelli and Bovik (2003), as in pytorch-msssim.
 _MS_SSIM_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
@@ -25,8 +25,16 @@ Distortion = Annotated[Literal["mse", "ms-ssim"], BeforeValidator(_spelling)]
 
 
 def bits_per_pixel(output: dict[str, Any], target: Tensor) -> Tensor:
-    """Return the rate that the output's likelihoods predict, in bits per pixel of `target`."""
-    return total_bits(output["likelihoods"]) / (target.numel() / target.shape[1])
+    """Return the rate that the output predicts, in bits per pixel of `target`."""
+    if (bits := predicted_bits(output, target)) is None:
+        raise KeyError("likelihoods")
+    return bits / (target.numel() / target.shape[1])
+
+
+def loss_of_model(output: dict[str, Any], target: Tensor) -> dict[str, Tensor]:
+    """Return the `loss` that the model has computed, and the other numbers in its output."""
+    # `bpp` is the name of the rate that bytes give. The task logs this one under another.
+    return {key: value for key, value in scalars(output, target).items() if key != "bpp"}
 
 
 def ms_ssim(x_hat: Tensor, target: Tensor) -> Tensor:

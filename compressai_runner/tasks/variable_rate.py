@@ -1,34 +1,60 @@
-"""Image compression at several rates with one of CompressAI's `*-vbr` models."""
+"""Image compression at several rates with one model."""
 
+from collections.abc import Collection, Generator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compressai_runner.codecs.learned.variable_rate import STAGE, VariableRateCodec, checked_levels
+from compressai_runner.codecs.learned.rate_control import (
+    STAGE,
+    Gains,
+    Lambdas,
+    RateValues,
+    checked_levels,
+    rate_control,
+)
+from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.config.schema import Count, Whole
 from compressai_runner.data.sources import image_in
+from compressai_runner.media.padding import Least, Mode, Side
 from compressai_runner.models.entropy import bottlenecks
 from compressai_runner.support.errors import InputError, blaming
+from compressai_runner.support.patching import patched
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.losses import Distortion, rate_distortion
 
-# CompressAI's lambdas for MS-SSIM, beside those for MSE in `model.lmbda`.
-_MS_SSIM_LAMBDAS = (2.4, 4.58, 8.73, 16.64, 31.73, 60.5, 115.37, 220.0)
-
 
 class VariableRateTask(ImageTask):
-    """Trains one of CompressAI's `*-vbr` models for several rates, which are called levels.
+    """Trains one model for several rates, which are called levels.
 
+    The model is one of CompressAI's `*-vbr`, or your own with an argument such as `qp` or `lmbda`.
     Each training batch draws one level at random, and uses that level's lambda. Validation reports
     the mean over the levels.
 
     Args:
         model: The variable-rate model, which the runner supplies.
         levels: The levels to train, score and export, counted from 0. By default, all.
-        distortion: The distortion to minimise. With `mse` the lambdas are the model's own, and with
-            `ms-ssim` they are 2.4 to 220.
+        distortion: The distortion to minimise: `mse` or `ms-ssim`.
         pad_multiple: The multiple to which the sides of validation and inference images are padded.
+        pad_min: The least length of a padded side. By default, the least that the model takes,
+            which is found by trying it.
+        pad_side: Where the padding goes: `centre`, the default, which splits it evenly between the
+            sides, or `bottom-right`.
+        pad_mode: What it holds: `zeros`, the default, `edge` or `reflect`.
+        forward: Further keyword arguments for the model's `forward`.
+        eval_forward: Arguments that are merged over those of `forward` outside training.
+        compress: Further keyword arguments for the model's `compress`.
+        decompress: Further keyword arguments for the model's `decompress`.
+        own_loss: Whether to minimise the `loss` that the model's `forward` returns.
+        lmbdas: The lambda of each level, or those of the first and the last. By default, a `*-vbr`
+            model's own, or CompressAI's eight for an argument such as `lmbda`.
+        rate_argument: The argument of your model's `forward` that chooses the rate. By default, the
+            one with a name such as `qp` or `lmbda`, or else the one that has no default.
+        rate_values: That argument's value at each level, or how many values there are from 0 up. By
+            default, the level's lambda for an argument such as `lmbda`, and else its number.
+        rate_tensor: Whether `forward` gets the value as a tensor with an entry for each image,
+            instead of as a number.
     """
 
     def __init__(
@@ -37,15 +63,53 @@ class VariableRateTask(ImageTask):
         levels: list[Whole] | None = None,
         distortion: Distortion = "mse",
         pad_multiple: Count = 64,
+        pad_min: Least | None = None,
+        pad_side: Side | None = None,
+        pad_mode: Mode | None = None,
+        forward: dict[str, Any] | None = None,
+        eval_forward: dict[str, Any] | None = None,
+        compress: dict[str, Any] | None = None,
+        decompress: dict[str, Any] | None = None,
+        own_loss: bool | None = None,
+        lmbdas: Lambdas | None = None,
+        rate_argument: str | None = None,
+        rate_values: RateValues | None = None,
+        rate_tensor: bool | None = None,
     ) -> None:
-        super().__init__(model, distortion=distortion, loss=self._loss, pad_multiple=pad_multiple)
-        with blaming(key="task.levels" if hasattr(model, "Gain") else "model"):
-            self.levels = checked_levels(model, levels)
-        lambdas = model.lmbda if distortion == "mse" else _MS_SSIM_LAMBDAS
-        if len(lambdas) != len(model.Gain):
-            raise InputError(f"it has {len(model.Gain)} gains for {len(lambdas)} lambdas.", "model")
+        super().__init__(
+            model,
+            distortion=distortion,
+            loss=None if own_loss else self._loss,
+            pad_multiple=pad_multiple,
+            pad_min=pad_min,
+            pad_side=pad_side,
+            pad_mode=pad_mode,
+            forward=forward,
+            eval_forward=eval_forward,
+            compress=compress,
+            decompress=decompress,
+            own_loss=own_loss,
+        )
+        self._rate_keys = {
+            "distortion": distortion,
+            "forward": forward,
+            "own_loss": own_loss,
+            "lmbdas": lmbdas,
+            "rate_argument": rate_argument,
+            "rate_values": rate_values,
+            "rate_tensor": rate_tensor,
+        }
+        self._control = control = rate_control(model, self._rate_keys)
+        with blaming(key="task.levels"):
+            self.levels = checked_levels(control.count, levels)
+        if not (control.lambdas or own_loss):
+            raise InputError("give each level's lambda, or the first and the last.", "task.lmbdas")
+        lambdas = control.lambdas or [0.0] * control.count
+        if len(lambdas) != control.count:
+            raise InputError(f"it has {control.count} gains for {len(lambdas)} lambdas.", "model")
         self._levels = torch.tensor(self.levels, device=self._device)
         self._lambdas = torch.tensor(lambdas, device=self._device)
+        self._values = torch.tensor(getattr(control, "values", []), device=self._device)
         self._bottlenecks = list(bottlenecks(model).values())
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
@@ -56,33 +120,65 @@ class VariableRateTask(ImageTask):
             return {key: torch.stack([each[key] for each in scores]).mean() for key in scores[0]}
         # As a tensor, so that a compiled step or a replayed graph draws anew each time.
         level = self._levels.index_select(
-            0, torch.randint(len(self.levels), (1,), device=self._device)
+            0, torch.randint(len(self._levels), (1,), device=self._device)
         )
-        run = self._at_gain
-        if hasattr(self.model, "ste_recursive"):  # a compiler would unroll its loop over positions
-            run = torch.compiler.disable(run)
-        # The models detach their gains, so the quantiser's steps keep their order in training.
-        output = run(x, self.model.Gain.detach().index_select(0, level))
-        metrics = self.score({**output, "lmbda": self._lambdas.index_select(0, level).sum()}, x)
-        return metrics | {"level": level.float().sum()}
+        output = self._with_lambda(self._at(x, level), self._lambdas.index_select(0, level).sum())
+        return self.score(output, x) | {"level": level.float().sum()}
 
     def codec(self) -> VariableRateCodec:
-        return VariableRateCodec(self.model, self.pad_multiple, self.levels)
+        control = rate_control(self.model, self._rate_keys)  # a new one, since it keeps tables
+        return VariableRateCodec(self.model, self._padding, self.levels, self._arguments, control)
 
     def _aux_loss(self) -> Any:
-        """Sum all bottlenecks' losses. The model's own sum misses the one of `vr_entbttlnck`."""
-        return sum(each.loss() for each in self._bottlenecks)
+        """Sum all bottlenecks' losses. A `*-vbr` model's own sum misses that of `vr_entbttlnck`."""
+        if isinstance(self._control, Gains):
+            return sum(each.loss() for each in self._bottlenecks)
+        return super()._aux_loss()
+
+    def _at(self, x: Tensor, level: Tensor) -> dict[str, Any]:
+        """Run the model for training, at a level that is on the device."""
+        if isinstance(control := self._control, Gains):
+            run = self._at_gain
+            if hasattr(self.model, "ste_recursive"):  # a compiler would unroll its loop
+                run = torch.compiler.disable(run)
+            # The models detach their gains, so the quantiser's steps keep their order in training.
+            return run(x, self.model.Gain.detach().index_select(0, level))
+        if control.as_tensor:
+            values = self._values.index_select(0, level).repeat(len(x))
+            return self._forward(x, {control.name: values})
+        # Reading the level waits for the device, so the step is not replayed as a CUDA graph.
+        return self._forward(x, control.arguments("forward", int(level)))
 
     def _at_gain(self, x: Tensor, gain: Tensor) -> dict[str, Any]:
         """Run the model with `gain` as its only level, since it takes no tensor as a level."""
+        arguments = self._arguments.of("forward", training=True) | {"stage": STAGE, "s": 0}
         return torch.func.functional_call(
-            self.model, {"Gain": gain}, (x,), {"stage": STAGE, "s": 0}, tie_weights=False
+            self.model, {"Gain": gain}, (x,), arguments, tie_weights=False
         )
 
     def _held_out(self, x: Tensor, level: int) -> dict[str, Any]:
-        output = self.model(self.medium.pad(x, self.pad_multiple), stage=STAGE, s=level)
-        x_hat = self.medium.unpad(output["x_hat"], *x.shape[-2:])
-        return {**output, "x_hat": x_hat, "lmbda": self._lambdas[level]}
+        has_gains, control = isinstance(self._control, Gains), self._control
+        at = (
+            {"stage": STAGE, "s": level}
+            if has_gains
+            else control.arguments("forward", level, len(x))
+        )
+        return self._with_lambda(self._forward(x, at), self._lambdas[level])
+
+    def _with_lambda(self, output: dict[str, Any], lmbda: Tensor) -> dict[str, Any]:
+        return output if self._own_loss else {**output, "lmbda": lmbda}
 
     def _loss(self, output: dict[str, Any], target: Tensor) -> dict[str, Tensor]:
         return rate_distortion(output, target, output["lmbda"], self.distortion)
+
+    def _trial_codec(self) -> VariableRateCodec:
+        self.model.eval()
+        return VariableRateTask.codec(self)
+
+    def _trained_arguments(self) -> Collection[str]:
+        return {*super()._trained_arguments(), *self._control.arguments("forward", 0)}
+
+    def _other_ways(self) -> Generator[None, None, None]:
+        for level in () if isinstance(self._control, Gains) else self.levels:
+            with patched(self, "_levels", self._levels.new_tensor([level])):
+                yield

@@ -9,6 +9,7 @@ from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.config.schema import Count, Positive, Whole
 from compressai_runner.media.clips.medium import CLIPS, ClipMedium
 from compressai_runner.media.clips.settings import ColourRange, Matrix
+from compressai_runner.media.padding import Least, Mode, Side
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.losses import Distortion
@@ -31,6 +32,10 @@ class VideoTask(ImageTask):
             first frame is intra.
         matrix: For inference, the colour matrix between YUV and RGB: `bt709`, `bt601` or `bt2020`.
         colour_range: For inference, the range of the clips' samples: `full` or `limited`.
+        pad_min: The least length of a padded side. By default, `pad_multiple`.
+        pad_side: Where the padding goes: `centre`, the default, which splits it evenly between the
+            sides, or `bottom-right`.
+        pad_mode: What it holds: `zeros`, the default, `edge` or `reflect`.
     """
 
     medium: ClipMedium
@@ -44,8 +49,12 @@ class VideoTask(ImageTask):
         intra_period: Whole = 0,
         matrix: Matrix = "bt709",
         colour_range: ColourRange = "full",
+        pad_min: Least | None = None,
+        pad_side: Side | None = None,
+        pad_mode: Mode | None = None,
     ) -> None:
-        super().__init__(model, lmbda, distortion, pad_multiple=pad_multiple)
+        padding = pad_multiple, pad_min, pad_side, pad_mode
+        super().__init__(model, lmbda, distortion, None, *padding)
         self.medium = CLIPS.changed(
             intra_period=intra_period, matrix=matrix, colour_range=colour_range
         )
@@ -57,12 +66,12 @@ class VideoTask(ImageTask):
         """
         given = batch.unbind(1) if isinstance(batch, Tensor) else batch
         frames = [self.medium.samples.to_float(x) for x in given]
-        output = self.model([self.medium.pad(x, self.pad_multiple) for x in frames])
-        x_hat = self.medium.unpad(torch.cat(output["x_hat"]), *frames[0].shape[-2:])
+        output = self.model([self._padding.pad(x) for x in frames])
+        x_hat = self._padding.crop(torch.cat(output["x_hat"]), *frames[0].shape[-2:])
         return self.score({**output, "x_hat": x_hat}, torch.cat(frames))
 
     def codec(self) -> LearnedVideoCodec:
-        return LearnedVideoCodec(self.model, self.pad_multiple, self.medium)
+        return LearnedVideoCodec(self.model, self._padding, self.medium)
 
     def _check_model(self) -> None:
         self.codec()  # which refuses another kind of model
@@ -73,9 +82,12 @@ class VideoTask(ImageTask):
             return f"video is scored on .yuv or .y4m files. {cure}"
         return "video needs runs of frames. Add frames: 3 to it."
 
-    def _check_side(self, side: int, crop_key: str | None) -> None:
+    def _check_padding(self) -> None:
+        """Try nothing, since the trials call a model with images."""
+
+    def _check_crop(self, side: int, key: str) -> None:
         if side % self.pad_multiple:
-            raise InputError(f"use a multiple of {self.pad_multiple}, not {side}.", crop_key)
+            raise InputError(f"use a multiple of {self.pad_multiple}, not {side}.", key)
 
     def _noise(self, side: int) -> Tensor:
         return super()._noise(side)[None]

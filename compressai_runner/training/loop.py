@@ -271,8 +271,13 @@ class Loop:
         return {name: mean(*pair) for name, pair in summed.items()}
 
     def _learning_rates(self) -> dict[str, float]:
-        rates = {n: float(o.param_groups[0]["lr"]) for n, o in self._runner.optimizers.items()}
-        return {"lr" if name == "net" else f"lr_{name}": rate for name, rate in rates.items()}
+        """Return each optimiser's rate, and that of each of its `param_groups`."""
+        rates = {}
+        for name, optimizer in self._runner.optimizers.items():
+            key, groups = "lr" if name == "net" else f"lr_{name}", optimizer.param_groups
+            rates[key] = float(groups[0]["lr"])
+            rates |= {f"{key}_{g['pattern']}": float(g["lr"]) for g in groups if "pattern" in g}
+        return rates
 
     def _check_skipped_steps(self) -> None:
         if (count := int(self._runner.updater.skipped_in_a_row)) >= MAX_SKIPPED_IN_A_ROW:

@@ -15,11 +15,13 @@ from compressai_runner.support.errors import InputError, RunError, describe, is_
 from compressai_runner.support.files import duplicate
 from compressai_runner.training import state
 from compressai_runner.training.engine import build_engine
+from compressai_runner.training.first_weights import FirstWeights, load_first_weights
 from compressai_runner.training.loop import Interrupted
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.signals import Signals, exit_for
 from compressai_runner.training.stage import Stage
 from compressai_runner.training.start import Start, decide_start
+from compressai_runner.user_code import sources
 
 _TRAINING_ADVICE = (
     "Lower the training loader's batch_size and raise `accumulate` by the same factor, lower its "
@@ -45,6 +47,7 @@ class Session:
         self.start = Start()
         self._open = contextlib.ExitStack()
         self._fingerprints: dict[str, str] = {}
+        self._first: FirstWeights | None = None
 
     def run(self) -> None:
         """Run from set-up to the end, and record how it ended."""
@@ -89,6 +92,10 @@ class Session:
 
     # Starting.
 
+    def guard_device(self, *parts: Any) -> None:
+        """Until the run ends, keep code that asks for CUDA on the CPU, if there is no GPU."""
+        self._open.enter_context(sources.device_guard(*self._runner.models.values(), *parts))
+
     def begin(self, logdir: Path | None, loggers: dict[str, Callable[..., Any]]) -> bool:
         """Decide the start, and open the folder and the loggers. Return whether the run goes on.
 
@@ -128,6 +135,8 @@ class Session:
         """
         runner, is_new = self._runner, not (folder and folder.last.exists())
         start_if_new = decide_start(runner, None, self.stage) if is_new else None
+        if folder and start_if_new and start_if_new.kind == "init_from":
+            load_first_weights(runner, start_if_new)  # only to find out whether they fit
         if folder:
             self._open.enter_context(folder.claimed())
             runner.folder = folder
@@ -156,8 +165,8 @@ class Session:
             if runner._trains:
                 state.check_optimizers(runner, start.checkpoint, start.path)
             state.preview(runner, start.checkpoint)
-        if start.path:
             state.load_models(runner, start.checkpoint, start.path)
+        self._first = load_first_weights(runner, start) if start.kind == "init_from" else None
 
     def _open_folder(self, start: Start) -> None:
         runner, folder = self._runner, self._runner.folder
@@ -165,9 +174,14 @@ class Session:
             facts: dict[str, Any] = {"attempt": folder.record.get("attempt", 0) + 1}
             if start.path and start.kind != "resume":
                 facts["origin"] = str(start.path.resolve())
+            facts |= self._first.record() if self._first else {}
+            adapted = sources.adaptations(sources.source_files(*runner.models.values()).values())
+            facts |= {"code": adapted} if adapted else {}
             status = "running" if runner._trains else folder.record.get("status", "finished")
             folder.note(status=status, **facts)
             self._open.enter_context(console.copied_to(folder.path / "train.log"))
+            for line in sources.described(adapted):  # which was printed as the code was imported
+                console.record(line)
             for path in start.damaged:
                 warn(f"{path} is damaged; falling back to an earlier checkpoint")
                 path.replace(path.with_suffix(".damaged"))
@@ -177,6 +191,10 @@ class Session:
             say(f"Stage {stage}: steps {start.steps_before + 1} to {runner.settings.steps}.")
         if start.kind == "init_from":
             say(f"Starting from the weights in {start.path}.")
+            if self._first:
+                self._first.announce()
+        elif start.kind == "fresh" and runner.settings.init:
+            warn("`init` does nothing without init_from, so the model starts as initialised")
         elif start.has_state and not (stage and runner.step == start.steps_before):
             verb = "Resuming" if runner._trains else "Evaluating"
             say(f"{verb} from step {runner.step} ({start.path}).")

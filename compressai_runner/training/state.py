@@ -108,13 +108,18 @@ def capture(runner: Runner, ranks: list[dict[str, Any]]) -> Checkpoint:
 
 def load_models(runner: Runner, checkpoint: Checkpoint, source: Path | None) -> None:
     """Load the exported weights alone. Models that the checkpoint lacks stay as they are."""
+    for name, saved in saved_weights(runner, checkpoint, source).items():
+        weights.load_weights(runner.models[name], saved, str(source))
+
+
+def saved_weights(runner: Runner, checkpoint: Checkpoint, source: Path | None) -> dict[str, Any]:
+    """Return the checkpoint's weights, by the name of the run's model that they are for."""
     states, models = weights_in(checkpoint, source), runner.models
     if len(states) == 1 and not states.keys() & models.keys():
         states = dict.fromkeys(list(models)[:1], next(iter(states.values())))
     if not states.keys() & models.keys():
         raise InputError(f"{source} has the models {list(states)}, not {list(models)}.")
-    for name in states.keys() & models.keys():
-        weights.load_weights(models[name], states[name], str(source))
+    return {name: saved for name, saved in states.items() if name in models}
 
 
 def _settings(optimizer: Any) -> dict[str, str]:

@@ -36,7 +36,7 @@ def inspect_model(codec: LearnedCodec, pixels: Tensor) -> Inspection:
             hooks.enter_context(model.g_a.register_forward_hook(lambda m, i, out: seen.append(out)))
         for module in entropy_models(model).values():
             hooks.enter_context(module.register_forward_pre_hook(lambda m, i: seen.extend(i[:1])))
-        likelihoods = likelihood_tensors(codec.forward(x)["likelihoods"])
+        likelihoods = likelihood_tensors(codec.forward(x).get("likelihoods", {}))
     bits, latents = {}, {}
     area = torch.zeros(x.shape[-2:])
     for name, likelihood in likelihoods.items():
@@ -48,4 +48,4 @@ def inspect_model(codec: LearnedCodec, pixels: Tensor) -> Inspection:
         matches = [t for t in seen if isinstance(t, Tensor) and t.shape == likelihood.shape]
         if matches:
             latents[name] = matches[0][0].cpu()
-    return Inspection(bits, latents, codec.medium.unpad(area, *pixels.shape[1:]))
+    return Inspection(bits, latents, codec.padding.crop(area, *pixels.shape[1:]))

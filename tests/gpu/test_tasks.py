@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 import skimage.data
+import torch
+from compressai.models import ScaleHyperprior
 from helpers import ADAM, replays, rows
 from PIL import Image
 
@@ -22,6 +24,25 @@ def test_a_replayed_step_draws_its_own_level(fit, photos, capsys, model, steps):
     fit(logdir="plain", graph=False, steps=steps, **more)
     plain, replayed = (rows(run, per="step") for run in ("plain", "replayed"))
     assert len({row["level"] for row in replayed[-4:]}) > 1
+    for key in ("level", "loss"):
+        assert [row[key] for row in replayed] == pytest.approx([row[key] for row in plain], 1e-4)
+
+
+class Stepped(ScaleHyperprior):
+    def forward(self, x, qp):
+        gain = 1 + (qp.view(-1, 1, 1, 1) if isinstance(qp, torch.Tensor) else qp)
+        output = super().forward(x * gain)
+        return output | {"x_hat": output["x_hat"] / gain}
+
+
+@pytest.mark.parametrize("as_tensor", [True, False])
+def test_a_rate_argument_is_drawn_anew_in_each_step_with_or_without_a_graph(fit, as_tensor):
+    task = {"type": "variable_rate", "lmbdas": [0.01, 0.02, 0.04], "rate_tensor": as_tensor}
+    runner = fit(Stepped, logdir="replayed", task=task, steps=9, **ADAM)
+    assert replays(runner)[0] == 6 * as_tensor
+    fit(Stepped, logdir="plain", task=task, steps=9, graph=False, **ADAM)
+    plain, replayed = (rows(run, per="step") for run in ("plain", "replayed"))
+    assert len({row["level"] for row in replayed[-5:]}) > 1
     for key in ("level", "loss"):
         assert [row[key] for row in replayed] == pytest.approx([row[key] for row in plain], 1e-4)
 

@@ -21,9 +21,10 @@ from compressai_runner.codecs.standard.pillow import PillowCodec
 from compressai_runner.curves.bdrate import rate_at
 from compressai_runner.curves.image_sets import ImageSet
 from compressai_runner.curves.result import RatePoint, Result
-from compressai_runner.media.images.medium import IMAGES, ImageMedium
+from compressai_runner.media.images.medium import ImageMedium
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.media.item import Picture
+from compressai_runner.media.padding import Padding
 from compressai_runner.media.samples import SampleFormat
 from compressai_runner.scoring.scorer import Scorer
 
@@ -152,8 +153,8 @@ def test_padding_is_compressais_and_comes_off_again(height, width, multiple):
 
     x = torch.arange(1.0, height * width + 1).view(1, 1, height, width)
     theirs = torch.nn.functional.pad(x, compute_padding(height, width, min_div=multiple)[0])
-    assert torch.equal(IMAGES.pad(x, multiple), theirs)
-    assert torch.equal(IMAGES.unpad(theirs, height, width), x)
+    assert torch.equal(Padding(multiple).pad(x), theirs)
+    assert torch.equal(Padding(multiple).crop(theirs, height, width), x)
 
 
 SIZES = st.tuples(st.integers(0, 9999), st.integers(0, 9999))

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from compressai_runner.support.patching import patched
 from compressai_runner.support.tf32 import without_tf32
 
 
@@ -22,20 +21,9 @@ def exact(device: torch.device) -> Iterator[None]:
             True, benchmark=False, deterministic=True, allow_tf32=False, fp32_precision="ieee"
         ),
         warnings.catch_warnings(),
-        _without_waiting_for_a_gpu(),
     ):
         warnings.filterwarnings("ignore", "Inference on GPU is not recommended")
         yield
-
-
-def _without_waiting_for_a_gpu() -> contextlib.AbstractContextManager[None]:
-    """Make `torch.cuda.synchronize` do nothing if there is no GPU, where it would raise.
-
-    Papers' models call it to time their coding.
-    """
-    if torch.cuda.is_available():
-        return contextlib.nullcontext()
-    return patched(torch.cuda, "synchronize", lambda device=None: None)
 
 
 @contextlib.contextmanager

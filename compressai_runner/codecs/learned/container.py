@@ -11,13 +11,14 @@ from torch import Tensor
 
 from compressai_runner.codecs.codec import UndecodableError, WrongOutputError
 from compressai_runner.media.images.reading import MAX_PIXELS
+from compressai_runner.media.padding import MAX_LEAST, MODES, SIDES, Padding
 from compressai_runner.support.errors import from_newer_release
 
 VERSION = 2
 MODEL_BYTES, SYMBOL_BYTES = 2, 3
 
 _HAS_NOTES = 0x80
-_STRINGS, _SHAPE, _EXTRAS, _LEVEL = range(4)
+_STRINGS, _SHAPE, _EXTRAS, _LEVEL, _PADDING = range(5)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,22 @@ class CodedImage:
     symbol_check: bytes = bytes(SYMBOL_BYTES)
     #: The level at which a variable-rate codec coded the image.
     level: float | None = None
+    #: What `padding_note` gave for the image.
+    padding: tuple[int, int, int] | None = None
+
+
+def padding_note(padding: Padding, height: int, width: int) -> tuple[int, int, int] | None:
+    """Return the side, mode and least size, or None if the default pads this image alike."""
+    size, plain = padding.size(height, width), Padding(padding.multiple).size(height, width)
+    least = 0 if size == plain else padding.least or 0
+    note = SIDES.index(padding.side), MODES.index(padding.mode), least
+    return note if any(note) and size != (height, width) else None
+
+
+def padding_of(stream: CodedImage, multiple: int) -> Padding:
+    """Return the padding with which an image was coded."""
+    side, mode, least = stream.padding or (0, 0, 0)
+    return Padding(multiple, least or None, SIDES[side], MODES[mode])
 
 
 def pack(stream: CodedImage) -> bytes:
@@ -51,6 +68,7 @@ def pack(stream: CodedImage) -> bytes:
     notes |= {} if stream.shape is None else {_SHAPE: stream.shape}
     notes |= {_EXTRAS: stream.extras} if stream.extras else {}
     notes |= {} if stream.level is None else {_LEVEL: stream.level}
+    notes |= {} if stream.padding is None else {_PADDING: stream.padding}
     parts = [stream.model_id, stream.symbol_check, _varint(stream.width), _varint(stream.height)]
     if notes:
         packed = msgpack.packb(notes, default=_number)
@@ -79,6 +97,10 @@ def unpack(data: bytes) -> CodedImage:
         if not all(type(n) is int and n > 0 for n in sides) or not isinstance(stream.extras, dict):
             raise ValueError
         if stream.level is not None and type(stream.level) not in (int, float):
+            raise ValueError
+        limits = len(SIDES), len(MODES), MAX_LEAST + 1
+        note = zip(stream.padding if stream.padding is not None else (0, 0, 0), limits, strict=True)
+        if not all(type(n) is int and 0 <= n < limit for n, limit in note):
             raise ValueError
     except (ValueError, TypeError, RecursionError, msgpack.UnpackException):
         raise UndecodableError("its header is not valid. Get a whole copy.") from None
@@ -120,7 +142,7 @@ def _version_2(data: bytes) -> CodedImage:
     strings = [[_take(file, length)] for length in lengths] + ([[file.read()]] if count else [])
     strings = _as_lists(notes.get(_STRINGS, strings))
     shape, extras, level = notes.get(_SHAPE), notes.get(_EXTRAS, {}), notes.get(_LEVEL)
-    return CodedImage(width, height, strings, shape, extras, *checks, level)
+    return CodedImage(width, height, strings, shape, extras, *checks, level, notes.get(_PADDING))
 
 
 def _checksum(first: bytes, body: bytes) -> bytes:

@@ -30,6 +30,7 @@ def encode_file(
     force: bool,
     level: float | None = None,
     max_bytes: int | None = None,
+    run_code: bool = False,
 ) -> tuple[int, container.CodedImage]:
     """Encode `image` to `file` with a bundle, and return the file's size and parsed content."""
     if _holds_something(file, bundle, image) and not force and not _is_stream(file):
@@ -39,7 +40,7 @@ def encode_file(
     if image.suffix.lower() in CLIP_SUFFIXES:
         raise InputError(f"{image} is video, and `encode` takes images. `evaluate` codes clips.")
     picture = read_image(image)
-    codec = load_bundle(bundle, model=model, device=device)
+    codec = load_bundle(bundle, model=model, device=device, run_code=run_code)
     codec.check_size(picture.width, picture.height)
     for change in picture.conversions:
         warn(f"{image}: {change}")
@@ -59,7 +60,13 @@ def encode_file(
 
 
 def decode_file(
-    bundle: Path, file: Path, image: Path, model: ModelName, device: str, force: bool
+    bundle: Path,
+    file: Path,
+    image: Path,
+    model: ModelName,
+    device: str,
+    force: bool,
+    run_code: bool = False,
 ) -> Tensor:
     """Decode `file` with a bundle, save it losslessly as `image`, and return the pixels."""
     if image.suffix.lower() not in _LOSSLESS:
@@ -75,7 +82,7 @@ def decode_file(
             raise UndecodableError("it is larger than any file that `encode` writes.")
         data = file.read_bytes()
         container.unpack(data)  # before the model, which takes seconds to load
-        pixels = load_bundle(bundle, model=model, device=device).decode(data)
+        pixels = load_bundle(bundle, model=model, device=device, run_code=run_code).decode(data)
     except UndecodableError as error:
         raise UndecodableError(f"cannot decode {file}: {error}") from None
     mark = PngImagePlugin.PngInfo()

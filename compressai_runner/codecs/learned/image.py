@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import hashlib
-import inspect
+import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,22 +22,29 @@ from compressai_runner.codecs.codec import (
 from compressai_runner.codecs.learned import arithmetic, container, shapes
 from compressai_runner.codecs.learned.rans import SymbolChecker
 from compressai_runner.media.images.medium import IMAGES
-from compressai_runner.media.medium import Medium, padded
+from compressai_runner.media.medium import Medium
+from compressai_runner.media.padding import Padding
+from compressai_runner.models import outputs
 from compressai_runner.models.architectures import code_digest
+from compressai_runner.models.arguments import Arguments, further_parameters
 from compressai_runner.models.complexity import Cost
-from compressai_runner.models.entropy import total_bits
+from compressai_runner.models.faults import calling
 from compressai_runner.models.statistics import count_parameters
 from compressai_runner.models.weights import weights_digest
 from compressai_runner.support.console import warn
+from compressai_runner.support.cuda_on_cpu import cuda_on_cpu
 from compressai_runner.support.devices import device_name
 from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
 from compressai_runner.support.memory import require_memory
+from compressai_runner.user_code.sources import names_cuda
 
 # A latent of 320 channels at a sixteenth of the size has 1.25.
 MAX_SYMBOLS_PER_PIXEL = 6
 # Beyond the tensors: the kernels' own copies, and bytes a pixel for the coder's Python lists.
 _WORKSPACE_FACTOR, _LIST_BYTES = 1.5, 100
 _SURELY_FITS = 768 * 512
+# The task's keys that change what a model's strings mean.
+_KEYS_IN_DIGEST = ("compress", "decompress", "rate_argument", "rate_values")
 
 
 class LearnedCodec(Codec):
@@ -53,10 +60,20 @@ class LearnedCodec(Codec):
     #: Whether the model's `forward`, `compress` and `decompress` each take one tensor whole, which
     #: bundles, the trial round trip and the maps of latents rely on.
     codes_in_one_call = True
+    #: The class or function that built the model, if the codec was opened from a file.
+    factory: Any = None
 
-    def __init__(self, model: Any, pad_multiple: int = 64, medium: Medium = IMAGES) -> None:
+    def __init__(
+        self,
+        model: Any,
+        padding: Padding | None = None,
+        medium: Medium = IMAGES,
+        arguments: Arguments | None = None,
+    ) -> None:
         self.model, self.medium = model, medium
-        self.pad_multiple = pad_multiple
+        self.padding = padding or Padding(medium.pad_multiple)
+        self.arguments = arguments or Arguments(model, {})
+        self._names_cuda = names_cuda(model)
         self.device = next(model.parameters()).device
         self.writes_bytes = _has(model, "compress") and _has(model, "decompress")
 
@@ -66,17 +83,21 @@ class LearnedCodec(Codec):
             raise InputError(f"pixels must be ({channels}, height, width), not {found}.")
         self._require_coder()
         x, (_, height, width) = self.model_input(pixels), pixels.shape
-        with self._coding(*x.shape[-2:]) as symbols:
-            output = self.model.compress(x, **self._arguments)
+        with self._coding(*x.shape[-2:]) as symbols, calling(self.model, "compress"):
+            output = self.model.compress(x, **self.arguments_of("compress"))
         _require_keys(output, "compress", "strings", "shape")
         strings, shape = output["strings"], shapes.as_stored(output["shape"])
         if self._shape_rule and shape == self._shape_rule.predict(*x.shape[-2:]):
             shape = None
-        wanted = list(inspect.signature(self.model.decompress).parameters)[2:]
-        extras = {name: output[name] for name in wanted if name in output}
-        check = self._check(symbols.encoded_sum(container.strings_in(strings)), width, height)
+        wanted, known = (
+            further_parameters(self.model, "decompress"),
+            self.arguments_of("decompress"),
+        )
+        extras = {name: output[name] for name in wanted if name in output and name not in known}
+        note = container.padding_note(self.padding, height, width)
+        check = self._check(symbols.encoded_sum(container.strings_in(strings)), width, height, note)
         stream = container.CodedImage(
-            width, height, strings, shape, extras, self._model_id, check, self.level
+            width, height, strings, shape, extras, self._model_id, check, self.level, note
         )
         return Encoded(container.pack(stream), container.payload_bytes(strings))
 
@@ -91,18 +112,19 @@ class LearnedCodec(Codec):
         return self._decode(stream)
 
     def _decode(self, stream: container.CodedImage) -> Tensor:
-        self.check_size(stream.width, stream.height)
-        size = padded(stream.height, self.pad_multiple), padded(stream.width, self.pad_multiple)
+        padding = container.padding_of(stream, self.padding.multiple)
+        size = padding.size(stream.height, stream.width)
+        self._require_memory(size, stream.width, stream.height)
         shape = self._shape_for(stream, *size)
         try:
             with self._coding(*size) as symbols:
-                arguments = stream.extras | self._arguments
+                arguments = stream.extras | self.arguments_of("decompress")
                 output = self.model.decompress(stream.strings, shape, **arguments)
         except Exception as error:
             if isinstance(error, UndecodableError) or is_out_of_memory(error):
                 raise
             raise UndecodableError(f"the model's decompress() fails: {describe(error)}") from error
-        check = self._check(symbols.decoded_sum(), stream.width, stream.height)
+        check = self._check(symbols.decoded_sum(), stream.width, stream.height, stream.padding)
         if stream.symbol_check not in (check, b""):
             raise OtherSymbolsError(
                 "the decoded symbols are not the encoder's, so its arithmetic was different. "
@@ -121,12 +143,21 @@ class LearnedCodec(Codec):
             raise WrongOutputError(
                 f"decompress() gives an x_hat of the shape {found}, not {wanted}."
             )
-        return self.pixels_of(output, stream.height, stream.width)
+        return self._rounded(padding.crop(output["x_hat"][0], stream.height, stream.width))
 
-    def estimate(self, pixels: Tensor) -> Estimate:
-        with arithmetic.exact(self.device):
-            output = self.forward(self.model_input(pixels))
-        bits = total_bits(output["likelihoods"]).item()
+    def estimate(self, pixels: Tensor) -> Estimate | None:
+        x = self.model_input(pixels)
+        with self.exact(), calling(self.model, "forward"):
+            output = self.forward(x)
+        predicted = outputs.predicted_bits(output, x)
+        if predicted is None or "x_hat" not in output:  # a model that returns its own loss
+            if self.writes_bytes:
+                return None
+            raise InputError(
+                f"{type(self.model).__name__} has no compress(), and its forward() returns no "
+                f"'{outputs.lacks(output)}', so there is nothing to score. Add one of the two."
+            )
+        bits = predicted.item()
         if not math.isfinite(bits):
             raise RunError("the model gives NaN or infinite likelihoods, so it cannot code.")
         return Estimate(bits, self.pixels_of(output, *pixels.shape[1:]))
@@ -135,19 +166,27 @@ class LearnedCodec(Codec):
         return {
             "codec": type(self.model).__name__,
             "model_digest": self._digest.hex()[:16],
-            "padding": f"zeros, centred, to a multiple of {self.pad_multiple}",
-            "pad_multiple": self.pad_multiple,
+            "padding": str(self.padding),
+            "pad_multiple": self.padding.multiple,
+            **self.task_keys(),
             "container_version": container.VERSION,
             "device": device_name(self.device),
             "threads": torch.get_num_threads(),
         }
 
+    def task_keys(self) -> dict[str, Any]:
+        """Return the task's keys that make this codec of its model, other than `pad_multiple`."""
+        keys = self.padding.task_keys() | self.arguments.task_keys()
+        return {key: value for key, value in keys.items() if key != "pad_multiple"}
+
     def identity(self) -> str:
         return f"{self._digest.hex()} {code_digest(self.model)}"
 
     def check_size(self, width: int, height: int) -> None:
-        area = padded(width, self.pad_multiple) * padded(height, self.pad_multiple)
-        if area <= _SURELY_FITS:
+        self._require_memory(self.padding.size(height, width), width, height)
+
+    def _require_memory(self, padded: tuple[int, int], width: int, height: int) -> None:
+        if (area := math.prod(padded)) <= _SURELY_FITS:
             return
         needed = area * (_WORKSPACE_FACTOR * self._bytes_per_pixel + _LIST_BYTES)
         require_memory(needed, f"an image of {width}x{height}", self.device)
@@ -155,7 +194,7 @@ class LearnedCodec(Codec):
     def complexity(self, item: Any) -> dict[str, float]:
         """Count the parameters, and the work and memory that coding this item really takes."""
         costs = self._costs(item)
-        area = padded(item.width, self.pad_multiple) * padded(item.height, self.pad_multiple)
+        area = math.prod(self.padding.size(item.height, item.width))
         state = [value for value in self.model.state_dict().values() if isinstance(value, Tensor)]
         work = [cost for name, cost in costs.items() if name != "forward"] or [costs["forward"]]
         return {
@@ -183,17 +222,29 @@ class LearnedCodec(Codec):
 
     def forward(self, x: Tensor) -> dict[str, Any]:
         """Run the model's forward pass on a padded batch."""
-        return self.model(x, **self._arguments)
+        return outputs.as_dict(self.model(x, **self.arguments_of("forward", len(x))))
+
+    def arguments_of(self, method: str, images: int = 1, training: bool = False) -> dict[str, Any]:
+        """Return the keyword arguments of the model's `forward`, `compress` or `decompress`."""
+        return self.arguments.of(method, training)
+
+    @contextlib.contextmanager
+    def exact(self) -> Iterator[None]:
+        """Run the model with repeatable arithmetic inside the block, and on the codec's device."""
+        with arithmetic.exact(self.device), cuda_on_cpu(self._names_cuda):
+            yield
 
     def model_input(self, pixels: Tensor) -> Tensor:
         """Convert an image to a padded float batch of one, on the model's device."""
         x = self.medium.samples.to_float(pixels[None].to(self.device))
-        return self.medium.pad(x, self.pad_multiple)
+        return self.padding.pad(x)
 
     def pixels_of(self, output: dict[str, Any], height: int, width: int) -> Tensor:
         """Crop the output's `x_hat` to the image's size, and round it to pixels on the CPU."""
+        return self._rounded(self.padding.crop(output["x_hat"][0], height, width))
+
+    def _rounded(self, x_hat: Tensor) -> Tensor:
         # The copy to the host also waits for the GPU, which is what makes coding times true.
-        x_hat = self.medium.unpad(output["x_hat"][0], height, width)
         return self.medium.samples.quantize(x_hat).cpu()
 
     def trial_input(self, height: int, width: int) -> Tensor:
@@ -209,39 +260,38 @@ class LearnedCodec(Codec):
                 "write or read files. Add them, and export it again."
             )
 
-    @property
-    def _arguments(self) -> dict[str, Any]:
-        """The keyword arguments for the model's `forward`, `compress` and `decompress`."""
-        return {}
-
     @functools.cached_property
     def _digest(self) -> bytes:
-        return hashlib.sha256(weights_digest(self.model) + b"%d" % self.pad_multiple).digest()
+        keys = {key: value for key, value in self.task_keys().items() if key in _KEYS_IN_DIGEST}
+        text = json.dumps(keys, sort_keys=True, default=repr) if keys else ""
+        settings = f"{self.padding.multiple}{text}".encode()
+        return hashlib.sha256(weights_digest(self.model) + settings).digest()
 
     @property
     def _model_id(self) -> bytes:
         return self._digest[: container.MODEL_BYTES]
 
-    def _check(self, symbol_sum: int, width: int, height: int) -> bytes:
+    def _check(self, symbol_sum: int, width: int, height: int, padding: Any = None) -> bytes:
         # With the whole digest in it, this also tells apart two models of the same short id.
         level = "" if self.level is None else f" {self.level}"
-        content = self._digest + f"{width} {height} {symbol_sum}{level}".encode()
+        content = self._digest + f"{width} {height} {symbol_sum}{level}{padding or ''}".encode()
         return hashlib.sha256(content).digest()[: container.SYMBOL_BYTES]
 
     @functools.cached_property
     def _bytes_per_pixel(self) -> float:
-        side = padded(256, self.pad_multiple)
-        with arithmetic.exact(self.device), Cost() as cost:
+        side = self.padding.length(256)
+        with self.exact(), Cost() as cost, calling(self.model, "forward"):
             self.forward(self.trial_input(side, side))
         return cost.peak_bytes / side**2
 
     @functools.cached_property
     def _shape_rule(self) -> shapes.ShapeRule | None:
-        unit, found = padded(64, self.pad_multiple), []
+        unit, found = self.padding.length(64), []
         try:
             for size in ((unit, unit), (shapes.TALLER * unit, shapes.WIDER * unit)):
                 with self._coding(*size):
-                    output = self.model.compress(self.trial_input(*size), **self._arguments)
+                    x = self.trial_input(*size)
+                    output = self.model.compress(x, **self.arguments_of("compress"))
                 found.append(output["shape"])
             rule = shapes.ShapeRule(
                 unit, shapes.as_stored(found[0]), shapes.as_stored(found[1]), found[0]
@@ -264,7 +314,7 @@ class LearnedCodec(Codec):
     def _coding(self, height: int, width: int) -> Iterator[SymbolChecker]:
         symbols = SymbolChecker(MAX_SYMBOLS_PER_PIXEL * height * width)
         with (
-            arithmetic.exact(self.device),
+            self.exact(),
             symbols.installed(),
             arithmetic.entropy_path_on_one_thread(self.model),
         ):

@@ -1,36 +1,39 @@
 """Opens a run, a checkpoint or a bundle as a Codec."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from compressai_runner.codecs.codec import Codec
-from compressai_runner.codecs.learned import bundle
+from compressai_runner.codecs.learned import bundle, bundled_code
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.model_spec import ModelName, choose_spec, config_of, task_in
+from compressai_runner.codecs.learned.options import built_in_codec
 from compressai_runner.codecs.learned.sizes import check_model
-from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
-from compressai_runner.codecs.learned.video import LearnedVideoCodec
-from compressai_runner.config.components import TASKS
-from compressai_runner.media.kinds import medium_of_task
+from compressai_runner.config.components import MODELS, TASKS
+from compressai_runner.config.merging import merge
 from compressai_runner.models.architectures import Spec, build_model, is_registered, is_video_model
+from compressai_runner.models.choosing import Candidates
 from compressai_runner.models.tables import freeze_tables, make_tables
 from compressai_runner.store.checkpoint import is_ours, read_checkpoint, weights_in
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.support.console import warn
 from compressai_runner.support.devices import choose_device
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, UntrustedCode, blaming
 from compressai_runner.support.files import typed_path
 from compressai_runner.support.secrets import redact_tree
 
 
-def load_bundle(path: str | Path, *, model: ModelName = None, device: str = "auto") -> Codec:
+def load_bundle(
+    path: str | Path, *, model: ModelName = None, device: str = "auto", run_code: bool = False
+) -> Codec:
     """Open a bundle that `export` wrote, and return its codec.
 
     It imports no code that the bundle names. So a bundle of your own class opens only if `model`
-    names that class, or if the class is registered already.
+    names that class, if the class is registered already, or if the bundle holds the class's code
+    and `run_code` is set.
 
     Args:
         path: The bundle's file.
@@ -38,6 +41,8 @@ def load_bundle(path: str | Path, *, model: ModelName = None, device: str = "aut
             arguments. CompressAI's architectures do not need it.
         device: Where the model runs: `auto`, `cpu`, `cuda` or `cuda:N`. If a coded file will be
             decoded on another machine, use `cpu` on both sides.
+        run_code: Whether to run the source files in a bundle that was exported with its code. They
+            can do anything that you can, so set it only if you trust the sender.
 
     Returns:
         The codec, ready to `encode` and `decode`. A variable-rate one encodes at its middle level,
@@ -52,7 +57,7 @@ def load_bundle(path: str | Path, *, model: ModelName = None, device: str = "aut
         raise InputError(f"there is no bundle {path}. Make one with `compressai-runner export`.")
     if not bundle.is_bundle(content := read_checkpoint(path)):
         raise InputError(f"{path} is not a bundle. Make one of it with `compressai-runner export`.")
-    codec = _from_bundle(path, content, model, choose_device(device))
+    codec = _from_bundle(path, content, model, choose_device(device), run_code)
     codec.warns_if_unchecked = True
     return codec
 
@@ -61,12 +66,14 @@ def load_codec(
     path: Path,
     model: ModelName = None,
     device: str = "auto",
-    pad_multiple: int | None = None,
-    run_code: bool = True,
+    task: Spec | None = None,
+    weights_key: str | None = None,
+    run_code: bool | None = None,
 ) -> Codec:
     """Open a checkpoint, a bundle, or a run's folder, which means its `last.pt`.
 
-    Without `run_code`, a run whose config names code to import is refused.
+    `task` has keys to merge over the source's task. By default, a run's config may name code to
+    import, and a bundle's own code is refused. `run_code` allows both, or refuses both.
     """
     if path.is_dir():
         if not RunFolder(path).last.is_file():
@@ -74,66 +81,89 @@ def load_codec(
         path = RunFolder(path).last
     target, checkpoint = choose_device(device), read_checkpoint(path)
     if bundle.is_bundle(checkpoint):
-        return _from_bundle(path, checkpoint, model, target)
+        codec: Codec = _from_bundle(path, checkpoint, model, target, bool(run_code))
+        own = codec.describe()
+        if ignored := [key for key, value in (task or {}).items() if own.get(key) != value]:
+            warn(f"{path} is a bundle, which keeps its own {', '.join(ignored)}")
+        return codec
     states = weights_in(checkpoint, path)
-    config, trusted = config_of(path, checkpoint, run_code)
+    config, trusted = config_of(path, checkpoint, run_code is not False)
     main = "model" if "model" in states else next(iter(states))
-    spec = choose_spec(config.get("model"), model, path, trusted)
-    network, spec = _build(spec, states[main], path, target)
-    task: Spec = {"type": "video" if is_video_model(network) else "image"}
-    task = task_in(config, checkpoint.get("stage", {}).get("name")) if config else task
-    if task["type"] in TASKS._builtins:
-        codec: Codec = _built_in(task, network, pad_multiple)
-    elif trusted:
+    spec = choose_spec(config.get("model"), model, path, trusted, config)
+    weights_key = None if is_ours(checkpoint) else weights_key
+    network, spec = _build(spec, Candidates(states[main], str(path), weights_key), target)
+    stored: Spec = {"type": "video" if is_video_model(network) else "image"}
+    stored = task_in(config, checkpoint.get("stage", {}).get("name")) if config else stored
+    changed = _changed(stored, task or {}, path)
+    if changed["type"] in TASKS._builtins:
+        codec = built_in_codec(changed, network)
+    elif trusted or changed["type"] != stored["type"]:
         others = config.get("models", {}).items()
-        models = {name: _build(each, states[name], path, target)[0] for name, each in others}
-        codec = _codec_of(task, {main: network, **models}, path)
+        models = {
+            n: _build(each, Candidates(states[n], str(path)), target)[0] for n, each in others
+        }
+        codec = _codec_of(changed, {main: network, **models}, path)
     else:
         raise InputError(
-            f"{path} was trained by the task {task['type']!r}, whose code a checkpoint alone may "
+            f"{path} was trained by the task {stored['type']!r}, whose code a checkpoint alone may "
             "not load. Name the file in its run's folder, or export a bundle from there."
         )
     if isinstance(codec, LearnedCodec):
         check_model(codec, str(path))
+        codec.factory = MODELS._resolve(spec["type"], "model")
     bare = not config and is_registered(spec["type"])
+    given = {"task": task, "weights_key": weights_key}
+    given["model"] = spec if model and not (trusted or is_registered(spec["type"])) else None
+    given = {key: value for key, value in given.items() if value}
     codec.origin = {
         "source": f"{spec['type']}:" * bare + str(path.absolute()),
         "label": config.get("name", spec["type"]),
         "model": redact_tree(spec),
+        **({"options": redact_tree(given)} if given else {}),
         **({"step": checkpoint["step"]} if is_ours(checkpoint) else {}),
         **({"config": redact_tree(config)} if config else {}),
     }
     return codec
 
 
-def _built_in(task: Spec, network: nn.Module, pad_multiple: int | None) -> LearnedCodec:
-    """Build a built-in task's codec without building the task, whose `loss` may name code."""
-    medium = medium_of_task(task)
-    multiple = pad_multiple or task.get("pad_multiple", medium.pad_multiple)
-    if task["type"] == "video":
-        return LearnedVideoCodec(network, multiple, medium)
-    if task["type"] == "variable_rate":
-        return VariableRateCodec(network, multiple, task.get("levels"))
-    return LearnedCodec(network, multiple, medium)
+def _changed(task: Spec, changes: Spec, path: Path) -> Spec:
+    """Merge a command's changes over a task. A task of the user's own keeps its padding."""
+    if not changes:
+        return task
+    is_built_in = str(changes.get("type", task["type"])).lower() in TASKS._builtins
+    if ignored := [key for key in changes if key.startswith("pad_") and not is_built_in]:
+        warn(f"{path} has a task of its own, which keeps its {', '.join(ignored)}")
+    kept = {key: value for key, value in changes.items() if key not in ignored}
+    return TASKS.complete(merge(dict(task), kept), "task")
 
 
-def _from_bundle(path: Path, content: Any, model: ModelName, device: torch.device) -> LearnedCodec:
+def _from_bundle(
+    path: Path, content: Any, model: ModelName, device: torch.device, run_code: bool
+) -> LearnedCodec:
     found = bundle.parse(content, path)
-    spec = choose_spec(found.model, model, path, trusted=False)
-    network, spec = build_model(spec, found.state_dict, str(path))
+    if found.code and run_code:
+        spec: Spec = {**found.model, "type": bundled_code.load(found.code, path)}
+    elif found.code and not (model or is_registered(found.model["type"])):
+        raise UntrustedCode(
+            f"{path} holds the code of its model, which could do anything that you can. If you "
+            "trust its sender, add --run-code."
+        )
+    else:
+        spec = choose_spec(found.model, model, path, False, found.config or {})
+    network, _ = build_model(spec, Candidates(found.state_dict, str(path)))
     freeze_tables(network, found.state_dict, str(path))
-    task = {"type": found.task, "levels": found.levels}
-    codec = _built_in(task, network.to(device), found.pad_multiple)
+    task = {"type": found.task, "levels": found.levels, "pad_multiple": found.pad_multiple}
+    with blaming(path):
+        codec = built_in_codec(found.task_keys | task, network.to(device))
     known = found.model_dump(include={"label", "model", "step", "config"}, exclude_none=True)
     codec.origin = {"source": str(path.absolute()), **known}
+    codec.factory = MODELS._resolve(spec["type"], "model")
     return codec
 
 
-def _build(
-    spec: Spec, weights: Mapping[str, Tensor], path: Path, device: torch.device
-) -> tuple[nn.Module, Spec]:
-    network, spec = build_model(spec, weights, str(path))
-    make_tables(network, str(path))
+def _build(spec: Spec, saved: Candidates, device: torch.device) -> tuple[nn.Module, Spec]:
+    network, spec = build_model(spec, saved)
+    make_tables(network, saved.source)
     return network.to(device), spec
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.components import TASKS
-from compressai_runner.config.importing import import_object, search_in
 from compressai_runner.config.loading import load_config
 from compressai_runner.config.merging import merge
 from compressai_runner.config.reading import read_override
@@ -16,6 +15,7 @@ from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_config
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, UntrustedCode
+from compressai_runner.user_code.importing import import_object, search_in
 
 #: A registered name, `module.Class`, `file.py:Class`, or a mapping with `type` and arguments.
 ModelName = str | Spec | None
@@ -64,7 +64,9 @@ def _names_code(config: Spec) -> bool:
     return not stock or "imports" in config or "base" in config
 
 
-def choose_spec(stored: Spec | None, given: ModelName, path: Path, trusted: bool) -> Spec:
+def choose_spec(
+    stored: Spec | None, given: ModelName, path: Path, trusted: bool, config: Spec
+) -> Spec:
     """Choose between the architecture that a file records and the one that the user gave.
 
     A registered architecture in the file wins, because one `--model` applies to all sources.
@@ -88,14 +90,24 @@ def choose_spec(stored: Spec | None, given: ModelName, path: Path, trusted: bool
     if not trusted:
         raise InputError(
             f"{path} needs code that is not part of CompressAI. If you have that code and trust "
-            f"it, add {model_option(stored)}"
+            f"it, add {_options_for(stored, config)}"
         )
     return stored
 
 
-def model_option(spec: Spec) -> str:
-    """Return the `--model` option for a spec, escaped so that it is safe to print and to paste."""
-    return f"--model {shlex.quote(repr(spec['type'])[1:-1])}"
+def _options_for(spec: Spec, config: Spec) -> str:
+    """Return the options that name a stored model's code, as far as its config tells them."""
+    imports = config.get("imports") if isinstance(config.get("imports"), list) else []
+    options = [option("--import", str(module)) for module in imports or ()]
+    if "." in spec["type"]:
+        return " ".join([*options, option("--model", spec["type"])])
+    return " ".join(options) or f"--import with the file that registers {spec['type']!r}"
+
+
+def option(flag: str, value: str) -> str:
+    """Return a flag with its value, escaped so that it is safe to print and to paste."""
+    printable = value if value.isprintable() else repr(value)[1:-1]
+    return f"{flag} {shlex.quote(printable)}"
 
 
 def _as_spec(given: ModelName) -> Spec | None:

@@ -1,17 +1,23 @@
-"""Tries a model's `forward` on small images, to report its faults before the work starts."""
+"""Tries a model's `forward` on small images, to find the sizes that it takes, and its faults."""
 
-import traceback
+import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from compressai_runner.codecs.learned import arithmetic
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.support.errors import InputError, describe, is_out_of_memory
+from compressai_runner.media.padding import Padding
+from compressai_runner.models.arguments import further_parameters
+from compressai_runner.models.faults import explain
+from compressai_runner.models.outputs import lacks
+from compressai_runner.support.console import say
+from compressai_runner.support.errors import InputError, is_out_of_memory
 
 _MULTIPLES = (16, 32, 64, 128, 256, 512)
+# A model that fails on small images is tried on sides from these up.
+_LARGER_SIDES = (256, 512)
 
 
 @dataclass(frozen=True)
@@ -22,47 +28,119 @@ class Fault:
     #: Whether no image can be coded at all.
     fatal: bool = False
     cause: BaseException | None = None
-    #: If the image's size was at fault: the smallest padding multiple at which the model works.
-    multiple: int | None = None
+    #: If the image's size was at fault: the least padding with which the model works.
+    padding: Padding | None = None
+    #: The side of the square image on which it was found, if it was found on one.
+    side: int | None = None
 
 
 def check_model(codec: LearnedCodec, source: str) -> None:
-    """Raise InputError unless the model's `forward` works at the codec's padding multiple."""
-    if not 1 <= codec.pad_multiple <= 1024:
-        raise InputError(f"the pad multiple must be from 1 to 1024, not {codec.pad_multiple}.")
-    if (found := misfit(codec, telling_side(codec.pad_multiple))) is None:
-        return
-    model = f"{type(codec.model).__name__} of {source}"
-    if found.multiple is None:
+    """Give the codec the least size that its model takes. Raise InputError if `forward` fails."""
+    given, model = codec.padding, f"{type(codec.model).__name__} of {source}"
+    if given.multiple > 1024:
+        raise InputError(f"the pad multiple must be from 1 to 1024, not {given.multiple}.")
+    if name := unset_argument(codec):
+        raise InputError(
+            f"the forward() of {model} needs `{name}`. If that chooses the rate, add --task "
+            f"'{{type: variable_rate, rate_values: [...]}}'. Else add --task "
+            f"'{{forward: {{{name}: VALUE}}}}'."
+        )
+    if isinstance(found := fit_padding(codec), Padding):
+        codec.padding = found
+        if found != given:
+            say(least_size_found(codec.model, found))
+    elif found.padding is None:
         raise InputError(f"{model} does not work as an image model: {found.text}")
-    raise InputError(
-        f"{model} needs sides that are multiples of {found.multiple}, not of "
-        f"{codec.pad_multiple}. Add --pad-multiple {found.multiple}."
-    )
+    else:
+        flags = [f"--{k.replace('_', '-')} {v}" for k, v in keys_to_set(given, found).items()]
+        needed = sides_of(found.padding)
+        raise InputError(f"{model} needs sides that are {needed}. Add {' '.join(flags)}.")
 
 
-def telling_side(multiple: int) -> int:
-    """Return a trial side that is an odd multiple, so that a model which needs twice it fails."""
-    return multiple * (3 if multiple <= 64 else 1)
+def unset_argument(codec: LearnedCodec) -> str | None:
+    """Return the name of an argument that the model's `forward` requires and does not get."""
+    given, named = codec.arguments_of("forward"), further_parameters(codec.model, "forward")
+    return next((n for n, p in named.items() if p.default is p.empty and n not in given), None)
+
+
+def sides_of(padding: Padding) -> str:
+    """Describe the padded sides, as in `multiples of 128, from 256 up`."""
+    return f"multiples of {padding.multiple}" + f", from {padding.least} up" * bool(padding.least)
+
+
+def least_size_found(model: Any, padding: Padding) -> str:
+    """Return the line that reports a least size which the trials have found."""
+    name, least = type(model).__name__, padding.least
+    return f"padding: {name} fails on sides under {least}, so shorter ones are padded to that"
+
+
+def keys_to_set(given: Padding, fault: Fault) -> dict[str, int]:
+    """Return the `pad_` keys that turn the given padding into the one that the fault calls for."""
+    needed = fault.padding or given
+    keys = {"pad_multiple": needed.multiple} if needed.multiple != given.multiple else {}
+    too_small = given.least and needed.least and given.least < needed.least
+    return keys | ({"pad_min": needed.least or 0} if too_small or not keys else {})
+
+
+def fit_padding(codec: LearnedCodec) -> Padding | Fault:
+    """Return the codec's padding with any least size that the model needs, or why it fails."""
+    found = with_least(codec, codec.padding)
+    return found if isinstance(found, Padding) else _diagnosed(codec, found)
 
 
 def misfit(codec: LearnedCodec, side: int) -> Fault | None:
     """Return why the model cannot take square images of this side, or None if it can."""
-    if (failure := forward_failure(codec, side, side)) is None:
-        return None
-    for multiple in _MULTIPLES:
-        other = telling_side(multiple)
-        if (found := forward_failure(codec, other, other)) is None:
-            return replace(failure, multiple=multiple)
-        last = found
-    return last  # at the roundest size, no fault of size hides the real one
+    failure = _square(codec, side)
+    return failure and _diagnosed(codec, failure)
+
+
+def with_least(codec: LearnedCodec, padding: Padding) -> Padding | Fault:
+    """Try the model at this padding. Unless that has a least size, find out whether it needs one.
+
+    The first trial is at an odd multiple, so that a model which needs twice the multiple fails.
+    """
+    step, shortest = padding.multiple, padding.length(1)
+    floors = [max(shortest, 3 * step if step <= 64 else step)]
+    floors += [] if padding.least else [side for side in _LARGER_SIDES if side > floors[0]]
+    faults = []
+    for side in dict.fromkeys(step * (padding.length(floor) // step | 1) for floor in floors):
+        if (fault := _square(codec, side)) is None:
+            break
+        faults.append(fault)
+    else:
+        return faults[0]
+    if side == shortest or (fault := _square(codec, shortest)) is None:
+        return padding
+    if padding.least:
+        return fault
+    # One step down from an odd multiple is an even one, which more models take. So both are tried.
+    sides = range(shortest + step, side + 1, step)
+    first = bisect.bisect_left(sides, True, key=lambda n: _takes(codec, n, min(n + step, side)))
+    return replace(padding, least=sides[first])
+
+
+def _diagnosed(codec: LearnedCodec, failure: Fault) -> Fault:
+    """Add to a failure the padding that avoids it, or return the fault that no padding avoids."""
+    if _square(codec, 256) and (fault := _square(codec, 512)):
+        return fault  # at the roundest size, no fault of size hides the real one
+    fitted = (with_least(codec, Padding(multiple)) for multiple in _MULTIPLES)
+    return replace(failure, padding=next((p for p in fitted if isinstance(p, Padding)), None))
+
+
+def _takes(codec: LearnedCodec, *sides: int) -> bool:
+    return not any(_square(codec, side) for side in set(sides))
+
+
+def _square(codec: LearnedCodec, side: int) -> Fault | None:
+    fault = forward_failure(codec, side, side)
+    return fault and replace(fault, side=side)
 
 
 def forward_failure(codec: LearnedCodec, height: int, width: int) -> Fault | None:
     """Run `forward` on noise of this size, and return what is wrong with that, if anything."""
     x = codec.trial_input(height, width)
     try:
-        with arithmetic.exact(codec.device):
+        with codec.exact():
             output = codec.forward(x)
     except Exception as error:
         if is_out_of_memory(error):
@@ -75,21 +153,12 @@ def _output_fault(output: Any, x: Tensor) -> str | None:
     wanted = "forward must return a dict with 'x_hat' and 'likelihoods'"
     if not isinstance(output, Mapping):
         return f"{wanted}, not a {type(output).__name__}"
-    if missing := [key for key in ("x_hat", "likelihoods") if key not in output]:
-        return f"{wanted}. It returns {list(output)}, without '{missing[0]}'"
-    if not isinstance(x_hat := output["x_hat"], Tensor):
+    # A `bpp` that is a plain number has no gradient to train the rate with.
+    usable = [key for key in output if key != "bpp" or isinstance(output[key], Tensor)]
+    if (missing := lacks(usable)) and "loss" not in output:
+        return f"{wanted}. It returns {list(output)}, without '{missing}'"
+    if not isinstance(x_hat := output.get("x_hat", x), Tensor):
         return f"its x_hat is a {type(x_hat).__name__}, not a tensor"
     if x_hat.shape != x.shape:
         return f"its x_hat has the shape {list(x_hat.shape)}, for an input of {list(x.shape)}"
     return None
-
-
-def explain(error: BaseException, model: nn.Module) -> str:
-    """Describe an error with its line and the innermost layer of the model that was running."""
-    names, place = {id(module): name for name, module in model.named_modules() if name}, ""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        layer, inputs = frame.f_locals.get("self"), frame.f_locals.get("args")
-        if id(layer) in names and isinstance(inputs, tuple):
-            shapes = ", ".join(str(list(x.shape)) for x in inputs if isinstance(x, Tensor))
-            place = f" (in {names[id(layer)]}, a {type(layer).__name__} that was given {shapes})"
-    return describe(error) + place

@@ -1,66 +1,60 @@
-"""Wraps one of CompressAI's `*-vbr` models as a Codec for each of its levels."""
+"""Wraps a variable-rate model as a Codec for each of its levels."""
 
 import bisect
 import contextlib
 import copy
 import functools
 import hashlib
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from compressai_runner.codecs.codec import Encoded, UndecodableError
 from compressai_runner.codecs.learned import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.rans import SymbolChecker
+from compressai_runner.codecs.learned.rate_control import (
+    Gains,
+    RateArgument,
+    checked_levels,
+    rate_control,
+)
+from compressai_runner.media.padding import Padding
+from compressai_runner.models.arguments import Arguments
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.patching import patched
 
-#: The models' name for their variable-rate path. Stage 1 is the fixed-rate model.
-STAGE = 2
-# A search for a size ends at this fraction of a level.
+# Where levels have fractions, a search for a size ends at this fraction of a level.
 _STEPS_IN_A_LEVEL = 20
-
-
-def checked_levels(model: Any, levels: Sequence[float] | None) -> list[int]:
-    """Check that the model has these levels, and return them in rising order. None means all."""
-    if not (hasattr(model, "Gain") and hasattr(model, "lmbda")):
-        raise InputError(
-            f"{type(model).__name__} has no levels. Use bmshj2018-hyperprior-vbr, "
-            "mbt2018-mean-vbr or mbt2018-vbr."
-        )
-    known = range(len(model.Gain))
-    if levels is not None and not (levels and all(level in known for level in levels)):
-        raise InputError(f"the levels are 0 to {known[-1]}, not {list(levels)}. Choose among them.")
-    return [level for level in known if levels is None or level in levels]
 
 
 class VariableRateCodec(LearnedCodec):
     """Codes images with a variable-rate model, and decodes files of any level in its range.
 
-    It encodes at the middle level; `at` and `points` give codecs for the others. A level such as
-    2.5 has a gain that is interpolated linearly between those of its neighbours.
+    It encodes at the middle level; `at` and `points` give codecs for the others.
     """
 
     level: float
 
     def __init__(
-        self, model: Any, pad_multiple: int = 64, levels: Sequence[float] | None = None
+        self,
+        model: Any,
+        padding: Padding | None = None,
+        levels: Sequence[float] | None = None,
+        arguments: Arguments | None = None,
+        control: Gains | RateArgument | None = None,
     ) -> None:
-        super().__init__(model, pad_multiple)
-        self.levels = checked_levels(model, levels)
+        super().__init__(model, padding, arguments=arguments)
+        self.control = control or rate_control(model, {})
+        self.levels = checked_levels(self.control.count, levels)
         self.level = self.levels[len(self.levels) // 2]
         self._is_point = False
-        self._hyper_tables: dict[float, Any] = {}
 
     def points(self) -> Sequence["VariableRateCodec"]:
         return [self] if self._is_point else [self.at(level) for level in self.levels]
 
     def at(self, level: float) -> "VariableRateCodec":
-        """Return a codec that shares this model and encodes at `level`, which may be fractional."""
+        """Return a codec that shares this model and encodes at `level`."""
         if not self._has(level):
             raise InputError(f"there is no level {level:g}. Choose a number {self._span}.")
         level = int(level) if level == int(level) else level
@@ -77,21 +71,32 @@ class VariableRateCodec(LearnedCodec):
 
         Where sizes do not rise with the level, a higher one might fit too.
         """
-        encode = functools.cache(lambda step: self.at(step / _STEPS_IN_A_LEVEL).encode(pixels))
-        steps = range(self.levels[0] * _STEPS_IN_A_LEVEL, self.levels[-1] * _STEPS_IN_A_LEVEL + 1)
+        fine = _STEPS_IN_A_LEVEL if self.control.has_fractions else 1
+        encode = functools.cache(lambda step: self.at(step / fine).encode(pixels))
+        steps: Sequence[int] = range(self.levels[0] * fine, self.levels[-1] * fine + 1)
+        if not self.control.has_fractions:  # a higher `qp` may mean more bits, or fewer
+            falls = len(encode(steps[0]).data) > len(encode(steps[-1]).data)
+            steps = self.levels[::-1] if falls else self.levels
         fitting = bisect.bisect_right(steps, max_bytes, key=lambda step: len(encode(step).data))
         if not fitting:
             least = len(encode(steps[0]).data)
             raise InputError(f"no level fits into {max_bytes:,} bytes. The lowest needs {least:,}.")
         found = steps[fitting - 1]
-        whole = encode(found + -found % _STEPS_IN_A_LEVEL)  # the next, whose header is shorter
+        whole = encode(found + -found % fine)  # the next, whose header is shorter
         return whole if len(whole.data) <= max_bytes else encode(found)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"level": self.level}
 
+    def arguments_of(self, method: str, images: int = 1, training: bool = False) -> dict[str, Any]:
+        of_level = self.control.arguments(method, self.level, images)
+        return super().arguments_of(method, images, training) | of_level
+
+    def task_keys(self) -> dict[str, Any]:
+        return super().task_keys() | self.control.task_keys()
+
     def _decode(self, stream: container.CodedImage) -> Tensor:
-        if stream.level is None or not self._has(stream.level) or stream.extras:
+        if stream.level is None or not self._has(stream.level):
             raise UndecodableError(
                 f"its level is {stream.level}, and this codec's go {self._span}. "
                 "Use the bundle that encoded it."
@@ -99,22 +104,13 @@ class VariableRateCodec(LearnedCodec):
         return LearnedCodec._decode(self.at(stream.level), stream)
 
     def _has(self, level: float) -> bool:
-        return self.levels[0] <= level <= self.levels[-1]
+        within = self.levels[0] <= level <= self.levels[-1]
+        return within and (self.control.has_fractions or level == int(level))
 
     @property
     def _span(self) -> str:
-        return f"from {self.levels[0]} to {self.levels[-1]}"
-
-    @property
-    def _gain(self) -> Tensor:
-        """This level's gain, interpolated in Python's floats so that every device agrees."""
-        gains, (below, share) = self.model.Gain.abs().tolist(), divmod(self.level, 1)
-        low, high = gains[int(below)], gains[math.ceil(self.level)]
-        return self.model.Gain.new_tensor(low + share * (high - low))
-
-    @property
-    def _arguments(self) -> dict[str, Any]:
-        return {"stage": STAGE, "s": int(self.level), "inputscale": self._gain}
+        whole = "" if self.control.has_fractions else ", in whole steps"
+        return f"from {self.levels[0]} to {self.levels[-1]}{whole}"
 
     @functools.cached_property
     def _digest(self) -> bytes:
@@ -123,18 +119,5 @@ class VariableRateCodec(LearnedCodec):
 
     @contextlib.contextmanager
     def _coding(self, height: int, width: int) -> Iterator[SymbolChecker]:
-        with super()._coding(height, width) as symbols, contextlib.ExitStack() as stack:
-            if getattr(self.model, "vr_entbttlnck", False):
-                bottleneck = self.model.entropy_bottleneck
-                stack.enter_context(patched(bottleneck, "_buffers", self._tables(bottleneck)))
+        with super()._coding(height, width) as symbols, self.control.coding(self.level):
             yield symbols
-
-    @torch.no_grad()
-    def _tables(self, bottleneck: Any) -> Any:
-        """Return this level's hyper-latent tables, which depend on it with `vr_entbttlnck`."""
-        if self.level not in self._hyper_tables:
-            step = self.model.lower_bound_zqstep(self.model.gayn2zqstep(1 / self._gain.view(1)))
-            with patched(bottleneck, "_buffers", dict(bottleneck._buffers)):
-                bottleneck.update_variable(force=True, qs=step)
-                self._hyper_tables[self.level] = bottleneck._buffers
-        return self._hyper_tables[self.level]

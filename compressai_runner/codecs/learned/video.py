@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from compressai_runner.codecs.codec import UndecodableError
-from compressai_runner.codecs.learned import arithmetic, container
+from compressai_runner.codecs.learned import container
 from compressai_runner.codecs.learned.image import MAX_SYMBOLS_PER_PIXEL, LearnedCodec
 from compressai_runner.codecs.learned.rans import SymbolChecker
 from compressai_runner.codecs.video import Decoder, Encoder, Packet, VideoCodec
 from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.clips.medium import CLIPS, ClipMedium
 from compressai_runner.media.clips.reading import Planes
+from compressai_runner.media.padding import Padding
 from compressai_runner.models.architectures import is_video_model
 from compressai_runner.models.complexity import Cost
+from compressai_runner.models.faults import calling
 from compressai_runner.support.errors import InputError
 
 # An inter frame's strings are the latent's and the hyper-latent's of each.
@@ -33,10 +35,12 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
 
     codes_in_one_call = False
 
-    def __init__(self, model: Any, pad_multiple: int = 128, medium: ClipMedium = CLIPS) -> None:
+    def __init__(
+        self, model: Any, padding: Padding | None = None, medium: ClipMedium = CLIPS
+    ) -> None:
         if not is_video_model(model):
             raise InputError(f"{type(model).__name__} is no video model. Use ssf2020.", "model")
-        super().__init__(model, pad_multiple, medium)
+        super().__init__(model, padding, medium)
         self.writes_bytes = True
 
     def encoder(self, form: ClipFormat) -> Encoder:
@@ -45,10 +49,11 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
 
         def encode(planes: Planes) -> Packet:
             nonlocal reference
-            x = self.medium.pad(colour.to_rgb(planes)[None].to(self.device), self.pad_multiple)
+            x = self.padding.pad(colour.to_rgb(planes)[None].to(self.device))
             number, period = next(numbers), self.medium.settings.intra_period
             intra = number % period == 0 if period else number == 0
-            with self._coding(*x.shape[-2:]) as symbols:
+            method = "encode_keyframe" if intra else "encode_inter"
+            with self._coding(*x.shape[-2:]) as symbols, calling(self.model, method):
                 if intra:
                     x_hat, output = self.model.encode_keyframe(x)
                     strings, shape = output["strings"], output["shape"]
@@ -73,7 +78,7 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
             nonlocal reference
             stream = container.unpack(data)
             strings, shape = stream.strings, stream.shape
-            with self._coding(form.height, form.width) as symbols:
+            with self._coding(*self.padding.size(form.height, form.width)) as symbols:
                 if len(strings) == _INTRA_STRINGS:
                     x_hat = self.model.decode_keyframe(strings, shape)
                 else:
@@ -82,7 +87,7 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
             if stream.symbol_check != self._check(symbols.decoded_sum(), form.width, form.height):
                 raise UndecodableError("the decoded symbols are not the encoder's.")
             reference = x_hat.clamp(0, 1)
-            return self.medium.unpad(reference[0], form.height, form.width).cpu()
+            return self.padding.crop(reference[0], form.height, form.width).cpu()
 
         return decode
 
@@ -109,5 +114,5 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
     def _coding(self, height: int, width: int) -> Iterator[SymbolChecker]:
         """Set up coding on all threads, since the process that makes a packet also decodes it."""
         symbols = SymbolChecker(MAX_SYMBOLS_PER_PIXEL * height * width)
-        with arithmetic.exact(self.device), symbols.installed():
+        with self.exact(), symbols.installed():
             yield symbols

@@ -3,6 +3,7 @@
 It stops a run only for what would crash it later. docs/models.md lists the messages.
 """
 
+import contextlib
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -12,20 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.sizes import explain
 from compressai_runner.data.streams.stream import Stream
-from compressai_runner.media.medium import padded
 from compressai_runner.models.architectures import is_stock
 from compressai_runner.models.entropy import is_quantile
 from compressai_runner.models.fast import fast_forms
+from compressai_runner.models.faults import explain
 from compressai_runner.models.reentrant import gradients_of
 from compressai_runner.models.restoring import rescale_activations, restored
+from compressai_runner.models.weights import grouped
 from compressai_runner.support import rng
+from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, is_out_of_memory, is_users_file
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.training.preflight.round_trip import coding_faults
 
-_MAX_NAMES = 8
+_MAX_LEVELS = 8
 
 
 def model_faults(
@@ -64,7 +66,7 @@ def model_faults(
 
 def _side(task: ImageTask, loaders: Mapping[str, Any]) -> int:
     crops = (each.cropper.size for each in loaders.values() if isinstance(each, Stream))
-    return min(crops, default=padded(192, task.pad_multiple))
+    return min(crops, default=task._padding.length(192))
 
 
 def _gradient_faults(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str]:
@@ -91,10 +93,11 @@ def _gradient_faults(task: ImageTask, side: int, fast: list[nn.Module]) -> list[
             raise InputError(message, "model")
         return []
     found = []
-    if unused := [name for name, g in zip(named, gradients, strict=True) if g is None]:
+    unused = [name for name, g in zip(named, gradients, strict=True) if g is None]
+    if unused := unused and _unused_at_all_levels(task, side, {n: named[n] for n in unused}):
         found.append(
-            f"the loss gives no gradient to {_grouped(unused, named)}, which will not train. "
-            "If that is meant, name them in `freeze`."
+            f"the loss gives no gradient to {listed(grouped(unused, named))}, which will not "
+            "train. If that is meant, name them in `freeze`."
         )
     if not loss.isfinite():
         found.append(f"its loss is {loss.item()} on a trial image. Such steps are skipped.")
@@ -103,6 +106,18 @@ def _gradient_faults(task: ImageTask, side: int, fast: list[nn.Module]) -> list[
             cause = _backward_failure(task, side, named.values(), nan=True) or "they are infinite"
         found.append(f"its gradients are not finite, and such steps are skipped: {cause}")
     return found
+
+
+def _unused_at_all_levels(task: ImageTask, side: int, unused: dict[str, Any]) -> list[str]:
+    """Return those of these parameters that no level uses, or none if there are many levels."""
+    with contextlib.closing(task._other_ways()) as ways:
+        for number, _ in enumerate(ways):
+            if not unused or number == _MAX_LEVELS:
+                return []
+            loss = task.loss(task._noise(side))["loss"]
+            found = zip(unused, gradients_of(loss, list(unused.values()), task.model), strict=True)
+            unused = {name: unused[name] for name, gradient in found if gradient is None}
+    return list(unused)
 
 
 def _backward_failure(
@@ -126,19 +141,6 @@ def _backward_failure(
     return None
 
 
-def _grouped(chosen: list[str], everything: Collection[str]) -> str:
-    """List the chosen parameters, each as the largest module that holds only chosen ones."""
-    others = {prefix for name in set(everything) - set(chosen) for prefix in _prefixes(name)}
-    names = [*dict.fromkeys(next(p for p in _prefixes(n) if p not in others) for n in chosen)]
-    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-    return ", ".join(names[:_MAX_NAMES]) + more
-
-
-def _prefixes(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[: n + 1]) for n in range(len(parts))]
-
-
 def _cut_gradient(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str]:
     """Return a warning if no gradient leads from `x_hat` back to the image.
 
@@ -148,10 +150,13 @@ def _cut_gradient(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str
     codec, model = task.codec(), task.model.train()
     if not isinstance(codec, LearnedCodec) or not next(model.parameters()).requires_grad:
         return []
+    if task._own_loss:  # its `x_hat`, if it has one, need not be what the loss is computed from
+        return []
     x = torch.rand(2, codec.medium.samples.channels, side, side, device=codec.device)
     with fast_forms(fast):
-        rescale_activations(model, lambda: codec.forward(x))
-        x_hat = codec.forward(x.requires_grad_())["x_hat"]
+        arguments = codec.arguments_of("forward", len(x), training=True)
+        rescale_activations(model, lambda: model(x, **arguments))
+        x_hat = model(x.requires_grad_(), **arguments)["x_hat"]
         (gradient,) = gradients_of(x_hat.square().mean(), [x], model)
     if gradient is not None and gradient.any():
         return []
@@ -173,7 +178,7 @@ def _coding_faults(task: ImageTask, loader: str | None) -> list[str]:
             "model",
         ) from fatal[0].cause
     found = [fault.text for fault in faults]
-    if not codec.writes_bytes:
+    if not codec.writes_bytes and not any(fault.fatal for fault in faults):
         found.append(
             "it needs both compress() and decompress() to write files. Until it has them, its "
             "rate is estimated from the likelihoods, and labelled so."

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from compressai_runner.codecs.codec import OtherSymbolsError, WrongOutputError
-from compressai_runner.codecs.learned import arithmetic, container
+from compressai_runner.codecs.learned import container
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.sizes import Fault, explain, forward_failure
-from compressai_runner.media.medium import padded
+from compressai_runner.codecs.learned.sizes import Fault, forward_failure, with_least
+from compressai_runner.media.padding import Padding
 from compressai_runner.media.samples import RGB8
 from compressai_runner.models.entropy import likelihood_tensors
+from compressai_runner.models.faults import explain
+from compressai_runner.models.outputs import lacks
 from compressai_runner.models.restoring import rescale_activations
 from compressai_runner.models.updating import make_codable, update_tables
 from compressai_runner.support.errors import InputError, RunError, is_out_of_memory
@@ -31,8 +33,10 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
     This changes the model's weights and tables, which the caller must restore.
     """
     model = codec.model.eval()
-    width = padded(128, codec.pad_multiple)
-    size = width + codec.pad_multiple, width  # not square, like most real images
+    if not codec.padding.least and isinstance(found := with_least(codec, codec.padding), Padding):
+        codec.padding = found  # a run without held-out images has not looked for it
+    width = codec.padding.length(128)
+    size = width + codec.padding.multiple, width  # not square, like most real images
     if failure := forward_failure(codec, *size):
         return [Fault(f"forward() fails on an image of {size[1]}x{size[0]}: {failure.text}")]
     if codec.writes_bytes:
@@ -43,12 +47,12 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
             return [Fault(f"update() fails: {explain(error, model)}", True, error)]
     faults = _faults(codec, size)
     if any(fault.fatal for fault in faults):
-        again = _faults(codec, (padded(256, codec.pad_multiple),) * 2)
+        again = _faults(codec, (codec.padding.length(256),) * 2)
         if not any(fault.fatal for fault in again):
             return [Fault(f"on an image of {size[1]}x{size[0]}, {faults[0].text}")]
     if faults:
         return faults
-    with arithmetic.exact(codec.device):
+    with codec.exact():
         rescale_activations(model, lambda: codec.forward(codec.model_input(_noise(size, 0))))
     # Our rescaling may cause an exception, so only a decoder that reads other symbols is fatal.
     faults = _faults(codec, size, rescaled=True)
@@ -68,17 +72,23 @@ def _noise(size: tuple[int, int], seed: int) -> Tensor:
 
 def _attempt(codec: LearnedCodec, pixels: Tensor, rescaled: bool) -> list[Fault]:
     model = codec.model
-    with arithmetic.exact(codec.device):
+    with codec.exact():
         output, again = (codec.forward(codec.model_input(pixels)) for _ in range(2))
-    likelihoods = likelihood_tensors(output["likelihoods"])
+    if (missing := lacks(output)) and not codec.writes_bytes:
+        return [
+            Fault(f"it has no compress(), and forward() returns no '{missing}' to score.", True)
+        ]
+    likelihoods = likelihood_tensors(output.get("likelihoods", {}))
     for name, p in likelihoods.items():
         if not ((p > 0) & (p <= 1.001)).all():  # which our own scaling may have brought about
             text = f"its likelihoods '{name}' range from {p.min():.3g} to {p.max():.3g}. "
             return [] if rescaled else [Fault(f"{text}They must be probabilities, above zero.")]
-    predicted, repeated = (codec.pixels_of(each, *pixels.shape[1:]) for each in (output, again))
-    if _distance(predicted, repeated) > _MAX_LEVELS:
+    pictures = [codec.pixels_of(o, *pixels.shape[1:]) for o in (output, again) if "x_hat" in o]
+    if pictures and _distance(*pictures) > _MAX_LEVELS:
         text = "forward() gives another picture at each call, even after eval(). If it adds noise, "
-        return [Fault(f"{text}let it round unless self.training.")]
+        keys = " Or, if task.forward asks for noise, undo that in task.eval_forward."
+        keys *= bool(codec.arguments.of("forward"))
+        return [Fault(f"{text}let it round unless self.training.{keys}")]
     if not codec.writes_bytes:
         return []
     method = "compress"
@@ -93,7 +103,7 @@ def _attempt(codec: LearnedCodec, pixels: Tensor, rescaled: bool) -> list[Fault]
             return []
         return [_failure(method, error, codec)]
     faults = _rate_faults(container.strings_in(container.unpack(data).strings), likelihoods)
-    distance = _distance(predicted, decoded)
+    distance = _distance(pictures[0], decoded) if pictures else 0
     if distance > _MAX_LEVELS and not _codes_as_compressai(model):
         text = (
             f"decompress() does not give back the picture of forward(): they differ by "
@@ -124,6 +134,8 @@ def _rate_faults(strings: list[bytes], likelihoods: dict[str, Tensor]) -> list[F
 
     The bounds allow for a scale's rounding to the table, and for the cost of rare symbols.
     """
+    if not likelihoods:
+        return []
     bits = torch.cat([-p.log2().flatten() for p in likelihoods.values()])
     least = 0.7 * bits.clamp(max=_RARE_BITS).sum()
     most = (1.25 * bits + bits.clamp(max=0.1) + 0.002).where(bits < _RARE_BITS, _ESCAPE_BITS).sum()

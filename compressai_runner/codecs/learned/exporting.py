@@ -1,0 +1,116 @@
+"""Writes a codec as a bundle, and tells its author what the bundle's reader will need."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compressai_runner.codecs.codec import Codec
+from compressai_runner.codecs.learned import bundled_code
+from compressai_runner.codecs.learned.bundle import Bundle
+from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.model_spec import option
+from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
+from compressai_runner.models.architectures import is_registered, stock_models
+from compressai_runner.store.checkpoint import storable
+from compressai_runner.support.console import plural, say, warn
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import atomic_writer
+from compressai_runner.user_code.importing import loaded_file
+from compressai_runner.user_code.sources import definition_of
+from compressai_runner.user_code.statements import file_of
+
+_TASKS = {LearnedCodec: "image", VariableRateCodec: "variable_rate"}
+_TRIAL = """\
+import sys, torch, compressai_runner as runner
+try:
+    codec = runner.load_bundle(sys.argv[1], device="cpu", run_code=True)
+    pixels = torch.full((3, 64, 64), 128, dtype=torch.uint8)
+    codec.decode(codec.encode(pixels).data) if codec.writes_bytes else codec.estimate(pixels)
+except Exception as error:
+    sys.exit(str(error).replace("\\n", " "))
+"""
+
+
+def write_bundle(codec: Codec, path: Path, with_code: bool = False) -> None:
+    """Write a learned image codec to `path` as a bundle. Other codecs raise InputError."""
+    if isinstance(codec, LearnedCodec) and not codec.codes_in_one_call:
+        raise InputError("bundles hold image codecs only. `evaluate` takes the run itself.")
+    if not isinstance(codec, LearnedCodec) or type(codec) not in _TASKS:
+        raise InputError(f"a bundle holds a learned image model, not a {type(codec).__name__}.")
+    cls = type(codec.model)
+    if not codec.writes_bytes:
+        warn(
+            f"{cls.__name__} has no compress() and decompress(), so `evaluate` will estimate this "
+            "bundle's rate, and `encode` will refuse it. Export it again when it has them."
+        )
+    spec = dict(codec.origin["model"])
+    if stock_models().get(spec["type"].lower(), cls) is not cls:  # registered over a stock name
+        spec["type"] = f"{cls.__module__}.{cls.__qualname__}"
+    is_custom = spec["type"].lower() not in stock_models()
+    known: dict[str, Any] = {key: codec.origin.get(key) for key in ("label", "step", "config")}
+    bundle = Bundle(
+        task=_TASKS[type(codec)],
+        levels=getattr(codec, "levels", None),
+        model=spec,
+        pad_multiple=codec.padding.multiple,
+        state_dict=storable(codec.model.state_dict(), "model"),
+        task_keys=storable(codec.task_keys(), "task"),
+        code=bundled_code.collect(codec.factory, codec.model) if with_code and is_custom else None,
+        **known,
+    )
+    if bundle.code:
+        _try_alone(bundle)
+    with atomic_writer(path) as file:
+        torch.save(bundle.content(), file)
+    if bundle.code:
+        files = plural(len(bundle.code.files), "source file")
+        say(f"The bundle holds {files} of {cls.__name__}. Its reader adds --run-code")
+    elif is_custom:
+        say(
+            f"Without --with-code, a bundle holds no code. Its reader needs that of {cls.__name__},"
+            f" and adds {_readers_options(codec, spec['type'])}"
+        )
+
+
+def _try_alone(bundle: Bundle) -> None:
+    """Code an image with the bundle in a new process and an empty folder, as its reader will.
+
+    Reading a model's imports does not show the files that it opens, or imports by a computed name.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(bundle.content(), Path(folder, "trial.bundle"))
+        command = [sys.executable, "-c", _TRIAL, "trial.bundle"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"it ended with {done.returncode}"
+        raise InputError(
+            f"with only its code, the bundle would not work: {cause}\n--with-code takes the Python "
+            "files that the model's `import` statements name, and no others."
+        )
+
+
+def _readers_options(codec: LearnedCodec, name: str) -> str:
+    """Return the options with which a command in this folder finds the model's code."""
+    modules = [_located(each) for each in (codec.origin.get("config") or {}).get("imports", [])]
+    if is_registered(name) and not modules:
+        modules = [_located(codec.factory.__module__)]
+    definition = definition_of(codec.factory)
+    if definition and definition[0] != file_of(Path.cwd().joinpath(*name.split(".")[:-1])):
+        name = f"{_typed(definition[0])}:{definition[1]}"
+    options = [option("--import", module) for module in modules]
+    return " ".join(options if is_registered(name) else [*options, option("--model", name)])
+
+
+def _located(module: str) -> str:
+    """Return the file of a module that the user wrote and that is loaded, or else `module`."""
+    file = loaded_file(module)
+    return _typed(file) if file else module
+
+
+def _typed(file: Path) -> str:
+    return os.path.relpath(file) if file.is_relative_to(Path.cwd()) else str(file)

@@ -1,0 +1,60 @@
+"""The further arguments with which a model's `forward`, `compress` and `decompress` are called."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from compressai_runner.config import signatures
+from compressai_runner.support.errors import InputError
+
+#: The task's keys that hold arguments, each with the model's method that gets them.
+METHODS = {
+    "forward": "forward",
+    "eval_forward": "forward",
+    "compress": "compress",
+    "decompress": "decompress",
+}
+
+
+def further_parameters(model: Any, method: str) -> dict[str, inspect.Parameter]:
+    """Return a method's named parameters after the image, or after `strings` and `shape`."""
+    if not callable(function := getattr(model, method, None)):
+        return {}
+    named = list(signatures.parameters(function)[0].items())
+    return dict(named[2 if method == "decompress" else 1 :])
+
+
+class Arguments:
+    """Holds what a task's keys pass to a model, checked against the model's signatures.
+
+    `eval_forward` is merged over `forward`, for all that is not training.
+    """
+
+    def __init__(self, model: Any, keys: Mapping[str, Any]) -> None:
+        self._given = {
+            key: signatures.convert(keys.get(key) or {}, dict[str, Any], f"task.{key}")
+            for key in METHODS
+        }
+        self._checked = {key: _checked(model, key, given) for key, given in self._given.items()}
+
+    def of(self, method: str, training: bool = False) -> dict[str, Any]:
+        """Return the keyword arguments of one of the three methods."""
+        held_out = method == "forward" and not training
+        return self._checked[method] | (self._checked["eval_forward"] if held_out else {})
+
+    def task_keys(self) -> dict[str, Any]:
+        """Return the keys of a task that codes with these arguments, without the empty ones."""
+        keys = {**self._given, "forward": self._given["forward"] | self._given["eval_forward"]}
+        return {key: given for key, given in keys.items() if given and key != "eval_forward"}
+
+
+def _checked(model: Any, key: str, given: dict[str, Any]) -> dict[str, Any]:
+    if not given:
+        return {}
+    if not callable(method := getattr(model, METHODS[key], None)):
+        raise InputError(f"{type(model).__name__} has no {key}(). Remove it.", f"task.{key}")
+    named, takes_any = signatures.parameters(method)
+    if not takes_any:
+        owner = f"{type(model).__name__}.{METHODS[key]}()"
+        signatures.check_names(given, further_parameters(model, METHODS[key]), owner, f"task.{key}")
+    return signatures.check_arguments(method, given, named, f"task.{key}")

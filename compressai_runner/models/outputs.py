@@ -1,0 +1,47 @@
+"""Reads what a model's `forward` returns: a picture and a rate, a loss of its own, or both."""
+
+import numbers
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compressai_runner.models.entropy import total_bits
+
+
+def as_dict(output: Any) -> Any:
+    """Return the output, with a bare scalar put under the key `loss`."""
+    return {"loss": output} if isinstance(output, Tensor) and not output.ndim else output
+
+
+def lacks(output: Collection[str]) -> str | None:
+    """Return a key that the output would need for its picture and its rate to be known, if any."""
+    if "x_hat" not in output:
+        return "x_hat"
+    return None if "likelihoods" in output or "bpp" in output else "likelihoods"
+
+
+def predicted_bits(output: Mapping[str, Any], x: Tensor) -> Tensor | None:
+    """Return the batch's size in bits, from the output's `likelihoods` or else its `bpp`."""
+    if "likelihoods" in output:
+        return total_bits(output["likelihoods"])
+    if "bpp" in output:
+        return _mean(output["bpp"], x.device) * (x.numel() // x.shape[1])
+    return None
+
+
+def scalars(output: Mapping[str, Any], x: Tensor) -> dict[str, Tensor]:
+    """Return the means of the entries that hold one number, or one for each image of `x`."""
+    return {
+        str(key): _mean(value, x.device)
+        for key, value in output.items()
+        if isinstance(value, numbers.Real)
+        or (isinstance(value, Tensor) and (value.numel() == 1 or value.shape == x.shape[:1]))
+    }
+
+
+def _mean(value: Any, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.float().mean()
+    return torch.full((), float(value), device=device)

@@ -1,0 +1,106 @@
+"""Starts a model from the weights of a similar one, as far as the config's `init` allows."""
+
+import glob
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from compressai_runner.config.schema import InitConfig
+from compressai_runner.models.weights import (
+    MisfitError,
+    Weights,
+    as_models_own,
+    grouped,
+    load_weights,
+    matching,
+    misfits,
+    unwrapped,
+)
+from compressai_runner.support.console import listed
+from compressai_runner.support.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Says what was loaded. The lists name whole modules where they can."""
+
+    #: How many of the model's parameters came from the file, and how many it has.
+    loaded: int
+    total: int
+    #: The model's keys that stay as initialised.
+    new: list[str]
+    #: The file's keys that were left out.
+    skipped: list[str]
+    renamed: dict[str, str]
+
+    def lines(self) -> Iterator[str]:
+        yield f"loaded: {self.loaded:,} of {self.total:,} parameters"
+        renamed = [f"{old} as {new}" for old, new in self.renamed.items()]
+        parts = {"new, as initialised": self.new, "skipped": self.skipped, "renamed": renamed}
+        yield from (f"{what}: {listed(names, 20)}" for what, names in parts.items() if names)
+
+
+def transfer(
+    model: nn.Module, saved: Mapping[str, Tensor], init: InitConfig, source: str
+) -> Transfer:
+    """Load what `init` does not exempt, as strictly as `load_weights` does."""
+    own = model.state_dict(keep_vars=True)
+    saved = unwrapped(saved) if init.skip or init.rename else saved
+    skipped = [key for each in init.skip for key in _matched(saved, each, source, "init.skip")]
+    kept = {key: value for key, value in saved.items() if key not in skipped}
+    given = as_models_own(_renamed(kept, init.rename, source), own)
+    missing, _, reshaped = misfits(given, own)
+    allowed = {key for pattern in (*init.new, *init.skip) for key in matching(own, pattern)}
+    allowed &= {*missing, *reshaped}
+    new = [key for key in own if key in allowed]
+    try:
+        load_weights(model, given | {key: own[key] for key in new}, source)
+    except MisfitError as error:
+        cures = {
+            "new": [*init.new, *grouped([*error.missing, *error.reshaped], own)],
+            "skip": [*init.skip, *grouped(error.unexpected, given)],
+        }
+        changed = {key: names for key, names in cures.items() if names != getattr(init, key)}
+        words = " ".join(shlex.quote(f"init.{k}=[{','.join(v)}]") for k, v in changed.items())
+        moved = " (or, if a layer has only moved, use init.rename)" * (len(changed) == 2)
+        cure = f"add {words}" if len(words) < 300 else "list what differs in init.new and init.skip"
+        raise InputError(f"{error}\nIf the model is meant to differ{moved}, {cure}") from None
+    sizes = {key: p.numel() for key, p in model.named_parameters() if not is_lazy(p)}
+    loaded = sum(size for key, size in sizes.items() if key not in new)
+    return Transfer(
+        loaded, sum(sizes.values()), grouped(new, own), grouped(skipped, saved), init.rename
+    )
+
+
+def old_names(keys: Iterable[str], rename: Mapping[str, str]) -> set[str]:
+    """Return the names that a model's keys have in the file."""
+    back = {new: old for old, new in rename.items()}
+    return {_new_name(key, back) for key in keys}
+
+
+def _new_name(key: str, rename: Mapping[str, str]) -> str:
+    old = max((old for old in rename if f"{key}.".startswith(f"{old}.")), key=len, default="")
+    return rename.get(old, "") + key[len(old) :]
+
+
+def _renamed(saved: Weights, rename: Mapping[str, str], source: str) -> Weights:
+    """Rename modules or keys, all at once, so that `{g_s.2: g_s.3, g_s.3: g_s.4}` shifts layers."""
+    for old in rename:
+        _matched(saved, glob.escape(old), source, "init.rename")
+    found: Weights = {}
+    for key, value in saved.items():
+        if (name := _new_name(key, rename)) in found:
+            cure = "Rename or skip the one that has that name already."
+            raise InputError(f"two of the weights would be called {name}. {cure}", "init.rename")
+        found[name] = value
+    return found
+
+
+def _matched(saved: Mapping[str, Tensor], pattern: str, source: str, key: str) -> list[str]:
+    if not (found := matching(saved, pattern)):
+        cure = suggest(pattern, {name.partition(".")[0] for name in saved})
+        raise InputError(f"nothing in {source} matches '{pattern}'. {cure}", key)
+    return found

@@ -1,0 +1,67 @@
+"""Tries a model as its task will call it, and words what is wrong in terms of the task's keys."""
+
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from compressai_runner.codecs.learned import sizes
+from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.media.padding import Padding
+from compressai_runner.models.arguments import further_parameters
+from compressai_runner.support.errors import InputError
+
+
+def checked_padding(codec: LearnedCodec, remarks: list[str]) -> Padding:
+    """Return the codec's padding with any least size that the model needs, and remark on that."""
+    if isinstance(found := sizes.fit_padding(codec), Padding):
+        if found != codec.padding:
+            remarks.append(sizes.least_size_found(codec.model, found))
+        return found
+    if found.padding is None:
+        _refuse(codec, found)
+    (key, value), *others = sizes.keys_to_set(codec.padding, found).items()
+    cure = f"Set it to {value}" + "".join(f", and task.{k} to {v}" for k, v in others)
+    message = f"{type(codec.model).__name__} needs sides that are {sizes.sides_of(found.padding)}."
+    raise InputError(f"{message} {cure}.{_cause(found)}", f"task.{key}")
+
+
+def check_crop(codec: LearnedCodec, side: int, key: str) -> None:
+    """Raise InputError unless the model takes crops of this side."""
+    if (found := sizes.misfit(codec, side)) is None:
+        return
+    if (padding := found.padding) is None:
+        _refuse(codec, found)
+    least = f" from {padding.least} up" if padding.least else ""
+    cure = f"Use a multiple of {padding.multiple}{least}, such as {padding.length(side + 1)}."
+    message = f"{type(codec.model).__name__} cannot take {side}x{side}. {cure}"
+    raise InputError(message + _cause(found), key)
+
+
+def defaults_kept(model: Any, given: Collection[str]) -> list[str]:
+    """Return a line on the arguments of a user's `forward` that training leaves at their defaults.
+
+    A paper's training loop often passes other values, and nothing else would show that.
+    """
+    named = further_parameters(model, "forward")
+    kept = [f"{n}={p.default!r}" for n, p in named.items() if n not in given]
+    if not kept or getattr(model.forward, "__module__", "").startswith("compressai."):
+        return []
+    return [
+        f"forward: {type(model).__name__} trains with the default {', '.join(kept)}. "
+        "If its authors train with other values, set those under task.forward"
+    ]
+
+
+def _refuse(codec: LearnedCodec, fault: sizes.Fault) -> NoReturn:
+    model = type(codec.model).__name__
+    if name := sizes.unset_argument(codec):
+        raise InputError(
+            f"{model}.forward() needs `{name}`. Add task.forward.{name}, or, to train it at "
+            "several rates, set task.type=variable_rate.",
+            "task.forward",
+        )
+    message = f"{model} does not work as an image model: {fault.text}"
+    raise InputError(message, "model") from fault.cause
+
+
+def _cause(fault: sizes.Fault) -> str:
+    return f"\nAt {fault.side}x{fault.side}: {fault.text}"

@@ -1,0 +1,1 @@
+"""Imports the user's code as its authors run it, and finds the files that it consists of."""

@@ -1,0 +1,100 @@
+"""Small codecs, each with one habit of papers' code."""
+
+import torch
+from compressai.models import FactorizedPrior
+from torch import nn
+
+
+class Plain(FactorizedPrior):
+    """Untrained, but with latents that vary."""
+
+    def __init__(self, N=4, M=6):
+        super().__init__(N, M)
+        with torch.no_grad():
+            self.g_a[-1].weight *= 100
+
+
+class FromTwoFiftySix(Plain):
+    def __init__(self):
+        super().__init__()
+        self.g_a.register_forward_pre_hook(self.check)
+        self.sizes = []
+
+    def check(self, layer, inputs):
+        self.sizes.append(size := tuple(inputs[0].shape[-2:]))
+        assert all(side % 128 == 0 and side >= 256 for side in size)
+
+
+class Switched(Plain):
+    def __init__(self):
+        super().__init__()
+        self.calls = set()
+
+    def forward(self, x, noisequant=False, scale=1.0):
+        self.calls.add((self.training, noisequant, scale))
+        return super().forward(x)
+
+    def compress(self, x, flip=False):
+        return super().compress(x.flip(-1) if flip else x)
+
+    def decompress(self, strings, shape, flip=False):
+        x_hat = super().decompress(strings, shape)["x_hat"]
+        return {"x_hat": x_hat.flip(-1) if flip else x_hat}
+
+
+class WithQp(Plain):
+    """A higher `qp` means fewer bits. Each has a parameter of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.gains = nn.ParameterList(torch.tensor(gain) for gain in (30.0, 8.0, 1.0))
+
+    def gain(self, qp):
+        return self.gains[qp]
+
+    def forward(self, x, qp):
+        y_hat, likelihoods = self.entropy_bottleneck(self.g_a(x) * self.gain(qp))
+        return {"x_hat": self.g_s(y_hat / self.gain(qp)), "likelihoods": {"y": likelihoods}}
+
+    def compress(self, x, qp):
+        y = self.g_a(x) * self.gain(qp)
+        return {"strings": [self.entropy_bottleneck.compress(y)], "shape": y.shape[-2:], "qp": qp}
+
+    def decompress(self, strings, shape, qp):
+        y_hat = self.entropy_bottleneck.decompress(strings[0], shape)
+        return {"x_hat": self.g_s(y_hat / self.gain(qp)).clamp(0, 1)}
+
+
+class WithLambda(WithQp):
+    def gain(self, lmbda):
+        return 100 * lmbda**0.5
+
+    def forward(self, x, lmbda=0.01):
+        return super().forward(x, lmbda)
+
+
+class Vae(nn.Module):
+    """Returns its loss, under its own names, and codes to one string that holds the shape."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = Plain()
+
+    def forward(self, x, return_rec=False):
+        output = self.inner(x)
+        rate = -output["likelihoods"]["y"].log2().sum() / x[:, 0].numel()
+        loss = rate + 77 * (output["x_hat"] - x).abs().mean()
+        stats = {"loss": loss, "bppix": rate.item()}
+        return stats | ({"im_hat": output["x_hat"]} if return_rec else {})
+
+    def compress(self, x):
+        coded = self.inner.compress(x)
+        return bytes(coded["shape"]) + coded["strings"][0][0]
+
+    def decompress(self, data):
+        return self.inner.decompress([[data[2:]]], tuple(data[:2]))["x_hat"]
+
+
+class Broken(Plain):
+    def compress(self, x):
+        return x.view(7)

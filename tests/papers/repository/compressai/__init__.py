@@ -1,0 +1,1 @@
+"""The repository's own CompressAI, of which only the changed part is here."""

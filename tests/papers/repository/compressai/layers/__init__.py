@@ -1,0 +1,3 @@
+from .gate import Gate
+
+__all__ = ["Gate"]
