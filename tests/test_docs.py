@@ -12,7 +12,7 @@ import torch
 from coding import photo, save
 from helpers import REPO, blocks, record, rows, run, write_files_of
 
-from compressai_runner import MODELS, load_config
+from compressai_runner import MODELS, load_bundle, load_config
 from compressai_runner.cli import main
 from compressai_runner.training.hooks import HOOKS
 
@@ -75,6 +75,8 @@ def test_the_commands_for_a_papers_repository_lead_from_its_checkpoint_to_an_abl
     assert facts["init"]["new"] == ["g_s.3"] and "warning: Refined" not in log
     assert Path("report/index.html").read_text().count("data:image/png") >= 3  # with both crops
     assert len(torch.load("refined.bundle")["code"]["files"]) == 7
+    forget()
+    assert len({load_bundle("refined.bundle", run_code=True).identity() for _ in range(2)}) == 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -39,6 +39,14 @@ def test_a_bundle_of_format_1_decodes_a_file_of_format_2_as_its_own_release_did(
     assert then.std() > 10 and np.abs(now - then).max() <= 1
 
 
+def test_a_bundle_of_format_2_runs_its_code_and_decodes_a_file_with_a_padding_note(forget):
+    folder = REPO / "tests/released/codec-2"
+    files = [str(folder / name) for name in ("codec.bundle", "photo.bin")]
+    assert main(["decode", *files, "now.png", "--run-code"]) == 0
+    now, then = (np.asarray(Image.open(file), int) for file in ("now.png", folder / "decoded.png"))
+    assert then.std() > 10 and np.abs(now - then).max() <= 1
+
+
 def test_a_result_of_format_1_is_reported_with_its_points():
     report(REPO / "tests/released/result-1.json", None, "report", crops=False)
     (table,) = Path("report/tables").glob("*points.md")

@@ -45,6 +45,11 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--pad-mode": {"metavar": "MODE", "help": "zeros (default), edge or reflect"},
     "--task": {"metavar": "KEYS", "help": "a config's task keys, as in '{compress: {fast: true}}'"},
     "--weights-key": {"metavar": "KEY", "help": "which of a checkpoint's sets of weights, as ema"},
+    "--weights-skip": {
+        "action": "append",
+        "metavar": "NAME",
+        "help": "a module or glob in a checkpoint that the model lacks; can be repeated",
+    },
     "--run-code": {"action": "store_true", "help": "run the code in a bundle, if you trust it"},
     "--device": {"default": "auto", "help": "auto (default), cpu, cuda or cuda:N"},
 }
@@ -53,7 +58,7 @@ _SHARED: dict[str, dict[str, Any]] = {
 #: The options of a command that opens a run, a checkpoint or a bundle.
 SOURCE_FLAGS = (
     *("--model", "--import", "--pad-multiple", "--pad-min", "--pad-side", "--pad-mode"),
-    *("--task", "--weights-key", "--run-code"),
+    *("--task", "--weights-key", "--weights-skip", "--run-code"),
 )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.loading import load_codec
 from compressai_runner.codecs.learned.model_spec import ModelName
 from compressai_runner.codecs.learned.options import TaskKeys, task_changes
+from compressai_runner.codecs.learned.rate_control import rate_control
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.zoo import zoo_files
 from compressai_runner.codecs.standard import CODECS
@@ -60,6 +62,7 @@ def export(
     pad_mode: str | None = None,
     task: TaskKeys = None,
     weights_key: str | None = None,
+    weights_skip: Sequence[str] | None = None,
     run_code: bool = False,
     with_code: bool = False,
 ) -> Path:
@@ -84,6 +87,7 @@ def export(
         task: Keys to merge over the source's task, such as `{"compress": {"fast": True}}` or
             `{"type": "variable_rate", "rate_values": 4}`. A bundle keeps its own.
         weights_key: The key or prefix of the weights to take, if a checkpoint has several sets.
+        weights_skip: Modules or globs to leave out of a checkpoint, if the model lacks them.
         run_code: Whether to run the source files in a bundle that was exported with its code.
         with_code: Whether to add the source files of your own model, so that the bundle can be sent
             alone. They run only if its reader allows that.
@@ -99,7 +103,8 @@ def export(
     bundle.check_target(out)
     sizes = {"pad_multiple": pad_multiple, "pad_min": pad_min}
     changes = task_changes(task, **sizes, pad_side=pad_side, pad_mode=pad_mode)
-    opening = {"task": changes, "weights_key": weights_key, "run_code": run_code or None}
+    weights = {"weights_key": weights_key, "weights_skip": weights_skip}
+    opening = {"task": changes, "run_code": run_code or None, **weights}
     codecs = _open(source, model, device="cpu", **opening)
     if len(codecs) > 1:
         raise InputError(f"{source} is {len(codecs)} codecs, and a bundle holds one. Choose one.")
@@ -111,7 +116,8 @@ def _at_levels(codec: Codec, levels: str, text: str) -> Codec:
     if not isinstance(codec, LearnedCodec):
         raise InputError(f"{text}: only a variable-rate model has levels. Leave out :{levels}.")
     with blaming(text):
-        numbers, control = numbers_of(levels, text), getattr(codec, "control", None)
+        control = getattr(codec, "control", None) or rate_control(codec.model, {}, trained_so=False)
+        numbers = numbers_of(levels, text)
         chosen = VariableRateCodec(codec.model, codec.padding, numbers, codec.arguments, control)
     chosen.origin, chosen.factory = codec.origin, codec.factory
     return chosen

@@ -1,9 +1,11 @@
 """Builds the model that a state dict belongs to."""
 
 import contextlib
+import copy
 import hashlib
 import inspect
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,9 @@ from compressai_runner.config.components import MODELS
 from compressai_runner.config.signatures import parameters
 from compressai_runner.models.choosing import AmbiguousWeights, Candidates
 from compressai_runner.models.layout import is_known
-from compressai_runner.models.weights import is_halved, load_weights
+from compressai_runner.models.weights import MisfitError, grouped, is_halved, load_weights
 from compressai_runner.support.errors import InputError, describe
-from compressai_runner.user_code.sources import device_guard
+from compressai_runner.user_code.sources import device_guard, modules_of
 
 #: `type` and the constructor's arguments, as under `model` in a config.
 Spec = Mapping[str, Any]
@@ -123,7 +125,20 @@ def _with_weights(model: Any, saved: Candidates) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"it gives a {type(model).__name__}, not a torch module.", "model")
     choice = saved.choose(model.state_dict())
-    load_weights(model, choice.weights, saved.source)
+    try:
+        load_weights(model, choice.weights, saved.source)
+    except MisfitError as error:
+        if error.missing or error.reshaped:
+            raise
+        names = grouped(error.unexpected, choice.weights)[:8]
+        flags = " ".join(f"--weights-skip {shlex.quote(name)}" for name in names)
+        raise InputError(f"{error}\nIf the model has no use for those, add {flags}") from None
+    if modules_of(type(model).load_state_dict):
+        # Its own version may derive attributes from the weights. It is often broken by a newer
+        # CompressAI, so it is only tried, and the weights are loaded again after it.
+        with contextlib.suppress(Exception), device_guard(model):
+            model.load_state_dict(copy.deepcopy(model.state_dict()))
+        load_weights(model, choice.weights, saved.source)
     choice.announce()
     return model.eval()
 

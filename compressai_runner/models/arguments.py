@@ -20,8 +20,10 @@ def further_parameters(model: Any, method: str) -> dict[str, inspect.Parameter]:
     """Return a method's named parameters after the image, or after `strings` and `shape`."""
     if not callable(function := getattr(model, method, None)):
         return {}
-    named = list(signatures.parameters(function)[0].items())
-    return dict(named[2 if method == "decompress" else 1 :])
+    named = signatures.parameters(function)[0]
+    positional = [name for name, p in named.items() if p.kind is not p.KEYWORD_ONLY]
+    inputs = positional[: 2 if method == "decompress" else 1]
+    return {name: p for name, p in named.items() if name not in inputs}
 
 
 class Arguments:

@@ -3,12 +3,13 @@
 import collections
 import itertools
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from compressai_runner.models.weights import unwrapped
+from compressai_runner.models.weights import matching, unwrapped
+from compressai_runner.store.checkpoint import IN_DICT
 from compressai_runner.support.console import listed, say, warn
 from compressai_runner.support.errors import InputError
 
@@ -47,6 +48,8 @@ class Candidates:
     key: str | None = None
     #: How the user gives `key`, up to its value.
     option: str = "--weights-key "
+    #: Modules or globs to leave out.
+    skip: Sequence[str] = ()
 
     def choose(self, wanted: Collection[str]) -> Choice:
         """Return the weights under the prefix that has the most of the `wanted` keys."""
@@ -54,7 +57,9 @@ class Candidates:
         most = max(counts.values(), default=0)
         fitting = [prefix for prefix, count in counts.items() if 2 * count > most]
         best = self._picked(counts) if self.key else self._best(counts)
-        usual = [p for key in _USUAL for p in best if p.startswith(f"{key}/") and _name(p) == key]
+        usual = [
+            p for key in _USUAL for p in best if p.startswith(key + IN_DICT) and _name(p) == key
+        ]
         names = _listed(best)
         if len(best) > 1 and (self.key or not usual):
             raise AmbiguousWeights(
@@ -63,17 +68,23 @@ class Candidates:
             )
         prefix = [*usual, *best][0]
         weights = self._under(prefix, _within(prefix, fitting))
-        others = sorted(self.tensors.keys() - {prefix + key for key in weights})
+        taken = {prefix + key for key in weights}
+        # An EMA copy often has only the parameters that train.
+        whole = max(counts, key=counts.__getitem__, default=prefix)
+        rest = {k: v for k, v in self._under(whole, ()).items() if k in wanted and k not in weights}
+        rest = rest if self.key and counts.get(prefix, 0) < most else {}
+        others = sorted(self.tensors.keys() - taken)
         left = f", and not those under {_listed(_heads(others, prefix))}" if others else ""
+        left = f", and the {len(rest)} that those lack from {_listed([whole])}" if rest else left
         remark = f"{self.source}: taking the weights under {_listed([prefix])}{left}"
         warning = f"{remark}. To take others, add {self.option}NAME" * (len(best) > 1)
         is_plain = not others and _name(prefix) in (".", *_USUAL)
-        return Choice(weights, "" if is_plain else remark, warning)
+        return Choice(weights | rest, "" if is_plain else remark, warning)
 
     def guesses(self, wanted: Collection[str]) -> list[dict[str, Tensor]]:
         """List the possible weights of a model that is not built yet, and may have these keys."""
         counted = self._counts(wanted)
-        firsts = collections.Counter(re.sub(r"\.[^/]*$", ".", key) for key in self.tensors)
+        firsts = collections.Counter(re.sub(rf"\.[^{IN_DICT}]*$", ".", key) for key in self.tensors)
         large = [first for first, count in firsts.items() if 3 * count > len(self.tensors)]
         places: list[tuple[str, tuple[str, ...]]] = [(each, ()) for each in self._dicts()]
         places += [(prefix, _within(prefix, counted)) for prefix in (*counted, *large)]
@@ -85,7 +96,9 @@ class Candidates:
         """Count the wanted keys under each prefix that has any."""
         wanted, counts = set(wanted), collections.Counter[str]()
         for key in self.tensors:
-            starts = (found.end() for found in re.finditer(r"(^|[./])(?!_orig_mod\.)", key))
+            starts = (
+                found.end() for found in re.finditer(rf"(^|[.{IN_DICT}])(?!_orig_mod\.)", key)
+            )
             # The longest match, since `0.weight` may be wanted beside `g_a.0.weight`.
             matches = (n for n in starts if key[n:].replace("_orig_mod.", "") in wanted)
             counts.update(key[:n] for n in itertools.islice(matches, 1))
@@ -106,16 +119,18 @@ class Candidates:
         raise AmbiguousWeights(f"{self.source} has no weights for it under '{self.key}'. {cure}")
 
     def _dicts(self) -> list[str]:
-        return list(dict.fromkeys(key[: key.rfind("/") + 1] for key in self.tensors))
+        return list(dict.fromkeys(key[: key.rfind(IN_DICT) + 1] for key in self.tensors)) or [""]
 
     def _under(self, prefix: str, without: tuple[str, ...]) -> dict[str, Tensor]:
         keys = (k for k in self.tensors if k.startswith(prefix) and not k.startswith(without))
-        return {k[len(prefix) :]: self.tensors[k] for k in keys if "/" not in k[len(prefix) :]}
+        found = {k[len(prefix) :]: self.tensors[k] for k in keys if IN_DICT not in k[len(prefix) :]}
+        skipped = {key for pattern in self.skip for key in matching(found, pattern)}
+        return {key: value for key, value in found.items() if key not in skipped}
 
 
 def _name(prefix: str) -> str:
     """Return a prefix as the user types it, in which `.` stands for none."""
-    parts = [part for part in re.split("[./]", prefix) if part]
+    parts = [part for part in re.split(f"[.{IN_DICT}]", prefix) if part]
     return ".".join(part for part in parts if part not in _WRAPPERS) or "."
 
 
@@ -126,7 +141,7 @@ def _within(prefix: str, prefixes: Iterable[str]) -> tuple[str, ...]:
 
 def _heads(keys: list[str], prefix: str) -> list[str]:
     """Return the shortest start of each key that `prefix` does not share."""
-    starts = ([key[: m.end()] for m in re.finditer("[./]|$", key)] for key in keys)
+    starts = ([key[: m.end()] for m in re.finditer(f"[.{IN_DICT}]|$", key)] for key in keys)
     return [next((s for s in each if not prefix.startswith(s)), "") for each in starts]
 
 

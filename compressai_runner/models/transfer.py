@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from compressai_runner.config.schema import InitConfig
+from compressai_runner.models.moved_layers import moved_layers
 from compressai_runner.models.weights import (
     MisfitError,
     Weights,
@@ -48,7 +49,7 @@ def transfer(
 ) -> Transfer:
     """Load what `init` does not exempt, as strictly as `load_weights` does."""
     own = model.state_dict(keep_vars=True)
-    saved = unwrapped(saved) if init.skip or init.rename else saved
+    saved = unwrapped(saved)
     skipped = [key for each in init.skip for key in _matched(saved, each, source, "init.skip")]
     kept = {key: value for key, value in saved.items() if key not in skipped}
     given = as_models_own(_renamed(kept, init.rename, source), own)
@@ -59,20 +60,39 @@ def transfer(
     try:
         load_weights(model, given | {key: own[key] for key in new}, source)
     except MisfitError as error:
-        cures = {
-            "new": [*init.new, *grouped([*error.missing, *error.reshaped], own)],
-            "skip": [*init.skip, *grouped(error.unexpected, given)],
-        }
-        changed = {key: names for key, names in cures.items() if names != getattr(init, key)}
-        words = " ".join(shlex.quote(f"init.{k}=[{','.join(v)}]") for k, v in changed.items())
-        moved = " (or, if a layer has only moved, use init.rename)" * (len(changed) == 2)
-        cure = f"add {words}" if len(words) < 300 else "list what differs in init.new and init.skip"
-        raise InputError(f"{error}\nIf the model is meant to differ{moved}, {cure}") from None
+        raise InputError(f"{error}\n{_advice(kept, own, init)}") from None
     sizes = {key: p.numel() for key, p in model.named_parameters() if not is_lazy(p)}
     loaded = sum(size for key, size in sizes.items() if key not in new)
     return Transfer(
         loaded, sum(sizes.values()), grouped(new, own), grouped(skipped, saved), init.rename
     )
+
+
+def _advice(saved: Weights, own: Weights, init: InitConfig) -> str:
+    """Say with which `init` the weights would fit."""
+    rename = init.rename or moved_layers(saved, own)
+    replaced = _replaced(saved, rename)
+    names = {_new_name(key, rename): key for key in saved if key not in replaced}
+    given = as_models_own({name: saved[key] for name, key in names.items()}, own)
+    missing, unexpected, reshaped = misfits(given, own)
+    exempt = {key for pattern in (*init.new, *init.skip) for key in matching(own, pattern)}
+    new = grouped([key for key in (*missing, *reshaped) if key not in exempt], own)
+    skip = grouped([*replaced, *(names.get(n, n) for n in unexpected)], saved)
+    moves = ", ".join(f"{old}: {name}" for old, name in rename.items())
+    keys = [f"init.rename={{{moves}}}"] * (rename != init.rename)
+    keys += [f"init.new=[{','.join([*init.new, *new])}]"] * bool(new)
+    keys += [f"init.skip=[{','.join([*init.skip, *skip])}]"] * bool(skip)
+    cure = f"add {shlex.join(keys)}" if len(str(keys)) < 600 else "list what differs under `init`"
+    # Shapes cannot show where a layer was put among others like it.
+    is_numbered = any(name.rpartition(".")[2].isdecimal() for name in new)
+    moved = "Layers after one that you put in have moved: check that init.rename says so.\n"
+    return f"{moved * is_numbered}If the model is meant to differ, {cure}"
+
+
+def _replaced(saved: Weights, rename: Mapping[str, str]) -> list[str]:
+    """Return the keys that keep their names, while others are renamed to them."""
+    targets = {name for key in saved if (name := _new_name(key, rename)) != key}
+    return [key for key in saved if key in targets and _new_name(key, rename) == key]
 
 
 def old_names(keys: Iterable[str], rename: Mapping[str, str]) -> set[str]:

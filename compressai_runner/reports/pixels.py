@@ -83,7 +83,7 @@ class Pixels:
         kind = given.get("task", {}).get("type", "image")
         if not self.run_code and ("model" in given or kind not in TASKS._builtins):
             raise InputError(f"{point.source} needs code to load. If you trust it, add --run-code.")
-        known = {key: given.get(key) for key in ("model", "task", "weights_key")}
+        known = {key: given.get(key) for key in ("model", "task", "weights_key", "weights_skip")}
         return known | {"run_code": self.run_code}
 
     def _excerpt(self, curve: Result, image: str) -> tuple[Any, str]:

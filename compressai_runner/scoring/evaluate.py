@@ -42,6 +42,7 @@ def evaluate(
     pad_mode: str | None = None,
     task: TaskKeys = None,
     weights_key: str | None = None,
+    weights_skip: Sequence[str] | None = None,
     run_code: bool = False,
 ) -> dict[str, Any]:
     """Measure the rate and quality of codecs on images or clips, as one rate-distortion curve.
@@ -81,6 +82,7 @@ def evaluate(
         task: Keys to merge over the source's task, such as `{"compress": {"fast": True}}` or
             `{"type": "variable_rate", "rate_values": 4}`. A bundle keeps its own.
         weights_key: The key or prefix of the weights to take, if a checkpoint has several sets.
+        weights_skip: Modules or globs to leave out of a checkpoint, if the model lacks them.
         run_code: Whether to run the source files in a bundle that was exported with its code.
 
     Returns:
@@ -98,7 +100,8 @@ def evaluate(
     check_data(str(data))
     sizes = {"pad_multiple": pad_multiple, "pad_min": pad_min}
     changes = task_changes(task, **sizes, pad_side=pad_side, pad_mode=pad_mode)
-    opening = {"task": changes, "weights_key": weights_key, "run_code": run_code or None}
+    weights = {"weights_key": weights_key, "weights_skip": weights_skip}
+    opening = {"task": changes, "run_code": run_code or None, **weights}
     codecs = _open(sources, model=model, device=device, **opening)
     options = {"frames": frames, "intra_period": intra_period}
     scorer = Scorer(codecs, chosen, **options, matrix=matrix, colour_range=colour_range)

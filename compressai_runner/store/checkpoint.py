@@ -3,6 +3,7 @@
 import collections
 import pickle
 import re
+import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,6 +22,8 @@ FORMAT_VERSION = 1
 
 Checkpoint = dict[str, Any]
 
+#: Follows the name of each dict in the keys that `weights_in` gives. No layer's name has it.
+IN_DICT = "\0"
 # How deep in a file's dicts a state dict is looked for.
 _MAX_DEPTH = 4
 
@@ -78,7 +81,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
             with zipfile.ZipFile(path) as archive:  # torch does not check the sums that it writes
                 if entry := archive.testzip():
                     raise ValueError(f"wrong checksum in {entry}")
-        with torch.serialization.safe_globals(STAND_INS):
+        with torch.serialization.safe_globals(STAND_INS), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
@@ -89,7 +93,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 "code. If you trust the file, load it yourself and save its state dict alone."
             ) from None
         raise DamagedCheckpoint(
-            f"{path} is damaged, or holds more than tensors and numbers"
+            f"{path} is damaged, holds more than tensors and numbers, or was saved with a "
+            "pickle_protocol that torch cannot read safely. Get a whole copy, or save it anew."
         ) from None
     except Exception as error:
         raise DamagedCheckpoint(f"{path} is damaged ({type(error).__name__})") from None
@@ -108,8 +113,8 @@ def is_ours(checkpoint: Checkpoint) -> bool:
 def weights_in(checkpoint: Checkpoint, source: Path | None) -> dict[str, dict[str, Tensor]]:
     """Return a checkpoint's state dicts, by model name.
 
-    A file from other code gives one dict of all that may be weights, with keys such as
-    `state_dict/model.g_a.0.weight`. `models/choosing.py` finds a model's among them.
+    A file from other code gives one dict of all that may be weights, in which each key
+    starts with the names of the dicts around it. `models/choosing.py` finds a model's among them.
     """
     if is_ours(checkpoint):
         return checkpoint["models"]
@@ -120,7 +125,7 @@ def weights_in(checkpoint: Checkpoint, source: Path | None) -> dict[str, dict[st
 
 def _tensors_in(content: dict[Any, Any], path: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors in nested dicts, but not an optimiser's, or lone ones such as a loss."""
-    if id(content) in seen or "param_groups" in content or path.count("/") > _MAX_DEPTH:
+    if id(content) in seen or "param_groups" in content or path.count(IN_DICT) > _MAX_DEPTH:
         return
     seen.add(id(content))
     tensors = {k: v for k, v in content.items() if isinstance(k, str) and isinstance(v, Tensor)}
@@ -128,4 +133,6 @@ def _tensors_in(content: dict[Any, Any], path: str, seen: set[int]) -> Iterator[
         yield from ((path + key, value) for key, value in tensors.items())
     for key, value in content.items():
         if isinstance(value, dict):
-            yield from _tensors_in(value, f"{path}{key}/", seen)
+            yield from _tensors_in(value, f"{path}{key}{IN_DICT}", seen)
+        elif key == "shadow_params" and isinstance(value, list):  # torch-ema's have no names
+            yield from _tensors_in({str(n): v for n, v in enumerate(value)}, path, set())

@@ -2,11 +2,16 @@
 
 import contextlib
 import difflib
+import glob
+import os
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 
-_STDLIB = sysconfig.get_path("stdlib") + "/"
+# Python's own modules, and the packages that `pip install --target` has put on PYTHONPATH.
+_ON_PATH = map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+_TARGETS = [each for each in _ON_PATH if glob.glob("*.dist-info", root_dir=each)]
+_INSTALLED = tuple(f"{folder}/" for folder in (sysconfig.get_path("stdlib"), *_TARGETS))
 
 
 class InputError(ValueError):
@@ -69,10 +74,13 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     """Describe an exception in one line: its type, its place in the user's code and its text."""
-    text = str(error).strip().partition("\n")[0]
+    text, *more = str(error).strip().split("\n")
+    text += f" {more[0].strip()[:200]}" if more and text.endswith(":") else ""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [frame for frame in frames if is_users_file(frame.filename)]
     place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+    if own and not text and isinstance(error, AssertionError):
+        text = own[-1].line or ""
     if isinstance(error, SyntaxError) and error.filename:  # no frame of that file has run
         place, text = f" at {error.filename}:{error.lineno}", error.msg
     return f"{type(error).__name__}{place}" + (f": {text}" if text else "")
@@ -81,7 +89,7 @@ def describe(error: BaseException) -> str:
 def is_users_file(name: str) -> bool:
     """Return whether a source file is the user's, and not Python's, ours or an installed one's."""
     ours_or_installed = ("/compressai_runner/", "site-packages", "dist-packages")
-    return not name.startswith(("<", _STDLIB)) and not any(p in name for p in ours_or_installed)
+    return not name.startswith(("<", *_INSTALLED)) and not any(p in name for p in ours_or_installed)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

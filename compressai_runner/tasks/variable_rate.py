@@ -19,6 +19,7 @@ from compressai_runner.config.schema import Count, Whole
 from compressai_runner.data.sources import image_in
 from compressai_runner.media.padding import Least, Mode, Side
 from compressai_runner.models.entropy import bottlenecks
+from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.patching import patched
 from compressai_runner.tasks.image import ImageTask
@@ -170,6 +171,12 @@ class VariableRateTask(ImageTask):
 
     def _loss(self, output: dict[str, Any], target: Tensor) -> dict[str, Tensor]:
         return rate_distortion(output, target, output["lmbda"], self.distortion)
+
+    def _check_model(self) -> None:
+        super()._check_model()
+        if not isinstance(control := self._control, Gains):
+            values = listed([f"{control.values[level]:g}" for level in self.levels])
+            self._remarks.append(f"levels: {control.name} = {values}")
 
     def _trial_codec(self) -> VariableRateCodec:
         self.model.eval()

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -110,9 +111,14 @@ def loaded_files() -> dict[Path, ModuleType]:
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         is_script = name in ("__main__", "__mp_main__")
-        if isinstance(file, str) and os.path.isabs(file) and is_users_file(file) and not is_script:
-            found[Path(file).resolve()] = module
+        if isinstance(file, str) and not is_script and (path := _users_path(file)):
+            found[path] = module
     return found
+
+
+@functools.cache
+def _users_path(file: str) -> Path | None:
+    return Path(file).resolve() if os.path.isabs(file) and is_users_file(file) else None
 
 
 @contextlib.contextmanager

@@ -149,3 +149,34 @@ def test_any_other_object_is_refused_by_name():
         InputError, match=r"a compressai.models.google.ScaleHyperprior, which could"
     ):
         opened({"model": lively()})
+
+
+def test_an_average_of_the_parameters_alone_gets_the_other_sets_buffers(capsys):
+    raw, average = lively(), lively(seed=1)
+    content = {"net": raw.state_dict(), "ema": dict(average.named_parameters())}
+    assert (
+        opened(content, SIZED, weights_key="ema").identity()
+        == opened(average.state_dict(), SIZED).identity()
+    )
+    assert "that those lack from 'net'" in capsys.readouterr().out
+    opened({"state_dict": raw.state_dict(), "ema": {"shadow_params": [*average.parameters()]}})
+    assert "not those under 'ema'" in capsys.readouterr().out
+
+
+def test_weights_that_the_model_lacks_can_be_skipped():
+    weights = lively().state_dict()
+    content = prefixed("module.", weights | {"unused.0.weight": torch.ones(1)})
+    with pytest.raises(InputError, match=r"add --weights-skip unused$"):
+        opened(content)
+    assert opened(content, weights_skip=["unused"]).identity() == opened(weights).identity()
+
+
+def test_what_a_models_own_loading_derives_from_its_weights_is_there():
+    @MODELS.register("derives")
+    class Derives(ScaleHyperprior):
+        def load_state_dict(self, weights):
+            super().load_state_dict(weights)
+            self.total = self.g_a[0].bias.sum()
+
+    weights = lively().state_dict()
+    assert opened(weights, "derives").model.total == weights["g_a.0.bias"].sum()

@@ -7,9 +7,12 @@ import pytest
 import torch
 from compressai.models import ScaleHyperprior
 from helpers import Crash, CrashAfter, assert_identical, assert_same_run, checkpoint, record, rows
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from compressai_runner import CALLBACKS, MODELS, InputError
+from compressai_runner.config.reading import read_override
 from compressai_runner.config.schema import InitConfig
 from compressai_runner.models.transfer import transfer
 
@@ -31,7 +34,7 @@ def baseline():
 
 
 def test_a_layer_is_put_in_and_the_run_says_what_it_loaded(train, baseline):
-    keys = ["model.type=one-more-layer", "init_from=base.pth", "init.rename={g_s.6: g_s.7}"]
+    keys = ["model.type=one-more-layer", "init_from=base.pth"]
     with pytest.raises(InputError, match="do not fit Deeper") as caught:
         train(*keys)
     assert not Path("runs/tiny").exists()
@@ -75,7 +78,7 @@ def test_each_layer_gets_the_weights_that_init_says(widths, init, sources):
     ("widths", "init", "message"),
     [
         ((2, 2), {"new": ["*"]}, r"1 unexpected: 2.weight\n.*'init.skip=\[2\]'$"),
-        ((2, 3, 2, 2), {"new": ["3"]}, r"another shape.*\n.*'init.new=\[3,1\]'$"),
+        ((2, 3, 2, 4), {"new": ["3"]}, r"another shape.*\n.*\n.*'init.new=\[3,1\]'$"),
         ((2, 2, 2), {"skip": ["7"]}, "init.skip: nothing in file matches '7'"),
         ((2, 2, 2), {"rename": {7: 1}}, "init.rename: nothing in file matches '7'"),
         ((2, 2, 2), {"rename": {0: 1}}, "two of the weights would be called 1.weight"),
@@ -84,6 +87,22 @@ def test_each_layer_gets_the_weights_that_init_says(widths, init, sources):
 def test_all_else_stays_strict(widths, init, message):
     with pytest.raises(InputError, match=message):
         transfer(layers(*widths), layers(2, 2, 2).state_dict(), InitConfig(**init), "file")
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=6), st.data())
+def test_the_errors_advice_works_and_keeps_every_layer_that_is_still_there(widths, data):
+    changed = [*widths]
+    place = data.draw(st.integers(0, len(widths) - 1))
+    if removed := len(widths) > 1 and data.draw(st.booleans()):
+        del changed[place]
+    else:
+        changed.insert(place, 5)
+    old, model = layers(*widths).state_dict(), layers(*changed)
+    with pytest.raises(InputError) as caught:
+        transfer(model, old, InitConfig(), "file")
+    advice = shlex.split(str(caught.value).rpartition(" add ")[2])
+    init = {k: v for word in advice for k, v in read_override(word).data["init"].items()}
+    assert transfer(model, old, InitConfig(**init), "file").new == [str(place)] * (not removed)
 
 
 def test_a_group_takes_steps_of_its_own_size(train, baseline):

@@ -41,20 +41,20 @@ def test_old_names_are_supplied_for_the_import_alone_and_listed_in_one_line(name
 @pytest.mark.parametrize(
     "imports",
     [
-        "from ..layers.x import X",
-        "from src.layers.x import X",
-        "from layers.x import X",
-        "from .helper import X\nfrom src.layers.x import X as Same\nassert X is Same",
-        "import sys; sys.path.append('repo/src/layers')\nimport x\nfrom ..layers.x import X\n"
+        "from ..blocks.x import X",
+        "from src.blocks.x import X",
+        "from blocks.x import X",
+        "from .helper import X\nfrom src.blocks.x import X as Same\nassert X is Same",
+        "import sys; sys.path.append('repo/src/blocks')\nimport x\nfrom ..blocks.x import X\n"
         "assert x.X is X",
     ],
 )
 def test_a_files_root_is_found_and_each_file_runs_once(imports, packages):
-    files = {"repo/src/layers/x.py": COUNTED, "repo/src/models/m.py": imports}
-    files["repo/src/models/helper.py"] = "from ..layers.x import X"
-    folders = ("src", "src/layers", "src/models") if packages else ()
+    files = {"repo/src/blocks/x.py": COUNTED, "repo/src/models/m.py": imports}
+    files["repo/src/models/helper.py"] = "from ..blocks.x import X"
+    folders = ("src", "src/blocks", "src/models") if packages else ()
     write_tree(files | {f"repo/{folder}/__init__.py": "" for folder in folders})
-    assert load("repo/src/models/m.py:X") is load("repo/src/layers/x.py:X")
+    assert load("repo/src/models/m.py:X") is load("repo/src/blocks/x.py:X")
     assert Path("ran").read_text() == "x"
 
 

@@ -14,6 +14,7 @@ from torch import nn
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.secrets import redact
+from compressai_runner.user_code import forks
 from compressai_runner.user_code.importing import import_file
 from compressai_runner.user_code.roots import Layout
 from compressai_runner.user_code.sources import definition_of, source_files
@@ -70,6 +71,8 @@ def load(code: Code, bundle: Path) -> str:
     """Run a bundle's code, and return the `type` by which a config would name its model."""
     for path, source in code.files.items():
         loaded = getattr(sys.modules.get(_module_of(path)), "__file__", None)
+        if path.startswith(f"{forks.PACKAGE}/"):  # each fork is loaded under a name of its own
+            continue
         if loaded and not (Path(loaded).is_file() and Path(loaded).read_bytes() == source):
             raise InputError(
                 f"{bundle} has its own {path}, and another is loaded already, from {loaded}. "

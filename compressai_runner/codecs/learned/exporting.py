@@ -90,7 +90,8 @@ def _try_alone(bundle: Bundle) -> None:
         cause = done.stderr.strip().rpartition("\n")[2] or f"it ended with {done.returncode}"
         raise InputError(
             f"with only its code, the bundle would not work: {cause}\n--with-code takes the Python "
-            "files that the model's `import` statements name, and no others."
+            "files that the model's `import` statements name, and no others. Export "
+            "it without that flag, and send the repository too."
         )
 
 

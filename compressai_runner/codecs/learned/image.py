@@ -333,4 +333,7 @@ def _require_keys(output: Any, method: str, *keys: str) -> None:
     if not isinstance(output, Mapping) or not all(key in output for key in keys):
         found = list(output) if isinstance(output, Mapping) else f"a {type(output).__name__}"
         wanted = " and ".join(map(repr, keys))
-        raise WrongOutputError(f"{method}() must return a dict with {wanted}. It returns {found}.")
+        raise WrongOutputError(
+            f"{method}() must return a dict with {wanted}. It returns {found}. If the model is "
+            "somebody else's, translate that in a subclass."
+        )

@@ -1,5 +1,6 @@
 """Opens a run, a checkpoint or a bundle as a Codec."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from compressai_runner.codecs.learned.options import built_in_codec
 from compressai_runner.codecs.learned.sizes import check_model
 from compressai_runner.config.components import MODELS, TASKS
 from compressai_runner.config.merging import merge
+from compressai_runner.config.schema import Names
+from compressai_runner.config.signatures import convert
 from compressai_runner.models.architectures import Spec, build_model, is_registered, is_video_model
 from compressai_runner.models.choosing import Candidates
 from compressai_runner.models.tables import freeze_tables, make_tables
@@ -69,6 +72,7 @@ def load_codec(
     task: Spec | None = None,
     weights_key: str | None = None,
     run_code: bool | None = None,
+    weights_skip: Sequence[str] | None = None,
 ) -> Codec:
     """Open a checkpoint, a bundle, or a run's folder, which means its `last.pt`.
 
@@ -91,18 +95,20 @@ def load_codec(
     main = "model" if "model" in states else next(iter(states))
     spec = choose_spec(config.get("model"), model, path, trusted, config)
     weights_key = None if is_ours(checkpoint) else weights_key
-    network, spec = _build(spec, Candidates(states[main], str(path), weights_key), target)
+    skip = convert(weights_skip or [], Names, "weights_skip")
+    network, spec = _build(
+        spec, Candidates(states[main], str(path), weights_key, skip=skip), target
+    )
     stored: Spec = {"type": "video" if is_video_model(network) else "image"}
     stored = task_in(config, checkpoint.get("stage", {}).get("name")) if config else stored
     changed = _changed(stored, task or {}, path)
     if changed["type"] in TASKS._builtins:
-        codec = built_in_codec(changed, network)
-    elif trusted or changed["type"] != stored["type"]:
-        others = config.get("models", {}).items()
-        models = {
-            n: _build(each, Candidates(states[n], str(path)), target)[0] for n, each in others
-        }
-        codec = _codec_of(changed, {main: network, **models}, path)
+        codec = built_in_codec(changed, network, trained_so=changed["type"] == stored["type"])
+    elif trusted or changed["type"] != stored["type"]:  # the user has named that code
+        models = {main: network}
+        for name, other in config.get("models", {}).items() if trusted else ():
+            models[name], _ = _build(other, Candidates(states[name], str(path)), target)
+        codec = _codec_of(changed, models, path)
     else:
         raise InputError(
             f"{path} was trained by the task {stored['type']!r}, whose code a checkpoint alone may "
@@ -112,7 +118,7 @@ def load_codec(
         check_model(codec, str(path))
         codec.factory = MODELS._resolve(spec["type"], "model")
     bare = not config and is_registered(spec["type"])
-    given = {"task": task, "weights_key": weights_key}
+    given = {"task": task, "weights_key": weights_key, "weights_skip": skip}
     given["model"] = spec if model and not (trusted or is_registered(spec["type"])) else None
     given = {key: value for key, value in given.items() if value}
     codec.origin = {

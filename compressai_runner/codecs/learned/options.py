@@ -32,14 +32,17 @@ def task_changes(task: TaskKeys, **padding: Any) -> dict[str, Any]:
     return changes
 
 
-def built_in_codec(task: Spec, network: nn.Module) -> LearnedCodec:
-    """Build a built-in task's codec without building the task, whose `loss` may name code."""
+def built_in_codec(task: Spec, network: nn.Module, trained_so: bool = True) -> LearnedCodec:
+    """Build a built-in task's codec without building the task, whose `loss` may name code.
+
+    Unless the model was `trained_so`, the task's default lambdas say nothing about it.
+    """
     medium = medium_of_task(task)
     padding = Padding.from_keys({"pad_multiple": medium.pad_multiple, **task})
     if task["type"] == "video":
         return LearnedVideoCodec(network, padding, medium)
     arguments = Arguments(network, task)
     if task["type"] == "variable_rate":
-        control = rate_control(network, task)
+        control = rate_control(network, task, trained_so)
         return VariableRateCodec(network, padding, task.get("levels"), arguments, control)
     return LearnedCodec(network, padding, medium, arguments)

@@ -117,11 +117,23 @@ class RateArgument:
         return contextlib.nullcontext()
 
 
-def rate_control(model: Any, keys: Mapping[str, Any]) -> Gains | RateArgument:
-    """Return the model's levels, as the keys of a `variable_rate` task describe them."""
+def rate_control(
+    model: Any, keys: Mapping[str, Any], trained_so: bool = True
+) -> Gains | RateArgument:
+    """Return the model's levels, as the keys of a `variable_rate` task describe them.
+
+    Unless the model is `trained_so`, by that task, the values of its argument have no default.
+    """
     named = any(keys.get(key) for key in ("rate_argument", "rate_values"))
     has_gains = hasattr(model, "Gain") and hasattr(model, "lmbda")
-    return (Gains if has_gains and not named else RateArgument)(model, keys)
+    if has_gains and not named:
+        return Gains(model, keys)
+    if not (trained_so or keys.get("rate_values") or keys.get("lmbdas")):
+        raise InputError(
+            f"list the values of `{_forwards_argument(model, keys)}` to score it at, as in "
+            "--task '{type: variable_rate, rate_values: [...]}'."
+        )
+    return RateArgument(model, keys)
 
 
 def checked_levels(count: int, levels: Sequence[float] | None) -> list[int]:

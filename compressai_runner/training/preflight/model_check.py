@@ -90,7 +90,7 @@ def _gradient_faults(task: ImageTask, side: int, fast: list[nn.Module]) -> list[
     if not gradients:  # training, too, would try again without the fast layers
         if failure := _backward_failure(task, side, named.values(), nan=False):
             message = f"the backward pass of {type(model).__name__} fails: {failure}"
-            raise InputError(message, "model")
+            raise InputError("\n".join(dict.fromkeys([message, *task._remarks])), "model")
         return []
     found = []
     unused = [name for name, g in zip(named, gradients, strict=True) if g is None]
