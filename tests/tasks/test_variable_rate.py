@@ -114,6 +114,8 @@ def test_a_file_with_another_level_than_its_own_is_refused(trained):
     for level in (None, 5, 3.05, float("nan"), -1, 10**9, "3", True, 0, 7):
         with pytest.raises(UndecodableError):
             codec.decode(container.pack(replace(stream, level=level)))
+    with pytest.raises(UndecodableError):  # CompressAI's models pass their decoders nothing more
+        codec.decode(container.pack(replace(stream, extras={"s": 0})))
     with pytest.raises(UndecodableError, match="another model"):
         LearnedCodec(codec.model).decode(container.pack(stream))
 

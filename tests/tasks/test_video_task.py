@@ -12,6 +12,7 @@ from clips import moving, write
 from compressai.utils.video.eval_model import __main__ as theirs
 from helpers import rows
 from PIL import Image
+from small_ssf import Small
 
 from compressai_runner import load_config, run_config
 from compressai_runner.cli import main
@@ -21,6 +22,7 @@ from compressai_runner.scoring.evaluate import evaluate
 from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.video import VideoTask
+from compressai_runner.training.preflight.model_check import model_faults
 
 CLIP = "a_96x80_30fps_420_8bit.yuv"
 
@@ -132,3 +134,8 @@ def test_a_misfit_of_task_model_and_loader_names_its_key(trained, photos, train)
         train("task.type=video")
     with pytest.raises(InputError, match=r"loaders\.infer: it gives video"):
         train(f"loaders.infer.path={root / 'clips'}")
+
+
+def test_the_check_of_a_users_video_model_calls_it_with_frames():
+    faults = model_faults(VideoTask(Small()), {}, trains_on_loss=True, coding_loader=None)
+    assert [fault for fault in faults if "could not be checked" in fault] == []

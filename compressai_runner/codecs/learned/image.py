@@ -224,9 +224,9 @@ class LearnedCodec(Codec):
         """Run the model's forward pass on a padded batch."""
         return outputs.as_dict(self.model(x, **self.arguments_of("forward", len(x))))
 
-    def arguments_of(self, method: str, images: int = 1, training: bool = False) -> dict[str, Any]:
+    def arguments_of(self, method: str, images: int = 1) -> dict[str, Any]:
         """Return the keyword arguments of the model's `forward`, `compress` or `decompress`."""
-        return self.arguments.of(method, training)
+        return self.arguments.of(method, self.model.training)
 
     @contextlib.contextmanager
     def exact(self) -> Iterator[None]:

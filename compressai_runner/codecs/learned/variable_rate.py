@@ -88,15 +88,16 @@ class VariableRateCodec(LearnedCodec):
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"level": self.level}
 
-    def arguments_of(self, method: str, images: int = 1, training: bool = False) -> dict[str, Any]:
+    def arguments_of(self, method: str, images: int = 1) -> dict[str, Any]:
         of_level = self.control.arguments(method, self.level, images)
-        return super().arguments_of(method, images, training) | of_level
+        return super().arguments_of(method, images) | of_level
 
     def task_keys(self) -> dict[str, Any]:
         return super().task_keys() | self.control.task_keys()
 
     def _decode(self, stream: container.CodedImage) -> Tensor:
-        if stream.level is None or not self._has(stream.level):
+        has_stray_extras = stream.extras and isinstance(self.control, Gains)
+        if stream.level is None or not self._has(stream.level) or has_stray_extras:
             raise UndecodableError(
                 f"its level is {stream.level}, and this codec's go {self._span}. "
                 "Use the bundle that encoded it."

@@ -154,9 +154,8 @@ def _cut_gradient(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str
         return []
     x = torch.rand(2, codec.medium.samples.channels, side, side, device=codec.device)
     with fast_forms(fast):
-        arguments = codec.arguments_of("forward", len(x), training=True)
-        rescale_activations(model, lambda: model(x, **arguments))
-        x_hat = model(x.requires_grad_(), **arguments)["x_hat"]
+        rescale_activations(model, lambda: codec.forward(x))
+        x_hat = codec.forward(x.requires_grad_())["x_hat"]
         (gradient,) = gradients_of(x_hat.square().mean(), [x], model)
     if gradient is not None and gradient.any():
         return []
