@@ -12,7 +12,7 @@ from compressai_runner.codecs.learned.exporting import write_bundle
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.loading import load_codec
 from compressai_runner.codecs.learned.model_spec import ModelName
-from compressai_runner.codecs.learned.options import TaskKeys, task_changes
+from compressai_runner.codecs.learned.options import TaskKeys, opening_options
 from compressai_runner.codecs.learned.rate_control import rate_control
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.zoo import zoo_files
@@ -101,10 +101,16 @@ def export(
     """
     out = typed_path(out)
     bundle.check_target(out)
-    sizes = {"pad_multiple": pad_multiple, "pad_min": pad_min}
-    changes = task_changes(task, **sizes, pad_side=pad_side, pad_mode=pad_mode)
-    weights = {"weights_key": weights_key, "weights_skip": weights_skip}
-    opening = {"task": changes, "run_code": run_code or None, **weights}
+    opening = opening_options(
+        task,
+        weights_key,
+        weights_skip,
+        run_code,
+        pad_multiple=pad_multiple,
+        pad_min=pad_min,
+        pad_side=pad_side,
+        pad_mode=pad_mode,
+    )
     codecs = _open(source, model, device="cpu", **opening)
     if len(codecs) > 1:
         raise InputError(f"{source} is {len(codecs)} codecs, and a bundle holds one. Choose one.")

@@ -59,9 +59,10 @@ class Padding:
         return cls(**{_KEYS[k][0]: convert(v, _KEYS[k][1], f"task.{k}") for k, v in given.items()})
 
     def task_keys(self) -> dict[str, Any]:
-        """Return the `pad_` keys of a task that pads in this way, without those at the default."""
-        values = {key: (getattr(self, n), getattr(Padding, n)) for key, (n, _) in _KEYS.items()}
-        return {key: own for key, (own, usual) in values.items() if own != usual}
+        """Return the `pad_` keys in which this differs from the default at its multiple."""
+        usual = Padding(self.multiple)
+        values = {key: (getattr(self, n), getattr(usual, n)) for key, (n, _) in _KEYS.items()}
+        return {key: own for key, (own, default) in values.items() if own != default}
 
     def __str__(self) -> str:
         place = "centred" if self.side == "centre" else "at the bottom and right"

@@ -17,8 +17,9 @@ from torch.nn.parameter import is_lazy
 from compressai_runner.config.components import MODELS
 from compressai_runner.config.signatures import parameters
 from compressai_runner.models.choosing import AmbiguousWeights, Candidates
+from compressai_runner.models.entropy import is_halved
 from compressai_runner.models.layout import is_known
-from compressai_runner.models.weights import MisfitError, grouped, is_halved, load_weights
+from compressai_runner.models.weights import MisfitError, grouped, load_weights
 from compressai_runner.support.errors import InputError, describe
 from compressai_runner.user_code.sources import device_guard, modules_of
 

@@ -68,18 +68,18 @@ class Candidates:
             )
         prefix = [*usual, *best][0]
         weights = self._under(prefix, _within(prefix, fitting))
-        taken = {prefix + key for key in weights}
-        # An EMA copy often has only the parameters that train.
-        whole = max(counts, key=counts.__getitem__, default=prefix)
-        rest = {k: v for k, v in self._under(whole, ()).items() if k in wanted and k not in weights}
-        rest = rest if self.key and counts.get(prefix, 0) < most else {}
-        others = sorted(self.tensors.keys() - taken)
+        others = sorted(self.tensors.keys() - {prefix + key for key in weights})
         left = f", and not those under {_listed(_heads(others, prefix))}" if others else ""
-        left = f", and the {len(rest)} that those lack from {_listed([whole])}" if rest else left
+        if counts.get(prefix, 0) < most:  # an EMA copy often has only the parameters that train
+            whole = self._best(counts)[0]
+            spare = self._under(whole, ())
+            if rest := {k: v for k, v in spare.items() if k in wanted and k not in weights}:
+                weights |= rest
+                left = f", and the {len(rest)} that those lack from {_listed([whole])}"
         remark = f"{self.source}: taking the weights under {_listed([prefix])}{left}"
         warning = f"{remark}. To take others, add {self.option}NAME" * (len(best) > 1)
         is_plain = not others and _name(prefix) in (".", *_USUAL)
-        return Choice(weights | rest, "" if is_plain else remark, warning)
+        return Choice(weights, "" if is_plain else remark, warning)
 
     def guesses(self, wanted: Collection[str]) -> list[dict[str, Tensor]]:
         """List the possible weights of a model that is not built yet, and may have these keys."""
@@ -88,8 +88,7 @@ class Candidates:
         large = [first for first, count in firsts.items() if 3 * count > len(self.tensors)]
         places: list[tuple[str, tuple[str, ...]]] = [(each, ()) for each in self._dicts()]
         places += [(prefix, _within(prefix, counted)) for prefix in (*counted, *large)]
-        key = _name(str(self.key))
-        picked = [place for place in places if f".{key}." in f".{_name(place[0])}."] or places
+        picked = [place for place in places if self._has_key(place[0])] or places
         return [unwrapped(self._under(*place)) for place in [*dict.fromkeys(picked)][:_MAX_GUESSES]]
 
     def _counts(self, wanted: Collection[str]) -> dict[str, int]:
@@ -113,10 +112,14 @@ class Candidates:
         """Return the prefixes that `key` names in full, or else in part."""
         key, known = _name(str(self.key)), list(counts) or self._dicts()
         whole = [prefix for prefix in known if _name(prefix) == key]
-        if found := whole or [prefix for prefix in known if f".{key}." in f".{_name(prefix)}."]:
+        if found := whole or [prefix for prefix in known if self._has_key(prefix)]:
             return self._best({prefix: counts.get(prefix, 0) for prefix in found})
         cure = f"Choose from: {_listed(self._best(counts))}."
         raise AmbiguousWeights(f"{self.source} has no weights for it under '{self.key}'. {cure}")
+
+    def _has_key(self, prefix: str) -> bool:
+        """Return whether `key` names this prefix, in full or in part."""
+        return self.key is not None and f".{_name(str(self.key))}." in f".{_name(prefix)}."
 
     def _dicts(self) -> list[str]:
         return list(dict.fromkeys(key[: key.rfind(IN_DICT) + 1] for key in self.tensors)) or [""]

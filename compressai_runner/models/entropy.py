@@ -53,9 +53,14 @@ def in_float32(function: Callable[..., Any], device_type: str, *args: Any, **kwa
         return function(*_to_float32(args), **_to_float32(kwargs))
 
 
+def is_halved(value: Any) -> bool:
+    """Return whether a value is a tensor of 16-bit floats."""
+    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+
+
 def _to_float32(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
+    if is_halved(value):
+        return value.float()
     if type(value) in (list, tuple):
         return type(value)(map(_to_float32, value))
     return {k: _to_float32(v) for k, v in value.items()} if isinstance(value, dict) else value

@@ -9,20 +9,16 @@ from torch import Tensor, nn
 from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
 
 
-class ModelError(InputError):
-    """One of a model's own methods has raised an exception, which is this one's cause."""
-
-
 @contextlib.contextmanager
 def calling(model: nn.Module, method: str) -> Iterator[None]:
-    """Turn an exception from one of the model's methods into a ModelError that gives its line."""
+    """Turn an exception from one of the model's methods into an InputError that gives its line."""
     try:
         yield
     except Exception as error:
         if isinstance(error, InputError | RunError) or is_out_of_memory(error):
             raise
         message = f"{type(model).__name__}.{method}() fails: {explain(error, model)}"
-        raise ModelError(message) from error
+        raise InputError(message) from error
 
 
 def explain(error: BaseException, model: nn.Module) -> str:

@@ -16,12 +16,13 @@ from compressai_runner.models.weights import (
     as_models_own,
     grouped,
     load_weights,
+    matched,
     matching,
     misfits,
     unwrapped,
 )
 from compressai_runner.support.console import listed
-from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.support.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,12 @@ def transfer(
     """Load what `init` does not exempt, as strictly as `load_weights` does."""
     own = model.state_dict(keep_vars=True)
     saved = unwrapped(saved)
-    skipped = [key for each in init.skip for key in _matched(saved, each, source, "init.skip")]
+    nothing = f"nothing in {source}"
+    skipped = [key for each in init.skip for key in matched(saved, each, nothing, "init.skip")]
     kept = {key: value for key, value in saved.items() if key not in skipped}
     given = as_models_own(_renamed(kept, init.rename, source), own)
     missing, _, reshaped = misfits(given, own)
-    allowed = {key for pattern in (*init.new, *init.skip) for key in matching(own, pattern)}
-    allowed &= {*missing, *reshaped}
+    allowed = _exempt(own, init) & {*missing, *reshaped}
     new = [key for key in own if key in allowed]
     try:
         load_weights(model, given | {key: own[key] for key in new}, source)
@@ -68,6 +69,11 @@ def transfer(
     )
 
 
+def _exempt(own: Weights, init: InitConfig) -> set[str]:
+    """Return the model's keys that may stay as initialised."""
+    return {key for pattern in (*init.new, *init.skip) for key in matching(own, pattern)}
+
+
 def _advice(saved: Weights, own: Weights, init: InitConfig) -> str:
     """Say with which `init` the weights would fit."""
     rename = init.rename or moved_layers(saved, own)
@@ -75,7 +81,7 @@ def _advice(saved: Weights, own: Weights, init: InitConfig) -> str:
     names = {_new_name(key, rename): key for key in saved if key not in replaced}
     given = as_models_own({name: saved[key] for name, key in names.items()}, own)
     missing, unexpected, reshaped = misfits(given, own)
-    exempt = {key for pattern in (*init.new, *init.skip) for key in matching(own, pattern)}
+    exempt = _exempt(own, init)
     new = grouped([key for key in (*missing, *reshaped) if key not in exempt], own)
     skip = grouped([*replaced, *(names.get(n, n) for n in unexpected)], saved)
     moves = ", ".join(f"{old}: {name}" for old, name in rename.items())
@@ -109,18 +115,11 @@ def _new_name(key: str, rename: Mapping[str, str]) -> str:
 def _renamed(saved: Weights, rename: Mapping[str, str], source: str) -> Weights:
     """Rename modules or keys, all at once, so that `{g_s.2: g_s.3, g_s.3: g_s.4}` shifts layers."""
     for old in rename:
-        _matched(saved, glob.escape(old), source, "init.rename")
+        matched(saved, glob.escape(old), f"nothing in {source}", "init.rename")
     found: Weights = {}
     for key, value in saved.items():
         if (name := _new_name(key, rename)) in found:
             cure = "Rename or skip the one that has that name already."
             raise InputError(f"two of the weights would be called {name}. {cure}", "init.rename")
         found[name] = value
-    return found
-
-
-def _matched(saved: Mapping[str, Tensor], pattern: str, source: str, key: str) -> list[str]:
-    if not (found := matching(saved, pattern)):
-        cure = suggest(pattern, {name.partition(".")[0] for name in saved})
-        raise InputError(f"nothing in {source} matches '{pattern}'. {cure}", key)
     return found

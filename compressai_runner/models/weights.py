@@ -4,12 +4,12 @@ import hashlib
 import re
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from compressai_runner.models.entropy import is_halved
 from compressai_runner.support.errors import InputError, suggest
 
 Weights = dict[str, Tensor]
@@ -94,11 +94,6 @@ def misfits(weights: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> tuple[l
         [key for key in weights if key not in own],
         [key for key in tensors if weights[key].shape != own[key].shape],
     )
-
-
-def is_halved(value: Any) -> bool:
-    """Return whether a value is a tensor of 16-bit floats."""
-    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
 
 
 def _widened(key: str, own: Tensor, given: Tensor) -> Tensor:
@@ -186,14 +181,16 @@ def overwrite(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 def select(named: Mapping[str, nn.Parameter], patterns: Iterable[str], key: str) -> list[str]:
     """Return the names of the parameters that match module names or globs (`g_a`, `*.bias`)."""
-    chosen: set[str] = set()
-    for pattern in patterns:
-        found = matching(named, pattern)
-        if not found:
-            cure = suggest(pattern, {name.partition(".")[0] for name in named})
-            raise InputError(f"no parameter matches '{pattern}'. {cure}", key)
-        chosen.update(found)
+    chosen = {name for pattern in patterns for name in matched(named, pattern, "no parameter", key)}
     return [name for name in named if name in chosen]
+
+
+def matched(names: Collection[str], pattern: str, nothing: str, key: str) -> list[str]:
+    """Return the `matching` names. If there are none, the error starts with `nothing`."""
+    if not (found := matching(names, pattern)):
+        cure = suggest(pattern, {name.partition(".")[0] for name in names})
+        raise InputError(f"{nothing} matches '{pattern}'. {cure}", key)
+    return found
 
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:

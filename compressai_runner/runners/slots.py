@@ -109,9 +109,8 @@ def _parameters(name: str, spec: Any, models: Mapping[str, nn.Module]) -> dict[s
 def _in_groups(named: dict[str, nn.Parameter], spec: Any, key: str) -> list[Any]:
     """Divide an optimiser's parameters by its `param_groups`. The first pattern to match wins."""
     key, rest, groups = f"{key}.param_groups", dict(named), []
-    for pattern, given in convert(
-        slot_key(spec, "param_groups") or {}, dict[str, Any], key
-    ).items():
+    by_pattern = convert(slot_key(spec, "param_groups") or {}, dict[str, Any], key)
+    for pattern, given in by_pattern.items():
         factory = components.OPTIMIZERS._resolve(spec["type"], key)
         given = given if isinstance(given, Mapping) else {"lr": given}
         settings = check_arguments(factory, given, parameters(factory)[0], f"{key}.{pattern}")

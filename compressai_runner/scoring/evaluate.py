@@ -6,7 +6,7 @@ from typing import Any
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned.model_spec import ModelName
-from compressai_runner.codecs.learned.options import TaskKeys, task_changes
+from compressai_runner.codecs.learned.options import TaskKeys, opening_options
 from compressai_runner.codecs.sources import open_source
 from compressai_runner.data.workers import cores, progress
 from compressai_runner.media.folders import check_data
@@ -98,10 +98,16 @@ def evaluate(
     out = None if out is None else typed_path(out)
     chosen, journal = METRICS.chosen(metrics), Journal(out)
     check_data(str(data))
-    sizes = {"pad_multiple": pad_multiple, "pad_min": pad_min}
-    changes = task_changes(task, **sizes, pad_side=pad_side, pad_mode=pad_mode)
-    weights = {"weights_key": weights_key, "weights_skip": weights_skip}
-    opening = {"task": changes, "run_code": run_code or None, **weights}
+    opening = opening_options(
+        task,
+        weights_key,
+        weights_skip,
+        run_code,
+        pad_multiple=pad_multiple,
+        pad_min=pad_min,
+        pad_side=pad_side,
+        pad_mode=pad_mode,
+    )
     codecs = _open(sources, model=model, device=device, **opening)
     options = {"frames": frames, "intra_period": intra_period}
     scorer = Scorer(codecs, chosen, **options, matrix=matrix, colour_range=colour_range)

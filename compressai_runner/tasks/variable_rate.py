@@ -158,12 +158,10 @@ class VariableRateTask(ImageTask):
         )
 
     def _held_out(self, x: Tensor, level: int) -> dict[str, Any]:
-        has_gains, control = isinstance(self._control, Gains), self._control
-        at = (
-            {"stage": STAGE, "s": level}
-            if has_gains
-            else control.arguments("forward", level, len(x))
-        )
+        if isinstance(self._control, Gains):
+            at = {"stage": STAGE, "s": level}
+        else:
+            at = self._control.arguments("forward", level, len(x))
         return self._with_lambda(self._forward(x, at), self._lambdas[level])
 
     def _with_lambda(self, output: dict[str, Any], lmbda: Tensor) -> dict[str, Any]:

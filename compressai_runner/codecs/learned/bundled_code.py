@@ -70,9 +70,9 @@ def collect(factory: Any, model: nn.Module) -> Code:
 def load(code: Code, bundle: Path) -> str:
     """Run a bundle's code, and return the `type` by which a config would name its model."""
     for path, source in code.files.items():
-        loaded = getattr(sys.modules.get(_module_of(path)), "__file__", None)
         if path.startswith(f"{forks.PACKAGE}/"):  # each fork is loaded under a name of its own
             continue
+        loaded = getattr(sys.modules.get(_module_of(path)), "__file__", None)
         if loaded and not (Path(loaded).is_file() and Path(loaded).read_bytes() == source):
             raise InputError(
                 f"{bundle} has its own {path}, and another is loaded already, from {loaded}. "

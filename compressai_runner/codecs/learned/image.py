@@ -89,10 +89,8 @@ class LearnedCodec(Codec):
         strings, shape = output["strings"], shapes.as_stored(output["shape"])
         if self._shape_rule and shape == self._shape_rule.predict(*x.shape[-2:]):
             shape = None
-        wanted, known = (
-            further_parameters(self.model, "decompress"),
-            self.arguments_of("decompress"),
-        )
+        wanted = further_parameters(self.model, "decompress")
+        known = self.arguments_of("decompress")
         extras = {name: output[name] for name in wanted if name in output and name not in known}
         note = container.padding_note(self.padding, height, width)
         check = self._check(symbols.encoded_sum(container.strings_in(strings)), width, height, note)
@@ -176,8 +174,7 @@ class LearnedCodec(Codec):
 
     def task_keys(self) -> dict[str, Any]:
         """Return the task's keys that make this codec of its model, other than `pad_multiple`."""
-        keys = self.padding.task_keys() | self.arguments.task_keys()
-        return {key: value for key, value in keys.items() if key != "pad_multiple"}
+        return self.padding.task_keys() | self.arguments.task_keys()
 
     def identity(self) -> str:
         return f"{self._digest.hex()} {code_digest(self.model)}"

@@ -1,6 +1,6 @@
 """Turns a task's keys, and the options that change them, into a built-in task's codec."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -20,7 +20,23 @@ from compressai_runner.support.errors import InputError
 TaskKeys = str | Spec | None
 
 
-def task_changes(task: TaskKeys, **padding: Any) -> dict[str, Any]:
+def opening_options(
+    task: TaskKeys,
+    weights_key: str | None,
+    weights_skip: Sequence[str] | None,
+    run_code: bool,
+    **padding: Any,
+) -> dict[str, Any]:
+    """Turn the options that `evaluate` and `export` share into arguments for `load_codec`."""
+    return {
+        "task": _task_changes(task, padding),
+        "weights_key": weights_key,
+        "weights_skip": weights_skip,
+        "run_code": run_code or None,  # even without it, a run's own config may name code
+    }
+
+
+def _task_changes(task: TaskKeys, padding: Mapping[str, Any]) -> dict[str, Any]:
     """Join the `task` and `pad_` options of a command into keys to merge over a source's task."""
     if isinstance(task, str):
         task = read_override(f"task={task}").data["task"]
