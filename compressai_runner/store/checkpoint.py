@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from compressai_runner.store.plain_types import STAND_INS
+from compressai_runner.store.plain_types import stand_ins
 from compressai_runner.support.errors import InputError, RunError, from_newer_release
 from compressai_runner.support.files import atomic_writer, duplicate
 
@@ -81,7 +81,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             with zipfile.ZipFile(path) as archive:  # torch does not check the sums that it writes
                 if entry := archive.testzip():
                     raise ValueError(f"wrong checksum in {entry}")
-        with torch.serialization.safe_globals(STAND_INS), warnings.catch_warnings():
+        with stand_ins(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError as error:

@@ -5,7 +5,11 @@ nothing to their code, and their packages need not be installed.
 """
 
 import collections
+import contextlib
+from collections.abc import Iterator
 from typing import Any
+
+from torch import serialization
 
 
 class _Ignored:
@@ -53,8 +57,29 @@ _DICTS = [
     "pytorch_lightning.utilities.parsing.AttributeDict",
 ]
 
-#: For `torch.serialization.safe_globals`.
-STAND_INS: list[Any] = [
-    *((_Ignored, f"{module}.{name}") for module, names in _IGNORED.items() for name in names),
-    *((_Dict, name) for name in _DICTS),
-]
+_STAND_INS: dict[str, Any] = {
+    **{f"{module}.{name}": _Ignored for module, names in _IGNORED.items() for name in names},
+    **dict.fromkeys(_DICTS, _Dict),
+}
+
+
+@contextlib.contextmanager
+def stand_ins() -> Iterator[None]:
+    """Let `torch.load(weights_only=True)` read these types as their stand-ins inside the block.
+
+    Other packages allow some of the real types, as torch_geometric does `defaultdict`. Of two
+    entries with one name, torch takes either, so theirs are taken off its list meanwhile.
+    """
+    before = serialization.get_safe_globals()
+    others = [each for each in before if _name_of(each) not in _STAND_INS]
+    serialization.clear_safe_globals()
+    serialization.add_safe_globals([*others, *((cls, name) for name, cls in _STAND_INS.items())])
+    try:
+        yield
+    finally:
+        serialization.clear_safe_globals()
+        serialization.add_safe_globals(before)
+
+
+def _name_of(entry: Any) -> str:
+    return entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"

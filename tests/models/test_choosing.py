@@ -18,6 +18,7 @@ from torch import nn
 from compressai_runner import MODELS, InputError
 from compressai_runner.codecs.sources import open_source
 from compressai_runner.models.weights import load_weights
+from compressai_runner.store.checkpoint import read_checkpoint
 
 NAME = "bmshj2018-hyperprior"
 SIZED = "{type: reads-its-sizes, width: 6, depth: 12}"
@@ -76,6 +77,16 @@ FORMS = {
 def test_weights_give_the_same_codec_however_they_are_wrapped(form, model):
     weights = lively().state_dict()
     assert opened(FORMS[form](weights), model).identity() == opened(weights, model).identity()
+
+
+def test_a_type_that_another_package_has_allowed_is_still_read_as_its_stand_in():
+    """torch takes any one of the entries that share a name, so there are many here."""
+    torch.save({"args": argparse.Namespace(lr=1)}, "w.pth")
+    theirs = [(type(f"Real{n}", (), {}), "argparse.Namespace") for n in range(64)]
+    with torch.serialization.safe_globals(theirs):
+        before = set(torch.serialization.get_safe_globals())
+        assert not vars(read_checkpoint(Path("w.pth"))["args"])
+        assert set(torch.serialization.get_safe_globals()) == before
 
 
 def test_safetensors_give_the_same_codec():
