@@ -23,6 +23,11 @@ def listens(port):
         return client.connect_ex(("127.0.0.1", port)) == 0
 
 
+def sockets_below(process):
+    family = psutil.Process(process.pid).children(recursive=True)
+    return [c for p in family for c in p.net_connections() if c.status == "LISTEN"]
+
+
 @pytest.fixture
 def ui(tiny, photos):
     """The address of a UI that serves one finished run."""
@@ -36,10 +41,9 @@ def ui(tiny, photos):
     command = [sys.executable, "-m", "compressai_runner", "ui", "--port", str(port)]
     with subprocess.Popen(command, start_new_session=True) as server:
         try:
-            wait_for(lambda: listens(port), server)
-            family = psutil.Process(server.pid).children(recursive=True)
-            sockets = [c for p in family for c in p.net_connections() if c.status == "LISTEN"]
-            assert {connection.laddr.ip for connection in sockets} == {"127.0.0.1"}
+            # `ui` itself listens for a moment, to see whether the port is free.
+            wait_for(lambda: listens(port) and sockets_below(server), server)
+            assert {connection.laddr.ip for connection in sockets_below(server)} == {"127.0.0.1"}
             assert main(["ui", "--port", str(port)]) == 2  # taken
             yield f"http://127.0.0.1:{port}"
         finally:
