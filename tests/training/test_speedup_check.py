@@ -215,7 +215,10 @@ def test_the_check_does_not_change_training(fit, monkeypatch):
 def test_a_step_that_differs_from_itself_is_named_as_the_cause(fit, capsys):
     class Unrepeatable(ScaleHyperprior):
         def forward(self, x):
-            return super().forward(x * (0.5 + random.SystemRandom().random()) * 5)
+            # The check cannot put a file back. Random gains would now and then match by chance.
+            with open("calls", "a") as calls:
+                calls.write(".")
+                return super().forward(x * 2.5 * 1.2 ** (calls.tell() % 11))
 
     fit(Unrepeatable)
     assert "it cannot be checked, since the plain step differs from" in capsys.readouterr().out
