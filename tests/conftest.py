@@ -34,6 +34,14 @@ def pytest_collection_finish():
 
 
 @pytest.fixture
+def untried_exports(monkeypatch):
+    """Spares tests of other things the second process of each `export`, which takes seconds."""
+    from compressai_runner.codecs.learned import exporting
+
+    monkeypatch.setattr(exporting, "try_bundle", lambda *_: None)
+
+
+@pytest.fixture
 def stand_in():
     import torch
     from pretend_gpu import pretend_gpu

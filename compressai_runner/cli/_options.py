@@ -52,7 +52,16 @@ _SHARED: dict[str, dict[str, Any]] = {
     },
     "--run-code": {"action": "store_true", "help": "run the code in a bundle, if you trust it"},
     "--device": {"default": "auto", "help": "auto (default), cpu, cuda or cuda:N"},
+    "--coder": {
+        "metavar": "NAME",
+        "help": "portable (a bundle's default), fast (that of other models), or the model's own",
+    },
+    "--frames": {"type": positive, "metavar": "N", "help": "of each clip (default: all)"},
+    "--intra-period": {"type": int, "metavar": "N", "help": "default: 0, for the first frame only"},
+    "--matrix": {"help": "bt709 (default), bt601 or bt2020"},
+    "--colour-range": {"metavar": "RANGE", "help": "full (default) or limited"},
 }
+VIDEO_FLAGS = ("--frames", "--intra-period", "--matrix", "--colour-range")
 
 
 #: The options of a command that opens a run, a checkpoint or a bundle.
@@ -62,7 +71,7 @@ SOURCE_FLAGS = (
 )
 
 
-def add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
+def add_shared(parser: argparse._ActionsContainer, *flags: str) -> None:
     """Add the shared options with these flags to a command's parser."""
     for flag in flags:
         parser.add_argument(flag, **_SHARED[flag])

@@ -1,4 +1,4 @@
-"""Restore the image from a file that `encode` wrote."""
+"""Restore images or clips from files that `encode` wrote."""
 
 import argparse
 
@@ -9,15 +9,15 @@ from compressai_runner.support.files import typed_path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("bundle", type=typed_path, metavar="BUNDLE", help="the one that encoded FILE")
-    add("file", type=typed_path, metavar="FILE")
-    add("image", type=typed_path, metavar="IMAGE", help="a PNG, PPM, BMP or TIFF to write")
-    add("--force", action="store_true", help="replace IMAGE, whatever it holds")
+    add("file", type=typed_path, nargs="+", metavar="FILE", help="coded files, or folders of .bin")
+    out = "a PNG, PPM, BMP, TIFF, .y4m or .yuv to write, or a folder for NAME.png or NAME.y4m"
+    add("image", metavar="OUT", help=out)
+    add("--force", action="store_true", help="replace a file, whatever it holds")
     add_shared(parser, "--model", "--import", "--device", "--run-code")
 
 
 def run(arguments: argparse.Namespace) -> None:
     options = after_imports(arguments)
-    from compressai_runner.codecs.learned.files import decode_file
+    from compressai_runner.codecs.learned.files import decode_files
 
-    _, height, width = decode_file(**options).shape
-    print(f"{arguments.image}: {width}x{height}")
+    decode_files(inputs=options.pop("file"), out=options.pop("image"), **options)

@@ -1,29 +1,31 @@
-"""Compress an image with a bundle."""
+"""Compress images or clips with a bundle, to files that decode on other machines too."""
 
 import argparse
 
-from compressai_runner.cli._options import add_shared, after_imports, positive
+from compressai_runner.cli._options import VIDEO_FLAGS, add_shared, after_imports, positive
 from compressai_runner.support.files import typed_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", type=typed_path, metavar="BUNDLE", help="from `export`")
-    parser.add_argument("image", type=typed_path, metavar="IMAGE")
-    parser.add_argument("file", type=typed_path, metavar="FILE", help="the file to write")
-    parser.add_argument("--force", action="store_true", help="replace FILE, whatever it holds")
+    add = parser.add_argument
+    add("bundle", type=typed_path, metavar="BUNDLE", help="from `export`")
+    add("image", type=typed_path, nargs="+", metavar="IMAGE", help="images, clips or folders")
+    add("file", metavar="OUT", help="the file to write, or a folder for NAME.bin of each")
+    add("--force", action="store_true", help="replace a file, whatever it holds")
     rate = parser.add_mutually_exclusive_group()
     level = "such as 3 or 3.5, with a variable-rate bundle"
     rate.add_argument("--level", type=float, metavar="N", help=level)
     fitting = "or the highest level whose file fits"
     rate.add_argument("--max-bytes", type=positive, metavar="N", help=fitting)
-    add_shared(parser, "--model", "--import", "--device", "--run-code")
+    add_shared(parser, "--model", "--import", "--device", "--run-code", "--coder")
+    video = parser.add_argument_group("video", "The bundle's settings come before these defaults.")
+    add_shared(video, *VIDEO_FLAGS)
 
 
 def run(arguments: argparse.Namespace) -> None:
     options = after_imports(arguments)
-    from compressai_runner.codecs.learned.files import encode_file
+    from compressai_runner.codecs.learned.files import encode_files
 
-    size, stream = encode_file(**options)
-    bpp = 8 * size / (stream.width * stream.height)
-    level = "" if stream.level is None else f", level {stream.level}"
-    print(f"{arguments.file}: {size:,} bytes, {bpp:.4f} bpp{level}")
+    keys = (flag.removeprefix("--").replace("-", "_") for flag in VIDEO_FLAGS)
+    video = {key: options.pop(key) for key in keys}
+    encode_files(inputs=options.pop("image"), out=options.pop("file"), video=video, **options)

@@ -4,7 +4,13 @@ import argparse
 from typing import Any
 
 import compressai_runner
-from compressai_runner.cli._options import SOURCE_FLAGS, add_shared, after_imports, positive
+from compressai_runner.cli._options import (
+    SOURCE_FLAGS,
+    VIDEO_FLAGS,
+    add_shared,
+    after_imports,
+    positive,
+)
 from compressai_runner.curves.result_file import read_result
 from compressai_runner.media.folders import check_data
 from compressai_runner.support.files import typed_path
@@ -30,13 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="the curve's name in tables and figures")
     add("--metrics", metavar="A,B", help="default: all that are registered")
     add("--workers", type=positive, metavar="N", help="for standard codecs (default: all cores)")
-    add_shared(parser, *SOURCE_FLAGS, "--device")
+    add("--keep", type=typed_path, metavar="FOLDER", help="for each bitstream and decoded picture")
+    add_shared(parser, *SOURCE_FLAGS, "--device", "--coder")
     video = parser.add_argument_group("video", "A run's own settings come before these defaults.")
-    add = video.add_argument
-    add("--frames", type=positive, metavar="N", help="of each clip (default: all)")
-    add("--intra-period", type=int, metavar="N", help="default: 0, for the first frame only")
-    add("--matrix", help="bt709 (default), bt601 or bt2020")
-    add("--colour-range", metavar="RANGE", help="full (default) or limited")
+    add_shared(video, *VIDEO_FLAGS)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = _SOURCES
 
@@ -48,7 +51,12 @@ def run(arguments: argparse.Namespace) -> None:
     compressai_runner.evaluate(**options)
     result = read_result(arguments.out)
     print(f"{result.name}: {result.images.counted}. {result.description}.")
-    print(*_table(result.as_json()), f"The result is in {arguments.out}", sep="\n")
+    print(*_table(result.as_json()), sep="\n")
+    if coders := result.coders:
+        print(f"Coded and timed with {coders}.")
+    if arguments.keep:
+        print(f"The bitstreams and decoded pictures are in {arguments.keep}")
+    print(f"The result is in {arguments.out}")
 
 
 def _table(result: dict[str, Any]) -> list[str]:

@@ -66,13 +66,14 @@ def export(
     run_code: bool = False,
     with_code: bool = False,
 ) -> Path:
-    """Write a trained image codec to a bundle: one file, which `load_bundle` opens.
+    """Write a trained codec to a bundle: one file, which `load_bundle` opens.
 
     The bundle holds the weights, the coding tables and the architecture's name and arguments. It
-    holds code only if you ask for that.
+    holds code only if you ask for that. A trial is decoded in a second process, with other
+    arithmetic, and a line says whether the bundle's files will decode on other machines.
 
     Args:
-        source: One learned image model: a run's folder (which means its `last.pt`), a checkpoint, a
+        source: One learned model: a run's folder (which means its `last.pt`), a checkpoint, a
             bundle, `ARCHITECTURE:FILE`, or a zoo model at one quality, as in `zoo:mbt2018:3`.
         out: The file to write. An existing file is replaced only if it is a bundle or is empty.
         model: The architecture, for a checkpoint that does not record it or that needs your own
@@ -96,7 +97,7 @@ def export(
         The path of the bundle.
 
     Raises:
-        InputError: If the source cannot be opened or is not one learned image model, if `out` is
+        InputError: If the source cannot be opened or is not one learned model, if `out` is
             some other file, or if the model does not work from its source files alone.
     """
     out = typed_path(out)
@@ -125,7 +126,7 @@ def _at_levels(codec: Codec, levels: str, text: str) -> Codec:
         control = getattr(codec, "control", None) or rate_control(codec.model, {}, trained_so=False)
         numbers = numbers_of(levels, text)
         chosen = VariableRateCodec(codec.model, codec.padding, numbers, codec.arguments, control)
-    chosen.origin, chosen.factory = codec.origin, codec.factory
+    chosen.origin, chosen.factory, chosen.coder = codec.origin, codec.factory, codec.coder
     return chosen
 
 

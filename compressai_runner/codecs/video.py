@@ -1,8 +1,9 @@
 """The base class of video codecs, which code a clip one frame at a time."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 from torch import Tensor
 
@@ -38,6 +39,11 @@ class VideoCodec(Codec):
     def decoder(self, form: ClipFormat) -> Decoder:
         """Return a new function that decodes the packets of one clip, given in order."""
         raise NotImplementedError
+
+    @contextlib.contextmanager
+    def file_writer(self, file: IO[bytes], form: ClipFormat) -> Iterator[Callable[[bytes], Any]]:
+        """Give a function that adds a packet to a clip's coded file. By default they are joined."""
+        yield file.write
 
     def check_form(self, form: ClipFormat) -> None:
         """Raise InputError if a clip of this format cannot be coded on this machine."""

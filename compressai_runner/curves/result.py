@@ -155,6 +155,13 @@ class Result:
         ]
 
     @property
+    def coders(self) -> str:
+        """The coders that gave its times, as in `the fast coder, in float32`, if known."""
+        found = {(p.settings.get("coder"), p.settings.get("arithmetic")) for p in self.points}
+        names = sorted(f"the {name} coder, in {arithmetic}" for name, arithmetic in found if name)
+        return "; ".join(names).replace("the own", "the model's own")
+
+    @property
     def video(self) -> dict[str, Any]:
         """The settings with which its clips were coded and scored, where they are known."""
         return video if isinstance(video := self.protocol.get("video"), dict) else {}

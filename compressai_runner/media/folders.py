@@ -59,7 +59,8 @@ def list_images(path: str, kind: str, split: str | None = None) -> Listing:
     if not os.path.isdir(root):
         raise InputError(f"there is no folder {root} (from {Path.cwd()}). {_cure_for(root)}")
     with _listable():
-        if listed := _vimeo(root, split or ("train" if kind == "train" else "test")):
+        part = split or ("train" if kind == "train" else "test")
+        if split != "." and (listed := _vimeo(root, part)):
             return Listing(root, listed)
         root = _split_folder(root, kind, split)
         found = _walk(root, SUFFIXES | _UNREAD)
@@ -91,6 +92,12 @@ def list_clips(path: str, split: str | None = None) -> Listing:
         f"there is no .yuv or .y4m video at {path} (from {Path.cwd()}). Check the path, or convert "
         "the clips, as by: ffmpeg -i clip.mp4 clip.y4m"
     )
+
+
+def list_files(root: Path, suffixes: Collection[str]) -> Listing:
+    """List the files with these endings in a folder and below it, if there are any."""
+    with _listable():
+        return Listing(root, _walk(root, suffixes))
 
 
 def holds_clips(path: str, split: str | None = None) -> bool:

@@ -4,6 +4,7 @@ All that differs between images and clips is a method here, so that the scorer, 
 report need not ask which they have. `kinds.py` finds the medium of a result or of a config.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from compressai_runner.media.folders import Listing
 from compressai_runner.media.item import Item, Picture
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.stopwatch import Stopwatch
 
 #: Functions that measure the quality of a decoded image against its original, by name.
 MetricFunctions = Mapping[str, Callable[[Tensor, Tensor], float | None]]
@@ -27,6 +29,13 @@ class Scored(NamedTuple):
 
     row: Row
     decoded: Tensor
+
+
+class Kept(NamedTuple):
+    """Holds the paths at which an item's bitstream and its decoded version are to be saved."""
+
+    bitstream: Path
+    decoded: Path
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,8 @@ class Medium:
     usual_bpp: ClassVar[float]
     #: Whether an item is coded and scored piece by piece, and never held whole.
     is_streamed: ClassVar[bool]
+    #: The ending of the lossless file in which a decoded item is kept.
+    suffix: ClassVar[str]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -71,7 +82,14 @@ class Medium:
         """Raise InputError if the codec cannot take an item of this size."""
         codec.check_size(item.width, item.height)
 
-    def score(self, codec: Any, item: Any, metrics: MetricFunctions, warm_up: bool) -> Scored:
+    def score(
+        self,
+        codec: Any,
+        item: Any,
+        metrics: MetricFunctions,
+        warm_up: bool,
+        keep: Kept | None = None,
+    ) -> Scored:
         """Code the item to bytes, decode those, and measure. `warm_up` adds an untimed pass."""
         raise NotImplementedError
 
@@ -100,6 +118,12 @@ def rate_columns(total: int, payload: int, pixels: int) -> Row:
     """Return the columns of a row that state the size of an item's bytes."""
     sizes = {"bytes": total, "header_bytes": total - payload, "payload_bytes": payload}
     return sizes | {"bpp": 8 * total / pixels, "bpp-payload": 8 * payload / pixels}
+
+
+def coding_clock(codec: Any) -> float:
+    """Read a clock that stands still during a codec's `checks`, which are not its model's work."""
+    checks = getattr(codec, "checks", None)
+    return time.perf_counter() - (checks.seconds if isinstance(checks, Stopwatch) else 0)
 
 
 def tally(conversions: Iterable[tuple[str, ...]], noun: str) -> list[str]:

@@ -30,7 +30,7 @@ class SampleFormat:
         """Round and clamp floats from 0 to 1 to whole samples. Whole ones stay as they are."""
         if pixels.dtype == self.dtype:
             return pixels
-        return (pixels * self.peak).round().clamp(0, self.peak).to(self.dtype)
+        return (pixels * self.peak).round_().clamp_(0, self.peak).to(self.dtype)
 
 
 #: What image files are read as, and what pictures are shown in.

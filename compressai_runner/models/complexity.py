@@ -1,5 +1,6 @@
 """Counts the multiply-accumulates and the peak memory of torch code while it runs."""
 
+import contextvars
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -33,6 +34,14 @@ class Cost(TorchDispatchMode):
         self.peak_bytes = 0
         self._bytes = 0
 
+    def __enter__(self) -> "Cost":
+        self._token = _current.set(self)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        _current.reset(self._token)
+        super().__exit__(*error)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
@@ -48,6 +57,15 @@ class Cost(TorchDispatchMode):
     def _change(self, size: int) -> None:
         self._bytes += size
         self.peak_bytes = max(self.peak_bytes, self._bytes)
+
+
+_current: contextvars.ContextVar[Cost | None] = contextvars.ContextVar("cost", default=None)
+
+
+def count_skipped(macs: int) -> None:
+    """Count work that the model's own code does and a faster form leaves out, as papers do."""
+    if cost := _current.get():
+        cost.macs += macs
 
 
 def _storages(values: Iterable[Any]) -> dict[int, Any]:

@@ -108,7 +108,8 @@ def complexity(section: Section) -> Table:
     timed = "frame" if section.images.noun == "clip" else "image"
     note = f"Means over each curve's points. Times are for one {timed}, and compare only on one "
     note += "machine."
-    return _table("complexity", "Complexity", columns, rows, [note])
+    coders = [f"{c.label} was timed with {c.coders}." for c in section.curves if c.coders]
+    return _table("complexity", "Complexity", columns, rows, [note, *coders])
 
 
 def origins(section: Section) -> Table:

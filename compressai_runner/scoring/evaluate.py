@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.codecs.codec import Codec
+from compressai_runner.codecs.learned.coders import coder_named
+from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.model_spec import ModelName
 from compressai_runner.codecs.learned.options import TaskKeys, opening_options
 from compressai_runner.codecs.sources import open_source
@@ -13,6 +15,7 @@ from compressai_runner.media.folders import check_data
 from compressai_runner.media.medium import tally
 from compressai_runner.scoring.jobs import score_files
 from compressai_runner.scoring.journal import Journal
+from compressai_runner.scoring.keeping import check_folder
 from compressai_runner.scoring.metrics import METRICS
 from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support.console import warn
@@ -44,6 +47,8 @@ def evaluate(
     weights_key: str | None = None,
     weights_skip: Sequence[str] | None = None,
     run_code: bool = False,
+    coder: str | None = None,
+    keep: str | Path | None = None,
 ) -> dict[str, Any]:
     """Measure the rate and quality of codecs on images or clips, as one rate-distortion curve.
 
@@ -84,6 +89,11 @@ def evaluate(
         weights_key: The key or prefix of the weights to take, if a checkpoint has several sets.
         weights_skip: Modules or globs to leave out of a checkpoint, if the model lacks them.
         run_code: Whether to run the source files in a bundle that was exported with its code.
+        coder: How learned models code. `fast` gives CompressAI's numbers in less time, and is the
+            default for all but bundles. `portable`, a bundle's default, writes files that decode on
+            other machines. `own` runs the model's code as it is, for times to put in a paper.
+        keep: A folder in which to save each bitstream and decoded picture, in a subfolder for each
+            rate point.
 
     Returns:
         The content of the result file. Its `results` has a list for each measure, with one mean for
@@ -98,6 +108,9 @@ def evaluate(
     out = None if out is None else typed_path(out)
     chosen, journal = METRICS.chosen(metrics), Journal(out)
     check_data(str(data))
+    coder, keep = coder_named(coder), None if keep is None else typed_path(keep)
+    if keep:
+        check_folder(keep, typed_path(data))
     opening = opening_options(
         task,
         weights_key,
@@ -109,11 +122,12 @@ def evaluate(
         pad_mode=pad_mode,
     )
     codecs = _open(sources, model=model, device=device, **opening)
+    codecs = [c.using(coder) if isinstance(c, LearnedCodec) else c for c in codecs]
     options = {"frames": frames, "intra_period": intra_period}
     scorer = Scorer(codecs, chosen, **options, matrix=matrix, colour_range=colour_range)
     root, names, notes = scorer.medium.find(str(data))
     items = [scorer.medium.open(root / n, n) for n in progress(names, "reading", unit=" files")]
-    score_files(scorer, items, journal, workers or cores())
+    score_files(scorer, items, journal, workers or cores(), keep)
     content = scorer.result(name or _name(codecs, out), root.resolve()).as_json()
     if out:
         write_json(out, content)

@@ -2,35 +2,53 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from compressai_runner.curves.result import Row
 from compressai_runner.data.workers import prefetched, progress
+from compressai_runner.media import quality
 from compressai_runner.media.item import Item
+from compressai_runner.media.medium import Kept
 from compressai_runner.scoring.journal import Journal, work_key
+from compressai_runner.scoring.keeping import KeptFiles
 from compressai_runner.scoring.metrics import CLASSIC, measure
 from compressai_runner.scoring.scorer import Scorer, largest
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import blaming
 from compressai_runner.support.memory import free_memory, require_memory
 
-#: The index of one of a scorer's codecs, and an item to score with it.
-Job = tuple[int, Item]
+#: The index of one of a scorer's codecs, an item to score with it, and where to keep its files.
+Job = tuple[int, Any, Kept | None]
 
 
-def score_files(scorer: Scorer, items: Sequence[Any], journal: Journal, workers: int) -> None:
-    """Give the scorer a row for each codec and item. Only those not in `journal` are measured."""
+def score_files(
+    scorer: Scorer, items: Sequence[Any], journal: Journal, workers: int, keep: Path | None = None
+) -> None:
+    """Give the scorer a row for each codec and item. Only those not in `journal` are measured.
+
+    With a folder to `keep` files in, so are those whose files are not there yet.
+    """
     keys = [work_key(codec, scorer.metrics) for codec in scorer.codecs]
+    pairs = zip(scorer.codecs, keys, strict=True)
+    files = [KeptFiles(keep, codec, key, items) if keep else None for codec, key in pairs]
     # A codec that is named twice, and an image that is there twice, are scored once.
-    jobs = {(key, item.digest): (n, item) for n, key in enumerate(keys) for item in items}
-    left = [job for place, job in jobs.items() if not journal.get(*place)]
-    for point, item in left:
+    jobs: dict[Any, Job] = {}
+    left: list[Job] = []
+    for (point, key), item in itertools.product(enumerate(keys), items):
+        folder = files[point]
+        job = point, item, folder.of(item) if folder else None
+        is_done = journal.get(key, item.digest) and (not folder or folder.has(item))
+        if jobs.setdefault((key, item.digest, job[2]), job) is job and not is_done:
+            left.append(job)
+    for point, item, _ in left:
         with blaming(item.path):
             scorer.medium.check_size(scorer.codecs[point], item)
-            require_memory(item.width * item.height * _bytes_per_pixel(scorer), "scoring")
+            require_memory(_scoring_memory(scorer, item), "scoring")
     journal.open()
     if done := len(jobs) - len(left):
         say(f"{done} of {len(jobs)} rows are finished already.")
@@ -45,8 +63,8 @@ def score_files(scorer: Scorer, items: Sequence[Any], journal: Journal, workers:
         for point, row in _rows(scorer, left, workers):
             journal.add(keys[point], row["digest"], row)
             bar.update()
-    for key, rows, settings in zip(keys, scorer.rows, scorer.settings, strict=True):
-        settings["key"] = key
+    for key, folder, rows, settings in zip(keys, files, scorer.rows, scorer.settings, strict=True):
+        settings |= {"key": key} | ({"kept": folder.folder.name} if folder else {})
         for item in items:
             own = {"name": item.name, "conversions": [*item.conversions]}
             rows.append(journal.get(key, item.digest) | own)
@@ -59,14 +77,16 @@ def _rows(scorer: Scorer, jobs: list[Job], workers: int) -> Iterator[tuple[int, 
     here = [name for name in scorer.metrics if name not in CLASSIC]
     shared = [job for job in jobs if scorer.codecs[job[0]].worker_memory]
     if shared and not (here and scorer.medium.is_streamed):
-        big, codecs = largest(item for _, item in shared), [scorer.codecs[n] for n, _ in shared]
-        each = _bytes_per_pixel(scorer) + max(codec.worker_memory or 0 for codec in codecs)
-        workers = min(workers, len(shared), free_memory() // (each * big.width * big.height))
+        big, codecs = largest(job[1] for job in shared), [scorer.codecs[job[0]] for job in shared]
+        coding = big.width * big.height * max(codec.worker_memory or 0 for codec in codecs)
+        workers = min(
+            workers, len(shared), free_memory() // (coding + _scoring_memory(scorer, big))
+        )
         if workers > 1:
             jobs = [job for job in jobs if not scorer.codecs[job[0]].worker_memory]
             yield from _in_workers(scorer, shared, here, workers)
-    for point, item in jobs:
-        yield point, scorer.score(point, item).row
+    for point, item, keep in jobs:
+        yield point, scorer.score(point, item, keep=keep).row
 
 
 def _in_workers(
@@ -74,21 +94,27 @@ def _in_workers(
 ) -> Iterator[tuple[int, Row]]:
     # A scorer for each codec, so that a worker that is spawned is sent none of the learned ones.
     there = [name for name in scorer.metrics if name in CLASSIC]
-    own = {point: Scorer([scorer.codecs[point]], there) for point in dict(jobs)}
+    own = {point: Scorer([scorer.codecs[point]], there) for point in {job[0] for job in jobs}}
     work = functools.partial(_work, own, bool(here))
     with contextlib.closing(prefetched(work, jobs, workers, interruptible=True)) as outcomes:
-        for (point, item), (row, decoded) in zip(jobs, outcomes, strict=True):
+        for (point, item, _), (row, decoded) in zip(jobs, outcomes, strict=True):
             if here:
                 pair = scorer.medium.show(item).pixels, torch.from_numpy(decoded)
                 row |= {name: measure(name, *pair, scorer.medium.samples.peak) for name in here}
             yield point, row
 
 
-def _work(scorers: dict[int, Scorer], with_pixels: bool, point: int, item: Item) -> tuple[Row, Any]:
-    row, decoded = scorers[point].score(0, item)
+def _work(
+    scorers: dict[int, Scorer], with_pixels: bool, point: int, item: Item, keep: Kept | None
+) -> tuple[Row, Any]:
+    row, decoded = scorers[point].score(0, item, keep=keep)
     return row, decoded.numpy() if with_pixels else None
 
 
-def _bytes_per_pixel(scorer: Scorer) -> int:
-    """Estimate the memory that scoring takes. A user's metric counts as much as MS-SSIM."""
-    return 70 if scorer.metrics == ["psnr-rgb"] else 300
+def _scoring_memory(scorer: Scorer, item: Item) -> int:
+    """Estimate the bytes that scoring takes. A user's metric counts as much as a whole MS-SSIM."""
+    area = item.width * item.height
+    in_strips = set(scorer.metrics) <= set(CLASSIC) and area > quality.MAX_WHOLE
+    if scorer.metrics == ["psnr-rgb"] or in_strips:
+        return area * (70 if scorer.medium.is_streamed else 40)
+    return area * 300

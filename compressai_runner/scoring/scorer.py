@@ -14,7 +14,7 @@ from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.curves.measures import Measure
 from compressai_runner.curves.result import RatePoint, Result, Row
 from compressai_runner.media.item import Item
-from compressai_runner.media.medium import Medium, Scored
+from compressai_runner.media.medium import Kept, Medium, Scored
 from compressai_runner.scoring.means import gap_to_estimate, means, ms_ssim_db
 from compressai_runner.scoring.metrics import METRICS, declared, measure
 from compressai_runner.support.console import warn
@@ -42,7 +42,9 @@ class Scorer:
         self.settings: list[dict[str, Any]] = [{} for _ in codecs]
         self._warm: set[int] = set()
 
-    def score(self, point: int, item: Item, warm_up: bool = True) -> Scored:
+    def score(
+        self, point: int, item: Item, warm_up: bool = True, keep: Kept | None = None
+    ) -> Scored:
         """Code one item with one codec, without keeping the row. A first call warms up untimed."""
         if item.noun != self.medium.noun:
             raise InputError(f"{item.name} is no {self.medium.noun}, which the codec is for.")
@@ -50,7 +52,7 @@ class Scorer:
         metrics = {name: functools.partial(measure, name, peak=peak) for name in self.metrics}
         warm_up &= point not in self._warm
         try:
-            scored = self.medium.score(self.codecs[point], item, metrics, warm_up)
+            scored = self.medium.score(self.codecs[point], item, metrics, warm_up, keep)
         except UndecodableError as error:
             cause = error.MODELS_FAULT if isinstance(error, OtherSymbolsError) else error
             raise RunError(f"{item.name} was encoded, but not decoded: {cause}") from error

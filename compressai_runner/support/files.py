@@ -13,6 +13,9 @@ from urllib.parse import quote
 
 from compressai_runner.support.errors import InputError, from_newer_release
 
+#: The mark by which a command knows a picture or clip that it wrote, and may replace.
+SOFTWARE = "compressai-runner"
+
 
 def typed_path(text: str | Path) -> Path:
     """Return a path that the user typed, with `~` expanded.

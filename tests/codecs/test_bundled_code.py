@@ -11,7 +11,6 @@ from helpers import write_tree
 
 from compressai_runner import MODELS, InputError, export, load_bundle
 from compressai_runner.cli import main
-from compressai_runner.codecs.learned import exporting
 
 pytestmark = pytest.mark.usefixtures("forget")
 NET = """
@@ -37,9 +36,8 @@ def repository(in_own_folder, monkeypatch):
 
 
 @pytest.fixture
-def sent(monkeypatch, forget):
-    """A bundle with its code, whose author's files are gone. Its trial takes too long for this."""
-    monkeypatch.setattr(exporting, "_try_alone", lambda bundle: None)
+def sent(untried_exports, forget):
+    """A bundle with its code, whose author's files are gone."""
     export("w.pth", "b", model="my code/net.py:Net", with_code=True)
     Path("my code").rename("gone")
     Path("ran").unlink()

@@ -17,6 +17,7 @@ from compressai_runner.codecs.sources import export
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.support.errors import InputError
 
+pytestmark = pytest.mark.usefixtures("untried_exports")
 IMAGE_MODELS = [
     name
     for name, cls in MODELS.items()

@@ -2,11 +2,12 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import nn
 
+from compressai_runner.codecs.learned.transforms import Transform, wrapped
 from compressai_runner.support.tf32 import without_tf32
 
 
@@ -27,21 +28,29 @@ def exact(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def entropy_path_on_one_thread(model: nn.Module) -> Iterator[None]:
-    """Run all of the model but `g_a` and `g_s` on one thread inside the block.
+def on_one_thread(but: Sequence[Transform]) -> Iterator[None]:
+    """Run the block on one thread, but for these transforms.
 
     On a CPU, the thread count chooses the kernels and the order of their sums, and so changes the
-    entropy parameters. `g_a` and `g_s` do most of the work and compute none of those, so they keep
-    all threads.
+    entropy parameters by more than a float32 decoder survives.
     """
     threads = torch.get_num_threads()
-    with contextlib.ExitStack() as stack:
-        if threads > 1:
-            stack.callback(torch.set_num_threads, threads)
-            torch.set_num_threads(1)
-            for part in (child for name, child in model.named_children() if name in ("g_a", "g_s")):
-                before = part.register_forward_pre_hook(lambda *_: torch.set_num_threads(threads))
-                after = part.register_forward_hook(lambda *_: torch.set_num_threads(1))
-                stack.enter_context(before)
-                stack.enter_context(after)
+
+    def on_all(transform: Transform, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with _threads(threads):
+            return run(*args, **kwargs)
+
+    with _threads(1), wrapped(but, on_all):
         yield
+
+
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[None]:
+    if (before := torch.get_num_threads()) == count:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -11,7 +11,7 @@ from compressai_runner.store.checkpoint import read_checkpoint
 from compressai_runner.support.errors import InputError, from_newer_release
 
 VERSION = 2
-_TASKS = ("image", "variable_rate")
+_TASKS = ("image", "variable_rate", "video")
 _SINCE_VERSION_2 = ("task_keys", "code")
 
 

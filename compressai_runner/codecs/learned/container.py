@@ -3,22 +3,44 @@
 import io
 import zlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 import msgpack
 import numpy as np
 from torch import Tensor
 
 from compressai_runner.codecs.codec import UndecodableError, WrongOutputError
+from compressai_runner.codecs.learned.margin import SHIFTS
 from compressai_runner.media.images.reading import MAX_PIXELS
 from compressai_runner.media.padding import MAX_LEAST, MODES, SIDES, Padding
 from compressai_runner.support.errors import from_newer_release
 
-VERSION = 2
+VERSION = 3
 MODEL_BYTES, SYMBOL_BYTES = 2, 3
+DAMAGED = "it is cut or altered, or `encode` did not write it. Get a whole copy."
+INVALID = "its header is not valid. Get a whole copy."
 
-_HAS_NOTES = 0x80
-_STRINGS, _SHAPE, _EXTRAS, _LEVEL, _PADDING = range(5)
+# The first byte holds the version, and these flags.
+_HAS_NOTES, _FLOAT64, _FRONTS, _CLIP = 0x80, 0x40, 0x20, 0x10
+#: The first byte of a coded clip, which `clip_file.py` lays out.
+CLIP_BYTE = bytes([VERSION | _CLIP])
+_STRINGS, _SHAPE, _EXTRAS, _LEVEL, _PADDING, _SHIFT = range(6)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a file's strings were made. The default is the model's own way."""
+
+    #: Whether all but the transforms ran in float64, and with which of `margin.SHIFTS`.
+    float64: bool = False
+    shift: int = 0
+    #: Whether the symbols of a serial loop are in the order of `wavefront.py`.
+    fronts: bool = False
+
+    @property
+    def version(self) -> int:
+        """The file's version. It is 2 if it can be, for earlier releases to decode."""
+        return VERSION if self.float64 or self.fronts else 2
 
 
 @dataclass(frozen=True)
@@ -41,6 +63,7 @@ class CodedImage:
     level: float | None = None
     #: What `padding_note` gave for the image.
     padding: tuple[int, int, int] | None = None
+    scheme: Scheme = Scheme()
 
 
 def padding_note(padding: Padding, height: int, width: int) -> tuple[int, int, int] | None:
@@ -69,41 +92,53 @@ def pack(stream: CodedImage) -> bytes:
     notes |= {_EXTRAS: stream.extras} if stream.extras else {}
     notes |= {} if stream.level is None else {_LEVEL: stream.level}
     notes |= {} if stream.padding is None else {_PADDING: stream.padding}
-    parts = [stream.model_id, stream.symbol_check, _varint(stream.width), _varint(stream.height)]
+    notes |= {_SHIFT: stream.scheme.shift} if stream.scheme.shift else {}
+    parts = [stream.model_id, stream.symbol_check, varint(stream.width), varint(stream.height)]
     if notes:
         packed = msgpack.packb(notes, default=_number)
-        parts += [_varint(len(packed)), packed]
-    parts += [_varint(len(strings)), *(_varint(len(s)) for s in strings[:-1]), *strings]
-    first, body = bytes([VERSION | _HAS_NOTES if notes else VERSION]), b"".join(parts)
-    return first + _checksum(first, body) + body
+        parts += [varint(len(packed)), packed]
+    parts += [varint(len(strings)), *(varint(len(s)) for s in strings[:-1]), *strings]
+    flags = _FLOAT64 * stream.scheme.float64 | _FRONTS * stream.scheme.fronts
+    first, body = bytes([stream.scheme.version | flags | _HAS_NOTES * bool(notes)]), b"".join(parts)
+    return first + zlib.crc32(first + body).to_bytes(4, "big") + body
 
 
-def is_intact(data: bytes) -> bool:
-    """Return whether a file's checksum matches the rest of its bytes."""
-    return data[1:5] == _checksum(data[:1], data[5:])
+def is_intact(file: IO[bytes]) -> bool:
+    """Return whether the checksum of a coded image or clip matches the rest of its bytes."""
+    file.seek(0)
+    start = file.read(5)
+    crc = zlib.crc32(start[:1])
+    while piece := file.read(2**20):
+        crc = zlib.crc32(piece, crc)
+    return start[1:] == crc.to_bytes(4, "big")
 
 
 def unpack(data: bytes) -> CodedImage:
     """Parse a coded file, or raise UndecodableError if `pack` could not have written it."""
-    if not is_intact(data) and data[:2] not in (b"\x01\x94", b"\x01\x95"):
-        raise UndecodableError(
-            "it is cut or altered, or `encode` did not write it. Get a whole copy."
-        )
-    if is_intact(data) and data[0] & ~_HAS_NOTES != VERSION:
+    intact = is_intact(io.BytesIO(data))
+    if not intact and data[:2] not in (b"\x01\x94", b"\x01\x95"):
+        raise UndecodableError(DAMAGED)
+    if data[:1] == CLIP_BYTE:
+        raise UndecodableError("it holds video. Use the bundle that encoded it.")
+    is_known = data[0] & ~_HAS_NOTES == 2 or data[0] & ~(_HAS_NOTES | _FLOAT64 | _FRONTS) == VERSION
+    if intact and not is_known:
         raise UndecodableError(from_newer_release("it"))
     try:
-        stream = _version_1(data) if data[0] == 1 else _version_2(data)
+        stream = _version_1(data) if data[0] == 1 else _since_version_2(data)
         sides = (stream.width, stream.height)
         if not all(type(n) is int and n > 0 for n in sides) or not isinstance(stream.extras, dict):
             raise ValueError
         if stream.level is not None and type(stream.level) not in (int, float):
             raise ValueError
-        limits = len(SIDES), len(MODES), MAX_LEAST + 1
-        note = zip(stream.padding if stream.padding is not None else (0, 0, 0), limits, strict=True)
-        if not all(type(n) is int and 0 <= n < limit for n, limit in note):
+        numbers = (
+            *(stream.padding if stream.padding is not None else (0, 0, 0)),
+            stream.scheme.shift,
+        )
+        limits = zip(numbers, (len(SIDES), len(MODES), MAX_LEAST + 1, len(SHIFTS)), strict=True)
+        if not all(type(n) is int and 0 <= n < limit for n, limit in limits):
             raise ValueError
     except (ValueError, TypeError, RecursionError, msgpack.UnpackException):
-        raise UndecodableError("its header is not valid. Get a whole copy.") from None
+        raise UndecodableError(INVALID) from None
     if stream.width * stream.height > MAX_PIXELS:
         raise UndecodableError(
             f"it claims {stream.width}x{stream.height} pixels, and the limit is {MAX_PIXELS:,}."
@@ -131,30 +166,30 @@ def _version_1(data: bytes) -> CodedImage:
     return CodedImage(width, height, _as_lists(strings), shape, dict(*extras), b"", b"")
 
 
-def _version_2(data: bytes) -> CodedImage:
+def _since_version_2(data: bytes) -> CodedImage:
     file = io.BytesIO(data[5:])
     checks = _take(file, MODEL_BYTES), _take(file, SYMBOL_BYTES)
-    width, height = _read_varint(file), _read_varint(file)
-    notes = dict(_from_msgpack(_take(file, _read_varint(file)))) if data[0] & _HAS_NOTES else {}
-    if (count := _read_varint(file)) > 2**16:
+    width, height = read_varint(file), read_varint(file)
+    notes = dict(_from_msgpack(_take(file, read_varint(file)))) if data[0] & _HAS_NOTES else {}
+    if (count := read_varint(file)) > 2**16:
         raise ValueError
-    lengths = [_read_varint(file) for _ in range(count - 1)]
+    lengths = [read_varint(file) for _ in range(count - 1)]
     strings = [[_take(file, length)] for length in lengths] + ([[file.read()]] if count else [])
     strings = _as_lists(notes.get(_STRINGS, strings))
     shape, extras, level = notes.get(_SHAPE), notes.get(_EXTRAS, {}), notes.get(_LEVEL)
-    return CodedImage(width, height, strings, shape, extras, *checks, level, notes.get(_PADDING))
+    scheme = Scheme(bool(data[0] & _FLOAT64), notes.get(_SHIFT, 0), bool(data[0] & _FRONTS))
+    padding = notes.get(_PADDING)
+    return CodedImage(width, height, strings, shape, extras, *checks, level, padding, scheme)
 
 
-def _checksum(first: bytes, body: bytes) -> bytes:
-    return zlib.crc32(body, zlib.crc32(first)).to_bytes(4, "big")
-
-
-def _varint(number: int) -> bytes:
+def varint(number: int) -> bytes:
+    """Write a number as an unsigned LEB128."""
     low, high = number & 0x7F, number >> 7
-    return bytes([low | 0x80]) + _varint(high) if high else bytes([low])
+    return bytes([low | 0x80]) + varint(high) if high else bytes([low])
 
 
-def _read_varint(file: io.BytesIO) -> int:
+def read_varint(file: IO[bytes]) -> int:
+    """Read what `varint` wrote, or raise ValueError."""
     number = 0
     for shift in range(0, 35, 7):
         byte = _take(file, 1)[0]
@@ -164,7 +199,7 @@ def _read_varint(file: io.BytesIO) -> int:
     raise ValueError
 
 
-def _take(file: io.BytesIO, count: int) -> bytes:
+def _take(file: IO[bytes], count: int) -> bytes:
     if len(taken := file.read(count)) < count:
         raise ValueError
     return taken

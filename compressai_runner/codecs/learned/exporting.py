@@ -1,9 +1,6 @@
 """Writes a codec as a bundle, and tells its author what the bundle's reader will need."""
 
 import os
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +11,9 @@ from compressai_runner.codecs.learned import bundled_code
 from compressai_runner.codecs.learned.bundle import Bundle
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.model_spec import option
+from compressai_runner.codecs.learned.second_process import try_bundle
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
+from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.models.architectures import is_registered, stock_models
 from compressai_runner.store.checkpoint import storable
 from compressai_runner.support.console import plural, say, warn
@@ -24,24 +23,13 @@ from compressai_runner.user_code.importing import loaded_file
 from compressai_runner.user_code.sources import definition_of
 from compressai_runner.user_code.statements import file_of
 
-_TASKS = {LearnedCodec: "image", VariableRateCodec: "variable_rate"}
-_TRIAL = """\
-import sys, torch, compressai_runner as runner
-try:
-    codec = runner.load_bundle(sys.argv[1], device="cpu", run_code=True)
-    pixels = torch.full((3, 64, 64), 128, dtype=torch.uint8)
-    codec.decode(codec.encode(pixels).data) if codec.writes_bytes else codec.estimate(pixels)
-except Exception as error:
-    sys.exit(str(error).replace("\\n", " "))
-"""
+_TASKS = {LearnedCodec: "image", VariableRateCodec: "variable_rate", LearnedVideoCodec: "video"}
 
 
 def write_bundle(codec: Codec, path: Path, with_code: bool = False) -> None:
-    """Write a learned image codec to `path` as a bundle. Other codecs raise InputError."""
-    if isinstance(codec, LearnedCodec) and not codec.codes_in_one_call:
-        raise InputError("bundles hold image codecs only. `evaluate` takes the run itself.")
+    """Write a learned codec to `path` as a bundle. Other codecs raise InputError."""
     if not isinstance(codec, LearnedCodec) or type(codec) not in _TASKS:
-        raise InputError(f"a bundle holds a learned image model, not a {type(codec).__name__}.")
+        raise InputError(f"a bundle holds a learned model, not a {type(codec).__name__}.")
     cls = type(codec.model)
     if not codec.writes_bytes:
         warn(
@@ -53,58 +41,43 @@ def write_bundle(codec: Codec, path: Path, with_code: bool = False) -> None:
         spec["type"] = f"{cls.__module__}.{cls.__qualname__}"
     is_custom = spec["type"].lower() not in stock_models()
     known: dict[str, Any] = {key: codec.origin.get(key) for key in ("label", "step", "config")}
+    settings = {key: value for key, value in codec.medium.options.items() if key != "frames"}
     bundle = Bundle(
         task=_TASKS[type(codec)],
         levels=getattr(codec, "levels", None),
         model=spec,
         pad_multiple=codec.padding.multiple,
         state_dict=storable(codec.model.state_dict(), "model"),
-        task_keys=storable(codec.task_keys(), "task"),
+        task_keys=storable(codec.task_keys() | settings, "task"),
         code=bundled_code.collect(codec.factory, codec.model) if with_code and is_custom else None,
         **known,
     )
-    if bundle.code:
-        _try_alone(bundle)
+    needs_code = is_custom and not bundle.code
+    imports, model = _readers_options(codec, spec["type"]) if needs_code else ([], None)
+    try_bundle(codec, bundle, imports, model)
     with atomic_writer(path) as file:
         torch.save(bundle.content(), file)
     if bundle.code:
         files = plural(len(bundle.code.files), "source file")
         say(f"The bundle holds {files} of {cls.__name__}. Its reader adds --run-code")
     elif is_custom:
+        options = [option("--import", module) for module in imports]
+        options += [option("--model", model)] if model else []
         say(
             f"Without --with-code, a bundle holds no code. Its reader needs that of {cls.__name__},"
-            f" and adds {_readers_options(codec, spec['type'])}"
+            f" and adds {' '.join(options)}"
         )
 
 
-def _try_alone(bundle: Bundle) -> None:
-    """Code an image with the bundle in a new process and an empty folder, as its reader will.
-
-    Reading a model's imports does not show the files that it opens, or imports by a computed name.
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        torch.save(bundle.content(), Path(folder, "trial.bundle"))
-        command = [sys.executable, "-c", _TRIAL, "trial.bundle"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2] or f"it ended with {done.returncode}"
-        raise InputError(
-            f"with only its code, the bundle would not work: {cause}\n--with-code takes the Python "
-            "files that the model's `import` statements name, and no others. Export "
-            "it without that flag, and send the repository too."
-        )
-
-
-def _readers_options(codec: LearnedCodec, name: str) -> str:
-    """Return the options with which a command in this folder finds the model's code."""
+def _readers_options(codec: LearnedCodec, name: str) -> tuple[list[str], str | None]:
+    """Return the `--import` and `--model` with which a command in this folder finds the model."""
     modules = [_located(each) for each in (codec.origin.get("config") or {}).get("imports", [])]
     if is_registered(name) and not modules:
         modules = [_located(codec.factory.__module__)]
     definition = definition_of(codec.factory)
     if definition and definition[0] != file_of(Path.cwd().joinpath(*name.split(".")[:-1])):
         name = f"{_typed(definition[0])}:{definition[1]}"
-    options = [option("--import", module) for module in modules]
-    return " ".join(options if is_registered(name) else [*options, option("--model", name)])
+    return modules, None if is_registered(name) else name
 
 
 def _located(module: str) -> str:

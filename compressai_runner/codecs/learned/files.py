@@ -1,115 +1,180 @@
-"""Encodes an image file to a coded file with a bundle, and decodes it again."""
+"""Encodes images or clips to coded files with a bundle, and decodes them again."""
 
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from PIL import Image, PngImagePlugin
 from torch import Tensor
 
-from compressai_runner.codecs.codec import UndecodableError
-from compressai_runner.codecs.learned import container
+from compressai_runner.codecs.codec import Encoded, UndecodableError
+from compressai_runner.codecs.learned import batch, clip_file, container
+from compressai_runner.codecs.learned.batch import Job
 from compressai_runner.codecs.learned.loading import load_bundle
-from compressai_runner.codecs.learned.model_spec import ModelName
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
-from compressai_runner.media.folders import CLIP_SUFFIXES
+from compressai_runner.codecs.learned.video import LearnedVideoCodec
+from compressai_runner.data.workers import progress
+from compressai_runner.media.clips.reading import open_clip
+from compressai_runner.media.clips.writing import check_clip_name, clip_writer, is_our_clip
+from compressai_runner.media.folders import (
+    CLIP_SUFFIXES,
+    Listing,
+    list_clips,
+    list_files,
+    list_images,
+)
 from compressai_runner.media.images.reading import MAX_PIXELS, read_image
-from compressai_runner.support.console import warn
-from compressai_runner.support.errors import InputError
+from compressai_runner.media.images.writing import check_image_name, is_our_image, write_image
+from compressai_runner.support.console import plural, warn
+from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import atomic_writer
 
-_LOSSLESS = {".png": "PNG", ".ppm": "PPM", ".bmp": "BMP", ".tif": "TIFF", ".tiff": "TIFF"}
-_SOFTWARE = "compressai-runner"
+_SUFFIX = ".bin"
 _MAX_BYTES = 4 * MAX_PIXELS
 
 
-def encode_file(
+def encode_files(
     bundle: Path,
-    image: Path,
-    file: Path,
-    model: ModelName,
-    device: str,
+    inputs: Sequence[Path],
+    out: str,
     force: bool,
-    level: float | None = None,
-    max_bytes: int | None = None,
-    run_code: bool = False,
-) -> tuple[int, container.CodedImage]:
-    """Encode `image` to `file` with a bundle, and return the file's size and parsed content."""
-    if _holds_something(file, bundle, image) and not force and not _is_stream(file):
-        raise InputError(
-            f"{file} exists, and `encode` did not write it. Add --force to replace it."
-        )
-    if image.suffix.lower() in CLIP_SUFFIXES:
-        raise InputError(f"{image} is video, and `encode` takes images. `evaluate` codes clips.")
-    picture = read_image(image)
-    codec = load_bundle(bundle, model=model, device=device, run_code=run_code)
-    codec.check_size(picture.width, picture.height)
-    for change in picture.conversions:
-        warn(f"{image}: {change}")
-    if level is None and max_bytes is None:
-        data = codec.encode(picture.pixels).data
-    elif not isinstance(codec, VariableRateCodec):
+    level: float | None,
+    max_bytes: int | None,
+    video: dict[str, Any],
+    **opening: Any,
+) -> None:
+    """Encode each image or clip among the inputs. `opening` has arguments of `load_bundle`."""
+    codec = load_bundle(bundle, **opening)
+    codec.medium = codec.medium.changed(**video)
+    if (level, max_bytes) != (None, None) and not isinstance(codec, VariableRateCodec):
         raise InputError(
             f"{bundle} has one rate. For --level and --max-bytes, train the task variable_rate."
         )
-    elif level is not None:
-        data = codec.at(level).encode(picture.pixels).data
-    elif max_bytes is not None:
-        data = codec.encode_within(picture.pixels, max_bytes).data
-    with atomic_writer(file) as writer:
-        writer.write(data)
-    return len(data), container.unpack(data)
+    encode: Callable[[Tensor], Encoded] = codec.encode
+    if isinstance(codec, VariableRateCodec) and level is not None:
+        encode = codec.at(level).encode
+    elif isinstance(codec, VariableRateCodec) and max_bytes is not None:
+        encode = functools.partial(codec.encode_within, max_bytes=max_bytes)
+    if isinstance(codec, LearnedVideoCodec):
+        listing, work = _clips_in, functools.partial(_encode_clip, codec)
+    else:
+        listing, work = _images_in, functools.partial(_encode_image, codec, encode)
+    jobs = batch.plan(inputs, out, listing, lambda _: _SUFFIX)
+    batch.check_targets(jobs, bundle, "encode", lambda path: force or _is_coded(path))
+    batch.run(jobs, work)
 
 
-def decode_file(
-    bundle: Path,
-    file: Path,
-    image: Path,
-    model: ModelName,
-    device: str,
-    force: bool,
-    run_code: bool = False,
-) -> Tensor:
-    """Decode `file` with a bundle, save it losslessly as `image`, and return the pixels."""
-    if image.suffix.lower() not in _LOSSLESS:
-        raise InputError(f"{image} must keep each pixel. End its name in {', '.join(_LOSSLESS)}.")
-    if _holds_something(image, bundle, file) and not force and not _is_decoded(image):
+def decode_files(
+    bundle: Path, inputs: Sequence[Path], out: str, force: bool, **opening: Any
+) -> None:
+    """Decode each coded file among the inputs. `opening` has arguments of `load_bundle`."""
+    jobs = batch.plan(inputs, out, _coded_in, lambda path: ".y4m" if _is_clip(path) else ".png")
+    batch.check_targets(jobs, bundle, "decode", lambda path: force or _is_decoded(path))
+    # A lone file is checked before the model is loaded, which takes seconds.
+    load = functools.cache(functools.partial(load_bundle, bundle, **opening))
+    if len(jobs) > 1:
+        load()
+
+    def work(job: Job) -> str:
+        try:
+            return (_decode_clip if _is_clip(job.source) else _decode_image)(load, job)
+        except UndecodableError as error:
+            raise UndecodableError(f"cannot decode {job.source}: {error}") from None
+
+    batch.run(jobs, work)
+
+
+def _encode_image(codec: Any, encode: Callable[[Tensor], Encoded], job: Job) -> str:
+    if job.source.suffix.lower() in CLIP_SUFFIXES:
+        raise InputError(f"{job.source} is video, and this bundle codes images.")
+    picture = read_image(job.source)
+    for change in picture.conversions:
+        warn(f"{job.source}: {change}")
+    with blaming(job.source):
+        codec.check_size(picture.width, picture.height)
+        data = encode(picture.pixels).data
+    with atomic_writer(job.target) as file:
+        file.write(data)
+    level = container.unpack(data).level
+    rate = _rate(len(data), picture.width * picture.height)
+    return rate if level is None else f"{rate}, level {level}"
+
+
+def _encode_clip(codec: LearnedVideoCodec, job: Job) -> str:
+    if job.source.suffix.lower() not in CLIP_SUFFIXES:
+        raise InputError(f"{job.source} is no .y4m or .yuv clip, and this bundle codes video.")
+    clip = open_clip(job.source, job.source.name)
+    for note in clip.conversions:
+        warn(f"{job.source}: {note}")
+    with blaming(job.source):
+        codec.check_form(clip.form)
+    count = min(clip.length, codec.medium.settings.frames or clip.length)
+    encode = codec.encoder(clip.form)
+    with atomic_writer(job.target) as file, codec.file_writer(file, clip.form) as write:
+        for planes in progress(clip.frames(stop=count), total=count, unit=" frames"):
+            write(encode(planes).data)
+    rate = _rate(job.target.stat().st_size, clip.width * clip.height * count)
+    return f"{rate}, {plural(count, 'frame')}"
+
+
+def _decode_image(load: Callable[[], Any], job: Job) -> str:
+    if job.source.stat().st_size > _MAX_BYTES:
+        raise UndecodableError("it is larger than any image that `encode` writes.")
+    container.unpack(data := job.source.read_bytes())
+    check_image_name(job.target)
+    if isinstance(codec := load(), LearnedVideoCodec):
+        raise UndecodableError("it holds an image. Use the bundle that encoded it.")
+    write_image(job.target, pixels := codec.decode(data))
+    return f"{pixels.shape[2]}x{pixels.shape[1]}"
+
+
+def _decode_clip(load: Callable[[], Any], job: Job) -> str:
+    with job.source.open("rb") as file:
+        header, count, packets = clip_file.read(file)
+        check_clip_name(job.target, form := header.form)
+        if not isinstance(codec := load(), LearnedVideoCodec):
+            raise UndecodableError("it holds video. Use the bundle that encoded it.")
+        if header.padding != codec.header(form).padding:
+            raise UndecodableError("it was padded in another way. Use the bundle that encoded it.")
+        codec.check_form(form)
+        decode = codec.decoder(form)
+        with clip_writer(job.target, form) as write:
+            for packet in progress(packets, total=count, unit=" frames"):
+                write(header.colour.to_planes(decode(packet)))
+    return f"{form}, {plural(count, 'frame')}"
+
+
+def _rate(size: int, pixels: int) -> str:
+    return f"{size:,} bytes, {8 * size / pixels:.4f} bpp"
+
+
+def _images_in(folder: Path) -> Listing:
+    return list_images(str(folder), "train", split=".")
+
+
+def _clips_in(folder: Path) -> Listing:
+    return list_clips(str(folder), split=".")
+
+
+def _coded_in(folder: Path) -> Listing:
+    if not (listing := list_files(folder, {_SUFFIX})).names:
         raise InputError(
-            f"{image} exists, and `decode` did not write it. Add --force to replace it."
+            f"{folder} holds no {_SUFFIX} file. Name files of other endings one by one."
         )
-    if not file.is_file():
-        raise InputError(f"there is no file {file}. Check the path.")
-    try:
-        if file.stat().st_size > _MAX_BYTES:
-            raise UndecodableError("it is larger than any file that `encode` writes.")
-        data = file.read_bytes()
-        container.unpack(data)  # before the model, which takes seconds to load
-        pixels = load_bundle(bundle, model=model, device=device, run_code=run_code).decode(data)
-    except UndecodableError as error:
-        raise UndecodableError(f"cannot decode {file}: {error}") from None
-    mark = PngImagePlugin.PngInfo()
-    mark.add_text("Software", _SOFTWARE)
-    with atomic_writer(image) as writer:
-        decoded = Image.fromarray(pixels.permute(1, 2, 0).numpy())
-        decoded.save(writer, _LOSSLESS[image.suffix.lower()], pnginfo=mark)
-    return pixels
+    return listing
 
 
-def _holds_something(out: Path, *inputs: Path) -> bool:
-    if not out.exists():
-        return False
-    if not out.is_file():
-        raise InputError(f"{out} is not a plain file. Name a file to write.")
-    if any(each.exists() and out.samefile(each) for each in inputs):
-        raise InputError(f"{out} is an input too. Name another file to write.")
-    return out.stat().st_size > 0
+def _is_clip(path: Path) -> bool:
+    if not path.is_file():
+        raise InputError(f"{path} is not a plain file. Name one that `encode` wrote.")
+    with path.open("rb") as file:
+        return file.read(1) == container.CLIP_BYTE
 
 
-def _is_stream(path: Path) -> bool:
-    return path.stat().st_size <= _MAX_BYTES and container.is_intact(path.read_bytes())
+def _is_coded(path: Path) -> bool:
+    with path.open("rb") as file:
+        return container.is_intact(file)
 
 
 def _is_decoded(path: Path) -> bool:
-    try:
-        with Image.open(path) as image:
-            return image.info.get("Software") == _SOFTWARE
-    except (OSError, Image.DecompressionBombError):
-        return False
+    return is_our_image(path) or is_our_clip(path)

@@ -9,6 +9,7 @@ from torch import nn
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned import bundle, bundled_code
+from compressai_runner.codecs.learned.coders import coder_named
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.model_spec import ModelName, choose_spec, config_of, task_in
 from compressai_runner.codecs.learned.options import built_in_codec
@@ -30,7 +31,12 @@ from compressai_runner.support.secrets import redact_tree
 
 
 def load_bundle(
-    path: str | Path, *, model: ModelName = None, device: str = "auto", run_code: bool = False
+    path: str | Path,
+    *,
+    model: ModelName = None,
+    device: str = "auto",
+    run_code: bool = False,
+    coder: str | None = None,
 ) -> Codec:
     """Open a bundle that `export` wrote, and return its codec.
 
@@ -42,10 +48,12 @@ def load_bundle(
         path: The bundle's file.
         model: Your own model class, as `module.Class`, `file.py:Class`, or a mapping of `type` and
             arguments. CompressAI's architectures do not need it.
-        device: Where the model runs: `auto`, `cpu`, `cuda` or `cuda:N`. If a coded file will be
-            decoded on another machine, use `cpu` on both sides.
+        device: Where the model runs: `auto`, `cpu`, `cuda` or `cuda:N`.
         run_code: Whether to run the source files in a bundle that was exported with its code. They
             can do anything that you can, so set it only if you trust the sender.
+        coder: How to encode. `portable`, the default, writes files that decode on other machines.
+            `fast` stays in float32, and `own` runs the model's code as it is. Each decodes the
+            files of all three.
 
     Returns:
         The codec, ready to `encode` and `decode`. A variable-rate one encodes at its middle level,
@@ -55,14 +63,14 @@ def load_bundle(
         InputError: If the file is missing, damaged, from a newer release or not a bundle, if it
             needs code that `model` does not name, or if the device cannot be used.
     """
-    path = typed_path(path)
+    path, coder = typed_path(path), coder_named(coder)
     if not path.is_file():
         raise InputError(f"there is no bundle {path}. Make one with `compressai-runner export`.")
     if not bundle.is_bundle(content := read_checkpoint(path)):
         raise InputError(f"{path} is not a bundle. Make one of it with `compressai-runner export`.")
     codec = _from_bundle(path, content, model, choose_device(device), run_code)
     codec.warns_if_unchecked = True
-    return codec
+    return codec.using(coder)
 
 
 def load_codec(
@@ -162,7 +170,7 @@ def _from_bundle(
     with blaming(path):
         codec = built_in_codec(found.task_keys | task, network.to(device))
     known = found.model_dump(include={"label", "model", "step", "config"}, exclude_none=True)
-    codec.origin = {"source": str(path.absolute()), **known}
+    codec.origin, codec.coder = {"source": str(path.absolute()), **known}, "portable"
     codec.factory = MODELS._resolve(spec["type"], "model")
     return codec
 

@@ -20,8 +20,12 @@ import numpy as np
 
 from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.support.errors import RunError
+from compressai_runner.support.stopwatch import Stopwatch
 
 _MAX_SYMBOL = 2**26
+# For more symbols than this, finding the tables in use takes longer than copying them all.
+_FEW_SYMBOLS = 50_000
+_LEAST_TABLE = [0, 2**16]
 _ONE_AT_A_TIME = threading.RLock()
 
 
@@ -32,7 +36,7 @@ class _Coded:
     count: int = 0
 
     def add(self, symbols: Sequence[int]) -> Any:
-        values = np.frombuffer(array.array("i", symbols), np.intc)
+        values = _array(symbols)
         self.crc = zlib.crc32(values.astype("<i4", copy=False).data, self.crc)
         self.count += len(values)
         return values
@@ -41,11 +45,14 @@ class _Coded:
 class SymbolChecker:
     """Sums the symbols that are encoded or decoded, and keeps bad input from the native coder.
 
-    `max_symbols` is the most that a string which is decoded piece by piece may hold.
+    Args:
+        max_symbols: The most that a string which is decoded piece by piece may hold.
+        checks: Gets the time that the checks take, which is not the model's.
+        trims_tables: Whether to hand the coder only the tables that a call needs.
     """
 
-    def __init__(self, max_symbols: int) -> None:
-        self._max_symbols = max_symbols
+    def __init__(self, max_symbols: int, checks: Stopwatch, trims_tables: bool) -> None:
+        self._max_symbols, self._checks, self._trims_tables = max_symbols, checks, trims_tables
         self._open: dict[Any, _Coded] = {}
         self._encoded: list[_Coded] = []
         self._decoded: list[_Coded] = []
@@ -86,10 +93,11 @@ class SymbolChecker:
         return self._finish(coder, self._encode_piece(native, coder, symbols, *tables))
 
     def _encode_piece(self, native: Any, coder: Any, symbols: Any, *tables: Any) -> Any:
-        values = self._open.setdefault(coder, _Coded()).add(symbols)
-        if values.size and not -_MAX_SYMBOL < values.min() <= values.max() < _MAX_SYMBOL:
-            raise RunError("the model's latents are NaN or huge, so it cannot code.")
-        return native(symbols, *tables)
+        with self._checks.running():
+            values = self._open.setdefault(coder, _Coded()).add(symbols)
+            if values.size and not -_MAX_SYMBOL < values.min() <= values.max() < _MAX_SYMBOL:
+                raise RunError("the model's latents are NaN or huge, so it cannot code.")
+        return native(symbols, *self._trimmed(*tables))
 
     def _flush(self, native: Any, coder: Any) -> bytes:
         return self._finish(coder, native())
@@ -100,28 +108,47 @@ class SymbolChecker:
         return string
 
     def _decode(self, native: Any, coder: Any, string: bytes, indexes: Any, *tables: Any) -> Any:
-        # Only a string of very few bits for each symbol is worth the count.
-        sparse = len(indexes) > 500 * len(string) > 0
-        if sparse and _fewest_bits(indexes, tables[0]) > 8 * len(string):
-            raise UndecodableError(
-                "it holds too few bytes for an image of the size that it claims."
-            )
-        symbols = native(_with_room(string, len(indexes)), indexes, *tables)
-        self._decoded.append(_Coded(bytes(string)))
-        self._decoded[-1].add(symbols)
+        with self._checks.running():
+            # Only a string of very few bits for each symbol is worth the count.
+            sparse = len(indexes) > 500 * len(string) > 0
+            if sparse and _fewest_bits(indexes, tables[0]) > 8 * len(string):
+                raise UndecodableError(
+                    "it holds too few bytes for an image of the size that it claims."
+                )
+            roomy = _with_room(string, len(indexes))
+        symbols = native(roomy, *self._trimmed(indexes, *tables))
+        with self._checks.running():
+            self._decoded.append(_Coded(bytes(string)))
+            self._decoded[-1].add(symbols)
         return symbols
 
     def _set_stream(self, native: Any, coder: Any, string: bytes) -> None:
-        native(_with_room(string, self._max_symbols))
+        with self._checks.running():  # it only copies the string, which is mostly our zeros
+            native(_with_room(string, self._max_symbols))
         self._open[coder] = _Coded(bytes(string))
         self._decoded.append(self._open[coder])
 
     def _decode_piece(self, native: Any, coder: Any, indexes: Any, *tables: Any) -> Any:
         if self._open[coder].count + len(indexes) > self._max_symbols:
             raise UndecodableError(f"one of its strings holds over {self._max_symbols:,} symbols.")
-        symbols = native(indexes, *tables)
-        self._open[coder].add(symbols)
+        symbols = native(*self._trimmed(indexes, *tables))
+        with self._checks.running():
+            self._open[coder].add(symbols)
         return symbols
+
+    def _trimmed(self, indexes: Any, cdfs: Any, lengths: Any, offsets: Any) -> tuple[Any, ...]:
+        """Cut the tables down to what these indexes use.
+
+        The coder copies all of them at each call: 200,000 numbers for CompressAI's Gaussians, which
+        takes longer than coding a front or a position does.
+        """
+        are_lists = all(type(each) is list for each in (indexes, cdfs, lengths))
+        if not (self._trims_tables and are_lists and len(indexes) < _FEW_SYMBOLS):
+            return indexes, cdfs, lengths, offsets
+        kept, kept_lengths = [_LEAST_TABLE] * len(cdfs), [len(_LEAST_TABLE)] * len(cdfs)
+        for index in set(indexes):
+            kept[index], kept_lengths[index] = cdfs[index][: lengths[index]], lengths[index]
+        return indexes, kept, kept_lengths, offsets
 
 
 def _in_this_thread(replacement: Callable[..., Any], native: Callable[..., Any]) -> Any:
@@ -133,6 +160,10 @@ def _in_this_thread(replacement: Callable[..., Any], native: Callable[..., Any])
         return replacement(functools.partial(native, coder), coder, *arguments)
 
     return method
+
+
+def _array(numbers: Sequence[int]) -> Any:
+    return np.frombuffer(array.array("i", numbers), np.intc)
 
 
 def _sum(coded: list[_Coded]) -> int:
@@ -152,6 +183,6 @@ def _with_room(string: bytes, symbols: int) -> bytes:
 
 def _fewest_bits(indexes: Sequence[int], cdfs: Sequence[Sequence[int]]) -> float:
     """Return a lower bound on the bits: the likeliest symbols' cost, less what rounding saves."""
-    counts = np.bincount(np.frombuffer(array.array("i", indexes), np.intc))
+    counts = np.bincount(_array(indexes))
     costs = (16 - math.log2(np.diff(cdfs[i]).max()) - 2**-14 for i in counts.nonzero()[0])
     return sum(count * cost for count, cost in zip(counts[counts > 0], costs, strict=True))

@@ -49,7 +49,7 @@ class Gains:
         self._model = model
         self.count = len(model.Gain)
         self.lambdas = _lambdas(keys, self.count) or _usual_lambdas(keys, model.lmbda)
-        self._hyper_tables: dict[float, Any] = {}
+        self._hyper_tables: dict[tuple[float, torch.dtype], Any] = {}
 
     def arguments(self, method: str, level: float, images: int = 1) -> dict[str, Any]:
         """Return the arguments that make one of the model's methods work at this level."""
@@ -74,12 +74,13 @@ class Gains:
     def _tables(self, level: float) -> Any:
         """Return this level's hyper-latent tables, which depend on it with `vr_entbttlnck`."""
         model, bottleneck = self._model, self._model.entropy_bottleneck
-        if level not in self._hyper_tables:
+        key = level, model.Gain.dtype  # a file that travels has tables that were made in float64
+        if key not in self._hyper_tables:
             step = model.lower_bound_zqstep(model.gayn2zqstep(1 / self._gain(level).view(1)))
             with patched(bottleneck, "_buffers", dict(bottleneck._buffers)):
                 bottleneck.update_variable(force=True, qs=step)
-                self._hyper_tables[level] = bottleneck._buffers
-        return self._hyper_tables[level]
+                self._hyper_tables[key] = bottleneck._buffers
+        return self._hyper_tables[key]
 
 
 class RateArgument:

@@ -5,7 +5,7 @@ import contextlib
 import copy
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,6 @@ from torch import Tensor
 from compressai_runner.codecs.codec import Encoded, UndecodableError
 from compressai_runner.codecs.learned import container
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.rans import SymbolChecker
 from compressai_runner.codecs.learned.rate_control import (
     Gains,
     RateArgument,
@@ -118,7 +117,5 @@ class VariableRateCodec(LearnedCodec):
         """A digest unlike that of the same weights at a fixed rate, whose files name no level."""
         return hashlib.sha256(super()._digest + b"levels").digest()
 
-    @contextlib.contextmanager
-    def _coding(self, height: int, width: int) -> Iterator[SymbolChecker]:
-        with super()._coding(height, width) as symbols, self.control.coding(self.level):
-            yield symbols
+    def _at_level(self) -> contextlib.AbstractContextManager[None]:
+        return self.control.coding(self.level)

@@ -1,18 +1,21 @@
 """Wraps a model that has the interface of CompressAI's `ssf2020` as a VideoCodec."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import IO, Any
 
 import torch
 from torch import Tensor
 
 from compressai_runner.codecs.codec import UndecodableError
-from compressai_runner.codecs.learned import container
-from compressai_runner.codecs.learned.image import MAX_SYMBOLS_PER_PIXEL, LearnedCodec
-from compressai_runner.codecs.learned.rans import SymbolChecker
-from compressai_runner.codecs.video import Decoder, Encoder, Packet, VideoCodec
+from compressai_runner.codecs.learned import clip_file, container
+from compressai_runner.codecs.learned.coders import CodingPath
+from compressai_runner.codecs.learned.container import Scheme
+from compressai_runner.codecs.learned.image import LearnedCodec, decoding
+from compressai_runner.codecs.learned.transforms import video_transforms
+from compressai_runner.codecs.video import Encoder, Packet, VideoCodec
 from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.clips.medium import CLIPS, ClipMedium
 from compressai_runner.media.clips.reading import Planes
@@ -43,53 +46,91 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
         super().__init__(model, padding, medium)
         self.writes_bytes = True
 
-    def encoder(self, form: ClipFormat) -> Encoder:
+    def encoder(self, form: ClipFormat, scheme: Scheme | None = None) -> Encoder:
         colour, numbers = self.medium.settings.colour(form), itertools.count()
-        reference = None
+        scheme, reference = scheme or self.scheme, None
 
         def encode(planes: Planes) -> Packet:
             nonlocal reference
             x = self.padding.pad(colour.to_rgb(planes)[None].to(self.device))
             number, period = next(numbers), self.medium.settings.intra_period
             intra = number % period == 0 if period else number == 0
-            method = "encode_keyframe" if intra else "encode_inter"
-            with self._coding(*x.shape[-2:]) as symbols, calling(self.model, method):
-                if intra:
-                    x_hat, output = self.model.encode_keyframe(x)
-                    strings, shape = output["strings"], output["shape"]
-                else:
-                    x_hat, output = self.model.encode_inter(x, reference)
-                    strings = [string for part in _PARTS for string in output["strings"][part]]
-                    shape = output["shape"][_PARTS[0]]
-            reference = x_hat.clamp(0, 1)
+            compress = functools.partial(self._compress, x, None if intra else reference)
+            size = self.padding.size(form.height, form.width)
+            (x_hat, strings, shape), symbols, used = self._with_margin(compress, size, scheme)
+            reference = x_hat.float().clamp(0, 1)
             # Or the end of the encoder's work on a GPU would count as the decoder's time.
             torch.get_device_module(self.device).synchronize(self.device)
-            size = form.width, form.height
-            check = self._check(symbols.encoded_sum(container.strings_in(strings)), *size)
-            stream = container.CodedImage(*size, strings, tuple(shape), {}, self._model_id, check)
+            sides = form.width, form.height
+            check = self._check(symbols.encoded_sum(container.strings_in(strings)), *sides)
+            stream = container.CodedImage(
+                *sides, strings, tuple(shape), {}, self._model_id, check, scheme=used
+            )
             return Packet(container.pack(stream), container.payload_bytes(strings), intra)
 
         return encode
 
-    def decoder(self, form: ClipFormat) -> Decoder:
-        reference = None
+    def _compress(self, x: Tensor, reference: Tensor | None) -> tuple[Tensor, Any, Any]:
+        """Code a padded frame, and return its reconstruction, its strings and their shape."""
+        if reference is None:
+            with calling(self.model, "encode_keyframe"):
+                x_hat, output = self.model.encode_keyframe(x)
+                return x_hat, output["strings"], output["shape"]
+        with calling(self.model, "encode_inter"):
+            x_hat, output = self.model.encode_inter(x, reference)
+            strings = [string for part in _PARTS for string in output["strings"][part]]
+            return x_hat, strings, output["shape"][_PARTS[0]]
+
+    def decoder(self, form: ClipFormat) -> Callable[[bytes], Tensor]:
+        size, reference = self.padding.size(form.height, form.width), None
 
         def decode(data: bytes) -> Tensor:
             nonlocal reference
-            stream = container.unpack(data)
+            stream = self._unpacked(data)
             strings, shape = stream.strings, stream.shape
-            with self._coding(*self.padding.size(form.height, form.width)) as symbols:
+            if (stream.width, stream.height) != (form.width, form.height) or not _fits(shape, size):
+                raise UndecodableError(
+                    "the size of a frame or its latents does not fit the clip's."
+                )
+            with self._coding(size, stream.scheme) as symbols, decoding():
                 if len(strings) == _INTRA_STRINGS:
                     x_hat = self.model.decode_keyframe(strings, shape)
+                elif reference is None:
+                    raise UndecodableError("it does not begin with an intra frame.")
                 else:
                     parts = dict(zip(_PARTS, (strings[:2], strings[2:]), strict=True))
                     x_hat = self.model.decode_inter(reference, parts, dict.fromkeys(_PARTS, shape))
-            if stream.symbol_check != self._check(symbols.decoded_sum(), form.width, form.height):
-                raise UndecodableError("the decoded symbols are not the encoder's.")
-            reference = x_hat.clamp(0, 1)
+            self._require_same_symbols(stream, symbols)
+            reference = x_hat.float().clamp(0, 1)
             return self.padding.crop(reference[0], form.height, form.width).cpu()
 
         return decode
+
+    def decode(self, data: bytes) -> Tensor:
+        raise InputError("a video codec decodes clips. Use `compressai-runner decode`.")
+
+    def encode_trial(self, pixels: Tensor, scheme: Scheme) -> list[bytes]:
+        """Code three frames, in which the picture moves to the right."""
+        form = ClipFormat(pixels.shape[2], pixels.shape[1], "444", 8)
+        colour, encode = self.medium.settings.colour(form), self.encoder(form, scheme)
+        frames = (self.medium.samples.to_float(pixels.roll(2 * n, 2)) for n in range(3))
+        return [encode(colour.to_planes(frame)).data for frame in frames]
+
+    def decode_trial(self, files: list[bytes]) -> Tensor:
+        first = container.unpack(files[0])
+        *_, last = map(self.decoder(ClipFormat(first.width, first.height, "444", 8)), files)
+        return self.medium.samples.quantize(last)
+
+    @contextlib.contextmanager
+    def file_writer(self, file: IO[bytes], form: ClipFormat) -> Iterator[Callable[[bytes], Any]]:
+        with clip_file.writing(file, self.header(form)) as write:
+            yield write
+
+    def header(self, form: ClipFormat) -> clip_file.Header:
+        """Return what the decoder of a clip of this format needs beside its packets."""
+        settings, note = self.medium.settings, container.padding_note
+        padding = note(self.padding, form.height, form.width)
+        return clip_file.Header(form, settings.matrix, settings.colour_range, padding)
 
     def forward(self, x: Tensor) -> dict[str, Any]:
         """Run the model on two copies of a frame, for the trials of size and memory."""
@@ -98,7 +139,6 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
 
     def _costs(self, item: Any) -> dict[str, Cost]:
         """Count the clip's second frame, which is an inter frame unless all are intra."""
-        self.prepare()
         encode, decode, costs = self.encoder(item.form), self.decoder(item.form), {}
         for planes in item.frames(stop=2):
             with Cost() as costs["encoder"]:
@@ -108,11 +148,14 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
         return costs
 
     def prepare(self) -> None:
-        _ = self._digest
+        _ = self._digest, self.scheme
 
-    @contextlib.contextmanager
-    def _coding(self, height: int, width: int) -> Iterator[SymbolChecker]:
-        """Set up coding on all threads, since the process that makes a packet also decodes it."""
-        symbols = SymbolChecker(MAX_SYMBOLS_PER_PIXEL * height * width)
-        with self.exact(), symbols.installed():
-            yield symbols
+    @functools.cached_property
+    def _path(self) -> CodingPath:
+        return CodingPath(self.model, video_transforms(self.model))
+
+
+def _fits(shape: Any, size: tuple[int, int]) -> bool:
+    """Return whether a file's `shape` is two sides, which latents of such a frame can have."""
+    is_pair = isinstance(shape, tuple) and len(shape) == 2 and all(type(n) is int for n in shape)
+    return is_pair and all(0 < n <= side // 8 for n, side in zip(shape, size, strict=True))

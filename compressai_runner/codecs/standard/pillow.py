@@ -28,6 +28,7 @@ class PillowFormat:
     pillow_name: str
     feature: str
     words: tuple[str, ...]
+    suffix: str
     max_side: int
     options: Mapping[str, Any] = field(default_factory=dict)
     usual: tuple[int, ...] = (10, 20, 35, 50, 65, 80, 90)
@@ -38,12 +39,13 @@ class PillowFormat:
 
 # JPEG and WebP have Pillow's defaults, as in CompressAI's published curves.
 FORMATS = {
-    "JPEG": PillowFormat("JPEG", "jpg", ("jpeg", "jpg"), 65500),
-    "WebP": PillowFormat("WEBP", "webp", ("webp",), 16383),
+    "JPEG": PillowFormat("JPEG", "jpg", ("jpeg", "jpg"), ".jpg", 65500),
+    "WebP": PillowFormat("WEBP", "webp", ("webp",), ".webp", 16383),
     "JPEG 2000": PillowFormat(
         "JPEG2000",
         "jpg_2000",
         ("jpeg2000", "jp2", "j2k"),
+        ".j2k",
         2**31,
         {"quality_mode": "rates", "irreversible": True, "mct": 1, "no_jp2": True},
         usual=(160, 96, 64, 40, 24, 16, 12),
@@ -54,12 +56,19 @@ FORMATS = {
         "AVIF",
         "avif",
         ("avif",),
+        ".avif",
         32768,
         {"subsampling": "4:4:4", "speed": 6, "max_threads": 1},
         bytes_per_pixel=120,
     ),
     "JPEG XL": PillowFormat(
-        "JXL", "", ("jxl", "jpegxl"), 2**30, {"effort": 7, "num_threads": 0}, bytes_per_pixel=120
+        "JXL",
+        "",
+        ("jxl", "jpegxl"),
+        ".jxl",
+        2**30,
+        {"effort": 7, "num_threads": 0},
+        bytes_per_pixel=120,
     ),
 }
 
@@ -79,6 +88,7 @@ class PillowCodec(Codec):
             number = "whole number" if whole else "number"
             raise InputError(f"{name}'s {kind.setting} is a {number} from {low} to {high}.")
         self.worker_memory: int = kind.bytes_per_pixel
+        self.bitstream_suffix = kind.suffix
         self._library = _library(name)
 
     def encode(self, pixels: Tensor) -> Encoded:

@@ -45,6 +45,7 @@ class X26xCodec(VideoCodec):
             raise InputError(f"{name}'s CRF is a number from 1 to {MAX_CRF}.")
         self.name = name
         self.crf = crf
+        self.bitstream_suffix = f".{DECODERS[name]}"
         av = _av()
         if f"lib{name}" not in av.codecs_available:
             # Its wheels have both encoders. A build from source has those of the machine's FFmpeg.

@@ -1,8 +1,8 @@
 """Raw video as a medium. The encoder, the decoder and the metrics hold one frame at a time."""
 
+import contextlib
 import statistics
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,24 @@ from torch import Tensor
 from compressai_runner.config.schema import validate
 from compressai_runner.curves.result import Row
 from compressai_runner.media.clips.colour import Colour
+from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.clips.reading import Clip, Planes, open_clip
 from compressai_runner.media.clips.settings import VideoSettings
+from compressai_runner.media.clips.writing import clip_writer
 from compressai_runner.media.folders import Listing, list_clips
 from compressai_runner.media.images.medium import PROTOCOL
 from compressai_runner.media.item import Picture
-from compressai_runner.media.medium import Medium, MetricFunctions, Scored, rate_columns
+from compressai_runner.media.medium import (
+    Kept,
+    Medium,
+    MetricFunctions,
+    Scored,
+    coding_clock,
+    rate_columns,
+)
 from compressai_runner.media.quality import ms_ssim, psnr
 from compressai_runner.media.samples import RGB8
+from compressai_runner.support.files import atomic_writer
 
 _VIDEO_PROTOCOL = {
     "bpp": "8 * bytes / (width * height * frames) of the unpadded clip; bitrate is in kbit/s",
@@ -44,6 +54,7 @@ class ClipMedium(Medium):
     references = ("x264",)  # x265 is too slow to hold up training for
     usual_bpp = 0.2
     is_streamed = True
+    suffix = ".y4m"
 
     @property
     def options(self) -> dict[str, Any]:
@@ -62,18 +73,28 @@ class ClipMedium(Medium):
     def check_size(self, codec: Any, item: Clip) -> None:
         codec.check_form(item.form)
 
-    def score(self, codec: Any, item: Clip, metrics: MetricFunctions, warm_up: bool) -> Scored:
+    def score(
+        self,
+        codec: Any,
+        item: Clip,
+        metrics: MetricFunctions,
+        warm_up: bool,
+        keep: Kept | None = None,
+    ) -> Scored:
         form, frames, payload = item.form, [], 0
         colour = self.settings.colour(form)
         if warm_up:
             list(_round_trips(codec, item, 2))
-        for original, packet, decoded, times in _round_trips(codec, item, self.settings.frames):
-            payload += len(packet.data) if packet.payload_bytes is None else packet.payload_bytes
-            # A codec gives RGB or planes, whichever it works in.
-            rgb = decoded if isinstance(decoded, Tensor) else colour.to_rgb(decoded)
-            planes = colour.to_planes(decoded) if isinstance(decoded, Tensor) else decoded
-            measured = _quality(original, planes, rgb, colour, metrics) | times
-            frames.append({"intra": packet.intra, "bytes": len(packet.data), **measured})
+        with _keeping(codec, form, keep) as save:
+            for original, packet, decoded, times in _round_trips(codec, item, self.settings.frames):
+                size = len(packet.data)
+                payload += size if packet.payload_bytes is None else packet.payload_bytes
+                # A codec gives RGB or planes, whichever it works in.
+                rgb = decoded if isinstance(decoded, Tensor) else colour.to_rgb(decoded)
+                planes = colour.to_planes(decoded) if isinstance(decoded, Tensor) else decoded
+                save(packet.data, planes)
+                measured = _quality(original, planes, rgb, colour, metrics) | times
+                frames.append({"intra": packet.intra, "bytes": size, **measured})
         total, count = sum(frame["bytes"] for frame in frames), len(frames)
         row = {
             "name": item.name,
@@ -118,15 +139,34 @@ class ClipMedium(Medium):
 CLIPS = ClipMedium()
 
 
+@contextlib.contextmanager
+def _keeping(codec: Any, form: ClipFormat, keep: Kept | None) -> Iterator[Callable[..., None]]:
+    """Give a function that saves a frame's packet and decoded planes, if they are to be kept."""
+    if not keep:
+        yield lambda data, planes: None
+        return
+    with (
+        atomic_writer(keep.bitstream) as file,
+        codec.file_writer(file, form) as write_packet,
+        clip_writer(keep.decoded, form) as write_frame,
+    ):
+
+        def save(data: bytes, planes: Planes) -> None:
+            write_packet(data)
+            write_frame(planes)
+
+        yield save
+
+
 def _round_trips(codec: Any, clip: Clip, stop: int | None) -> Iterator[Any]:
     """Yield each frame with its packet, its decoded version and the times that those took."""
     encode, decode = codec.encoder(clip.form), codec.decoder(clip.form)
     for original in clip.frames(stop=stop):
-        start = time.perf_counter()
+        start = coding_clock(codec)
         packet = encode(original)
-        middle = time.perf_counter()
+        middle = coding_clock(codec)
         decoded = decode(packet.data)  # which is given nothing but the bytes
-        times = {"encoding_time": middle - start, "decoding_time": time.perf_counter() - middle}
+        times = {"encoding_time": middle - start, "decoding_time": coding_clock(codec) - middle}
         yield original, packet, decoded, times
 
 

@@ -18,7 +18,7 @@ from compressai_runner.support.errors import InputError
 #: Y, U and V of one frame, as whole numbers.
 Planes = tuple[Tensor, ...]
 
-_MAX_LINE = 4096
+MAX_LINE = 4096
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Clip(Item):
     def frames(self, start: int = 0, stop: int | None = None) -> Iterator[Planes]:
         """Yield the frames from `start` up to `stop`. Raise InputError if the file has changed."""
         with self.path.open("rb") as file:
-            if _is_y4m(self.path):
-                file.readline(_MAX_LINE)
+            if is_y4m(self.path):
+                file.readline(MAX_LINE)
             for _ in itertools.islice(_frame_starts(file, self.path, self.form), start, stop):
                 if _stamp(self.path) != self.stamp:
                     raise InputError(f"{self.path} has changed. Run the command again.")
@@ -58,8 +58,8 @@ def open_clip(path: Path, name: str) -> Clip:
     try:
         stamp = _stamp(path)
         with path.open("rb") as file:
-            if _is_y4m(path):
-                form, notes = form_in_header(file.readline(_MAX_LINE))
+            if is_y4m(path):
+                form, notes = form_in_header(file.readline(MAX_LINE))
             elif file.peek().startswith(b"YUV4MPEG2 "):
                 raise InputError("it has a YUV4MPEG2 header. Call it .y4m")
             else:
@@ -67,7 +67,7 @@ def open_clip(path: Path, name: str) -> Clip:
             content, length = hashlib.sha256(f"{form} {form.rate}".encode()), 0
             for length, _ in enumerate(_frame_starts(file, path, form), 1):
                 data = file.read(form.frame_bytes)
-                _check_depth(data, form, first=length == 1 and not _is_y4m(path))
+                _check_depth(data, form, first=length == 1 and not is_y4m(path))
                 content.update(data)
         if not length:
             raise InputError("it holds no frames. Remove it")
@@ -78,7 +78,7 @@ def open_clip(path: Path, name: str) -> Clip:
     return Clip(path, name, form, length, content.hexdigest()[:16], notes, stamp)
 
 
-def _is_y4m(path: Path) -> bool:
+def is_y4m(path: Path) -> bool:
     return path.suffix.lower() == ".y4m"
 
 
@@ -90,13 +90,13 @@ def _stamp(path: Path) -> tuple[int, int]:
 def _frame_starts(file: IO[bytes], path: Path, form: ClipFormat) -> Iterator[None]:
     """Move the file to each frame's first sample in turn, and yield there."""
     size = path.stat().st_size
-    if not _is_y4m(path) and size % form.frame_bytes:
+    if not is_y4m(path) and size % form.frame_bytes:
         raise InputError(
             f"it has {size % form.frame_bytes:,} bytes beyond {size // form.frame_bytes} frames of "
             f"{form}. Correct the size, chroma format or bit depth in its name, or get a whole copy"
         )
     while file.tell() < size:
-        marked = not _is_y4m(path) or file.readline(_MAX_LINE).startswith(b"FRAME")
+        marked = not is_y4m(path) or file.readline(MAX_LINE).startswith(b"FRAME")
         if not marked or (end := file.tell() + form.frame_bytes) > size:
             raise InputError(f"it is cut or damaged near byte {file.tell():,}. Get a whole copy")
         yield

@@ -1,7 +1,6 @@
 """Still images as a medium."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +12,19 @@ from compressai_runner.curves.measures import MAX_DB
 from compressai_runner.curves.result import Row
 from compressai_runner.media.folders import Listing, holds_clips, list_images
 from compressai_runner.media.images.reading import read_image
+from compressai_runner.media.images.writing import write_image
 from compressai_runner.media.item import Item, Picture
-from compressai_runner.media.medium import Medium, MetricFunctions, Scored, rate_columns
+from compressai_runner.media.medium import (
+    Kept,
+    Medium,
+    MetricFunctions,
+    Scored,
+    coding_clock,
+    rate_columns,
+)
 from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.support.files import atomic_writer
 
 PROTOCOL = {
     "bpp": "8 * bytes / (width * height) of the unpadded image; bytes = header + payload",
@@ -55,6 +63,7 @@ class ImageMedium(Medium):
     references = ("jpeg", "webp")
     usual_bpp = 1.0
     is_streamed = False
+    suffix = ".png"
 
     def find(self, path: str) -> Listing:
         if holds_clips(path):
@@ -68,13 +77,20 @@ class ImageMedium(Medium):
             found = read_image(path)
         return ImageFile(path, name, found.width, found.height, found.digest, found.conversions)
 
-    def score(self, codec: Any, item: Any, metrics: MetricFunctions, warm_up: bool) -> Scored:
+    def score(
+        self,
+        codec: Any,
+        item: Any,
+        metrics: MetricFunctions,
+        warm_up: bool,
+        keep: Kept | None = None,
+    ) -> Scored:
         pixels, area = item.pixels, item.width * item.height
         row: Row = {"name": item.name, "width": item.width, "height": item.height}
-        estimate = codec.estimate(pixels)
+        estimate, data = codec.estimate(pixels), None
         if codec.writes_bytes:
             for _ in range(1 + warm_up):
-                measured, decoded = _round_trip(codec, pixels)
+                measured, data, decoded = _round_trip(codec, pixels)
             row |= measured
         else:
             row |= {"bytes": None, "bpp": estimate.bits / area}
@@ -86,6 +102,11 @@ class ImageMedium(Medium):
             raise RunError(f"{item.name} was decoded to the shape {shapes}.")
         if decoded.dtype != pixels.dtype:
             raise RunError(f"{item.name} was decoded to {decoded.dtype}, not to {pixels.dtype}.")
+        if keep:
+            write_image(keep.decoded, decoded)
+        if keep and data is not None:
+            with atomic_writer(keep.bitstream) as file:
+                file.write(data)
         row |= {name: metric(pixels, decoded) for name, metric in metrics.items()}
         return Scored(row | {"digest": item.digest, "conversions": [*item.conversions]}, decoded)
 
@@ -99,16 +120,16 @@ class ImageMedium(Medium):
 IMAGES = ImageMedium()
 
 
-def _round_trip(codec: Any, pixels: Tensor) -> Scored:
-    start = time.perf_counter()
+def _round_trip(codec: Any, pixels: Tensor) -> tuple[Row, bytes, Tensor]:
+    start = coding_clock(codec)
     encoded = codec.encode(pixels)
-    middle = time.perf_counter()
+    middle = coding_clock(codec)
     data = encoded if isinstance(encoded, bytes) else encoded.data
     decoded = codec.decode(data).cpu()  # which also waits for a GPU
-    times = {"encoding_time": middle - start, "decoding_time": time.perf_counter() - middle}
+    times = {"encoding_time": middle - start, "decoding_time": coding_clock(codec) - middle}
     payload = getattr(encoded, "payload_bytes", None)
     rates = rate_columns(len(data), len(data) if payload is None else payload, pixels[0].numel())
-    return Scored(rates | times, decoded)
+    return rates | times, data, decoded
 
 
 @contextlib.contextmanager

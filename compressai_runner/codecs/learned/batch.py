@@ -1,0 +1,89 @@
+"""Pairs the inputs of `encode` or `decode` with the files to write, and works through them."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from compressai_runner.data.workers import progress
+from compressai_runner.media.folders import Listing
+from compressai_runner.support.console import say, warn
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import typed_path
+
+
+class Job(NamedTuple):
+    source: Path
+    target: Path
+
+
+def plan(
+    inputs: Sequence[Path],
+    out: str,
+    listing: Callable[[Path], Listing],
+    suffix: Callable[[Path], str],
+) -> list[Job]:
+    """Name the file to write for each input, and for each file that `listing` finds in a folder.
+
+    `out` is that file if the input is one file, unless it is a folder or ends in a slash. In a
+    folder, a file gets its input's name with the `suffix` for that input.
+    """
+    target = typed_path(out)
+    if missing := [path for path in inputs if not os.path.exists(path)]:
+        raise InputError(f"there is no file {missing[0]}. Check the path.")
+    if len(inputs) == 1 and not (inputs[0].is_dir() or target.is_dir() or out.endswith("/")):
+        return [Job(inputs[0], target)]
+    if target.exists() and not target.is_dir():
+        raise InputError(f"{target} is a file. For several files, name a folder to write to last.")
+    jobs: dict[str, Job] = {}
+    for path in inputs:
+        root, names, notes = listing(path) if path.is_dir() else Listing(path.parent, [path.name])
+        for note in notes:
+            warn(note)
+        for name in names:
+            job = Job(root / name, (target / name).with_suffix(suffix(root / name)))
+            other = jobs.setdefault(str(job.target).casefold(), job)  # as some file systems do
+            if other.source != job.source:
+                raise InputError(
+                    f"{other.source} and {job.source} would both become {job.target}. Rename one, "
+                    "or give them in two commands."
+                )
+    return list(jobs.values())
+
+
+def check_targets(
+    jobs: Sequence[Job], bundle: Path, command: str, may_replace: Callable[[Path], bool]
+) -> None:
+    """Raise InputError if a job would replace an input, or a file that it may not."""
+    inputs = {_identity(path) for path in (bundle, *(job.source for job in jobs)) if path.exists()}
+    for target in (job.target for job in jobs if job.target.exists()):
+        if not target.is_file():
+            raise InputError(f"{target} is not a plain file. Name a file to write.")
+        if _identity(target) in inputs:
+            raise InputError(f"{target} is an input too. Name another file to write.")
+        if target.stat().st_size and not may_replace(target):
+            raise InputError(
+                f"{target} exists, and `{command}` did not write it. Add --force to replace it."
+            )
+
+
+def run(jobs: Sequence[Job], work: Callable[[Job], str]) -> None:
+    """Do each job, and print what `work` says of it. One bad file does not hold up the others."""
+    failed = 0
+    for job in progress(jobs, unit=" files", disable=len(jobs) == 1):
+        try:
+            say(f"{job.target}: {work(job)}")
+        except InputError as error:
+            if len(jobs) == 1:
+                raise
+            failed += 1
+            warn(str(error))
+    if failed:
+        raise InputError(
+            f"{failed:,} of {len(jobs):,} files were not written, for the reasons above."
+        )
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino

@@ -1,0 +1,82 @@
+"""Writes and reads a coded clip, a packet at a time. docs/bundles.md gives its layout."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import IO
+
+import msgpack
+
+from compressai_runner.codecs.codec import UndecodableError
+from compressai_runner.codecs.learned import container
+from compressai_runner.media.clips.colour import Colour
+from compressai_runner.media.clips.formats import CHROMA_STEPS, ClipFormat
+from compressai_runner.media.clips.settings import VideoSettings
+from compressai_runner.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class Header:
+    """What turns decoded frames back into the clip's planes."""
+
+    form: ClipFormat
+    matrix: str
+    colour_range: str
+    #: What `container.padding_note` gave for the frames.
+    padding: tuple[int, int, int] | None
+
+    @property
+    def colour(self) -> Colour:
+        return Colour(self.form, self.matrix, self.colour_range == "limited")
+
+
+@contextlib.contextmanager
+def writing(file: IO[bytes], header: Header) -> Iterator[Callable[[bytes], None]]:
+    """Give a function that adds a packet to a new file. The checksum is filled in at the end."""
+    crc = zlib.crc32(container.CLIP_BYTE)
+
+    def write(packet: bytes) -> None:
+        nonlocal crc
+        record = container.varint(len(packet)) + packet
+        crc = zlib.crc32(record, crc)
+        file.write(record)
+
+    form = header.form
+    rate = form.rate and form.rate.as_integer_ratio()
+    clip = form.width, form.height, form.chroma, form.depth, rate
+    file.write(container.CLIP_BYTE + bytes(4))
+    write(msgpack.packb([*clip, header.matrix, header.colour_range, header.padding]))
+    yield write
+    file.seek(1)
+    file.write(crc.to_bytes(4, "big"))
+
+
+def read(file: IO[bytes]) -> tuple[Header, int, Iterator[bytes]]:
+    """Check a whole coded clip, and return its header, its number of frames and their packets."""
+    if not container.is_intact(file):
+        raise UndecodableError(container.DAMAGED)
+    try:
+        count = sum(1 for _ in _records(file)) - 1
+        records = _records(file)
+        fields = msgpack.unpackb(next(records, b""), use_list=False)
+        width, height, chroma, depth, rate, matrix, colour_range, padding = fields
+        whole = all(type(n) is int and n > 0 for n in (width, height, depth, count, *(rate or ())))
+        if not whole or chroma not in CHROMA_STEPS:
+            raise ValueError
+        form = ClipFormat(width, height, chroma, depth, Fraction(*rate) if rate else None)
+        colour = VideoSettings(matrix=matrix, colour_range=colour_range)
+    except (ValueError, TypeError, InputError, msgpack.UnpackException):
+        raise UndecodableError(container.INVALID) from None
+    return Header(form, colour.matrix, colour.colour_range, padding), count, records
+
+
+def _records(file: IO[bytes]) -> Iterator[bytes]:
+    end = file.seek(0, os.SEEK_END)
+    file.seek(5)
+    while file.tell() < end:
+        if (length := container.read_varint(file)) > end - file.tell():
+            raise ValueError
+        yield file.read(length)

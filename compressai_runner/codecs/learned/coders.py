@@ -1,0 +1,135 @@
+"""The three ways to run a model's `compress` and `decompress`. docs/bundles.md compares them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+import torch
+from compressai.entropy_models import GaussianConditional
+from torch import Tensor, nn
+
+from compressai_runner.codecs.learned import arithmetic
+from compressai_runner.codecs.learned.container import Scheme
+from compressai_runner.codecs.learned.float64 import Float64
+from compressai_runner.codecs.learned.margin import Margin
+from compressai_runner.codecs.learned.transforms import (
+    Calls,
+    Transform,
+    found_transforms,
+    named_transforms,
+)
+from compressai_runner.codecs.learned.wavefront import Loop, by_fronts, serial_loops
+from compressai_runner.config.schema import Word
+from compressai_runner.config.signatures import convert
+from compressai_runner.models.architectures import stock_models
+from compressai_runner.models.entropy import entropy_models
+from compressai_runner.support.errors import describe, is_out_of_memory
+from compressai_runner.support.patching import patched
+
+#: `fast` is float32, `portable` is float64, and `own` is the model's code with nothing replaced.
+CoderName = Annotated[Literal["fast", "portable", "own"], Word]
+
+
+def coder_named(name: str | None) -> str | None:
+    """Check the name of a coder that a user has given, and return its usual spelling."""
+    return None if name is None else convert(name, CoderName, "coder")
+
+
+class CodingPath:
+    """The parts of a model that a coder treats specially: its transforms and its serial loops.
+
+    `shared` are transforms by name that both sides run, so that probabilities may depend on them.
+    They keep all threads, as files of version 2 had them, but get neither float32 nor tiles.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        transforms: Sequence[Transform],
+        loops: Sequence[Loop] = (),
+        shared: Sequence[Transform] = (),
+    ) -> None:
+        self.model, self.transforms, self.loops = model, transforms, loops
+        self._threaded = [*transforms, *shared]
+        self._float64 = Float64(model, transforms)
+
+    @contextlib.contextmanager
+    def running(self, scheme: Scheme, margin: Margin, shortcuts: bool) -> Iterator[None]:
+        """Set the model up for a file of this scheme. Shortcuts change its time, and no bit."""
+        with contextlib.ExitStack() as stack:
+            if shortcuts:
+                stack.enter_context(_table_shortcuts(self.model))
+            if scheme.fronts:
+                stack.enter_context(by_fronts(self.loops))
+            if scheme.float64:
+                stack.enter_context(margin.on_tables(self.model))
+                stack.enter_context(self._float64.running(margin.round))
+            else:
+                stack.enter_context(arithmetic.on_one_thread(but=self._threaded))
+            yield
+
+
+def find_path(
+    model: nn.Module, size: tuple[int, int], round_trip: Callable[..., Any]
+) -> CodingPath:
+    """Find a model's transforms and serial loops, by a trial unless it is CompressAI's.
+
+    `round_trip(encoding, decoding)` codes an image of `size`, with each side inside its context.
+    """
+    transforms, loops = named_transforms(model), serial_loops(model)
+    if type(model) in stock_models().values():
+        return CodingPath(model, transforms, loops)
+    methods = [(loop.module, name) for loop in loops for name in loop.replacements]
+    encoder, decoder = (Calls(model, size, methods) for _ in range(2))
+    try:
+        round_trip(encoder.watching(), decoder.watching())
+    except Exception:  # the model takes no small image, or a real one will show the same fault
+        return CodingPath(model, transforms)
+    # A subclass may inherit a loop, and yet have its own code for one direction.
+    used = encoder.methods | decoder.methods
+    loops = [loop for loop in loops if all((loop.module, n) in used for n in loop.replacements)]
+    shared = [each for each in transforms if each.module in encoder.ran & decoder.ran]
+    found = [each for each in found_transforms(model, encoder, decoder) if each not in shared]
+    return CodingPath(model, found, loops, shared)
+
+
+def float64_fault(round_trip: Callable[[bool], tuple[int, Tensor]]) -> str | None:
+    """Say why a model cannot code in float64, or return None if a trial shows no reason.
+
+    `round_trip(float64)` returns the size of a small image's file, and its decoded pixels.
+    """
+    try:
+        size, pixels = round_trip(False)
+    except Exception:  # the model takes no small image, or a real one will show the same fault
+        return None
+    try:
+        wide_size, wide_pixels = round_trip(True)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return describe(error.__cause__ or error).rstrip(".")
+    if abs(wide_size - size) > 0.02 * size + 16:
+        return f"a trial file has {wide_size:,} bytes, and {size:,} in float32"
+    levels = (wide_pixels.float() - pixels.float()).abs().mean().item()
+    return f"a trial picture differs by {levels:.1f} levels from float32's" if levels > 2 else None
+
+
+@contextlib.contextmanager
+def _table_shortcuts(model: nn.Module) -> Iterator[None]:
+    """List each table once, and find a scale's table by bisection instead of 63 comparisons."""
+    with contextlib.ExitStack() as undo:
+        for module in entropy_models(model).values():
+            if isinstance(table := getattr(module, "_quantized_cdf", None), Tensor):
+                undo.enter_context(patched(table, "tolist", functools.cache(table.tolist)))
+            build: Callable[..., Any] | None = getattr(module, "build_indexes", None)
+            is_stock = getattr(build, "__func__", None) is GaussianConditional.build_indexes
+            if is_stock and (module.scale_table.diff() > 0).all():
+                bisecting = functools.partial(_indexes, module)
+                undo.enter_context(patched(module, "build_indexes", bisecting))
+        yield
+
+
+def _indexes(module: Any, scales: Tensor) -> Tensor:
+    scales = module.lower_bound_scale(scales).contiguous()
+    return torch.bucketize(scales, module.scale_table[:-1], out_int32=True)

@@ -1,0 +1,243 @@
+"""Runs a model that has CompressAI's interface, on padded images and with one of the coders."""
+
+import contextlib
+import copy
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from compressai_runner.codecs.codec import (
+    Codec,
+    Estimate,
+)
+from compressai_runner.codecs.learned import arithmetic, tiles
+from compressai_runner.codecs.learned.coders import CodingPath, find_path
+from compressai_runner.codecs.learned.container import Scheme
+from compressai_runner.codecs.learned.margin import SHIFTS, Margin
+from compressai_runner.codecs.learned.rans import SymbolChecker
+from compressai_runner.media.images.medium import IMAGES
+from compressai_runner.media.medium import Medium
+from compressai_runner.media.padding import Padding
+from compressai_runner.models import outputs
+from compressai_runner.models.arguments import Arguments, further_parameters
+from compressai_runner.models.complexity import Cost
+from compressai_runner.models.faults import calling
+from compressai_runner.support.cuda_on_cpu import cuda_on_cpu
+from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.support.memory import require_memory
+from compressai_runner.support.stopwatch import Stopwatch
+from compressai_runner.user_code.sources import names_cuda
+
+# A latent of 320 channels at a sixteenth of the size has 1.25.
+MAX_SYMBOLS_PER_PIXEL = 6
+# Beyond the tensors: the kernels' own copies, and bytes a pixel for the coder's Python lists.
+_WORKSPACE_FACTOR, _LIST_BYTES = 1.5, 100
+# With tiles: the bytes for each pixel of the whole pictures, and for each of the latents.
+_PICTURE_BYTES, _LATENT_BYTES = 40, 200
+# torch unfolds the input of a convolution in float64, which matters without transforms.
+_FLOAT64_FACTOR = 4
+_SURELY_FITS = 768 * 512
+_Codec = TypeVar("_Codec", bound="ModelCodec")
+
+
+class ModelCodec(Codec):
+    """The half of a learned codec that runs the model. `LearnedCodec` adds the files.
+
+    The model must be in eval mode, with up-to-date coding tables, and must not change afterwards.
+    """
+
+    #: Whether the model's `forward`, `compress` and `decompress` each take one tensor whole, which
+    #: tiles, the trial round trip and the maps of latents rely on.
+    codes_in_one_call = True
+    #: One of `coders.CoderName`. Whichever it is, the codec decodes the files of all three.
+    coder = "fast"
+    #: If it is a list, it gets the values on which a float64 decoder decides. See `Margin`.
+    decisions: list[Tensor] | None = None
+
+    def __init__(
+        self,
+        model: Any,
+        padding: Padding | None = None,
+        medium: Medium = IMAGES,
+        arguments: Arguments | None = None,
+    ) -> None:
+        self.model, self.medium = model, medium
+        self.padding = padding or Padding(medium.pad_multiple)
+        self.arguments = arguments or Arguments(model, {})
+        self._names_cuda = names_cuda(model)
+        self.device = next(model.parameters()).device
+        self.writes_bytes = _has(model, "compress") and _has(model, "decompress")
+        #: The time that the checks of symbols have taken, which coding times leave out.
+        self.checks = Stopwatch()
+
+    def using(self: _Codec, coder: str | None) -> _Codec:
+        """Return a codec that shares this model and has this coder. None means the same."""
+        if coder in (None, self.coder):
+            return self
+        other = copy.copy(self)
+        other.coder = coder or self.coder
+        return other
+
+    def estimate(self, pixels: Tensor) -> Estimate | None:
+        x = self.model_input(pixels)
+        with self._tiling(*x.shape[-2:]), self.exact(), calling(self.model, "forward"):
+            output = self.forward(x)
+        predicted = outputs.predicted_bits(output, x)
+        if predicted is None or "x_hat" not in output:  # a model that returns its own loss
+            if self.writes_bytes:
+                return None
+            raise InputError(
+                f"{type(self.model).__name__} has no compress(), and its forward() returns no "
+                f"'{outputs.lacks(output)}', so there is nothing to score. Add one of the two."
+            )
+        bits = predicted.item()
+        if not math.isfinite(bits):
+            raise RunError("the model gives NaN or infinite likelihoods, so it cannot code.")
+        return Estimate(bits, self.pixels_of(output, *pixels.shape[1:]))
+
+    def check_size(self, width: int, height: int) -> None:
+        self._require_memory(self.padding.size(height, width), width, height)
+
+    def forward(self, x: Tensor) -> dict[str, Any]:
+        """Run the model's forward pass on a padded batch."""
+        return outputs.as_dict(self.model(x, **self.arguments_of("forward", len(x))))
+
+    def arguments_of(self, method: str, images: int = 1) -> dict[str, Any]:
+        """Return the keyword arguments of the model's `forward`, `compress` or `decompress`."""
+        return self.arguments.of(method, self.model.training)
+
+    @contextlib.contextmanager
+    def exact(self) -> Iterator[None]:
+        """Run the model with repeatable arithmetic inside the block, and on the codec's device."""
+        with arithmetic.exact(self.device), cuda_on_cpu(self._names_cuda):
+            yield
+
+    def model_input(self, pixels: Tensor) -> Tensor:
+        """Convert an image to a padded float batch of one, on the model's device."""
+        x = self.medium.samples.to_float(pixels[None].to(self.device))
+        return self.padding.pad(x)
+
+    def pixels_of(self, output: dict[str, Any], height: int, width: int) -> Tensor:
+        """Crop the output's `x_hat` to the image's size, and round it to pixels on the CPU."""
+        return self._rounded(self.padding.crop(output["x_hat"][0], height, width))
+
+    def trial_input(self, height: int, width: int) -> Tensor:
+        """Return a batch of one faint noise image, without touching the global random state."""
+        shape = 1, self.medium.samples.channels, height, width
+        noise = torch.rand(shape, generator=torch.Generator().manual_seed(width))
+        return (0.4 + 0.2 * noise).to(self.device)
+
+    def _rounded(self, x_hat: Tensor) -> Tensor:
+        # The copy to the host also waits for the GPU, which is what makes coding times true.
+        return self.medium.samples.quantize(x_hat).cpu()
+
+    def _extras(self, output: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what `compress` gave beside strings and shape, for `decompress` to take."""
+        wanted = further_parameters(self.model, "decompress")
+        known = self.arguments_of("decompress")
+        return {name: output[name] for name in wanted if name in output and name not in known}
+
+    def _with_margin(
+        self, compress: Callable[[], Any], size: tuple[int, int], scheme: Scheme
+    ) -> tuple[Any, SymbolChecker, Scheme]:
+        """Call `compress`, and again with the next shift while a value is too near a boundary."""
+        for shift in SHIFTS:
+            margin, scheme = Margin(shift, watching=True), replace(scheme, shift=shift)
+            with self._coding(size, scheme, margin) as symbols:
+                output = compress()
+            if margin.is_kept:
+                return output, symbols, scheme
+        raise RunError(
+            "some value of the model always lies on a boundary, so the file might not decode on "
+            "another machine. To write it all the same, add --coder fast."
+        )
+
+    @contextlib.contextmanager
+    def _coding(
+        self, size: tuple[int, int], scheme: Scheme, margin: Margin | None = None
+    ) -> Iterator[SymbolChecker]:
+        """Set the model up to code a padded image of this size. An encoder brings its `margin`."""
+        margin = margin or Margin(scheme.shift, watching=False, record=self.decisions)
+        path, tiling = self._path, self._tiling(*size)  # their trials come first
+        with (
+            self._checking(size) as symbols,
+            tiling,
+            path.running(scheme, margin, shortcuts=self.coder != "own"),
+            self._at_level(),
+        ):
+            yield symbols
+
+    @contextlib.contextmanager
+    def _checking(self, size: tuple[int, int]) -> Iterator[SymbolChecker]:
+        most = MAX_SYMBOLS_PER_PIXEL * math.prod(size)
+        symbols = SymbolChecker(most, self.checks, trims_tables=self.coder != "own")
+        with symbols.installed(), self.exact():
+            yield symbols
+
+    def _at_level(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the model has the coding tables of this codec's level."""
+        return contextlib.nullcontext()
+
+    @functools.cached_property
+    def _path(self) -> CodingPath:
+        size = self.padding.length(64), self.padding.length(64) + self.padding.multiple
+
+        def round_trip(encoding: Any, decoding: Any) -> None:
+            with self._checking(size), self._at_level():
+                with encoding:
+                    x = self.trial_input(*size)
+                    output = self.model.compress(x, **self.arguments_of("compress"))
+                with decoding:
+                    arguments = self._extras(output) | self.arguments_of("decompress")
+                    self.model.decompress(output["strings"], output["shape"], **arguments)
+
+        return find_path(self.model, size, round_trip)
+
+    def _is_large(self, area: int) -> bool:
+        """Return whether a padded image of this area is coded in tiles, where it can be."""
+        return area > tiles.MAX_WHOLE and self.coder != "own" and self.codes_in_one_call
+
+    def _tiling(self, height: int, width: int) -> contextlib.AbstractContextManager[None]:
+        is_large = self._is_large(height * width)
+        return self._tiles.running(height) if is_large else contextlib.nullcontext()
+
+    @functools.cached_property
+    def _tiles(self) -> tiles.Tiles:
+        side, transforms = self.padding.length(64), self._path.transforms
+        with self.exact(), calling(self.model, "forward"):
+            forward = functools.partial(self.forward, self.trial_input(side, side))
+            return tiles.Tiles(transforms, forward, side, self.padding.multiple)
+
+    def _require_memory(self, padded: tuple[int, int], width: int, height: int) -> None:
+        if (area := math.prod(padded)) <= _SURELY_FITS:
+            return
+        what, working = f"an image of {width}x{height}", _WORKSPACE_FACTOR * self._bytes_per_pixel
+        if self.coder == "portable" and len(self._path.transforms) < 2:
+            working *= _FLOAT64_FACTOR
+        needed = area * (working + _LIST_BYTES)
+        if self._is_large(area):
+            require_memory(area * _PICTURE_BYTES, what, self.device)  # the trial takes seconds
+            if len(self._tiles.transforms) == len(self._path.transforms) > 1:
+                each = _PICTURE_BYTES + _LATENT_BYTES * self._tiles.latents
+                needed = area * each + self._tiles.area * working
+        require_memory(needed, what, self.device)
+
+    @functools.cached_property
+    def _bytes_per_pixel(self) -> float:
+        side = self.padding.length(256)
+        with self.exact(), Cost() as cost, calling(self.model, "forward"):
+            self.forward(self.trial_input(side, side))
+        return cost.peak_bytes / side**2
+
+
+def _has(model: Any, name: str) -> bool:
+    """Return whether the model has this method, and it is not an empty or unimplemented stub."""
+    method = getattr(model, name, None)
+    code = getattr(method, "__code__", None)
+    is_stub = code and not code.co_freevars and set(code.co_names) <= {"NotImplementedError"}
+    return callable(method) and not is_stub

@@ -1,0 +1,52 @@
+"""Saves decoded frames as `.y4m` or `.yuv`, one at a time, and recognises such a file again."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from compressai_runner.media.clips.formats import ClipFormat, form_in_name
+from compressai_runner.media.clips.reading import MAX_LINE, Planes, is_y4m
+from compressai_runner.media.folders import CLIP_SUFFIXES
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import SOFTWARE, atomic_writer
+
+_MARK = f" XSOFTWARE={SOFTWARE}\n".encode()
+
+
+def check_clip_name(path: Path, form: ClipFormat) -> None:
+    """Raise InputError unless the name suits a clip of this format, and would not mislead."""
+    if path.suffix.lower() not in CLIP_SUFFIXES:
+        raise InputError(f"{path} is to hold video. End its name in .y4m or .yuv.")
+    try:
+        named = form if is_y4m(path) else form_in_name(path.stem)[0]
+    except InputError:  # it names no format, so no reader will take it for another
+        return
+    if replace(named, rate=form.rate) != form:
+        fitting = f"{form.width}x{form.height}_{form.chroma}_{form.depth}bit"
+        raise InputError(
+            f"{path} would be read as {named}, and is {form}. Put {fitting} in its name."
+        )
+
+
+@contextlib.contextmanager
+def clip_writer(path: Path, form: ClipFormat) -> Iterator[Callable[[Planes], None]]:
+    """Give a function that adds a frame to a new clip. The file appears when the block ends."""
+    with atomic_writer(path) as file:
+        if is_y4m(path):
+            frames, seconds = form.rate.as_integer_ratio() if form.rate else (0, 0)
+            layout = form.chroma + f"p{form.depth}" * (form.depth > 8)
+            header = f"YUV4MPEG2 W{form.width} H{form.height} F{frames}:{seconds} Ip C{layout}"
+            file.write(header.encode() + _MARK)
+
+        def write(planes: Planes) -> None:
+            file.write(b"FRAME\n" * is_y4m(path))
+            file.writelines(plane.numpy().astype(form.dtype).tobytes() for plane in planes)
+
+        yield write
+
+
+def is_our_clip(path: Path) -> bool:
+    """Return whether `clip_writer` wrote this file, which only a `.y4m` can show."""
+    with path.open("rb") as file:
+        return file.readline(MAX_LINE).endswith(_MARK)
