@@ -32,6 +32,15 @@ def lively(name="bmshj2018-hyperprior", seed=0, **arguments):
     return model
 
 
+def ready(model):
+    """Give a model its tables and masked weights, as loading it does."""
+    model.update()
+    for layer in model.modules():
+        if hasattr(layer, "mask"):
+            layer.weight.data *= layer.mask
+    return model.eval()
+
+
 def stock_round_trip(model, pixels):
     """The payload's size and the pixels, by CompressAI alone."""
     from compressai.ops import compute_padding

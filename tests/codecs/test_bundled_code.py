@@ -98,6 +98,7 @@ def test_a_model_that_needs_more_than_its_source_is_not_exported_with_it(capsys)
         ["model.type=my code/net.py:Net"],
     ],
 )
+@pytest.mark.usefixtures("untried_exports")
 def test_the_options_that_export_and_the_reader_are_told_work_as_printed(
     train, keys, forget, capsys
 ):

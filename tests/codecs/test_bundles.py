@@ -67,7 +67,7 @@ def test_another_process_with_another_thread_count_decodes_each_family():
     expected = {}
     for name in names:
         sizes = {"N": 32, "M": 48} | ({"groups": [16, 32]} if "elic" in name else {})
-        codec = load_bundle(bundle_of(lively(name, **sizes), name, f"{name}.bundle"))
+        codec = load_bundle(bundle_of(lively(name, **sizes), name, f"{name}.bundle"), coder="fast")
         Path(name).write_bytes(data := codec.encode(photo(60, 60)).data)
         expected[name] = codec.decode(data).int()
     script = f"""

@@ -8,11 +8,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from coding import lively
+from coding import photo as piece
 from helpers import assert_identical, checkpoint, diagnosed, record, rows
 from PIL import Image
 
-from compressai_runner import CALLBACKS
+from compressai_runner import CALLBACKS, export, load_bundle
 from compressai_runner.cli import main
+from compressai_runner.codecs.learned.margin import MARGIN
 from compressai_runner.doctor import probes
 from compressai_runner.doctor.report import CHECKS, as_text
 
@@ -60,6 +64,26 @@ def test_train_resume_evaluate_export_encode_and_decode(tiny, photos, capsys):
     assert [8 * Path("photo.bin").stat().st_size / 192**2] == pytest.approx(
         result["results"]["bpp"]
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["bmshj2018-hyperprior", "mbt2018", "cheng2020-anchor", "elic2022-official"]
+)
+def test_files_travel_from_the_gpu_to_the_cpu_and_back(name, untried_exports):
+    sizes = {"N": 32} | ({} if "cheng" in name else {"M": 48})
+    groups = {"groups": [16, 32]} if "elic" in name else {}
+    torch.save(lively(name, **sizes, **groups).state_dict(), "w.pth")
+    bundle = export(f"{name}:w.pth", "b")
+    codecs = [load_bundle(bundle, device=device) for device in ("cuda", "cpu")]
+    for encoder in codecs:
+        data, found = encoder.encode(piece(256, 256)).data, []
+        for decoder in codecs:
+            decoder.prepare()
+            decoder.decisions = []
+            found.append((decoder.decode(data).int(), torch.cat(decoder.decisions)))
+        (pixels, values), (other_pixels, other_values) = found
+        assert (pixels - other_pixels).abs().max() <= 1
+        assert (values - other_values).abs().max() < MARGIN / 10
 
 
 def test_the_doctor_finds_that_every_speedup_works(tiny, gpu, monkeypatch):

@@ -45,6 +45,7 @@ def test_a_note_that_encode_cannot_have_written_is_refused(note):
         container.unpack(container.pack(container.CodedImage(1, 1, [], padding=note)))
 
 
+@pytest.mark.usefixtures("untried_exports")
 def test_a_least_size_is_told_from_a_multiple(capsys):
     torch.save(FromTwoFiftySix().state_dict(), "w.pth")
     command = ["export", "w.pth", "--model", "habits.FromTwoFiftySix", "--out", "b"]
@@ -69,6 +70,7 @@ def test_a_task_finds_the_least_size_for_validation():
 
 
 @pytest.mark.parametrize("mode", ["constant", "replicate", "reflect"])
+@pytest.mark.usefixtures("untried_exports")
 def test_the_bytes_are_those_of_a_script_that_pads_at_the_bottom_and_right(mode):
     model, pixels = Plain().eval(), photo(70, 90)
     model.update(force=True, update_quantiles=True)
@@ -88,6 +90,7 @@ def test_the_bytes_are_those_of_a_script_that_pads_at_the_bottom_and_right(mode)
     assert result["points"][0]["pad_side"] == "bottom-right"
 
 
+@pytest.mark.usefixtures("untried_exports")
 def test_a_bundle_keeps_its_padding_and_is_of_version_1_while_it_can_be(capsys):
     torch.save(Plain().state_dict(), "w.pth")
     export("bmshj2018-factorized:w.pth", "plain")

@@ -131,6 +131,7 @@ def test_a_model_that_needs_multiples_of_256_is_told_so_in_training_and_evaluati
     assert "in h_a.2, a WindowAttention that was given [1, 4, 3, 3]" in str(caught.value)
 
 
+@pytest.mark.usefixtures("untried_exports")
 def test_a_new_process_in_another_folder_exports_and_decodes(home, photos):
     image, commands, expected = photos / "test/1.png", [], {}
     for name in CODERS:
@@ -146,6 +147,7 @@ def test_a_new_process_in_another_folder_exports_and_decodes(home, photos):
     script = f"from compressai_runner.cli import main\nexit(any(map(main, {commands})))"
     done = run([sys.executable, "-c", script])
     assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Its files travel") == len(CODERS), done.stderr
     for name in CODERS:
         assert torch.equal(read_image(Path(f"{name}.png")).pixels, expected[name])
         assert Path(f"{name}.again").read_bytes() == Path(f"{name}.bin").read_bytes()

@@ -57,6 +57,7 @@ def decoded_by(codec, pixels):
     return codec.decode(codec.encode(pixels).data)
 
 
+@pytest.mark.usefixtures("untried_exports")
 def test_a_run_its_checkpoint_and_its_bundle_score_as_its_inference_loader_did(train, photos):
     train(f"loaders.infer.path={photos}", "loaders.valid=null", *NO_FIGURES)
     own = json.loads(Path("runs/tiny/eval/infer.json").read_text())

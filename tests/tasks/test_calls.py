@@ -46,6 +46,7 @@ def test_arguments_that_do_not_fit_are_named(model, keys, message):
         ImageTask(model(), **keys).check({"valid": []})
 
 
+@pytest.mark.usefixtures("untried_exports")
 def test_the_coders_arguments_go_into_results_and_bundles_and_tell_files_apart():
     torch.save(Switched().state_dict(), "w.pth")
     name, task = {"model": "habits.Switched"}, "{compress: {flip: true}, decompress: {flip: true}}"
@@ -61,6 +62,7 @@ def test_the_coders_arguments_go_into_results_and_bundles_and_tell_files_apart()
     assert point["compress"] == point["options"]["task"]["compress"] == {"flip": True}
 
 
+@pytest.mark.usefixtures("untried_exports")
 def test_a_model_with_a_qp_trains_and_codes_at_each_of_its_values(train, photos):
     task = "task={type: variable_rate, lmbdas: [0.1, 0.01, 0.001]}"
     infer = f"loaders.infer.path={photos}/test/1.png"

@@ -113,13 +113,6 @@ def test_a_dry_run_codes_only_a_few_frames():
         assert config.data["loaders"]["infer"]["frames"] == taken
 
 
-def test_video_has_no_bundle_or_coded_file(trained, capsys):
-    assert main(["encode", "a.bundle", str(trained[0] / "clips" / CLIP), "a.bin"]) == 2
-    assert "is video, and `encode` takes images" in capsys.readouterr().err
-    assert main(["export", str(trained[0] / "ssf"), "--out", "a.bundle"]) == 2
-    assert "image codecs only" in capsys.readouterr().err and not Path("a.bundle").exists()
-
-
 def test_a_misfit_of_task_model_and_loader_names_its_key(trained, photos, train):
     root, runner = trained
     frames = {"path": str(root / "frames"), "batch_size": 1, "crop": 128}

@@ -109,7 +109,7 @@ def _widened(value: Any) -> Any:
         return [_widened(item) for item in value]
     if value is torch.float32:
         return torch.float64
-    return value.double() if _is_narrow(value) else value
+    return _aten._to_copy.default(value, dtype=torch.float64) if _is_narrow(value) else value
 
 
 def _narrowed(tensor: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from compressai_runner.codecs.codec import (
     UndecodableError,
     WrongOutputError,
 )
-from compressai_runner.codecs.learned import container, shapes
+from compressai_runner.codecs.learned import container, shapes, tiles
 from compressai_runner.codecs.learned.coders import float64_fault
 from compressai_runner.codecs.learned.container import Scheme
 from compressai_runner.codecs.learned.model_codec import ModelCodec
@@ -160,7 +160,7 @@ class LearnedCodec(ModelCodec):
         costs = macs = counted._costs(item)
         area = math.prod(self.padding.size(item.height, item.width))
         if self._is_large(area):  # the overlap of its tiles is no work of the model's
-            corner = Picture(item.name, item.pixels[:, :1024, :1024])
+            corner = Picture(item.name, item.pixels[:, : tiles.TILE, : tiles.TILE])
             macs = counted._costs(corner)
             area = math.prod(self.padding.size(corner.height, corner.width))
         state = [value for value in self.model.state_dict().values() if isinstance(value, Tensor)]

@@ -19,7 +19,7 @@ from compressai_runner.support.errors import is_out_of_memory
 #: Up to this many padded pixels an image is whole, so that test sets get CompressAI's very numbers.
 MAX_WHOLE = 5_000_000
 # All lengths here are in the image's pixels.
-_TILE, _OVERLAPS = 1024, (64, 128, 192, 256, 384)
+TILE, _OVERLAPS = 1024, (64, 128, 192, 256, 384)
 # The largest difference that counts as rounding, as a share of the output's root mean square.
 _TOLERANCE = 1e-4
 
@@ -57,7 +57,7 @@ class Tiles:
         #: The latents for each pixel, which are held for the whole image.
         self.latents = sum(latents) / side**2
         #: The most pixels in one tile.
-        self.area = (_TILE + self._unit + 2 * max(self._overlaps.values(), default=0)) ** 2
+        self.area = (TILE + self._unit + 2 * max(self._overlaps.values(), default=0)) ** 2
 
     @contextlib.contextmanager
     def running(self, height: int) -> Iterator[None]:
@@ -65,7 +65,7 @@ class Tiles:
 
         def tile(of: Transform, run: Callable[..., Any], x: Tensor, *args: Any, **kw: Any) -> Any:
             step, overlap = height // x.shape[-2], self._overlaps[of]
-            return self._tiled(lambda piece: run(piece, *args, **kw), x, step, overlap, _TILE)
+            return self._tiled(lambda piece: run(piece, *args, **kw), x, step, overlap, TILE)
 
         with wrapped(self.transforms, tile):
             yield

@@ -1,0 +1,255 @@
+"""Portable files decode under other arithmetic, or `export` says that they will not."""
+
+import dataclasses
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from coding import lively, photo, ready, stock_round_trip
+from compressai.entropy_models import GaussianConditional
+from compressai.models import MeanScaleHyperprior, ScaleHyperprior
+from compressai.models.base import get_scale_table
+from compressai.registry import MODELS
+from helpers import run, write_tree
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from compressai_runner import export, load_bundle
+from compressai_runner.codecs.learned import container, margin
+from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.margin import MARGIN, STEP, Margin
+from compressai_runner.codecs.learned.second_process import OTHER_ARITHMETIC
+from compressai_runner.support.errors import InputError, RunError
+
+TABLE = get_scale_table().double()
+DECODE = """
+import sys, torch
+from pathlib import Path
+from compressai_runner import load_bundle
+for name in sys.argv[2:]:
+    codec = load_bundle(name + ".bundle")
+    codec.prepare()
+    codec.decisions = []
+    pixels = codec.decode(Path(name + ".bin").read_bytes())
+    torch.save([pixels.int(), torch.cat(codec.decisions)], name + sys.argv[1])
+"""
+
+
+def portable(model):
+    return LearnedCodec(ready(model)).using("portable")
+
+
+def like(name, cls):
+    model = cls(6, 12)
+    model.load_state_dict(lively(name).state_dict(), strict=False)
+    return model
+
+
+def test_each_family_decodes_with_other_vector_instructions(untried_exports, monkeypatch):
+    wide = {"N": 32, "M": 48}
+    families = {
+        "bmshj2018-hyperprior": wide,
+        "mbt2018": wide,
+        "cheng2020-anchor": {"N": 32},
+        "elic2022-official": wide | {"groups": [16, 32]},
+        "mbt2018-mean-vbr": wide | {"vr_entbttlnck": True},
+    }
+    for name, arguments in families.items():
+        torch.save(lively(name, **arguments).state_dict(), "w.pth")
+        task = "variable_rate" if "vbr" in name else None
+        bundle = export("w.pth", f"{name}.bundle", model={"type": name, **arguments}, task=task)
+        codec = load_bundle(bundle).at(2.5) if task else load_bundle(bundle)
+        Path(f"{name}.bin").write_bytes(codec.encode(photo(128, 192)).data)
+    done = run(
+        [sys.executable, "-c", DECODE, ".there", *families], env=os.environ | OTHER_ARITHMETIC
+    )
+    assert done.returncode == 0, done.stderr
+    monkeypatch.setattr(sys, "argv", ["", ".here", *families])
+    exec(DECODE, {})
+    for name in families:
+        (pixels, values), (others, moved) = (torch.load(name + end) for end in (".here", ".there"))
+        assert (pixels - others).abs().max() <= 1
+        # So few scales would decode in float32 too, by luck. But there they move by 1e-7.
+        assert len(values.unique()) > 100 and (values - moved).abs().max() < MARGIN / 100
+
+
+ERRORS = st.floats(-0.99 * MARGIN, 0.99 * MARGIN)
+#: Distances from a boundary, on the scale of the shifts and of the margin.
+NEAR = st.builds(lambda n, m: n * STEP + m * MARGIN, st.integers(-1, 4), st.floats(-2, 2))
+
+
+def first_safe_shift(decide):
+    for shift in margin.SHIFTS:
+        found = decide(encoder := Margin(shift, watching=True))
+        if encoder.is_kept:
+            return found, Margin(shift, watching=False)
+
+
+@given(st.lists(st.tuples(st.integers(0, 63), NEAR, ERRORS), min_size=1, max_size=6))
+def test_a_scale_that_is_off_by_less_than_the_margin_gets_the_encoders_table(cases):
+    gaussian = GaussianConditional(get_scale_table().tolist()).double()
+    boundaries, near, errors = torch.tensor(cases, dtype=torch.float64).T
+    scales = TABLE[boundaries.long()] * (1 + near)
+
+    def indexes(guard, of=scales):
+        with guard.on_tables(gaussian):
+            return gaussian.build_indexes(of)
+
+    written, decoder = first_safe_shift(indexes)
+    assert torch.equal(indexes(decoder, scales * (1 + errors)), written)
+
+
+@given(st.lists(st.tuples(st.integers(-300, 300), NEAR, ERRORS), min_size=1, max_size=6))
+def test_a_value_that_is_off_by_less_than_the_margin_rounds_as_in_the_encoder(cases):
+    whole, near, errors = torch.tensor(cases, dtype=torch.float64).T
+    values = whole + 0.5 - near
+    written, decoder = first_safe_shift(lambda guard: guard.round(values))
+    assert torch.equal(decoder.round(values + errors), written)
+
+
+def test_scales_on_a_boundary_get_a_shift_without_which_another_machine_fails():
+    codec, error = portable(lively()), [0.0]
+    codec.prepare()
+
+    def on_the_boundary(module, inputs, scales):
+        return torch.full_like(scales, TABLE[20].item() / (1 - STEP) * (1 + error[0]))
+
+    codec.model.h_s.register_forward_hook(on_the_boundary)
+    stream = container.unpack(data := codec.encode(photo()).data)
+    assert stream.scheme == container.Scheme(float64=True, shift=1)
+    pictures = []
+    for error[0] in (-1e-13, 1e-13):
+        pictures.append(codec.decode(data))
+    assert torch.equal(*pictures)
+    unshifted = dataclasses.replace(stream, scheme=container.Scheme(float64=True))
+    with pytest.raises(InputError, match="symbols are not the encoder's"):
+        codec.decode(container.pack(unshifted))
+
+
+def test_an_encoder_that_finds_no_safe_shift_writes_nothing():
+    codec = portable(lively())
+    codec.prepare()
+    on_all = TABLE[20] / (1 - STEP * torch.arange(1, 65, dtype=torch.float64))
+    codec.model.h_s.register_forward_hook(lambda m, i, scales: on_all.view(8, 8).expand_as(scales))
+    with pytest.raises(RunError, match="always lies on a boundary"):
+        codec.encode(photo())
+
+
+@pytest.mark.parametrize("shift", [-1, 64, 1.0, "1"])
+def test_a_shift_that_encode_cannot_have_written_is_refused(shift):
+    stream = container.CodedImage(1, 1, [[b"y"]], scheme=container.Scheme(True, shift))
+    with pytest.raises(InputError, match="header is not valid"):
+        container.unpack(container.pack(stream))
+
+
+class Habits(nn.Module):
+    """Asks for float32 in each of the ways that papers' code does, and keeps a tensor for later."""
+
+    def __init__(self):
+        super().__init__()
+        self.constant, self.cached = torch.linspace(0.9, 1.1, 24).view(-1, 1, 1), None
+
+    def forward(self, x):
+        if self.cached is None:
+            self.cached = torch.ones(24, 24).softmax(0)
+        total = torch.zeros(x.shape)
+        total[:] = x.float() * self.constant.exp().log()
+        total += torch.Tensor([0.25]) * x.to(torch.float32).type(torch.FloatTensor).tanh()
+        return total + 0.1 * torch.einsum("ab,nbhw->nahw", self.cached, x)
+
+
+class OtherNames(MeanScaleHyperprior):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.h_s.append(Habits())
+
+    def rename(self):
+        self.transforms = nn.ModuleDict(
+            {"enc": self._modules.pop("g_a"), "dec": self._modules.pop("g_s")}
+        )
+        vars(self).update(g_a=self.transforms.enc, g_s=self.transforms.dec)
+        return self
+
+
+def test_a_users_model_decides_in_float64_transforms_in_float32_and_is_left_as_it_was():
+    codec, seen = portable(like("mbt2018-mean", OtherNames).rename()), {}
+    model, pixels = codec.model, photo()
+    codec.prepare()
+    model.h_s[-1].cached = None
+    for name, layer in (("enc", model.g_a[0]), ("dec", model.g_s[0]), ("scales", model.h_s)):
+        layer.register_forward_hook(lambda m, i, output, name=name: seen.update({name: output}))
+    decoded = codec.decode(codec.encode(pixels).data)
+    assert seen["enc"].dtype == seen["dec"].dtype == torch.float32
+    assert (seen["scales"].float() != seen["scales"]).all()  # no step rounded them to float32
+    assert model.h_s[-1].cached is None
+    assert {tensor.dtype for tensor in model.state_dict().values()} == {torch.float32, torch.int32}
+    assert (decoded.int() - stock_round_trip(model, pixels)[1]).abs().max() <= 1
+
+
+class SeesItsPicture(ScaleHyperprior):
+    """Its probabilities depend on `g_s`, as a layered codec's do."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.h_s.register_forward_hook(lambda m, i, scales: scales + self.g_s(scales).mean())
+
+
+def test_a_transform_that_both_sides_run_is_in_float64_too():
+    codec, seen = portable(like("bmshj2018-hyperprior", SeesItsPicture)), set()
+    codec.prepare()
+    codec.model.g_s[0].register_forward_hook(lambda m, i, output: seen.add(output.dtype))
+    codec.decode(codec.encode(photo()).data)
+    assert seen == {torch.float64}
+
+
+class OwnKernel(ScaleHyperprior):
+    def __init__(self):
+        super().__init__(6, 12)
+        self.h_s.register_forward_pre_hook(self.kernel)
+
+    def kernel(self, module, inputs):
+        if inputs[0].dtype != torch.float32:
+            raise TypeError("my kernel takes float32")
+
+
+def test_a_model_that_cannot_run_in_float64_still_codes_and_is_said_not_to_travel(
+    monkeypatch, capsys
+):
+    monkeypatch.setitem(MODELS, "own-kernel", OwnKernel)
+    torch.save(lively().state_dict(), "w.pth")
+    export("own-kernel:w.pth", "b")
+    said = capsys.readouterr()
+    assert "my kernel takes float32" in said.err and "will not travel" in said.err
+    assert "travel" not in said.out
+    codec = load_bundle("b")
+    data = codec.encode(photo()).data
+    assert data[0] == 2 and torch.equal(
+        codec.decode(data), stock_round_trip(codec.model, photo())[1]
+    )
+    assert codec.describe().items() >= {"coder": "fast", "arithmetic": "float32"}.items()
+    assert capsys.readouterr().err.count("will not travel") == 1
+
+
+OUTSIDE_TORCH = """
+import os
+from compressai.models import ScaleHyperprior
+
+class Outside(ScaleHyperprior):
+    def __init__(self):
+        super().__init__(6, 12)
+        # Stands in for a float32 library whose last bit depends on the processor.
+        error = 1e-7 * ("MKL_CBWR" in os.environ)
+        self.h_s.register_forward_hook(lambda module, inputs, scales: scales * (1 + error))
+"""
+
+
+def test_export_finds_errors_beyond_the_margin_even_where_its_trial_decodes(forget, capsys):
+    write_tree({"outside.py": OUTSIDE_TORCH})
+    torch.save(lively().state_dict(), "w.pth")
+    export("w.pth", "b", model="outside.py:Outside")
+    said = capsys.readouterr()
+    assert "will not travel" in said.err and "values moved by 1e-07" in said.err
+    assert "travel" not in said.out and Path("b").exists()
