@@ -1,4 +1,4 @@
-"""Times the portable coder beside stock CompressAI, and measures a large photo's peak memory.
+"""Times the coders beside stock CompressAI, and measures a large photo's peak memory.
 
 It prints a table with the targets. docs/performance.md has the method. Leave the machine alone
 meanwhile.
@@ -6,6 +6,7 @@ meanwhile.
 
 import argparse
 import contextlib
+import itertools
 import os
 import subprocess
 import time
@@ -20,9 +21,11 @@ from PIL import Image
 
 from compressai_runner import load_bundle
 from compressai_runner.media.images.reading import read_image
+from compressai_runner.support.console import plural
 from compressai_runner.support.stopwatch import Stopwatch
 
-Row = tuple[str, str, str]
+Row = tuple[str, ...]
+ROUND_TRIP_TARGETS = {("mbt2018", 1): "3x"}
 LARGE = (6000, 4000)
 
 
@@ -39,41 +42,49 @@ def timing_transforms(model: Any) -> Iterator[Stopwatch]:
         yield watch
 
 
-def measure(bundle: Path, images: list[Path], threads: int) -> tuple[Counter[str], Counter[str]]:
-    """Code each image with CompressAI and then with the runner. Return the two sides' totals."""
-    torch.set_num_threads(threads)
-    codec: Any = load_bundle(bundle, device="cpu")
+def stock_steps(codec: Any) -> tuple[Any, Any]:
+    """Return functions that encode and decode with nothing but the model's own methods."""
     model = codec.model
 
     @torch.no_grad()
-    def stock_encode(pixels: torch.Tensor) -> tuple[Any, int]:
+    def encode(pixels: torch.Tensor) -> tuple[Any, int]:
         coded = model.compress(codec.model_input(pixels))
         return coded, sum(len(string[0]) for string in coded["strings"])
 
     @torch.no_grad()
-    def stock_decode(coded: Any) -> torch.Tensor:
+    def decode(coded: Any) -> torch.Tensor:
         return (model.decompress(coded["strings"], coded["shape"])["x_hat"] * 255).round().byte()
 
-    def our_encode(pixels: torch.Tensor) -> tuple[bytes, int]:
+    return encode, decode
+
+
+def our_steps(codec: Any) -> tuple[Any, Any]:
+    def encode(pixels: torch.Tensor) -> tuple[bytes, int]:
         encoded = codec.encode(pixels)
         return encoded.data, encoded.payload_bytes
 
-    sides = (stock_encode, stock_decode), (our_encode, codec.decode)
-    for encode, decode in sides:  # to warm up
-        decode(encode(read_image(images[0]).pixels[:, :256, :256])[0])
-    totals: tuple[Counter[str], Counter[str]] = Counter(), Counter()
-    for image in images:
-        for total, steps in zip(totals, sides, strict=True):
-            value: Any = read_image(image).pixels
-            for name, step in zip(("encode", "decode"), steps, strict=True):
-                with timing_transforms(model) as transforms:
-                    start = time.perf_counter()  # which counts the runner's checks too
-                    value = step(value)
-                    seconds = time.perf_counter() - start
-                total.update({"whole": seconds, name: seconds - transforms.seconds})
-                if name == "encode":
-                    value, size = value
-                    total["bytes"] += size
+    return encode, codec.decode
+
+
+def measure(bundle: Path, images: list[Path], coders: list[str]) -> dict[str, Counter[str]]:
+    """Code each image with CompressAI and then with each coder. Return the totals of each."""
+    codec: Any = load_bundle(bundle, device="cpu")
+    codec.prepare()
+    sides = {"stock": stock_steps(codec)} | {name: our_steps(codec.using(name)) for name in coders}
+    for encode, decode in sides.values():  # to warm up
+        decode(encode(read_image(images[0]).pixels[:, :128, :128])[0])
+    totals: dict[str, Counter[str]] = {side: Counter() for side in sides}
+    for image, (side, steps) in itertools.product(images, sides.items()):
+        value: Any = read_image(image).pixels
+        for name, step in zip(("encode", "decode"), steps, strict=True):
+            with timing_transforms(codec.model) as transforms:
+                start = time.perf_counter()  # which counts the runner's checks too
+                value = step(value)
+                seconds = time.perf_counter() - start
+            totals[side].update({"whole": seconds, name: seconds - transforms.seconds})
+            if name == "encode":
+                value, size = value
+                totals[side]["bytes"] += size
     return totals
 
 
@@ -82,28 +93,19 @@ def speed(work: Path, images: list[Path], names: list[str]) -> Iterator[Row]:
     for name in names:
         bundle, is_serial = bundle_of(name, work), name in ("mbt2018", "cheng2020-anchor")
         for threads in dict.fromkeys((cores, 1)):
-            stock, ours = measure(bundle, images, threads)
-            label = f"`{name}`, {threads} thread{'s' * (threads > 1)}"
+            torch.set_num_threads(threads)
+            ours = measure(bundle, images, ["portable", "fast"])
+            stock, label = ours.pop("stock"), f"`{name}`, {plural(threads, 'thread')}"
             for key in ("encode", "decode", "whole") if is_serial else ("whole",):
-                times = f"{stock[key] / len(images):.2f} s to {ours[key] / len(images):.2f} s"
-                what = "the round trip" if key == "whole" else f"{key}, without `g_a` and `g_s`"
-                faster = stock[key] / ours[key]
-                if not is_serial:
-                    yield (
-                        f"{label}: {what}",
-                        "1.15x the time",
-                        f"{1 / faster:.2f}x the time ({times})",
-                    )
-                else:
-                    whole = "3x" if (name, threads) == ("mbt2018", 1) else ""
-                    yield (
-                        f"{label}: {what}",
-                        whole if key == "whole" else "10x",
-                        f"{faster:.1f}x ({times})",
-                    )
+                gains = [stock[key] / total[key] for total in ours.values()]
+                cells = [f"{g:.1f}x" if is_serial else f"{1 / g:.2f}x the time" for g in gains]
+                what = "round trip" if key == "whole" else f"{key} without `g_a`, `g_s`"
+                target = "10x" if key != "whole" else ROUND_TRIP_TARGETS.get((name, threads), "")
+                target = target if is_serial else "1.15x the time"
+                yield f"{label}: {what}", target, f"{stock[key] / len(images):.2f} s", *cells
         bpp = 8 * stock["bytes"] / len(images) / read_image(images[0]).pixels[0].numel()
-        change = f"{ours['bytes'] / stock['bytes'] - 1:+.4%}, at {bpp:.2f} bpp"
-        yield f"`{name}`: size of the strings", "within 0.1%", change
+        changes = (f"{total['bytes'] / stock['bytes'] - 1:+.3%}" for total in ours.values())
+        yield f"`{name}`: size", "within 0.1%", f"{bpp:.2f} bpp", *changes
 
 
 def memory(work: Path, images: list[Path]) -> Iterator[Row]:
@@ -125,7 +127,7 @@ def memory(work: Path, images: list[Path]) -> Iterator[Row]:
         if status:
             raise SystemExit(f"{words[0]} failed")
         found = f"{usage.ru_maxrss * 1024 / 1e9:.2f} GB ({time.perf_counter() - start:.0f} s)"
-        yield f"`{words[0]}` of 24 megapixels: peak memory", "2 GB", found
+        yield f"`{words[0]}` of 24 megapixels: peak memory", "2 GB", "", found, ""
 
 
 def main() -> None:
@@ -139,7 +141,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     images = sorted(p for p in arguments.kodak.iterdir() if p.suffix in (".png", ".webp"))
-    print("| Measure | Target | Result |\n|---|---|---|")
+    print("| Measure | Target | CompressAI | `portable` | `fast` |\n|---|---|---|---|---|")
     # A child's peak starts from this process's, which is small only until it has coded something.
     parts = [memory(arguments.work, images)] if "memory" in arguments.parts else []
     names = [name for name in arguments.parts if name in timed]

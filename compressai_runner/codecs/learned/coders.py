@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
@@ -17,11 +18,14 @@ from compressai_runner.codecs.learned.transforms import (
     Calls,
     Transform,
     found_transforms,
+    hyper_analyses,
     named_transforms,
+    wrapped,
 )
 from compressai_runner.codecs.learned.wavefront import Loop, by_fronts, serial_loops
 from compressai_runner.config.schema import Word
 from compressai_runner.config.signatures import convert
+from compressai_runner.models import layout
 from compressai_runner.models.architectures import stock_models
 from compressai_runner.models.entropy import entropy_models
 from compressai_runner.support.errors import describe, is_out_of_memory
@@ -29,6 +33,8 @@ from compressai_runner.support.patching import patched
 
 #: `fast` is float32, `portable` is float64, and `own` is the model's code with nothing replaced.
 CoderName = Annotated[Literal["fast", "portable", "own"], Word]
+# A smaller image takes too little time for the layout to matter.
+_FEW_PIXELS = 2**17
 
 
 def coder_named(name: str | None) -> str | None:
@@ -52,7 +58,23 @@ class CodingPath:
     ) -> None:
         self.model, self.transforms, self.loops = model, transforms, loops
         self._threaded = [*transforms, *shared]
+        #: Whether the transforms take in the work at the image's own size, on both sides.
+        self.has_both_sides = len({each.is_synthesis for each in transforms}) == 2
         self._float64 = Float64(model, transforms)
+        self._blocks = [
+            t for t in transforms if t.method == "forward" and layout.is_block(t.module)
+        ]
+
+    def in_channels_last(
+        self, is_wanted: bool, size: tuple[int, int]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the transforms of a large image have the CPU's faster layout.
+
+        That wins back the time which float64 costs. It changes their last bits, so a float32 coder,
+        whose strings are CompressAI's, does without it.
+        """
+        gains = is_wanted and math.prod(size) >= _FEW_PIXELS
+        return wrapped(self._blocks if gains else (), _in_channels_last)
 
     @contextlib.contextmanager
     def running(self, scheme: Scheme, margin: Margin, shortcuts: bool) -> Iterator[None]:
@@ -70,6 +92,10 @@ class CodingPath:
             yield
 
 
+def _in_channels_last(transform: Transform, run: Callable[..., Any], x: Tensor) -> Tensor:
+    return layout.block(transform.module, x) if x.is_cpu else run(x)
+
+
 def find_path(
     model: nn.Module, size: tuple[int, int], round_trip: Callable[..., Any]
 ) -> CodingPath:
@@ -79,7 +105,7 @@ def find_path(
     """
     transforms, loops = named_transforms(model), serial_loops(model)
     if type(model) in stock_models().values():
-        return CodingPath(model, transforms, loops)
+        return CodingPath(model, [*transforms, *hyper_analyses(model)], loops)
     methods = [(loop.module, name) for loop in loops for name in loop.replacements]
     encoder, decoder = (Calls(model, size, methods) for _ in range(2))
     try:
@@ -91,6 +117,8 @@ def find_path(
     loops = [loop for loop in loops if all((loop.module, n) in used for n in loop.replacements)]
     shared = [each for each in transforms if each.module in encoder.ran & decoder.ran]
     found = [each for each in found_transforms(model, encoder, decoder) if each not in shared]
+    inside = {module for each in found for module in each.modules()}
+    found += [each for each in hyper_analyses(model) if each.module not in decoder.ran | inside]
     return CodingPath(model, found, loops, shared)
 
 

@@ -10,7 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 from torch.utils._pytree import tree_map_only
 
 from compressai_runner.codecs.learned.transforms import Transform, wrapped
@@ -60,6 +64,15 @@ class Float64:
             wide = tensor.detach().double()
             self._copies[tensor] = nn.Parameter(wide, False) if tensor.requires_grad else wide
         return self._copies[tensor]
+
+
+def without_promoting() -> contextlib.AbstractContextManager[Any]:
+    """Return a context for code that keeps its inputs' dtype and decides nothing by rounding.
+
+    It then runs at full speed. Promoting costs 20 microseconds for each operation.
+    """
+    is_promoting = isinstance(_get_current_dispatch_mode(), _Promoting)
+    return _pop_mode_temporarily() if is_promoting else contextlib.nullcontext()
 
 
 class _Promoting(TorchDispatchMode):

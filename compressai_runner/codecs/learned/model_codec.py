@@ -42,6 +42,7 @@ _PICTURE_BYTES, _LATENT_BYTES = 40, 200
 # torch unfolds the input of a convolution in float64, which matters without transforms.
 _FLOAT64_FACTOR = 4
 _SURELY_FITS = 768 * 512
+_STRIP_ROWS = 512
 _Codec = TypeVar("_Codec", bound="ModelCodec")
 
 
@@ -119,8 +120,7 @@ class ModelCodec(Codec):
 
     def model_input(self, pixels: Tensor) -> Tensor:
         """Convert an image to a padded float batch of one, on the model's device."""
-        x = self.medium.samples.to_float(pixels[None].to(self.device))
-        return self.padding.pad(x)
+        return self.medium.samples.to_float(self.padding.pad(pixels[None].to(self.device)))
 
     def pixels_of(self, output: dict[str, Any], height: int, width: int) -> Tensor:
         """Crop the output's `x_hat` to the image's size, and round it to pixels on the CPU."""
@@ -134,7 +134,8 @@ class ModelCodec(Codec):
 
     def _rounded(self, x_hat: Tensor) -> Tensor:
         # The copy to the host also waits for the GPU, which is what makes coding times true.
-        return self.medium.samples.quantize(x_hat).cpu()
+        strips = x_hat.split(_STRIP_ROWS, dim=1)  # so that no second copy in floats is held
+        return torch.cat([self.medium.samples.quantize(strip) for strip in strips], dim=1).cpu()
 
     def _extras(self, output: Mapping[str, Any]) -> dict[str, Any]:
         """Return what `compress` gave beside strings and shape, for `decompress` to take."""
@@ -166,6 +167,7 @@ class ModelCodec(Codec):
         path, tiling = self._path, self._tiling(*size)  # their trials come first
         with (
             self._checking(size) as symbols,
+            path.in_channels_last(scheme.float64 and self.coder != "own", size),
             tiling,
             path.running(scheme, margin, shortcuts=self.coder != "own"),
             self._at_level(),
@@ -217,12 +219,12 @@ class ModelCodec(Codec):
         if (area := math.prod(padded)) <= _SURELY_FITS:
             return
         what, working = f"an image of {width}x{height}", _WORKSPACE_FACTOR * self._bytes_per_pixel
-        if self.coder == "portable" and len(self._path.transforms) < 2:
+        if self.coder == "portable" and not self._path.has_both_sides:
             working *= _FLOAT64_FACTOR
         needed = area * (working + _LIST_BYTES)
         if self._is_large(area):
             require_memory(area * _PICTURE_BYTES, what, self.device)  # the trial takes seconds
-            if len(self._tiles.transforms) == len(self._path.transforms) > 1:
+            if self._path.has_both_sides and {*self._tiles.transforms} == {*self._path.transforms}:
                 each = _PICTURE_BYTES + _LATENT_BYTES * self._tiles.latents
                 needed = area * each + self._tiles.area * working
         require_memory(needed, what, self.device)

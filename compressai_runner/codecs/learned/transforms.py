@@ -44,6 +44,12 @@ def named_transforms(model: nn.Module) -> list[Transform]:
     return [Transform(children[n], n == "g_s") for n in ("g_a", "g_s") if n in children]
 
 
+def hyper_analyses(model: nn.Module) -> list[Transform]:
+    """Return the modules named `h_a`. Their output is quantised, as that of `g_a` is."""
+    named = model.named_modules()
+    return [Transform(module, False) for name, module in named if name.split(".")[-1] == "h_a"]
+
+
 def video_transforms(model: nn.Module) -> list[Transform]:
     """Return the encoders, the decoders and the warping of a model that is laid out as ssf2020."""
     children = dict(model.named_children())

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from compressai import ans
@@ -21,6 +22,7 @@ from compressai.models import JointAutoregressiveHierarchicalPriors
 from compressai.models.vbr import JointAutoregressiveHierarchicalPriorsVbr
 from torch import Tensor, nn
 
+from compressai_runner.codecs.learned.float64 import without_promoting
 from compressai_runner.models.complexity import count_skipped
 from compressai_runner.support.patching import patched
 
@@ -67,6 +69,10 @@ def _is_causal(context: Any) -> bool:
     return not mask.flatten(2)[..., mask.shape[2] ** 2 // 2 :].any()
 
 
+def _is_stock(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith(("torch.nn.modules.", "compressai."))
+
+
 def _is_pointwise(layer: Any) -> bool:
     is_plain = type(layer) is nn.Conv2d and "forward" not in vars(layer)
     return is_plain and (layer.kernel_size, layer.padding, layer.groups) == ((1, 1), (0, 0), 1)
@@ -89,6 +95,10 @@ class _Fronts:
     def __init__(self, module: Any, padded: Tensor, params: Tensor) -> None:
         self.module, self.gaussian = module, module.gaussian_conditional
         self.padded, self.params = padded, params
+        # Stock layers compute in the dtype that they are given, if that is their weights'.
+        parts = *module.entropy_parameters.modules(), self.gaussian
+        dtypes = {each.dtype for each in (padded, params, *module.entropy_parameters.parameters())}
+        self._is_stock = len(dtypes) == 1 and all(map(_is_stock, parts))
 
     def encode(self) -> bytes:
         """Quantise the latents, and return their string."""
@@ -109,7 +119,7 @@ class _Fronts:
 
         def read(latents: Tensor, means: Tensor, indexes: Tensor) -> Tensor:
             symbols = decoder.decode_stream(_listed(indexes), *tables)
-            return torch.tensor(symbols, dtype=torch.int32, device=means.device).view_as(means)
+            return torch.from_numpy(np.array(symbols, np.int32)).to(means.device).view_as(means)
 
         self._sweep(read)
 
@@ -142,13 +152,14 @@ class _Fronts:
         # With a row for each position, a front is a few whole rows.
         latents = self.padded[0].permute(1, 2, 0).reshape(-1, channels).contiguous()
         params = F.pad(self.params[0], [reach] * 4).flatten(1).T.contiguous()[..., None, None]
-        for front in _fronts(rows, columns, reach, weight.device):
-            around = F.embedding(front[:, None] + taps, latents).flatten(1)
-            predicted = F.linear(around, weight, context.bias)[..., None, None]
-            merged = self.merge(params.index_select(0, front), predicted)
-            scales, means = self.module.entropy_parameters(merged).flatten(1).chunk(2, 1)
-            symbols = code(latents.index_select(0, front), means, self.indexes(scales))
-            latents.index_copy_(0, front, self.dequantize(symbols, scales, means))
+        with without_promoting() if self._is_stock else contextlib.nullcontext():
+            for front in _fronts(rows, columns, reach, weight.device):
+                around = F.embedding(front[:, None] + taps, latents).flatten(1)
+                predicted = F.linear(around, weight, context.bias)[..., None, None]
+                merged = self.merge(params.index_select(0, front), predicted)
+                scales, means = self.module.entropy_parameters(merged).flatten(1).chunk(2, 1)
+                symbols = code(latents.index_select(0, front), means, self.indexes(scales))
+                latents.index_copy_(0, front, self.dequantize(symbols, scales, means))
         self.padded[0] = latents.T.view(channels, rows, columns)
 
 
