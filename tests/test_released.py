@@ -47,6 +47,13 @@ def test_a_bundle_of_format_2_runs_its_code_and_decodes_a_file_with_a_padding_no
     assert then.std() > 10 and np.abs(now - then).max() <= 1
 
 
+def test_a_file_of_format_3_from_another_machine_decodes_by_fronts_in_float64():
+    folder = REPO / "tests/released/codec-3"
+    assert main(["decode", str(folder / "codec.bundle"), str(folder / "photo.bin"), "now.png"]) == 0
+    now, then = (np.asarray(Image.open(file), int) for file in ("now.png", folder / "decoded.png"))
+    assert then.std() > 10 and np.abs(now - then).max() <= 1
+
+
 def test_a_result_of_format_1_is_reported_with_its_points():
     report(REPO / "tests/released/result-1.json", None, "report", crops=False)
     (table,) = Path("report/tables").glob("*points.md")

@@ -24,7 +24,9 @@ class SampleFormat:
 
     def to_float(self, pixels: Tensor) -> Tensor:
         """Scale whole samples to floats from 0 to 1. Floats are returned as they are."""
-        return pixels / self.peak if pixels.dtype == self.dtype else pixels
+        if pixels.dtype != self.dtype:
+            return pixels
+        return pixels.to(torch.get_default_dtype()).div_(self.peak)  # `/` would make two copies
 
     def quantize(self, pixels: Tensor) -> Tensor:
         """Round and clamp floats from 0 to 1 to whole samples. Whole ones stay as they are."""

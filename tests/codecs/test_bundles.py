@@ -56,10 +56,14 @@ def edited(bundle, change):
 def test_each_architecture_goes_from_bare_weights_to_the_picture_that_compressai_decodes(name):
     model, pixels = lively(name), photo(50, 60)
     bundle = bundle_of(model, name)
-    assert main(["encode", bundle, save(pixels, "in.png"), "coded"]) == 0
-    assert main(["decode", bundle, "coded", "out.png"]) == 0
     model.update()
-    assert torch.equal(read_image(Path("out.png")).pixels, stock_round_trip(model, pixels)[1])
+    expected = stock_round_trip(model, pixels)[1].int()
+    # Latents from float64 differ in their last bit, which can round a sample the other way.
+    for flags, levels in ((["--coder", "own"], 0), ([], 1)):
+        assert main(["encode", bundle, save(pixels, "in.png"), "coded", *flags]) == 0
+        assert main(["decode", bundle, "coded", "out.png"]) == 0
+        assert (read_image(Path("out.png")).pixels - expected).abs().max() <= levels
+    assert Path("coded").read_bytes()[0] & 64  # which stands for float64
 
 
 def test_another_process_with_another_thread_count_decodes_each_family():

@@ -9,7 +9,7 @@ from compressai.entropy_models import GaussianConditional
 from compressai.latent_codecs import RasterScanLatentCodec
 from compressai.layers import MaskedConv2d
 from compressai.models import JointAutoregressiveHierarchicalPriors as Joint
-from compressai.models import ScaleHyperprior
+from compressai.models import MeanScaleHyperprior, ScaleHyperprior
 from compressai.models.base import get_scale_table
 from hypothesis import given
 from hypothesis import strategies as st
@@ -116,8 +116,26 @@ class HalfItsOwn(Joint):
         return {"x_hat": self.g_s(y_hat[..., 2:-2, 2:-2]).clamp(0, 1)}
 
 
-def test_a_subclass_with_its_own_loop_on_one_side_keeps_the_serial_order():
-    codec = LearnedCodec(like_mbt2018(HalfItsOwn))
+class OnePosition(Joint):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.entropy_parameters.register_forward_hook(
+            lambda m, i, out: out.view(1, 24, *out.shape[2:])
+        )
+
+
+class NoContext(Joint):
+    forward, compress = MeanScaleHyperprior.forward, MeanScaleHyperprior.compress
+    decompress = MeanScaleHyperprior.decompress
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        del self.context_prediction
+
+
+@pytest.mark.parametrize("cls", [HalfItsOwn, OnePosition, NoContext])
+def test_a_subclass_that_fronts_do_not_suit_keeps_its_own_way(cls):
+    codec = LearnedCodec(like_mbt2018(cls))
     data = codec.encode(photo()).data
     assert data[0] == 2 and torch.equal(
         codec.decode(data), stock_round_trip(codec.model, photo())[1]

@@ -3,10 +3,13 @@
 import io
 import json
 import shutil
+import zlib
 from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 
 import av
+import msgpack
 import numpy as np
 import pytest
 import torch
@@ -18,6 +21,7 @@ from small_ssf import Small
 from compressai_runner import export, load_bundle
 from compressai_runner.cli import main
 from compressai_runner.codecs.learned import clip_file
+from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.models.restoring import rescale_activations
 from compressai_runner.support.errors import InputError
@@ -68,6 +72,7 @@ def test_the_last_word_is_a_folder_for_several_files_or_if_it_looks_like_one(ima
         (["encode", "in/a.png", "in/b.v2.BMP", "in/deep/a.png"], "name a folder to write to last"),
         (["encode", "in/a.png", "in/c.png", "new"], "there is no file in/c.png"),
         (["encode", "in", "new", "--frames", "2"], "frames is a setting for video"),
+        (["encode", "in/a.png", "b/c/"], "b is in the way of a folder"),
         (["decode", "in", "new"], "in holds no .bin file"),
         (["decode", "coded", "in"], "in/a.png exists, and `decode` did not write it"),
     ],
@@ -86,6 +91,7 @@ def test_a_bad_file_is_named_and_the_others_are_done(images, capsys):
     said = capsys.readouterr().err
     assert "in/0.png" in said and "1 of 4 files were not written" in said
     Path("coded/a.bin").write_bytes(Path("coded/a.bin").read_bytes()[:-1])
+    Path("coded/0.bin").symlink_to("gone")
     assert main(["decode", "b", "coded", "out"]) == 2
     assert "cannot decode coded/a.bin: it is cut" in capsys.readouterr().err
     assert files_in("out") == ["b.v2.png", "deep/a.png"]
@@ -140,6 +146,15 @@ def test_ffmpeg_reads_a_decoded_y4m_as_the_source_and_finds_the_yuvs_samples(cli
         assert ours.base_rate == theirs.base_rate
         frames = [bytes(packet) for packet in decoded.demux() if packet.size]
     assert len(frames) == 2 and b"".join(frames) == Path("out.yuv").read_bytes()
+
+
+def test_a_coded_clip_has_the_documented_layout():
+    form, file = ClipFormat(96, 80, "420", 10, Fraction(30000, 1001)), io.BytesIO()
+    with clip_file.writing(file, clip_file.Header(form, "bt601", "full", None)) as add:
+        add(b"one"), add(b"2" * 200)
+    header = msgpack.packb([96, 80, "420", 10, [30000, 1001], "bt601", "full", None])
+    body = bytes([len(header)]) + header + b"\x03one\xc8\x01" + b"2" * 200
+    assert file.getvalue() == b"\x13" + zlib.crc32(b"\x13" + body).to_bytes(4, "big") + body
 
 
 def test_every_cut_and_every_altered_byte_of_a_clip_is_refused(video):

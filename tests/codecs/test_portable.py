@@ -178,15 +178,61 @@ def test_a_users_model_decides_in_float64_transforms_in_float32_and_is_left_as_i
     codec, seen = portable(like("mbt2018-mean", OtherNames).rename()), {}
     model, pixels = codec.model, photo()
     codec.prepare()
-    model.h_s[-1].cached = None
     for name, layer in (("enc", model.g_a[0]), ("dec", model.g_s[0]), ("scales", model.h_s)):
         layer.register_forward_hook(lambda m, i, output, name=name: seen.update({name: output}))
     decoded = codec.decode(codec.encode(pixels).data)
     assert seen["enc"].dtype == seen["dec"].dtype == torch.float32
     assert (seen["scales"].float() != seen["scales"]).all()  # no step rounded them to float32
-    assert model.h_s[-1].cached is None
+    assert model.h_s[-1].cached.dtype == torch.float32
     assert {tensor.dtype for tensor in model.state_dict().values()} == {torch.float32, torch.int32}
     assert (decoded.int() - stock_round_trip(model, pixels)[1]).abs().max() <= 1
+
+
+class Positions(nn.Module):
+    """Multiplies by a table that it keeps, by size in a dict, or as its owner has set it."""
+
+    def __init__(self):
+        super().__init__()
+        self.tables, self.width = {}, None
+
+    def update_resolution(self, width):
+        if width != self.width:
+            self.width, self.table = width, self.made(width)
+
+    def made(self, width):
+        return torch.eye(width) + 0.1 * torch.arange(width * width).float().sin().view(width, -1)
+
+    def forward(self, x):
+        width = x.shape[-1]
+        return x @ (self.table if self.width else self.tables.setdefault(width, self.made(width)))
+
+
+class Caches(ScaleHyperprior):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.h_s.append(Positions())
+        self.g_s.append(Positions())
+
+    def forward(self, x):
+        self.g_s[-1].update_resolution(x.shape[-1])
+        return super().forward(x)
+
+    def decompress(self, strings, shape):
+        self.g_s[-1].update_resolution(64 * shape[-1])
+        return super().decompress(strings, shape)
+
+
+def test_what_a_model_caches_in_one_arithmetic_never_reaches_the_other():
+    pixels, found = photo(64, 320), []
+    for estimates_first in (True, False):
+        codec = portable(like("bmshj2018-hyperprior", Caches))
+        codec.prepare()
+        if estimates_first:
+            codec.estimate(pixels)
+        data, codec.decisions = codec.encode(pixels).data, []
+        codec.decode(data)
+        found.append((data, torch.cat(codec.decisions).tolist(), codec.estimate(pixels).bits))
+    assert found[0] == found[1]
 
 
 class SeesItsPicture(ScaleHyperprior):

@@ -42,6 +42,9 @@ def forged(data, **changes):
 def test_the_layout_is_the_documented_one():
     stream = container.CodedImage(768, 100, [[b"yyy"], [b"z"]], None, {}, b"MM", b"SSS")
     assert container.pack(stream) == sealed(b"\x02", b"MMSSS\x80\x06\x64\x02\x03yyyz")
+    travels = dataclasses.replace(stream, scheme=container.Scheme(True, shift=2, fronts=True))
+    body = b"MMSSS\x80\x06\x64\x03\x81\x05\x02\x02\x03yyyz"
+    assert container.pack(travels) == sealed(bytes([3 + 128 + 64 + 32]), body)
 
 
 def test_every_cut_and_every_flipped_bit_is_refused(codec, data):
@@ -56,7 +59,9 @@ def test_every_cut_and_every_flipped_bit_is_refused(codec, data):
 
 
 @settings(max_examples=500)
-@given(st.sampled_from([b"\x02", b"\x82", b"\x01", b"\x03"]), st.binary(max_size=40))
+@given(
+    st.sampled_from([b"\x02", b"\x82", b"\x01", b"\x03", b"\xe3", b"\x04"]), st.binary(max_size=40)
+)
 def test_the_parser_gives_a_stream_or_an_input_error_whatever_follows_the_checksum(first, body):
     for data in (sealed(first, body), sealed(first, b"MMSSS\x01\x01" + body), b"\x01\x94" + body):
         try:

@@ -35,7 +35,9 @@ def tallest_inputs(codec):
     codec.estimate(PIXELS)
     tallest = max(rows["g_a"]), max(rows["g_s"])
     size, expected = stock_round_trip(codec.model, PIXELS)
-    assert abs(encoded.payload_bytes - size) <= 4 and (decoded.int() - expected).abs().max() <= 1
+    # A tile's sums have another order, so now and then a latent rounds the other way.
+    assert abs(encoded.payload_bytes - size) <= 4
+    assert ((decoded.int() - expected).abs() > 1).float().mean() < 0.01 < expected.float().std()
     return tallest
 
 
@@ -49,6 +51,18 @@ def test_a_transform_that_sees_further_gets_more_overlap_and_one_that_sees_all_g
     model.g_a.append(nn.Conv2d(12, 12, 3, padding=4, dilation=4))
     model.g_s.insert(2, Squeeze())
     assert tallest_inputs(LearnedCodec(ready(model))) == (384, 448)
+
+
+class Conditioned(nn.Sequential):
+    def forward(self, y, z):
+        return super().forward(y + nn.functional.interpolate(z, y.shape[2:]))
+
+
+def test_a_transform_with_a_second_input_that_grows_with_the_image_gets_no_tiles():
+    model = lively()
+    model.g_s = Conditioned(*model.g_s)
+    model.g_s.register_forward_pre_hook(lambda m, given: (*given, given[0][..., ::4, ::4]))
+    assert tallest_inputs(LearnedCodec(ready(model))) == (256, 448)
 
 
 def test_the_own_coder_is_not_tiled_and_tiles_add_nothing_to_the_operations():

@@ -1,6 +1,7 @@
 """Pairs the inputs of `encode` or `decode` with the files to write, and works through them."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -56,6 +57,9 @@ def check_targets(
 ) -> None:
     """Raise InputError if a job would replace an input, or a file that it may not."""
     inputs = {_identity(path) for path in (bundle, *(job.source for job in jobs)) if path.exists()}
+    for folder in {parent for job in jobs for parent in job.target.parents}:
+        if os.path.lexists(folder) and not folder.is_dir():
+            raise InputError(f"{folder} is in the way of a folder. Move it, or write elsewhere.")
     for target in (job.target for job in jobs if job.target.exists()):
         if not target.is_file():
             raise InputError(f"{target} is not a plain file. Name a file to write.")
@@ -70,7 +74,8 @@ def check_targets(
 def run(jobs: Sequence[Job], work: Callable[[Job], str]) -> None:
     """Do each job, and print what `work` says of it. One bad file does not hold up the others."""
     failed = 0
-    for job in progress(jobs, unit=" files", disable=len(jobs) == 1):
+    # In a log, the lines show the progress, and each would be followed by a bar.
+    for job in progress(jobs, unit=" files", disable=len(jobs) == 1 or not sys.stderr.isatty()):
         try:
             say(f"{job.target}: {work(job)}")
         except InputError as error:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from compressai_runner.codecs.learned import arithmetic
 from compressai_runner.codecs.learned.container import Scheme
-from compressai_runner.codecs.learned.float64 import Float64
+from compressai_runner.codecs.learned.float64 import Float64, State
 from compressai_runner.codecs.learned.margin import Margin
 from compressai_runner.codecs.learned.transforms import (
     Calls,
@@ -35,6 +35,8 @@ from compressai_runner.support.patching import patched
 CoderName = Annotated[Literal["fast", "portable", "own"], Word]
 # A smaller image takes too little time for the layout to matter.
 _FEW_PIXELS = 2**17
+#: The bytes that a trial took, and its decoded pixels.
+Outcome = tuple[int, Tensor]
 
 
 def coder_named(name: str | None) -> str | None:
@@ -45,13 +47,15 @@ def coder_named(name: str | None) -> str | None:
 class CodingPath:
     """The parts of a model that a coder treats specially: its transforms and its serial loops.
 
-    `shared` are transforms by name that both sides run, so that probabilities may depend on them.
-    They keep all threads, as files of version 2 had them, but get neither float32 nor tiles.
+    `state` is the model's before it ran. `shared` are transforms by name that both sides run, so
+    that probabilities may depend on them. They keep all threads, as files of version 2 had them,
+    but get neither float32 nor tiles.
     """
 
     def __init__(
         self,
         model: nn.Module,
+        state: State,
         transforms: Sequence[Transform],
         loops: Sequence[Loop] = (),
         shared: Sequence[Transform] = (),
@@ -60,7 +64,7 @@ class CodingPath:
         self._threaded = [*transforms, *shared]
         #: Whether the transforms take in the work at the image's own size, on both sides.
         self.has_both_sides = len({each.is_synthesis for each in transforms}) == 2
-        self._float64 = Float64(model, transforms)
+        self._float64 = Float64(state, transforms)
         self._blocks = [
             t for t in transforms if t.method == "forward" and layout.is_block(t.module)
         ]
@@ -97,50 +101,46 @@ def _in_channels_last(transform: Transform, run: Callable[..., Any], x: Tensor) 
 
 
 def find_path(
-    model: nn.Module, size: tuple[int, int], round_trip: Callable[..., Any]
+    model: nn.Module, state: State, size: tuple[int, int], round_trip: Callable[..., Outcome]
 ) -> CodingPath:
-    """Find a model's transforms and serial loops, by a trial unless it is CompressAI's.
+    """Find a model's transforms and serial loops, by trials unless it is CompressAI's.
 
     `round_trip(encoding, decoding)` codes an image of `size`, with each side inside its context.
     """
     transforms, loops = named_transforms(model), serial_loops(model)
     if type(model) in stock_models().values():
-        return CodingPath(model, [*transforms, *hyper_analyses(model)], loops)
+        return CodingPath(model, state, [*transforms, *hyper_analyses(model)], loops)
     methods = [(loop.module, name) for loop in loops for name in loop.replacements]
     encoder, decoder = (Calls(model, size, methods) for _ in range(2))
     try:
-        round_trip(encoder.watching(), decoder.watching())
+        usual = round_trip(encoder.watching(), decoder.watching())
     except Exception:  # the model takes no small image, or a real one will show the same fault
-        return CodingPath(model, transforms)
-    # A subclass may inherit a loop, and yet have its own code for one direction.
+        return CodingPath(model, state, transforms)
+    # A subclass may inherit a loop, and yet have its own code for one direction, or layers that
+    # take only one position at a time.
     used = encoder.methods | decoder.methods
     loops = [loop for loop in loops if all((loop.module, n) in used for n in loop.replacements)]
+    if loops and trial_fault(usual, lambda: round_trip(by_fronts(loops), by_fronts(loops))):
+        loops = []
     shared = [each for each in transforms if each.module in encoder.ran & decoder.ran]
     found = [each for each in found_transforms(model, encoder, decoder) if each not in shared]
     inside = {module for each in found for module in each.modules()}
     found += [each for each in hyper_analyses(model) if each.module not in decoder.ran | inside]
-    return CodingPath(model, found, loops, shared)
+    return CodingPath(model, state, found, loops, shared)
 
 
-def float64_fault(round_trip: Callable[[bool], tuple[int, Tensor]]) -> str | None:
-    """Say why a model cannot code in float64, or return None if a trial shows no reason.
-
-    `round_trip(float64)` returns the size of a small image's file, and its decoded pixels.
-    """
+def trial_fault(usual: Outcome, round_trip: Callable[[], Outcome]) -> str | None:
+    """Say how another way to code a trial fails, or differs from the `usual` by over a little."""
     try:
-        size, pixels = round_trip(False)
-    except Exception:  # the model takes no small image, or a real one will show the same fault
-        return None
-    try:
-        wide_size, wide_pixels = round_trip(True)
+        size, pixels = round_trip()
     except Exception as error:
         if is_out_of_memory(error):
             raise
         return describe(error.__cause__ or error).rstrip(".")
-    if abs(wide_size - size) > 0.02 * size + 16:
-        return f"a trial file has {wide_size:,} bytes, and {size:,} in float32"
-    levels = (wide_pixels.float() - pixels.float()).abs().mean().item()
-    return f"a trial picture differs by {levels:.1f} levels from float32's" if levels > 2 else None
+    if abs(size - usual[0]) > 0.02 * usual[0] + 16:
+        return f"a trial takes {size:,} bytes in place of {usual[0]:,}"
+    levels = (pixels.float() - usual[1].float()).abs().mean().item()
+    return f"a trial's picture changes by {levels:.1f} levels" if levels > 2 else None
 
 
 @contextlib.contextmanager

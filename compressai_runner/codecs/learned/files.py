@@ -1,6 +1,7 @@
 """Encodes images or clips to coded files with a bundle, and decodes them again."""
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -118,6 +119,8 @@ def _encode_clip(codec: LearnedVideoCodec, job: Job) -> str:
 
 
 def _decode_image(load: Callable[[], Any], job: Job) -> str:
+    if not os.access(job.source, os.R_OK) or not job.source.is_file():
+        raise UndecodableError("it is no file that can be read. Check its path and permissions.")
     if job.source.stat().st_size > _MAX_BYTES:
         raise UndecodableError("it is larger than any image that `encode` writes.")
     container.unpack(data := job.source.read_bytes())
@@ -165,8 +168,8 @@ def _coded_in(folder: Path) -> Listing:
 
 
 def _is_clip(path: Path) -> bool:
-    if not path.is_file():
-        raise InputError(f"{path} is not a plain file. Name one that `encode` wrote.")
+    if not os.access(path, os.R_OK) or not path.is_file():  # which reading it will report
+        return False
     with path.open("rb") as file:
         return file.read(1) == container.CLIP_BYTE
 

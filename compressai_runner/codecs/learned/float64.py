@@ -5,6 +5,7 @@ coding table, and the decoder loses its way. In float64 the errors are half a bi
 """
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,17 +19,33 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_map_only
 
 from compressai_runner.codecs.learned.transforms import Transform, wrapped
+from compressai_runner.support.patching import patched
 
 _aten = torch.ops.aten
+_TORCHS_OWN = {*vars(nn.Module()), "_compiled_call_impl"} - {"_buffers"}
+
+
+#: Each module's buffers, under `_buffers`, and its plain attributes, such as a cached mask.
+State = dict[nn.Module, dict[str, Any]]
+
+
+def state_of(model: nn.Module) -> State:
+    """Copy what the model's modules hold beside their weights. Tensors are shared, not copied."""
+    return {module: _copied(_data(module)) for module in model.modules()}
 
 
 class Float64:
-    """Holds the float64 copies of a model's weights, which are made at their first use."""
+    """Holds the state that a model has in float64, apart from the one that it has in float32.
 
-    def __init__(self, model: nn.Module, transforms: Sequence[Transform]) -> None:
+    Models cache masks and position tables. One that was made in float32 would bring its errors
+    along, and one made in float64 would break a later `forward`. So each arithmetic has its own,
+    and this one starts from the `state` that the model had before it ran.
+    """
+
+    def __init__(self, state: State, transforms: Sequence[Transform]) -> None:
         self._transforms = transforms
-        inside = {module for transform in transforms for module in transform.modules()}
-        self._modules = [module for module in model.modules() if module not in inside]
+        self._narrow = {module for transform in transforms for module in transform.modules()}
+        self._state = {module: _copied(data) for module, data in state.items()}
         self._copies: dict[Tensor, Tensor] = {}
 
     @contextlib.contextmanager
@@ -36,34 +53,50 @@ class Float64:
         """Compute in float64 inside the block, with `rounding` in place of `torch.round`."""
         mode = _Promoting(rounding)
         with contextlib.ExitStack() as undo:
-            for module in self._modules:
-                undo.enter_context(self._widened(module))
+            for module in self._state:
+                undo.enter_context(self._swapped(module))
             undo.enter_context(wrapped(self._transforms, mode.exempt))
             undo.enter_context(mode)
             yield
 
     @contextlib.contextmanager
-    def _widened(self, module: nn.Module) -> Iterator[None]:
-        """Swap in the copies. Afterwards, also drop any float64 tensor that the module cached."""
-        attributes = vars(module)
-        before = dict(attributes)
-        for group in ("_parameters", "_buffers"):
-            if isinstance(tensors := before[group], dict):  # a scripted module's are promoted
-                attributes[group] = {name: self._copy(each) for name, each in tensors.items()}
-        try:
-            yield
-        finally:
-            attributes.update(before)
-            for name in attributes.keys() - before.keys():
-                del attributes[name]
+    def _swapped(self, module: nn.Module) -> Iterator[None]:
+        usual, ours = _data(module), self._state[module]
+        with contextlib.ExitStack() as undo:
+            if module not in self._narrow and "_buffers" in ours:
+                ours["_buffers"] = self._wide(ours["_buffers"])
+                undo.enter_context(patched(module, "_parameters", self._wide(module._parameters)))
+            _replace_data(module, usual, ours)
+            try:
+                yield
+            finally:
+                self._state[module] = _data(module)
+                _replace_data(module, self._state[module], usual)
 
-    def _copy(self, tensor: Any) -> Any:
-        if not _is_narrow(tensor):
-            return tensor
-        if tensor not in self._copies:
-            wide = tensor.detach().double()
-            self._copies[tensor] = nn.Parameter(wide, False) if tensor.requires_grad else wide
-        return self._copies[tensor]
+    def _wide(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        """Return float64 copies of the tensors, which are made once."""
+        for tensor in tensors.values():
+            if _is_narrow(tensor) and tensor not in self._copies:
+                wide = tensor.detach().double()
+                self._copies[tensor] = nn.Parameter(wide, False) if tensor.requires_grad else wide
+        return {name: self._copies.get(tensor, tensor) for name, tensor in tensors.items()}
+
+
+def _data(module: nn.Module) -> dict[str, Any]:
+    if isinstance(module, torch.jit.ScriptModule):  # which keeps its state in C++
+        return {}
+    attributes = vars(module).items()
+    return {k: v for k, v in attributes if k not in _TORCHS_OWN and not callable(v)}
+
+
+def _copied(data: dict[str, Any]) -> dict[str, Any]:
+    return {k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in data.items()}
+
+
+def _replace_data(module: nn.Module, old: dict[str, Any], new: dict[str, Any]) -> None:
+    vars(module).update(new)
+    for name in old.keys() - new.keys():
+        del vars(module)[name]
 
 
 def without_promoting() -> contextlib.AbstractContextManager[Any]:
@@ -99,14 +132,14 @@ class _Promoting(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self._is_on:
-            return func(*args, **kwargs)
+        # A view or a change in place must reach the tensor itself, and not a copy of it.
+        shares = (func.is_view and func is not _aten.lift_fresh.default) or func._schema.is_mutable
+        if not self._is_on:  # the rest of the model may have left a float64 mask in a transform
+            return func(*args[:shares], *map(_narrowed, args[shares:]), **kwargs)
         if func is _aten.round.default and args[0].is_floating_point():
             return self._rounding(_widened(args[0]))
         if func is _aten.round_.default and args[0].is_floating_point():
             return args[0].copy_(self._rounding(_widened(args[0])))
-        # A view or a change in place must reach the tensor itself, and not a wider copy of it.
-        shares = (func.is_view and func is not _aten.lift_fresh.default) or func._schema.is_mutable
         args = [*args[:shares], *map(_widened, args[shares:])]
         kwargs = {key: each if key == "out" else _widened(each) for key, each in kwargs.items()}
         result = func(*args, **kwargs)
@@ -125,5 +158,8 @@ def _widened(value: Any) -> Any:
     return _aten._to_copy.default(value, dtype=torch.float64) if _is_narrow(value) else value
 
 
-def _narrowed(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype is torch.float64 else tensor
+def _narrowed(value: Any) -> Any:
+    if type(value) is list:
+        return [_narrowed(item) for item in value]
+    is_wide = isinstance(value, Tensor) and value.dtype is torch.float64
+    return _aten._to_copy.default(value, dtype=torch.float32) if is_wide else value

@@ -19,7 +19,7 @@ from compressai_runner.codecs.codec import (
     WrongOutputError,
 )
 from compressai_runner.codecs.learned import container, shapes, tiles
-from compressai_runner.codecs.learned.coders import float64_fault
+from compressai_runner.codecs.learned.coders import Outcome, trial_fault
 from compressai_runner.codecs.learned.container import Scheme
 from compressai_runner.codecs.learned.model_codec import ModelCodec
 from compressai_runner.codecs.learned.rans import SymbolChecker
@@ -255,11 +255,15 @@ class LearnedCodec(ModelCodec):
         trial = copy.copy(self)
         trial.warns_if_unchecked = False
 
-        def round_trip(float64: bool) -> tuple[int, Tensor]:
+        def round_trip(float64: bool) -> Outcome:
             files = trial.encode_trial(pixels, Scheme(float64, fronts=bool(self._path.loops)))
             return sum(map(len, files)), trial.decode_trial(files)
 
-        if fault := float64_fault(round_trip):
+        try:
+            usual = round_trip(False)
+        except Exception:  # the model takes no small image, or a real one will show the same fault
+            return True
+        if fault := trial_fault(usual, functools.partial(round_trip, True)):
             warn(
                 f"{type(self.model).__name__} cannot run in float64: {fault}. So its files will "
                 "not travel: they may decode only with the encoder's processor and torch release."

@@ -16,8 +16,9 @@ from compressai_runner.codecs.codec import (
     Estimate,
 )
 from compressai_runner.codecs.learned import arithmetic, tiles
-from compressai_runner.codecs.learned.coders import CodingPath, find_path
-from compressai_runner.codecs.learned.container import Scheme
+from compressai_runner.codecs.learned.coders import CodingPath, Outcome, find_path
+from compressai_runner.codecs.learned.container import Scheme, payload_bytes
+from compressai_runner.codecs.learned.float64 import state_of
 from compressai_runner.codecs.learned.margin import SHIFTS, Margin
 from compressai_runner.codecs.learned.rans import SymbolChecker
 from compressai_runner.media.images.medium import IMAGES
@@ -75,6 +76,7 @@ class ModelCodec(Codec):
         self.writes_bytes = _has(model, "compress") and _has(model, "decompress")
         #: The time that the checks of symbols have taken, which coding times leave out.
         self.checks = Stopwatch()
+        self._first_state = state_of(model)
 
     def using(self: _Codec, coder: str | None) -> _Codec:
         """Return a codec that shares this model and has this coder. None means the same."""
@@ -96,6 +98,7 @@ class ModelCodec(Codec):
                 f"{type(self.model).__name__} has no compress(), and its forward() returns no "
                 f"'{outputs.lacks(output)}', so there is nothing to score. Add one of the two."
             )
+        del x  # before the pixels are made, since a large image's is hundreds of megabytes
         bits = predicted.item()
         if not math.isfinite(bits):
             raise RunError("the model gives NaN or infinite likelihoods, so it cannot code.")
@@ -189,16 +192,17 @@ class ModelCodec(Codec):
     def _path(self) -> CodingPath:
         size = self.padding.length(64), self.padding.length(64) + self.padding.multiple
 
-        def round_trip(encoding: Any, decoding: Any) -> None:
+        def round_trip(encoding: Any, decoding: Any) -> Outcome:
             with self._checking(size), self._at_level():
                 with encoding:
                     x = self.trial_input(*size)
                     output = self.model.compress(x, **self.arguments_of("compress"))
                 with decoding:
                     arguments = self._extras(output) | self.arguments_of("decompress")
-                    self.model.decompress(output["strings"], output["shape"], **arguments)
+                    decoded = self.model.decompress(output["strings"], output["shape"], **arguments)
+            return payload_bytes(output["strings"]), self.pixels_of(decoded, *size)
 
-        return find_path(self.model, size, round_trip)
+        return find_path(self.model, self._first_state, size, round_trip)
 
     def _is_large(self, area: int) -> bool:
         """Return whether a padded image of this area is coded in tiles, where it can be."""

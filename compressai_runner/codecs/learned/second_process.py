@@ -60,8 +60,8 @@ def try_bundle(codec: LearnedCodec, bundle: Bundle, imports: list[str], model: s
         )
     elif files and (fault := _fault(here, there)):
         warn(
-            f"the files of {name} will not travel. Under other arithmetic, {fault}. Some of the "
-            "model may compute outside torch, or in `g_a` or `g_s` what its probabilities need."
+            f"the files of {name} will not travel. Under other arithmetic, {fault}. "
+            "docs/bundles.md lists the causes, under 'Other machines'."
         )
     elif files and not codec.warns_if_unchecked:  # it has warned of the model's own coder
         say("One trial decoded under other arithmetic. With that coder, other files may not")

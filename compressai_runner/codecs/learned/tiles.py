@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from compressai_runner.codecs.learned.transforms import Transform, wrapped
 from compressai_runner.support.errors import is_out_of_memory
@@ -19,7 +20,7 @@ from compressai_runner.support.errors import is_out_of_memory
 #: Up to this many padded pixels an image is whole, so that test sets get CompressAI's very numbers.
 MAX_WHOLE = 5_000_000
 # All lengths here are in the image's pixels.
-TILE, _OVERLAPS = 1024, (64, 128, 192, 256, 384)
+TILE, _OVERLAPS = 768, (64, 128, 192, 256, 384)
 # The largest difference that counts as rounding, as a share of the output's root mean square.
 _TOLERANCE = 1e-4
 
@@ -39,6 +40,7 @@ class Tiles:
     ) -> None:
         self._unit = math.lcm(64, multiple)
         self._overlaps: dict[Transform, int] = {}
+        self._forms: dict[Transform, str] = {}
         calls: dict[Transform, Any] = {}
 
         def note(transform: Transform, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -47,9 +49,10 @@ class Tiles:
 
         with wrapped(transforms, note):
             forward()
-        for transform, call in calls.items():
-            if overlap := self._find_overlap(transform, side, *call):
+        for transform, (run, args, kwargs) in calls.items():
+            if overlap := self._find_overlap(transform, side, run, args, kwargs):
                 self._overlaps[transform] = overlap
+                self._forms[transform] = _form(side // args[0].shape[-2], args[1:], kwargs)
         #: The transforms that passed the trial.
         self.transforms = list(self._overlaps)
         syntheses = [each for each in self.transforms if each.is_synthesis]
@@ -65,6 +68,9 @@ class Tiles:
 
         def tile(of: Transform, run: Callable[..., Any], x: Tensor, *args: Any, **kw: Any) -> Any:
             step, overlap = height // x.shape[-2], self._overlaps[of]
+            # A further input that grows with the image, such as a map, would have to be cut too.
+            if _form(step, args, kw) != self._forms[of]:
+                return run(x, *args, **kw)
             return self._tiled(lambda piece: run(piece, *args, **kw), x, step, overlap, TILE)
 
         with wrapped(self.transforms, tile):
@@ -119,6 +125,11 @@ class Tiles:
 
     def _whole_units(self, length: float) -> int:
         return math.ceil(length / self._unit) * self._unit
+
+
+def _form(step: int, *arguments: Any) -> str:
+    """Describe a call but for its main input: that input's scale, and the others' shapes."""
+    return repr((step, tree_map_only(Tensor, lambda tensor: tuple(tensor.shape), arguments)))
 
 
 def _slices(start: int, end: int, origin: int, scale: int) -> tuple[slice, slice]:

@@ -152,7 +152,7 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
 
     @functools.cached_property
     def _path(self) -> CodingPath:
-        return CodingPath(self.model, video_transforms(self.model))
+        return CodingPath(self.model, self._first_state, video_transforms(self.model))
 
 
 def _fits(shape: Any, size: tuple[int, int]) -> bool:

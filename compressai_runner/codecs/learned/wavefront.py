@@ -44,7 +44,8 @@ def serial_loops(model: nn.Module) -> list[Loop]:
         if all(
             getattr(getattr(module, n, None), "__func__", None) is vars(owner)[n] for n in methods
         )
-        and _is_causal(module.context_prediction)
+        and _is_causal(getattr(module, "context_prediction", None))
+        and isinstance(getattr(module, "entropy_parameters", None), nn.Module)
     ]
 
 
