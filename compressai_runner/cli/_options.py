@@ -54,7 +54,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--device": {"default": "auto", "help": "auto (default), cpu, cuda or cuda:N"},
     "--coder": {
         "metavar": "NAME",
-        "help": "portable (a bundle's default), fast (that of other models), or the model's own",
+        "help": "portable (the default of encode), fast (that of evaluate), or the model's own",
     },
     "--frames": {"type": positive, "metavar": "N", "help": "of each clip (default: all)"},
     "--intra-period": {"type": int, "metavar": "N", "help": "default: 0, for the first frame only"},

@@ -56,6 +56,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"Coded and timed with {coders}.")
     if arguments.keep:
         print(f"The bitstreams and decoded pictures are in {arguments.keep}")
+        if "float32" in coders and not arguments.coder:
+            print("For bitstreams that decode on another machine too, add --coder portable")
     print(f"The result is in {arguments.out}")
 
 

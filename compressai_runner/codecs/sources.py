@@ -126,7 +126,7 @@ def _at_levels(codec: Codec, levels: str, text: str) -> Codec:
         control = getattr(codec, "control", None) or rate_control(codec.model, {}, trained_so=False)
         numbers = numbers_of(levels, text)
         chosen = VariableRateCodec(codec.model, codec.padding, numbers, codec.arguments, control)
-    chosen.origin, chosen.factory, chosen.coder = codec.origin, codec.factory, codec.coder
+    chosen.origin, chosen.factory = codec.origin, codec.factory
     return chosen
 
 

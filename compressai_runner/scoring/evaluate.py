@@ -89,9 +89,10 @@ def evaluate(
         weights_key: The key or prefix of the weights to take, if a checkpoint has several sets.
         weights_skip: Modules or globs to leave out of a checkpoint, if the model lacks them.
         run_code: Whether to run the source files in a bundle that was exported with its code.
-        coder: How learned models code. `fast` gives CompressAI's numbers in less time, and is the
-            default for all but bundles. `portable`, a bundle's default, writes files that decode on
-            other machines. `own` runs the model's code as it is, for times to put in a paper.
+        coder: How learned models code. `fast`, the default, gives CompressAI's numbers in less
+            time. `portable` writes the files that `encode` does, which decode on other machines.
+            `own` runs the model's code as it is, for times to put in a paper. A `Codec` that
+            `load_bundle` returned keeps its coder by default.
         keep: A folder in which to save each bitstream and decoded picture, in a subfolder for each
             rate point.
 

@@ -121,7 +121,8 @@ def clip(video):
 
 def test_a_clip_decodes_to_the_frames_that_evaluate_scores(clip):
     assert main(["decode", "v", "a.bin", "out.yuv", *SMALL]) == 0
-    assert main(["evaluate", "v", "--data", CLIP, "--out", "r.json", "--keep", "kept", *SMALL]) == 0
+    keeping = ["--keep", "kept", "--coder", "portable"]
+    assert main(["evaluate", "v", "--data", CLIP, "--out", "r.json", *keeping, *SMALL]) == 0
     result = json.loads(Path("r.json").read_text())
     (row,), folder = result["images"], Path("kept", result["points"][0]["kept"])
     assert [frame["intra"] for frame in row["frames"]] == [True, False, False, True]

@@ -22,6 +22,7 @@ from compressai_runner.codecs.learned import container, margin
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.margin import MARGIN, STEP, Margin
 from compressai_runner.codecs.learned.second_process import OTHER_ARITHMETIC
+from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.support.errors import InputError, RunError
 
 TABLE = get_scale_table().double()
@@ -143,6 +144,17 @@ def test_a_shift_that_encode_cannot_have_written_is_refused(shift):
     stream = container.CodedImage(1, 1, [[b"y"]], scheme=container.Scheme(True, shift))
     with pytest.raises(InputError, match="header is not valid"):
         container.unpack(container.pack(stream))
+
+
+def test_the_trials_of_a_variable_rate_codec_run_once_for_all_its_levels():
+    codec, calls = VariableRateCodec(ready(lively("mbt2018-mean-vbr"))).using("portable"), []
+    codec.model.g_a.register_forward_hook(lambda *_: calls.append(1))
+    codec.prepare()
+    assert len(calls) < 10
+    calls.clear()
+    for point in codec.points():
+        assert container.unpack(point.encode(photo()).data).scheme.float64
+    assert len(calls) == 8
 
 
 class Habits(nn.Module):

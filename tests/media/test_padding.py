@@ -55,7 +55,7 @@ def test_a_least_size_is_told_from_a_multiple(capsys):
     assert "Add --pad-min 256." in capsys.readouterr().err
     assert main([*command, "--pad-multiple", "128"]) == 0
     assert "fails on sides under 256" in capsys.readouterr().out
-    codec = load_bundle("b", model="habits.FromTwoFiftySix")
+    codec = load_bundle("b", model="habits.FromTwoFiftySix", coder="fast")
     codec.prepare()
     for size, coded in {(384, 300): (384, 384), (100, 100): (256, 256)}.items():
         assert codec.decode(codec.encode(photo(*size, top=0)).data).shape[1:] == size

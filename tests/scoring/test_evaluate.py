@@ -50,9 +50,9 @@ def scored(monkeypatch):
     """The names of the images that are really scored."""
     names, score = [], Scorer.score
 
-    def noting(scorer, point, item):
+    def noting(scorer, point, item, **options):
         names.append(item.name)
-        return score(scorer, point, item)
+        return score(scorer, point, item, **options)
 
     monkeypatch.setattr(Scorer, "score", noting)
     return names
@@ -179,11 +179,11 @@ def test_a_users_own_codec_is_a_source_and_is_never_mistaken_for_an_earlier_one(
 
 
 def test_an_image_that_does_not_fit_in_memory_is_refused_before_any_work(scored, monkeypatch):
-    Image.new("RGB", (2000, 2000)).save("images/large.png")
+    Image.new("RGB", (1700, 1700)).save("images/large.png")  # a larger one is scored in strips
     monkeypatch.setattr(memory, "free_memory", lambda device: 500_000_000)
     with pytest.raises(InputError, match=r"large\.png: scoring needs about .* 0\.5 GB are free"):
         evaluate("jpeg:50", "images")
-    with pytest.raises(InputError, match=r"large\.png: an image of 2000x2000 needs"):
+    with pytest.raises(InputError, match=r"large\.png: an image of 1700x1700 needs"):
         evaluate(LearnedCodec(ScaleHyperprior(64, 8).eval()), "images", metrics=["psnr-rgb"])
     assert scored == []
 

@@ -252,11 +252,13 @@ class LearnedCodec(ModelCodec):
         """Whether float64 gives the trial picture and size that float32 does. If not, it warns."""
         side = self.padding.length(64)
         pixels = self.medium.samples.quantize(self.trial_input(side, side)[0]).cpu()
+        fronts = bool(self._path.loops)
+        # A portable codec would ask for this trial again while it decodes at a level.
         trial = copy.copy(self)
-        trial.warns_if_unchecked = False
+        trial.coder, trial.warns_if_unchecked = "fast", False
 
         def round_trip(float64: bool) -> Outcome:
-            files = trial.encode_trial(pixels, Scheme(float64, fronts=bool(self._path.loops)))
+            files = trial.encode_trial(pixels, Scheme(float64, fronts=fronts))
             return sum(map(len, files)), trial.decode_trial(files)
 
         try:

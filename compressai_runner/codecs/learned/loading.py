@@ -70,7 +70,7 @@ def load_bundle(
         raise InputError(f"{path} is not a bundle. Make one of it with `compressai-runner export`.")
     codec = _from_bundle(path, content, model, choose_device(device), run_code)
     codec.warns_if_unchecked = True
-    return codec.using(coder)
+    return codec.using(coder or "portable")
 
 
 def load_codec(
@@ -170,7 +170,7 @@ def _from_bundle(
     with blaming(path):
         codec = built_in_codec(found.task_keys | task, network.to(device))
     known = found.model_dump(include={"label", "model", "step", "config"}, exclude_none=True)
-    codec.origin, codec.coder = {"source": str(path.absolute()), **known}, "portable"
+    codec.origin = {"source": str(path.absolute()), **known}
     codec.factory = MODELS._resolve(spec["type"], "model")
     return codec
 
