@@ -127,7 +127,8 @@ def memory(work: Path, images: list[Path]) -> Iterator[Row]:
         if status:
             raise SystemExit(f"{words[0]} failed")
         found = f"{usage.ru_maxrss * 1024 / 1e9:.2f} GB ({time.perf_counter() - start:.0f} s)"
-        yield f"`{words[0]}` of 24 megapixels: peak memory", "2 GB", "", found, ""
+        by_coder = ("", found) if words[0] == "evaluate" else (found, "")  # each has its default
+        yield f"`{words[0]}` of 24 megapixels: peak memory", "2 GB", "", *by_coder
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from compressai_runner import export, load_bundle
-from compressai_runner.codecs.learned import container, margin
+from compressai_runner.codecs.learned import container, margin, wavefront
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.margin import MARGIN, STEP, Margin
 from compressai_runner.codecs.learned.second_process import OTHER_ARITHMETIC
@@ -144,6 +144,27 @@ def test_a_shift_that_encode_cannot_have_written_is_refused(shift):
     stream = container.CodedImage(1, 1, [[b"y"]], scheme=container.Scheme(True, shift))
     with pytest.raises(InputError, match="header is not valid"):
         container.unpack(container.pack(stream))
+
+
+def test_errors_do_not_grow_through_the_context_of_a_large_image(monkeypatch):
+    model, pixels, error = lively("mbt2018"), photo(192, 320), [0.0]
+    model.context_prediction.weight.data *= 80  # which makes the feedback unstable
+    codec = portable(model)
+    codec.prepare()
+    model.h_s.register_forward_hook(lambda m, i, params: params * (1 + error[0]))
+
+    def moved():
+        error[0], found = 0, []
+        data = codec.encode(pixels).data
+        for error[0] in (0, 1e-14):
+            codec.decisions = []
+            codec.decode(data)
+            found.append(torch.cat(codec.decisions))
+        return (found[0] - found[1]).abs().max()
+
+    assert moved() > 10 * MARGIN
+    monkeypatch.setattr(wavefront, "_FEW_POSITIONS", 100)
+    assert moved() < MARGIN / 10
 
 
 def test_the_trials_of_a_variable_rate_codec_run_once_for_all_its_levels():

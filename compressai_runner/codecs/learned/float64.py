@@ -99,13 +99,18 @@ def _replace_data(module: nn.Module, old: dict[str, Any], new: dict[str, Any]) -
         del vars(module)[name]
 
 
+def rounding_in_force() -> Callable[[Tensor], Tensor] | None:
+    """Return what stands in for `torch.round` while a model runs in float64, and else None."""
+    mode = _get_current_dispatch_mode()
+    return mode.rounding if isinstance(mode, _Promoting) else None
+
+
 def without_promoting() -> contextlib.AbstractContextManager[Any]:
     """Return a context for code that keeps its inputs' dtype and decides nothing by rounding.
 
     It then runs at full speed. Promoting costs 20 microseconds for each operation.
     """
-    is_promoting = isinstance(_get_current_dispatch_mode(), _Promoting)
-    return _pop_mode_temporarily() if is_promoting else contextlib.nullcontext()
+    return _pop_mode_temporarily() if rounding_in_force() else contextlib.nullcontext()
 
 
 class _Promoting(TorchDispatchMode):
@@ -117,7 +122,7 @@ class _Promoting(TorchDispatchMode):
 
     def __init__(self, rounding: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self._rounding, self._is_on = rounding, True
+        self.rounding, self._is_on = rounding, True
 
     def exempt(self, transform: Transform, run: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         """Run a transform in float32. Its output is promoted when something computes with it."""
@@ -137,9 +142,9 @@ class _Promoting(TorchDispatchMode):
         if not self._is_on:  # the rest of the model may have left a float64 mask in a transform
             return func(*args[:shares], *map(_narrowed, args[shares:]), **kwargs)
         if func is _aten.round.default and args[0].is_floating_point():
-            return self._rounding(_widened(args[0]))
+            return self.rounding(_widened(args[0]))
         if func is _aten.round_.default and args[0].is_floating_point():
-            return args[0].copy_(self._rounding(_widened(args[0])))
+            return args[0].copy_(self.rounding(_widened(args[0])))
         args = [*args[:shares], *map(_widened, args[shares:])]
         kwargs = {key: each if key == "out" else _widened(each) for key, each in kwargs.items()}
         result = func(*args, **kwargs)

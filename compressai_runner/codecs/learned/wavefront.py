@@ -22,9 +22,14 @@ from compressai.models import JointAutoregressiveHierarchicalPriors
 from compressai.models.vbr import JointAutoregressiveHierarchicalPriorsVbr
 from torch import Tensor, nn
 
-from compressai_runner.codecs.learned.float64 import without_promoting
+from compressai_runner.codecs.learned.float64 import rounding_in_force, without_promoting
 from compressai_runner.models.complexity import count_skipped
 from compressai_runner.support.patching import patched
+
+# Means feed back into the context, so two machines' errors in them grow from front to front. In
+# float64, the means of an image with more positions than this are rounded to this step, under the
+# margin, which ends that. Both numbers are part of the file format.
+_FEW_POSITIONS, _MEANS_STEP = 4096, 2**-7
 
 
 @dataclass(frozen=True)
@@ -153,12 +158,15 @@ class _Fronts:
         # With a row for each position, a front is a few whole rows.
         latents = self.padded[0].permute(1, 2, 0).reshape(-1, channels).contiguous()
         params = F.pad(self.params[0], [reach] * 4).flatten(1).T.contiguous()[..., None, None]
+        rounding = rounding_in_force() if self.params[0, 0].numel() > _FEW_POSITIONS else None
         with without_promoting() if self._is_stock else contextlib.nullcontext():
             for front in _fronts(rows, columns, reach, weight.device):
                 around = F.embedding(front[:, None] + taps, latents).flatten(1)
                 predicted = F.linear(around, weight, context.bias)[..., None, None]
                 merged = self.merge(params.index_select(0, front), predicted)
                 scales, means = self.module.entropy_parameters(merged).flatten(1).chunk(2, 1)
+                if rounding:
+                    means = rounding(means / _MEANS_STEP) * _MEANS_STEP
                 symbols = code(latents.index_select(0, front), means, self.indexes(scales))
                 latents.index_copy_(0, front, self.dequantize(symbols, scales, means))
         self.padded[0] = latents.T.view(channels, rows, columns)
