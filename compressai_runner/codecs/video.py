@@ -1,7 +1,7 @@
 """The base class of video codecs, which code a clip one frame at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -25,6 +25,8 @@ class Packet(Encoded):
 Encoder = Callable[[Planes], Packet]
 #: Decodes the next packet likewise, to planes or to RGB from 0 to 1, whichever the codec works in.
 Decoder = Callable[[bytes], Planes | Tensor]
+#: Gives a function that adds a packet to a file, and completes the file when its block ends.
+FileWriter = contextlib.AbstractContextManager[Callable[[bytes], Any]]
 
 
 class VideoCodec(Codec):
@@ -40,10 +42,9 @@ class VideoCodec(Codec):
         """Return a new function that decodes the packets of one clip, given in order."""
         raise NotImplementedError
 
-    @contextlib.contextmanager
-    def file_writer(self, file: IO[bytes], form: ClipFormat) -> Iterator[Callable[[bytes], Any]]:
+    def file_writer(self, file: IO[bytes], form: ClipFormat) -> FileWriter:
         """Give a function that adds a packet to a clip's coded file. By default they are joined."""
-        yield file.write
+        return contextlib.nullcontext(file.write)
 
     def check_form(self, form: ClipFormat) -> None:
         """Raise InputError if a clip of this format cannot be coded on this machine."""

@@ -13,10 +13,15 @@ from torch import Tensor, nn
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
 
 
+def is_stock(module: nn.Module) -> bool:
+    """Return whether the module's class is torch's or CompressAI's."""
+    return type(module).__module__.startswith(("torch.nn.modules.", "compressai."))
+
+
 def is_known(module: nn.Module) -> bool:
     """Return whether this module, apart from its children, runs only torch or CompressAI code."""
     hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return not hooked and type(module).__module__.startswith(("torch.nn.modules.", "compressai."))
+    return not hooked and is_stock(module)
 
 
 def is_block(module: nn.Module) -> bool:

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,8 +22,13 @@ from compressai_runner.support.console import say
 from compressai_runner.support.errors import blaming
 from compressai_runner.support.memory import free_memory, require_memory
 
-#: The index of one of a scorer's codecs, an item to score with it, and where to keep its files.
-Job = tuple[int, Any, Kept | None]
+
+class Job(NamedTuple):
+    """Holds the index of one of a scorer's codecs, an item for it, and where to keep its files."""
+
+    point: int
+    item: Any
+    keep: Kept | None
 
 
 def score_files(
@@ -37,14 +42,16 @@ def score_files(
     pairs = zip(scorer.codecs, keys, strict=True)
     files = [KeptFiles(keep, codec, key, items) if keep else None for codec, key in pairs]
     # A codec that is named twice, and an image that is there twice, are scored once.
-    jobs: dict[Any, Job] = {}
-    left: list[Job] = []
+    jobs: dict[tuple[str, str, Kept | None], Job] = {}
     for (point, key), item in itertools.product(enumerate(keys), items):
-        folder = files[point]
-        job = point, item, folder.of(item) if folder else None
-        is_done = journal.get(key, item.digest) and (not folder or folder.has(item))
-        if jobs.setdefault((key, item.digest, job[2]), job) is job and not is_done:
-            left.append(job)
+        kept = folder.of(item) if (folder := files[point]) else None
+        jobs.setdefault((key, item.digest, kept), Job(point, item, kept))
+
+    def is_done(job: Job) -> bool:
+        folder, row = files[job.point], journal.get(keys[job.point], job.item.digest)
+        return bool(row) and (not folder or folder.has(job.item))
+
+    left = [job for job in jobs.values() if not is_done(job)]
     for point, item, _ in left:
         with blaming(item.path):
             scorer.medium.check_size(scorer.codecs[point], item)
@@ -75,15 +82,18 @@ def _rows(scorer: Scorer, jobs: list[Job], workers: int) -> Iterator[tuple[int, 
     # Users' metrics run in this process, since they may hold a network on a GPU. A worker hands
     # the decoded image back for them, which it cannot do with a whole clip.
     here = [name for name in scorer.metrics if name not in CLASSIC]
-    shared = [job for job in jobs if scorer.codecs[job[0]].worker_memory]
+    shared = [job for job in jobs if scorer.codecs[job.point].worker_memory]
     if shared and not (here and scorer.medium.is_streamed):
-        big, codecs = largest(job[1] for job in shared), [scorer.codecs[job[0]] for job in shared]
+        big, codecs = (
+            largest(job.item for job in shared),
+            [scorer.codecs[job.point] for job in shared],
+        )
         coding = big.width * big.height * max(codec.worker_memory or 0 for codec in codecs)
         workers = min(
             workers, len(shared), free_memory() // (coding + _scoring_memory(scorer, big))
         )
         if workers > 1:
-            jobs = [job for job in jobs if not scorer.codecs[job[0]].worker_memory]
+            jobs = [job for job in jobs if not scorer.codecs[job.point].worker_memory]
             yield from _in_workers(scorer, shared, here, workers)
     for point, item, keep in jobs:
         yield point, scorer.score(point, item, keep=keep).row
@@ -94,7 +104,7 @@ def _in_workers(
 ) -> Iterator[tuple[int, Row]]:
     # A scorer for each codec, so that a worker that is spawned is sent none of the learned ones.
     there = [name for name in scorer.metrics if name in CLASSIC]
-    own = {point: Scorer([scorer.codecs[point]], there) for point in {job[0] for job in jobs}}
+    own = {point: Scorer([scorer.codecs[point]], there) for point in {job.point for job in jobs}}
     work = functools.partial(_work, own, bool(here))
     with contextlib.closing(prefetched(work, jobs, workers, interruptible=True)) as outcomes:
         for (point, item, _), (row, decoded) in zip(jobs, outcomes, strict=True):

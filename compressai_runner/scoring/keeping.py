@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from compressai_runner.codecs.codec import Codec
+from compressai_runner.codecs.learned.container import SUFFIX
 from compressai_runner.media.item import Item
 from compressai_runner.media.medium import Kept
 from compressai_runner.support.errors import InputError
@@ -44,7 +45,7 @@ class KeptFiles:
         """Return an item's two paths. It keeps its own ending if only that sets it apart."""
         stem = _stem(item.name)
         stem = item.name if self._stems[stem.casefold()] > 1 else stem
-        endings = getattr(self._codec, "bitstream_suffix", ".bin"), self._codec.medium.suffix
+        endings = getattr(self._codec, "bitstream_suffix", SUFFIX), self._codec.medium.suffix
         return Kept(*(self.folder / f"{stem}{ending}" for ending in endings))
 
     def has(self, item: Item) -> bool:

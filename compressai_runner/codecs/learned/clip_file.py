@@ -14,7 +14,7 @@ from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.learned import container
 from compressai_runner.media.clips.colour import Colour
 from compressai_runner.media.clips.formats import CHROMA_STEPS, ClipFormat
-from compressai_runner.media.clips.settings import VideoSettings
+from compressai_runner.media.clips.settings import ColourRange, Matrix, VideoSettings
 from compressai_runner.support.errors import InputError
 
 
@@ -23,14 +23,14 @@ class Header:
     """What turns decoded frames back into the clip's planes."""
 
     form: ClipFormat
-    matrix: str
-    colour_range: str
+    matrix: Matrix
+    colour_range: ColourRange
     #: What `container.padding_note` gave for the frames.
     padding: tuple[int, int, int] | None
 
     @property
     def colour(self) -> Colour:
-        return Colour(self.form, self.matrix, self.colour_range == "limited")
+        return VideoSettings(matrix=self.matrix, colour_range=self.colour_range).colour(self.form)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,8 @@ from compressai_runner.media.padding import MAX_LEAST, MODES, SIDES, Padding
 from compressai_runner.support.errors import from_newer_release
 
 VERSION = 3
+#: The ending that coded files get in a folder, and by which `decode` finds them there.
+SUFFIX = ".bin"
 MODEL_BYTES, SYMBOL_BYTES = 2, 3
 DAMAGED = "it is cut or altered, or `encode` did not write it. Get a whole copy."
 INVALID = "its header is not valid. Get a whole copy."

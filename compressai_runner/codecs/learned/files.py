@@ -11,6 +11,7 @@ from torch import Tensor
 from compressai_runner.codecs.codec import Encoded, UndecodableError
 from compressai_runner.codecs.learned import batch, clip_file, container
 from compressai_runner.codecs.learned.batch import Job
+from compressai_runner.codecs.learned.container import SUFFIX
 from compressai_runner.codecs.learned.loading import load_bundle
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
@@ -30,7 +31,6 @@ from compressai_runner.support.console import plural, warn
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import atomic_writer
 
-_SUFFIX = ".bin"
 _MAX_BYTES = 4 * MAX_PIXELS
 
 
@@ -60,7 +60,7 @@ def encode_files(
         listing, work = _clips_in, functools.partial(_encode_clip, codec)
     else:
         listing, work = _images_in, functools.partial(_encode_image, codec, encode)
-    jobs = batch.plan(inputs, out, listing, lambda _: _SUFFIX)
+    jobs = batch.plan(inputs, out, listing, lambda _: SUFFIX)
     batch.check_targets(jobs, bundle, "encode", lambda path: force or _is_coded(path))
     batch.run(jobs, work)
 
@@ -109,7 +109,7 @@ def _encode_clip(codec: LearnedVideoCodec, job: Job) -> str:
         warn(f"{job.source}: {note}")
     with blaming(job.source):
         codec.check_form(clip.form)
-    count = min(clip.length, codec.medium.settings.frames or clip.length)
+    count = codec.medium.frame_count(clip)
     encode = codec.encoder(clip.form)
     with atomic_writer(job.target) as file, codec.file_writer(file, clip.form) as write:
         for planes in progress(clip.frames(stop=count), total=count, unit=" frames"):
@@ -119,7 +119,7 @@ def _encode_clip(codec: LearnedVideoCodec, job: Job) -> str:
 
 
 def _decode_image(load: Callable[[], Any], job: Job) -> str:
-    if not os.access(job.source, os.R_OK) or not job.source.is_file():
+    if not _is_readable(job.source):
         raise UndecodableError("it is no file that can be read. Check its path and permissions.")
     if job.source.stat().st_size > _MAX_BYTES:
         raise UndecodableError("it is larger than any image that `encode` writes.")
@@ -140,10 +140,10 @@ def _decode_clip(load: Callable[[], Any], job: Job) -> str:
         if header.padding != codec.header(form).padding:
             raise UndecodableError("it was padded in another way. Use the bundle that encoded it.")
         codec.check_form(form)
-        decode = codec.decoder(form)
+        decode, colour = codec.decoder(form), header.colour
         with clip_writer(job.target, form) as write:
             for packet in progress(packets, total=count, unit=" frames"):
-                write(header.colour.to_planes(decode(packet)))
+                write(colour.to_planes(decode(packet)))
     return f"{form}, {plural(count, 'frame')}"
 
 
@@ -160,15 +160,19 @@ def _clips_in(folder: Path) -> Listing:
 
 
 def _coded_in(folder: Path) -> Listing:
-    if not (listing := list_files(folder, {_SUFFIX})).names:
+    if not (listing := list_files(folder, {SUFFIX})).names:
         raise InputError(
-            f"{folder} holds no {_SUFFIX} file. Name files of other endings one by one."
+            f"{folder} holds no {SUFFIX} file. Name files of other endings one by one."
         )
     return listing
 
 
+def _is_readable(path: Path) -> bool:
+    return os.access(path, os.R_OK) and path.is_file()
+
+
 def _is_clip(path: Path) -> bool:
-    if not os.access(path, os.R_OK) or not path.is_file():  # which reading it will report
+    if not _is_readable(path):  # which reading it will report
         return False
     with path.open("rb") as file:
         return file.read(1) == container.CLIP_BYTE

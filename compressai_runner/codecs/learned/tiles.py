@@ -80,13 +80,16 @@ class Tiles:
         self, of: Transform, side: int, run: Callable[..., Any], args: Any, kwargs: Any
     ) -> int | None:
         """Return the least overlap with which four tiles give what the whole trial input gives."""
+
+        def apply(x: Tensor) -> Tensor:
+            return run(x, *args[1:], **kwargs)
+
         for overlap in sorted({self._whole_units(each) for each in _OVERLAPS}):
             half = overlap + self._unit
             try:
-                (example, *rest), step = args, side // args[0].shape[-2]
-                x = _uneven_noise(example, 2 * half // step, of.is_synthesis)
-                whole = run(x.clone(), *rest, **kwargs)
-                tiled = self._tiled(lambda p: run(p, *args[1:], **kwargs), x, step, overlap, half)
+                step = side // args[0].shape[-2]
+                x = _uneven_noise(args[0], 2 * half // step, of.is_synthesis)
+                whole, tiled = apply(x.clone()), self._tiled(apply, x, step, overlap, half)
                 if (tiled - whole).abs().max() < _TOLERANCE * whole.square().mean().sqrt():
                     return overlap
             except Exception as error:  # it takes no such size, or no single 4-D tensor

@@ -1,9 +1,8 @@
 """Wraps a model that has the interface of CompressAI's `ssf2020` as a VideoCodec."""
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import IO, Any
 
 import torch
@@ -15,7 +14,7 @@ from compressai_runner.codecs.learned.coders import CodingPath
 from compressai_runner.codecs.learned.container import Scheme
 from compressai_runner.codecs.learned.image import LearnedCodec, decoding
 from compressai_runner.codecs.learned.transforms import video_transforms
-from compressai_runner.codecs.video import Encoder, Packet, VideoCodec
+from compressai_runner.codecs.video import Encoder, FileWriter, Packet, VideoCodec
 from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.clips.medium import CLIPS, ClipMedium
 from compressai_runner.media.clips.reading import Planes
@@ -121,10 +120,8 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
         *_, last = map(self.decoder(ClipFormat(first.width, first.height, "444", 8)), files)
         return self.medium.samples.quantize(last)
 
-    @contextlib.contextmanager
-    def file_writer(self, file: IO[bytes], form: ClipFormat) -> Iterator[Callable[[bytes], Any]]:
-        with clip_file.writing(file, self.header(form)) as write:
-            yield write
+    def file_writer(self, file: IO[bytes], form: ClipFormat) -> FileWriter:
+        return clip_file.writing(file, self.header(form))
 
     def header(self, form: ClipFormat) -> clip_file.Header:
         """Return what the decoder of a clip of this format needs beside its packets."""

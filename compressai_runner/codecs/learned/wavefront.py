@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from compressai_runner.codecs.learned.float64 import rounding_in_force, without_promoting
 from compressai_runner.models.complexity import count_skipped
+from compressai_runner.models.layout import is_stock
 from compressai_runner.support.patching import patched
 
 # Means feed back into the context, so two machines' errors in them grow from front to front. In
@@ -75,10 +76,6 @@ def _is_causal(context: Any) -> bool:
     return not mask.flatten(2)[..., mask.shape[2] ** 2 // 2 :].any()
 
 
-def _is_stock(layer: nn.Module) -> bool:
-    return type(layer).__module__.startswith(("torch.nn.modules.", "compressai."))
-
-
 def _is_pointwise(layer: Any) -> bool:
     is_plain = type(layer) is nn.Conv2d and "forward" not in vars(layer)
     return is_plain and (layer.kernel_size, layer.padding, layer.groups) == ((1, 1), (0, 0), 1)
@@ -104,7 +101,7 @@ class _Fronts:
         # Stock layers compute in the dtype that they are given, if that is their weights'.
         parts = *module.entropy_parameters.modules(), self.gaussian
         dtypes = {each.dtype for each in (padded, params, *module.entropy_parameters.parameters())}
-        self._is_stock = len(dtypes) == 1 and all(map(_is_stock, parts))
+        self._is_stock = len(dtypes) == 1 and all(map(is_stock, parts))
 
     def encode(self) -> bytes:
         """Quantise the latents, and return their string."""

@@ -113,9 +113,13 @@ class ClipMedium(Medium):
         row |= {"digest": item.digest, "conversions": [*item.conversions], "frames": frames}
         return Scored(row, RGB8.quantize(rgb))
 
+    def frame_count(self, item: Clip) -> int:
+        """Return how many of a clip's frames are coded."""
+        return min(item.length, self.settings.frames or item.length)
+
     def show(self, item: Clip) -> Picture:
         """Return the last frame that is coded."""
-        count = min(item.length, self.settings.frames or item.length)
+        count = self.frame_count(item)
         (planes,) = item.frames(count - 1, count)
         return Picture(item.name, RGB8.quantize(self.settings.colour(item.form).to_rgb(planes)))
 
