@@ -24,7 +24,12 @@ sources:
   zoo:mbt2018:1,2,3[:ms-ssim]      CompressAI's pretrained models
   jpeg:20,50,80  webp:  avif:  jxl:    qualities from 0 to 100
   jpeg2000:96,48,24                compression ratios
+  hevc:22,27,32                    QPs from 0 to 51: intra coding of images by x265
+  vtm:22,27,32:path=FOLDER         QPs from 0 to 63, for your own build of VTM
+  command:1,2,3:template=FILE      any other outside encoder of images
   x264:22,27,32  x265:             CRFs from 1 to 51, for .yuv and .y4m clips
+  avif:20,50:speed=4,tune=ssim     a standard codec with options
+  x265:tune=psnr                   the same, at the codec's usual numbers
   mycodec:1,2,3                    a codec that a module in --import registers"""
 
 

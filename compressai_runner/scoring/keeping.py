@@ -8,6 +8,7 @@ from pathlib import Path
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned.container import SUFFIX
+from compressai_runner.codecs.standard import CODECS
 from compressai_runner.media.item import Item
 from compressai_runner.media.medium import Kept
 from compressai_runner.support.errors import InputError
@@ -34,7 +35,8 @@ class KeptFiles:
 
     def __init__(self, keep: Path, codec: Codec, key: str, items: Sequence[Item]) -> None:
         content = repr([key, *((item.name, item.digest) for item in items)])
-        source = Path(str(codec.origin.get("source", type(codec).__name__)))
+        text = str(codec.origin.get("source", type(codec).__name__))
+        source = Path(slug(text.partition("/")[0]) if text in CODECS and "=" in text else text)
         name = source.parts[-3] if source.parent.name == "checkpoints" else ""
         label = slug(f"{name} {source.name}")[:80]
         self.folder = keep / f"{label}-{hashlib.sha256(content.encode()).hexdigest()[:8]}"

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from compressai_runner.codecs.codec import Codec
-from compressai_runner.codecs.standard.registry import standard_codecs
+from compressai_runner.codecs.standard.registry import Source, standard_codecs
 from compressai_runner.curves.result import Result
 from compressai_runner.curves.result_file import read_result
+from compressai_runner.curves.tuning import source_of
 from compressai_runner.media.item import Item
 from compressai_runner.media.kinds import medium_of
 from compressai_runner.scoring.scorer import Scorer
@@ -23,9 +24,11 @@ USUAL_REFERENCES = {
 
 
 def reference_codecs(source: str) -> list[Codec]:
-    """Build the rate points of a reference, such as `jpeg` or `mycodec:1,2,3`."""
-    settings = USUAL_REFERENCES.get(source.lower())
-    return standard_codecs(f"{source}:{settings}" if settings else source)
+    """Build the rate points of a reference, such as `jpeg`, `x264:tune=psnr` or `mine:1,2,3`."""
+    parts = Source.split(source)
+    if not parts.numbers and (settings := USUAL_REFERENCES.get(parts.word.lower())):
+        source = str(parts._replace(numbers=settings))
+    return standard_codecs(source)
 
 
 def reference_curve(
@@ -38,6 +41,8 @@ def reference_curve(
 ) -> Result:
     """Return a standard codec's curve on the data of `like`, measuring it only if none is kept.
 
+    A kept curve counts only if it has the same settings and tuning as `source` means now.
+
     Args:
         source: The codec, with or without settings.
         like: The result whose data and options the curve must share.
@@ -47,9 +52,9 @@ def reference_curve(
         known: The curve that an earlier call returned.
     """
     known = known or (read_result(file) if file and file.exists() else None)
-    if known and known.is_measured_like(like) and known.points[0].rows[0].keys() >= {*metrics}:
-        return known
     codecs, medium = reference_codecs(source), medium_of(like)
+    if known and known.is_measured_like(like) and _is_of(known, codecs, metrics):
+        return known
     if codecs[0].medium.noun != medium.noun:
         raise InputError(f"it does not code {medium.kind}.")
     scorer = Scorer(codecs, metrics, **medium.options)
@@ -62,3 +67,13 @@ def reference_curve(
     if file:
         write_json(file, curve.as_json())
     return curve
+
+
+def _is_of(curve: Result, codecs: Sequence[Codec], metrics: Sequence[str]) -> bool:
+    """Return whether a kept curve has these metrics, and one point for each of these codecs.
+
+    An outside encoder's `digest` changes with its programs and its template, unlike its source.
+    """
+    kept = {(source_of(p.settings), str(p.settings.get("digest"))) for p in curve.points}
+    wanted = {(codec.origin["source"], str(codec.describe().get("digest"))) for codec in codecs}
+    return kept == wanted and curve.points[0].rows[0].keys() >= {*metrics}

@@ -1,4 +1,4 @@
-"""Standard codecs, from JPEG to x265. To add one, put a module here that registers it."""
+"""Standard codecs, from JPEG to VTM. To add one, put a module here that registers it."""
 
 import importlib
 import pkgutil
@@ -7,4 +7,5 @@ from compressai_runner.codecs.standard.registry import CODECS as CODECS
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
-CODECS._built_in = {*CODECS._entries, "zoo"}
+# A user's codec may take the names that were free in earlier releases, and replaces ours.
+CODECS._built_in = {*CODECS._entries, "zoo"} - {"command", "hevc", "vtm"}

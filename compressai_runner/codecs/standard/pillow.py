@@ -1,108 +1,80 @@
 """Standard codecs, through Pillow's builds of their libraries, each encoding on one thread."""
 
-import functools
 import importlib.metadata
 import io
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
+import torch
 from PIL import Image, features
+from pydantic import Field
 from torch import Tensor
 
 from compressai_runner.codecs.codec import Codec, Encoded
+from compressai_runner.codecs.standard.planes import StillColour, Subsampling
 from compressai_runner.codecs.standard.registry import CODECS
+from compressai_runner.codecs.standard.scale import Scale
+from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.images.reading import from_pillow
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.extras import import_extra, install_command
 from compressai_runner.support.memory import require_memory
 
+_QUALITY = Scale("quality", 0, 100)
+_RATIO = Scale("ratio", 10000, 1, whole=False)
+_USUAL = (10, 20, 35, 50, 65, 80, 90)
+
 
 @dataclass(frozen=True)
 class PillowFormat:
-    """Describes an image format: how Pillow writes it, its limits and its rate setting.
-
-    `words` are its names in a source, and `usual` are the settings for a source that gives none.
-    """
+    """Describes an image format: how Pillow names it, its limits and its rate setting."""
 
     pillow_name: str
     feature: str
-    words: tuple[str, ...]
     suffix: str
     max_side: int
-    options: Mapping[str, Any] = field(default_factory=dict)
-    usual: tuple[int, ...] = (10, 20, 35, 50, 65, 80, 90)
-    setting: str = "quality"
-    limits: tuple[int, int] = (0, 100)
+    scale: Scale = _QUALITY
     bytes_per_pixel: int = 60
 
 
-# JPEG and WebP have Pillow's defaults, as in CompressAI's published curves.
 FORMATS = {
-    "JPEG": PillowFormat("JPEG", "jpg", ("jpeg", "jpg"), ".jpg", 65500),
-    "WebP": PillowFormat("WEBP", "webp", ("webp",), ".webp", 16383),
-    "JPEG 2000": PillowFormat(
-        "JPEG2000",
-        "jpg_2000",
-        ("jpeg2000", "jp2", "j2k"),
-        ".j2k",
-        2**31,
-        {"quality_mode": "rates", "irreversible": True, "mct": 1, "no_jp2": True},
-        usual=(160, 96, 64, 40, 24, 16, 12),
-        setting="ratio",
-        limits=(1, 10000),
-    ),
-    "AVIF": PillowFormat(
-        "AVIF",
-        "avif",
-        ("avif",),
-        ".avif",
-        32768,
-        {"subsampling": "4:4:4", "speed": 6, "max_threads": 1},
-        bytes_per_pixel=120,
-    ),
-    "JPEG XL": PillowFormat(
-        "JXL",
-        "",
-        ("jxl", "jpegxl"),
-        ".jxl",
-        2**30,
-        {"effort": 7, "num_threads": 0},
-        bytes_per_pixel=120,
-    ),
+    "JPEG": PillowFormat("JPEG", "jpg", ".jpg", 65500),
+    "WebP": PillowFormat("WEBP", "webp", ".webp", 16383),
+    "JPEG 2000": PillowFormat("JPEG2000", "jpg_2000", ".j2k", 2**31, _RATIO),
+    "AVIF": PillowFormat("AVIF", "avif", ".avif", 32768, bytes_per_pixel=120),
+    "JPEG XL": PillowFormat("JXL", "", ".jxl", 2**30, bytes_per_pixel=120),
 }
 
 
 class PillowCodec(Codec):
-    """Codes images in one of `FORMATS` at one quality, through Pillow.
+    """Codes images in one of `FORMATS` at one quality, with these arguments for Pillow's `save`.
 
     For JPEG 2000, `quality` is the compression ratio: 24 gives 1 bpp.
     """
 
-    def __init__(self, name: str, quality: float) -> None:
+    def __init__(self, name: str, quality: float, arguments: dict[str, Any] | None = None) -> None:
         self.name = name
         self.quality = quality
+        self.arguments = arguments or {}
         self.format = kind = FORMATS[name]
-        (low, high), whole = kind.limits, kind.setting == "quality"
-        if not low <= quality <= high or (whole and quality != int(quality)):
-            number = "whole number" if whole else "number"
-            raise InputError(f"{name}'s {kind.setting} is a {number} from {low} to {high}.")
+        self.scale = kind.scale
+        self.scale.check(name, quality)
         self.worker_memory: int = kind.bytes_per_pixel
         self.bitstream_suffix = kind.suffix
         self._library = _library(name)
 
     def encode(self, pixels: Tensor) -> Encoded:
-        file, by_ratio = io.BytesIO(), self.format.setting == "ratio"
+        file, by_ratio = io.BytesIO(), self.scale == _RATIO
         setting = {"quality_layers": [self.quality]} if by_ratio else {"quality": self.quality}
         image = Image.fromarray(pixels.permute(1, 2, 0).numpy())
-        image.save(file, self.format.pillow_name, **self.format.options, **setting)
+        image.save(file, self.format.pillow_name, **self.arguments, **setting)
         return Encoded(file.getvalue())
 
     def decode(self, data: bytes) -> Tensor:
         return from_pillow(Image.open(io.BytesIO(data)))[0]
 
     def describe(self) -> dict[str, Any]:
-        settings = {self.format.setting: self.quality, **self.format.options}
+        settings = {self.scale.name: self.quality, **self.arguments}
         return {"codec": self.name, **settings, "library": self._library, "device": "cpu"}
 
     def identity(self) -> str:
@@ -114,7 +86,26 @@ class PillowCodec(Codec):
         require_memory(width * height * self.worker_memory, f"{width}x{height}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.name, self.quality)  # a spawned worker must load the plugin too
+        # A spawned worker must load the plugin too.
+        return type(self), (self.name, self.quality, self.arguments)
+
+
+class FfmpegJpeg2000(PillowCodec):
+    """Codes JPEG 2000 as FFmpeg did for the published curve: as limited-range BT.601 planes."""
+
+    def encode(self, pixels: Tensor) -> Encoded:
+        return super().encode(torch.stack(self._colour(pixels).planes_of(pixels)).byte())
+
+    def decode(self, data: bytes) -> Tensor:
+        planes = super().decode(data)
+        return self._colour(planes).pixels_of(tuple(planes))
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"matrix": "bt601", "colour_range": "limited"}
+
+    @staticmethod
+    def _colour(samples: Tensor) -> StillColour:
+        return StillColour(ClipFormat(samples.shape[2], samples.shape[1], "444", 8), "bt601", True)
 
 
 def _library(name: str) -> str | None:
@@ -128,7 +119,43 @@ def _library(name: str) -> str | None:
     return f"pillow-jxl-plugin {importlib.metadata.version('pillow-jxl-plugin')}"
 
 
-for _title, _format in FORMATS.items():
-    _name, *_aliases = _format.words
-    _register = CODECS.register(_name, settings=_format.usual, title=_title, aliases=_aliases)
-    _register(functools.partial(PillowCodec, _title))
+# The defaults of JPEG and WebP are Pillow's, as in CompressAI's published curves.
+@CODECS.register("jpeg", settings=_USUAL, title="JPEG", aliases=["jpg"])
+def _jpeg(quality: float, *, subsampling: Subsampling = "420", optimize: bool = False) -> Codec:
+    arguments: dict[str, Any] = {"optimize": True} if optimize else {}
+    if subsampling != "420":
+        arguments["subsampling"] = ":".join(subsampling)
+    return PillowCodec("JPEG", quality, arguments)
+
+
+@CODECS.register("webp", settings=_USUAL, title="WebP")
+def _webp(quality: float, *, method: Annotated[int, Field(ge=0, le=6)] = 4) -> Codec:
+    return PillowCodec("WebP", quality, {} if method == 4 else {"method": method})
+
+
+@CODECS.register(
+    "jpeg2000", settings=(160, 96, 64, 40, 24, 16, 12), title="JPEG 2000", aliases=["jp2", "j2k"]
+)
+def _jpeg2000(ratio: float, *, tune: Literal["psnr", "ffmpeg"] = "psnr") -> Codec:
+    ours = tune == "psnr"
+    arguments = {"quality_mode": "rates", "irreversible": ours, "mct": int(ours), "no_jp2": True}
+    return (PillowCodec if ours else FfmpegJpeg2000)("JPEG 2000", ratio, arguments)
+
+
+@CODECS.register("avif", settings=_USUAL, title="AVIF")
+def _avif(
+    quality: float,
+    *,
+    tune: Literal["psnr", "ssim", "perceptual"] = "psnr",
+    speed: Annotated[int, Field(ge=0, le=10)] = 6,
+    subsampling: Subsampling = "444",
+) -> Codec:
+    arguments = {"subsampling": ":".join(subsampling), "speed": speed, "max_threads": 1}
+    if tune != "perceptual":  # which is whatever this libavif chooses
+        arguments["advanced"] = {"tune": tune}
+    return PillowCodec("AVIF", quality, arguments)
+
+
+@CODECS.register("jxl", settings=_USUAL, title="JPEG XL", aliases=["jpegxl"])
+def _jxl(quality: float, *, effort: Annotated[int, Field(ge=1, le=9)] = 7) -> Codec:
+    return PillowCodec("JPEG XL", quality, {"effort": effort, "num_threads": 0})

@@ -1,20 +1,43 @@
-"""The codecs that a source such as `webp:20,50,80` can name."""
+"""The codecs that a source such as `webp:20,50,80` or `avif:20,50:speed=4` can name."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from compressai_runner.codecs.codec import Codec
-from compressai_runner.support.errors import InputError, describe, suggest
+from compressai_runner.codecs.standard.options import Options
+from compressai_runner.support.errors import InputError, blaming, describe, suggest
 
-Factory = TypeVar("Factory", bound=Callable[[Any], Codec])
+Factory = TypeVar("Factory", bound=Callable[..., Codec])
+
+# As in `avif:20,tune=psnr`, `avif:tune=psnr:20,50` and `avif:20:50`.
+_MISPLACED_NUMBERS = re.compile(r"^[\d.\s]+(,|:|$)|:[\d.\s]+,[\d.,\s]+$")
 
 
 class _Entry(NamedTuple):
     name: str
     title: str
     settings: Sequence[float]
-    build: Callable[[Any], Codec]
+    build: Callable[..., Codec]
+
+
+class Source(NamedTuple):
+    """Holds the three parts of `NAME:1,2,3:key=value,key=value` as text. Two may be empty."""
+
+    word: str
+    numbers: str
+    options: str
+
+    @classmethod
+    def split(cls, text: str) -> "Source":
+        word, _, rest = text.partition(":")
+        numbers, _, options = rest.partition(":")
+        if "=" in numbers:
+            numbers, options = "", rest
+        return cls(word.strip(), numbers.strip(), options)
+
+    def __str__(self) -> str:
+        return ":".join(filter(None, self))
 
 
 class CodecRegistry:
@@ -42,7 +65,8 @@ class CodecRegistry:
 
         Returns:
             A decorator for a `Codec` class, or for a function that returns a `Codec`. It is
-            called once for each number, which is an `int` if it is whole.
+            called once for each number, which is an `int` if it is whole. Its keyword-only
+            parameters are the codec's options, as in `name:1,2,3:speed=4`.
 
         Raises:
             ValueError: If a name is that of a built-in codec, or has other characters.
@@ -69,23 +93,55 @@ CODECS = CodecRegistry()
 
 
 def standard_codecs(source: str) -> list[Codec]:
-    """Build one codec for each number in a source such as `jpeg:20,50`, or for its usual ones."""
-    word, _, listed = source.partition(":")
-    if (entry := CODECS._entries.get(word.strip().lower())) is None:
-        raise InputError(f"there is no codec '{word}'. {suggest(word, CODECS)}")
-    if not (settings := numbers_of(listed, source) or entry.settings):
-        raise InputError(f"{source} has no usual settings. Give some, as in {entry.name}:1,2,3.")
+    """Build one codec for each number in a source such as `jpeg:20,50`, or for its usual ones.
+
+    Each one's `origin` has its own source and its curve's label. Both state the options.
+    """
+    parts = Source.split(source)
+    if (entry := CODECS._entries.get(parts.word.lower())) is None:
+        raise InputError(f"there is no codec '{parts.word}'. {suggest(parts.word, CODECS)}")
+    if _MISPLACED_NUMBERS.search(parts.options):
+        raise InputError(f"{source}: write it in this order: {entry.name}:1,2,3:key=value.")
+    options = Options(entry.build)
+    with blaming(source):
+        values = options.parse(parts.options)
+    if not (settings := numbers_of(parts.numbers, source) or entry.settings):
+        example = Source(entry.name, "1,2,3", parts.options)
+        raise InputError(f"{source} has no usual settings. Give some, as in {example}.")
     codecs = []
     for setting in settings:
         try:
-            codecs.append(codec := entry.build(setting))
+            codecs.append(codec := entry.build(setting, **values))
         except Exception as error:
             cause = error if isinstance(error, InputError) else describe(error)
             raise InputError(f"{source}: {cause}") from error
         if not isinstance(codec, Codec):
             raise InputError(f"{source} gives a {type(codec).__name__}. Subclass Codec.")
-        codec.origin = {"source": f"{entry.name}:{setting}", "label": entry.title}
+        # An outside encoder learns its title and its programs' place only as it is built.
+        title = getattr(codec, "found_title", entry.title)
+        stated = values | getattr(codec, "found_options", {})
+        own = Source(entry.name, str(setting), options.spelled(stated))
+        codec.origin = {"source": str(own), "label": options.label(title, values)}
     return codecs
+
+
+def runs_programs(source: str) -> bool:
+    """Return whether a source may run an outside program, or read a file that its text names.
+
+    Such a source must not be opened on the word of a result file, which may be anybody's. That is
+    any codec with a path among its options, and any source that gives an option as free text, since
+    a user's codec may take that for a program. Nothing is opened to find this out.
+    """
+    parts = Source.split(source)
+    if (entry := CODECS._entries.get(parts.word.lower())) is None:
+        return False
+    options = Options(entry.build)
+    if any(option.is_path for option in options.by_key.values()):
+        return True
+    try:
+        return any(option.is_free_text for option, _ in options.given(parts.options))
+    except InputError:  # which opening it raises too, before anything is built
+        return False
 
 
 def numbers_of(listed: str, source: str) -> list[float]:
