@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.codecs.codec import Codec
+from compressai_runner.codecs.standard import CODECS
 from compressai_runner.curves.result_file import read_json
+from compressai_runner.media.clips.medium import add_jvet_psnr
 from compressai_runner.scoring.metrics import CLASSIC, METRICS
 from compressai_runner.scoring.scorer import versions
 from compressai_runner.support.errors import InputError
@@ -24,6 +26,8 @@ def work_key(codec: Codec, metrics: Sequence[str]) -> str:
     code = {name: "" if name in CLASSIC else _code_of(METRICS[name]) for name in metrics}
     task = codec.origin.get("config", {}).get("task")
     facts = [identity, type(codec).__name__, codec.describe(), task, code, versions()]
+    if (source := str(codec.origin.get("source"))) in CODECS and "=" in source:
+        facts.append(source)  # a user's `identity` may leave out the options
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
@@ -56,7 +60,9 @@ class Journal:
                     self._values[key, subject] = value
 
     def get(self, key: str, subject: str) -> Any:
-        return self._values.get((key, subject))
+        if isinstance(value := self._values.get((key, subject)), dict):
+            add_jvet_psnr(value)  # which the rows of earlier releases lack
+        return value
 
     def add(self, key: str, subject: str, value: Any) -> None:
         line = to_json([key, subject, value])

@@ -10,7 +10,7 @@ from compressai_runner.scoring.metrics import METRICS
 _ALWAYS = ("bpp", "psnr-rgb", "ms-ssim-rgb", "encoding_time", "decoding_time")
 _WHERE_MEASURED = (
     *("bpp-payload", "bpp-estimate"),
-    *("bitrate", "psnr-y", "psnr-u", "psnr-v", "psnr-yuv", "ms-ssim-y"),
+    *("bitrate", "psnr-y", "psnr-u", "psnr-v", "psnr-yuv", "psnr-yuv-611", "ms-ssim-y"),
 )
 # The coder's own overhead, a few bytes for each string, is no sign of a fault.
 _GAP_SHARE, _GAP_BYTES = 0.1, 64

@@ -36,6 +36,7 @@ _VIDEO_PROTOCOL = {
     "quality": "of each decoded frame, clamped and rounded to the clip's bit depth",
     "chroma": "enlarged bicubically for RGB, and averaged on the way back",
     "psnr-yuv": "(4 psnr-y + psnr-u + psnr-v) / 6",
+    "psnr-yuv-611": "(6 psnr-y + psnr-u + psnr-v) / 8",
     "means": "a clip's is the mean over its frames, in dB for PSNR; each clip counts once",
     "times": "seconds for each frame, from planes on the host to bytes and back",
 }
@@ -143,6 +144,18 @@ class ClipMedium(Medium):
 CLIPS = ClipMedium()
 
 
+def add_jvet_psnr(scores: Row) -> None:
+    """Add `psnr-yuv-611` to a clip's or a frame's scores, if they have the planes' PSNRs only.
+
+    It is linear in those, so it comes out the same from a clip's means as from its frames.
+    """
+    if "psnr-y" in scores and "psnr-yuv-611" not in scores:
+        y, u, v = (scores[f"psnr-{plane}"] for plane in "yuv")
+        scores["psnr-yuv-611"] = (6 * y + u + v) / 8
+    for frame in scores.get("frames", ()):
+        add_jvet_psnr(frame)
+
+
 @contextlib.contextmanager
 def _keeping(codec: Any, form: ClipFormat, keep: Kept | None) -> Iterator[Callable[..., None]]:
     """Give a function that saves a frame's packet and decoded planes, if they are to be kept."""
@@ -183,6 +196,7 @@ def _quality(
     y, u, v = (psnr(a, b, peak) for a, b in zip(source, planes, strict=True))
     found: Row = {"psnr-rgb": psnr(original, decoded, peak)}
     found |= {"psnr-y": y, "psnr-u": u, "psnr-v": v, "psnr-yuv": (4 * y + u + v) / 6}
+    add_jvet_psnr(found)
     if "ms-ssim-rgb" in metrics:
         found["ms-ssim-rgb"] = ms_ssim(original, decoded, peak)
         found["ms-ssim-y"] = ms_ssim(source[0][None], planes[0][None], peak)
