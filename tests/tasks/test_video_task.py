@@ -80,7 +80,7 @@ def test_evaluate_repeats_the_runs_result_and_the_report_shows_it(trained):
     page = Path("report/index.html").read_text()
     assert "1 clip<" in page and "By frame" in page and f"{CLIP}, frame 3" in page
     titles = re.findall(r'<img src="data:image/png[^"]*" alt="([^"]*)"', page)
-    assert titles == ["Original", "ssf", "x264"]
+    assert titles == ["Original", "ssf", "x264 (psy)"]
     assert CLIP in Path("report/tables/clips-clips.csv").read_text()
 
 

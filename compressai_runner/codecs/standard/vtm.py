@@ -54,7 +54,7 @@ def _programs(path: Path | None) -> tuple[Path, Path]:
     """Find the encoder and the decoder: in `path`, or where the variable says, or on the PATH."""
     if named := path or os.environ.get(VARIABLE):
         root = Path(os.path.abspath(typed_path(named)))
-        folders = [root.parent] if os.path.isfile(root) else [root, root / "bin"]
+        folders = [root, root / "bin"]
     else:
         found = (shutil.which(encoder) for encoder, _ in _PROGRAMS)
         folders = [Path(os.path.abspath(each)).parent for each in found if each]
