@@ -16,10 +16,10 @@ from .config.components import SCHEDULERS as SCHEDULERS
 from .config.components import TASKS as TASKS
 from .config.loading import load_config as load_config
 from .curves.bdrate import BdRate as BdRate
-from .curves.bdrate import bd_rate as bd_rate
 from .estimator import Estimator as Estimator
 from .experiment import run_config as run_config
 from .loggers.aim import AimLogger as AimLogger
+from .reports.comparing import bd_rate as bd_rate
 from .reports.report import report as report
 from .runners.base import BaseRunner as BaseRunner
 from .runners.compression import CompressionRunner as CompressionRunner

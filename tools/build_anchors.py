@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.curves import anchors
+from compressai_runner.curves.curve_files import figures_digest, read_curve_file
 from compressai_runner.curves.result import Result
-from compressai_runner.curves.result_file import figures_digest, read_result
 
 FORMAT_VERSION = 1
 COMPRESSAI = "github.com/InterDigitalInc/CompressAI"
@@ -74,13 +74,15 @@ def wanted(folder: Path) -> Iterator[tuple[str, str, str, str, str]]:
 
 def figures(curve: Result) -> dict[str, list[float]]:
     """Rate and quality to 7 digits. Times are left out: they are of another machine."""
-    keys = [curve.rate_key, *(name for name in curve.metrics if name != "mse-rgb")]
+    left_out = ("mse-rgb", "psnr-yuv-611")  # the second follows from the planes' PSNRs
+    keys = [curve.rate_key, *(name for name in curve.metrics if name not in left_out)]
     points = sorted((point.means for point in curve.points), key=lambda means: means[keys[0]])
     return {key: [float(f"{p[key]:.7g}") for p in points] for key in keys}
 
 
 def build(folder: Path) -> dict[str, Any]:
-    curves = {f.relative_to(folder).as_posix(): read_result(f) for f in folder.glob("*/*.json")}
+    files = {file.relative_to(folder).as_posix(): file for file in folder.glob("*/*.json")}
+    curves = {name: read_curve_file(file)[0] for name, file in files.items()}
     digests = defaultdict(set)
     for curve in curves.values():
         digests[curve.images.standard].add(figures_digest([point.means for point in curve.points]))

@@ -27,6 +27,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends aom-tools texlive-latex-recommended
       - run: make test
         env:
           PIP_NO_CACHE_DIR: "1" # torch's CUDA build would lie on the small disk twice

@@ -25,6 +25,15 @@ _SHARED: dict[str, dict[str, Any]] = {
         "help": "try a few small steps, in a folder of their own",
     },
     "--method": {"default": "pchip", "help": "pchip (default), akima or cubic"},
+    "--columns": {
+        "action": "append",
+        "metavar": "[FILE:]NAMES",
+        "help": "what a table's columns hold, as in qp,bpp,psnr or bitrate=bpp; can be repeated",
+    },
+    "--rising-part": {
+        "action": "store_true",
+        "help": "leave out points that are no better than one with fewer bits",
+    },
     "--model": {
         "metavar": "NAME",
         "help": "the architecture of a bare checkpoint, or your own module.Class or file.py:Class",

@@ -1,17 +1,21 @@
 """Compare two rate-distortion curves by BD-rate."""
 
 import argparse
+from collections.abc import Iterator
+from typing import Any
 
-from compressai_runner.cli._options import add_shared
+from compressai_runner.cli._options import add_shared, after_imports
+from compressai_runner.curves.measures import Measure
+from compressai_runner.support.console import plural
 from compressai_runner.support.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    curve = "a result file, a folder of runs, or a published curve such as vtm or vtm@tecnick"
+    curve = "a result file, a table, runs, a published curve such as vtm, or a codec such as hevc"
     parser.add_argument("anchor", metavar="ANCHOR", nargs="?", help=curve)
     parser.add_argument("test", metavar="TEST", nargs="?", help="the same")
     parser.add_argument("--metric", default="psnr-rgb", help="psnr-rgb (default), ms-ssim-rgb, ...")
-    add_shared(parser, "--method")
+    add_shared(parser, "--method", "--columns", "--rising-part", "--import")
     parser.add_argument("--list", action="store_true", help="list the published anchors")
 
 
@@ -20,28 +24,52 @@ def run(arguments: argparse.Namespace) -> None:
         return _list()
     if arguments.test is None:
         raise InputError("name two curves, as in `bdrate vtm mine.json`.")
-    from compressai_runner.curves.bdrate import bd_rate
-    from compressai_runner.curves.measures import Measure
+    from compressai_runner.curves.bdrate import BdRate
+    from compressai_runner.curves.headings import Columns
+    from compressai_runner.curves.interpolation import Rules
+    from compressai_runner.reports.comparing import compare_named
 
-    found = bd_rate(arguments.anchor, arguments.test, arguments.metric, arguments.method)
-    title, unit = Measure(found.metric).title, f" {found.unit}".rstrip()
+    rules = Rules.checked(arguments.method, arguments.rising_part)
+    after_imports(arguments)
+    columns = Columns(arguments.columns)
+    found = compare_named(arguments.anchor, arguments.test, arguments.metric, rules, columns)
     sides = zip(("Anchor", "Test"), found.names, found.points, found.counted, strict=True)
-    lines = [(side, f"{name}, {n} points; rate: {rate}") for side, name, n, rate in sides]
+    lines = [(side, f"{name}, {plural(n, 'point')}; rate: {rate}") for side, name, n, rate in sides]
     lines.append(("Images", found.images))
+    lines += _bd_rate(found) if isinstance(found, BdRate) else _gap(found)
+    estimated = any("estimate" in counted for counted in found.counted)
+    print("\n".join(f"{name:10}  {text}" for name, text in lines) + " (estimate)" * estimated)
+
+
+def _bd_rate(found: Any) -> Iterator[tuple[str, str]]:
+    from compressai_runner.curves.bdrate import verdict
+
+    title, unit = Measure(found.metric).title, f" {found.unit}".rstrip()
     low, high = found.interval
-    lines.append(("Method", f"{found.method}, over {title} from {low:.4g} to {high:.4g}{unit}"))
-    lines += [("Note", note) for note in found.notes]
+    yield "Method", f"{found.method}, over {title} from {low:.4g} to {high:.4g}{unit}"
+    if max(found.seeds) > 1:
+        yield "Seeds", "{} of the anchor, and {} of the test".format(*found.seeds)
+    yield from (("Note", note) for note in found.notes)
     if found.per_image_mean is not None:
         text = f"mean {found.per_image_mean:+.2f}% over {len(found.per_image)} images"
         if found.confidence:
             text += "; 95% bootstrap interval {:+.2f}% to {:+.2f}%".format(*found.confidence)
-        lines.append(("Per image", text))
+        yield "Per image", text
     if found.quality is not None:
-        lines.append((f"BD-{title}", f"{found.quality:+.4f}{unit}"))
-    estimated = any("estimate" in counted for counted in found.counted)
-    lines.append(("BD-rate", f"{found.rate:+.4f}%" + " (estimate)" * estimated))
-    for name, text in lines:
-        print(f"{name:10}  {text}")
+        yield f"BD-{title}", f"{found.quality:+.4f}{unit}"
+    if found.rate_interval:
+        text = "{:+.2f}% to {:+.2f}% (95%, over {})".format(
+            *found.rate_interval, found.rate_interval_over
+        )
+        yield "Interval", text + f"; {verdict(found)}" * (max(found.seeds) > 1)
+    yield "BD-rate", f"{found.rate:+.4f}%"
+
+
+def _gap(found: Any) -> Iterator[tuple[str, str]]:
+    at = f"{Measure(found.metric).title} of {found.at:.4g} {found.unit}".rstrip()
+    yield "Method", f"one point against the other curve, by pchip, at its {at}"
+    yield from (("Note", note) for note in found.notes)
+    yield "Rate gap", f"{found.rate:+.4f}%"
 
 
 def _list() -> None:

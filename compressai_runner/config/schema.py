@@ -298,6 +298,10 @@ class StudyConfig(ConfigSection):
     is `[x264]`. Others are what `report --anchor` takes, such as `vtm` or a result file, and apply
     to the loaders whose images they fit.
     """
+    baseline: Any = None
+    """Names the variant that the ablation table compares the others with, by its swept values: as
+    in `{model.N: 32}` or `model.N=32`, or by one value that only it has. The default is the first.
+    """
     warm_start: dict[str, Any] | None = None
     """Trains one rate point in full, and fine-tunes the others from it."""
     slurm: dict[str, Any] = {}

@@ -2,16 +2,12 @@
 
 import functools
 import json
-import shlex
 from importlib import resources
 from typing import Any
 
 from compressai_runner.curves.image_sets import ImageSet, OtherImages, may_be
 from compressai_runner.curves.result import RatePoint, Result
-from compressai_runner.curves.result_file import points_of
 from compressai_runner.curves.sets import SETS
-
-_MEASURABLE = ("jpeg", "webp", "jpeg2000", "x264", "x265")
 
 
 @functools.cache
@@ -29,7 +25,10 @@ def anchors_called(name: str) -> list[Result]:
         Result(
             entry["title"],
             entry["source"],
-            tuple(map(RatePoint, points_of(entry["points"], name))),
+            tuple(
+                RatePoint(dict(zip(entry["points"], values, strict=True)))
+                for values in zip(*entry["points"].values(), strict=True)
+            ),
             ImageSet(entry["images"], "published"),
             entry["rate"],
             {"video": entry.get("video")},
@@ -53,17 +52,17 @@ def anchor_for(name: str, test: Result) -> Result:
         return found[test.images.standard]
     if possible := [each for each in found if may_be(test.images, each)]:
         choices = " or ".join(f"{name}@{each}" for each in possible)
+        said = f" says only {test.images.claim}, and" if test.images.claim else ""
         raise OtherImages(
-            f"{test.origin} does not show which standard set it was measured on. If you know, "
-            f"write {choices}."
+            f"{test.origin}{said} does not show which standard set it was measured on. If you "
+            f"know, write {choices}."
         )
     sets = ", ".join(SETS[each].title for each in found)
-    codec = name if name in _MEASURABLE else "x265" if test.images.clips else "webp"
-    data = shlex.quote(test.images.path or "FOLDER")
+    codec = "x265" if test.images.clips else "hevc"
     raise OtherImages(
         f"the anchor {name} was measured on {sets}, and {test.origin} on other images "
-        f"({test.images}). Measure an anchor on those, and name its file: "
-        f"compressai-runner evaluate {codec} --data {data} --out {codec}.json"
+        f"({test.images}). Name a standard codec such as {codec}, which is measured on those, or "
+        "a file of your own."
     )
 
 

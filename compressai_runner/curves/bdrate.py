@@ -1,27 +1,23 @@
-"""Bjøntegaard deltas: the mean gap between two curves, over the range that both cover."""
+"""Compares two curves: by their Bjøntegaard deltas or, for a single point, by its gap in rate."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from scipy.interpolate import Akima1DInterpolator, PchipInterpolator
 
+from compressai_runner.curves import interpolation, rates, tuning
 from compressai_runner.curves.image_sets import check_same
+from compressai_runner.curves.interpolation import NoBdRate, Pairs, Rules, TurnsBack
 from compressai_runner.curves.measures import Measure, axis_of
-from compressai_runner.curves.named import anchors_for, read_curves
 from compressai_runner.curves.result import RATES, Result, measure_in, shared_rate_key
+from compressai_runner.curves.uncertainty import Side, interval
 from compressai_runner.curves.video_settings import check_settings
-from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.support.console import listed
 
-# The points that each method needs on each curve.
-METHODS = {"pchip": 2, "akima": 2, "cubic": 4}
 RESAMPLES = 10_000
 _USUAL_POINTS = 4
-
-Pairs = Sequence[tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -46,6 +42,12 @@ class BdRate:
             with fewer than two images.
         notes: Sentences on what could not be checked, and on what weakens the figure.
         unit: The unit of `quality` and `interval`, such as `dB`. It is empty if there is none.
+        seeds: The number of seeds of which the anchor and the test curve are the means.
+        rate_interval: The 95% interval of `rate`, in percent. It is None unless a curve has several
+            seeds, or both have rows for several images.
+        rate_interval_over: What that interval accounts for: `seeds`, `images` or both, as in `seeds
+            and images`.
+        left_out: For each image that has no BD-rate of its own, by name, the reason.
     """
 
     rate: float
@@ -62,118 +64,135 @@ class BdRate:
     confidence: tuple[float, float] | None
     notes: tuple[str, ...]
     unit: str = ""
+    seeds: tuple[int, int] = (1, 1)
+    rate_interval: tuple[float, float] | None = None
+    rate_interval_over: str = ""
+    left_out: dict[str, str] = field(default_factory=dict)
 
 
-class NoBdRate(InputError):
-    """Two curves have no BD-rate, as when they have too few points or do not overlap."""
+@dataclass(frozen=True)
+class RateGap:
+    """Holds the test's extra rate, in percent, at the one quality that a single point has.
 
-
-def bd_rate(
-    anchor: str | Path, test: str | Path, metric: str = "psnr-rgb", method: str = "pchip"
-) -> BdRate:
-    """Compute the BD-rate of a test curve against an anchor: its mean extra rate at equal quality.
-
-    Args:
-        anchor: The curve to compare against: a result file, a run's folder, a folder of runs, or a
-            published curve such as `vtm`. It may end in `@SET` or `@LOADER` to choose the images.
-        test: The curve to judge, in any of the same forms.
-        metric: The measure of quality, which both curves must have. MS-SSIM is compared in dB.
-        method: How to interpolate the curves: `pchip`, `akima`, or `cubic`, the original
-            least-squares fit. `cubic` needs four points on each curve, and the others two.
-
-    Returns:
-        The BD-rate, with the gain in quality, the figures for each image, and notes.
-
-    Raises:
-        InputError: If a curve cannot be read, the method is unknown, or the names give more than
-            one comparison. Also if the curves are of different images or colour conversions, lack
-            the metric, have too few points, are not monotonic or do not overlap.
+    The other attributes are as in `BdRate`.
     """
-    tests = read_curves([test])
-    fitting = zip(anchors_for(anchor, tests), tests, strict=True)
-    pairs = [(a, b) for found, b in fitting if isinstance(found, list) for a in found]
-    if len(pairs) > 1:
-        listed = "; ".join(f"{b.name} against {a.name} on {b.images}" for a, b in pairs[:4])
-        raise InputError(
-            f"that gives {len(pairs)} comparisons ({listed}). Choose the images with NAME@SET or "
-            "RUNS@LOADER, or use `report` for all of them."
-        )
-    return compare(*pairs[0], metric, method)
+
+    rate: float
+    at: float
+    metric: str
+    unit: str
+    points: tuple[int, int]
+    names: tuple[str, str]
+    counted: tuple[str, str]
+    images: str
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"a rate gap of {self.rate:+.2f}% at {self.at:.4g} {self.unit}".rstrip()
 
 
-def compare(anchor: Result, test: Result, metric: str, method: str = "pchip") -> BdRate:
-    """Compute the BD-rate of `test` against `anchor`, for curves that are read already."""
-    metric, method = axis_of(metric), checked_method(method)
-    curves = (anchor, test)
-    measure = measure_in(curves, metric)
+def compare(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate | RateGap:
+    """Compute the BD-rate of `test` against `anchor`, or the gap if one is a single point."""
+    curves = anchor, test = rates.in_one_unit([anchor, test])
+    measure = measure_in(curves, axis_of(metric))
     notes = check_same([(curve.name, curve.images) for curve in curves])
     notes += check_settings(anchor, test)
-    if (rate_key := shared_rate_key(curves)) is None:
-        raise NoBdRate(f"{anchor.name} has `{anchor.rate_key}`, but {test.name} `{test.rate_key}`.")
-    # If one curve's rate leaves out headers, the other's headers are left out too.
-    bare = rate_key == "bpp" and any(curve.rate in ("payload", "estimate") for curve in curves)
-    keys = ["bpp-payload" if bare and _has_header(c) else rate_key for c in curves]
-    for curve, other, key in zip(curves, (test, anchor), keys, strict=True):
-        if key == "bpp-payload":
-            notes.append(f"{other.label} counts no header, so {curve.name} counts `bpp-payload`.")
-        if metric not in curve.metrics:
-            raise NoBdRate(f"{curve.name} has no {metric}. It has: {', '.join(curve.metrics)}.")
-    a, b = (curve.pairs(metric, key) for curve, key in zip(curves, keys, strict=True))
-    rate, interval = _bd_rate(a, b, (anchor.name, test.name), measure, method)
+    sides = _sides(curves, measure, rules, notes)
+    notes += _caveats(curves, measure)
+    a, b = (side.pairs for side in sides)
+    counted = [RATES["payload" if s.key == "bpp-payload" else s.curve.rate] for s in sides]
+    facts: dict[str, Any] = {
+        "metric": measure.name,
+        "unit": measure.unit,
+        "points": (len(a), len(b)),
+        "names": (anchor.label, test.label),
+        "counted": tuple(counted),
+        "images": str(anchor.images if anchor.images.standard else test.images),
+    }
+    names = anchor.name, test.name
+    if min(len(a), len(b)) == 1 < max(len(a), len(b)):
+        rate, at = _gap(a, b, names, measure)
+        return RateGap(rate, at, notes=(*notes, *_units(curves, rate)), **facts)
+    rate, covered = interpolation.rate_change(a, b, names, measure, rules.method)
+    notes += _units(curves, rate)
     if min(len(a), len(b)) < _USUAL_POINTS:
         notes.append(f"With under {_USUAL_POINTS} points on a curve, the figure is rough.")
-    if interval[1] - interval[0] < abs(b[-1][1] - b[0][1]) / 2:
+    if covered[1] - covered[0] < abs(b[-1][1] - b[0][1]) / 2:
         notes.append(f"{anchor.name} covers under half of the range of {test.name}.")
-    rows = (test.points[0].by_image or anchor.points[0].by_image).values()
-    if 0 < (count := sum(metric in row for row in rows)) < len(rows):
-        notes.append(
-            f"{measure.title} is the mean of only {count} of the {len(rows)} "
-            f"{test.images.noun}s, but the rate is of all."
-        )
-    per_image = _per_image(curves, keys, measure, method, notes)
+    per_image, left_out = _per_image(sides, measure, rules, notes)
     values = np.array(list(per_image.values()))
-    counted = [
-        "payload" if k == "bpp-payload" else c.rate for c, k in zip(curves, keys, strict=True)
-    ]
-    by_rate = [[(np.log10(r), q) for r, q in side] for side in (a, b)]
-    gain = _mean_gap(by_rate[0], by_rate[1], method)
-    if gain and measure.sign * rate * gain[0] > 0:
+    gain = interpolation.quality_change(a, b, rules.method)
+    if gain and measure.sign * rate * gain > 0:
         notes.append(
             f"{test.name} and {anchor.name} cross: the BD-rate favours one, and the gain in "
             "quality the other."
         )
+    if bool(anchor.seeds) != bool(test.seeds) and anchor.is_trained and test.is_trained:
+        lone, other = (test, anchor) if anchor.seeds else (anchor, test)
+        notes.append(
+            f"{lone.name} has one seed, which is taken to vary like those of {other.name}."
+        )
+    spread, over = interval(sides, measure.name, rules.method) or (None, "")
     return BdRate(
         rate=rate,
-        quality=gain[0] if gain else None,
-        metric=metric,
-        method=method,
-        interval=interval,
-        points=(len(a), len(b)),
-        names=(anchor.label, test.label),
-        counted=(RATES[counted[0]], RATES[counted[1]]),
-        images=str(anchor.images if anchor.images.standard else test.images),
+        quality=gain,
+        method=rules.method,
+        interval=covered,
         per_image=per_image,
         per_image_mean=float(values.mean()) if per_image else None,
         confidence=_bootstrap(values) if len(values) > 1 else None,
         notes=tuple(notes),
-        unit=measure.unit,
+        seeds=(len(anchor.seeds) or 1, len(test.seeds) or 1),
+        rate_interval=spread,
+        rate_interval_over=over,
+        left_out=left_out,
+        **facts,
     )
 
 
+def verdict(found: BdRate) -> str:
+    """Say in a few words whether a BD-rate's interval tells it from zero, or "" without one."""
+    if not found.rate_interval:
+        return ""
+    low, high = found.rate_interval
+    if low <= 0 <= high:
+        return "not shown: interval holds 0"
+    said = "fewer bits" if high < 0 else "more bits"
+    return said if "seeds" in found.rate_interval_over else f"{said}, on one seed"
+
+
 def rate_at(curve: Result, psnr: float) -> float | None:
-    """Return the curve's bpp at a mean PSNR, by PCHIP on the log of the rate. None beyond it."""
-    pairs = sorted(curve.pairs("psnr-rgb", "bpp"), key=lambda pair: (pair[1], -pair[0]))
-    rates = {quality: rate for rate, quality in pairs}  # the lowest at each PSNR
-    if len(rates) < 2 or not min(rates) <= psnr <= max(rates):
-        return None
-    return float(np.exp(PchipInterpolator(list(rates), np.log(list(rates.values())))(psnr)))
+    """Return the curve's bpp at a mean PSNR, or None if that is beyond it."""
+    return interpolation.rate_for(curve.pairs("psnr-rgb", "bpp"), psnr)
 
 
-def checked_method(method: str) -> str:
-    """Return the method's name in lower case, or raise InputError if it is unknown."""
-    if method.lower() not in METHODS:
-        raise InputError(f"there is no method '{method}'. {suggest(method, METHODS)}")
-    return method.lower()
+def _sides(
+    curves: Sequence[Result], measure: Measure, rules: Rules, notes: list[str]
+) -> list[Side]:
+    """Choose each curve's rate and the points to compare, and add notes on those choices."""
+    if (rate_key := shared_rate_key(curves)) is None:
+        raise NoBdRate(rates.without_shared_unit(*curves))
+    # If one curve's rate leaves out headers, the other's headers are left out too.
+    bare = rate_key == "bpp" and any(curve.rate in ("payload", "estimate") for curve in curves)
+    keys = ["bpp-payload" if bare and _has_header(c) else rate_key for c in curves]
+    for curve, other, key in zip(curves, curves[::-1], keys, strict=True):
+        if key == "bpp-payload":
+            notes.append(f"{other.label} counts no header, so that of {curve.name} is left out.")
+        if measure.name not in curve.metrics:
+            raise NoBdRate(f"{curve.name} has no {measure.title}. It has: {listed(curve.metrics)}.")
+    whole = [curve.pairs(measure.name, key) for curve, key in zip(curves, keys, strict=True)]
+    try:
+        kept = interpolation.usable(whole, [curve.name for curve in curves], measure, rules)
+    except TurnsBack as fault:
+        cure = "Train the worse point further, or compare without it by adding --rising-part."
+        raise NoBdRate(f"{fault} {cure}") from None
+    for curve, pairs, used in zip(curves, whole, kept, strict=True):
+        if dropped := [f"{rate:.4g}" for rate, _ in sorted({*pairs} - {*used})]:
+            notes.append(
+                f"Only the rising part of {curve.name} counts. These rates are left out: "
+                f"{listed(dropped)}."
+            )
+    return list(map(Side, curves, keys, kept))
 
 
 def _has_header(curve: Result) -> bool:
@@ -181,78 +200,67 @@ def _has_header(curve: Result) -> bool:
     return curve.has("bpp-payload") and any(m["bpp-payload"] != m.get("bpp") for m in means)
 
 
-def _bd_rate(
-    a: Pairs, b: Pairs, names: tuple[str, str], measure: Measure, method: str
-) -> tuple[float, tuple[float, float]]:
-    for name, pairs in zip(names, (a, b), strict=True):
-        if len(pairs) < METHODS[method]:
-            needs = f"{method} needs {METHODS[method]}"
-            raise NoBdRate(f"{name} has too few points: {len(pairs)}, and {needs}. Add more.")
-    # If the metric's direction is unknown, the anchor's slope gives it. LPIPS falls with the rate.
-    metric, sign = measure.name, measure.sign or (1 if a[-1][1] > a[0][1] else -1)
-    for name, pairs in zip(names, (a, b), strict=True):
-        for (r0, q0), (r1, q1) in itertools.pairwise(pairs):
-            if not 0 < r0 < r1 or sign * (q1 - q0) <= 0:
-                raise NoBdRate(
-                    f"{name} is not monotonic: {metric} is {q0:.5g} at a rate of {r0:.5g}, and "
-                    f"{q1:.5g} at {r1:.5g}. Train the worse point further, or leave it out."
-                )
-    by_quality = [sorted((q, np.log10(r)) for r, q in side) for side in (a, b)]
-    found = _mean_gap(by_quality[0], by_quality[1], method)
-    if found is None:
-        raise NoBdRate(
-            f"the curves do not overlap in {metric}: {names[0]} runs from {a[0][1]:.4g} to "
-            f"{a[-1][1]:.4g}, and {names[1]} from {b[0][1]:.4g} to {b[-1][1]:.4g}."
+def _caveats(curves: Sequence[Result], measure: Measure) -> Iterator[str]:
+    """Yield notes on how the curves were measured, where that bears on this metric."""
+    for curve in curves:
+        if measure.name.startswith("psnr"):
+            yield from tuning.caveats(curve.name, curve.points[0].settings)
+        if measure.name == "psnr-yuv" and not curve.has("psnr-u") and curve.is_foreign:
+            yield (
+                f"{curve.name} does not say how its YUV PSNR weights the planes. For JVET's 6:1:1, "
+                "add --columns psnr-yuv=psnr-yuv-611, and compare in psnr-yuv-611."
+            )
+    rows = (curves[1].points[0].by_image or curves[0].points[0].by_image).values()
+    if 0 < (count := sum(measure.name in row for row in rows)) < len(rows):
+        yield (
+            f"{measure.title} is the mean of only {count} of the {len(rows)} "
+            f"{curves[1].images.noun}s, but the rate is of all."
         )
-    return 100 * (10 ** found[0] - 1), found[1]
 
 
-def _mean_gap(a: Pairs, b: Pairs, method: str) -> tuple[float, tuple[float, float]] | None:
-    """Return the mean of b's y less a's over their shared range of x, and that range."""
-    low, high = max(a[0][0], b[0][0]), min(a[-1][0], b[-1][0])
-    if low >= high:
-        return None
-    gap = _integral(b, low, high, method) - _integral(a, low, high, method)
-    return float(gap / (high - low)), (low, high)
+def _units(curves: Sequence[Result], rate: float) -> list[str]:
+    """Refuse a change in rate that only different units explain, and note an odd one."""
+    is_impossible, said = rates.unit_doubt(curves, max(1 + rate / 100, 1e-15))
+    if is_impossible:
+        raise NoBdRate(said)
+    return [said] * bool(said)
 
 
-def _integral(pairs: Pairs, low: float, high: float, method: str) -> float:
-    x, y = np.array(pairs).T
-    if method == "cubic":  # the original: one least-squares polynomial
-        area = np.polynomial.Polynomial.fit(x, y, 3).integ()
-        return area(high) - area(low)
-    # Through two points either is a line, and older SciPy's Akima needs three.
-    spline = Akima1DInterpolator if method == "akima" and len(x) > 2 else PchipInterpolator
-    return spline(x, y).integrate(low, high)
+def _gap(a: Pairs, b: Pairs, names: Sequence[str], measure: Measure) -> tuple[float, float]:
+    """Return b's extra rate in percent at the quality of the single point, and that quality."""
+    ((rate, quality),), curve = (b, a) if len(b) == 1 else (a, b)
+    if (other := interpolation.rate_for(curve, quality)) is None:
+        raise interpolation.no_overlap(a, b, names, measure)
+    return 100 * ((rate / other if len(b) == 1 else other / rate) - 1), quality
 
 
 def _per_image(
-    curves: tuple[Result, Result], keys: list[str], measure: Measure, method: str, notes: list[str]
-) -> dict[str, float]:
-    sides: list[dict[str, set[tuple[float, float]]]] = [defaultdict(set), defaultdict(set)]
+    sides: Sequence[Side], measure: Measure, rules: Rules, notes: list[str]
+) -> tuple[dict[str, float], dict[str, str]]:
+    """Return each image's own BD-rate by name, and the reason for each image that has none."""
+    points: list[dict[str, set[tuple[float, float]]]] = [defaultdict(set), defaultdict(set)]
     names, metric = {}, measure.name
-    for side, curve, key in zip(sides, curves, keys, strict=True):
-        for point in curve.points:
+    for own, side in zip(points, sides, strict=True):
+        for point in side.curve.points:
             for image, row in point.by_image.items():
                 names[image] = row["name"]
-                side[image].update(
-                    [(row[key], row[metric])] if metric in row and key in row else []
+                own[image].update(
+                    [(row[side.key], row[metric])] if {metric, side.key} <= {*row} else []
                 )
-    shared = [image for image in sides[1] if image in sides[0]]
-    found, noun = {}, curves[1].images.noun
-    for image in shared:
+    found, left_out, curves = {}, {}, [side.curve.name for side in sides]
+    for image in (image for image in points[1] if image in points[0]):
         try:
-            a, b = (sorted(side[image]) for side in sides)
-            found[names[image]] = _bd_rate(a, b, ("", ""), measure, method)[0]
-        except NoBdRate:
-            continue
-    if len(found) < len(shared):
+            a, b = interpolation.usable([sorted(p[image]) for p in points], curves, measure, rules)
+            found[names[image]] = interpolation.rate_change(a, b, curves, measure, rules.method)[0]
+        except NoBdRate as reason:
+            left_out[names[image]] = str(reason)
+    if left_out:
+        noun = sides[1].curve.images.noun
         notes.append(
-            f"{len(shared) - len(found)} of {len(shared)} {noun}s have no BD-rate of their own "
-            f"(too few points, not monotonic, or no overlap), and are left out of the "
-            f"per-{noun} mean."
+            f"{len(left_out)} of {len(left_out) + len(found)} {noun}s have no BD-rate of their own "
+            f"for {curves[1]} against {curves[0]}, and are left out of the per-{noun} mean."
         )
-    return found
+    return found, left_out
 
 
 def _bootstrap(values: np.ndarray) -> tuple[float, float]:

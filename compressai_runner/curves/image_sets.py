@@ -1,22 +1,32 @@
 """Identifies the images that a curve was measured on, and checks that two curves share them."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from compressai_runner.curves.sets import SETS
+from compressai_runner.curves.sets import SETS, set_named_in
 from compressai_runner.support.console import plural
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import slug
 
 # The grounds for believing that a curve is of a standard set, where they fall short of proof.
 _DOUBTS = {
     "rows": "the number, sizes and names of its images; their pixels could not be checked",
     "file": "its file's own word",
+    "title": "its title alone",
     "path": "its path alone",
     "user": "your word",
 }
+# Test sets that a title may name, without naming one of SETS in full.
+_OTHER_SETS = re.compile(
+    r"(?<![a-z])(clic|div2k|urban100|set5|set14|bsds?\d+|imagenet|coco|celeba|ffhq|cityscapes"
+    r"|mcl.?jcv|class.?[a-f])(?![a-z])",
+    re.IGNORECASE,
+)
+_TRAINING = re.compile(r"(train(ed|ing)?|tuned)[\W_]+((on|with)[\W_]+)?[^\W_]+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class ImageSet:
     loader: str | None = None
     #: Whether its rows are those of clips.
     clips: bool = False
+    #: What a file calls its images, if that is not one standard set, such as `CLIC`.
+    claim: str | None = None
 
     @property
     def title(self) -> str:
@@ -44,7 +56,8 @@ class ImageSet:
             return SETS[self.standard].title
         if self.path and Path(self.path).match("skimage/data"):
             return "Sample photos"
-        return (self.path and Path(self.path).name) or self.loader or "Unnamed images"
+        name = (self.path and Path(self.path).name) or self.loader or self.claim
+        return name or "Unnamed images"
 
     @property
     def noun(self) -> str:
@@ -52,8 +65,13 @@ class ImageSet:
 
     @property
     def key(self) -> str | None:
-        """The standard set's name, or else the fingerprint, for grouping curves by their images."""
-        return self.standard or self.fingerprint
+        """What curves of these images are grouped by, or None if nothing is known of them."""
+        return self.standard or self.fingerprint or (self.claim and slug(self.claim))
+
+    @property
+    def is_guessed(self) -> bool:
+        """Whether all that is known is from loose words, which the user's `@SET` overrides."""
+        return self.grounds in ("title", "path")
 
     @property
     def counted(self) -> str:
@@ -68,6 +86,21 @@ class ImageSet:
 
 class OtherImages(InputError):
     """Two curves are of different images, so they cannot be compared."""
+
+
+def claimed_in(text: str, grounds: str) -> ImageSet | None:
+    """Return the images that a title or path names, if it names one set of them.
+
+    On the grounds `file`, the text is known to be a set's name, so any name counts.
+    """
+    text = text if grounds == "file" else _TRAINING.sub(" ", text)
+    standard, others = set_named_in(text), {name.upper() for name in _OTHER_SETS.findall(text)}
+    others = {name for name in others if name.lower() not in (standard or "")}
+    if len(others) + bool(standard) == 1:
+        return ImageSet(standard, grounds, claim=min(others, default=None))
+    return (
+        ImageSet(grounds="title", claim=text.strip()) if grounds == "file" and slug(text) else None
+    )
 
 
 def recognise(images: ImageSet, rows: Sequence[Mapping[str, Any]]) -> ImageSet:
@@ -94,6 +127,8 @@ def may_be(images: ImageSet, name: str) -> bool:
     known = SETS[name]
     if images.standard:
         return images.standard == name
+    if images.claim:  # `CLIC` may be any of CLIC's sets
+        return name.startswith(slug(images.claim))
     if images.sizes and images.noun != known.noun:
         return False
     sizes = [(size, known.size) for size in images.sizes]
@@ -107,6 +142,8 @@ def may_match(a: ImageSet, b: ImageSet) -> bool:
         return a.fingerprint == b.fingerprint
     if a.standard or b.standard:
         return may_be(b, a.standard) if a.standard else may_be(a, str(b.standard))
+    if a.claim and b.claim:
+        return a.key == b.key
     return not (a.count and b.count) or a.count == b.count
 
 
@@ -114,10 +151,10 @@ def check_same(named: Sequence[tuple[str, ImageSet]]) -> list[str]:
     """Raise OtherImages if two curves' images differ, and return notes on what is unchecked."""
     (first, a), (second, b) = named
     if not may_match(a, b):
-        by_path = "path" in (a.grounds, b.grounds)
+        guessed = a.is_guessed or b.is_guessed
         raise OtherImages(
             f"{first} was measured on {a}, and {second} on other images ({b}). "
-            + ("If a file's path misleads, move it or write FILE@SET. " if by_path else "")
+            + ("If a file's title or path misleads, write FILE@SET. " if guessed else "")
             + "Measure both on the same images; `evaluate` does that for JPEG, WebP and others."
         )
     if a.fingerprint and b.fingerprint:

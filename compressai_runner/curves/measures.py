@@ -10,8 +10,12 @@ from typing import Any, Literal
 #: What identical images score, since JSON has no infinity.
 MAX_DB = 100.0
 RATE_TITLES = {"bpp": "Rate (bits per pixel)", "bitrate": "Rate (kbit/s)"}
+RATE_UNITS = {"bpp": "bpp", "bitrate": "kbit/s"}
 
-_NOT_QUALITY = re.compile(r"bpp.*|bitrate|.*(time|bytes)|qp?|quality|la?mbda|step|epoch")
+_NOT_QUALITY = re.compile(
+    r"bpp.*|bitrate|band-.*|.*(time|bytes|-std)|qp?|quality|la?mbda|step|epoch"
+)
+_TITLES = {"psnr-yuv": "PSNR-YUV 4:1:1", "psnr-yuv-611": "PSNR-YUV 6:1:1"}
 _RAW_SSIM = re.compile(r"ms-ssim-(?!db)(.+)")
 
 
@@ -33,7 +37,7 @@ class Measure:
     @property
     def title(self) -> str:
         """The name for display: PSNR for `psnr-rgb`, MS-SSIM for `ms-ssim-db-rgb`, or PSNR-Y."""
-        return self.name.removesuffix("-rgb").replace("-db", "").upper()
+        return _TITLES.get(self.name) or self.name.removesuffix("-rgb").replace("-db", "").upper()
 
     @property
     def sign(self) -> int:
@@ -73,7 +77,10 @@ def numbers_in(values: Mapping[str, Any]) -> dict[str, float]:
 
 
 def comparable(values: Mapping[str, Any]) -> dict[str, float]:
-    """Return the finite numbers under our spelling of their names, with MS-SSIM also in dB."""
+    """Return the finite numbers under our spelling of their names, with those that follow.
+
+    Those are MS-SSIM in dB and, from the PSNR of each plane, both weighted means of them.
+    """
     found = {standard_name(key): value for key, value in numbers_in(values).items()}
     for name, value in list(found.items()):
         if (axis := axis_of(name)) == name:
@@ -82,4 +89,11 @@ def comparable(values: Mapping[str, Any]) -> dict[str, float]:
             found.setdefault(axis, found.pop(name))
         else:
             found.setdefault(axis, -10 * math.log10(1 - value) if value < 1 else MAX_DB)
+    if {"psnr-y", "psnr-u", "psnr-v"} <= found.keys():
+        luma, chroma = found["psnr-y"], found["psnr-u"] + found["psnr-v"]
+        usual, jvet = (4 * luma + chroma) / 6, (6 * luma + chroma) / 8
+        found.setdefault("psnr-yuv-611", jvet)
+        # Papers call either of them the YUV PSNR.
+        if abs(found.setdefault("psnr-yuv", usual) - jvet) < abs(found["psnr-yuv"] - usual):
+            found["psnr-yuv"] = usual
     return found

@@ -5,13 +5,14 @@ rate-distortion curve, even if it has a single point.
 """
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.curves import measures
+from compressai_runner.curves import measures, tuning
 from compressai_runner.curves.image_sets import ImageSet, fingerprint, recognise
 from compressai_runner.curves.measures import Measure
 
@@ -69,9 +70,7 @@ class RatePoint:
     @property
     def source(self) -> str | None:
         """The source text that opens this point's codec again, if it is known."""
-        codec = self.settings.get("codec")  # which is all that early JPEG and WebP curves give
-        early = f"{codec}:{self.settings.get('quality')}" if codec in ("JPEG", "WebP") else None
-        return self.settings.get("source") or early
+        return tuning.source_of(self.settings)
 
     def of_run(self, folder: Path, config: dict[str, Any]) -> "RatePoint":
         """Return this point with its run's config, and the folder in which that run lies now."""
@@ -95,6 +94,10 @@ class Result:
     protocol: Mapping[str, Any] = field(default_factory=dict)
     published: bool = False
     runs: tuple[Path, ...] = ()
+    #: The seed that a table gives for it. That of a trained point is in its config.
+    seed: str | None = None
+    #: If it is the mean of curves that differ only in their seed: those curves.
+    seeds: tuple["Result", ...] = ()
 
     @classmethod
     def measured(
@@ -138,6 +141,18 @@ class Result:
         return f"{self.name} (estimate)" if self.rate == "estimate" else self.name
 
     @property
+    def is_trained(self) -> bool:
+        """Whether it is of runs, or has seeds, so that another seed would give another curve."""
+        return bool(self.seed or self.seeds) or all(point.config for point in self.points)
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is from someone's own file, so that only its headings tell its units."""
+        is_known = self.images.grounds == "published"  # by its rates, whatever they are called
+        is_known &= self.has("bpp") or self.images.noun == "clip"
+        return not (is_known or self.points[0].rows)
+
+    @property
     def rate_key(self) -> str:
         return "bpp" if self.has("bpp") else "bitrate"
 
@@ -174,6 +189,15 @@ class Result:
         """Return (rate, quality) for each point that has the metric, by rising rate."""
         key = rate_key or self.rate_key
         return sorted({(p.means[key], p.means[metric]) for p in self.points if metric in p.means})
+
+    def has_points_of(self, other: "Result") -> bool:
+        """Return whether both are one curve, which may have been typed or stored twice."""
+        key, metrics = shared_rate_key([self, other]), {*self.metrics} & {*other.metrics}
+        if not (key and metrics and len(self.points) == len(other.points)):
+            return False
+        ours, theirs = (sum(curve.pairs(min(metrics), key), ()) for curve in (self, other))
+        close = (math.isclose(a, b, rel_tol=1e-6) for a, b in zip(ours, theirs, strict=False))
+        return len(ours) == len(theirs) and all(close)
 
     def is_measured_like(self, other: "Result") -> bool:
         """Return whether both results have the same pixels and the same video settings."""

@@ -1,16 +1,22 @@
 """Curves from run folders: runs that differ only in lambda are the points of one curve."""
 
+import itertools
 import json
+import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.difference import distinctions, label, settings
 from compressai_runner.curves.result import Result
 from compressai_runner.curves.result_file import read_result
+from compressai_runner.curves.seeds import over_seeds
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_config
+from compressai_runner.support.console import listed
 
 _LAMBDA = "task.lmbda"
 _STARTS = ("init_from", "init", "load_from")
@@ -36,15 +42,42 @@ def run_curves(folder: RunFolder) -> list[Result]:
 
 
 def joined(curves: Sequence[Result]) -> list[Result]:
-    """Join the curves of runs that differ only in lambda, and name each by what sets it apart."""
+    """Join the curves of runs that differ only in lambda or seed, and name each of them."""
     found = []
     for same_images in _grouped(curves, lambda curve: curve.images.fingerprint):
         once = [each[0] for each in _grouped(same_images, lambda curve: curve.runs[0].resolve())]
-        # Fine-tuned points have their own starts. That splits a curve only if a lambda repeats.
-        groups = [_join(group) for group in _split(once, [(_LAMBDA, *_STARTS), (_LAMBDA,)])]
-        apart = distinctions([shared_settings(curve) for curve in groups])
-        found += [replace(c, name=label(k) or c.name) for c, k in zip(groups, apart, strict=True)]
+        studies = _grouped(once, _study_of)
+        for runs in studies:
+            # Fine-tuned points have their own starts. That splits a curve only if a lambda repeats.
+            groups = over_seeds([*map(_join, _split(runs, [(_LAMBDA, *_STARTS), (_LAMBDA,)]))])
+            study = _study_of(runs[0])
+            front = study.name if study and len(studies) > 1 else ""
+            apart = distinctions([shared_settings(curve) for curve in groups])
+            for curve, keys in zip(groups, apart, strict=True):
+                own = label({k: v for k, v in keys.items() if not (k == "seed" and curve.seeds)})
+                name = ", ".join(filter(None, (front, own))) if own else _own_name(curve)
+                found.append(replace(curve, name=name))
     return found
+
+
+def _study_of(curve: Result) -> Path | None:
+    folder = curve.runs[0].resolve().parent
+    return folder if (folder / "study.json").exists() else None
+
+
+def _own_name(curve: Result) -> str:
+    """Name a curve after its study or its runs. Its model's name may be a published curve's."""
+    if study := _study_of(curve):
+        return study.name
+    if len(curve.runs) == 1:
+        return curve.name
+    paths = [run.resolve() for run in curve.runs]
+    words = [re.split(r"(?=[-_.=,])|(?<=\D)(?=\d)", path.name) for path in paths]
+    alike = itertools.takewhile(lambda each: len({*each}) == 1, zip(*words, strict=False))
+    if len(shared := "".join(each[0] for each in alike).rstrip("-_.=,")) > 2:
+        return shared
+    parent = Path(os.path.commonpath(paths)).name
+    return parent if parent not in ("", "runs") else listed([path.name for path in paths], 3)
 
 
 def shared_settings(curve: Result) -> dict[str, Any]:
@@ -83,13 +116,12 @@ def _split(curves: list[Result], ignoring: list[tuple[str, ...]]) -> list[list[R
 def _join(group: list[Result]) -> Result:
     if len(group) == 1:
         return group[0]
-    curve = replace(
+    return replace(
         group[0],
         origin=", ".join(curve.origin for curve in group),
         points=tuple(point for curve in group for point in curve.points),
         runs=tuple(curve.runs[0] for curve in group),
     )
-    return replace(curve, name=str(shared_settings(curve).get("model.type", curve.name)))
 
 
 def _grouped(curves: Iterable[Result], key: Callable[[Result], Hashable]) -> list[list[Result]]:

@@ -37,6 +37,8 @@ class StandardSet:
     #: The names of some of its files.
     members: tuple[str, ...] = ()
     noun: str = "image"
+    #: For video, the frames a second at which its published bitrates are counted.
+    frame_rate: float | None = None
     download: Download | None = None
 
 

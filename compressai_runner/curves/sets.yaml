@@ -70,6 +70,7 @@ uvg:
   size: [1920, 1080]
   members: [beauty, bosphorus, honeybee, jockey, shakendry, yachtride]
   noun: clip
+  frame_rate: 120
 clic2020-professional-train:
   title: CLIC 2020 professional, for training
   download:

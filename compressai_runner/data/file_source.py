@@ -7,13 +7,14 @@ from pathlib import Path
 
 from compressai_runner.config.schema import LoaderConfig
 from compressai_runner.data.sources import check_size
-from compressai_runner.data.streams.cache import HOME_VARIABLE, DecodedCache, stamp
+from compressai_runner.data.streams.cache import DecodedCache, stamp
 from compressai_runner.data.workers import progress
 from compressai_runner.media.images.reading import Header, read_header, read_image
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import tally
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import CACHE_VARIABLE
 
 
 class FileSource:
@@ -81,5 +82,5 @@ class FileSource:
             cause = error.strerror or str(error).strip().rpartition("\n")[2]
             warn(
                 f"no cache of decoded images in {self.cache.folder.parent}, so reading is slower: "
-                f"{cause}. Set {HOME_VARIABLE} to a folder on a larger local disk"
+                f"{cause}. Set {CACHE_VARIABLE} to a folder on a larger local disk"
             )

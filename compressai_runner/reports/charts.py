@@ -7,26 +7,30 @@ from typing import Any
 
 from compressai_runner.curves.measures import Measure
 from compressai_runner.curves.result import Result, shared_rate_key
+from compressai_runner.curves.seeds import band
 from compressai_runner.reports.sections import Section
+from compressai_runner.reports.styles import styles
 from compressai_runner.reports.tables import COSTS, cost
+from compressai_runner.reports.view import View
 from compressai_runner.visuals.charts import Chart, Series, rate_distortion
 
-# Okabe and Ito's colours, which colour-blind readers tell apart; markers do that in gray print.
-_COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a")
-_ANCHOR_COLOURS = ("#222222", "#777777", "#8c6d31", "#4b6a88")
-_DASHES = ("dash", "dot", "dashdot")
-_MARKERS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "cross")
 _MAX_CLIPS = 12
 
 
-def curves(section: Section, metric: str) -> Chart:
-    """Chart all the curves that have this metric, over the rates of the results."""
+def curves(section: Section, metric: str, view: View | None = None) -> Chart:
+    """Chart all the curves that have this metric, by default over the rates of the results."""
     subjects = [curve for curve in section.tests or section.anchors if metric in curve.metrics]
     having = [curve for curve in section.curves if metric in curve.metrics]
-    key = shared_rate_key(having) or subjects[0].rate_key
-    series = [_series(section, c, c.pairs(metric, key)) for c in having if c.has(key)]
+    key = shared_rate_key(having) or section.curves[0].rate_key
+    key = key if any(curve.has(key) for curve in subjects) else subjects[0].rate_key
+    series = [
+        replace(_series(section, curve, curve.pairs(metric, key)), band=band(curve, metric, key))
+        for curve in having
+        if curve.has(key)
+    ]
     rates = [rate for curve in subjects if curve.has(key) for rate, _ in curve.pairs(metric, key)]
-    return rate_distortion(series, section.measure(metric), key, 1.15 * max(rates))
+    chart = rate_distortion(series, section.measure(metric), key, 1.15 * max(rates))
+    return view.applied(chart, metric, metric == section.metrics[0]) if view else chart
 
 
 def by_frame(section: Section) -> list[Chart]:
@@ -73,9 +77,4 @@ def trade_off(section: Section, key: str) -> Chart:
 def _series(section: Section, curve: Result, points: list[Any]) -> Series:
     """Return points as a series, styled the same for this curve in every chart of its section."""
     place = next(n for n, each in enumerate(section.curves) if each is curve)
-    anchor = place - len(section.tests)
-    colour = _COLOURS[place % len(_COLOURS)]
-    if anchor >= 0:
-        colour = _ANCHOR_COLOURS[anchor % len(_ANCHOR_COLOURS)]
-    dash = "solid" if anchor < 0 else _DASHES[anchor % len(_DASHES)]
-    return Series(curve.label, points, colour, _MARKERS[place % len(_MARKERS)], dash)
+    return Series(curve.label, points, *styles(len(section.tests), len(section.anchors))[place])

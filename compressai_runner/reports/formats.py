@@ -1,65 +1,23 @@
-"""Writes a table as LaTeX, Markdown or CSV, escaping names so that they stay plain text."""
+"""Writes a table in each format, and a curve as CSV. Names are escaped, so that they stay text."""
 
 import csv
+import functools
 import io
 import re
-import unicodedata
 from collections.abc import Callable, Iterable
 
+from compressai_runner.curves.result import Result
+from compressai_runner.curves.seeds import band
+from compressai_runner.reports.latex import latex
+from compressai_runner.reports.latex_text import one_line
 from compressai_runner.reports.tables import Cell, Column, Table
-
-_LATEX = {
-    **{char: f"\\{char}" for char in "&%$#_{}"},
-    **{char: f"{{{char}}}" for char in "[*"},  # at a row's start, `\\` would take them as its own
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    # pdfLaTeX takes Latin letters with accents, but no Greek, and `λ=0.013` is a usual name.
-    **{
-        char: f"$\\{unicodedata.name(char).split()[-1].lower().replace('lamda', 'lambda')}$"
-        for char in map(chr, range(0x3B1, 0x3CA))
-        if "OMICRON" not in unicodedata.name(char)
-    },
-}
-
-
-def latex(table: Table) -> str:
-    """Return a booktabs `tabular`, to `\\input` inside the paper's own `table` and caption."""
-
-    def text(words: str) -> str:
-        return _one_line(words).translate(str.maketrans(_LATEX))
-
-    def cell(column: Column, value: Cell) -> str:
-        if value is None:
-            return "--"
-        shown = column.show(value)
-        return re.sub(r"[-+]?[\d.]+", r"$\g<0>$", shown) if column.spec else text(shown)
-
-    def row(cells: Iterable[str]) -> str:
-        return " & ".join(cells) + r" \\"
-
-    sides = "".join("r" if column.spec else "l" for column in table.columns)
-    return _lines(
-        *(f"% {text(line)}" for line in (table.title, *table.notes)),
-        r"% Needs \usepackage{booktabs}",
-        rf"\begin{{tabular}}{{{sides}}}",
-        r"\toprule",
-        row(text(column.title) for column in table.columns),
-        r"\midrule",
-        *(row(map(cell, table.columns, cells)) for cells in table.rows),
-        r"\bottomrule",
-        r"\end{tabular}",
-    )
 
 
 def markdown(table: Table) -> str:
     """Return the table as Markdown, followed by its notes."""
 
     def text(words: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", _one_line(words))
+        return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", one_line(words))
 
     def row(cells: Iterable[str]) -> str:
         return f"| {' | '.join(map(text, cells))} |"
@@ -88,18 +46,35 @@ def comma_separated(table: Table) -> str:
     return file.getvalue()
 
 
+def curve_points(curve: Result) -> str:
+    """Return a curve's points as CSV with plain headings, as pgfplots reads it.
+
+    A curve of several seeds also has the edges of its band.
+    """
+    keys = [*filter(curve.has, ("bpp", "bitrate")), *curve.metrics]
+    columns = {key: [point.means.get(key, "nan") for point in curve.by_rate] for key in keys}
+    for metric in curve.metrics:
+        if edges := band(curve, metric, curve.rate_key):
+            _, lows, highs = map(list, zip(*edges, strict=True))
+            columns |= {f"band-low-{metric}": lows, f"band-high-{metric}": highs}
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    return _lines(*(",".join(map(str, row)) for row in rows))
+
+
 def _no_formula(cell: Cell) -> Cell:
     """Put an apostrophe before any text that a spreadsheet would run as a formula."""
     runs = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if runs else cell
 
 
-def _one_line(text: str) -> str:
-    return re.sub(r"[\s\x00-\x1f\x7f]+", " ", text)
-
-
 def _lines(*lines: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-FORMATS: dict[str, Callable[[Table], str]] = {"tex": latex, "md": markdown, "csv": comma_separated}
+#: By the ending of a table's file: what the page calls it, and its writer.
+FORMATS: dict[str, tuple[str, Callable[[Table], str]]] = {
+    "-compact.tex": ("LaTeX, one column", functools.partial(latex, compact=True)),
+    ".tex": ("LaTeX, full width", latex),
+    ".md": ("Markdown", markdown),
+    ".csv": ("CSV", comma_separated),
+}

@@ -1,16 +1,20 @@
 """Picks the best and worst images, and makes zoomed crops of each curve at similar rates."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from compressai_runner.curves.measures import Measure
+from compressai_runner.curves.measures import RATE_UNITS, Measure
 from compressai_runner.curves.result import RatePoint, Result
 from compressai_runner.reports.pixels import Pixels, Unavailable, crops_of
 from compressai_runner.reports.sections import Section
 from compressai_runner.support.errors import UntrustedCode
 
 SHOWN = 3
+# Of the images that have no BD-rate, this many get a picture, and this many a line.
+_MAX_PICTURES, _MAX_LISTED = 6, 100
+# From here on, a crop's caption points out that its rate is not the first curve's.
+_NOTABLE_GAP = 0.02
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Tile:
     caption: str
     picture: str | None
     image: str = ""
+    #: What the reader must not miss, such as that its rate is another.
+    warning: str = ""
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,9 @@ class Ranking:
     title: str
     best: list[Tile]
     worst: list[Tile]
+    #: The images that have no BD-rate, each with the reason as its caption, and how many more do.
+    unranked: list[Tile]
+    more: int
 
 
 @dataclass(frozen=True)
@@ -57,14 +66,14 @@ def build_gallery(section: Section, crops: bool, run_code: bool) -> Gallery:
     gallery, pixels = Gallery(), Pixels(section.curves, run_code)
     subjects = [c for c in section.tests or section.anchors if all(p.by_image for p in c.points)]
     rankings = (_ranking(section, curve, pixels) for curve in subjects if section.metrics)
-    gallery.rankings = [ranking for ranking in rankings if ranking.best]
+    gallery.rankings = [ranking for ranking in rankings if ranking.best or ranking.unranked]
     if not crops:
         gallery.notes = ["No crops: they were turned off."]
     elif not gallery.rankings:
         gallery.notes = [f"No crops: these results have no rows for single {section.images.noun}s."]
     else:
         first = gallery.rankings[0]
-        for tile in [*first.best[:1], *first.worst[:1]]:
+        for tile in [*first.best[:1], *(first.worst or first.unranked)[:1]]:
             try:
                 gallery.strips.append(_strip(section, tile.image, pixels, gallery))
             except Unavailable as reason:
@@ -93,53 +102,78 @@ def _ranking(section: Section, curve: Result, pixels: Pixels) -> Ranking:
 
     best = min(SHOWN, -(-len(scored) // 2))
     ends = scored[:best], scored[best:][::-1][:SHOWN]
-    return Ranking(f"{curve.label}, {basis}", *([tile(*s[1:]) for s in end] for end in ends))
+    reasons = found.left_out if found else {}
+    without = [(k, row["name"]) for k, row in middle.by_image.items() if row["name"] in reasons]
+    unranked = [
+        tile(k, reasons[name]) if n < _MAX_PICTURES else Tile(name, reasons[name], None)
+        for n, (k, name) in enumerate(without[:_MAX_LISTED])
+    ]
+    best_tiles, worst_tiles = ([tile(*each[1:]) for each in end] for end in ends)
+    title, more = f"{curve.label}, {basis}", len(without) - len(unranked)
+    return Ranking(title, best_tiles, worst_tiles, unranked, more)
 
 
 def _strip(section: Section, image: str, pixels: Pixels, gallery: Gallery) -> Strip:
     """Code one image with each curve, and cut the same crop out of each."""
     original, offers = pixels.original(image), []
     for curve in section.curves:
-        having = (p for p in curve.points if p.by_image.get(image, {}).get("bpp", 0) > 0)
+        shown = (curve.seeds or [curve])[0]  # a mean over seeds has no pixels
+        having = (p for p in shown.points if p.by_image.get(image, {}).get("bpp", 0) > 0)
         if points := [point for point in having if point.source]:
             offers.append((curve, points))
         else:
             gallery.notes.append(f"{curve.label} has no crops: it names no codec to run.")
-    decoded, tiles, measure = [], [("Original", "")], section.measure(section.metrics[0])
+    decoded, tiles, measure = [], [Tile("Original", "", None)], section.measure(section.metrics[0])
+    first: tuple[str, float] | None = None
     for curve, point in _nearest(offers, image):
         try:
-            decoded.append(pixels.decoded(curve, point, image))
-            tiles.append((curve.label, _caption(curve, point.by_image[image], measure)))
+            # Decoding the recorded point shows that the source still is the codec that was scored.
+            found = pixels.decoded(curve, point, image), point.by_image[image]
+            if first:
+                found = pixels.matched(curve, point, image, first[1], measure.name) or found
         except Unavailable as reason:
             gallery.notes.append(f"{curve.label} has no crops: {reason}")
             gallery.warnings += gallery.notes[-1:] * isinstance(reason.__cause__, UntrustedCode)
+            continue
+        first = first or (curve.label, found[1]["bpp"])
+        gap = found[1]["bpp"] / first[1] - 1
+        said = f"{abs(gap):.0%} {'more' if gap > 0 else 'fewer'} bits than {first[0]}"
+        caption = _caption(curve, found[1], measure)
+        tiles.append(Tile(curve.label, caption, None, warning=said * (abs(gap) >= _NOTABLE_GAP)))
+        decoded.append(found[0])
     if not decoded:
         raise Unavailable("no curve could be decoded.")
     place, pictures = crops_of(original, decoded)
-    shown = [Tile(*words, picture) for words, picture in zip(tiles, pictures, strict=True)]
-    return Strip(f"{pixels.title(image)}, {place}", shown)
+    tiles = [replace(tile, picture=url) for tile, url in zip(tiles, pictures, strict=True)]
+    return Strip(f"{pixels.title(image)}, {place}", tiles)
 
 
 def _nearest(
     offers: list[tuple[Result, list[RatePoint]]], image: str
 ) -> list[tuple[Result, RatePoint]]:
     """Pick a point of each curve, near that rate of the first curve which the others match best."""
+    from compressai_runner.codecs.sources import is_standard
 
     def gap(point: RatePoint, rate: float) -> float:
         return abs(math.log(point.by_image[image]["bpp"] / rate))
 
-    def misfit(rate: float) -> float:
-        return sum(min(gap(point, rate) for point in points) for _, points in offers)
+    def misfit(curve: Result, points: list[RatePoint], rate: float) -> float:
+        rates = [point.by_image[image]["bpp"] for point in points]
+        can_match = not curve.images.clips and is_standard(str(points[0].source))
+        is_within = min(rates) <= rate <= max(rates)
+        return 0 if can_match and is_within else min(gap(point, rate) for point in points)
 
     if not offers:
         return []
-    rate = min(sorted(point.by_image[image]["bpp"] for point in offers[0][1]), key=misfit)
+    # Of equal fits the lowest rate wins, since codecs differ most visibly there.
+    rates = sorted(point.by_image[image]["bpp"] for point in offers[0][1])
+    rate = min(rates, key=lambda rate: sum(misfit(*offer, rate) for offer in offers))
     return [(curve, min(points, key=lambda point: gap(point, rate))) for curve, points in offers]
 
 
 def _caption(curve: Result, values: dict[str, Any], measure: Measure | None) -> str:
     key = curve.rate_key
-    unit = ("bpp" if key == "bpp" else "kbit/s") + " (estimate)" * (curve.rate == "estimate")
+    unit = RATE_UNITS[key] + " (estimate)" * (curve.rate == "estimate")
     parts = [f"{values[key]:.3f} {unit}"] if key in values else []
     if measure and measure.name in values:
         parts.append(f"{values[measure.name]:.2f} {measure.unit}".rstrip())

@@ -6,18 +6,17 @@ Torch is imported only once there is an image to read.
 import base64
 import contextlib
 import io
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from compressai_runner.config.components import TASKS
-from compressai_runner.curves.result import RatePoint, Result
-from compressai_runner.media.folders import list_images
-from compressai_runner.support.errors import InputError
+from compressai_runner.curves.measures import axis_of, comparable
+from compressai_runner.curves.result import RatePoint, Result, Row
+from compressai_runner.reports.measuring import file_of, opened
+from compressai_runner.support.errors import InputError, UntrustedCode
 
 CROP = 128
 THUMBNAIL = 360
@@ -77,8 +76,36 @@ class Pixels:
             raise Unavailable(str(error).partition("\n")[0] or type(error).__name__) from error
         raise Unavailable(f"{point.source} no longer gives the result that was measured.")
 
+    def matched(
+        self, curve: Result, point: RatePoint, image: str, bpp: float, metric: str
+    ) -> tuple[np.ndarray, Row] | None:
+        """Code an image with a point's standard codec, at the setting that comes nearest to a rate.
+
+        Returns the pixels and their scores, or None if the codec has no such setting.
+        """
+        from compressai_runner.scoring.matching import matched
+        from compressai_runner.scoring.metrics import METRICS
+        from compressai_runner.scoring.scorer import Scorer
+
+        if curve.images.clips or point.config:
+            return None
+        item = self._item(image)[1]
+        try:
+            self._options(point)
+            if not (found := matched(str(point.source), item.pixels, bpp)):
+                return None
+            names = ["psnr-rgb", *(name for name in METRICS if axis_of(name) == metric)]
+            row, pixels = Scorer([found[0]], names).score(0, item, warm_up=False)
+        except Exception as error:
+            raise Unavailable(str(error).partition("\n")[0] or type(error).__name__) from error
+        return pixels.permute(1, 2, 0).numpy(), comparable(row)
+
     def _options(self, point: RatePoint) -> dict[str, Any]:
         """Return the options that a point's source was opened with. Some may name code."""
+        from compressai_runner.codecs.standard.registry import runs_programs
+
+        if not self.run_code and runs_programs(str(point.source)):
+            raise UntrustedCode(f"{point.source} runs a program. If you trust it, add --run-code.")
         given = point.settings.get("options", {})
         kind = given.get("task", {}).get("type", "image")
         if not self.run_code and ("model" in given or kind not in TASKS._builtins):
@@ -98,26 +125,15 @@ class Pixels:
         for curve in self.curves if image not in self._items else ():
             if not ((row := curve.points[0].by_image.get(image)) and curve.images.path):
                 continue
-            reason = f"{(file := _file_of(curve, row['name']))} is gone."
-            if os.path.isfile(file):
-                with contextlib.suppress(InputError, ValueError):
-                    item = self._excerpt(curve, image)[0].open(file, row["name"])
-                    if item.digest == row["digest"]:
-                        self._items[image] = curve, item
-                        break
-                reason = f"{file} is no longer the {curve.images.noun} that was measured."
+            try:
+                medium = self._excerpt(curve, image)[0]
+                self._items[image] = curve, opened(medium, file_of(curve, row["name"]), row)
+                break
+            except InputError as error:
+                reason = str(error)
         if image not in self._items:
             raise Unavailable(reason)
         return self._items[image]
-
-
-def _file_of(curve: Result, name: str) -> Path:
-    root = Path(str(curve.images.path))
-    # An earlier release's run has only its loader's `path`, which may be a split's parent.
-    if curve.runs and not os.path.isfile(root / name):
-        with contextlib.suppress(InputError):
-            root = list_images(str(root), "infer", curve.images.split).root
-    return root / name
 
 
 def crops_of(original: np.ndarray, decoded: Sequence[np.ndarray]) -> tuple[str, list[str]]:

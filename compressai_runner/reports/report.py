@@ -1,20 +1,23 @@
 """Turns results into a folder with a web page, PDF figures and tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from compressai_runner.curves.bdrate import checked_method
+from compressai_runner.curves.headings import Columns
+from compressai_runner.curves.interpolation import Rules
+from compressai_runner.curves.result import Result
 from compressai_runner.reports import charts, tables
 from compressai_runner.reports.folder import earlier_files, write_folder
-from compressai_runner.reports.formats import FORMATS
+from compressai_runner.reports.formats import FORMATS, curve_points
 from compressai_runner.reports.gallery import Gallery, build_gallery
 from compressai_runner.reports.paper import pdf
 from compressai_runner.reports.sections import Section, build_sections
 from compressai_runner.reports.tables import Table
+from compressai_runner.reports.view import View
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import slug, typed_path
@@ -31,12 +34,19 @@ def report(
     method: str = "pchip",
     crops: bool = True,
     run_code: bool = False,
+    baseline: str | None = None,
+    columns: str | Sequence[str] | None = None,
+    rising_part: bool = False,
+    rate_range: tuple[float, float] | None = None,
+    quality_range: tuple[float, float] | Mapping[str, tuple[float, float]] | None = None,
+    inset: tuple[float, float] | None = None,
 ) -> Path:
     """Write a report that compares rate-distortion curves: a web page, PDF figures and tables.
 
     Args:
-        results: One or several result files, run folders, folders of runs, or published curves such
-            as `elic`.
+        results: One or several result files, tables, run folders, folders of runs, published curves
+            such as `elic`, or standard codecs such as `hevc`, which are measured on the others'
+            images. Runs that differ only in their seed give one curve, with a band.
         anchor: One or several curves to compute BD-rates against, named as in `results`. With None,
             the first curve on each set of images is the anchor.
         out: The folder to write. It must be new or empty, or hold an earlier report, which is
@@ -44,7 +54,14 @@ def report(
         method: How curves are interpolated for BD-rates: `pchip`, `akima` or `cubic`.
         crops: Whether to show zoomed crops, for which some images are coded again.
         run_code: Whether the crops may import the code that a run's config names, such as its own
-            model class. Otherwise, such a run gets no crops.
+            model class, and run an outside encoder. Otherwise, such a curve gets no crops.
+        baseline: The name of the curve that the ablation table compares the variants with. By
+            default, the first trained one among the anchors or, else, the results.
+        columns: What a file's columns hold, where it does not say, as for `bd_rate`.
+        rising_part: Whether BD-rates leave out points that are no better than one with fewer bits.
+        rate_range: The lowest and the highest rate that the charts show.
+        quality_range: The same for the first metric's chart, or a mapping of such ranges by metric.
+        inset: A range of rates, which each PDF of the curves also shows enlarged.
 
     Returns:
         The path of the page, `index.html` in `out`.
@@ -52,18 +69,30 @@ def report(
     Raises:
         InputError: If there are no results, a result or anchor cannot be read or compared, `method`
             is unknown, or `out` is not a folder that the report may write to.
+        RunError: If a standard codec fails while it is measured.
     """
     out = typed_path(out)
     earlier_files(out)  # refused before the work, not after
     if not results:
         raise InputError("name at least one result file or run.")
-    sections = build_sections(_listed(results), _listed(anchor or []), checked_method(method))
+    rules, view = Rules.checked(method, rising_part), View.checked(rate_range, quality_range, inset)
+    names = _listed(results), _listed(anchor or [])
+    sections = build_sections(*names, rules, Columns(columns), baseline)
+    view.check_metrics([metric for section in sections for metric in section.metrics])
+    return write_report(sections, out, view, crops, run_code)
+
+
+def write_report(
+    sections: Sequence[Section], out: Path, view: View, crops: bool, run_code: bool
+) -> Path:
+    """Write the report of sections whose curves are compared already, and return its page."""
     parts: list[Part] = []
     for section in sections:
-        prefix = slug(section.images.standard or section.images.title) or "images"
+        prefix = slug(section.images.standard or section.images.title)[:60] or "images"
         while prefix in (part.prefix for part in parts):
             prefix += f"-{len(parts) + 1}"
-        parts.append(Part(section, prefix, build_gallery(section, crops, run_code)))
+        parts.append(Part(section, prefix, view))
+        parts[-1].gallery = build_gallery(section, crops, run_code)
         for note in (*section.notes, *parts[-1].gallery.warnings[:1]):
             warn(note)
     files = {name: content for part in parts for name, content in part.files()}
@@ -74,32 +103,43 @@ def report(
 class Part:
     """The charts, tables and pictures that the report shows for one set of images."""
 
-    def __init__(self, section: Section, prefix: str, gallery: Gallery) -> None:
+    def __init__(self, section: Section, prefix: str, view: View) -> None:
         self.prefix = prefix
         self.title, self.counted = section.images.title, section.images.counted
         self.noun, self.notes = section.images.noun, section.notes
         self.frames, self.clips = charts.by_frame(section), tables.clips(section)
-        self.curves = [charts.curves(section, metric) for metric in section.metrics]
-        found = (tables.bd_rates(section, metric) for metric in section.metrics)
-        self.bd_rates = [table for table in found if table.rows]
+        self.curves = [charts.curves(section, metric, view) for metric in section.metrics]
+        self.has_seeds = any(curve.seeds for curve in section.curves)
+        self.bd_rates, self.ablations = (
+            [table for metric in section.metrics if (table := build(section, metric)).rows]
+            for build in (tables.bd_rates, tables.ablation)
+        )
         self.complexity = tables.complexity(section)
         costs = (charts.trade_off(section, key) for key in ("decoding_time", "kmacs_decoder"))
         self.trade_offs = [chart for chart in costs if chart.series]
         self.origins, self.points = tables.origins(section), tables.points(section)
-        self.gallery = gallery
+        self.gallery = Gallery()
+        #: Each curve, by the path of the file with its points.
+        self.by_file: dict[str, Result] = {}
+        for number, curve in enumerate(section.curves, 1):
+            path = f"figures/{prefix}-curve-{slug(curve.name)[:60] or number}"
+            self.by_file[path + f"-{number}" * (f"{path}.csv" in self.by_file) + ".csv"] = curve
 
-    def file(self, item: Chart | Table, suffix: str) -> str:
+    def file(self, item: Chart | Table, ending: str) -> str:
         """Return the path of a chart's or table's file, relative to the report's folder."""
         folder = "figures" if isinstance(item, Chart) else "tables"
-        return f"{folder}/{self.prefix}-{slug(item.name)}.{suffix}"
+        return f"{folder}/{self.prefix}-{slug(item.name)[:80]}{ending}"
 
     def files(self) -> Iterator[tuple[str, bytes]]:
-        """Yield the path and the content of each figure's and table's file."""
+        """Yield the path and the content of each figure's, curve's and table's file."""
         for chart in (*self.curves, *self.frames, *self.trade_offs):
-            yield self.file(chart, "pdf"), pdf(chart)
-        for table in (*self.bd_rates, self.complexity, self.origins, self.points, self.clips):
-            for suffix, write in FORMATS.items() if table.rows else ():
-                yield self.file(table, suffix), _bytes(write(table))
+            yield self.file(chart, ".pdf"), pdf(chart)
+        for path, curve in self.by_file.items():
+            yield path, _bytes(curve_points(curve))
+        others = self.complexity, self.origins, self.points, self.clips
+        for table in (*self.bd_rates, *self.ablations, *others):
+            for ending, (_, write) in FORMATS.items() if table.rows else ():
+                yield self.file(table, ending), _bytes(write(table))
 
 
 def _page(parts: Sequence[Part]) -> str:
@@ -109,7 +149,7 @@ def _page(parts: Sequence[Part]) -> str:
     )
     template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(
-        parts=parts, plotly=get_plotlyjs(), figure=plotly_json, zip=zip
+        parts=parts, plotly=get_plotlyjs(), figure=plotly_json, formats=FORMATS, zip=zip
     )
 
 

@@ -7,26 +7,34 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from compressai_runner.config.difference import distinctions, label
-from compressai_runner.curves.bdrate import BdRate, NoBdRate, compare
+from compressai_runner.curves.bdrate import BdRate, RateGap, compare
+from compressai_runner.curves.headings import Columns
 from compressai_runner.curves.image_sets import ImageSet, OtherImages, may_match
+from compressai_runner.curves.interpolation import NoBdRate, Rules
 from compressai_runner.curves.measures import Measure
-from compressai_runner.curves.named import anchors_for, read_curves
-from compressai_runner.curves.result import Result, measure_in
+from compressai_runner.curves.named import bare_anchor, called, read_curves
+from compressai_runner.curves.rates import in_one_unit
+from compressai_runner.curves.result import Result, measure_in, shared_rate_key
 from compressai_runner.curves.runs import shared_settings
 from compressai_runner.curves.video_settings import check_settings
+from compressai_runner.reports.anchoring import Named, is_codec
+from compressai_runner.support.console import listed
+from compressai_runner.support.errors import InputError
+
+Names = Sequence[str | Path]
 
 
 @dataclass(frozen=True)
 class Comparison:
     """One curve against one anchor in one metric.
 
-    `outcome` is the BD-rate, or why there is none.
+    `outcome` is the BD-rate, a single point's gap in rate, or why there is neither.
     """
 
     anchor: Result
     test: Result
     metric: str
-    outcome: BdRate | str
+    outcome: BdRate | RateGap | str
 
 
 @dataclass
@@ -37,6 +45,9 @@ class Section:
     anchors: list[Result] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: The variant that the others are compared with, and those comparisons.
+    baseline: Result | None = None
+    ablation: list[Comparison] = field(default_factory=list)
 
     @property
     def curves(self) -> list[Result]:
@@ -46,7 +57,7 @@ class Section:
     def images(self) -> ImageSet:
         """The most complete description of the images that any of the curves has."""
         known = (curve.images for curve in self.curves)
-        return max(known, key=lambda i: (bool(i.standard), bool(i.fingerprint), bool(i.path)))
+        return max(known, key=lambda i: [*map(bool, (i.standard, i.fingerprint, i.path, i.claim))])
 
     @property
     def metrics(self) -> list[str]:
@@ -70,40 +81,87 @@ class Section:
 
 
 def build_sections(
-    results: Sequence[str | Path], anchors: Sequence[str | Path], method: str
+    results: Names,
+    anchors: Names,
+    rules: Rules,
+    columns: Columns | None = None,
+    baseline: str | None = None,
 ) -> list[Section]:
-    """Read the curves, group them by their images, and compute BD-rates against the anchors."""
-    sections = _by_images(read_curves(results))
-    for name in anchors:
-        tests = [section.tests[0] for section in sections]
-        for section, found in zip(sections, anchors_for(name, tests), strict=True):
+    """Read the curves, group them by their images, and compare them with anchors and baseline.
+
+    `baseline` is a curve's name. By default it is the first trained anchor or, else, result.
+    """
+    columns = columns or Columns()
+    codecs = [name for name in results if is_codec(name)]
+    if len(codecs) == len(results):  # there are no images, so these can only be published
+        codecs = [name for name in codecs if not bare_anchor(name)]
+        if codecs:
+            raise InputError(f"there are no images to measure {codecs[0]} on. Name a result too.")
+    sections = _by_images(read_curves([name for name in results if name not in codecs], columns))
+    named = [Named(name, columns) for name in (*codecs, *anchors)]
+    columns.check_used()
+    for number, each in enumerate(named):
+        tests = [max(section.tests, key=_is_at_hand) for section in sections]
+        metrics = {metric for section in sections for metric in section.metrics}
+        for section, found in zip(sections, each.on_each(tests, metrics), strict=True):
             if isinstance(found, OtherImages):
-                section.notes.append(f"{name} is left out here: {found}")
+                section.notes.append(f"{each.name} is left out here: {found}")
             else:
-                section.anchors += found
+                (section.tests if number < len(codecs) else section.anchors).extend(found)
     for section in sections:
         if not anchors and len(section.tests) > 1:
-            section.anchors = section.tests[:1]
-        section.anchors = _once(section.anchors)
-        section.tests = _once(section.anchors + section.tests)[len(section.anchors) :]
-        named = _told_apart(section.curves)
-        section.tests, section.anchors = named[: len(section.tests)], named[len(section.tests) :]
-        for curve, other in itertools.combinations([*section.anchors, *section.tests], 2):
-            section.notes += [n for n in check_settings(curve, other) if n not in section.notes]
-        section.comparisons = [
-            Comparison(anchor, test, metric, _outcome(anchor, test, metric, method))
-            for metric in section.metrics
-            for anchor in section.anchors
-            for test in section.tests
-            if metric in test.metrics and metric in anchor.metrics
-        ]
-        section.notes += [
-            f"{anchor.label} has no {Measure(metric).title} to compare with."
-            for anchor in section.anchors
-            for metric in section.metrics
-            if metric not in anchor.metrics
-        ]
+            is_codec_first = codecs[:1] == [results[0]] and not section.notes
+            first = section.tests[-len(codecs) if is_codec_first else 0]
+            section.anchors = called(section.tests, baseline or "")[:1] or [first]
+        _settle_curves(section)
+        _compare(section, rules, baseline)
+    if baseline and not any(called(section.curves, baseline) for section in sections):
+        names = listed(list(dict.fromkeys(f"'{c.name}'" for s in sections for c in s.curves)))
+        raise InputError(f"there is no curve '{baseline}' to be the baseline. There are: {names}.")
     return sections
+
+
+def _is_at_hand(curve: Result) -> tuple[bool, bool]:
+    return bool(curve.images.key), bool(curve.images.path)
+
+
+def _settle_curves(section: Section) -> None:
+    """Drop repeated curves, bring the rest into one unit, and give each a name of its own."""
+    count = len(_once(section.anchors))
+    curves = _told_apart(in_one_unit(_once(section.anchors + section.tests)))
+    if section.images.key:
+        curves = [
+            c if c.images.key else replace(c, name=f"{c.name} (images unknown)") for c in curves
+        ]
+    section.anchors, section.tests = curves[:count], curves[count:]
+    for curve, other in itertools.combinations(curves, 2):
+        section.notes += [n for n in check_settings(curve, other) if n not in section.notes]
+    for curve in section.curves:
+        if lacking := [section.measure(m).title for m in section.metrics if m not in curve.metrics]:
+            section.notes.append(
+                f"{curve.label} has no {' or '.join(lacking)}, so it is not in the charts and "
+                f"BD-rates for {'that' if len(lacking) == 1 else 'those'}."
+            )
+        if not (shared_rate_key(curves) or curve.has(section.curves[0].rate_key)):
+            section.notes.append(f"{curve.label} is in no chart, since its rate has another unit.")
+
+
+def _compare(section: Section, rules: Rules, baseline: str | None) -> None:
+    def compared(anchors: list[Result], tests: list[Result]) -> list[Comparison]:
+        return [
+            Comparison(anchor, test, metric, _outcome(anchor, test, metric, rules))
+            for metric in section.metrics
+            for anchor in anchors
+            for test in tests
+            if metric in anchor.metrics
+        ]
+
+    section.comparisons = compared(section.anchors, section.tests)
+    trained = [curve for curve in (*section.anchors, *section.tests) if curve.is_trained]
+    if chosen := called(section.curves, baseline or "") or trained:
+        variants = trained if chosen[0].is_trained else section.tests
+        section.ablation = compared(chosen[:1], [c for c in variants if c is not chosen[0]])
+        section.baseline = chosen[0] if section.ablation else None
 
 
 def _by_images(curves: list[Result]) -> list[Section]:
@@ -152,8 +210,10 @@ def _told_apart(curves: list[Result]) -> list[Result]:
     return curves
 
 
-def _outcome(anchor: Result, test: Result, metric: str, method: str) -> BdRate | str:
+def _outcome(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate | RateGap | str:
+    if metric not in test.metrics:
+        return f"No BD-rate: {test.name} has no {Measure(metric).title}."
     try:
-        return compare(anchor, test, metric, method)
+        return compare(anchor, test, metric, rules)
     except NoBdRate as reason:
         return f"No BD-rate: {reason}"

@@ -1,17 +1,19 @@
 """Builds a section's tables as data, which the page and `formats.py` then write out."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from compressai_runner.config.difference import as_typed, distinctions
-from compressai_runner.curves.bdrate import BdRate
+from compressai_runner.curves.bdrate import BdRate, RateGap, verdict
 from compressai_runner.curves.measures import RATE_TITLES
 from compressai_runner.curves.result import RATES, RatePoint, Result
 from compressai_runner.curves.runs import shared_settings
 from compressai_runner.curves.video_settings import described_settings
-from compressai_runner.reports.sections import Section
+from compressai_runner.reports.sections import Comparison, Section
+from compressai_runner.support.console import listed
 
 Cell = str | float | tuple[float, float] | None
 
@@ -24,14 +26,19 @@ COSTS = {
     "encoding_time": ("Encoding (ms)", ".1f", 1e-3),
     "decoding_time": ("Decoding (ms)", ".1f", 1e-3),
 }
+_MAIN_COSTS = ("parameters", "kmacs_decoder", "decoding_time")
 
 
 @dataclass(frozen=True)
 class Column:
-    """A table's column. `spec` is the format of its numbers, and is empty if it holds text."""
+    """A table's column. `spec` is the format of its numbers, and is empty if it holds text.
+
+    `latex` is the smallest of the LaTeX tables that has it, if any does.
+    """
 
     title: str
     spec: str = ""
+    latex: Literal["compact", "full"] | None = "full"
 
     def show(self, cell: Cell) -> str:
         """Format a cell as text. A pair becomes a range, and None an empty string."""
@@ -40,7 +47,9 @@ class Column:
         return "" if cell is None else format(cell, self.spec)
 
 
-BD_RATE = Column("BD-rate (%)", "+.2f")
+CURVE = Column("Curve", latex="compact")
+BD_RATE = Column("BD-rate (%)", "+.2f", "compact")
+_INTERVAL = Column("95% interval", "+.2f", "compact")
 
 
 @dataclass(frozen=True)
@@ -52,40 +61,94 @@ class Table:
     columns: list[Column]
     rows: list[list[Cell]]
     notes: list[str]
+    #: How many of the first columns say what a row is about.
+    keys: int = 1
 
 
 def _table(
-    name: str, title: str, columns: list[Column], rows: list[list[Any]], notes: Sequence[str] = ()
+    name: str,
+    title: str,
+    columns: list[Column],
+    rows: list[list[Any]],
+    notes: Sequence[str] = (),
+    keys: int = 1,
 ) -> Table:
     """Make a table, and drop its empty columns other than the BD-rate's."""
     rows = [row + [None] * (len(columns) - len(row)) for row in rows]
     kept = [n for n, c in enumerate(columns) if c is BD_RATE or any(r[n] is not None for r in rows)]
     rows = [[row[n] for n in kept] for row in rows]
-    return Table(name, title, [columns[n] for n in kept], rows, list(dict.fromkeys(notes)))
+    return Table(name, title, [columns[n] for n in kept], rows, list(dict.fromkeys(notes)), keys)
 
 
 def bd_rates(section: Section, metric: str) -> Table:
     """Tabulate each curve's BD-rate against each anchor, in one metric."""
     measure, noun = section.measure(metric), section.images.noun
     columns = [
-        *(Column("Curve"), Column("Anchor"), BD_RATE),
+        *(CURVE, Column("Anchor", latex="compact"), BD_RATE, _INTERVAL),
         *(Column(measure.heading("BD-{}"), "+.3f"), Column(f"Per-{noun} mean (%)", "+.2f")),
-        *(Column("Its 95% interval", "+.2f"), Column(f"{noun.title()}s", "d")),
-        *(Column(measure.heading("{} range"), ".2f"), Column("Points"), Column("Method")),
+        *(Column("Its 95% interval", "+.2f"), Column(f"{noun.title()}s", "d", None)),
+        *(Column(measure.heading("{} range"), ".2f"), Column("Points", latex=None)),
+        Column("Method", latex=None),
+        Column("Rate gap of a single point (%)", "+.2f", "compact"),
+        Column(measure.heading("At {}"), ".2f"),
     ]
+    comparisons = [each for each in section.comparisons if each.metric == metric]
     rows: list[list[Any]] = []
-    notes = []
-    for each in (each for each in section.comparisons if each.metric == metric):
-        found = each.outcome
+    for each in comparisons:
         rows.append([each.test.label, each.anchor.label])
-        if not isinstance(found, BdRate):
-            notes.append(found)
-            continue
-        rows[-1] += [found.rate, found.quality, found.per_image_mean, found.confidence]
-        rows[-1] += [len(found.per_image) or None, found.interval]
-        rows[-1] += [f"{found.points[1]} and {found.points[0]}", found.method]
-        notes += [note for note in found.notes if note not in section.notes]
-    return _table(f"bd-rate-{metric}", f"BD-rate in {measure.title}", columns, rows, notes)
+        if isinstance(found := each.outcome, RateGap):
+            rows[-1] += [None] * 9 + [found.rate, found.at]
+        elif isinstance(found, BdRate):
+            rows[-1] += [found.rate, found.rate_interval, found.quality, found.per_image_mean]
+            rows[-1] += [found.confidence, len(found.per_image) or None, found.interval]
+            rows[-1] += [f"{found.points[1]} and {found.points[0]}", found.method]
+    title, notes = f"BD-rate in {measure.title}", _notes(section, comparisons)
+    return _table(f"bd-rate-{metric}", title, columns, rows, notes, keys=2)
+
+
+def ablation(section: Section, metric: str) -> Table:
+    """Tabulate each variant's BD-rate against the baseline, whether it is shown, and its costs."""
+    columns = [Column("Variant", latex="compact"), Column("Seeds", "d"), BD_RATE, _INTERVAL]
+    columns += [Column("Verdict", latex="compact")]
+    costs = [key for key in COSTS if key != "peak_memory_bytes"]
+    columns += [Column(*COSTS[key][:2]) for key in costs]
+
+    def row(curve: Result, *figures: Any) -> list[Any]:
+        return [curve.label, len(curve.seeds) or 1, *figures, *(cost(curve, k) for k in costs)]
+
+    comparisons = [each for each in section.ablation if each.metric == metric]
+    rows = [row(each.anchor, None, None, "baseline") for each in comparisons[:1]]
+    for each in comparisons:
+        if isinstance(found := each.outcome, BdRate):
+            rows.append(row(each.test, found.rate, found.rate_interval, verdict(found) or None))
+        else:
+            said = str(found) if isinstance(found, RateGap) else "no BD-rate"
+            rows.append(row(each.test, None, None, said))
+    notes = _notes(section, comparisons) + _cost_notes(section)[:1]
+    if any(not (each.test.seeds or each.anchor.seeds) for each in comparisons):
+        notes.insert(
+            0, "One seed cannot show that a gain is real. Train each variant with several."
+        )
+    title = f"Ablation in {section.measure(metric).title}"
+    return _table(f"ablation-{metric}", title, columns, rows, notes)
+
+
+def _notes(section: Section, comparisons: list[Comparison]) -> list[str]:
+    """Return what the intervals are over, and the comparisons' own notes and reasons."""
+    over: dict[str, list[str]] = defaultdict(list)
+    notes: list[str] = []
+    for each in comparisons:
+        notes += [each.outcome] if isinstance(each.outcome, str) else each.outcome.notes
+        if isinstance(each.outcome, BdRate) and each.outcome.rate_interval:
+            over[each.outcome.rate_interval_over].append(
+                f"{each.test.label} against {each.anchor.label}"
+            )
+    said = [
+        f"The 95% interval is over {what}{' alone' * (' and ' not in what)}"
+        + (f" for {listed(pairs, 4)}." if len(over) > 1 else ".")
+        for what, pairs in over.items()
+    ]
+    return [*said, *(note for note in notes if note not in section.notes)]
 
 
 def cost(curve: Result, key: str) -> float | None:
@@ -97,19 +160,25 @@ def cost(curve: Result, key: str) -> float | None:
 
 def complexity(section: Section) -> Table:
     """Tabulate each curve's parameters, operations, memory and coding times."""
-    of_costs = [Column(title, spec) for title, spec, _ in COSTS.values()]
-    columns = [Column("Curve"), *of_costs, Column("Device")]
+    columns = [CURVE]
+    for key, (title, spec, _) in COSTS.items():
+        columns.append(Column(title, spec, "compact" if key in _MAIN_COSTS else "full"))
+    columns.append(Column("Device"))
     rows: list[list[Any]] = []
     for curve in section.curves:
         costs = [cost(curve, key) for key in COSTS]
         if any(value is not None for value in costs):
             devices = sorted({p.settings.get("device") or "not stated" for p in curve.points})
             rows.append([curve.label, *costs, ", ".join(devices)])
+    return _table("complexity", "Complexity", columns, rows, _cost_notes(section))
+
+
+def _cost_notes(section: Section) -> list[str]:
     timed = "frame" if section.images.noun == "clip" else "image"
-    note = f"Means over each curve's points. Times are for one {timed}, and compare only on one "
-    note += "machine."
+    note = f"Costs are means over each curve's points. Times are for one {timed}, and compare only "
+    note += "on one machine."
     coders = [f"{c.label} was timed with {c.coders}." for c in section.curves if c.coders]
-    return _table("complexity", "Complexity", columns, rows, [note, *coders])
+    return [note, *coders]
 
 
 def origins(section: Section) -> Table:
@@ -118,14 +187,16 @@ def origins(section: Section) -> Table:
     apart = distinctions([shared_settings(curve) for curve in described])
     own = {id(curve): keys for curve, keys in zip(described, apart, strict=True)}
     keys = list(dict.fromkeys(key for each in apart for key in each))
-    columns = [Column("Curve"), Column("Points", "d"), Column("Rate counts")]
+    columns = [CURVE, Column("Points", "d", "compact"), Column("Seeds", "d", "compact")]
+    columns.append(Column("Rate counts", latex="compact"))
     columns += map(Column, ("Intra period", "Frames", "Colour"))
     rows: list[list[Any]] = []
     for curve in section.curves:
         values = own.get(id(curve), {})
         shown = [as_typed(values[key]) if key in values else None for key in keys]
         shown = [*(described_settings(curve) if curve.video else [None] * 3), *shown]
-        rows.append([curve.label, len(curve.points), RATES[curve.rate], *shown, curve.origin])
+        counts = len(curve.points), len(curve.seeds) or None
+        rows.append([curve.label, *counts, RATES[curve.rate], *shown, curve.origin])
     return _table("curves", "Curves", [*columns, *map(Column, keys), Column("Source")], rows)
 
 
@@ -163,7 +234,10 @@ def _measures(
     Each row is a pair of its cells under `headings` and its scores.
     """
     keys = ["bpp", "bitrate", *section.metrics]
-    columns = [*map(Column, headings)]
-    columns += [Column(RATE_TITLES["bpp"], ".4f"), Column(RATE_TITLES["bitrate"], ".1f")]
-    columns += [Column(section.measure(metric).heading(), ".4f") for metric in section.metrics]
-    return _table(name, title, columns, [[*cells, *map(row.get, keys)] for cells, row in rows])
+    columns = [Column(heading, latex="compact") for heading in headings]
+    columns += [Column(RATE_TITLES["bpp"], ".4f", "compact")]
+    columns += [Column(RATE_TITLES["bitrate"], ".1f", "compact")]
+    for n, metric in enumerate(section.metrics):
+        columns.append(Column(section.measure(metric).heading(), ".4f", "full" if n else "compact"))
+    cells = [[*first, *map(row.get, keys)] for first, row in rows]
+    return _table(name, title, columns, cells, keys=len(headings))

@@ -63,7 +63,7 @@ def list_runs(root: str | Path = "runs") -> list[RunSummary]:
     runs = []
     configs: dict[str, dict[str, Any]] = {}
     for folder in find_runs(root):
-        if folder.path.name == SUMMARY and (folder.path.parent / "study.json").exists():
+        if is_summary(folder):
             continue
         name = str(folder.path.relative_to(root)) if folder.path != root else root.resolve().name
         try:
@@ -90,6 +90,11 @@ def find_runs(root: Path) -> Iterator[RunFolder]:
         if "run.json" in files:
             subfolders.clear()
             yield RunFolder(folder)
+
+
+def is_summary(folder: RunFolder) -> bool:
+    """Return whether a folder holds a study's own Aim run, and no trained one."""
+    return folder.path.name == SUMMARY and (folder.path.parent / "study.json").exists()
 
 
 def stored_config(folder: RunFolder) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from compressai_runner.config.reading import Layer, leaves, read_override
 from compressai_runner.config.schema import StudyConfig, WarmStartConfig, validate
 from compressai_runner.experiment import check_same_run
 from compressai_runner.study import grid, slurm_options
+from compressai_runner.study.baseline import baseline_of
 from compressai_runner.study.member import Member, changed
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
@@ -31,6 +32,8 @@ class Study:
     #: The number of a member's processes on each node, and the number of its nodes.
     ranks: int
     nodes: int
+    #: The swept values of the variant that the others are compared with, without the seed.
+    baseline: grid.Values
 
     @property
     def folder(self) -> Path:
@@ -51,6 +54,7 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
             raise InputError(f"{settings.rate} is not a key of `sweep`.", "study.rate")
         ranks, nodes = slurm_options.shape(settings)
         points = grid.points(sweep)
+        baseline = baseline_of(settings, points)
         warm, warm_layers = _warm_start(settings, points, whole.origins)
     below = [*layers, *changes, Layer({"sweep": None})]
     above = _overrides_inside(sweep, changes)
@@ -82,7 +86,7 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
                 _start_from(member, by_label[parents[member.label]])
             check_same_run(member.config, "Give this study another name (name=...).")
     root = typed_path(members[0].config.data["root"])
-    return Study(name, root, settings, sweep, members, whole.origins, ranks, nodes)
+    return Study(name, root, settings, sweep, members, whole.origins, ranks, nodes, baseline)
 
 
 def _layers(values: grid.Values, origins: dict[str, str], folder: Path) -> list[Layer]:

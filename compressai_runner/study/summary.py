@@ -7,7 +7,7 @@ from compressai_runner.curves.bdrate import BdRate
 from compressai_runner.loggers.aim import AimLogger
 from compressai_runner.loggers.media import MediaLogger
 from compressai_runner.reports import charts
-from compressai_runner.reports.sections import Section
+from compressai_runner.reports.sections import Comparison, Section
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.study.plan import Study
 from compressai_runner.support.console import say
@@ -28,6 +28,12 @@ class _Place:
     epoch_step: int = 0
 
 
+def _once(section: Section) -> list[Comparison]:
+    """Return the comparisons with the anchors and the baseline, which may be an anchor too."""
+    with_baseline = any(anchor is section.baseline for anchor in section.anchors)
+    return section.comparisons + ([] if with_baseline else section.ablation)
+
+
 def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
     """Log the study's curves and BD-rates to its `summary` folder, and to Aim if it is on."""
     folder = RunFolder(study.folder / "summary")
@@ -39,9 +45,10 @@ def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
     rates = [
         {"loader": loader, "curve": each.test.label, "anchor": each.anchor.label}
         | {"metric": each.metric, "percent": each.outcome.rate}
+        | ({"interval": list(each.outcome.rate_interval)} if each.outcome.rate_interval else {})
         for loader, found in sections.items()
         for section in found
-        for each in section.comparisons
+        for each in _once(section)
         if isinstance(each.outcome, BdRate)
     ]
     figures = {

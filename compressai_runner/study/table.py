@@ -1,6 +1,7 @@
-"""Shows the members' states and progress in a table."""
+"""Shows the members' states and progress in a table, and a report's table as text."""
 
 import contextlib
+import io
 import json
 import os
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from compressai_runner.reports import tables
 from compressai_runner.study.member import Member
 from compressai_runner.support.console import say
 
@@ -68,6 +70,21 @@ def _table(states: Mapping[Member, str]) -> Table:
         colour = _COLOURS.get(state.partition(" ")[0], "")
         table.add_row(Text(member.label), Text(state, colour), *map(Text, _progress(member)))
     return table
+
+
+def as_text(table: tables.Table) -> str:
+    """Return one of a report's tables as text for the terminal, with its notes."""
+    shown = Table(box=None, pad_edge=False)
+    for column in table.columns:
+        shown.add_column(
+            column.title.replace(" (", "\n("), justify="right" if column.spec else "left"
+        )
+    for row in table.rows:
+        shown.add_row(*map(Text, map(tables.Column.show, table.columns, row)))
+    console = Console(file=io.StringIO(), width=250, color_system=None)
+    with console.capture() as captured:
+        console.print(shown)
+    return "\n".join([*map(str.rstrip, captured.get().splitlines()), *table.notes])
 
 
 def _progress(member: Member) -> list[str]:

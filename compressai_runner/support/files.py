@@ -11,10 +11,13 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from urllib.parse import quote
 
+import platformdirs
+
 from compressai_runner.support.errors import InputError, from_newer_release
 
 #: The mark by which a command knows a picture or clip that it wrote, and may replace.
 SOFTWARE = "compressai-runner"
+CACHE_VARIABLE = "COMPRESSAI_RUNNER_CACHE"
 
 
 def typed_path(text: str | Path) -> Path:
@@ -23,6 +26,11 @@ def typed_path(text: str | Path) -> Path:
     `Path.expanduser` is not used because it raises for a `~name` that is not a user.
     """
     return Path(os.path.expanduser(text))
+
+
+def cache_folder() -> Path:
+    """Return the folder for what takes long to make, but can be made again."""
+    return typed_path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir(SOFTWARE))
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 
 from compressai_runner.curves.measures import RATE_TITLES, Measure
@@ -30,6 +31,8 @@ class Series:
     faint: bool = False
     #: Whether it starts hidden, until it is clicked in the legend.
     hidden: bool = False
+    #: A shaded band around it, as x with the lowest and the highest y there.
+    band: Sequence[tuple[float, float, float]] = ()
 
     def label_lines(self, width: int) -> list[str]:
         """Wrap the label into at most four lines of `width` characters."""
@@ -49,6 +52,8 @@ class Chart:
     y_title: str
     series: list[Series]
     ranges: tuple[Range, Range] | None = None
+    #: The ranges of a zoomed part, which a PDF shows inside the chart.
+    inset: tuple[Range, Range] | None = None
 
     @property
     def has_markers(self) -> bool:
@@ -65,21 +70,24 @@ def rate_distortion(series: list[Series], measure: Measure, rate_key: str, right
     """
     drawn = [sorted(each.points) for each in series if each.points and not each.hidden]
     right = max(right, *(1.05 * points[:2][-1][0] for points in drawn))
-    heights = [y for points in drawn for y in _heights(points, right)]
-    margin = 0.06 * (max(heights) - min(heights)) or 1
-    ranges = (0.0, right), (min(heights) - margin, max(heights) + margin)
+    ranges = (0.0, right), height_range(series, (0.0, right)) or (0.0, 1.0)
     titles = measure.title, RATE_TITLES[rate_key], measure.heading()
     return Chart(f"rd-{measure.name}", *titles, series, ranges)
 
 
-def _heights(points: list[tuple[float, float]], right: float) -> list[float]:
-    """Return a curve's y up to `right`, including where it leaves the chart."""
-    inside = [(x, y) for x, y in points if x <= right]
-    heights = [y for _, y in inside]
-    if len(inside) < len(points):
-        (x0, y0), (x1, y1) = inside[-1], points[len(inside)]
-        heights.append(y0 + (y1 - y0) * (right - x0) / (x1 - x0))
-    return heights
+def height_range(series: Sequence[Series], across: Range) -> Range | None:
+    """Return a range of y that shows the curves and bands over a range of x, if any is there."""
+    heights: list[float] = []
+    for each in (each for each in series if each.points and not each.hidden):
+        xs, ys = zip(*sorted(each.points), strict=True)
+        inside = [x for x in (*xs, *across) if max(across[0], xs[0]) <= x <= min(across[1], xs[-1])]
+        heights += [y for x, y in each.points if across[0] <= x <= across[1]]
+        heights += np.interp(inside, xs, ys).tolist()  # where it enters and leaves too
+        heights += [y for x, *edges in each.band if across[0] <= x <= across[1] for y in edges]
+    if not heights:
+        return None
+    margin = 0.06 * (max(heights) - min(heights)) or 1
+    return min(heights) - margin, max(heights) + margin
 
 
 def log_ticks(chart: Chart) -> list[float]:
@@ -108,25 +116,25 @@ def plotly_json(chart: Chart) -> dict[str, Any]:
         ticks = log_ticks(chart)
         x |= {"type": "log", "tickvals": ticks, "range": [math.log10(ticks[n]) for n in (0, -1)]}
         y |= {"zerolinecolor": "#aab0ba"}
-    lines = sum(len(each.label_lines(40)) for each in chart.series)
     layout = {
         "xaxis": x,
         "yaxis": y,
-        "height": 380 + 16 * min(lines, 20),
         "margin": {"t": 28, "r": 14, "b": 52, "l": 52},
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1d2330"},
         "showlegend": True,
-        "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
+        "legend": {"orientation": "h", "x": 0, "xref": "container", "y": 0, "yref": "container"}
+        | {"yanchor": "bottom", "maxheight": 10_000, "tracegroupgap": 0},
         "hovermode": "closest",
     }
-    return {"data": [_trace(each, chart) for each in chart.series], "layout": layout}
+    bands = [_band(each) for each in chart.series if each.band]
+    return {"data": [*bands, *(_trace(each, chart) for each in chart.series)], "layout": layout}
 
 
 def logged_figure(chart: Chart, title: str) -> go.Figure:
     """Return a chart as a figure for the loggers."""
     figure = plotly_json(chart)
     del figure["layout"]["legend"]  # Aim's older Plotly would draw it over the curves
-    layout = {"template": "none", "title": _text(title), "height": None, "margin_t": 50}
+    layout = {"template": "none", "title": _text(title), "margin_t": 50}
     return go.Figure(figure).update_layout(**layout)
 
 
@@ -134,17 +142,35 @@ def _trace(series: Series, chart: Chart) -> dict[str, Any]:
     line, size = series.dash and chart.ranges, 7 if chart.ranges else 12
     markers = series.marker and (chart.has_markers or not line)
     hover = "%{fullData.name}<br>" + "%{text}<br>" * bool(series.texts)
+    x, y = (_text(title).replace("%{", "%&#123;") for title in (chart.x_title, chart.y_title))
     return {
         "x": [x for x, _ in series.points],
         "y": [y for _, y in series.points],
-        "name": "<br>".join(map(_text, series.label_lines(40))),
+        "name": "<br>".join(map(_text, series.label_lines(32))),
+        **({"legendgroup": series.label} if series.band else {}),  # a click hides its band too
         "text": [*map(_text, series.texts)],
         "mode": "lines+markers" if line and markers else "lines" if line else "markers",
         "line": {"color": series.colour, "dash": series.dash, "width": 1.8},
         "marker": {"color": series.colour, "symbol": series.marker, "size": size},
         "opacity": 0.4 if series.faint else 1,
         "visible": "legendonly" if series.hidden else True,
-        "hovertemplate": hover + "%{x:.4~g}, %{y:.4~g}<extra></extra>",
+        "hovertemplate": f"{hover}{x}: %{{x:.5~r}}<br>{y}: %{{y:.4~r}}<extra></extra>",
+    }
+
+
+def _band(series: Series) -> dict[str, Any]:
+    xs, lows, highs = map(list, zip(*series.band, strict=True))
+    return {
+        "x": xs + xs[::-1],
+        "y": lows + highs[::-1],
+        "mode": "lines",
+        "fill": "toself",
+        "fillcolor": series.colour,
+        "line": {"width": 0},
+        "opacity": 0.25,
+        "legendgroup": series.label,
+        "showlegend": False,
+        "hoverinfo": "skip",
     }
 
 

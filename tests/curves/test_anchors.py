@@ -7,8 +7,8 @@ import pytest
 from curve_files import foreign, ours
 from helpers import REPO, run
 
+from compressai_runner import bd_rate
 from compressai_runner.cli import main
-from compressai_runner.curves.bdrate import bd_rate
 from compressai_runner.curves.image_sets import fingerprint
 from compressai_runner.curves.named import read_curves
 from compressai_runner.curves.sets import SETS
@@ -72,6 +72,28 @@ def test_a_path_names_a_files_images_unless_the_user_knows_better():
     with pytest.raises(InputError, match="FILE@SET"):
         bd_rate("vtm@tecnick", "kodak/mine.json")
     assert bd_rate("vtm", "kodak/mine.json@tecnick").images == "Tecnick"
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        {"name": "Mine on CLIC"},
+        {"meta": {"dataset": "clic"}},
+        {"description": "tested on DIV2K"},
+        {"dataset": "our scans"},
+    ],
+)
+def test_a_file_that_names_other_images_is_not_taken_for_kodaks_wherever_it_lies(word):
+    with pytest.raises(InputError, match="on other images"):
+        bd_rate("vtm@kodak", foreign("kodak/mine.json", **word))
+
+
+def test_a_title_names_the_test_images_unless_it_speaks_of_training_or_the_user_knows_better():
+    found = bd_rate("vtm", foreign("a.json", name="Mine on Kodak, trained on CLIC"))
+    assert found.images == "Kodak" and "its title alone" in found.notes[0]
+    with pytest.raises(InputError, match=r"says only CLIC.* write vtm@clic-pro-valid\."):
+        bd_rate("vtm", foreign("b.json", name="Mine on CLIC"))
+    assert bd_rate("vtm", "b.json@kodak").rate == found.rate
 
 
 def test_kodak_is_known_by_its_pixels(outside_data):

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from curve_files import RATES, foreign, ours, save, stored_run
 
+from compressai_runner import bd_rate
 from compressai_runner.cli import main
-from compressai_runner.curves.bdrate import bd_rate
 from compressai_runner.curves.named import read_curves
 
 PSNR = [29, 32, 35, 38]
@@ -37,7 +37,7 @@ def test_a_curve_is_the_same_however_it_is_spelled_and_saved(content, encoding):
         ('{"bpp": [1, 2], "psnr": [30]}', "2 values of `bpp`, but 1 of `psnr-rgb`"),
         ('{"bpp": [0, 2], "psnr": [30, 31]}', "above 0"),
         ('{"bpp": [NaN, 2], "psnr": [30, 31]}', "above 0"),
-        ('{"bpp": ["0,1"], "psnr": [30]}', "plain numbers"),
+        ('{"bpp": ["0,1x"], "psnr": [30]}', "plain numbers"),
         ('{"bpp": [1], "psnr": [30], "psnr-rgb": [31]}', "two lists"),
         ('{"bpp": [1], "psnr": [30], "bpp": [2]}', "`bpp` is there twice"),
         ('{"bpp": [1], "time": [30]}', "no measure of quality"),
@@ -71,6 +71,15 @@ def test_runs_that_differ_only_in_lambda_are_one_curve_named_by_its_other_keys()
     found = {curve.name: len(curve.points) for curve in read_curves(["runs", "runs/big/0"])}
     assert found == {"model.N=16": 4, "model.N=8": 4}
     assert bd_rate("runs/small", "runs/big").rate == pytest.approx(-25)
+
+
+def test_a_curve_of_runs_is_named_after_its_study_or_its_runs_and_never_after_its_model():
+    for k, rate in enumerate(RATES):
+        stored_run(f"runs/deep/task.lmbda={k}", config(k), rate)
+        stored_run(f"other/wide-q{k}", config(k, n=16), rate)
+    save("runs/deep/study.json", {"format_version": 1})
+    assert [curve.name for curve in read_curves(["runs"])] == ["deep"]
+    assert [curve.name for curve in read_curves(["runs", "other"])] == ["deep", "wide-q"]
 
 
 def test_runs_of_one_lambda_are_never_joined():

@@ -28,7 +28,7 @@ SPEC = {"path": "p", "crop": 32, "batch_size": 4, "augment": AUGMENT, "workers":
 @pytest.fixture(autouse=True)
 def folder(photos, in_own_folder, monkeypatch):
     shutil.copytree(photos, "p/all")
-    monkeypatch.setenv(cache.HOME_VARIABLE, str(Path("cache").resolve()))
+    monkeypatch.setenv("COMPRESSAI_RUNNER_CACHE", str(Path("cache").resolve()))
 
 
 @pytest.fixture
@@ -169,7 +169,9 @@ def test_the_cache_steps_aside_on_a_disk_that_cannot_take_it(trouble, monkeypatc
     else:
         Path("cache").touch()
     assert_identical(samples(), samples(cache=False))
-    assert cache.HOME_VARIABLE in capsys.readouterr().err and not list(Path().rglob("*.pixels"))
+    assert "COMPRESSAI_RUNNER_CACHE" in capsys.readouterr().err and not list(
+        Path().rglob("*.pixels")
+    )
 
 
 def test_a_run_that_does_not_get_through_the_images_decodes_no_cache_unless_told_to(decoded):

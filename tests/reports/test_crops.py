@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from compressai_runner import bd_rate
 from compressai_runner.cli import main
 from compressai_runner.reports.report import report
 from compressai_runner.scoring.evaluate import evaluate
@@ -43,17 +44,50 @@ def results(photos):
     return "webp.json", "jpeg.json"
 
 
-def test_crops_are_the_codecs_own_pixels_at_the_nearest_rates(results):
+def test_crops_are_the_codecs_own_pixels_with_a_standard_codec_matched_to_the_rate(results):
     strips, _ = crops(report(*results, "out"))
     assert len(strips) == 2
     for name, box, tiles in strips:
         original = Image.open(f"images/{name}")
         webps = [coded(original, "WebP", quality) for quality in (10, 50)]
-        jpegs = [coded(original, "JPEG", quality) for quality in (5, 20, 60)]
-        pairs = [(abs(np.log(a[0] / b[0])), a[1], b[1]) for a in webps for b in jpegs]
-        _, webp, jpeg = min(pairs, key=lambda pair: pair[0])
-        for title, expected in {"Original": original, "WebP": webp, "JPEG": jpeg}.items():
-            assert np.array_equal(tiles[title], expected.crop(box))
+        assert np.array_equal(tiles["Original"], original.crop(box))
+        (size,) = [size for size, each in webps if np.array_equal(tiles["WebP"], each.crop(box))]
+        jpegs = [coded(original, "JPEG", quality) for quality in range(101)]
+        _, jpeg = min(jpegs, key=lambda each: abs(each[0] - size))
+        assert np.array_equal(tiles["JPEG"], jpeg.crop(box))
+
+
+def test_a_rate_that_a_codec_cannot_reach_is_pointed_out(results):
+    evaluate("webp:0", "images", "low.json", metrics=["psnr-rgb"], workers=1)
+    strips, text = crops(report("low.json", "jpeg.json", "out"))
+    original = Image.open(f"images/{strips[0][0]}")
+    gap = coded(original, "JPEG", 0)[0] / coded(original, "WebP", 0)[0] - 1
+    assert f"{gap:.0%} more bits than WebP" in text
+
+
+def test_a_named_codec_is_measured_on_the_results_images_and_kept(results, capsys, monkeypatch):
+    monkeypatch.setenv("COMPRESSAI_RUNNER_CACHE", "cache")
+    expected = bd_rate("jpeg.json", "webp.json").rate
+    assert bd_rate("jpeg:5,20,60", "webp.json").rate == pytest.approx(expected)
+    assert "Measuring jpeg:5,20,60" in capsys.readouterr().out
+    assert bd_rate("jpeg.json", "webp:10,50").rate == pytest.approx(expected)
+    strips, _ = crops(report(["webp.json", "avif:30,60:speed=9"], "JPEG", "out"))
+    assert [title.split()[0] for title in strips[0][2]] == ["Original", "WebP", "AVIF", "JPEG"]
+
+    shutil.rmtree("images")
+    assert bd_rate("jpeg:5,20,60", "webp.json").rate == pytest.approx(expected)
+    capsys.readouterr()
+    assert main(["bdrate", "jpeg:7,9", "webp.json"]) == 2
+    assert "is gone. Measure it where they are" in capsys.readouterr().err
+
+
+def test_a_result_cannot_make_a_report_run_a_program(results):
+    Path("t.yaml").write_text("encode: [touch, ran]")
+    content = json.loads(Path("jpeg.json").read_text())
+    for point in content["points"]:
+        point |= {"source": "command:1:template=t.yaml", "codec": "mine"}
+    Path("jpeg.json").write_text(json.dumps(content))
+    assert "runs a program. If you trust it" in crops(report(*results, "out"))[1]
 
 
 def test_a_changed_codec_or_image_gives_a_reason_and_no_picture(results):

@@ -1,17 +1,31 @@
 import csv
+import io
+import itertools
+import json
 import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
-from curve_files import RATES, foreign, ours, stored_run
+from curve_files import RATES, foreign, ours, save, stored_run
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from compressai_runner.cli import main
+from compressai_runner.reports import paper
 from compressai_runner.reports.report import report
+from compressai_runner.reports.styles import styles
 
 NAMES = ["<script>alert(1)</script>", "50%_a&b", "=SUM(1)", r"$x$ $\oops$", "_[a](b)|'<b>c λ"]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+# The cells and legend entries that reach beyond the screen, or beyond their chart.
+CUT_OFF = """[...document.querySelectorAll("td, .legendtext")].filter(each => {
+    const own = each.getBoundingClientRect();
+    const room = each.closest(".chart, .card").getBoundingClientRect();
+    return own.right > Math.min(room.right, innerWidth) || own.bottom > room.bottom + 1;
+}).map(each => each.textContent)"""
 
 
 def table(path):
@@ -57,6 +71,7 @@ def test_the_page_draws_offline_and_shows_names_as_text(hostile):
         expect(curves.locator(".scatterlayer path.point")).to_have_count(24)
         curves.locator(".scatterlayer path.point").nth(3).hover(force=True)
         expect(curves.locator(".hovertext")).to_contain_text(NAMES[0])
+        expect(curves.locator(".hovertext")).to_contain_text("PSNR (dB): 38")
         curves.locator(".legendtoggle").first.click()
         expect(curves.locator(".scatterlayer path.point")).to_have_count(20)
         expect(page.locator(".chart").nth(2).locator(".scatterlayer path.point")).to_have_count(5)
@@ -72,25 +87,28 @@ def test_the_page_draws_offline_and_shows_names_as_text(hostile):
         page.set_viewport_size({"width": 380, "height": 800})
         expect(curves.locator("svg").first).to_have_attribute("width", re.compile(r"^3\d\d"))
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+        phone = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
+        page = browser.new_page(**phone, color_scheme="dark", offline=True)
+        page.goto(address)
+        page.evaluate("drawing")
+        curves = page.locator(".chart").first
+        assert page.evaluate(CUT_OFF) == []
+        assert np.median(Image.open(io.BytesIO(curves.screenshot())).convert("L")) < 50
+        page.evaluate("scrollTo(0, 0)")
+        touch, middle = page.context.new_cdp_session(page), curves.bounding_box()["y"] + 180
+        for kind, up in [("touchStart", 0), *(("touchMove", n) for n in range(20, 160, 20))]:
+            finger = [{"x": 180, "y": middle - up}]
+            touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": finger})
+        expect(page.locator("h1")).not_to_be_in_viewport()
         browser.close()
     assert faults == []
 
 
-def test_names_stay_text_in_latex_markdown_and_csv(hostile):
-    (file,) = hostile.glob("tables/*bd-rate*.tex")
-    lines = file.read_text(encoding="utf-8").splitlines()
-    body = lines[lines.index(r"\midrule") + 1 : lines.index(r"\bottomrule")]
-    assert [line.split(" & ")[0] for line in body] == [
-        r"\textless{}script\textgreater{}alert(1)\textless{}/script\textgreater{}",
-        r"50\%\_a\&b",
-        "=SUM(1)",
-        r"\$x\$ \$\textbackslash{}oops\$",
-        r"\_{[}a](b)\textbar{}'\textless{}b\textgreater{}c $\lambda$",
-    ]
-    assert body[0].split(" & ")[2] == "$-10.00$"
-
+def test_names_stay_text_in_markdown_and_csv(hostile):
+    (file,) = hostile.glob("tables/*bd-rate*.md")
     markdown_it = pytest.importorskip("markdown_it")
-    text = file.with_suffix(".md").read_text(encoding="utf-8")
+    text = file.read_text(encoding="utf-8")
     cells = [t.children for t in markdown_it.MarkdownIt().enable("table").parse(text) if t.children]
     assert {part.type for cell in cells for part in cell} == {"text"}
     assert set(NAMES) <= {cell[0].content for cell in cells}
@@ -111,6 +129,55 @@ def test_figures_are_vector_pdfs_a_column_wide_with_truetype_fonts(hostile):
         )
         assert b"/FontFile2" in content
         assert b"/Type3" not in content and b"/Subtype /Image" not in content
+
+
+@pytest.mark.parametrize(("results", "anchors"), [(2, 1), (8, 0), (6, 2), (9, 3)])
+def test_no_two_curves_look_alike_even_in_gray(results, anchors):
+    colours, markers, _ = zip(*styles(results, anchors), strict=True)
+    grays = sorted(Image.new("RGB", (1, 1), c).convert("L").getpixel((0, 0)) for c in colours)
+    assert len({*markers}) == results + anchors
+    assert min(b - a for a, b in itertools.pairwise(grays)) > 120 / (results + anchors)
+
+
+def test_a_long_legend_does_not_squeeze_the_plot_and_the_axes_take_the_users_ranges(monkeypatch):
+    drawn, savefig = [], paper.Figure.savefig
+    monkeypatch.setattr(
+        paper.Figure, "savefig", lambda f, *a, **k: drawn.append(f) or savefig(f, *a, **k)
+    )
+    files = [
+        foreign(f"a rather long name, number {n}.json", psnr=[28 + n, 39, 42, 50]) for n in range(8)
+    ]
+    report(files[:1], None, "out")
+    flags = ["--rate-range", "0.2:0.9", "--quality-range", "30,45", "--inset", "0.25:0.5"]
+    assert main(["report", *files, "--out", "out", *flags]) == 0
+    one, eight = (figure.axes[0] for figure in drawn)
+    heights = [axes.get_position().height * axes.figure.get_figheight() for axes in (one, eight)]
+    assert heights[1] == pytest.approx(heights[0], rel=0.04)
+    assert (eight.get_xlim(), eight.get_ylim()) == ((0.2, 0.9), (30, 45))
+    (inset,) = eight.child_axes
+    assert inset.get_xlim() == (0.25, 0.5) and inset.get_ylim() == pytest.approx((39, 42), abs=0.3)
+    (file,) = Path("out/figures").glob("*curve-*number-7.csv")
+    assert file.read_text() == "bpp,psnr-rgb\n0.1,35.0\n0.25,39.0\n0.5,42.0\n1.0,50.0\n"
+    for bad in ("--inset=1:0.5", "--quality-range=lpips=0:1"):
+        assert main(["report", *files, "--out", "out", bad]) == 2
+
+
+def test_a_curve_of_other_images_gets_no_bd_rate_and_one_of_unknown_images_is_marked():
+    files = [foreign("kodak.json"), foreign("b.json", name="Mine on CLIC"), foreign("c.json")]
+    for other, expected in ((files[2], ["kodak", "c (images unknown)"]), (files[1], ["kodak"])):
+        page = report([files[0], other], "vtm", "out").read_text(encoding="utf-8")
+        (file,) = Path("out/tables").glob("*bd-rate*.csv")
+        assert [row["Curve"] for row in table(file)] == expected
+    assert "<h2>CLIC" in page and "vtm is left out here" in page
+
+
+def test_a_result_without_a_metric_and_images_without_a_bd_rate_are_listed_with_the_reason():
+    content = json.loads(Path(ours("b.json", [0.9] * 3)).read_text())
+    content["images"][-1]["psnr-rgb"] = 20
+    files = save("b.json", content), save("c.json", {"bpp": RATES, "ms-ssim": [9, 12, 15, 18]})
+    page = report(files, ours("a.json"), "out").read_text(encoding="utf-8")
+    assert "<b>2.png</b>b is not monotonic: PSNR is 35 at a rate of 0.45, and 20 at 0.9." in page
+    assert "c (images unknown) has no PSNR" in page
 
 
 def test_each_set_of_images_gets_a_section_with_its_own_anchors(capsys):
@@ -140,7 +207,8 @@ def test_runs_are_labelled_by_their_keys_and_a_lone_estimate_says_what_it_is():
     rows = table("out/tables/infer-bd-rate-psnr-rgb.csv")
     assert [row["Curve"] for row in rows] == ["model.N=8", "guess (estimate)"]
     assert rows[0]["Anchor"] == "model.N=16" and float(rows[0]["BD-rate (%)"]) == pytest.approx(25)
-    assert rows[1]["BD-rate (%)"] == "" and "guess has too few points" in page
+    gap = float(rows[1]["Rate gap of a single point (%)"])  # it counts no header, so ours is 0.9
+    assert rows[1]["BD-rate (%)"] == "" and gap == pytest.approx(25)
     assert '"name": "guess (estimate)"' in page and "0.300 bpp (estimate)" in page
 
 

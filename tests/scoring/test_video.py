@@ -13,7 +13,7 @@ from curve_files import ours
 
 from compressai_runner.cli import main
 from compressai_runner.codecs.standard.x26x import X26xCodec
-from compressai_runner.curves.bdrate import bd_rate
+from compressai_runner import bd_rate
 from compressai_runner.media.clips import reading as clips
 from compressai_runner.scoring.evaluate import evaluate
 from compressai_runner.scoring.scorer import Scorer

@@ -41,6 +41,36 @@ def test_folders_stay_the_same_when_the_grid_is_extended_reordered_or_respelled(
     assert first["model.N=8,task.lmbda=2"].config.folder == Path("runs/s/model.N=8,task.lmbda=2")
 
 
+VARIANTS = """\
+sweep:
+  task.lmbda: [0.01, 0.02]
+  seed: [0, 1]
+  model: [{type: mbt2018, N: 8}, {type: mbt2018-mean, N: 8}]
+  callbacks.ema: [{}, null]
+"""
+
+
+@pytest.mark.parametrize(
+    ("baseline", "expected"),
+    [
+        ("null", ("mbt2018", {})),
+        ("{model: mbt2018-mean, callbacks.ema: {}}", ("mbt2018-mean", {})),
+        ("model.type=mbt2018-mean, callbacks.ema=null", ("mbt2018-mean", None)),
+        ("mbt2018 N=8, callbacks.ema=null", ("mbt2018", None)),
+        ("mbt2018-mean", "fits several variants"),
+        ("{model: {N: 16}}", "is not a variant"),
+    ],
+)
+def test_the_baseline_is_the_one_variant_with_the_named_values(baseline, expected):
+    Path("s.yaml").write_text(f"base: quickstart\n{VARIANTS}study:\n  baseline: {baseline}")
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=f"study.baseline: it {expected}"):
+            load_study("s.yaml")
+    else:
+        found = load_study("s.yaml").baseline
+        assert (found["model"]["type"], found["callbacks.ema"]) == expected
+
+
 ALIKE = ["1", "true", "null", "a", "A", "a b", "a/b", "a_b", "..", "", "a,k=b", "x" * 300]
 VALUES = st.recursive(
     st.sampled_from([*ALIKE, 1, 1.5, True, None]) | st.text(max_size=5),

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import re
 import signal
 from pathlib import Path
 
@@ -109,7 +110,7 @@ def test_a_coder_that_needs_a_gpu_passes_the_check_unless_the_members_stay_on_a_
 
 
 def test_a_repeat_does_only_what_is_new(started, photos, capsys, monkeypatch):
-    monkeypatch.setattr(conclusion, "report", lambda *_, **__: None)  # drawing takes seconds
+    monkeypatch.setattr(conclusion, "write_report", lambda *_, **__: None)  # drawing takes seconds
 
     def work(*overrides):
         started.clear()
@@ -192,6 +193,28 @@ def test_a_study_ends_with_curves_bd_rates_and_one_aim_run(started, photos, caps
     assert names == ["model.N=4", "model.N=8", "JPEG", "WebP"]
     rebuild(Path("runs"))
     assert len(list(Path("runs/.aim/meta/chunks").iterdir())) == 5
+
+
+def test_a_study_with_seeds_ends_with_its_ablation_table(started, photos, capsys, monkeypatch):
+    monkeypatch.setattr(conclusion, "write_report", lambda *_, **__: None)
+    overrides = [f"loaders.infer.path={photos}/test/0.png", "steps=1", "sweep.model.N=[4, 8]"]
+    overrides += ["sweep.seed=[0, 1]", "study.baseline=8"]
+    factors = {(8, 0): 0.98, (8, 1): 1.02, (4, 0): 0.97, (4, 1): 1.01}
+    for member in load_study("s.yaml", overrides).members:
+        run_config(member.config)
+        result, data = read(member.folder.result("infer")), member.config.data
+        lmbda = data["task"]["lmbda"]
+        scores = {
+            "bpp": 40 * lmbda * factors[data["model"]["N"], data["seed"]],
+            "psnr-rgb": 26 + 400 * lmbda,
+        }
+        result["images"][0] |= scores
+        result["results"] |= {key: [value] for key, value in scores.items()}
+        member.folder.result("infer").write_text(json.dumps(result))
+    assert len(run_sweep("s.yaml", overrides)["infer"]) == 4
+    table = capsys.readouterr().out.partition("Ablation in PSNR")[2]
+    assert re.search(r"model.N=8 +2 +baseline +0\.0\d\d .*\nmodel.N=4 +2 +-1\.00 .* holds 0", table)
+    assert all(title in table for title in ("Parameters", "kMACs", "Decoding"))
 
 
 def test_a_study_takes_no_folder_that_holds_something_else(train, capsys):

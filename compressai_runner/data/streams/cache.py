@@ -20,7 +20,6 @@ from typing import IO, Any, NamedTuple
 import msgpack
 import numpy as np
 import PIL
-import platformdirs
 import torch
 from torch import Tensor
 
@@ -29,10 +28,9 @@ from compressai_runner.media.images.reading import REDUCED, Header, read_image
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import atomic_writer, locked, typed_path
+from compressai_runner.support.files import atomic_writer, cache_folder, locked
 
 FORMAT_VERSION = 1
-HOME_VARIABLE = "COMPRESSAI_RUNNER_CACHE"
 UNUSED_DAYS = 30
 SECONDS_BETWEEN_COMMITS = 20.0
 _IMAGES_IN_A_JOB = 16
@@ -71,11 +69,6 @@ def stamp(path: str | Path) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _home() -> Path:
-    base = os.environ.get(HOME_VARIABLE) or platformdirs.user_cache_dir("compressai-runner")
-    return typed_path(base) / "decoded"
-
-
 class DecodedCache:
     """Keeps the decoded images of the folder `root` in one memory-mapped file."""
 
@@ -83,7 +76,9 @@ class DecodedCache:
         self.root = root
         # Another Pillow may decode a JPEG to other pixels.
         identity = ascii((FORMAT_VERSION, PIL.__version__, str(root.resolve())))
-        self.folder = _home() / hashlib.sha256(identity.encode()).hexdigest()[:24]
+        self.folder = (
+            cache_folder() / "decoded" / hashlib.sha256(identity.encode()).hexdigest()[:24]
+        )
         self.entries: dict[str, CachedImage] = {}
         self._index = self.folder / "index"
         self._file = self.folder

@@ -1,0 +1,113 @@
+"""Writes a table as LaTeX that fits a paper's column or page, with no package but booktabs.
+
+Headings and long names are broken into lines. Columns that still do not fit go on in a second
+table below the first, so nothing is cut off or scaled down.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from compressai_runner.reports.latex_text import SIZE, escaped, one_line, width, wrapped
+from compressai_runner.reports.tables import Column, Table
+
+# In points. CVPR's column is 237 wide and its page 496; IEEE's are wider.
+COLUMN_WIDTH, PAGE_WIDTH = 236, 490
+_GAP = 8
+# Names are broken into lines down to this width, and after this many letters they are cut.
+_LEAST_TEXT, _MAX_LETTERS = 48, 240
+
+
+@dataclass
+class _Shown:
+    """A column with its cells as text, and the width that it is given."""
+
+    column: Column
+    cells: list[str]
+    room: float = 0
+
+    def __post_init__(self) -> None:
+        # A minus is as wide as a plus.
+        cells = [cell.replace("-", "+") for cell in self.cells] if self.column.spec else self.cells
+        heading = min(max(map(width, self.column.title.split())), 1.5 * _LEAST_TEXT)
+        self.most = max(heading, *map(width, cells))
+        self.least = self.most if self.column.spec else min(self.most, max(heading, _LEAST_TEXT))
+        self.most = max(self.most, width(self.column.title))
+
+
+def latex(table: Table, compact: bool = False) -> str:
+    """Return a table to `\\input` inside the paper's own `table` or `table*`, with its caption."""
+    kinds, limit = (("compact",), COLUMN_WIDTH) if compact else (("compact", "full"), PAGE_WIDTH)
+    columns = [
+        _Shown(column, [_shortened(column.show(row[n])) for row in table.rows])
+        for n, column in enumerate(table.columns)
+        if column.latex in kinds
+    ]
+    parts = [_tabular(part, limit) for part in _parts(columns, table.keys, limit)]
+    body = "\\\\\n\\noalign{\\medskip}\n".join(parts)
+    if len(parts) > 1:
+        body = f"\\begin{{tabular}}{{@{{}}l@{{}}}}\n{body}\n\\end{{tabular}}"
+    comments = (table.title, *table.notes, rf"Needs \usepackage{{booktabs}}, and {limit} pt.")
+    font = rf"\fontsize{{{SIZE}}}{{{SIZE + 2}}}\selectfont\setlength{{\tabcolsep}}{{{_GAP // 2}pt}}"
+    # In a comment too, TeX would read `^^M` as a line's end.
+    above = "".join(f"% {one_line(line).replace('^^', '^ ^')}\n" for line in comments)
+    return f"{above}{{{font}%\n{body}}}%\n"
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _MAX_LETTERS else f"{text[: _MAX_LETTERS - 3]}..."
+
+
+def _parts(columns: list[_Shown], keys: int, limit: float) -> Iterator[list[_Shown]]:
+    """Divide the columns among as few tables as fit. Each starts with the `keys` first ones."""
+    part = columns[:keys]
+    for column in columns[keys:]:
+        if len(part) > keys and _total([each.least for each in (*part, column)]) > limit:
+            yield part
+            part = columns[:keys]
+        part.append(column)
+    yield part
+
+
+def _total(widths: Sequence[float]) -> float:
+    return sum(widths) + _GAP * (len(widths) - 1)
+
+
+def _share_room(part: list[_Shown], limit: float) -> None:
+    """Give the spare width to the columns of text, the narrowest first, and then to headings."""
+    for each in part:
+        each.room = each.least
+    for is_text in (True, False):
+        wanting = sorted((c for c in part if is_text != bool(c.column.spec)), key=lambda c: c.most)
+        for count, each in enumerate(wanting):
+            spare = max(limit - _total([column.room for column in part]), 0)
+            each.room = min(each.most, each.room + spare / (len(wanting) - count))
+
+
+def _tabular(part: list[_Shown], limit: float) -> str:
+    _share_room(part, limit)
+    sides = ["r" if each.column.spec else "l" for each in part]
+
+    def lines(text: str, place: int, edge: str) -> str:
+        found = [escaped(line) for line in wrapped(text, part[place].room + 0.01)]
+        begin, body = rf"\begin{{tabular}}[{edge}]{{@{{}}{sides[place]}@{{}}}}", r"\\".join(found)
+        return body if len(found) == 1 else rf"{begin}{body}\end{{tabular}}"
+
+    def cell(place: int, text: str) -> str:
+        if text and part[place].column.spec:
+            return re.sub(r"[-+]?[\d.]+", r"$\g<0>$", text)
+        return lines(text, place, "t") if text else "--"
+
+    heading = [lines(each.column.title, place, "b") for place, each in enumerate(part)]
+    rows = [map(cell, range(len(part)), row) for row in zip(*(c.cells for c in part), strict=True)]
+    return "\n".join(
+        [
+            rf"\begin{{tabular}}{{@{{}}{''.join(sides)}@{{}}}}",
+            r"\toprule",
+            " & ".join(heading) + r" \\",
+            r"\midrule",
+            *(" & ".join(row) + r" \\" for row in rows),
+            r"\bottomrule",
+            r"\end{tabular}",
+        ]
+    )

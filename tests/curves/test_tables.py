@@ -1,0 +1,164 @@
+"""Curves as people keep them. Each file is of one curve, so the right reading is known."""
+
+import json
+from pathlib import Path
+
+import openpyxl
+import pytest
+from curve_files import foreign, save
+from hypothesis import given
+from hypothesis import strategies as st
+
+from compressai_runner import InputError, bd_rate
+from compressai_runner.curves.headings import Columns
+from compressai_runner.curves.named import read_curves
+
+POINTS = [(0.125, 29.113), (0.25, 31.5), (1.125, 36.75)]
+OTHERS = [(0.2, 28.0), (0.4, 33.25)]
+
+
+def rows(pattern, points=POINTS, comma=False):
+    """Fill in the rate `r`, the PSNR `q` and the number `n` of each point."""
+    shown = [[str(value).replace(".", "," if comma else ".") for value in p] for p in points]
+    return "".join(pattern.format(r=r, q=q, n=n) + "\n" for n, (r, q) in enumerate(shown, 1))
+
+
+def read(text, columns=None, name="a.txt", encoding="utf-8"):
+    Path(name).write_text(text, encoding, newline="\r\n")
+    return {c.name: c.pairs("psnr-rgb") for c in read_curves([name], Columns(columns))}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "bpp,psnr\n" + rows("{r},{q}"),
+        "Y\tPSNR (dB)\tBits per pixel\n" + rows("{n}\t{q}\t{r}", POINTS[::-1]),
+        "Größe auf Testbildern;;\n;;\nStufe;Rate (bpp);PSNR [dB]\n"
+        + rows("{n};{r};{q}", comma=True),
+        'bpp,"PSNR, dB"\n' + rows('"{r}","{q}"', comma=True),
+        "model   rate [bpp]   avg. PSNR (dB)\n" + rows("q{n}   {r}   {q} dB") + "Mean   0.5   32\n",
+        "bpp PSNR (dB)\n" + rows("{r} {q}", comma=True),
+        "# qp bpp psnr\n" + rows("{n} {r} {q}") + "# 4 2.0 41.0\n",
+        "# The first column has bits per pixel.\n# The second has PSNR/RGB.\n" + rows("{r}, {q}"),
+        "| bpp | psnr |\n|---|---|\n" + rows("| {r} | {q} |"),
+        "bpp & PSNR \\\\\n\\midrule\n" + rows("{r} & {q} \\\\") + "\\bottomrule\n",
+        "bpp = [0.125, 0.25, 1.125]\npsnr = [29.113, 31.5, 36.75]\n",
+        "bpp,psnr\n" + rows("{r},{q}", POINTS[:2]) + "bpp,psnr\n" + rows("{r},{q}", POINTS[2:]),
+        "model,bpp,psnr\n" + rows("Mine (2024 12),{r},{q}"),
+        "bpp_y,bpp_z,bpp,psnr_std,psnr\n" + rows("0.1,0.01,{r},2.5,{q}"),
+        json.dumps([{"bpp": str(r), "PSNR": str(q)} for r, q in POINTS]),
+        json.dumps({f"q{n}": {"BPP": r, "psnr": q} for n, (r, q) in enumerate(POINTS)}),
+        json.dumps({"results": [{"lambda": r, "bpp": r, "psnr": q} for r, q in POINTS]}),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_curve_is_read_in_any_layout(text, encoding):
+    assert list(read(text, encoding=encoding).values()) == [POINTS]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Method,bpp,psnr\n" + rows("My codec,{r},{q}") + rows("VTM,{r},{q}", OTHERS),
+        "Verfahren;bpp;psnr\nMy codec" + rows(";{r};{q}") + "VTM" + rows(";{r};{q}", OTHERS),
+        "My codec\nbpp,psnr\n" + rows("{r},{q}") + "\nVTM\nbpp,psnr\n" + rows("{r},{q}", OTHERS),
+        "bpp psnr\n# My codec\n" + rows("{r} {q}") + "# VTM\n" + rows("{r} {q}", OTHERS),
+        "My codec,,VTM,\nbpp,psnr,bpp,psnr\n.125,29.113,.2,28\n.25,31.5,.4,33.25\n1.125,36.75,,\n",
+        "My codec bpp,My codec PSNR,VTM bpp,VTM PSNR\n"
+        "0.125,29.113,0.2,28\n0.25,31.5,0.4,33.25\n1.125,36.75\n",
+        json.dumps(
+            {
+                name: {"bpp": [r for r, _ in points], "psnr": [q for _, q in points]}
+                for name, points in (("My codec", POINTS), ("VTM", OTHERS))
+            }
+        ),
+    ],
+)
+def test_several_codecs_in_one_file_are_told_apart_and_chosen_by_name(text):
+    assert read(text) == {"My codec": POINTS, "VTM": OTHERS}
+    files = [foreign(f"{n}.json", *zip(*p, strict=True)) for n, p in enumerate((OTHERS, POINTS))]
+    assert bd_rate("a.txt@vtm", "a.txt@My codec").rate == bd_rate(*files).rate
+
+
+def test_a_workbook_gives_a_curve_for_each_sheet_that_has_one():
+    book = openpyxl.Workbook()
+    book.active.append(["Notes", 2026, 12])
+    for title, points in (("Mine", POINTS), ("VTM", OTHERS)):
+        sheet = book.create_sheet(title)
+        for row in (["On Kodak"], [], [None, "Bpp", "PSNR (dB)"], *([None, *p] for p in points)):
+            sheet.append(row)
+    book.save("a.xlsx")
+    found = {c.name: (c.images.standard, c.pairs("psnr-rgb")) for c in read_curves(["a.xlsx"])}
+    assert found == {"Mine": ("kodak", POINTS), "VTM": ("kodak", OTHERS)}
+    Path("a.xlsx").write_bytes(Path("a.xlsx").read_bytes()[:900])
+    with pytest.raises(InputError, match=r"a\.xlsx is not an \.xlsx workbook"):
+        read_curves(["a.xlsx"])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "columns"),
+    [
+        (rows("{q},{r}"), "does not say what they hold", "psnr,bpp"),
+        ("# PSNR against bpp\n" + rows("{r} {q}"), "does not say what they hold", "bpp,psnr"),
+        ("a,b,c\n" + rows("{n},{r},{q}"), "it has 3 columns", "-,bpp,psnr"),
+        ("Rate,PSNR\n" + rows("{r},{q}"), "in which unit `Rate` is", "rate=bpp"),
+        ("bpp,score\n" + rows("{r},{q}"), "has no PSNR. It has: score", "score=psnr"),
+        ("real bpp,est bpp,psnr\n" + rows("{r},7,{q}"), "two lists that mean `bpp`", "est bpp=-"),
+        (json.dumps(POINTS), "does not say what they are", "bpp,psnr"),
+    ],
+)
+def test_ambiguous_columns_get_a_message_and_a_flag_settles_them(text, cause, columns):
+    Path("a.txt").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        bd_rate(foreign("b.json"), "a.txt")
+    assert read(text, columns) == {"a": POINTS}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("bpp,psnr\n0.1,29\n0.2,3l.5\n0.4,35", "line 3: `psnr` must hold plain numbers"),
+        ("bpp,psnr\n0.1,29\n,31.5\n0.4,35", "line 3: every `bpp` must be"),
+        ("bpp,psnr\n0.1,29\n0.2|31.5\n0.4,35", "line 3: its columns are not split like"),
+        ("bpp,psnr\n" + rows("{r},{q}", comma=True), "more numbers than headings"),
+        ("bpp;psnr\n0,1;29\n0.2;31", "all with the same decimal mark"),
+        ("kbps;psnr\n1,200;29\n2,400;31", "may group thousands"),
+        ("image,bpp,psnr\n" + rows("im{n},{r},{q}"), "a row for each `image`"),
+        ("N,qp,bpp,psnr\n8,1,.1,29\n8,2,.3,33\n9,1,.2,30\n9,2,.4,35", "--columns N=codec"),
+        ("Some words.", "holds no curve"),
+        ("0.1,30\n" * 30_000, "too large"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_table_is_never_misread_in_silence(text, cause):
+    with pytest.raises(InputError, match=cause):
+        read(text)
+
+
+def test_a_choice_of_columns_that_fits_no_file_is_refused():
+    for columns, cause in (("bitrat=bpp", "no file has a column"), ("psnr,bpp", "fits no table")):
+        with pytest.raises(InputError, match=cause):
+            bd_rate("vtm", save("kodak.json", {"bpp": [1, 2], "psnr": [30, 35]}), columns=columns)
+
+
+@given(
+    points=st.dictionaries(st.floats(1e-3, 1e6), st.floats(5, 60), min_size=1, max_size=5),
+    style=st.sampled_from(
+        [("\t", ","), (";", ","), (" ", ","), (",", "."), (", ", "."), (" ", ".")]
+    ),
+)
+def test_any_numbers_come_back_as_they_were_typed(points, style):
+    typed = [[f"{value:.4f}" for value in point] for point in points.items()]
+    lines = [style[0].join(cell.replace(".", style[1]) for cell in row) for row in typed]
+    expected = sorted({(float(rate), float(quality)) for rate, quality in typed})
+    assert read("\n".join([f"kbps{style[0]}psnr", *lines])) == {"a": expected}
+
+
+def test_elics_points_give_the_same_figure_in_each_form_that_people_keep(outside_data):
+    files = list((outside_data / "typed-curves").glob("*"))
+    if not files:
+        pytest.skip("the test data has no typed-curves")
+    for file in files:
+        columns = "bitrate=bpp" if "bitrate" in file.name else None
+        found = bd_rate(outside_data / "curves/kodak/vtm.json", file, columns=columns)
+        assert found.rate == pytest.approx(-7.0242, abs=5e-5), file
