@@ -1,5 +1,9 @@
 # Eight rates from one small model, in some minutes on a CPU.
 base: quickstart
 name: variable-rate
-model: {type: bmshj2018-hyperprior-vbr, N: 32, M: 48}
-task: {type: variable_rate}
+model: {type: lapped-dct-vbr, N: 32, M: 512}
+task: {type: variable_rate, pad_mode: edge} # a black border would cost bits
+loaders:
+  train: {batch_size: 4, augment: [hflip, vflip, transpose, shuffle_channels]}
+optimizers:
+  net: {type: adam, lr: 5e-3}

@@ -2,8 +2,12 @@
 
 from compressai_runner.config.registry import Registry
 
-MODELS = Registry("model", {}, compressai="MODELS")
-"""The models that `model` and `models` can name: CompressAI's, and those that you register."""
+MODELS = Registry(
+    "model",
+    {"lapped-dct": "models.lapped:LappedDct", "lapped-dct-vbr": "models.lapped:LappedDctVbr"},
+    compressai="MODELS",
+)
+"""The models that `model` and `models` can name, including those in CompressAI's registry."""
 TASKS = Registry(
     "task",
     {

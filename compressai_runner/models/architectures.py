@@ -32,14 +32,15 @@ _GROUP = re.compile(r"latent_codec\.y\.latent_codec\.y(\d+)\.context_prediction\
 
 
 def stock_models() -> dict[str, type]:
-    """Return CompressAI's own model classes by name, without those that others have registered."""
+    """Return the built-in and CompressAI's model classes by name, without what others register."""
     from compressai.registry import MODELS as theirs
 
-    return {name: cls for name, cls in theirs.items() if cls.__module__.startswith("compressai.")}
+    ours: dict[str, Any] = {name: MODELS._resolve(name, "model") for name in MODELS._builtins}
+    return {n: cls for n, cls in theirs.items() if cls.__module__.startswith("compressai.")} | ours
 
 
 def is_stock(model: nn.Module) -> bool:
-    """Return whether the model is one of CompressAI's, with no custom layer or forward hook."""
+    """Return whether the model is built in or CompressAI's, with no custom layer or hook."""
     return type(model) in stock_models().values() and all(map(is_known, model.modules()))
 
 
@@ -47,7 +48,8 @@ def is_registered(name: str) -> bool:
     """Return whether `name` is a registered model, so that building it imports no user code."""
     from compressai.registry import MODELS as theirs
 
-    return name in MODELS._registered or name in theirs or name.lower() in theirs
+    ours = MODELS._builtins
+    return name in MODELS._registered or name in theirs or name.lower() in {*theirs, *ours}
 
 
 def is_video_model(model: Any) -> bool:
@@ -61,7 +63,7 @@ def build_model(spec: Spec, saved: Candidates) -> tuple[nn.Module, Spec]:
     Return the model in eval mode, and the spec with any sizes that were inferred from the weights.
     """
     factory = MODELS._resolve(spec["type"], "model")
-    if factory not in stock_models().values():
+    if factory not in stock_models().values() or spec["type"].lower() in MODELS._builtins:
         return _build_custom_model(factory, spec, saved)
     if not is_video_model(factory):  # a video model's weights do not show its arguments
         plain, own = saved.choose(_FIRST_LAYERS).weights, inspect.signature(factory).parameters

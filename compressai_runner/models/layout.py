@@ -11,15 +11,16 @@ import torch
 from torch import Tensor, nn
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
+_STOCK_PACKAGES = ("torch.nn.modules.", "compressai.", "compressai_runner.models.")
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Return whether the module's class is torch's or CompressAI's."""
-    return type(module).__module__.startswith(("torch.nn.modules.", "compressai."))
+    """Return whether the module's class is torch's, CompressAI's or a built-in model's."""
+    return type(module).__module__.startswith(_STOCK_PACKAGES)
 
 
 def is_known(module: nn.Module) -> bool:
-    """Return whether this module, apart from its children, runs only torch or CompressAI code."""
+    """Return whether this module, apart from its children, runs only stock code."""
     hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return not hooked and is_stock(module)
 

@@ -1,8 +1,14 @@
-# The quick start's codec at four rates: a curve, and BD-rates against JPEG and WebP.
-# It needs no download. It takes about half an hour on two CPU cores.
+# A small codec at four rates: a curve, and BD-rates against JPEG and WebP.
+# It needs no download, and takes some minutes on two CPU cores.
 base: quickstart
 name: small-study
-steps: 7000
-steps_per_epoch: 1000
+steps: 2000
+steps_per_epoch: 500
+model: {type: lapped-dct, N: 32, M: 320}
+task: {pad_mode: edge} # a black border would cost bits
+loaders:
+  train: {batch_size: 4, augment: [hflip, vflip, transpose, shuffle_channels]}
+optimizers:
+  net: {type: adam, lr: 5e-3}
 sweep:
-  task.lmbda: [0.0018, 0.0035, 0.0067, 0.013]
+  task.lmbda: [0.0035, 0.0067, 0.013, 0.025]
