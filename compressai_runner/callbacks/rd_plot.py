@@ -115,7 +115,7 @@ def _published(result: Result, metric: str, measured: list[Result]) -> dict[str,
     return {
         name: curve
         for name, curve in found.items()
-        if name not in (each.name.lower() for each in measured)
+        if name not in (str(each.points[0].source).partition(":")[0] for each in measured)
         and all(curve.video.get(key) == result.video.get(key) for key in keys)
         and metric in curve.metrics
         and result.has(curve.rate_key)

@@ -1,6 +1,7 @@
 """Turns the columns that were found in someone's file into curves, or says what is ambiguous."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -200,10 +201,14 @@ def _stacked(
 
 
 def _filled(cells: Sequence[Any], rows: list[int]) -> list[str]:
-    """Return these rows' cells as text. A blank one repeats the last, as merged cells do."""
-    texts = [""]
+    """Return these rows' cells as text. A blank one repeats the last, as merged cells do.
+
+    Texts that differ only in letter case all get the first one's spelling.
+    """
+    texts, spelt = [""], dict[str, str]()
     for cell in (cells[row] if row < len(cells) else None for row in rows):
-        texts.append(texts[-1] if is_blank(cell) else str(cell).strip())
+        text = texts[-1] if is_blank(cell) else " ".join(str(cell).split())
+        texts.append(spelt.setdefault(unicodedata.normalize("NFKC", text).casefold(), text))
     return texts[1:]
 
 

@@ -52,7 +52,7 @@ def text_sheets(content: bytes, path: Path, columns: Columns) -> list[Sheet]:
     comments = {n: line[m.end() :] for n, line in enumerate(lines) if (m := _COMMENT.match(line))}
     lines = [comments.get(n, line) for n, line in enumerate(lines)]
     try:
-        splits = [[_split(line, mark) for line in lines] for mark in "\t;|&,"]
+        splits = [_split(lines, mark) for mark in "\t;|&,"]
     except csv.Error as error:
         raise InputError(f"{path} is not a table: {error}.") from None
     splits += [[pattern.findall(line) for line in lines] for pattern in _WORDS]
@@ -105,9 +105,15 @@ def _check_size(path: Path, rows: int, cells: int) -> None:
         )
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    line = line.strip().removesuffix("\\\\") if delimiter == "&" else line  # a row of LaTeX
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+def _split(lines: list[str], delimiter: str) -> list[list[str]]:
+    """Return each line's cells. A row with a line end in a quoted cell counts as its first line."""
+    if delimiter == "&":  # rows of LaTeX
+        lines = [line.strip().removesuffix("\\\\") for line in lines]
+    reader = csv.reader((f"{line} " for line in lines), delimiter=delimiter, skipinitialspace=True)
+    rows: list[list[str]] = []
+    for row in reader:
+        rows += [row] + [[]] * (reader.line_num - len(rows) - 1)
+    return rows
 
 
 def _fit(rows: Sequence[Cells], path: Path, columns: Columns) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from compressai_runner.codecs.codec import Codec, OtherSymbolsError, UndecodableError
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.standard.outside import OutsideCodec
 from compressai_runner.curves.measures import Measure
 from compressai_runner.curves.result import RatePoint, Result, Row
 from compressai_runner.media.item import Item
@@ -50,7 +51,8 @@ class Scorer:
             raise InputError(f"{item.name} is no {self.medium.noun}, which the codec is for.")
         peak = self.medium.samples.peak
         metrics = {name: functools.partial(measure, name, peak=peak) for name in self.metrics}
-        warm_up &= point not in self._warm
+        # An outside program starts anew each time, and may take minutes.
+        warm_up &= point not in self._warm and not isinstance(self.codecs[point], OutsideCodec)
         try:
             scored = self.medium.score(self.codecs[point], item, metrics, warm_up, keep)
         except UndecodableError as error:

@@ -21,6 +21,7 @@ _STANDARD_NAMES = {
     "psnr": "psnr-rgb",
     "psnr_y": "psnr-y",
     "psnr_yuv": "psnr-yuv",
+    "psnr_yuv_611": "psnr-yuv-611",
     "ms_ssim": "ms-ssim-rgb",
     "ms_ssim_db": "ms-ssim-db-rgb",
     "encoding_time": "encoding_time",

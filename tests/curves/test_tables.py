@@ -35,7 +35,7 @@ def read(text, columns=None, name="a.txt", encoding="utf-8"):
         "Y\tPSNR (dB)\tBits per pixel\n" + rows("{n}\t{q}\t{r}", POINTS[::-1]),
         "Größe auf Testbildern;;\n;;\nStufe;Rate (bpp);PSNR [dB]\n"
         + rows("{n};{r};{q}", comma=True),
-        'bpp,"PSNR, dB"\n' + rows('"{r}","{q}"', comma=True),
+        'bpp,"PSNR,\ndB"\n' + rows('"{r}","{q}"', comma=True),
         "model   rate [bpp]   avg. PSNR (dB)\n" + rows("q{n}   {r}   {q} dB") + "Mean   0.5   32\n",
         "bpp PSNR (dB)\n" + rows("{r} {q}", comma=True),
         "# qp bpp psnr\n" + rows("{n} {r} {q}") + "# 4 2.0 41.0\n",
@@ -59,7 +59,7 @@ def test_a_curve_is_read_in_any_layout(text, encoding):
 @pytest.mark.parametrize(
     "text",
     [
-        "Method,bpp,psnr\n" + rows("My codec,{r},{q}") + rows("VTM,{r},{q}", OTHERS),
+        "Method,bpp,psnr\n" + rows("My codec,{r},{q}") + "VTM,0.2,28\nvtm,0.4,33.25",
         "Verfahren;bpp;psnr\nMy codec" + rows(";{r};{q}") + "VTM" + rows(";{r};{q}", OTHERS),
         "My codec\nbpp,psnr\n" + rows("{r},{q}") + "\nVTM\nbpp,psnr\n" + rows("{r},{q}", OTHERS),
         "bpp psnr\n# My codec\n" + rows("{r} {q}") + "# VTM\n" + rows("{r} {q}", OTHERS),
