@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.difference import distinctions, label, settings
+from compressai_runner.curves.anchors import anchor_names
 from compressai_runner.curves.result import Result
 from compressai_runner.curves.result_file import read_result
 from compressai_runner.curves.seeds import over_seeds
@@ -66,11 +67,14 @@ def _study_of(curve: Result) -> Path | None:
 
 
 def _own_name(curve: Result) -> str:
-    """Name a curve after its study or its runs. Its model's name may be a published curve's."""
+    """Name a curve after its study, its model or, if that is a published curve's, its runs."""
     if study := _study_of(curve):
         return study.name
     if len(curve.runs) == 1:
         return curve.name
+    model = str(shared_settings(curve).get("model.type", ""))
+    if model and not model.lower().startswith(tuple(anchor_names())):
+        return model
     paths = [run.resolve() for run in curve.runs]
     words = [re.split(r"(?=[-_.=,])|(?<=\D)(?=\d)", path.name) for path in paths]
     alike = itertools.takewhile(lambda each: len({*each}) == 1, zip(*words, strict=False))

@@ -73,7 +73,7 @@ def test_runs_that_differ_only_in_lambda_are_one_curve_named_by_its_other_keys()
     assert bd_rate("runs/small", "runs/big").rate == pytest.approx(-25)
 
 
-def test_a_curve_of_runs_is_named_after_its_study_or_its_runs_and_never_after_its_model():
+def test_a_curve_of_runs_is_named_after_its_study_or_its_runs_and_never_like_a_published_one():
     for k, rate in enumerate(RATES):
         stored_run(f"runs/deep/task.lmbda={k}", config(k), rate)
         stored_run(f"other/wide-q{k}", config(k, n=16), rate)
