@@ -122,7 +122,7 @@ def _strip(section: Section, image: str, pixels: Pixels, gallery: Gallery) -> St
         if points := [point for point in having if point.source]:
             offers.append((curve, points))
         else:
-            gallery.notes.append(f"{curve.label} has no crops: it names no codec to run.")
+            gallery.notes.append(f"{curve.label} has no crops: only its figures are known.")
     decoded, tiles, measure = [], [Tile("Original", "", None)], section.measure(section.metrics[0])
     first: tuple[str, float] | None = None
     for curve, point in _nearest(offers, image):

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def measured(source: str, like: Result, metrics: Collection[str]) -> Result:
     """
     key = hashlib.sha256(repr((source, like.images.fingerprint, like.video)).encode()).hexdigest()
     file = cache_folder() / "anchors" / f"{slug(source)[:40]}-{key[:12]}.json"
-    kept = read_result(file) if file.exists() else None
+    kept = _read(file, source) if file.exists() else None
     try:
         items = _items(like)
     except NotAtHand:
@@ -56,14 +57,22 @@ def measured(source: str, like: Result, metrics: Collection[str]) -> Result:
     wanted = {*metrics, *(kept.metrics if kept else ())}
     names = [m for m in METRICS if source.lower() not in QUICK or axis_of(m) in wanted]
     scorer = Scorer(codecs, names or ["psnr-rgb"], **medium.options)
-    if not kept:
-        say(f"Measuring {source} on {like.images.counted}. The curve is kept in {file}")
+
+    def starting(done: int, total: int) -> None:
+        if done < total:
+            say(f"Measuring {source} on {like.images.counted}. The curve is kept in {file}")
+
     with locked(file.with_name(f".{file.name}.lock"), wait=True):
-        score_files(scorer, items, journal := Journal(file), cores())
+        score_files(scorer, items, journal := Journal(file), cores(), starting)
         folder = Path(items[0].path).parents[items[0].name.count("/")]
         write_json(file, scorer.result(codecs[0].origin["label"], folder).as_json())
         journal.discard()
-    return read_result(file)
+    return _read(file, source)
+
+
+def _read(file: Path, source: str) -> Result:
+    """Read a kept curve. Its origin goes into a paper's tables, so that is not the cache's path."""
+    return replace(read_result(file), origin=f"{source}, measured on the same images")
 
 
 def _items(like: Result) -> Sequence[Any]:

@@ -37,12 +37,18 @@ def styles(tests: int, anchors: int) -> list[tuple[str, str, str]]:
 
 
 def _spread(colours: list[str], has_black: bool) -> list[str]:
-    """Mix the colours with black or white until their grays are evenly spaced, in their order."""
+    """Mix the colours with black or white until their grays are evenly spaced.
+
+    The first is the curve that the figure is about, so it changes least and is never the palest of
+    many. The others keep the order of their grays.
+    """
     rgb = np.array([to_rgb(colour) for colour in colours])
     grays, is_few = rgb @ _LUMA, len(colours) <= _FEW
     darkest = 0.25 if is_few and not has_black else _DARKEST
     levels = np.linspace(0.52 if is_few else _LIGHTEST, darkest, len(colours))[::-1]
-    wanted = levels[np.argsort(np.argsort(grays, kind="stable"))]
+    first = np.abs(levels - grays[0]).argmin()
+    others = np.delete(levels, first)[np.argsort(np.argsort(grays[1:], kind="stable"))]
+    wanted = [levels[first], *others]
     return [
         to_hex(colour * to / gray if to < gray else 1 - (1 - colour) * (1 - to) / (1 - gray))
         for colour, gray, to in zip(rgb, grays, wanted, strict=True)

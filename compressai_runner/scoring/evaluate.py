@@ -18,7 +18,7 @@ from compressai_runner.scoring.journal import Journal
 from compressai_runner.scoring.keeping import check_folder
 from compressai_runner.scoring.metrics import METRICS
 from compressai_runner.scoring.scorer import Scorer
-from compressai_runner.support.console import warn
+from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import typed_path, write_json
 
@@ -128,7 +128,7 @@ def evaluate(
     scorer = Scorer(codecs, chosen, **options, matrix=matrix, colour_range=colour_range)
     root, names, notes = scorer.medium.find(str(data))
     items = [scorer.medium.open(root / n, n) for n in progress(names, "reading", unit=" files")]
-    score_files(scorer, items, journal, workers or cores(), keep)
+    score_files(scorer, items, journal, workers or cores(), _say_finished, keep)
     content = scorer.result(name or _name(codecs, out), root.resolve()).as_json()
     if out:
         write_json(out, content)
@@ -137,6 +137,11 @@ def evaluate(
     for note in (*notes, *converted, *scorer.problems()):
         warn(note)
     return content
+
+
+def _say_finished(done: int, total: int) -> None:
+    if done:
+        say(f"{done} of {total} rows are finished already.")
 
 
 def _open(sources: Source | Iterable[Source], **options: Any) -> list[Codec]:

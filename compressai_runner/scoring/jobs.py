@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ from compressai_runner.scoring.journal import Journal, work_key
 from compressai_runner.scoring.keeping import KeptFiles
 from compressai_runner.scoring.metrics import CLASSIC, measure
 from compressai_runner.scoring.scorer import Scorer, largest
-from compressai_runner.support.console import say
 from compressai_runner.support.errors import blaming
 from compressai_runner.support.memory import free_memory, require_memory
 
@@ -32,11 +31,17 @@ class Job(NamedTuple):
 
 
 def score_files(
-    scorer: Scorer, items: Sequence[Any], journal: Journal, workers: int, keep: Path | None = None
+    scorer: Scorer,
+    items: Sequence[Any],
+    journal: Journal,
+    workers: int,
+    starting: Callable[[int, int], None],
+    keep: Path | None = None,
 ) -> None:
     """Give the scorer a row for each codec and item. Only those not in `journal` are measured.
 
-    With a folder to `keep` files in, so are those whose files are not there yet.
+    With a folder to `keep` files in, so are those whose files are not there yet. Before the
+    work, `starting` is told how many rows are finished, and how many there are in all.
     """
     keys = [work_key(codec, scorer.metrics) for codec in scorer.codecs]
     pairs = zip(scorer.codecs, keys, strict=True)
@@ -57,8 +62,7 @@ def score_files(
             scorer.medium.check_size(scorer.codecs[point], item)
             require_memory(_scoring_memory(scorer, item), "scoring")
     journal.open()
-    if done := len(jobs) - len(left):
-        say(f"{done} of {len(jobs)} rows are finished already.")
+    starting(done := len(jobs) - len(left), len(jobs))
     big = largest(items)
     size = f"{big.width}x{big.height}"
     for point, key in enumerate(keys):

@@ -70,9 +70,12 @@ def test_a_named_codec_is_measured_on_the_results_images_and_kept(results, capsy
     expected = bd_rate("jpeg.json", "webp.json").rate
     assert bd_rate("jpeg:5,20,60", "webp.json").rate == pytest.approx(expected)
     assert "Measuring jpeg:5,20,60" in capsys.readouterr().out
+    assert bd_rate("jpeg:5,20,60", "webp.json").rate == pytest.approx(expected)
+    assert not capsys.readouterr().out
     assert bd_rate("jpeg.json", "webp:10,50").rate == pytest.approx(expected)
     strips, _ = crops(report(["webp.json", "avif:30,60:speed=9"], "JPEG", "out"))
     assert [title.split()[0] for title in strips[0][2]] == ["Original", "WebP", "AVIF", "JPEG"]
+    assert not any("cache" in table.read_text() for table in Path("out/tables").iterdir())
 
     shutil.rmtree("images")
     assert bd_rate("jpeg:5,20,60", "webp.json").rate == pytest.approx(expected)

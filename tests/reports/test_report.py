@@ -131,12 +131,14 @@ def test_figures_are_vector_pdfs_a_column_wide_with_truetype_fonts(hostile):
         assert b"/Type3" not in content and b"/Subtype /Image" not in content
 
 
-@pytest.mark.parametrize(("results", "anchors"), [(2, 1), (8, 0), (6, 2), (9, 3)])
+@pytest.mark.parametrize(("results", "anchors"), [(2, 1), (1, 3), (8, 0), (6, 2), (9, 3)])
 def test_no_two_curves_look_alike_even_in_gray(results, anchors):
     colours, markers, _ = zip(*styles(results, anchors), strict=True)
     grays = sorted(Image.new("RGB", (1, 1), c).convert("L").getpixel((0, 0)) for c in colours)
     assert len({*markers}) == results + anchors
     assert min(b - a for a, b in itertools.pairwise(grays)) > 120 / (results + anchors)
+    own = Image.new("RGB", (1, 1), colours[0]).convert("L").getpixel((0, 0))
+    assert own < 140, "the author's own curve is not pale"
 
 
 def test_a_long_legend_does_not_squeeze_the_plot_and_the_axes_take_the_users_ranges(monkeypatch):
