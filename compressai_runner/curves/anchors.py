@@ -59,10 +59,11 @@ def anchor_for(name: str, test: Result) -> Result:
         )
     sets = ", ".join(SETS[each].title for each in found)
     codec = "x265:tune=psnr" if test.images.clips else "hevc or vtm:22,27,32,37"
+    guess = " If its title or path misleads, write FILE@SET." * test.images.is_guessed
     raise OtherImages(
         f"the anchor {name} was measured on {sets}, and {test.origin} on other images "
         f"({test.images}). Name a standard codec such as {codec}, which is measured on those, or "
-        "a file of your own."
+        f"a file of your own.{guess}"
     )
 
 

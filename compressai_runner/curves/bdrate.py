@@ -140,7 +140,8 @@ def compare(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate |
         interval=covered,
         per_image=per_image,
         per_image_mean=float(values.mean()) if per_image else None,
-        confidence=_bootstrap(values) if len(values) > 1 else None,
+        # With seeds, a narrower interval over the images alone would only mislead.
+        confidence=_bootstrap(values) if len(values) > 1 and "seeds" not in over else None,
         notes=tuple(notes),
         seeds=(len(anchor.seeds) or 1, len(test.seeds) or 1),
         rate_interval=spread,
@@ -205,6 +206,7 @@ def _caveats(curves: Sequence[Result], measure: Measure) -> Iterator[str]:
     for curve in curves:
         if measure.name.startswith("psnr"):
             yield from tuning.caveats(curve.name, curve.points[0].settings)
+            yield from tuning.published_caveats(curve.name) if curve.published else ()
         if measure.name == "psnr-yuv" and not curve.has("psnr-u") and curve.is_foreign:
             yield (
                 f"{curve.name} does not say how its YUV PSNR weights the planes. For JVET's 6:1:1, "

@@ -76,7 +76,8 @@ def _curve(sheet: Sheet, figures: Figures, path: Path, published: Mapping[str, s
     about = about.lower()
     rate = "estimate" if "estimat" in about else "payload" if "(ans)" in about else "unstated"
     name = (figures.name or path.stem).encode(errors="backslashreplace").decode()
-    points = tuple(RatePoint(means) for means in figures.points)
+    pairs = zip(figures.points, figures.settings, strict=True)
+    points = tuple(RatePoint(means, settings={"setting": text}) for means, text in pairs)
     return Result(name, str(path), points, images, rate, seed=figures.seed or None)
 
 

@@ -12,6 +12,9 @@ from compressai_runner.support.files import typed_path
 
 #: The heading of a column that is to be passed over.
 SKIP = "-"
+IMAGE_NAME = re.compile(
+    r"(kodim|im(g|age)?).?\d+|.*\.(png|jpe?g|bmp|ppm|tiff?|yuv|y4m)", re.IGNORECASE
+)
 
 # Each pattern is of whole words, in a heading that has spaces between them.
 _RATES = {
@@ -62,6 +65,7 @@ def heading_of(text: str) -> Heading:
         return Heading(text, "other", name)
     words = re.sub(r"[\W_]+", " ", re.sub(r"6\W1\W1", "611", text.lower())).strip()
     words = re.sub(r"\b(psnr|ssim)(yuv|rgb|y|u|v)\b", r"\1 \2", words.replace("4 1 1", ""))
+    words = re.sub(r"\bluma\b", "y", words)
     if found := re.search(rf"\b({_METRIC})s?\b", words):
         rest = _without(words, found)
         planes = [plane for plane in _PLANES if plane in rest]
@@ -80,7 +84,9 @@ def heading_of(text: str) -> Heading:
 
 def measures_named_in(text: str) -> list[str]:
     """Return the rates and metrics that a sentence names, in order, each as a heading."""
-    pattern = rf"\b({_METRIC}|bpp|bits per pixel|kbit/s|kbps)\b([-_/ ](rgb|yuv|y)\b)?"
+    plane = "(rgb|yuv|y|luma)"
+    metric = rf"({plane}[-_ ]?)?({_METRIC})([-_/ (]{{0,2}}{plane})?"
+    pattern = rf"\b({metric}|bpp|bits per pixel|kbit/s|kbps)\b"
     found = [match[0] for match in re.finditer(pattern, text, re.IGNORECASE)]
     return list({heading_of(each).name: each for each in found}.values())
 
@@ -120,11 +126,13 @@ class Columns:
 
     def renamed(self, path: Path, heading: str, count: bool = True) -> str:
         """Return a heading as the user wants it read. Without `count`, that is no use of it."""
-        key = standard_name(heading)
         for choice in self._for(path):
-            if key in choice.renamed:
-                choice.used.update([key] * count)
-                return choice.renamed[key]
+            for old, new in choice.renamed.items():
+                # Passing over `psnr` must leave `psnr_rgb`, though both mean the same.
+                spelling = str.lower if new == SKIP else standard_name
+                if spelling(old) == spelling(heading):
+                    choice.used.update([old] * count)
+                    return new
         return heading
 
     def check_used(self) -> None:
@@ -152,5 +160,5 @@ def _choice(text: str) -> _Choice:
             f"--columns {text}: list all columns, as in qp,bpp,psnr, or change some, as in "
             f"bitrate=bpp. A column named {SKIP} is passed over."
         )
-    renamed = {standard_name(old): new.strip() for old, _, new in pairs}
+    renamed = {old.strip(): new.strip() for old, _, new in pairs}
     return _Choice(text, typed_path(file) if file else None, [] if pairs else parts, renamed)

@@ -23,10 +23,15 @@ _DOUBTS = {
 # Test sets that a title may name, without naming one of SETS in full.
 _OTHER_SETS = re.compile(
     r"(?<![a-z])(clic|div2k|urban100|set5|set14|bsds?\d+|imagenet|coco|celeba|ffhq|cityscapes"
-    r"|mcl.?jcv|class.?[a-f])(?![a-z])",
+    r"|mcl.?jcv|class[\W_]?[a-f])(?![a-z])",
     re.IGNORECASE,
 )
-_TRAINING = re.compile(r"(train(ed|ing)?|tuned)[\W_]+((on|with)[\W_]+)?[^\W_]+", re.IGNORECASE)
+# The sets that a text says the model was trained on.
+_TRAINING = re.compile(
+    r"((train(ed|ing)|tuned)[\s_-]+(on|with)|(?<![a-z])train(ing)?([\W_]*(data[\W_]?)?(set|data))?)"
+    r"[\W_]+(the )?[^\W_]+(( and | ?\+ ?)[^\W_]+)*",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.curves.headings import Columns, heading_of
+from compressai_runner.curves.headings import IMAGE_NAME, Columns, heading_of
 from compressai_runner.curves.numbers import is_number
 from compressai_runner.curves.sheets import MAX_COLUMNS, MAX_POINTS, Column, Sheet
 from compressai_runner.support.errors import InputError
@@ -14,7 +14,6 @@ _MAX_DEPTH = 6
 # Keys that only say that figures follow.
 _WRAPPERS = {"results", "result", "points", "data", "curves", "curve", "codecs", "metrics", "rd"}
 _SETTING = re.compile(r".*\d.*|low|mid|medium|high", re.IGNORECASE)
-_IMAGE = re.compile(r"(kodim|im(g|age)?).?\d+|.*\.(png|jpe?g|bmp|ppm|tiff?|yuv|y4m)", re.IGNORECASE)
 
 
 class JsonReader:
@@ -25,23 +24,24 @@ class JsonReader:
         self.columns = columns
 
     def sheets(
-        self, value: Any, keys: tuple[str, ...] = (), facts: Mapping[str, Any] = {}
+        self, value: Any, keys: tuple[str, ...] = (), facts: Mapping[str, Any] = {}, name: str = ""
     ) -> Iterator[Sheet]:
-        """Yield each sheet in `value`, named by the keys that lead to it."""
+        """Yield each sheet in `value`, named by the last `name` and the keys from there to it."""
         if len(keys) > _MAX_DEPTH or not isinstance(value, dict | list) or not value:
             return
         parts = value if isinstance(value, dict) else dict(enumerate(value, 1))
         if isinstance(value, dict):
-            facts = {**facts, **{key.lower(): each for key, each in value.items()}}
+            stated = {key.lower(): each for key, each in value.items()}
+            facts, name = {**facts, **stated}, str(stated.get("name") or name)
             if own := [key for key in value if key.lower() == "results"]:  # CompressAI's
                 parts = {key: value[key] for key in own}
         if found := self._columns(parts, isinstance(value, list)):
-            named = [key for key in keys if key and key.lower() not in _WRAPPERS]
-            name = str(facts.get("name") or " ".join(named))
-            yield Sheet(found, name, " ".join(named), (), dict(facts))
+            is_by_row = isinstance(value, list) or not self._has_rate(parts)
+            yield Sheet(found, name, " ".join(keys), (), dict(facts), is_by_row)
             return
         for key, part in parts.items():
-            yield from self.sheets(part, (*keys, key if isinstance(key, str) else ""), facts)
+            word = key if isinstance(key, str) and key.lower() not in _WRAPPERS else ""
+            yield from self.sheets(part, (*keys, word), facts, f"{name} {word}".strip())
 
     def _columns(self, parts: Mapping[Any, Any], is_list: bool) -> list[Column]:
         """Return the columns of what is one sheet, or none if it is something else."""
@@ -54,7 +54,7 @@ class JsonReader:
         points = {key: point for key, each in parts.items() if (point := self._point(each))}
         if not points or not (is_list or all(map(_SETTING.fullmatch, points))):
             return []
-        if not is_list and any(map(_IMAGE.fullmatch, points)):
+        if not is_list and any(map(IMAGE_NAME.fullmatch, points)):
             raise InputError(
                 f"{self.path} has figures for each image. A curve is of the means over the "
                 "images: average those of each setting."
@@ -66,7 +66,10 @@ class JsonReader:
             Column(self.columns.renamed(self.path, name), [p.get(name) for p in points.values()])
             for name in names
         ]
-        return found + [Column("codec", list(points))] * (not is_list and "codec" not in names)
+        if is_list or "codec" in names:
+            return found
+        has_digits = any(char.isdigit() for key in points for char in key)
+        return [*found, Column("codec" if has_digits else "level", list(points))]
 
     def _pairs(self, rows: list[list[Any]]) -> list[Column]:
         """Return the columns of a list such as `[[0.12, 29.1], ...]`, which the user must name."""
@@ -89,7 +92,7 @@ class JsonReader:
                 return {} if lists or is_described else {**value, **part}
         return {}
 
-    def _has_rate(self, mapping: Mapping[str, Any]) -> bool:
+    def _has_rate(self, mapping: Mapping[Any, Any]) -> bool:
         keys = (key for key, value in mapping.items() if not isinstance(value, dict))
         return any(self._kind(key) == "rate" for key in keys)
 

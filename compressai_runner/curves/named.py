@@ -49,7 +49,9 @@ def _joined(curves: list[Result]) -> list[Result]:
     places: dict[object, int] = {}
     for place, curve in enumerate(curves):
         places.setdefault(curve.runs[:1] or curve.origin, place)
-    found = joined([c for c in curves if c.runs]) + over_seeds([c for c in curves if not c.runs])
+    found = [curve for curve in curves if curve.is_joined]
+    found += joined([curve for curve in curves if curve.runs and not curve.is_joined])
+    found += over_seeds([curve for curve in curves if not curve.runs])
     return sorted(found, key=lambda c: places[c.runs[:1] or (c.seeds or [c])[0].origin])
 
 
@@ -87,8 +89,7 @@ def _chosen(curves: list[Result], tag: str, base: str) -> list[Result]:
     whole = _joined(curves)
     is_set = set_named_in(tag)
     if (by_name := called(whole, tag)) and not (is_set and len(whole) == 1):
-        runs = {run for curve in by_name for run in curve.runs}
-        return [curve for curve in curves if runs & {*curve.runs}] or by_name
+        return by_name
     names = list(dict.fromkeys(curve.name for curve in whole))
     if not is_set and len(names) > 1:
         raise InputError(f"{base} has no curve or set '{tag}'. Its curves are: {listed(names)}.")

@@ -1,4 +1,4 @@
-"""Reads numbers as they are typed into tables: `0,1235`, `1 234.5`, `29.1 dB` or `1e-2`."""
+"""Reads numbers as they are typed into tables: `0,1235`, `1 234.5`, `**29.1 dB**` or `1e-2`."""
 
 import math
 import re
@@ -7,6 +7,10 @@ from typing import Any
 
 _NUMBER = re.compile(r"[-+]?(\d[\d.,' ]{0,40}|[.,]\d{1,40})(e[-+]?\d{1,3})?")
 _UNIT = re.compile(r"\s*(db|bpp)$")
+# The emphasis of Markdown and LaTeX, and a spread after the figure.
+_MARKUP = re.compile(
+    r"\\(textbf|mathbf|textit|emph|underline|bfseries|bf|bm)|[*${}]|(±|\\pm|\+/-).*"
+)
 _BLANKS = {"", "-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "null", "none"}
 # With 1 to 3 digits before it and 3 after, a mark may be a decimal one or group thousands.
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -47,4 +51,4 @@ def decimal_mark(cells: Iterable[Any]) -> str | None:
 
 def _plain(cell: str) -> str:
     text = " ".join(cell.lower().split()).replace("\u2212", "-").replace("\u2019", "'")
-    return _UNIT.sub("", text)
+    return _UNIT.sub("", _MARKUP.sub("", text).strip())

@@ -94,6 +94,8 @@ class Result:
     protocol: Mapping[str, Any] = field(default_factory=dict)
     published: bool = False
     runs: tuple[Path, ...] = ()
+    #: Whether its runs are joined and named already.
+    is_joined: bool = False
     #: The seed that a table gives for it. That of a trained point is in its config.
     seed: str | None = None
     #: If it is the mean of curves that differ only in their seed: those curves.

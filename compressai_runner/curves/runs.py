@@ -57,7 +57,7 @@ def joined(curves: Sequence[Result]) -> list[Result]:
             for curve, keys in zip(groups, apart, strict=True):
                 own = label({k: v for k, v in keys.items() if not (k == "seed" and curve.seeds)})
                 name = ", ".join(filter(None, (front, own))) if own else _own_name(curve)
-                found.append(replace(curve, name=name))
+                found.append(replace(curve, name=name, is_joined=True))
     return found
 
 

@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,7 +28,9 @@ def over_seeds(curves: Sequence[Result]) -> list[Result]:
         family = _family(curve)
         is_new = family and _seed(curve) not in map(_seed, groups.get(family, ()))
         groups[family if is_new else number].append(curve)
-    return [_mean(group) if len(group) > 1 else group[0] for group in groups.values()]
+    found = [_mean(group) if len(group) > 1 else group[0] for group in groups.values()]
+    counts = Counter((curve.origin, curve.name, curve.images) for curve in found)
+    return [_with_seeds(c) if counts[c.origin, c.name, c.images] > 1 else c for c in found]
 
 
 def band(curve: Result, metric: str, key: str) -> list[tuple[float, float, float]]:
@@ -49,7 +51,13 @@ def band(curve: Result, metric: str, key: str) -> list[tuple[float, float, float
 
 
 def _without_seed(text: str) -> str:
-    return _SEED.sub("", text).strip(" ,_-")
+    return _SEED.sub("", text).strip(" ,_-") if _SEED.search(text) else text
+
+
+def _with_seeds(curve: Result) -> Result:
+    """Name a table's curve by its seeds too, to tell it from those that have other points."""
+    seeds = "+".join(each.seed or "" for each in curve.seeds or [curve])
+    return replace(curve, name=f"{curve.name}, seed={seeds}") if seeds.strip("+") else curve
 
 
 def _seed(curve: Result) -> str:
@@ -57,9 +65,9 @@ def _seed(curve: Result) -> str:
 
 
 def _identity(point: RatePoint) -> str:
-    """Return what a trained point shares with the same point under another seed."""
+    """Return what a point shares with the same point under another seed."""
     own = {k: _without_seed(str(v)) for k, v in settings(point.config).items() if k != "seed"}
-    return repr((sorted(own.items()), point.settings.get("level")))
+    return repr((sorted(own.items()), point.settings.get("level"), point.settings.get("setting")))
 
 
 def _by_seed(curve: Result) -> list[Result]:
@@ -79,7 +87,7 @@ def _by_seed(curve: Result) -> list[Result]:
 def _family(curve: Result) -> Hashable:
     """Return what all seeds of a curve share, or None if it can have no other seeds."""
     if curve.seed:
-        return curve.origin, curve.name, curve.images, len(curve.points)
+        return curve.origin, curve.name, curve.images, *sorted(map(_identity, curve.points))
     if curve.seeds or not curve.is_trained:
         return None
     points = frozenset(map(_identity, curve.points))
@@ -91,10 +99,8 @@ def _family(curve: Result) -> Hashable:
 
 def _mean(group: list[Result]) -> Result:
     """Average curves point by point. Each of the `seeds` has its points in the mean's order."""
-    seeds = tuple(
-        replace(c, points=(*(c.by_rate if c.seed else sorted(c.points, key=_identity)),))
-        for c in group
-    )
+    # The points of a table without settings are all alike, and so stay in the order of their rates.
+    seeds = tuple(replace(c, points=(*sorted(c.by_rate, key=_identity),)) for c in group)
     return replace(
         seeds[0],
         name=_without_seed(seeds[0].name) or seeds[0].name,

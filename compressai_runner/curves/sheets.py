@@ -1,15 +1,15 @@
 """Turns the columns that were found in someone's file into curves, or says what is ambiguous."""
 
 import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from compressai_runner.curves.headings import SKIP, Heading, heading_of
+from compressai_runner.curves.image_sets import claimed_in
 from compressai_runner.curves.measures import comparable, is_quality, standard_name
 from compressai_runner.curves.numbers import decimal_mark, is_blank, number
+from compressai_runner.curves.stacked import label_texts, stacks
 from compressai_runner.support.errors import InputError
 
 MAX_POINTS = 10_000
@@ -38,6 +38,8 @@ class Sheet:
     lines: Sequence[int] = ()
     #: Further keys of the JSON object that it is from, such as `description`.
     facts: dict[str, Any] = field(default_factory=dict)
+    #: Whether it was written point by point, and not as a list for each measure.
+    is_by_row: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,10 @@ class Figures:
 
     name: str
     points: list[dict[str, float]]
-    images: str = ""
-    seed: str = ""
+    #: Each point's lambda, QP or the like, as text, or empty.
+    settings: list[str]
+    images: str
+    seed: str
 
 
 _Read = tuple[Heading, Column]
@@ -69,14 +73,32 @@ def figures_in(sheet: Sheet, where: str) -> list[Figures]:
     found: list[Figures] = []
     for name, group in _side_by_side(read, where):
         points = _points(group, sheet, mark, where)
-        for (codec, images, seed), rows in _stacked(group, points, bool(sheet.lines), where):
-            named = " ".join(filter(None, (name, codec))) or sheet.name
-            found.append(Figures(named, [points[row] for row in rows], images, seed))
+        labels = [
+            (h, label_texts(h, [cell_at(c.cells, row) for row in points], bool(sheet.lines)))
+            for h, c in group
+            if not h.is_measure
+        ]
+        figures = list(points.values())
+        for codec, images, seed, settings in stacks(labels, figures, sheet.is_by_row, where):
+            is_set = codec and not images and claimed_in(name, "title")  # `Kodak` over its columns
+            named = codec if is_set else " ".join(filter(None, (name, codec))) or sheet.name
+            own = [figures[place] for place in settings]
+            found.append(
+                Figures(named, own, [*settings.values()], name if is_set else images, seed)
+            )
     return found
 
 
+def cell_at(cells: Sequence[Any], place: int) -> Any:
+    """Return a cell of a row or a column, or None beyond its end."""
+    return cells[place] if place < len(cells) else None
+
+
 def _side_by_side(read: list[_Read], where: str) -> Iterator[tuple[str, list[_Read]]]:
-    """Yield the name and the columns of each curve that has a rate column of its own."""
+    """Yield the name and the columns of each curve that has a rate column of its own.
+
+    Columns that all of them share, such as `method`, go with each.
+    """
     rates = [heading for heading, _ in read if heading.kind == "rate"]
     rates = [heading for heading in rates if heading.name != "rate"] or rates
     labels = {heading.label for heading, _ in read if heading.kind == "quality"}
@@ -89,18 +111,19 @@ def _side_by_side(read: list[_Read], where: str) -> Iterator[tuple[str, list[_Re
         for label in dict.fromkeys(h.label for h in rates if h.label in labels):
             own = [(h, c) for h, c in read if h.is_measure and h.label == label]
             spelt = re.search(r"[\W_]+".join(label.split()), own[0][0].text, re.IGNORECASE)
-            yield spelt[0] if spelt else label, [(replace(h, label=""), c) for h, c in own]
+            shared = [(h, c) for h, c in read if not h.is_measure and h.kind != "other"]
+            yield spelt[0] if spelt else label, shared + [(replace(h, label=""), c) for h, c in own]
         return
     measures = [n for n, (heading, _) in enumerate(read) if heading.is_measure]
     starts = [n for n in measures if read[n][0].text == read[measures[0]][0].text]
     if len(starts) == 1:
         yield "", read
         return
-    lead = measures[0] if read[0][0].text == read[starts[1] - measures[0]][0].text else 0
-    starts = [start - lead for start in starts]  # each curve may begin with a setting of its own
+    while starts[0] and read[starts[0] - 1][0].text == read[starts[1] - 1][0].text:
+        starts = [start - 1 for start in starts]  # each curve begins with a setting of its own
     for count, (start, end) in enumerate(zip(starts, [*starts[1:], None], strict=True), 1):
         names = [column.above for _, column in read[start:end] if column.above]
-        yield names[0] if names else f"curve {count}", read[start:end]
+        yield names[0] if names else f"curve {count}", read[: starts[0]] + read[start:end]
 
 
 def _measures(group: list[_Read], where: str) -> dict[str, _Read]:
@@ -125,6 +148,8 @@ def _measures(group: list[_Read], where: str) -> dict[str, _Read]:
             raise InputError(
                 f"{where} has two lists that mean `{name}`: `{first}` and `{heading.text}`. Keep "
                 f"one, or pass one over with --columns '{first}={SKIP}'."
+                + " If they are parts of one rate, add their sum."
+                * (heading.kind == "rate")
             )
         found.setdefault(name, (heading, column))
     return found
@@ -164,57 +189,3 @@ def _points(group: list[_Read], sheet: Sheet, mark: str, where: str) -> dict[int
             "column, as in --columns y=psnr."
         )
     return points
-
-
-def _stacked(
-    group: list[_Read], points: dict[int, dict[str, float]], is_table: bool, where: str
-) -> Iterator[tuple[tuple[str, ...], list[int]]]:
-    """Yield the codec, the images and the seed of each curve, with the indices of its rows."""
-    texts = [(heading, _filled(column.cells, list(points))) for heading, column in group]
-    texts = [(heading, cells) for heading, cells in texts if not heading.is_measure]
-    for heading, cells in texts:
-        if heading.kind == "image" and len({*cells} - {""}) > 1:
-            raise InputError(
-                f"{where} has a row for each `{heading.text}`. A curve is of the means over the "
-                f"images: average the rows of each setting. If `{heading.text}` is no image, add "
-                f"--columns '{heading.text}={SKIP}'."
-            )
-    # `q1`, `q2`, ... under `model` are the points of one curve, and not curves of one point.
-    codecs = [c for h, c in texts if h.kind == "codec" and not _are_numbered(c)]
-    if is_table and not codecs:  # words that repeat tell curves apart, in any language
-        words = (c for h, c in texts if h.kind == "other" and all(_stems([cell]) for cell in c))
-        codecs = [cells for cells in words if 1 < len({*cells}) <= len(cells) / 2]
-    parts = [codecs, *([c for h, c in texts if h.kind == kind] for kind in ("set", "seed"))]
-    curves: dict[tuple[str, ...], list[int]] = defaultdict(list)
-    for place in range(len(points)):
-        curves[tuple(" ".join(cells[place] for cells in part) for part in parts)].append(place)
-    rows = list(points)
-    for key, places in curves.items():
-        distinct = list({tuple(points[rows[n]].items()): n for n in places}.values())
-        settings = [[cells[n] for n in distinct] for h, cells in texts if h.kind == "setting"]
-        if is_table and settings and len({*zip(*settings, strict=True)}) < len(distinct):
-            raise InputError(
-                f"{where} has one setting on several rows, so it holds several curves. Name the "
-                "column that tells them apart, as in --columns N=codec."
-            )
-        yield key, [rows[n] for n in distinct]
-
-
-def _filled(cells: Sequence[Any], rows: list[int]) -> list[str]:
-    """Return these rows' cells as text. A blank one repeats the last, as merged cells do.
-
-    Texts that differ only in letter case all get the first one's spelling.
-    """
-    texts, spelt = [""], dict[str, str]()
-    for cell in (cells[row] if row < len(cells) else None for row in rows):
-        text = texts[-1] if is_blank(cell) else " ".join(str(cell).split())
-        texts.append(spelt.setdefault(unicodedata.normalize("NFKC", text).casefold(), text))
-    return texts[1:]
-
-
-def _stems(cells: Sequence[str]) -> set[str]:
-    return {re.sub(r"[\W\d_]+|(?<=\d)e(?=[-+\d])", "", cell.lower()) for cell in cells} - {""}
-
-
-def _are_numbered(cells: list[str]) -> bool:
-    return len({*cells}) == len(cells) > 1 and len(_stems(cells)) <= 1

@@ -43,11 +43,21 @@ def caveats(name: str, settings: Mapping[str, Any]) -> list[str]:
         ]
     if codec in _WORDS and tune not in (None, "psnr"):
         why = ", like its published curve" if codec in ("x264", "x265") and tune == "psy" else ""
-        return [
-            f"{name} is not tuned for PSNR{why}, which flatters what is compared with it. "
-            f"{_WORDS[codec]}:tune=psnr is."
-        ]
+        return [_untuned(name, _WORDS[codec], why)]
     return []
+
+
+def published_caveats(name: str) -> list[str]:
+    """Return the same for a published curve. Those of x264 and x265 keep the encoders' tuning."""
+    word = name.split()[0]
+    return [_untuned(name, word)] if word in ("x264", "x265") else []
+
+
+def _untuned(name: str, word: str, why: str = "") -> str:
+    return (
+        f"{name} is not tuned for PSNR{why}, which flatters what is compared with it. "
+        f"{word}:tune=psnr is."
+    )
 
 
 def _text(settings: Mapping[str, Any], key: str) -> str:

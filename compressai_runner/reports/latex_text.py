@@ -20,6 +20,8 @@ _ASCII = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    '"': r'\texttt{"}',
+    "`": "{}`",
 }
 # Symbols that LaTeX itself has in math, each with its command.
 _SYMBOLS = """
@@ -28,7 +30,7 @@ _SYMBOLS = """
     ∆Delta ∇nabla ∂partial ∑sum ∏prod √surd ✓surd ✗times \u222acup ∩cap ⊂subset ∅emptyset
     ⊕oplus ⊗otimes ⊙odot †dagger ‡ddagger ★star \u2217ast \u2113ell ‖Vert ∀forall ςvarsigma
 """
-_LETTERS = "ßss æae ÆAE œoe ŒOE øo ØO łl ŁL \u0131i"
+_LETTERS = "ßss æae ÆAE œoe ŒOE øo ØO łl ŁL \u0131i §S ¶P"
 _TEXT = {
     **{each[0]: f"$\\{each[1:]}$" for each in _SYMBOLS.split()},
     **{each[0]: f"{{\\{each[1:]}}}" for each in _LETTERS.split()},
@@ -57,7 +59,10 @@ def one_line(text: str) -> str:
 
 def escaped(text: str) -> str:
     """Return LaTeX that prints this text."""
-    return "".join(_character(char)[0] for char in unicodedata.normalize("NFC", one_line(text)))
+    parts = re.split(r"(?<=-)(?=-)|(?<=')(?=')", unicodedata.normalize("NFC", one_line(text)))
+    return "{}".join(
+        "".join(_character(char)[0] for char in part) for part in parts
+    )  # no ligatures
 
 
 def width(text: str) -> float:

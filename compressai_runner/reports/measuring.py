@@ -39,7 +39,7 @@ def measured(source: str, like: Result, metrics: Collection[str]) -> Result:
     try:
         items = _items(like)
     except NotAtHand:
-        if kept:
+        if kept and {*metrics} & {*kept.metrics} and _is_current(kept, source):
             return kept
         raise
     # Slow imports, which comparing two files never needs.
@@ -68,6 +68,13 @@ def measured(source: str, like: Result, metrics: Collection[str]) -> Result:
         write_json(file, scorer.result(codecs[0].origin["label"], folder).as_json())
         journal.discard()
     return _read(file, source)
+
+
+def _is_current(kept: Result, source: str) -> bool:
+    """Return whether a source still means a kept curve's codec. Its template may have changed."""
+    from compressai_runner.scoring.references import is_of, reference_codecs
+
+    return is_of(kept, reference_codecs(source), ())
 
 
 def _read(file: Path, source: str) -> Result:

@@ -181,6 +181,9 @@ def _by_images(curves: list[Result]) -> list[Section]:
             homes[0].tests.append(curve)
         else:
             sections.append(Section([curve]))
+    places = {id(curve): place for place, curve in enumerate(curves)}
+    for section in sections:
+        section.tests.sort(key=lambda curve: places[id(curve)])
     return sections
 
 

@@ -53,7 +53,7 @@ def reference_curve(
     """
     known = known or (read_result(file) if file and file.exists() else None)
     codecs, medium = reference_codecs(source), medium_of(like)
-    if known and known.is_measured_like(like) and _is_of(known, codecs, metrics):
+    if known and known.is_measured_like(like) and is_of(known, codecs, metrics):
         return known
     if codecs[0].medium.noun != medium.noun:
         raise InputError(f"it does not code {medium.kind}.")
@@ -69,7 +69,7 @@ def reference_curve(
     return curve
 
 
-def _is_of(curve: Result, codecs: Sequence[Codec], metrics: Sequence[str]) -> bool:
+def is_of(curve: Result, codecs: Sequence[Codec], metrics: Sequence[str]) -> bool:
     """Return whether a kept curve has these metrics, and one point for each of these codecs.
 
     An outside encoder's `digest` changes with its programs and its template, unlike its source.

@@ -20,6 +20,7 @@ from compressai_runner.codecs.sources import open_source
 from compressai_runner.codecs.standard.registry import runs_programs
 from compressai_runner.curves.result_file import read_result
 from compressai_runner.media.images.reading import read_image
+from compressai_runner.reports.measuring import NotAtHand, measured
 from compressai_runner.scoring.matching import matched
 from compressai_runner.scoring.references import reference_curve
 
@@ -224,3 +225,16 @@ def test_sources_that_run_programs_are_known_without_opening_them(monkeypatch):
     assert all(map(runs_programs, ["vtm", " VTM:32", "command:1:template=x", "Command:nonsense"]))
     assert not any(map(runs_programs, ["avif:20:speed=4", "hevc:30:x=y", "runs/vtm", ""]))
     assert matched(template(), photo(), 1) is None
+
+
+def test_without_the_images_a_kept_anchor_counts_only_while_its_template_is_the_same(monkeypatch):
+    monkeypatch.setenv("COMPRESSAI_RUNNER_CACHE", "cache")
+    source = template()
+    evaluate("jpeg:50", "a.png", "out.json", **PSNR)
+    like = read_result(Path("out.json"))
+    first = measured(source, like, ["psnr-rgb"])
+    Path("a.png").unlink()
+    assert measured(source, like, ["psnr-rgb"]).points == first.points
+    assert template(encode=["env", "Q={setting}", "cp", "-f", "{input}", "{bitstream}"]) == source
+    with pytest.raises(NotAtHand, match="is gone"):
+        measured(source, like, ["psnr-rgb"])

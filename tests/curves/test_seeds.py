@@ -47,6 +47,23 @@ def test_over_seeds_the_interval_is_welchs():
     expected = 100 * (b.mean() / a.mean() * np.exp(test.confidence_interval()) - 1)
     assert found.rate_interval == pytest.approx(tuple(expected), abs=1e-3)
     assert (found.seeds, found.rate_interval_over) == ((3, 2), "seeds and images")
+    assert found.per_image and not found.confidence, "no second interval, which ignores the seeds"
+
+
+def test_a_curve_that_is_chosen_from_runs_keeps_its_name_and_its_seeds():
+    variant(8, [0.98, 1]), variant(16, [0.9, 0.92])
+    found = bd_rate("runs@model.N=8", "runs@model.N=16")
+    assert (found.names, found.seeds) == (("model.N=8", "model.N=16"), (2, 2))
+    report("runs", "runs@model.N=8", "out", crops=False)
+    with open("out/tables/infer-ablation-psnr-rgb.csv", newline="") as file:
+        assert [row["Variant"] for row in csv.DictReader(file)] == ["model.N=8", "model.N=16"]
+
+
+def test_the_first_curve_is_the_anchor_even_if_its_images_are_unknown():
+    Path("theirs.csv").write_text("bpp,psnr\n0.1,27\n1,37")
+    report(["theirs.csv", variant(8, [1])], None, "out", crops=False)
+    with open("out/tables/infer-bd-rate-psnr-rgb.csv", newline="") as file:
+        assert [row["Anchor"] for row in csv.DictReader(file)] == ["theirs (images unknown)"]
 
 
 @pytest.mark.parametrize("metric", ["psnr-rgb", "ms-ssim-rgb"])

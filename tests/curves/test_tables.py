@@ -14,6 +14,7 @@ from compressai_runner.curves.headings import Columns
 from compressai_runner.curves.named import read_curves
 
 POINTS = [(0.125, 29.113), (0.25, 31.5), (1.125, 36.75)]
+RATES, PSNRS = zip(*POINTS, strict=True)
 OTHERS = [(0.2, 28.0), (0.4, 33.25)]
 
 
@@ -46,6 +47,24 @@ def read(text, columns=None, name="a.txt", encoding="utf-8"):
         "bpp,psnr\n" + rows("{r},{q}", POINTS[:2]) + "bpp,psnr\n" + rows("{r},{q}", POINTS[2:]),
         "model,bpp,psnr\n" + rows("Mine (2024 12),{r},{q}"),
         "bpp_y,bpp_z,bpp,psnr_std,psnr\n" + rows("0.1,0.01,{r},2.5,{q}"),
+        "q,bpp,psnr\n" + rows("{n},{r},{q}") + "Mittelwert,0.5,32.45\n",
+        "bpp,psnr,note\n" + rows("{r},{q},") + "0.5,32.454,Average\n",
+        "bpp & psnr \\\\ \\hline\n" + rows("\\textbf{{{r}}} & ${q} \\pm 0.1$ \\\\ \\hline"),
+        "| bpp | psnr |\n| 0.125 | 29.113 |\n| .25 | 31.5 |\n| **1.125** | **36.75** |\n",
+        "Rate,PSNR\nbpp,dB\n" + rows("{r},{q}"),
+        "bpp,PSNR,\n,Y,RGB\n" + rows("{r},4{n}.5,{q}"),
+        ",Y,RGB\nbpp,PSNR,PSNR\n" + rows("{r},4{n}.5,{q}"),
+        "lambda,seed,bpp,psnr\n" + rows("0.0{n},1{n},{r},{q}"),
+        "seed,bpp,psnr\n" + rows("{n},{r},{q}"),
+        "name,bpp,psnr\nN128_q1,0.125,29.113\nN128_q2,0.25,31.5\nN192_q3,1.125,36.75\n",
+        json.dumps({"bpp": RATES, "psnr": PSNRS, "seed": [1, 2, 3], "file": ["a", "b", "c"]}),
+        json.dumps({"bpp": RATES, "psnr": PSNRS, "model": ["small", "small", "large"]}),
+        json.dumps(
+            {
+                k: {"bpp": r, "psnr": q}
+                for k, (r, q) in zip(["low", "mid", "high"], POINTS, strict=True)
+            }
+        ),
         json.dumps([{"bpp": str(r), "PSNR": str(q)} for r, q in POINTS]),
         json.dumps({f"q{n}": {"BPP": r, "psnr": q} for n, (r, q) in enumerate(POINTS)}),
         json.dumps({"results": [{"lambda": r, "bpp": r, "psnr": q} for r, q in POINTS]}),
@@ -80,6 +99,84 @@ def test_several_codecs_in_one_file_are_told_apart_and_chosen_by_name(text):
     assert bd_rate("a.txt@vtm", "a.txt@My codec").rate == bd_rate(*files).rate
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "names"),
+    [
+        ("concat", "sum", ["concat", "sum"]),
+        ("attention", "none", ["attention", "none"]),
+        ("N192_q{n}", "N128_q{n}", ["N192", "N128"]),
+        ("q{n}_N192", "q{n}_N128", ["q_N192", "q_N128"]),
+        ("ELIC lambda=0.0{n}", "Cheng2020 lambda=0.0{n}", ["ELIC", "Cheng2020"]),
+    ],
+)
+def test_any_word_can_name_a_curve_and_may_hold_the_points_setting(first, second, names):
+    lines = rows(first + ",{r},{q}") + rows(second + ",{r},{q}", OTHERS)
+    expected = dict(zip(names, (POINTS, OTHERS), strict=True))
+    assert read("variant,bpp,psnr\n" + lines) == expected
+    keys = ("arch" if "{" not in first else "name", "bpp", "psnr")
+    points = [dict(zip(keys, line.split(","), strict=True)) for line in lines.splitlines()]
+    assert read(json.dumps(points)) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",Kodak,,CLIC,\nmethod,bpp,psnr,bpp,psnr\n{beside}",
+        "method,kodak_bpp,kodak_psnr,clic_bpp,clic_psnr\n{beside}",
+        "Kodak\nA\nbpp,psnr\n{a}B\n{b}CLIC\nA\nbpp,psnr\n{a}B\nbpp,psnr\n{b}",
+    ],
+)
+def test_several_codecs_on_several_sets_each_keep_their_images(text):
+    beside = rows("A,{r},{q},{r},{q}") + rows("B,{r},{q},{r},{q}", OTHERS)
+    Path("a.csv").write_text(
+        text.format(beside=beside, a=rows("{r},{q}"), b=rows("{r},{q}", OTHERS))
+    )
+    found = {(c.name, c.images.title): c.pairs("psnr-rgb") for c in read_curves(["a.csv"])}
+    curves = {"A": POINTS, "B": OTHERS}
+    assert found == {(n, s): curves[n] for n in curves for s in ("Kodak", "CLIC")}
+
+
+@pytest.mark.parametrize("words", ["Y-PSNR", "PSNR (Y)", "luma PSNR", "psnr_y"])
+def test_the_psnr_of_luma_is_not_taken_for_that_of_rgb(words):
+    Path("a.txt").write_text(f"# bpp, then {words}\n" + rows("{r} {q}"))
+    assert [*read_curves(["a.txt"])[0].metrics] == ["psnr-y"]
+
+
+@pytest.mark.parametrize(
+    ("title", "images"),
+    [
+        ("Ours (pretrained) on CLIC", "CLIC"),
+        ("finetuned_clic", "CLIC"),
+        ("pretrained_kodak", "Kodak"),
+        ("Kodak, trained on DIV2K and CLIC", "Kodak"),
+        ("Kodak. Training set: ImageNet", "Kodak"),
+        ("train_div2k_test_kodak", "Kodak"),
+        ("classic, on Kodak", "Kodak"),
+    ],
+)
+def test_a_title_names_the_test_images_and_not_the_training_images(title, images):
+    file = save("a.json", {"name": title, "bpp": RATES, "psnr": PSNRS})
+    assert read_curves([file])[0].images.title == images
+
+
+def test_a_tables_seeds_are_matched_by_their_setting_and_an_anchor_has_none():
+    def curves(text):
+        Path("a.csv").write_text("codec,seed,qp,bpp,psnr\n" + text)
+        return {c.name: (len(c.seeds), c.pairs("psnr-rgb")) for c in read_curves(["a.csv"])}
+
+    higher = [(rate, psnr + 1) for rate, psnr in POINTS]
+    mean = [(rate, pytest.approx(psnr + 0.5)) for rate, psnr in POINTS]
+    for seed in ("", "{n}"):  # the second gives each run its own
+        both = rows(f"A,1{seed},{{n}},{{r}},{{q}}") + rows(f"A,2{seed},{{n}},{{r}},{{q}}", higher)
+        assert curves(both + rows("VTM,,{n},{r},{q}", OTHERS)) == {
+            "A": (2, mean),
+            "VTM": (0, OTHERS),
+        }
+        assert not read_curves(["a.csv@VTM"])[0].seed
+    gaps = "A,0,1,.125,29.113\nA,0,2,.25,31.5\nA,1,2,.25,31.5\nA,1,3,1.125,36.75\n"
+    assert curves(gaps) == {"A, seed=0": (0, POINTS[:2]), "A, seed=1": (0, POINTS[1:])}
+
+
 def test_a_workbook_gives_a_curve_for_each_sheet_that_has_one():
     book = openpyxl.Workbook()
     book.active.append(["Notes", 2026, 12])
@@ -104,6 +201,8 @@ def test_a_workbook_gives_a_curve_for_each_sheet_that_has_one():
         ("Rate,PSNR\n" + rows("{r},{q}"), "in which unit `Rate` is", "rate=bpp"),
         ("bpp,score\n" + rows("{r},{q}"), "has no PSNR. It has: score", "score=psnr"),
         ("real bpp,est bpp,psnr\n" + rows("{r},7,{q}"), "two lists that mean `bpp`", "est bpp=-"),
+        ("bpp,psnr,psnr_rgb\n" + rows("{r},7,{q}"), "with --columns 'psnr=-'", "psnr=-"),
+        ("  bpp psnr\n" + rows("{n} {r} {q}"), "If a heading is missing", "a.txt:-,bpp,psnr"),
         (json.dumps(POINTS), "does not say what they are", "bpp,psnr"),
     ],
 )
@@ -125,6 +224,11 @@ def test_ambiguous_columns_get_a_message_and_a_flag_settles_them(text, cause, co
         ("kbps;psnr\n1,200;29\n2,400;31", "may group thousands"),
         ("image,bpp,psnr\n" + rows("im{n},{r},{q}"), "a row for each `image`"),
         ("N,qp,bpp,psnr\n8,1,.1,29\n8,2,.3,33\n9,1,.2,30\n9,2,.4,35", "--columns N=codec"),
+        ("N,bpp,psnr\n" + rows("8,{r},{q}") + rows("9,{r}1,{q}"), "a curve for each `N`"),
+        ("bpp,psnr\n" + rows("{r},{q}") + rows("{r}1,{q}"), "its rates start again"),
+        ("name,bpp,psnr\n" + rows("kodim0{n}.png,{r},{q}"), "a row for each `name`"),
+        ("codec qp bpp psnr ssim\nA 1 .1 29 .9\n  2 .2 31 .95", "line 3: it has 4 cells under 5"),
+        ("bpp,psnr\n0.1,29\n~0.2,~31.5\n0.4,35", "line 3: `bpp` must hold plain numbers"),
         ("Some words.", "holds no curve"),
         ("0.1,30\n" * 30_000, "too large"),
     ],

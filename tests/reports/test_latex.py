@@ -76,4 +76,5 @@ def test_any_character_compiles_and_the_usual_ones_print_as_themselves():
     blocks = (range(0x500), range(0x2000, 0x2330), range(0x2600, 0x2720), (0x4E00, 0xDCE9, 0x1F600))
     compiled("\n\n".join(escaped(f"a{chr(code)}b") for block in blocks for code in block))
     assert escaped("Δλ∈é 50%_a&b") == r"$\Delta$$\lambda$$\in$\'{e} 50\%\_a\&b"
+    assert escaped("a--b!`") == "a-{}-b!{}`", "no ligatures"
     assert escaped(r"$x\y<[") == r"\$x\textbackslash{}y\textless{}{[}"

@@ -11,9 +11,9 @@ from clips import moving, write
 from compressai.utils.video.bench.__main__ import compute_metrics_for_frame
 from curve_files import ours
 
+from compressai_runner import bd_rate
 from compressai_runner.cli import main
 from compressai_runner.codecs.standard.x26x import X26xCodec
-from compressai_runner import bd_rate
 from compressai_runner.media.clips import reading as clips
 from compressai_runner.scoring.evaluate import evaluate
 from compressai_runner.scoring.scorer import Scorer
