@@ -123,13 +123,16 @@ def test_two_matrices_are_refused_and_other_differences_are_said(capsys):
     assert "frame count differs: all for a, and up to 3 for c" in notes
 
 
-def test_a_result_on_uvg_meets_the_published_curves_by_bitrate():
-    names = [f"{name}_1920x1080_120fps_420_8bit_YUV.yuv" for name in UVG]
+@pytest.mark.parametrize("fps", [120, 30])
+def test_a_result_on_uvg_meets_the_published_curves_whatever_its_frame_rate(fps):
+    names = [f"{name}_1920x1080_{fps}fps_420_8bit_YUV.yuv" for name in UVG]
     result = json.loads(Path(ours("a.json", [1] * 7, names, (1920, 1080))).read_text())
     for row in result["images"]:
         row["frames"] = [{"psnr-rgb": row["psnr-rgb"]}]
     # Half the published rates of x264 at CRF 37, 32, 27 and 22.
-    result["results"]["bitrate"] = [rate / 2 for rate in (3591.86, 6685.89, 13645.81, 36306.75)]
+    rates = [rate / 2 for rate in (3591.86, 6685.89, 13645.81, 36306.75)]
+    result["results"]["bitrate"] = [rate * fps / 120 for rate in rates]
+    result["results"]["bpp"] = [1000 * rate / (1920 * 1080 * 120) for rate in rates]
     result["results"]["psnr-rgb"] = [32.1239, 34.1377, 35.9926, 37.8497]
     video = {"intra_period": 0, "frames": None, "matrix": "bt709", "colour_range": "full"}
     Path("a.json").write_text(json.dumps(result | {"protocol": {"video": video}}))
