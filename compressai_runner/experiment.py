@@ -31,7 +31,10 @@ def run_config(config: Config) -> Any:
         InputError: If a setting cannot be used, or the folder holds a run with other settings.
         RunError: If the run has started and cannot go on.
     """
-    cure = f"Give this one another name (name=...); init_from={config.folder} takes the weights."
+    cure = (
+        f"Give this one another name (name=...); init_from={config.folder} takes the weights.\n"
+        f"To go on with that run as it was, use --config {config.folder}/config.yaml."
+    )
     check_same_run(config, cure)
     _check_weights(config)
     optimizers = [name for name, spec in config.data["optimizers"].items() if spec]
