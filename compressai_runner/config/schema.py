@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     model_validator,
 )
@@ -39,6 +40,18 @@ def _str_to_spec(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
+def _twice(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value, value]
+
+
+def _crop(value: Any) -> Any:
+    """Check each side as a number, and give a square as one number, however it was written."""
+    if len(sides := _twice(value)) != 2 or any(isinstance(side, list) for side in sides):
+        raise ValueError("expected one side, or [height, width]")
+    height, width = map(_SIDE.validate_python, sides)
+    return height if height == width else [height, width]
+
+
 def _run_name(name: str) -> str:
     if any(not part or part[0] == "." for part in name.split("/")) or "\0" in name:
         raise ValueError("expected a folder name such as my-run (`root` says where it lies)")
@@ -53,6 +66,14 @@ Positive = Annotated[float, Number, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Number, Field(ge=0, allow_inf_nan=False)]
 Names = Annotated[list[str], BeforeValidator(_str_to_list)]
 Component = Annotated[dict[str, Any], BeforeValidator(_str_to_spec)]
+_SIDE: TypeAdapter[int] = TypeAdapter(Annotated[int, Number, Field(ge=1, le=8192)])
+Crop = Annotated[int | list[int], BeforeValidator(_crop)]
+Factors = Annotated[
+    list[Annotated[float, Number, Field(ge=0.01, le=1)]],
+    Field(min_length=2, max_length=2),
+    BeforeValidator(_twice),
+    AfterValidator(sorted),
+]
 Augmentation = Literal["hflip", "vflip", "transpose", "shuffle_channels"]
 Phase = Annotated[Literal["all", "train", "train_valid", "infer"], Word]
 Precision = Annotated[Literal["auto", "fp32", "bf16", "fp16"], Word]
@@ -68,8 +89,9 @@ class LoaderConfig(ConfigSection):
     """The settings of one entry under `loaders`."""
 
     path: str | None = None
-    """Names the folder to read, which is searched at any depth, or one file. `sample:train` and
-    `sample:test` are the quick start's photos, and `data:NAME` is a standard set.
+    """Names the folder to read, which is searched at any depth, one file, or a text file that lists
+    them. `sample:train` and `sample:test` are the quick start's photos, and `data:NAME` is a
+    standard set.
     """
     dataset: Any = None
     """Names a component that builds a torch Dataset, instead of `path`. Its items are PIL images,
@@ -77,13 +99,18 @@ class LoaderConfig(ConfigSection):
     """
     split: str | None = None
     """Selects the split of a folder that has `train/` beside `valid/` or `test/`, or that has
-    Vimeo-90k's lists. The default follows the loader's kind, and `.` takes the whole folder.
+    the lists of Vimeo-90k or CompressAI's `VideoFolder`. The default follows the loader's kind, and
+    `.` takes the whole folder.
     """
     limit: Count | None = None
     """Limits the loader to this many images, taken from the start."""
-    crop: Annotated[int, Number, Field(ge=1, le=8192)] | None = None
-    """Crops each image to a square of this side, at random for training and at the centre for
-    validation.
+    crop: Crop | None = None
+    """Crops each image to a square of this side, or to `[height, width]`: at random for training,
+    and at the centre for validation.
+    """
+    downscale: Factors | None = None
+    """Shrinks each training image before the crop, by a factor that is drawn from a range such as
+    `[0.5, 0.75]`, or by one number. That weakens the JPEG artefacts in photos.
     """
     batch_size: Annotated[int, Number, Field(ge=1, le=65536)] | None = None
     """Sets the size of a batch. For training, it is the total over all ranks."""
@@ -105,6 +132,12 @@ class LoaderConfig(ConfigSection):
     """
 
     @model_validator(mode="after")
+    def _keeps_its_shape(self) -> "LoaderConfig":
+        if isinstance(self.crop, list) and "transpose" in (self.augment or ()):
+            raise ValueError("`transpose` needs a square crop. Remove it from `augment`")
+        return self
+
+    @model_validator(mode="after")
     def _one_source(self) -> "LoaderConfig":
         if (self.path is None) == (self.dataset is None):
             raise ValueError("give either `path` (a folder of images) or `dataset`")
@@ -118,9 +151,15 @@ _LOADER_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _KEYS_REFUSED_BY_KIND = {
     "train": ["every"],
-    "valid": ["augment", "cache"],
-    "infer": ["augment", "cache", "crop", "batch_size"],
+    "valid": ["augment", "cache", "downscale"],
+    "infer": ["augment", "cache", "crop", "batch_size", "downscale"],
 }
+
+
+def crop_sides(crop: int | list[int]) -> tuple[int, int]:
+    """Return the height and the width that a loader's `crop` means."""
+    height, width = _twice(crop)
+    return height, width
 
 
 def loader_kind(name: str) -> str:

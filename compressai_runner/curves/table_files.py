@@ -9,18 +9,16 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import charset_normalizer
-
 from compressai_runner.curves.grids import Cells, is_header, measure_places, sheets_in, texts_of
 from compressai_runner.curves.headings import Columns
 from compressai_runner.curves.numbers import is_blank, is_number
 from compressai_runner.curves.sheets import MAX_COLUMNS, MAX_POINTS, Sheet, cell_at
 from compressai_runner.support.errors import InputError, describe
+from compressai_runner.support.files import decoded_text
 
 MAX_ROWS = 2 * MAX_POINTS
 MAX_CELLS = 500_000
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _COMMENT = re.compile(r"\s*(#|%|//)+")
 # Without a delimiter: words that single spaces join, single words, or a program's lists.
 _WORDS = (
@@ -33,8 +31,7 @@ _WORDS = (
 def text_sheets(content: bytes, path: Path, columns: Columns) -> list[Sheet]:
     """Return the tables in a text file, split by whichever delimiter gives the most numbers."""
     _check_size(path, 0, len(content) // 8)
-    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
-    lines = str(decoded or "").splitlines()
+    lines = decoded_text(content).splitlines()
     _check_size(path, len(lines), 0)
     comments = {n: line[m.end() :] for n, line in enumerate(lines) if (m := _COMMENT.match(line))}
     lines = [comments.get(n, line) for n, line in enumerate(lines)]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from compressai_runner.config.schema import LoaderConfig
+from compressai_runner.config.schema import LoaderConfig, crop_sides
 from compressai_runner.data.sources import check_size
 from compressai_runner.data.streams.cache import DecodedCache, stamp
 from compressai_runner.data.workers import progress
@@ -61,11 +61,11 @@ class FileSource:
         """Drop the files that are unreadable or smaller than the crop, and say why for each."""
         self._stamps = {name: stamp(self.path(name)) for name in self.names}
         known = self.cache.headers(self._stamps) if config.cache is not False else {}
-        reasons = []
+        reasons, crop = [], crop_sides(config.crop or 0)
         for name in progress(self.names, "reading headers"):
             try:
                 header = known.get(name) or read_header(self.path(name))
-                check_size(self.path(name), header.width, header.height, config.crop or 0)
+                check_size(self.path(name), header.width, header.height, crop)
             except InputError as error:
                 reasons.append(str(error))
             else:

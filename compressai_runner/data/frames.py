@@ -1,9 +1,5 @@
 """Loads runs of consecutive frames from numbered images, as (frames, 3, height, width)."""
 
-import itertools
-import re
-from collections import defaultdict
-
 import torch
 from torch import Tensor
 
@@ -14,23 +10,15 @@ from compressai_runner.data.sources import check_size
 from compressai_runner.data.streams.stream import ShuffledStream
 from compressai_runner.data.workers import cores
 from compressai_runner.media.clips.medium import CLIPS
+from compressai_runner.media.clips.numbered import numbered_clips
 from compressai_runner.media.item import Picture
 from compressai_runner.support.console import plural
 from compressai_runner.support.errors import InputError
 
-_NUMBERED = re.compile(r"(.*?)(\d+)([^/\d]*\.\w+)", re.DOTALL)
-
 
 def runs_of(names: list[str], frames: int, stride: int) -> list[list[str]]:
-    """Group file names into runs of `frames` consecutive frames, starting one every `stride`.
-
-    A clip is the files whose names differ only in their last number, in that number's order.
-    """
-    clips = defaultdict(list)
-    for name in names:
-        if found := _NUMBERED.fullmatch(name):
-            clips[found[1], found[3].lower()].append((int(found[2]), name))
-    ordered = [part for clip in clips.values() for part in _between_gaps(sorted(clip))]
+    """Group file names into runs of `frames` consecutive frames, starting one every `stride`."""
+    ordered = numbered_clips(names)
     runs = [c[n : n + frames] for c in ordered for n in range(0, len(c) - frames + 1, stride)]
     if not runs:
         longest = max(map(len, ordered), default=0)
@@ -39,21 +27,6 @@ def runs_of(names: list[str], frames: int, stride: int) -> list[list[str]]:
             "give each clip a folder of numbered images, such as frame1.png and frame2.png."
         )
     return runs
-
-
-def _between_gaps(clip: list[tuple[int, str]]) -> list[list[str]]:
-    """Split a clip wherever its frame number rises by at least twice the smallest rise.
-
-    Numbers need not rise by 1: they may rise by 5, or by 33 and 34 milliseconds.
-    """
-    rises = [after - before for (before, _), (after, _) in itertools.pairwise(clip)]
-    gap = 2 * min(filter(None, rises), default=1)
-    parts = [[clip[0][1]]]
-    for rise, (_, name) in zip(rises, clip[1:], strict=True):
-        if rise >= gap:
-            parts.append([])
-        parts[-1].append(name)
-    return parts
 
 
 class FrameSource:

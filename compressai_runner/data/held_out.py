@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compressai_runner.config.schema import LoaderConfig
+from compressai_runner.config.schema import LoaderConfig, crop_sides
 from compressai_runner.data.sources import Source, check_size
 from compressai_runner.data.workers import prefetched, workers_for
 from compressai_runner.media.clips.medium import CLIPS
-from compressai_runner.media.clips.reading import open_clip
-from compressai_runner.media.folders import list_clips
 from compressai_runner.media.images.medium import IMAGES, for_scoring
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import Medium, tally
@@ -30,7 +28,8 @@ class HeldOut:
     medium: Medium = IMAGES
 
     def __init__(self, source: Source, config: LoaderConfig, named: bool) -> None:
-        self.source, self.named, self.crop = source, named, config.crop
+        self.source, self.named = source, named
+        self.crop = crop_sides(config.crop) if config.crop else None
         self.batch_size, self.every = config.batch_size or 1, config.every or 1
         self.workers = workers_for(config.workers, len(getattr(source, "files", source)) < 100)
         self.description = f"{plural(len(source), 'image')} in {source.description}"
@@ -82,18 +81,19 @@ class HeldOut:
             return picture.pixels
         _, height, width = picture.pixels.shape
         check_size(picture.name, width, height, self.crop)
-        top, left = (height - self.crop) // 2, (width - self.crop) // 2
-        return picture.pixels[:, top : top + self.crop, left : left + self.crop]
+        rows, columns = self.crop
+        top, left = (height - rows) // 2, (width - columns) // 2
+        return picture.pixels[:, top : top + rows, left : left + columns]
 
 
 class ClipSet(HeldOut):
     """An inference loader whose batches are Clips. The first `frames` of each are scored."""
 
     def __init__(self, path: str, config: LoaderConfig) -> None:
-        root, names, _ = list_clips(path, config.split)
+        root, names, _ = CLIPS.find(path, config.split)
         self.root, self.medium = root, CLIPS.changed(frames=config.frames)
         self.batch_size, self.every = 1, config.every or 1
-        self.clips = [open_clip(root / name, name) for name in names[: config.limit]]
+        self.clips = [CLIPS.open(root / name, name) for name in names[: config.limit]]
         self.description = f"{plural(len(self.clips), 'clip')} in {root}"
         self.notes = [f"{clip.name}: {note}" for clip in self.clips for note in clip.conversions]
 

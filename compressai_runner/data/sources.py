@@ -61,10 +61,11 @@ def iterate(dataset: Any, seed: int, limit: int | None) -> Iterator[Picture]:
         yield _picture(item, f"{index:06d}")
 
 
-def check_size(name: str, width: int, height: int, crop: int) -> None:
-    """Raise InputError if an image is smaller than the crop."""
-    if min(width, height) < crop:
-        raise InputError(f"{name} is {width}x{height}, smaller than the crop of {crop}")
+def check_size(name: str, width: int, height: int, crop: tuple[int, int]) -> None:
+    """Raise InputError if an image is smaller than a crop of (height, width)."""
+    if height < crop[0] or width < crop[1]:
+        shown = crop[0] if crop[0] == crop[1] else f"{crop[1]} across and {crop[0]} down"
+        raise InputError(f"{name} is {width}x{height}, smaller than the crop of {shown}")
 
 
 def image_in(item: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 
+from compressai_runner.config.schema import crop_sides
 from compressai_runner.support.console import percent
 from compressai_runner.support.extras import installed_version
 
@@ -92,7 +93,8 @@ def _header(report: Report) -> Iterator[str]:
         yield _field("Device", f"cpu, {device['threads']} threads, {device['instructions']}")
     if model:
         size = f"{model['parameters']:,} parameters, " if model.get("parameters") else ""
-        batch = f"batches of {model['batch_size']} sample crops of {model['crop']}x{model['crop']}"
+        height, width = crop_sides(model["crop"])
+        batch = f"batches of {model['batch_size']} sample crops of {width}x{height}"
         yield _field("Model", f"{model['type']}, {size}on {batch}")
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from compressai_runner.config import defaults
 from compressai_runner.config.loading import Config, resolve
 from compressai_runner.config.reading import Layer
+from compressai_runner.config.schema import crop_sides
 from compressai_runner.doctor import samples
 from compressai_runner.doctor.workload import Load
 from compressai_runner.experiment import run_stage
@@ -44,8 +45,9 @@ class Trials:
         if device == "cpu":
             fitting = max(1, _MOST_PIXELS_ON_A_CPU // load.pixels_in_a_sample)
             self.batch_size, self.accumulate = min(self.batch_size, fitting), 1
-        crop, frames = load.loader["crop"], load.loader.get("frames", 1)
-        samples.write_training_images(folder / "photos", crop, frames)
+        # Large enough to be shrunk as the run's own are, since that takes the workers' time.
+        side = max(crop_sides(load.loader["crop"])) / max(0.25, *load.loader.get("downscale", [1]))
+        samples.write_training_images(folder / "photos", int(side), load.loader.get("frames", 1))
 
     @property
     def pixels_in_a_step(self) -> int:
@@ -81,7 +83,9 @@ class Trials:
 
     def _config(self, speedups: Speedups, name: str, more: dict[str, Any] | None = None) -> Config:
         source = self.load.config
-        loader = {key: self.load.loader.get(key) for key in ("crop", "frames", "workers")}
+        loader = {
+            key: self.load.loader.get(key) for key in ("crop", "downscale", "frames", "workers")
+        }
         loader |= {"path": str(self.folder / "photos"), "batch_size": self.batch_size}
         engine = asdict(speedups) | {"device": self.device}
         if speedups.precision == self.automatic_precision:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from compressai_runner.config.loading import Config, stages_of
+from compressai_runner.config.schema import crop_sides
 from compressai_runner.media.fetched_sets import PREFIX
 from compressai_runner.media.folders import list_images
 from compressai_runner.support.errors import InputError
@@ -28,7 +29,7 @@ class Load:
 
     @property
     def pixels_in_a_sample(self) -> int:
-        return self.loader["crop"] ** 2 * self.loader.get("frames", 1)
+        return math.prod(crop_sides(self.loader["crop"])) * self.loader.get("frames", 1)
 
     @property
     def pixels_in_a_batch(self) -> int:

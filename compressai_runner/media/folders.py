@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from compressai_runner.media import fetched_sets
+from compressai_runner.media.file_lists import LIST_SUFFIXES, listed_paths
 from compressai_runner.support.errors import InputError, closest, suggest
 from compressai_runner.support.extras import install_command
 from compressai_runner.support.files import typed_path
@@ -19,6 +20,7 @@ SUFFIXES = {
 CLIP_SUFFIXES = {".yuv", ".y4m"}
 # Image formats that are not read. They get a note, since a user may expect them to be in the set.
 _UNREAD = {".heic", ".heif", ".jxl", ".exr", ".hdr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"}
+_ARCHIVES = {".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"}
 # Folders to skip, as hidden ones are. They hold thumbnails or deleted files, or are locked.
 _LITTER = {"__macosx", "$recycle.bin", "system volume information", "lost+found", "@eadir"}
 # Photos inside scikit-image's wheel, which need no download.
@@ -48,20 +50,22 @@ class Listing(NamedTuple):
 def list_images(path: str, kind: str, split: str | None = None) -> Listing:
     """List the images at `path` for a loader of this kind, or raise InputError if there are none.
 
-    `path` is a folder, one file, `sample:NAME` or `data:NAME`. In a folder that is divided into
-    splits, `split` or else `kind` chooses one.
+    `path` is a folder, one file, a list of files, `sample:NAME` or `data:NAME`. In a folder that is
+    divided into splits, `split` or else `kind` chooses one.
     """
     if path.startswith("sample:"):
         return Listing(*_samples(path))
     root = fetched_sets.locate(path) if path.startswith(fetched_sets.PREFIX) else typed_path(path)
     if os.path.isfile(root):
-        return Listing(root.parent, [root.name])
+        return _in_file(root, SUFFIXES)
     if not os.path.isdir(root):
         raise InputError(f"there is no folder {root} (from {Path.cwd()}). {_cure_for(root)}")
     with _listable():
         part = split or ("train" if kind == "train" else "test")
         if split != "." and (listed := _vimeo(root, part)):
             return Listing(root, listed)
+        if file := _split_list(root, kind, split):
+            return _in_list(file, SUFFIXES, root / "sequences")
         root = _split_folder(root, kind, split)
         found = _walk(root, SUFFIXES | _UNREAD)
     names = [name for name in found if _suffix(name) in SUFFIXES]
@@ -81,8 +85,10 @@ def list_images(path: str, kind: str, split: str | None = None) -> Listing:
 def list_clips(path: str, split: str | None = None) -> Listing:
     """List the `.yuv` and `.y4m` files at `path`, or raise InputError if there are none."""
     root = typed_path(path)
-    if os.path.isfile(root) and _suffix(root.name) in CLIP_SUFFIXES:
-        return Listing(root.parent, [root.name])
+    if os.path.isfile(root):
+        found = _in_file(root, CLIP_SUFFIXES)
+        if all(_suffix(name) in CLIP_SUFFIXES for name in found.names):
+            return found
     if os.path.isdir(root):
         with _listable():
             root = _split_folder(root, "infer", split)
@@ -110,6 +116,14 @@ def holds_clips(path: str, split: str | None = None) -> bool:
     return False
 
 
+def holds_images(path: str, split: str | None = None) -> bool:
+    """Return whether there are image files of the user's own at `path`."""
+    with contextlib.suppress(InputError):
+        names = list_images(path, "infer", split).names
+        return path not in SAMPLES and _suffix(names[0]) in SUFFIXES
+    return False
+
+
 def check_data(path: str) -> None:
     """Raise InputError if `path` holds neither images nor clips to score."""
     if not holds_clips(path):
@@ -118,6 +132,46 @@ def check_data(path: str) -> None:
 
 def _suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()
+
+
+def _in_file(file: Path, suffixes: Collection[str]) -> Listing:
+    """Return what a path that is a file means: the files that it lists, or else itself."""
+    if _suffix(file.name) in _ARCHIVES:
+        raise InputError(f"{file} is an archive. Unpack it, and name the folder that it gives.")
+    if _suffix(file.name) in LIST_SUFFIXES:
+        with _listable():
+            return _in_list(file, suffixes)
+    return Listing(file.parent, [file.name])
+
+
+def _in_list(file: Path, suffixes: Collection[str], base: Path | None = None) -> Listing:
+    """Return a list's files in its order, with each folder in it searched for these suffixes."""
+    paths = []
+    for path in listed_paths(file, base):
+        is_folder = _suffix(path) not in suffixes and os.path.isdir(path)
+        paths += [f"{path}/{n}" for n in _walk(Path(path), suffixes)] if is_folder else [path]
+    if not (once := list(dict.fromkeys(paths))):
+        raise InputError(f"the folders that {file} lists hold no images or clips. Check its lines.")
+    # The lists of a divided folder share its root, and so the names and the cache of their images.
+    root = os.path.realpath(base) if base else os.path.dirname(once[0])
+    root = os.path.commonpath([root, *{os.path.dirname(path) for path in once}])
+    repeats = f"{file} names {len(paths) - len(once):,} of its files again; each counts once"
+    names = [path[len(root) :].lstrip("/") for path in once]
+    return Listing(Path(root), names, (repeats,) * (len(once) < len(paths)))
+
+
+def _split_list(root: Path, kind: str, split: str | None) -> Path | None:
+    """Return the list for this split or kind of loader, as CompressAI's VideoFolder has it."""
+    lists = {f.stem.lower(): f for f in root.iterdir() if _suffix(f.name) == ".list"}
+    if split == "." or not (lists and (root / "sequences").is_dir()):
+        return None
+    names = _SPLITS[kind] if split is None else [split.lower()]
+    if found := next((lists[name] for name in names if name in lists), None):
+        return found
+    if split is None:
+        cure = "Add it, or set `split` to another list's name, or to . for the whole folder"
+        raise InputError(f"{root} is divided by lists, but has no {names[0]}.list. {cure}.")
+    return None
 
 
 def _cure_for(root: Path) -> str:

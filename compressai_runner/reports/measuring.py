@@ -98,10 +98,10 @@ def file_of(curve: Result, name: str) -> Path:
     """Return the file of one of a curve's images, or raise NotAtHand if it is gone."""
     root = Path(str(curve.images.path))
     # A run may have only its loader's `path`, which may be a split's parent or the sample photos.
-    if curve.runs and not os.path.isfile(root / name):
+    if curve.runs and not os.path.exists(root / name):
         with contextlib.suppress(InputError):
             root = list_images(str(root), "infer", curve.images.split).root
-    if not os.path.isfile(root / name):
+    if not os.path.exists(root / name):
         raise NotAtHand(f"{root / name} is gone.")
     return root / name
 

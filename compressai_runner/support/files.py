@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from urllib.parse import quote
 
+import charset_normalizer
 import platformdirs
 
 from compressai_runner.support.errors import InputError, from_newer_release
@@ -135,3 +136,11 @@ def read_versioned(file: Path, version: int, if_damaged: str) -> dict[str, Any]:
     if is_newer:
         raise InputError(from_newer_release(file.parent))
     return record
+
+
+def decoded_text(content: bytes) -> str:
+    """Return the text of a file that a user has saved, in Unicode or in Windows' Western code."""
+    encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]
+    return str(
+        charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=1).best() or ""
+    )

@@ -217,8 +217,9 @@ class ImageTask(Task):
             self._check_padding()
         for name, loader in loaders.items():
             if isinstance(loader, Stream):
-                side, key = loader.cropper.size, f"loaders.{name}.crop"
-                self._check_crop(side, key)
+                side, key = min(loader.cropper.size), f"loaders.{name}.crop"
+                for each in sorted({*loader.cropper.size}):
+                    self._check_crop(each, key)
             elif isinstance(loader, HeldOut) and name.startswith("valid"):
                 side, key = min(loader.smallest_side, 256), f"loaders.{name}"
             else:

@@ -42,12 +42,17 @@ def ms_ssim(x_hat: Tensor, target: Tensor) -> Tensor:
 
     The library's own version makes the host wait three times: it uploads its window and its
     weights, and the backward pass of its `prod` looks for zeros.
+
+    The value is the library's, and so is the gradient wherever that has one. It has none for a
+    channel whose MS-SSIM is clamped to 0, as a new model's often is, so that such a model would
+    never start to learn. There the gradient is that of the negative mean absolute error.
     """
     if min(target.shape[-2:]) < MS_SSIM_MIN_SIDE:
         raise ValueError(f"MS-SSIM needs sides over 160 pixels, not {tuple(target.shape[-2:])}")
     offsets = torch.arange(-5, 6, dtype=torch.float32, device=target.device)
     window = torch.exp(-(offsets**2) / (2 * 1.5**2))
     window = (window / window.sum()).repeat(target.shape[1], 1, 1, 1)
+    error = (x_hat - target).abs().mean((2, 3))
     product: Any = 1
     for weight in _MS_SSIM_WEIGHTS[:-1]:
         _, contrast = _ssim(x_hat, target, data_range=1, win=window)
@@ -55,7 +60,8 @@ def ms_ssim(x_hat: Tensor, target: Tensor) -> Tensor:
         padding = [side % 2 for side in target.shape[2:]]
         x_hat, target = (F.avg_pool2d(each, 2, padding=padding) for each in (x_hat, target))
     similarity, _ = _ssim(x_hat, target, data_range=1, win=window)
-    return (product * similarity.relu() ** _MS_SSIM_WEIGHTS[-1]).mean()
+    product = product * similarity.relu() ** _MS_SSIM_WEIGHTS[-1]
+    return torch.where(product == 0, error.detach() - error, product).mean()
 
 
 def rate_distortion(

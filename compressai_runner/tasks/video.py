@@ -78,8 +78,8 @@ class VideoTask(ImageTask):
 
     def _wrong_medium(self, loader: str) -> str:
         if loader.startswith("infer"):
-            cure = "Name their folder; if it holds images too, add `frames`."
-            return f"video is scored on .yuv or .y4m files. {cure}"
+            cure = "Name their folder; if it holds images, add `frames`."
+            return f"video is scored on .yuv or .y4m files, or on folders of frames. {cure}"
         return "video needs runs of frames. Add frames: 3 to it."
 
     def _check_padding(self) -> None:

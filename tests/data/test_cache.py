@@ -74,11 +74,12 @@ def test_images_kept_on_the_device_give_the_same_samples(place, workers, monkeyp
 
 
 @given(height=st.integers(4, 9), width=st.integers(4, 9), seed=st.integers(0, 999))
-def test_a_gathered_crop_is_the_sliced_one(height, width, seed):
+@pytest.mark.parametrize(("size", "augment"), [((4, 4), AUGMENT), ((3, 4), ["hflip", "vflip"])])
+def test_a_gathered_crop_is_the_sliced_one(size, augment, height, width, seed):
     flat = torch.arange(5 + 3 * height * width)
-    window = Cropper(4, AUGMENT).draw(height, width, np.random.default_rng(seed))
+    window = Cropper(size, augment).draw(height, width, np.random.default_rng(seed))
     walks = torch.tensor([window.walk(5, height, width)])
-    assert_identical(gather(flat, walks, 4)[0], window.cut(flat[5:].view(3, height, width)))
+    assert_identical(gather(flat, walks, size)[0], window.cut(flat[5:].view(3, height, width)))
 
 
 def test_each_image_is_decoded_once_and_again_only_when_it_changes(decoded, monkeypatch):

@@ -28,6 +28,12 @@ from compressai_runner.support.errors import InputError
         ("a_640x420_yuv422p10le_29.97fps", (640, 420, "422", 10, Fraction(30000, 1001)), 0),
         ("a_64x48_420_I420_10LE", (64, 48, "420", 10, None), 0),
         ("a_64x48_10_bit", (64, 48, "420", 10, None), 1),
+        ("a_176x144_8b444", (176, 144, "444", 8, None), 0),
+        ("Bus_1920x1080_60p_10b422", (1920, 1080, "422", 10, None), 0),
+        ("b_1080p_24", (1920, 1080, "420", 8, 24), 2),
+        ("park_joy_444_720p50", (1280, 720, "444", 8, 50), 1),
+        ("b_2160p_10bit", (3840, 2160, "420", 10, None), 1),
+        ("from_1080p_rgb_80x64_420", (80, 64, "420", 8, None), 1),
         ("foreman_cif", (352, 288, "420", 8, None), 2),
     ],
 )
@@ -40,6 +46,8 @@ def test_the_usual_names_give_a_clips_form_and_say_what_is_assumed(name, form, a
     ("name", "depth", "message"),
     [
         ("a.yuv", 8, "no size. Name it like"),
+        ("a_80x64_rgb.yuv", 8, "says RGB"),
+        ("a_80x64_GBRP_444.yuv", 8, "says RGB"),
         ("a_80x64_from_160x128.yuv", 8, "more than one size"),
         ("a_80x64_8bit_yuv420p10le.yuv", 8, "more than one bit depth"),
         ("a_80x64_420_444.yuv", 8, "more than one chroma"),

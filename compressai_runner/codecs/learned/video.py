@@ -137,7 +137,7 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
     def _costs(self, item: Any) -> dict[str, Cost]:
         """Count the clip's second frame, which is an inter frame unless all are intra."""
         encode, decode, costs = self.encoder(item.form), self.decoder(item.form), {}
-        for planes in item.frames(stop=2):
+        for planes in self.medium.planes(item, stop=2):
             with Cost() as costs["encoder"]:
                 data = encode(planes).data
             with Cost() as costs["decoder"]:

@@ -42,7 +42,8 @@ class CachedStream(ShuffledStream):
         # Nothing is saved by decoding all images for a run that does not get through them.
         if self.config.cache or batches is None or batches > len(self):
             self.source.fill_cache(cores() if chosen is None else chosen)
-        if not (device.type == "cpu" and 0 < self._bytes() <= _SMALL_BYTES):
+        is_light = not self.config.downscale and 0 < self._bytes() <= _SMALL_BYTES
+        if not (device.type == "cpu" and is_light):
             self.workers = workers_for(chosen)
 
     def batches(
@@ -50,7 +51,8 @@ class CachedStream(ShuffledStream):
     ) -> Generator[Tensor, None, None]:
         with contextlib.closing(super().batches(seed, start, rank, ranks)) as streamed:
             yield from itertools.islice(streamed, BATCHES_BEFORE_UPLOAD)
-            if not 0 < self._bytes() <= room_on(self.device):
+            # `gather` only picks pixels, so crops that are shrunk keep coming from the workers.
+            if self.config.downscale or not 0 < self._bytes() <= room_on(self.device):
                 yield from streamed
         pixels, share = self._upload(), self.batch_size // ranks
         first = start + BATCHES_BEFORE_UPLOAD * self.batch_size + rank * share

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compressai_runner.config.schema import LoaderConfig
+from compressai_runner.config.schema import LoaderConfig, crop_sides
 from compressai_runner.data.sources import Source, check_size, iterate
 from compressai_runner.data.streams.cropping import Cropper, Window
 from compressai_runner.data.workers import prefetched, workers_for
@@ -39,7 +39,7 @@ class Stream:
     def __init__(self, config: LoaderConfig, description: str) -> None:
         assert config.crop and config.batch_size
         self.config = config
-        self.cropper = Cropper(config.crop, config.augment or [])
+        self.cropper = Cropper(crop_sides(config.crop), config.augment or [], config.downscale)
         self.batch_size: int = config.batch_size
         self.description = description
         self.notes: list[str] = []

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from compressai_runner.media.clips.formats import CHROMA_STEPS, ClipFormat
 from compressai_runner.media.clips.reading import Planes
+from compressai_runner.media.samples import RGB8
 
 #: The shares of red and blue in luma.
 MATRICES = {"bt709": (0.2126, 0.0722), "bt601": (0.299, 0.114), "bt2020": (0.2627, 0.0593)}
@@ -32,22 +33,30 @@ class Colour:
         u, v = chroma[0, :, : self.form.height, : self.form.width]
         of_red, of_blue = MATRICES[self.matrix]
         red, blue = y + 2 * (1 - of_red) * v, y + 2 * (1 - of_blue) * u
-        return torch.stack(
-            [red, (y - of_red * red - of_blue * blue) / (1 - of_red - of_blue), blue]
-        )
+        green = (y - of_red * red - of_blue * blue) / (1 - of_red - of_blue)
+        return self._as_stored(torch.stack([red, green, blue]))
 
     def to_planes(self, rgb: Tensor) -> Planes:
         """Convert RGB floats to planes. Chroma is averaged over the pixels that share it."""
-        (red, green, blue), (of_red, of_blue) = rgb, MATRICES[self.matrix]
+        (red, green, blue), (of_red, of_blue) = self._as_stored(rgb), MATRICES[self.matrix]
         y = of_red * red + (1 - of_red - of_blue) * green + of_blue * blue
         chroma = torch.stack([(blue - y) / (2 - 2 * of_blue), (red - y) / (2 - 2 * of_red)])
         u, v = F.avg_pool2d(chroma, CHROMA_STEPS[self.form.chroma], ceil_mode=True)
         scaled = zip((y, u, v), self._scales, strict=True)
         return tuple(self._whole(plane * span + zero) for plane, (zero, span) in scaled)
 
+    @property
+    def rgb_peak(self) -> int:
+        """The largest RGB sample, at the bit depth in which the clip is stored."""
+        return RGB8.peak if self.form.is_from_rgb else self.form.peak
+
     def rounded(self, rgb: Tensor) -> Tensor:
-        """Round RGB floats from 0 to 1 to whole samples at the clip's bit depth."""
-        return self._whole(rgb * self.form.peak)
+        """Round RGB floats from 0 to 1 to whole samples of up to `rgb_peak`."""
+        return (rgb * self.rgb_peak).round().clamp(0, self.rgb_peak).short()
+
+    def _as_stored(self, rgb: Tensor) -> Tensor:
+        """Round to 8 bits if the frames were RGB, which gives back exactly their own pixels."""
+        return RGB8.to_float(RGB8.quantize(rgb)) if self.form.is_from_rgb else rgb
 
     def _whole(self, values: Tensor) -> Tensor:
         return values.round().clamp(0, self.form.peak).short()

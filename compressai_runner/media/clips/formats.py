@@ -17,10 +17,13 @@ MAX_SIDE = 16384
 _RENAME = "Name it like Beauty_1920x1080_120fps_420_8bit.yuv, or convert it to .y4m"
 _LIMITED = "the header says limited range, but the setting colour_range decides (by default: full)"
 _SIZES = {"qcif": (176, 144), "cif": (352, 288), "4cif": (704, 576)}
+# 480p and 576p come in several widths.
+_LINES = {"720": (1280, 720), "1080": (1920, 1080), "2160": (3840, 2160)}
 _NTSC = {"23.976": 24000, "23.98": 24000, "29.97": 30000, "59.94": 60000}
 _NUMBER = r"\d{1,3}(?:\.\d{1,3})?"
 _CHROMA = r"(?:yuv|p|i|y)?(420|422|444)p?(?:(\d\d?)(?:le)?)?"
 _OTHER_LAYOUTS = r"nv\d\d|yv\d\d|uyvy\d*|yuy2|yuyv\d*|p010(le)?|(yuv|p)?400|gray\d*|.*\dbe"
+_RGB = r"(rgb|bgr|gbr)[ap]?\d*(le)?"
 
 T = TypeVar("T")
 
@@ -37,6 +40,8 @@ class ClipFormat:
     chroma: str
     depth: int
     rate: Fraction | None = None
+    #: Whether the planes stand for 8-bit RGB frames, which 10-bit 4:4:4 holds without loss.
+    is_from_rgb: bool = False
 
     def __post_init__(self) -> None:
         if not (min(self.width, self.height) > 0 and max(self.width, self.height) <= MAX_SIDE):
@@ -72,27 +77,46 @@ def form_in_name(stem: str) -> tuple[ClipFormat, tuple[str, ...]]:
 
     The default is 8-bit 4:2:0, since the names in JVET's test sets give only what differs from it.
     """
-    text = stem.lower()
+    text = re.sub(r"(?<![a-z0-9])(\d\d?b(?:its?)?)(?=4\d\d)", r"\1_", stem.lower())  # 8b444
     words = re.findall(r"[a-z0-9]+", text)
     if odd := [word for word in words if re.fullmatch(_OTHER_LAYOUTS, word)]:
         raise InputError(f"its name says {odd[0]}. Convert it to planar 4:2:0, 4:2:2 or 4:4:4")
     sizes = [(int(w), int(h)) for w, h in re.findall(r"(?<!\d)(\d{1,6})x(\d{1,6})(?!\d)", text)]
-    size = _one(sizes or [_SIZES[word] for word in words if word in _SIZES], "size")
+    sizes = sizes or [_SIZES[word] for word in words if word in _SIZES]
+    if not sizes:
+        text = re.sub(rf"(?<![\dx])({'|'.join(_LINES)})p(?![a-z])[_-]?", _as_size, text)
+        sizes = [size for size in _LINES.values() if "{}x{}_".format(*size) in text]
+    size = _one(sizes, "size")
     if size is None:
         raise InputError(f"its name gives no size. {_RENAME}")
     layouts = [found for word in words if (found := re.fullmatch(_CHROMA, word))]
     chroma = _one([found[1] for found in layouts], "chroma format")
+    if chroma in (None, "444") and any(re.fullmatch(_RGB, word) for word in words):
+        raise InputError(
+            "its name says RGB. Save its frames as numbered PNGs, or convert it to YUV"
+        )
     depths = re.findall(r"(?<![a-z0-9])(\d\d?)[-_]?(?:bits?|b|le)(?![a-z0-9])", text)
     depth = _one([int(n) for n in (*depths, *(found[2] for found in layouts)) if n], "bit depth")
-    rates = re.findall(rf"(?<![\d.])({_NUMBER})[-_]?(?:fps|hz)", text)
-    bare = re.findall(rf"\dx\d+[_p@]({_NUMBER})(?![a-z0-9.]|[-_](?:bit|frames))", text)
-    rate = _one([_rate(n) for n in rates or bare if n not in CHROMA_STEPS], "frame rate")
     assumed = {
         "chroma format, so it is read as 4:2:0": chroma,
         "depth, so it is read as 8 bit": depth,
     }
     notes = tuple(f"the name gives no {what}" for what, given in assumed.items() if given is None)
-    return ClipFormat(*size, chroma or "420", 8 if depth is None else depth, rate or None), notes
+    return ClipFormat(
+        *size, chroma or "420", 8 if depth is None else depth, rate_in_name(text)
+    ), notes
+
+
+def rate_in_name(stem: str) -> Fraction | None:
+    """Return the frame rate in a name: `30fps`, or the number after the size."""
+    text = stem.lower()
+    rates = re.findall(rf"(?<![\d.])({_NUMBER})[-_]?(?:fps|hz)", text)
+    bare = re.findall(rf"\dx\d+[_p@]({_NUMBER})(?![a-z0-9.]|[-_](?:bit|frames))", text)
+    return _one([_rate(n) for n in rates or bare if n not in CHROMA_STEPS], "frame rate") or None
+
+
+def _as_size(lines: re.Match[str]) -> str:
+    return "{}x{}_".format(*_LINES[lines[1]])
 
 
 def form_in_header(line: bytes) -> tuple[ClipFormat, tuple[str, ...]]:

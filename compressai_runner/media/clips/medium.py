@@ -1,4 +1,4 @@
-"""Raw video as a medium. The encoder, the decoder and the metrics hold one frame at a time."""
+"""Video as a medium. The encoder, the decoder and the metrics hold one frame at a time."""
 
 import contextlib
 import statistics
@@ -7,16 +7,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from compressai_runner.config.schema import validate
 from compressai_runner.curves.result import Row
 from compressai_runner.media.clips.colour import Colour
 from compressai_runner.media.clips.formats import ClipFormat
+from compressai_runner.media.clips.numbered import list_frame_folders, open_frame_folder
 from compressai_runner.media.clips.reading import Clip, Planes, open_clip
 from compressai_runner.media.clips.settings import VideoSettings
 from compressai_runner.media.clips.writing import clip_writer
-from compressai_runner.media.folders import Listing, list_clips
+from compressai_runner.media.folders import Listing, holds_images, list_clips
 from compressai_runner.media.images.medium import PROTOCOL
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import (
@@ -29,6 +31,7 @@ from compressai_runner.media.medium import (
 )
 from compressai_runner.media.quality import ms_ssim, psnr
 from compressai_runner.media.samples import RGB8
+from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import atomic_writer
 
 _VIDEO_PROTOCOL = {
@@ -65,11 +68,24 @@ class ClipMedium(Medium):
         given = {key: value for key, value in options.items() if value is not None}
         return replace(self, settings=validate(VideoSettings, self.options | given))
 
-    def find(self, path: str) -> Listing:
-        return list_clips(path)
+    def find(self, path: str, split: str | None = None) -> Listing:
+        """List the raw clips at `path` or, if it has only images, their folders."""
+        try:
+            return list_clips(path, split)
+        except InputError:
+            if not holds_images(path, split):
+                raise
+        return list_frame_folders(path, split)
 
     def open(self, path: Path, name: str) -> Clip:
-        return open_clip(path, name)
+        return open_frame_folder(path, name) if path.is_dir() else open_clip(path, name)
+
+    def planes(self, item: Clip, start: int = 0, stop: int | None = None) -> Iterator[Planes]:
+        """Yield the Y, U and V of a clip's frames, converted by these settings if it is of RGB."""
+        colour = self.settings.colour(item.form)
+        for frame in item.frames(start, stop):
+            is_rgb = item.form.is_from_rgb
+            yield colour.to_planes(RGB8.to_float(torch.stack(frame))) if is_rgb else frame
 
     def check_size(self, codec: Any, item: Clip) -> None:
         codec.check_form(item.form)
@@ -85,9 +101,10 @@ class ClipMedium(Medium):
         form, frames, payload = item.form, [], 0
         colour = self.settings.colour(form)
         if warm_up:
-            list(_round_trips(codec, item, 2))
+            list(_round_trips(codec, form, self.planes(item, stop=2)))
         with _keeping(codec, form, keep) as save:
-            for original, packet, decoded, times in _round_trips(codec, item, self.settings.frames):
+            originals = self.planes(item, stop=self.settings.frames)
+            for original, packet, decoded, times in _round_trips(codec, form, originals):
                 size = len(packet.data)
                 payload += size if packet.payload_bytes is None else packet.payload_bytes
                 # A codec gives RGB or planes, whichever it works in.
@@ -101,8 +118,8 @@ class ClipMedium(Medium):
             "name": item.name,
             "width": form.width,
             "height": form.height,
-            "chroma": form.chroma,
-            "bit_depth": form.depth,
+            "chroma": "rgb" if form.is_from_rgb else form.chroma,
+            "bit_depth": colour.rgb_peak.bit_length(),
             "frame_count": count,
             "frame_rate": form.rate and float(form.rate),
             **rate_columns(total, payload, form.width * form.height * count),
@@ -121,7 +138,7 @@ class ClipMedium(Medium):
     def show(self, item: Clip) -> Picture:
         """Return the last frame that is coded."""
         count = self.frame_count(item)
-        (planes,) = item.frames(count - 1, count)
+        (planes,) = self.planes(item, count - 1, count)
         return Picture(item.name, RGB8.quantize(self.settings.colour(item.form).to_rgb(planes)))
 
     def excerpt(self, rows: Sequence[Row]) -> tuple[Medium, str]:
@@ -175,10 +192,10 @@ def _keeping(codec: Any, form: ClipFormat, keep: Kept | None) -> Iterator[Callab
         yield save
 
 
-def _round_trips(codec: Any, clip: Clip, stop: int | None) -> Iterator[Any]:
+def _round_trips(codec: Any, form: ClipFormat, frames: Iterator[Planes]) -> Iterator[Any]:
     """Yield each frame with its packet, its decoded version and the times that those took."""
-    encode, decode = codec.encoder(clip.form), codec.decoder(clip.form)
-    for original in clip.frames(stop=stop):
+    encode, decode = codec.encoder(form), codec.decoder(form)
+    for original in frames:
         start = coding_clock(codec)
         packet = encode(original)
         middle = coding_clock(codec)
@@ -194,11 +211,11 @@ def _quality(
     peak, source_rgb = colour.form.peak, colour.to_rgb(source)
     original, decoded = colour.rounded(source_rgb), colour.rounded(rgb)
     y, u, v = (psnr(a, b, peak) for a, b in zip(source, planes, strict=True))
-    found: Row = {"psnr-rgb": psnr(original, decoded, peak)}
+    found: Row = {"psnr-rgb": psnr(original, decoded, colour.rgb_peak)}
     found |= {"psnr-y": y, "psnr-u": u, "psnr-v": v, "psnr-yuv": (4 * y + u + v) / 6}
     add_jvet_psnr(found)
     if "ms-ssim-rgb" in metrics:
-        found["ms-ssim-rgb"] = ms_ssim(original, decoded, peak)
+        found["ms-ssim-rgb"] = ms_ssim(original, decoded, colour.rgb_peak)
         found["ms-ssim-y"] = ms_ssim(source[0][None], planes[0][None], peak)
     for name in [name for name in metrics if name not in found]:
         found[name] = metrics[name](RGB8.quantize(source_rgb), RGB8.quantize(rgb))

@@ -65,7 +65,7 @@ def model_faults(
 
 
 def _side(task: ImageTask, loaders: Mapping[str, Any]) -> int:
-    crops = (each.cropper.size for each in loaders.values() if isinstance(each, Stream))
+    crops = (min(each.cropper.size) for each in loaders.values() if isinstance(each, Stream))
     return min(crops, default=task._padding.length(192))
 
 
