@@ -67,7 +67,7 @@ def _curve(sheet: Sheet, figures: Figures, path: Path, published: Mapping[str, s
     known = published.get(figures_digest(figures.points))
     clues = (
         known and ImageSet(known, "published"),
-        isinstance(stated, str) and claimed_in(stated, "file"),
+        isinstance(stated, str) and claimed_in(stated, "path" if "/" in stated else "file"),
         *(claimed_in(text, "title") for text in (figures.name, sheet.about, about)),
         *(claimed_in(text, "path") for text in (path.stem, path.absolute().parent.name)),
     )

@@ -1,10 +1,7 @@
 """Finds the tables in a grid of cells: their headers, their titles and their rows of figures."""
 
 import itertools
-import math
 import re
-import statistics
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +15,7 @@ from compressai_runner.curves.stacked import filled
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 
-_SUMMARY = re.compile(r"(mean|average|avg|total|sum|min|max|std|bd.?rate)\W*", re.IGNORECASE)
+_DECIMAL = re.compile(r"\d[.,]\d")
 
 Cells = Sequence[Any]
 
@@ -39,9 +36,11 @@ def texts_of(row: Cells) -> list[str]:
 
 def is_header(row: Cells, path: Path, columns: Columns) -> bool:
     """Return whether a row is of headings, one of them a rate's."""
+    if any(map(is_number, row)):
+        return False
     texts = [text for text in texts_of(row) if text]
     kinds = [heading_of(columns.renamed(path, text, count=False)).kind for text in texts]
-    return "rate" in kinds and len(texts) > 1 and not any(map(is_number, texts))
+    return "rate" in kinds and len(texts) > 1
 
 
 def sheets_in(
@@ -54,25 +53,44 @@ def sheets_in(
     if (listed := columns.listed(path, has_header)) or not has_header:
         rows = _with_header(rows, listed, path, columns)
     blocks = _blocks(rows, path, columns, listed)
-    about = ""
+    heading = ""
     for count, block in enumerate(blocks, 1):
-        _drop_summaries(block, path, columns)
-        above = [" ".join(texts_of(row)).strip("# ") for row in block.above]
+        spanning = [texts_of(row) for row in block.above if _spans(row, block.header)]
+        titles = [row for row in block.above if texts_of(row) not in spanning]
+        above = [" ".join(texts_of(row)).strip("# ") for row in titles]
         name = (above or [f"curve {count}"])[-1] if len(blocks) > 1 else ""
-        # A title holds for the tables below it, until one has more than a curve's name above it.
-        if len(above) > 1 or claimed_in(" ".join(above), "title"):
-            about = "\n".join(above)
-        over = texts_of(block.above[-1] if block.above else ()) + [""] * len(block.header)
-        found = [
-            Column(
-                columns.renamed(path, text),
-                [cell_at(row, n) for row in block.rows.values()],
-                over[n],
-            )
-            for n, text in enumerate(block.header)
-        ]
+        # Text above a curve's name is a heading, which holds until a title names other images.
+        if len(above) > 1 or claimed_in(name, "title") or " on " in name:
+            heading = "\n".join(above[:-1])
+        about = "\n".join([tab, heading, *above[-1:]])
         name = " ".join(filter(None, [tab * by_tab, name]))
-        yield Sheet(found, name, f"{tab}\n{about}", list(block.rows), is_by_row=True)
+        found = [_column(block, n, spanning, path, columns) for n in range(len(block.header))]
+        yield Sheet(found, name, about, list(block.rows), is_by_row=True)
+
+
+def _spans(row: Cells, header: list[str]) -> bool:
+    """Return whether a row above a header is about its columns, and is no title."""
+    texts = texts_of(row)
+    places = [n for n, text in enumerate(texts) if text]
+    if len(places) < 2:
+        return False
+    # The words of a title stand next to one another, and differ.
+    has_gap = places[-1] - places[0] >= len(places)
+    return has_gap or not header[0] or texts[places[0]] == texts[places[1]]
+
+
+def _column(
+    block: _Block, place: int, spanning: list[list[str]], path: Path, columns: Columns
+) -> Column:
+    """Return a table's column. One that has words and no heading is called by its number."""
+    cells, text = [cell_at(row, place) for row in block.rows.values()], block.header[place]
+    over = cell_at(spanning[-1], place) or "" if spanning else ""
+    if not text and over and not heading_of(over).is_measure:
+        text = over
+    elif not text and not all(is_blank(cell) or is_number(cell) for cell in cells):
+        text = f"column {place + 1}"
+    outer = [filled(row[: place + 1])[-1] for row in spanning[:-1]]
+    return Column(columns.renamed(path, text), cells, " ".join([*outer, over]).strip() * bool(over))
 
 
 def _value(cell: Any) -> float:
@@ -85,12 +103,14 @@ def _rate_place(header: list[str]) -> int:
 
 def _upright(rows: dict[int, Cells], path: Path, columns: Columns) -> dict[int, Cells]:
     """Turn a table that has a row for each measure into one that has a column for each."""
-    lines = [n for n, row in rows.items() if any(map(is_number, row))]
-    if not (lines and is_header([rows[n][0] for n in lines], path, columns)):
+    firsts = [row[0] for row in rows.values() if any(map(is_number, row))]
+    if not is_header(firsts, path, columns):
         return rows
-    turned = itertools.zip_longest(*(rows[n] for n in lines))
-    titles = {-n: row for n, row in rows.items() if n < lines[0]}
-    return titles | dict(enumerate(turned))
+    turned: list[Cells] = []
+    for has_numbers, part in itertools.groupby(rows.values(), lambda row: any(map(is_number, row))):
+        lines = list(part)
+        turned += itertools.zip_longest(*lines) if has_numbers else lines
+    return dict(enumerate(turned, 1))
 
 
 def _with_headers_joined(rows: dict[int, Cells], path: Path, columns: Columns) -> dict[int, Cells]:
@@ -110,9 +130,9 @@ def _joined(upper: list[str], lower: list[str]) -> list[str]:
     """Return the headings that two rows make together, or none if one does not refine the other."""
     pairs = list(itertools.zip_longest(upper, lower, fillvalue=""))
     overs = filled([high for high, _ in pairs])
-    # A rate that spans several columns has a curve's name under each.
+    # A measure that spans several columns has a name under each.
     has_names = any(
-        low and not high and heading_of(over).kind == "rate"
+        low and not high and heading_of(over).is_measure
         for high, low, over in zip(upper, lower, overs, strict=False)
     )
     found, is_refined = [], False
@@ -172,8 +192,10 @@ def _blocks(rows: dict[int, Cells], path: Path, columns: Columns, own: list[str]
             measured = measure_places(header, path, columns)
             blocks.append(_Block(header, above))
             above = []
-        elif not _has_figures([cell_at(row, n) for n in measured]):
-            if header and any(len(re.findall(r"\d[.,]\d", str(cell))) > 1 for cell in row):
+        elif not (
+            _has_figures(row, measured) or (blocks and _is_pending(row, measured, blocks[-1]))
+        ):
+            if header and any(len(_DECIMAL.findall(str(cell))) > 1 for cell in row):
                 raise InputError(f"{path}, line {line}: its columns are not split like the others.")
             above.append(row)
         else:
@@ -191,50 +213,18 @@ def _blocks(rows: dict[int, Cells], path: Path, columns: Columns, own: list[str]
     return _rejoined([block for block in blocks if block.rows], path)
 
 
-def _has_figures(cells: Cells) -> bool:
-    """Return whether these cells are figures and no title, even if they cannot be read."""
-    return (
-        any(map(is_number, cells)) or sum(bool(re.search(r"\d[.,]\d", str(c))) for c in cells) > 1
-    )
+def _has_figures(row: Cells, measured: list[int]) -> bool:
+    """Return whether a row has figures and is no title, even if they cannot be read."""
+    cells = [cell_at(row, n) for n in measured]
+    return any(map(is_number, cells)) or sum(bool(_DECIMAL.search(str(c))) for c in cells) > 1
 
 
-def _drop_summaries(block: _Block, path: Path, columns: Columns) -> None:
-    """Remove the rows that sum up those above them, and say so.
-
-    A word such as `mean` counts only once and at the end, since a variant may be called so too.
-    """
-    words = {
-        line: next((text.lower() for text in texts_of(row) if _SUMMARY.fullmatch(text)), "")
-        for line, row in block.rows.items()
-    }
-    counts, lines = Counter(words.values()), list(block.rows)
-    found = set(itertools.takewhile(lambda n: words[n] and counts[words[n]] == 1, lines[:1:-1]))
-    found |= {line for line in lines if words[line].startswith("bd")}
-    header = [columns.renamed(path, text, count=False) for text in block.header]
-    rate = _rate_place(header)
-    quality = next((n for n, h in enumerate(header) if heading_of(h).kind == "quality"), rate)
-    run: list[tuple[float, float]] = []  # the points since the rate last changed its direction
-    for line, row in block.rows.items():
-        point = _value(cell_at(row, rate)), _value(cell_at(row, quality))
-        if len(run) > 1 and (point[0] - run[-1][0]) * (run[1][0] - run[0][0]) <= 0:
-            is_mean, run = _is_mean_of(point, run), []
-            if is_mean:
-                found.add(line)
-                continue
-        run.append(point)
-    for line in sorted(found):
-        warn(f"{path}, line {line}: it is taken for a summary of the rows above, and passed over")
-        del block.rows[line]
-
-
-def _is_mean_of(point: tuple[float, float], run: list[tuple[float, float]]) -> bool:
-    rates, qualities = zip(*run, strict=True)
-    return (
-        len(run) > 2
-        and max(rates) > 1.5 * min(rates)  # unlike the seeds of one point
-        and math.isclose(point[0], statistics.fmean(rates), rel_tol=0.015)
-        and math.isclose(point[1], statistics.fmean(qualities), rel_tol=0.002)
-    )
+def _is_pending(row: Cells, measured: list[int], block: _Block) -> bool:
+    """Return whether a row is of a run without results yet: it has a setting or a known name."""
+    last = texts_of(next(reversed(block.rows.values()), ()))
+    texts = [(text, cell_at(last, n)) for n, text in enumerate(texts_of(row)) if text]
+    is_known = any(is_number(text) or is_blank(text) or text == above for text, above in texts)
+    return is_known and all(is_blank(cell_at(row, n)) for n in measured)
 
 
 def _rejoined(blocks: list[_Block], path: Path) -> list[_Block]:

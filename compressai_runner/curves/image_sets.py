@@ -28,8 +28,10 @@ _OTHER_SETS = re.compile(
 )
 # The sets that a text says the model was trained on.
 _TRAINING = re.compile(
-    r"((train(ed|ing)|tuned)[\s_-]+(on|with)|(?<![a-z])train(ing)?([\W_]*(data[\W_]?)?(set|data))?)"
-    r"[\W_]+(the )?[^\W_]+(( and | ?\+ ?)[^\W_]+)*",
+    r"(train(ed|ing)|tuned)[\s_-]+(on|with|for|from|using)"
+    r"((?!test|eval|measured|result|kodak|tecnick|uvg|\.\s)[^;)\n]){0,200}"
+    r"|(?<![a-z])train(ing)?([\W_]*(data[\W_]?)?(set|data))?[\W_]+[^\W_]+"
+    r"|(?<![^\W_])[^\W_]+[ _]pre-?training",
     re.IGNORECASE,
 )
 

@@ -13,6 +13,7 @@ from compressai_runner.support.errors import InputError
 _MAX_DEPTH = 6
 # Keys that only say that figures follow.
 _WRAPPERS = {"results", "result", "points", "data", "curves", "curve", "codecs", "metrics", "rd"}
+_CONFIGS = ("config", "args", "params", "hparams")
 _SETTING = re.compile(r".*\d.*|low|mid|medium|high", re.IGNORECASE)
 
 
@@ -47,7 +48,9 @@ class JsonReader:
         """Return the columns of what is one sheet, or none if it is something else."""
         if not is_list and self._has_rate(parts):
             lists = {k: v if isinstance(v, list) else [v] for k, v in parts.items()}
-            wanted = [k for k, v in parts.items() if isinstance(v, list) or self._is_measure(k)]
+            wanted = [key for key, value in parts.items() if isinstance(value, list)]
+            if not any(self._kind(key) == "rate" for key in wanted):  # a single point
+                wanted += [key for key in parts if self._is_measure(key) and key not in wanted]
             return [Column(self.columns.renamed(self.path, key), lists[key]) for key in wanted]
         if is_list and all(isinstance(row, list) and _are_numbers(row) for row in parts.values()):
             return self._pairs(list(parts.values()))
@@ -89,8 +92,16 @@ class JsonReader:
             if self._has_rate(part) and (part is value or "results" in value):
                 lists = any(isinstance(v, list) for k, v in part.items() if self._is_measure(k))
                 is_described = part is not value and "description" in value
-                return {} if lists or is_described else {**value, **part}
+                own = {} if part is value else part
+                return {} if lists or is_described else self._flat(value) | own
         return {}
+
+    def _flat(self, point: Mapping[str, Any]) -> dict[str, Any]:
+        """Put the settings of a point's config beside its figures. They may tell curves apart."""
+        configs = {key: point[key] for key in _CONFIGS if isinstance(point.get(key), dict)}
+        pairs = (pair for config in configs.values() for pair in config.items())
+        settings = {key: value for key, value in pairs if not self._is_measure(key)}
+        return settings | {key: value for key, value in point.items() if key not in configs}
 
     def _has_rate(self, mapping: Mapping[Any, Any]) -> bool:
         keys = (key for key, value in mapping.items() if not isinstance(value, dict))

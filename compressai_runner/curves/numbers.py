@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 _NUMBER = re.compile(r"[-+]?(\d[\d.,' ]{0,40}|[.,]\d{1,40})(e[-+]?\d{1,3})?")
+# Most cells are like this, and need none of the work below.
+_SIMPLE = {mark: re.compile(rf" *[0-9]{{1,20}}(\{mark}[0-9]{{1,20}})? *") for mark in ".,"}
+_MAX_LENGTH = 150
 _UNIT = re.compile(r"\s*(db|bpp)$")
 # The emphasis of Markdown and LaTeX, and a spread after the figure.
 _MARKUP = re.compile(
@@ -30,7 +33,13 @@ def number(cell: Any, mark: str) -> float | None:
     """Return a cell's value, given the table's decimal mark, or None if it is no such number."""
     if type(cell) in (int, float):
         return float(cell) if abs(cell) < 1e100 else math.nan
-    if not isinstance(cell, str) or not _NUMBER.fullmatch(text := _plain(cell)):
+    return _parsed(cell, mark) if isinstance(cell, str) and len(cell) <= _MAX_LENGTH else None
+
+
+def _parsed(cell: str, mark: str) -> float | None:
+    if _SIMPLE[mark].fullmatch(cell):
+        return float(cell.replace(",", "."))
+    if not _NUMBER.fullmatch(text := _plain(cell)):
         return None
     groups = "[,' ]" if mark == "." else "[.' ]"
     if grouped := re.match(rf"[-+]?[1-9]\d{{0,2}}({groups}\d{{3}})+(?!\d)", text):

@@ -10,10 +10,14 @@ from compressai_runner.curves.image_sets import claimed_in
 from compressai_runner.curves.measures import comparable, is_quality, standard_name
 from compressai_runner.curves.numbers import decimal_mark, is_blank, number
 from compressai_runner.curves.stacked import label_texts, stacks
+from compressai_runner.curves.summaries import summary_rows
+from compressai_runner.support.console import listed, warn
 from compressai_runner.support.errors import InputError
 
 MAX_POINTS = 10_000
 MAX_COLUMNS = 1000
+# In `bpp_std` and `psnr_std`, these words name no second curve.
+_STATISTICS = {"std", "sd", "var", "err", "ci", "min", "max", "est", "estimate", "estimated"}
 
 
 @dataclass(frozen=True)
@@ -70,18 +74,23 @@ def figures_in(sheet: Sheet, where: str) -> list[Figures]:
             f"{where}: its commas may be decimal marks, or may group thousands. Write the numbers "
             "with a decimal point, and without grouping."
         )
+    if sheet.is_by_row:
+        read = _without_summaries(read, sheet, mark, where)
     found: list[Figures] = []
-    for name, group in _side_by_side(read, where):
+    for name, group in _side_by_side(read, sheet.is_by_row, where):
         points = _points(group, sheet, mark, where)
-        labels = [
-            (h, label_texts(h, [cell_at(c.cells, row) for row in points], bool(sheet.lines)))
+        rows = range(max(points) + 1)  # a name may stand beside a run that has no results
+        texts = (
+            (h, label_texts(h, [cell_at(c.cells, row) for row in rows], bool(sheet.lines)))
             for h, c in group
             if not h.is_measure
-        ]
+        )
+        labels = [(heading, [cells[row] for row in points]) for heading, cells in texts]
         figures = list(points.values())
         for codec, images, seed, settings in stacks(labels, figures, sheet.is_by_row, where):
             is_set = codec and not images and claimed_in(name, "title")  # `Kodak` over its columns
-            named = codec if is_set else " ".join(filter(None, (name, codec))) or sheet.name
+            parts = [codec] if is_set else [sheet.name * bool(name), name, codec]
+            named = " ".join(filter(None, parts)) or sheet.name
             own = [figures[place] for place in settings]
             found.append(
                 Figures(named, own, [*settings.values()], name if is_set else images, seed)
@@ -94,7 +103,22 @@ def cell_at(cells: Sequence[Any], place: int) -> Any:
     return cells[place] if place < len(cells) else None
 
 
-def _side_by_side(read: list[_Read], where: str) -> Iterator[tuple[str, list[_Read]]]:
+def _without_summaries(read: list[_Read], sheet: Sheet, mark: str, where: str) -> list[_Read]:
+    """Empty the rows that sum up others, and say so."""
+    rows = summary_rows([(heading, column.cells) for heading, column in read], mark)
+    if rows:
+        unit, places = ("line", sheet.lines) if sheet.lines else ("point", range(1, max(rows) + 2))
+        named = listed([str(places[row]) for row in sorted(rows)])
+        warn(f"{where}, {unit} {named}: taken for a summary of other rows, and passed over")
+    return [
+        (h, replace(c, cells=[None if n in rows else cell for n, cell in enumerate(c.cells)]))
+        for h, c in read
+    ]
+
+
+def _side_by_side(
+    read: list[_Read], is_by_row: bool, where: str
+) -> Iterator[tuple[str, list[_Read]]]:
     """Yield the name and the columns of each curve that has a rate column of its own.
 
     Columns that all of them share, such as `method`, go with each.
@@ -107,11 +131,12 @@ def _side_by_side(read: list[_Read], where: str) -> Iterator[tuple[str, list[_Re
             f"{where} holds no curve: none of its columns is a rate. Name them, as in "
             "--columns bpp,psnr, or rename one, as in --columns size=bpp."
         )
-    if len({heading.label for heading in rates} & labels) > 1:  # `VTM bpp`, `VTM PSNR`, ...
+    labels = labels & {heading.label for heading in rates} - _STATISTICS
+    if len(labels) > 1 and (is_by_row or "" not in labels):  # `VTM bpp`, `VTM PSNR`, ...
         for label in dict.fromkeys(h.label for h in rates if h.label in labels):
             own = [(h, c) for h, c in read if h.is_measure and h.label == label]
             spelt = re.search(r"[\W_]+".join(label.split()), own[0][0].text, re.IGNORECASE)
-            shared = [(h, c) for h, c in read if not h.is_measure and h.kind != "other"]
+            shared = [(h, c) for h, c in read if not (h.is_measure or _names_any(h, labels))]
             yield spelt[0] if spelt else label, shared + [(replace(h, label=""), c) for h, c in own]
         return
     measures = [n for n, (heading, _) in enumerate(read) if heading.is_measure]
@@ -119,16 +144,45 @@ def _side_by_side(read: list[_Read], where: str) -> Iterator[tuple[str, list[_Re
     if len(starts) == 1:
         yield "", read
         return
-    while starts[0] and read[starts[0] - 1][0].text == read[starts[1] - 1][0].text:
-        starts = [start - 1 for start in starts]  # each curve begins with a setting of its own
+    starts = _with_own_settings(read, starts)
     for count, (start, end) in enumerate(zip(starts, [*starts[1:], None], strict=True), 1):
         names = [column.above for _, column in read[start:end] if column.above]
         yield names[0] if names else f"curve {count}", read[: starts[0]] + read[start:end]
 
 
-def _measures(group: list[_Read], where: str) -> dict[str, _Read]:
+def _names_any(heading: Heading, labels: set[str]) -> bool:
+    words = f" {heading.name.replace('-', ' ')} "
+    return any(f" {label} " in words for label in labels)
+
+
+def _with_own_settings(read: list[_Read], starts: list[int]) -> list[int]:
+    """Move each curve's start from its first measure back to the columns that lead up to it."""
+    named = []
+    for start in starts:
+        while start and not read[start][1].above and not read[start - 1][0].is_measure:
+            start -= 1
+        named.append(start)
+    if all(read[start][1].above for start in named):
+        return named
+    while starts[0]:
+        first, second = (read[start - 1][0] for start in starts[:2])
+        if first.text != second.text and not first.kind == second.kind == "setting":
+            break
+        starts = [start - 1 for start in starts]
+    return starts
+
+
+def _measures(group: list[_Read], is_by_row: bool, where: str) -> dict[str, _Read]:
     """Choose the column of each measure. A heading with further words yields to a plain one."""
     found: dict[str, _Read] = {}
+    if not is_by_row:  # as CompressAI reads such lists: `bpp` is the rate, whatever `bpp_total` is
+        exact = {
+            heading.name for heading, _ in group if standard_name(heading.text) == heading.name
+        }
+        group = [
+            (replace(h, label=h.text) if h.name in exact - {standard_name(h.text)} else h, c)
+            for h, c in group
+        ]
     rates = [heading for heading, _ in group if heading.kind == "rate"]
     rates = [heading for heading in rates if heading.name != "rate"] or rates
     rates = [heading for heading in rates if not heading.label] or rates
@@ -158,7 +212,7 @@ def _measures(group: list[_Read], where: str) -> dict[str, _Read]:
 def _points(group: list[_Read], sheet: Sheet, mark: str, where: str) -> dict[int, dict[str, float]]:
     """Return the measures of each row that has any, by the row's index."""
     lists: dict[str, list[float | None]] = {}
-    measures = _measures(group, where)
+    measures = _measures(group, sheet.is_by_row, where)
     for name, (heading, column) in measures.items():
         values = [number(cell, mark) for cell in column.cells]
         odd = [n for n, v in enumerate(values) if v is None and not is_blank(column.cells[n])]

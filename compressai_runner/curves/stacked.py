@@ -14,10 +14,14 @@ from compressai_runner.curves.numbers import is_blank, is_number, number
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 
-# A number in a name, with the word that makes it a setting.
-_NUMBER = re.compile(
-    r"(?:[\W_](?:qp?|crf|la?mbda)[=_]?)?\d+(?:\.\d+)?(?:e[-+]?\d+)?", re.IGNORECASE
-)
+_NUMBER = re.compile(r"\d+(?:\.\d+)?(?:e[-+]?\d+)?", re.IGNORECASE)
+# A setting and a seed, as they stand in the name of a run.
+_MARKED = {
+    "setting": re.compile(
+        rf"(?:^|[\W_])(?:qp?|quality|crf|la?mbda|λ)[=_ ]?({_NUMBER.pattern})\)?", re.IGNORECASE
+    ),
+    "seed": re.compile(r"(?:^|[\W_])seed[=_ ]?(\d+)\)?", re.IGNORECASE),
+}
 
 #: A column that is no measure, with its text for each point.
 Label = tuple[Heading, list[str]]
@@ -43,22 +47,21 @@ def stacks(
     if not is_by_row:
         labels = [(h, c) for h, c in labels if len({*c}) == 1 or _overlap(c, rates)]
     _check_means(labels, where)
-    labels = [
-        _as_names(*each, rates, where) if each[0].kind == "codec" else each for each in labels
-    ]
+    labels = [_as_names(*each, rates, where) for each in _taken_apart(labels, rates)]
     if not any(heading.kind == "codec" for heading, _ in labels):
-        labels = [(replace(h, kind="codec") if _are_names(h, c) else h, c) for h, c in labels]
+        labels = _with_names_found(labels, rates)
     codecs, sets, seeds, settings = (
-        [" ".join(c[n] for h, c in labels if h.kind == kind).strip() for n in range(len(points))]
-        for kind in ("codec", "set", "seed", "setting")
+        _joined(labels, (kind,), len(points)) for kind in ("codec", "set", "seed", "setting")
     )
     for (codec, images), places in _groups(list(zip(codecs, sets, strict=True))).items():
-        own = _seeds(_picked(seeds, places), _picked(settings, places), _picked(rates, places))
-        for seed, among in _groups(own).items():
+        own_settings, own_rates = _picked(settings, places), _picked(rates, places)
+        if is_by_row:
+            others = [(h, _picked(c, places)) for h, c in labels if h.kind == "other"]
+            _check_others(others, own_settings, own_rates, where)
+        for seed, among in _groups(_seeds(_picked(seeds, places), own_settings, own_rates)).items():
             distinct = list({(*points[places[n]].items(),): places[n] for n in among}.values())
             if is_by_row:
-                others = [(h, _picked(c, distinct)) for h, c in labels if h.kind == "other"]
-                _check_one(others, _picked(settings, distinct), _picked(rates, distinct), where)
+                _check_one(_picked(settings, distinct), _picked(rates, distinct), where)
             yield Stack(codec, images, seed, {n: settings[n] for n in distinct})
 
 
@@ -97,18 +100,50 @@ def _check_means(labels: list[Label], where: str) -> None:
             )
 
 
+def _joined(labels: list[Label], kinds: tuple[str, ...], count: int) -> list[str]:
+    """Return each point's texts in the columns of these kinds, as one text."""
+    columns = [cells for heading, cells in labels if heading.kind in kinds]
+    return [" ".join(cells[n] for cells in columns).strip() for n in range(count)]
+
+
+def _taken_apart(labels: list[Label], rates: list[float]) -> list[Label]:
+    """Split the names of runs, such as `wide_q1_seed0`, into a name, a setting and a seed."""
+    found, kinds = [], {heading.kind for heading, _ in labels}
+    keys = _joined(labels, ("codec", "set", "seed"), len(rates))
+    counts = Counter(keys)  # `Q8` on several rows is a curve's name, and no setting
+    for heading, cells in labels:
+        marked = [
+            heading.kind == "codec" and counts[key] == 1 and bool(_MARKED["setting"].search(cell))
+            for key, cell in zip(keys, cells, strict=True)
+        ]
+        if sum(marked) > 1:
+            for kind, pattern in _MARKED.items():
+                matches = [m and pattern.search(c) for m, c in zip(marked, cells, strict=True)]
+                cells = [_without(m) if m else c for m, c in zip(matches, cells, strict=True)]
+                if kind not in kinds:
+                    found.append(
+                        (replace(heading, kind=kind), [m[1] if m else "" for m in matches])
+                    )
+            # CompressAI's curves go on with a larger model from some rate up.
+            if len({*map(_stem, cells)}) == 1 < len({*cells}) and not _overlap(cells, rates):
+                cells = [""] * len(cells)
+        found.append((heading, cells))
+    return found
+
+
+def _without(found: re.Match[str]) -> str:
+    return (found.string[: found.start()] + found.string[found.end() :]).strip(" _-=,")
+
+
 def _as_names(heading: Heading, cells: list[str], rates: list[float], where: str) -> Label:
-    """Read a column with a name for each point, such as `q1` or `wide_q1`, as that of its curve."""
-    if not len({*cells}) == len(cells) > 1:
+    """Read a column with a name for each point, such as `run1` or `wide_1`, as its curve's."""
+    if heading.kind != "codec" or not len({*cells}) == len(cells) > 1:
         return heading, cells
     numbers = [list(_NUMBER.finditer(cell))[-4:] for cell in cells]
-    without = (
-        [(m.string[: m.start()] + m.string[m.end() :]).strip(" _-=,") for m in matches]
-        for matches in zip(*map(reversed, numbers), strict=False)
-    )
+    without = ([*map(_without, matches)] for matches in zip(*map(reversed, numbers), strict=False))
     names = min(without, key=lambda each: len({*each}), default=cells)
-    if len({*names}) == 1:
-        return replace(heading, kind="setting"), cells
+    if len({*names}) == 1:  # `run1` to `run8` may be of several curves, and bare numbers may not
+        return replace(heading, kind="other" if names[0] else "setting"), cells
     are_alike = len({*map(_stem, cells)}) == 1
     if min(Counter(names).values()) > 1 and (not are_alike or _overlap(names, rates)):
         return heading, names
@@ -121,11 +156,21 @@ def _as_names(heading: Heading, cells: list[str], rates: list[float], where: str
     return heading, cells
 
 
-def _are_names(heading: Heading, cells: list[str]) -> bool:
-    """Return whether a column has words that repeat, which tell curves apart in any language."""
-    return (
-        heading.kind == "other" and all(map(_stem, cells)) and 1 < len({*cells}) <= len(cells) / 2
-    )
+def _with_names_found(labels: list[Label], rates: list[float]) -> list[Label]:
+    """Take the columns of words that repeat for the curves' names, whatever their headings.
+
+    Where each point has its own setting, words that only divide the rates are remarks.
+    """
+    is_one = len({*_joined(labels, ("setting",), len(rates))}) == len(rates)
+
+    def are_names(cells: list[str]) -> bool:
+        repeat = all(map(_stem, cells)) and 1 < len({*cells}) <= len(cells) / 2
+        return repeat and (not is_one or _overlap(cells, rates))
+
+    return [
+        (replace(h, kind="codec") if h.kind == "other" and are_names(c) else h, c)
+        for h, c in labels
+    ]
 
 
 def _seeds(seeds: list[str], settings: list[str], rates: list[float]) -> list[str]:
@@ -145,20 +190,25 @@ def _seeds(seeds: list[str], settings: list[str], rates: list[float]) -> list[st
     return [str(next(turns[setting])) for setting in settings]
 
 
-def _check_one(others: list[Label], settings: list[str], rates: list[float], where: str) -> None:
-    """Refuse rows that look like several curves, though nothing is known to tell them apart."""
-    if all(settings) and len({*settings}) == len(settings):
-        return
+def _check_others(others: list[Label], settings: list[str], rates: list[float], where: str) -> None:
+    """Refuse rows that a column of no known meaning divides into what look like several curves."""
+    least = 2 if all(settings) and len({*settings}) < len(settings) else 3
     for heading, cells in others:
-        least = 2 if any(settings) else 3
         if min(Counter(cells).values()) >= least and _overlap(cells, rates):
             name = shlex.quote(heading.text)
             raise InputError(
                 f"{where} may hold a curve for each `{heading.text}`. If so, add --columns "
                 f"{name}=codec, and otherwise --columns {name}={SKIP}."
             )
+
+
+def _check_one(settings: list[str], rates: list[float], where: str) -> None:
+    """Refuse rows that look like several curves, though no column tells them apart."""
+    is_distinct = all(settings) and len({*settings}) == len(settings)
+    if is_distinct and _follow(rates, settings):
+        return
     cure = "Name the column that tells them apart, as in --columns N=codec"
-    if all(settings):
+    if all(settings) and not is_distinct:
         raise InputError(f"{where} has one setting on several rows, so several curves. {cure}.")
     for order in (rates, rates[::-1]):
         drops = itertools.accumulate(after < before for before, after in itertools.pairwise(order))
@@ -168,6 +218,13 @@ def _check_one(others: list[Label], settings: list[str], rates: list[float], whe
                 f"{where}: its rates start again, so it seems to hold several curves. {cure}. If "
                 "it is one curve, sort it by rate."
             )
+
+
+def _follow(rates: list[float], settings: list[str]) -> bool:
+    """Return whether the rates rise or fall with their settings, in whatever order they stand."""
+    values = [[float(each) for each in _NUMBER.findall(text)] for text in settings]
+    ordered = [rate for _, rate in sorted(zip(values, rates, strict=True))]
+    return sorted(rates) in (ordered, ordered[::-1])
 
 
 def _picked(values: Sequence[Any], places: Sequence[int]) -> list[Any]:

@@ -20,6 +20,7 @@ MAX_ROWS = 2 * MAX_POINTS
 MAX_CELLS = 500_000
 
 _COMMENT = re.compile(r"\s*(#|%|//)+")
+_MULTIROW = re.compile(r"\\multirow\{\d+\}\{[^{}]*\}\{([^{}]*)\}")
 # Without a delimiter: words that single spaces join, single words, or a program's lists.
 _WORDS = (
     re.compile(r"\S+(?: \S+)*"),
@@ -107,7 +108,7 @@ def _check_complete(rows: Sequence[Cells], path: Path, columns: Columns) -> None
 def _split(lines: list[str], delimiter: str) -> list[list[str]]:
     """Return each line's cells. A row with a line end in a quoted cell counts as its first line."""
     if delimiter == "&":  # rows of LaTeX
-        lines = [line.partition("\\\\")[0].strip() for line in lines]
+        lines = [_MULTIROW.sub(r"\1", line.partition("\\\\")[0]).strip() for line in lines]
     reader = csv.reader((f"{line} " for line in lines), delimiter=delimiter, skipinitialspace=True)
     rows: list[list[str]] = []
     for row in reader:

@@ -51,6 +51,11 @@ def read(text, columns=None, name="a.txt", encoding="utf-8"):
         "bpp,psnr,note\n" + rows("{r},{q},") + "0.5,32.454,Average\n",
         "bpp & psnr \\\\ \\hline\n" + rows("\\textbf{{{r}}} & ${q} \\pm 0.1$ \\\\ \\hline"),
         "| bpp | psnr |\n| 0.125 | 29.113 |\n| .25 | 31.5 |\n| **1.125** | **36.75** |\n",
+        "qp,bpp,psnr\n" + rows("{n},{r},{q}") + "Mean value,0.5,32\nStd. dev.,0.5,3.9\n",
+        "qp,bpp,psnr\n1,0.125,29.113\n2,,\n3,0.25,31.5\n4,nan,nan\n5,1.125,36.75\n",
+        "qp,bpp,psnr,bpp_std,psnr_std\n" + rows("{n},{r},{q},0.01,0.1"),
+        json.dumps({"bpp": RATES, "psnr": PSNRS, "bpp_total": PSNRS, "lpips_net": "alex"}),
+        json.dumps({"bpp": RATES, "psnr": PSNRS, "i_bpp": PSNRS, "i_psnr": PSNRS, "fid": 9.5}),
         "Rate,PSNR\nbpp,dB\n" + rows("{r},{q}"),
         "bpp,PSNR,\n,Y,RGB\n" + rows("{r},4{n}.5,{q}"),
         ",Y,RGB\nbpp,PSNR,PSNR\n" + rows("{r},4{n}.5,{q}"),
@@ -83,6 +88,14 @@ def test_a_curve_is_read_in_any_layout(text, encoding):
         "My codec\nbpp,psnr\n" + rows("{r},{q}") + "\nVTM\nbpp,psnr\n" + rows("{r},{q}", OTHERS),
         "bpp psnr\n# My codec\n" + rows("{r} {q}") + "# VTM\n" + rows("{r} {q}", OTHERS),
         "My codec,,VTM,\nbpp,psnr,bpp,psnr\n.125,29.113,.2,28\n.25,31.5,.4,33.25\n1.125,36.75,,\n",
+        "My codec,,,VTM,,\nlambda,bpp,psnr,QP,bpp,psnr\n"
+        "1,.125,29.113,37,.2,28\n2,.25,31.5,32,.4,33.25\n3,1.125,36.75,,,\n",
+        "bpp,psnr,bpp,psnr\nMy codec,My codec,VTM,VTM\n"
+        ".125,29.113,.2,28\n.25,31.5,.4,33.25\n1.125,36.75,,\n",
+        "Method,Mine,\n,bpp,psnr\n" + rows("My codec,{r},{q}") + rows("VTM,{r},{q}", OTHERS),
+        ",bpp,psnr\n" + rows("My codec,{r},{q}") + rows("VTM,{r},{q}", OTHERS),
+        "name,bpp,psnr\n" + rows("My codec_q{n},{r},{q}") + "VTM,-,-\n" + rows(",{r},{q}", OTHERS),
+        "My codec\nbpp,.125,.25,1.125\npsnr,29.113,31.5,36.75\nVTM\nbpp,.2,.4\npsnr,28,33.25\n",
         "My codec bpp,My codec PSNR,VTM bpp,VTM PSNR\n"
         "0.125,29.113,0.2,28\n0.25,31.5,0.4,33.25\n1.125,36.75\n",
         json.dumps(
@@ -105,7 +118,7 @@ def test_several_codecs_in_one_file_are_told_apart_and_chosen_by_name(text):
         ("concat", "sum", ["concat", "sum"]),
         ("attention", "none", ["attention", "none"]),
         ("N192_q{n}", "N128_q{n}", ["N192", "N128"]),
-        ("q{n}_N192", "q{n}_N128", ["q_N192", "q_N128"]),
+        ("q{n}_N192", "q{n}_N128", ["N192", "N128"]),
         ("ELIC lambda=0.0{n}", "Cheng2020 lambda=0.0{n}", ["ELIC", "Cheng2020"]),
     ],
 )
@@ -150,6 +163,7 @@ def test_the_psnr_of_luma_is_not_taken_for_that_of_rgb(words):
         ("pretrained_kodak", "Kodak"),
         ("Kodak, trained on DIV2K and CLIC", "Kodak"),
         ("Kodak. Training set: ImageNet", "Kodak"),
+        ("Trained for 2M steps on COCO, tested on Tecnick", "Tecnick"),
         ("train_div2k_test_kodak", "Kodak"),
         ("classic, on Kodak", "Kodak"),
     ],
@@ -173,8 +187,22 @@ def test_a_tables_seeds_are_matched_by_their_setting_and_an_anchor_has_none():
             "VTM": (0, OTHERS),
         }
         assert not read_curves(["a.csv@VTM"])[0].seed
+    summed = both.replace("A,11", "A,mean,1,.125,29.6\nA,std,1,.01,.5\nA,11")
+    assert curves(summed) == {"A": (2, mean)}
     gaps = "A,0,1,.125,29.113\nA,0,2,.25,31.5\nA,1,2,.25,31.5\nA,1,3,1.125,36.75\n"
     assert curves(gaps) == {"A, seed=0": (0, POINTS[:2]), "A, seed=1": (0, POINTS[1:])}
+
+
+def test_a_sets_name_does_not_pass_to_a_table_with_another_title():
+    table = "bpp,psnr\n" + rows("{r},{q}")
+    Path("a.csv").write_text(f"Kodak\n{table}Screens\n{table}")
+    assert [curve.images.standard for curve in read_curves(["a.csv"])] == ["kodak", None]
+
+
+def test_remarks_do_not_split_a_curve():
+    points = [(0.1, 28.0), *POINTS]
+    text = rows("{n},{r},{q},A100", points[:2]) + rows("1{n},{r},{q},V100", points[2:])
+    assert read("qp,bpp,psnr,gpu\n" + text) == {"a": points}
 
 
 def test_a_workbook_gives_a_curve_for_each_sheet_that_has_one():
@@ -225,6 +253,21 @@ def test_ambiguous_columns_get_a_message_and_a_flag_settles_them(text, cause, co
         ("image,bpp,psnr\n" + rows("im{n},{r},{q}"), "a row for each `image`"),
         ("N,qp,bpp,psnr\n8,1,.1,29\n8,2,.3,33\n9,1,.2,30\n9,2,.4,35", "--columns N=codec"),
         ("N,bpp,psnr\n" + rows("8,{r},{q}") + rows("9,{r}1,{q}"), "a curve for each `N`"),
+        (
+            "name,N,qp,bpp,psnr\n" + rows("run{n},8,{n},{r},{q}") + rows("run1{n},9,{n},{r}1,{q}"),
+            "a curve for each `N`",
+        ),
+        (
+            "N,seed,qp,bpp,psnr\n" + rows("8,0,{n},{r},{q}") + rows("9,1,{n},{r}1,{q}"),
+            "a curve for each `N`",
+        ),
+        (
+            json.dumps(
+                [{"config": {"N": n}, "bpp": r * n, "psnr": q} for r, q in POINTS for n in (2, 3)]
+            ),
+            "a curve for each `N`",
+        ),
+        ("qp,bpp,psnr\n" + rows("{n},{r},{q}") + rows("1{n},{r}1,{q}"), "its rates start again"),
         ("bpp,psnr\n" + rows("{r},{q}") + rows("{r}1,{q}"), "its rates start again"),
         ("name,bpp,psnr\n" + rows("kodim0{n}.png,{r},{q}"), "a row for each `name`"),
         ("codec qp bpp psnr ssim\nA 1 .1 29 .9\n  2 .2 31 .95", "line 3: it has 4 cells under 5"),
