@@ -46,7 +46,8 @@ def _twice(value: Any) -> Any:
 
 def _crop(value: Any) -> Any:
     """Check each side as a number, and give a square as one number, however it was written."""
-    if len(sides := _twice(value)) != 2 or any(isinstance(side, list) for side in sides):
+    is_ambiguous = isinstance(value, str) and "x" in value.lower()  # width or height first?
+    if is_ambiguous or len(sides := _twice(value)) != 2:
         raise ValueError("expected one side, or [height, width]")
     height, width = map(_SIDE.validate_python, sides)
     return height if height == width else [height, width]

@@ -73,7 +73,7 @@ def test_a_shrunk_crop_lies_in_its_image_and_within_the_range(height, width, see
             "200x120, smaller than the crop of 120 across and 200 down",
         ),
         ("train", {"crop": [32, 64], "augment": ["transpose"]}, "needs a square crop"),
-        ("train", {"crop": [1, 2, 3]}, r"crop: expected one side, or \[height, width\]"),
+        ("train", {"crop": "32x64"}, r"crop: expected one side, or \[height, width\]"),
         ("train", {"crop": [32, 0]}, "crop: expected greater than or equal to 1"),
         ("train", {"downscale": 2}, "downscale: expected less than or equal to 1"),
         ("valid", {"downscale": 0.5}, "valid loaders do not take it"),
