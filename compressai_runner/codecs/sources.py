@@ -125,7 +125,9 @@ def _at_levels(codec: Codec, levels: str, text: str) -> Codec:
     with blaming(text):
         control = getattr(codec, "control", None) or rate_control(codec.model, {}, trained_so=False)
         numbers = numbers_of(levels, text)
-        chosen = VariableRateCodec(codec.model, codec.padding, numbers, codec.arguments, control)
+        chosen = VariableRateCodec(
+            codec.model, codec.padding, numbers, codec.arguments, control, codec.medium
+        )
     chosen.origin, chosen.factory = codec.origin, codec.factory
     return chosen
 

@@ -16,12 +16,15 @@ from compressai_runner.data.streams.cached_stream import CachedStream
 from compressai_runner.data.streams.stream import SequentialStream, ShuffledStream, Stream
 from compressai_runner.media.folders import SAMPLES, holds_clips, list_images
 from compressai_runner.media.item import Item
+from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.errors import InputError, blaming
 
 _NAMED_SKIPS = 10
 
 
-def build_loader(name: str, spec: Mapping[str, Any]) -> Stream | HeldOut:
+def build_loader(
+    name: str, spec: Mapping[str, Any], samples: SampleFormat = RGB8
+) -> Stream | HeldOut:
     """Build the loader that `spec` describes. Its name says if it trains, validates or infers."""
     kind, config = loader_kind(name), complete_loader(name, spec)
     key = f"loaders.{name}.{'path' if config.path else 'dataset'}"

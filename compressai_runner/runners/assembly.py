@@ -45,7 +45,7 @@ class Assembly:
         """Build the loaders, shrink them for a dry run, and set `runner.total_steps`."""
         runner, settings = self._runner, self._runner.settings
         specs = {**runner.get_loaders(), **self.added_loaders}
-        runner.loaders = slots.build_loaders(specs, settings.phase)
+        runner.loaders = slots.build_loaders(specs, settings.phase, runner._samples)
         if dry_run_requested() if self.dry_run is None else self.dry_run:
             shrink(runner)
         sizes = [length(each) for name, each in runner.loaders.items() if name.startswith("train")]
@@ -57,7 +57,7 @@ class Assembly:
     def components(self) -> None:
         """Build the models, the criterion, the optimisers and the schedulers."""
         runner, engine = self._runner, self._runner.engine
-        runner.model = slots.build_models(runner.get_model())
+        runner.model = slots.build_models(runner.get_model(), runner._samples)
         runner.criterion = slots.build_criteria(runner.get_criterion())
         engine.prepare(*runner.models.values(), *by_name(runner.criterion, "loss").values())
         for model in runner.models.values():

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from compressai_runner.config import components, defaults
 from compressai_runner.config.schema import Settings, loader_kind, validate
+from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.models import weights
 from compressai_runner.models.entropy import float32_entropy_models
 from compressai_runner.models.updating import update_tables
@@ -615,6 +616,11 @@ class BaseRunner(dl.Runner):
     def _trains(self) -> bool:
         """Whether this is a run with steps and checkpoints, or one that only scores weights."""
         return any(name.startswith("train") for name in self.loaders)
+
+    @property
+    def _samples(self) -> SampleFormat:
+        """The format of the images that loaders and stock models are built for."""
+        return RGB8
 
     def _overrides(self, method: str) -> bool:
         """Return whether a user's subclass has its own version of a method."""

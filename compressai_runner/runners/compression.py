@@ -10,10 +10,12 @@ from compressai_runner.config.components import TASKS
 from compressai_runner.curves.result import Row
 from compressai_runner.curves.result_file import read_json
 from compressai_runner.media.item import Picture
+from compressai_runner.media.samples import SampleFormat
 from compressai_runner.models.updating import make_codable, update_tables
 from compressai_runner.runners.base import BaseRunner
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.image import ImageTask
+from compressai_runner.tasks.sample_keys import samples_of
 from compressai_runner.tasks.task import Task, has_codec
 from compressai_runner.training.inference import Inference
 from compressai_runner.training.step.built_in import Step
@@ -117,6 +119,10 @@ class CompressionRunner(BaseRunner):
     @property
     def _has_built_in_step(self) -> bool:
         return not self._overrides("train_step") and not self._overrides("handle_batch")
+
+    @property
+    def _samples(self) -> SampleFormat:
+        return samples_of(self._task)
 
     def _build_components(self) -> Task:
         super()._build_components()

@@ -13,6 +13,8 @@ from compressai_runner.config.schema import LOADER_KINDS, Names, NonNegative, lo
 from compressai_runner.config.signatures import check_arguments, convert, parameters
 from compressai_runner.data.loaders import build_loader
 from compressai_runner.data.overlap import note_overlaps
+from compressai_runner.media.samples import RGB8, SampleFormat
+from compressai_runner.models.channels import build_for_channels
 from compressai_runner.models.entropy import is_quantile
 from compressai_runner.models.weights import select
 from compressai_runner.support.errors import InputError, suggest
@@ -32,14 +34,16 @@ def like(given: Any, built: dict[str, Any]) -> Any:
     return built if several else next(iter(built.values()), None)
 
 
-def build_loaders(specs: Mapping[str, Any], phase: str) -> dict[str, Any]:
+def build_loaders(
+    specs: Mapping[str, Any], phase: str, samples: SampleFormat = RGB8
+) -> dict[str, Any]:
     """Build the loaders that run in this phase, and return them in running order."""
     loaders = {}
     for name, spec in specs.items():
         if loader_kind(name) in _PHASES.get(phase, [loader_kind(name)]) and spec is not None:
             if not name.replace("-", "_").isidentifier():
                 raise InputError("name it with letters, digits and underscores.", f"loaders.{name}")
-            loaders[name] = build_loader(name, spec) if isinstance(spec, Mapping) else spec
+            loaders[name] = build_loader(name, spec, samples) if isinstance(spec, Mapping) else spec
     if not loaders:
         raise InputError(f"there is no loader for the phase '{phase}'. Add one.", "loaders")
     note_overlaps({name: each for name, each in loaders.items() if each is not specs[name]})
@@ -51,11 +55,12 @@ def in_running_order(loaders: Mapping[str, Any]) -> dict[str, Any]:
     return dict(sorted(loaders.items(), key=lambda item: LOADER_KINDS.index(loader_kind(item[0]))))
 
 
-def build_models(given: Any) -> Any:
+def build_models(given: Any, samples: SampleFormat = RGB8) -> Any:
+    """Build the models. A stock architecture that is given by name gets the samples' channels."""
     built = {}
     for name, spec in by_name(given, "model").items():
         key = "model" if name == "model" else f"models.{name}"
-        built[name] = components.MODELS.build(spec, key)
+        built[name] = build_for_channels(spec, key, samples.channels)
         if not isinstance(built[name], nn.Module):
             raise InputError(f"it gives a {type(built[name]).__name__}, not a torch module.", key)
     if not built:

@@ -18,6 +18,7 @@ from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.medium import Medium
 from compressai_runner.media.padding import Least, Mode, Padding, Side
 from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
+from compressai_runner.media.samples import Channels, Peak
 from compressai_runner.models.architectures import is_video_model
 from compressai_runner.models.arguments import Arguments
 from compressai_runner.models.entropy import in_float32
@@ -56,6 +57,11 @@ class ImageTask(Task):
         decompress: Further keyword arguments for the model's `decompress`.
         own_loss: Whether to minimise the `loss` that the model's `forward` returns. It then needs
             no `x_hat` or `likelihoods`, and the other numbers that it returns are logged.
+        channels: The number of bands, for images that are not RGB, such as 1 or 6. CompressAI's
+            architectures are then built for that many.
+        peak: The largest sample, for images that are not of 8 bits, such as 4095. Signed samples
+            take a range, such as `[-2000, 3000]`, and floats one with decimal points, such as
+            `[0.0, 1.0]`. The model sees this range as 0 to 1, and PSNR is measured against it.
     """
 
     #: What it codes, and in which sample format.
@@ -76,8 +82,12 @@ class ImageTask(Task):
         compress: dict[str, Any] | None = None,
         decompress: dict[str, Any] | None = None,
         own_loss: bool | None = None,
+        channels: Channels | None = None,
+        peak: Peak | None = None,
     ) -> None:
         self.model = model
+        if (channels, peak) != (None, None):
+            self.medium = IMAGES.changed(channels=channels, peak=peak)
         self.distortion = distortion
         sizes = {"pad_multiple": pad_multiple, "pad_min": pad_min}
         self._padding = Padding.from_keys(sizes | {"pad_side": pad_side, "pad_mode": pad_mode})
@@ -120,7 +130,7 @@ class ImageTask(Task):
         """Run the model on a batch of images, and compute the loss and the other metrics.
 
         Args:
-            batch: Images of shape (N, 3, height, width), as uint8 or as floats from 0 to 1. They
+            batch: Images of (N, channels, height, width), as uint8 or as floats from 0 to 1. They
                 may also be a tuple's first item, or a dict's `image`, `x` or first value.
 
         Returns:
@@ -133,7 +143,7 @@ class ImageTask(Task):
         """Run the model. Outside training, images are padded first, so any size works.
 
         Args:
-            x: Images of shape (N, 3, height, width), as floats from 0 to 1.
+            x: Images of shape (N, channels, height, width), as floats from 0 to 1.
 
         Returns:
             The model's output, whose `x_hat` is cropped back to the size of `x`.
@@ -211,8 +221,11 @@ class ImageTask(Task):
         names, self._remarks = {}, []
         self._check_model()
         for name, loader in loaders.items():
-            if getattr(loader, "medium", self.medium).noun != self.medium.noun:
+            if (medium := getattr(loader, "medium", self.medium)).noun != self.medium.noun:
                 raise InputError(self._wrong_medium(name), f"loaders.{name}")
+            if medium.samples != self.medium.samples:
+                found = f"it gives {medium.samples}, and the task takes {self.medium.samples}."
+                raise InputError(f"{found} Set task.channels and task.peak.", f"loaders.{name}")
         if any(not name.startswith("train") for name in loaders):
             self._check_padding()
         for name, loader in loaders.items():

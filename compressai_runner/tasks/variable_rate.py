@@ -18,6 +18,7 @@ from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.config.schema import Count, Whole
 from compressai_runner.data.sources import image_in
 from compressai_runner.media.padding import Least, Mode, Side
+from compressai_runner.media.samples import Channels, Peak
 from compressai_runner.models.entropy import bottlenecks
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, blaming
@@ -56,6 +57,8 @@ class VariableRateTask(ImageTask):
             default, the level's lambda for an argument such as `lmbda`, and else its number.
         rate_tensor: Whether `forward` gets the value as a tensor with an entry for each image,
             instead of as a number.
+        channels: The number of bands, for images that are not RGB, as in the image task.
+        peak: The largest sample or a range, for samples not of 8 bits, as in the image task.
     """
 
     def __init__(
@@ -76,6 +79,8 @@ class VariableRateTask(ImageTask):
         rate_argument: str | None = None,
         rate_values: RateValues | None = None,
         rate_tensor: bool | None = None,
+        channels: Channels | None = None,
+        peak: Peak | None = None,
     ) -> None:
         super().__init__(
             model,
@@ -90,6 +95,8 @@ class VariableRateTask(ImageTask):
             compress=compress,
             decompress=decompress,
             own_loss=own_loss,
+            channels=channels,
+            peak=peak,
         )
         self._rate_keys = {
             "distortion": distortion,
@@ -128,7 +135,9 @@ class VariableRateTask(ImageTask):
 
     def codec(self) -> VariableRateCodec:
         control = rate_control(self.model, self._rate_keys)  # a new one, since it keeps tables
-        return VariableRateCodec(self.model, self._padding, self.levels, self._arguments, control)
+        return VariableRateCodec(
+            self.model, self._padding, self.levels, self._arguments, control, self.medium
+        )
 
     def _aux_loss(self) -> Any:
         """Sum all bottlenecks' losses. A `*-vbr` model's own sum misses that of `vr_entbttlnck`."""

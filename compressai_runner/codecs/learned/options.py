@@ -60,5 +60,5 @@ def built_in_codec(task: Spec, network: nn.Module, trained_so: bool = True) -> L
     arguments = Arguments(network, task)
     if task["type"] == "variable_rate":
         control = rate_control(network, task, trained_so)
-        return VariableRateCodec(network, padding, task.get("levels"), arguments, control)
+        return VariableRateCodec(network, padding, task.get("levels"), arguments, control, medium)
     return LearnedCodec(network, padding, medium, arguments)

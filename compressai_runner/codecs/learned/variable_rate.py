@@ -19,6 +19,8 @@ from compressai_runner.codecs.learned.rate_control import (
     checked_levels,
     rate_control,
 )
+from compressai_runner.media.images.medium import IMAGES
+from compressai_runner.media.medium import Medium
 from compressai_runner.media.padding import Padding
 from compressai_runner.models.arguments import Arguments
 from compressai_runner.support.errors import InputError
@@ -42,8 +44,9 @@ class VariableRateCodec(LearnedCodec):
         levels: Sequence[float] | None = None,
         arguments: Arguments | None = None,
         control: Gains | RateArgument | None = None,
+        medium: Medium = IMAGES,
     ) -> None:
-        super().__init__(model, padding, arguments=arguments)
+        super().__init__(model, padding, medium, arguments)
         self.control = control or rate_control(model, {})
         self.levels = checked_levels(self.control.count, levels)
         self.level = self.levels[len(self.levels) // 2]

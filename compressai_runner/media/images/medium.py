@@ -23,6 +23,7 @@ from compressai_runner.media.medium import (
     rate_columns,
 )
 from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
+from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import atomic_writer
 
@@ -64,6 +65,16 @@ class ImageMedium(Medium):
     usual_bpp = 1.0
     is_streamed = False
     suffix = ".png"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.samples.keys()
+
+    def changed(self, **options: Any) -> "ImageMedium":
+        given = {key: options.pop(key, None) for key in self.options}
+        super().changed(**options)
+        keys = self.options | {key: value for key, value in given.items() if value is not None}
+        return ImageMedium(SampleFormat.from_keys(keys))
 
     def find(self, path: str) -> Listing:
         if holds_clips(path):

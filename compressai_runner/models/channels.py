@@ -1,0 +1,59 @@
+"""Builds the stock image architectures for another number of channels than RGB's three."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from compressai_runner.config.components import MODELS
+
+_RGB = 3
+#: The second axis of each of these weights is the image's channels.
+FIRST_LAYERS = ("g_a.0.weight", "g_a.0.conv1.weight", "g_a.colour_change")
+
+
+def build_for_channels(spec: Any, key: str, channels: int) -> Any:
+    """Build a model. If a config names a stock architecture, it gets this many channels.
+
+    So does a subclass that keeps CompressAI's `forward`. Any other model is its author's to size.
+    """
+    if channels == _RGB or not isinstance(spec, str | Mapping):
+        return MODELS.build(spec, key)
+    spec = {"type": spec} if isinstance(spec, str) else spec
+    if str(spec.get("type")).lower() in MODELS._builtins:
+        return MODELS.build({"channels": channels, **spec}, key)
+    model = MODELS.build(spec, key)
+    is_stock = getattr(getattr(model, "forward", None), "__module__", "").startswith("compressai.")
+    if is_stock and all(isinstance(getattr(model, n, None), nn.Sequential) for n in ("g_a", "g_s")):
+        _replace_ends(model, channels)
+    return model
+
+
+def channels_in(weights: Mapping[str, Tensor]) -> int:
+    """Return the channels of the images that these weights are for, or 3 if they do not show it."""
+    return next(
+        (weights[k].shape[1] for k in FIRST_LAYERS if k in weights and weights[k].ndim > 1), _RGB
+    )
+
+
+def _replace_ends(model: Any, channels: int) -> None:
+    """Replace the convolutions that read the image, and the one that writes it."""
+    first = model.g_a[0]
+    # A residual block reads the image twice.
+    readers = [(first, "conv1"), (first, "skip")] if hasattr(first, "conv1") else [(model.g_a, "0")]
+    if any(getattr(getattr(*place), "in_channels", None) != _RGB for place in readers):
+        return
+    for owner, name in readers:
+        layer = getattr(owner, name)
+        setattr(owner, name, _resized(layer, channels, layer.out_channels))
+    kinds = nn.Conv2d | nn.ConvTranspose2d
+    name, last = [(n, m) for n, m in model.g_s.named_modules() if isinstance(m, kinds)][-1]
+    # Before a pixel shuffle, it has several outputs for each channel.
+    outputs = last.out_channels // _RGB * channels
+    model.g_s.set_submodule(name, _resized(last, last.in_channels, outputs))
+
+
+def _resized(layer: Any, inputs: int, outputs: int) -> nn.Module:
+    names = ["kernel_size", "stride", "padding", *["output_padding"] * layer.transposed]
+    kind = nn.ConvTranspose2d if layer.transposed else nn.Conv2d
+    return kind(inputs, outputs, **{name: getattr(layer, name) for name in names})
