@@ -1,3 +1,5 @@
+import re
+import shlex
 import sys
 import zipfile
 from pathlib import Path
@@ -49,7 +51,8 @@ def test_a_missing_extra_names_what_pyproject_would_install(monkeypatch):
     project = tomli.loads((REPO / "pyproject.toml").read_text())["project"]
     extras = {k: v for k, v in project["optional-dependencies"].items() if k != "dev"}
     assert extras.keys() == EXTRAS.keys()
-    for extra, (requirement,) in extras.items():
+    for extra, requirements in extras.items():
         monkeypatch.setitem(sys.modules, EXTRAS[extra][0], None)
-        with pytest.raises(InputError, match=f"{extra} extra. Run: .*pip install '{requirement}'"):
+        listed = re.escape(shlex.join(requirements))
+        with pytest.raises(InputError, match=f"{extra} extra. Run: .*pip install {listed}"):
             import_extra(extra)

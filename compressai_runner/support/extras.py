@@ -8,10 +8,17 @@ from types import ModuleType
 
 from compressai_runner.support.errors import InputError
 
-# Each extra's module, and its requirement as in pyproject.toml.
+# Each extra's module, and its requirements as in pyproject.toml.
 EXTRAS = {
     "comet": ("comet_ml", "comet-ml>=3.40"),
     "jxl": ("pillow_jxl", "pillow-jxl-plugin>=1.3"),
+    "perceptual": (
+        "lpips",
+        "lpips>=0.1.4,<0.2",
+        "DISTS-pytorch==0.1",
+        "torch-fidelity>=0.4,<0.5",
+        "huggingface-hub>=0.34",
+    ),
     "sklearn": ("sklearn", "scikit-learn>=1.6"),
     "slurm": ("submitit", "submitit>=1.5"),
     "video": ("av", "av>=14"),
@@ -32,16 +39,21 @@ def install_command(*arguments: str) -> str:
 def lacking(what: str, extra: str) -> str:
     """Return the message that `what` needs an extra, with the command that installs it.
 
-    The command names the dependency itself, since `.[extra]` needs a checkout and this package is
+    The command names the dependencies, since `.[extra]` needs a checkout and this package is
     not on PyPI.
     """
-    return f"{what} needs the {extra} extra. Run: {install_command(EXTRAS[extra][1])}"
+    return f"{what} needs the {extra} extra. Run: {install_command(*EXTRAS[extra][1:])}"
 
 
-def import_extra(extra: str, what: str = "it", key: str | None = None) -> ModuleType:
-    """Import an extra's module, or raise an `InputError` that says how to install it."""
+def import_extra(
+    extra: str, what: str = "it", key: str | None = None, *, module: str | None = None
+) -> ModuleType:
+    """Import an extra's module, or raise an `InputError` that says how to install it.
+
+    `module` chooses another than the first, for an extra that has several packages.
+    """
     try:
-        return importlib.import_module(EXTRAS[extra][0])
+        return importlib.import_module(module or EXTRAS[extra][0])
     except ImportError:
         raise InputError(lacking(what, extra), key) from None
 

@@ -1,0 +1,1 @@
+"""Perceptual measures from other libraries: LPIPS, DISTS, FID, KID and VMAF."""
