@@ -1,12 +1,11 @@
-# Fine-tunes the quick start's codec against a critic. adversarial.py lies beside this file.
+# Fine-tunes the quick start's codec against the discriminator in adversarial.py, beside this file.
 base: quickstart
-name: adversarial
+name: two-scales
 init_from: runs/quickstart
 steps: 500
 steps_per_epoch: 250
-runner: {type: adversarial.AdversarialRunner, weight: 0.05}
+task: {type: adversarial, weight: 0.1}
 models:
-  critic: {type: adversarial.Critic, width: 32}
+  discriminator: {type: adversarial.TwoScales, width: 32}
 optimizers:
   net: {lr: 3e-4}
-  critic: {type: adam, lr: 2e-4, betas: [0.5, 0.999]} # takes the model of its own name

@@ -4,7 +4,11 @@ from compressai_runner.config.registry import Registry
 
 MODELS = Registry(
     "model",
-    {"lapped-dct": "models.lapped:LappedDct", "lapped-dct-vbr": "models.lapped:LappedDctVbr"},
+    {
+        "lapped-dct": "models.lapped:LappedDct",
+        "lapped-dct-vbr": "models.lapped:LappedDctVbr",
+        "patch-discriminator": "models.discriminator:PatchDiscriminator",
+    },
     compressai="MODELS",
 )
 """The models that `model` and `models` can name, including those in CompressAI's registry."""
@@ -14,6 +18,7 @@ TASKS = Registry(
         "image": "tasks.image:ImageTask",
         "variable_rate": "tasks.variable_rate:VariableRateTask",
         "video": "tasks.video:VideoTask",
+        "adversarial": "tasks.adversarial:AdversarialTask",
     },
     supplied=("model", "models"),
 )

@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from compressai_runner.config import components, defaults, schema, stages
-from compressai_runner.config.merging import find, merge, with_bases
+from compressai_runner.config import components, defaults, distortion, schema, stages
+from compressai_runner.config.merging import find, merge, with_bases, with_terms
 from compressai_runner.config.reading import Layer, read_file, read_override
 from compressai_runner.config.schema import Schema, loader_kind, validate
 from compressai_runner.support.errors import InputError, blaming, from_newer_release, suggest
@@ -126,7 +126,7 @@ def stack(layers: Iterable[Layer]) -> Layer:
         whole.origins |= layer.origins
         with located(whole.origins):
             _check_removals(whole.data, layer.data)
-        whole.data = merge(whole.data, layer.data)
+        whole.data = merge(with_terms(whole.data, layer.key), layer.data)
     return whole
 
 
@@ -147,6 +147,7 @@ def stages_of(config: Config) -> dict[str, Config]:
             found[name] = resolve(config.file, stages.layers_of(config.data, config.origins, name))
             if not any(loader.startswith("train") for loader in found[name].data["loaders"]):
                 raise InputError("it has steps, but no training loader. Add one.")
+    stages.check_models({name: stage.data for name, stage in found.items()})
     return found
 
 
@@ -218,6 +219,9 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
         data["loaders"][name] = schema.complete_loader(name, loader).model_dump(exclude_none=True)
     for key, registry in _SINGLES.items():
         data[key] = registry.complete(data[key], key)
+    task = data["task"]
+    if task["type"] in components.TASKS._builtins and "loss" not in task:
+        distortion.checked(task["distortion"])  # now, so that a typo does not wait for torch
     for key, registry in _COLLECTIONS.items():
         for name, spec in data[key].items():
             implied = {"type": name} if key in ("callbacks", "loggers") else {}

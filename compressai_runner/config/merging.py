@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from compressai_runner.config.components import TASKS
+from compressai_runner.config.distortion import is_term, weights_of
 from compressai_runner.config.reading import Layer, read_file
+from compressai_runner.config.signatures import read_defaults
 from compressai_runner.support.errors import InputError, blaming, suggest
 from compressai_runner.support.files import typed_path
 
@@ -59,25 +62,69 @@ def with_bases(
     return [*layers, layer]
 
 
+def with_terms(data: dict[str, Any], key: str) -> dict[str, Any]:
+    """If `key` sets one term of a distortion that is a plain name, write that name as a weight.
+
+    `task.distortion.lpips=0.5` then adds a term to `mse`, instead of taking its place.
+    """
+    *path, term = key.split(".")
+    if path[-1:] != ["distortion"] or not _is_task(tuple(path[:-1])) or not is_term(term):
+        return data
+    found: Any = "mse"
+    for place in (["task", "distortion"], path):  # a stage's own comes last
+        value: Any = data
+        for name in place:
+            value = value.get(name) if isinstance(value, dict) else None
+        found = value or found
+    if not isinstance(found, str) or not is_term(found):
+        return data
+    weights: Any = weights_of(found)
+    for name in reversed(path):
+        weights = {name: weights}
+    return merge(data, weights)
+
+
+def _is_task(path: tuple[str, ...]) -> bool:
+    return path == ("task",) or (len(path) == 3 and path[::2] == ("stages", "task"))
+
+
+def _kept_by_task(task: dict[str, Any], new_type: Any) -> dict[str, Any]:
+    """Return the keys that a built-in task hands to another built-in one that takes its place.
+
+    The sample format describes the data, and the adversarial task only adds to the image task.
+    """
+    old, new = str(task.get("type")).lower(), str(new_type).lower()
+    if old == new or not {old, new} <= TASKS._builtins.keys():
+        return {}
+    shared = task.keys() if {old, new} == {"image", "adversarial"} else {"channels", "peak"}
+    taken = read_defaults(TASKS._builtins[new]) or {}
+    return {key: value for key, value in task.items() if key in shared and key in taken}
+
+
 def merge(low: dict[str, Any], high: dict[str, Any], path: tuple[str, ...] = ()) -> dict[str, Any]:
     """Return `low` with `high` merged over it.
 
     Mappings are merged, lists are replaced, null removes a key, and a new `type` drops the
-    inherited arguments.
+    inherited arguments, except those that two built-in tasks share.
     """
     if "type" in high and "type" in low and str(high["type"]).lower() != str(low["type"]).lower():
-        low = {}
+        low = _kept_by_task(low, high["type"]) if _is_task(path) else {}
     in_loader = len(path) == 2 and path[0] == "loaders"
     rivals = _LOADER_CONFLICTS if in_loader else {} if path else _CONFLICTS
     beaten = {rival for key in rivals if high.get(key) is not None for rival in rivals[key]}
     merged = {key: value for key, value in low.items() if key not in beaten}
     for key, value in high.items():
         below = merged.get(key)
+        if _is_task((*path, key)) and isinstance(value, str) and isinstance(below, dict):
+            kept = _kept_by_task(below, value)
+            value = {"type": value} if kept else value
         if value is None and path[:1] == ("stages",) and path[1:]:
             merged[key] = None  # kept until the stage is merged over the run's settings
         elif value is None:
             merged.pop(key, None)
         elif isinstance(value, dict):
+            if key == "distortion" and _is_task(path) and is_term(below):  # a name, but no type
+                below = None
             below = {"type": below} if isinstance(below, str) else below  # `model: mbt2018`
             merged[key] = merge(below if isinstance(below, dict) else {}, value, (*path, key))
         else:

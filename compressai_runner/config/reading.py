@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,8 @@ class Layer:
 
     data: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
+    #: For an override or a swept value, the dotted key that it sets.
+    key: str = ""
 
 
 def read_file(path: Path) -> Layer:
@@ -77,7 +79,7 @@ def read_override(argument: str) -> Layer:
     for depth in range(len(path), 0, -1):
         data = {path[depth - 1]: data}
         reader.origins[".".join(path[:depth])] = reader.source
-    return reader.layer(data)
+    return replace(reader.layer(data), key=".".join(path))
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -279,7 +279,7 @@ class RunConfig(ConfigSection):
     model: Component
     """Selects the model to train, which is one of CompressAI's or your own."""
     models: dict[str, Component] = {}
-    """Adds further models by name, for a runner or task that uses them."""
+    """Adds further models by name, for a runner or task that uses them, such as `discriminator`."""
     task: Component
     """Selects the task, which defines what one step computes."""
     loaders: dict[str, dict[str, Any]]
@@ -330,7 +330,7 @@ class StudyConfig(ConfigSection):
     """
     rate: str = "task.lmbda"
     """Names the swept key that varies along a rate-distortion curve. The other swept keys make the
-    variants.
+    variants. If `task.target_bpp` is swept and lambda is not, that is the default.
     """
     anchors: Names = ["jpeg", "webp"]
     """What the curves are compared with. `jpeg`, `webp`, `x264`, `x265`, a registered codec and any

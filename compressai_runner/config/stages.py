@@ -1,6 +1,8 @@
 """The `stages` section: parts of one run, each with its own steps and overrides."""
 
+import itertools
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from compressai_runner.config import defaults
@@ -11,7 +13,7 @@ from compressai_runner.support.errors import InputError, suggest
 MAX_STAGES = 100
 KEYS = (
     *("steps", "steps_per_epoch", "accumulate", "freeze", "log_every"),
-    *("task", "loaders", "optimizers", "schedulers", "callbacks", "engine"),
+    *("task", "runner", "models", "loaders", "optimizers", "schedulers", "callbacks", "engine"),
 )
 
 
@@ -42,6 +44,19 @@ def total_steps(data: dict[str, Any]) -> int:
     if data["load_from"]:
         raise InputError("each stage has optimisers of its own. Use init_from.", "load_from")
     return total
+
+
+def check_models(stages: Mapping[str, Mapping[str, Any]]) -> None:
+    """Refuse a model that differs from the one whose weights it takes from the stage before.
+
+    `stages` has each stage's complete settings.
+    """
+    models = {name: {"model": s["model"], **s.get("models", {})} for name, s in stages.items()}
+    for (earlier, before), (stage, now) in itertools.pairwise(models.items()):
+        for name in now:
+            if before.get(name, now[name]) != now[name]:
+                message = f"it goes on from the weights of stage {earlier}, so it must be the same."
+                raise InputError(message, f"stages.{stage}.models.{name}")
 
 
 def layers_of(data: dict[str, Any], origins: dict[str, str], name: str) -> list[Layer]:

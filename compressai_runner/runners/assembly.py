@@ -57,13 +57,13 @@ class Assembly:
     def components(self) -> None:
         """Build the models, the criterion, the optimisers and the schedulers."""
         runner, engine = self._runner, self._runner.engine
-        runner.model = slots.build_models(runner.get_model(), runner._samples)
+        runner.model = slots.build_models(runner._model_specs(), runner._samples)
         runner.criterion = slots.build_criteria(runner.get_criterion())
         engine.prepare(*runner.models.values(), *by_name(runner.criterion, "loss").values())
         for model in runner.models.values():
             engine.copy_from_main([*model.parameters(), *model.buffers()])
         runner.freeze(*runner.settings.freeze)
-        given = runner.get_optimizer(model=runner.model)
+        given = runner._optimizer_specs()
         runner.optimizer = slots.build_optimizers(given, runner.models)
         clips = slots.clip_norms(given, runner._default_clip if self.clip is None else self.clip)
         runner.updater = Updater(engine, runner.models.values(), runner.optimizers, clips)
@@ -83,6 +83,7 @@ class Assembly:
         built = {name: build(logdir=runner._logdir) for name, build in builders.items()}
         idle = () if runner._trains else (KeepBest, EarlyStop)  # with nothing to rank or to stop
         runner.callbacks = {name: c for name, c in built.items() if not isinstance(c, idle)}
+        runner.callbacks |= runner._task_callbacks()
         if runner._overrides("handle_batch"):  # plain Catalyst: the user does all of the step
             return
         if not runner._overrides("train_step") and not runner._has_built_in_step:

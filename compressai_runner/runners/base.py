@@ -627,6 +627,16 @@ class BaseRunner(dl.Runner):
         owner = next(cls for cls in type(self).__mro__ if method in vars(cls))
         return not owner.__module__.startswith(f"{__package__}.")
 
+    def _model_specs(self) -> Any:
+        return self.get_model()
+
+    def _optimizer_specs(self) -> Any:
+        return self.get_optimizer(model=self.model)
+
+    def _task_callbacks(self) -> dict[str, Any]:
+        """Return the callbacks that the task needs, by name."""
+        return {}
+
     def _build_components(self) -> Task | None:
         """Build the models, optimisers and the like, and return the task if there is one."""
         self._assembly.components()

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from compressai_runner.callbacks.steering import SteerLambda
 from compressai_runner.config import defaults
 from compressai_runner.config.components import TASKS
 from compressai_runner.curves.result import Row
@@ -12,6 +13,11 @@ from compressai_runner.curves.result_file import read_json
 from compressai_runner.media.item import Picture
 from compressai_runner.media.samples import SampleFormat
 from compressai_runner.models.updating import make_codable, update_tables
+from compressai_runner.runners.adversaries import (
+    is_adversarial,
+    with_discriminator,
+    with_its_optimizer,
+)
 from compressai_runner.runners.base import BaseRunner
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.image import ImageTask
@@ -123,6 +129,19 @@ class CompressionRunner(BaseRunner):
     @property
     def _samples(self) -> SampleFormat:
         return samples_of(self._task)
+
+    def _model_specs(self) -> Any:
+        given = super()._model_specs()
+        return with_discriminator(given) if is_adversarial(self._task) else given
+
+    def _optimizer_specs(self) -> Any:
+        given = super()._optimizer_specs()
+        return with_its_optimizer(given, self.models) if is_adversarial(self._task) else given
+
+    def _task_callbacks(self) -> dict[str, Any]:
+        if self._trains and isinstance(task := self.task, ImageTask) and task._target:
+            return {"_target_bpp": SteerLambda(task, task._target)}
+        return {}
 
     def _build_components(self) -> Task:
         super()._build_components()

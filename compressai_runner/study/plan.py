@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from compressai_runner.config import loading
+from compressai_runner.config.distortion import is_term, lambda_scale, weights_of
 from compressai_runner.config.loading import Config, located
 from compressai_runner.config.merging import with_bases
 from compressai_runner.config.reading import Layer, leaves, read_override
@@ -52,6 +53,8 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
         settings = validate(StudyConfig, whole.data.get("study", {}), "study")
         if "rate" in settings.model_fields_set and settings.rate not in sweep:
             raise InputError(f"{settings.rate} is not a key of `sweep`.", "study.rate")
+        if settings.rate not in sweep and "task.target_bpp" in sweep:
+            settings.rate = "task.target_bpp"
         ranks, nodes = slurm_options.shape(settings)
         points = grid.points(sweep)
         baseline = baseline_of(settings, points)
@@ -106,7 +109,7 @@ def _layers(values: grid.Values, origins: dict[str, str], folder: Path) -> list[
             places = dict.fromkeys([key, *dict(leaves(value, key))], place)
             for name in reversed(key.split(".")):
                 value = {name: value}
-            layers += with_bases(Layer(value, places), folder)
+            layers += with_bases(Layer(value, places, key), folder)
     return layers
 
 
@@ -147,7 +150,7 @@ def _warm_start(
         for name, _ in leaves(layer.data):
             if name in (settings.rate, "name", "root", "init_from", "load_from"):
                 raise InputError(f"the study sets {name} itself. Remove it.", f"{key}.overrides")
-        layers += with_bases(Layer(layer.data, dict.fromkeys(layer.origins, place)), Path())
+        layers += with_bases(replace(layer, origins=dict.fromkeys(layer.origins, place)), Path())
     return warm, layers
 
 
@@ -161,9 +164,10 @@ def _start_from(member: Member, parent: Member) -> None:
 
 
 def _check_ladders(sweep: dict[str, Any], config: Config) -> None:
-    distortion = str(config.data["task"].get("distortion", "")).lower()
+    distortion = config.data["task"].get("distortion")
+    is_known = all(map(is_term, weights_of(distortion)))  # a user's task may have others, or none
     for key, ladder in sweep.items():
-        if isinstance(ladder, str) and distortion in grid.LADDERS.keys() - {ladder.lower()}:
+        if isinstance(ladder, str) and is_known and ladder.lower() != lambda_scale(distortion):
             raise InputError(
                 f"sweep.{key} is the ladder for {ladder}, but task.distortion is {distortion}. "
                 "Make them agree, or list the values."

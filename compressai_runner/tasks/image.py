@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.config.components import LOSSES
+from compressai_runner.config.distortion import Distortion, checked
 from compressai_runner.config.schema import Count, Positive
 from compressai_runner.curves.measures import MAX_DB
 from compressai_runner.data.held_out import HeldOut
@@ -17,17 +17,15 @@ from compressai_runner.data.streams.stream import Stream
 from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.medium import Medium
 from compressai_runner.media.padding import Least, Mode, Padding, Side
-from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.media.samples import Channels, Peak
 from compressai_runner.models.architectures import is_video_model
 from compressai_runner.models.arguments import Arguments
 from compressai_runner.models.entropy import in_float32
-from compressai_runner.models.faults import explain
-from compressai_runner.models.outputs import as_dict, lacks
-from compressai_runner.support.console import warn
+from compressai_runner.models.outputs import as_dict
 from compressai_runner.support.errors import InputError
-from compressai_runner.tasks import trials
-from compressai_runner.tasks.losses import Distortion, bits_per_pixel, loss_of_model
+from compressai_runner.tasks import criteria, trials
+from compressai_runner.tasks.losses import bits_per_pixel
+from compressai_runner.tasks.rate_target import RateTarget
 from compressai_runner.tasks.task import Task
 
 
@@ -39,7 +37,8 @@ class ImageTask(Task):
             `likelihoods`.
         lmbda: The weight of distortion against rate, on CompressAI's scale. A higher one gives more
             bits and better quality. For MS-SSIM, 2.4 to 220 is usual.
-        distortion: The distortion to minimise: `mse` or `ms-ssim`.
+        distortion: The distortion to minimise: `mse`, `ms-ssim`, `lpips` or `dists`, or a mapping
+            of their weights, such as `{mse: 1, lpips: 0.5}`.
         loss: The criterion, by default `rate_distortion`. It may be a name, a mapping of `type` and
             arguments, or a class like CompressAI's criteria, which gets `lmbda` and `distortion`
             (or `metric`) if it names them. It may also be a function or module, which is called
@@ -62,10 +61,13 @@ class ImageTask(Task):
         peak: The largest sample, for images that are not of 8 bits, such as 4095. Signed samples
             take a range, such as `[-2000, 3000]`, and floats one with decimal points, such as
             `[0.0, 1.0]`. The model sees this range as 0 to 1, and PSNR is measured against it.
+        target_bpp: A rate in bits per pixel, to which lambda is steered from `lmbda` on. It is the
+            rate of the training batches, with rounding in place of noise.
     """
 
     #: What it codes, and in which sample format.
     medium: Medium = IMAGES
+    _target: RateTarget | None = None
 
     def __init__(
         self,
@@ -84,11 +86,13 @@ class ImageTask(Task):
         own_loss: bool | None = None,
         channels: Channels | None = None,
         peak: Peak | None = None,
+        target_bpp: Positive | None = None,
     ) -> None:
         self.model = model
         if (channels, peak) != (None, None):
             self.medium = IMAGES.changed(channels=channels, peak=peak)
-        self.distortion = distortion
+        # A criterion of the user's may know other distortions.
+        self.distortion = distortion = checked(distortion) if loss is None else distortion
         sizes = {"pad_multiple": pad_multiple, "pad_min": pad_min}
         self._padding = Padding.from_keys(sizes | {"pad_side": pad_side, "pad_mode": pad_mode})
         coding = {"compress": compress, "decompress": decompress}
@@ -98,24 +102,15 @@ class ImageTask(Task):
         #: The lines that `check` leaves for the run to print.
         self._remarks: list[str] = []
         self._own_loss = bool(own_loss)
-        if own_loss:
-            if loss is not None:
-                raise InputError(
-                    "the task has a `loss` too. Give one or the other.", "task.own_loss"
-                )
-            loss = loss_of_model
-        is_function = callable(loss) and not isinstance(loss, type)
-        # CompressAI's criteria call it `metric`.
-        context = {"lmbda": lmbda, "distortion": distortion, "metric": distortion}
-        spec = loss or "rate_distortion"
-        self.criterion = loss if is_function else LOSSES.build(spec, "task.loss", **context)
-        if distortion == "ms-ssim" and lmbda < 0.5 and loss is None:
-            warn(f"lmbda {lmbda} is on the scale for MSE; for MS-SSIM, 2.4 to 220 is usual")
-        if own_loss and lmbda != 0.013:
-            warn("task.lmbda does nothing with own_loss. Pass it under `model` or `task.forward`")
+        self.criterion = criteria.build(loss, self._own_loss, lmbda, distortion)
         self._device = next(model.parameters()).device
         if isinstance(self.criterion, nn.Module):
             self.criterion.to(self._device)
+        if target_bpp is not None:
+            if own_loss:
+                message = "a model's own loss has no lambda to steer. Remove one or the other."
+                raise InputError(message, "task.target_bpp")
+            self._target, self._first_lmbda = RateTarget(target_bpp, self._device), lmbda
 
     @property
     def pad_multiple(self) -> int:
@@ -176,7 +171,10 @@ class ImageTask(Task):
         """
         return in_float32(self._score, self._device.type, output, x)
 
-    def _score(self, output: dict[str, Any], x: Tensor) -> dict[str, Tensor]:
+    def _score(
+        self, output: dict[str, Any], x: Tensor, added: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Compute what `score` gives. `added` is a further term of the loss, times lambda."""
         result = self.criterion(output, x)
         metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
         # Training adds noise where coding rounds, and neither rate is the one that bytes give.
@@ -185,6 +183,13 @@ class ImageTask(Task):
             metrics[rate] = metrics.pop("bpp_loss")
         elif "likelihoods" in output or "bpp" in output:
             metrics[rate] = bits_per_pixel(output, x)
+        if added is not None:
+            metrics["loss"] = metrics["loss"] + added
+        if self._target and self.model.training:
+            metrics["loss"] = self._target.steered(metrics["loss"], metrics[rate])
+            metrics["lmbda"] = self._target.gain * self._first_lmbda
+        elif self._target:  # at the first lambda, so that epochs can be compared
+            metrics["loss"] = metrics["loss"] * self._target.penalty()
         if "x_hat" in output:
             error = (output["x_hat"].detach().clamp(0, 1) - x).square().flatten(1).mean(1)
             metrics["psnr"] = (-10 * error.log10()).clamp(max=MAX_DB).mean()
@@ -216,7 +221,8 @@ class ImageTask(Task):
 
         Raises:
             InputError: If the model or a loader is for another medium, the model cannot take the
-                crop or `pad_multiple`, the images are too small for MS-SSIM, or the loss fails.
+                crop or `pad_multiple`, the images do not suit the distortion, its networks are
+                missing, or the loss fails.
         """
         names, self._remarks = {}, []
         self._check_model()
@@ -226,6 +232,8 @@ class ImageTask(Task):
             if medium.samples != self.medium.samples:
                 found = f"it gives {medium.samples}, and the task takes {self.medium.samples}."
                 raise InputError(f"{found} Set task.channels and task.peak.", f"loaders.{name}")
+        if any(not name.startswith("infer") for name in loaders):
+            criteria.prepare_networks(self._loss_module(), self.medium.samples, self._device)
         if any(not name.startswith("train") for name in loaders):
             self._check_padding()
         for name, loader in loaders.items():
@@ -237,12 +245,9 @@ class ImageTask(Task):
                 side, key = min(loader.smallest_side, 256), f"loaders.{name}"
             else:
                 continue
-            if self.distortion == "ms-ssim" and side < MS_SSIM_MIN_SIDE:
-                fault = f"MS-SSIM needs sides over 160 pixels, and here is one of {side}."
-                cure = f"Use a crop of {self._padding.length(MS_SSIM_MIN_SIDE)} or more"
-                raise InputError(f"{fault} {cure}, and images at least as large.", key)
+            criteria.check_side(self.distortion, side, self._padding, key)
             self.model.train(isinstance(loader, Stream))
-            names[name] = self._metric_names(side)
+            names[name] = trials.metric_names(self, self._noise(side))
         if names:
             self._remarks += trials.defaults_kept(self.model, self._trained_arguments())
         return names
@@ -251,37 +256,16 @@ class ImageTask(Task):
         if is_video_model(model := self.model):
             raise InputError(f"{type(model).__name__} codes video. Set it to video.", "task.type")
 
+    def _loss_module(self) -> Any:
+        """Return what computes the loss, and holds any networks that it needs."""
+        return self.criterion
+
     def _wrong_medium(self, loader: str) -> str:
         cure = "Name a folder of images, without `frames`."
         return f"it gives video, which needs task.type=video. {cure}"
 
     def _noise(self, side: int) -> Tensor:
         return torch.rand(2, self.medium.samples.channels, side, side, device=self._device)
-
-    def _metric_names(self, side: int) -> list[str]:
-        keys: set[str] = set()  # of the model's output
-
-        def note_keys(model: nn.Module, inputs: Any, output: Any) -> None:
-            keys.update(output if isinstance(output := as_dict(output), Mapping) else ())
-
-        name = type(self.model).__name__
-        try:
-            with self.model.register_forward_hook(note_keys):
-                metrics = self.loss(self._noise(side))
-        except Exception as error:
-            if "loss" in keys and (missing := lacks(keys)) and not self._own_loss:
-                message = f"{name} returns a 'loss', and no '{missing}'. To train on that loss, set"
-                raise InputError(f"{message} this to true.", "task.own_loss") from None
-            message = f"the loss cannot be computed: {explain(error, self.model)}"
-            raise InputError(message, "task") from error
-        if "loss" not in metrics and self._own_loss:
-            raise InputError(f"{name} returns {sorted(keys)}, and no 'loss'.", "task.own_loss")
-        if "loss" not in metrics:
-            raise InputError(f"it returns {list(metrics)}, without the key 'loss'.", "task.loss")
-        if "loss" in keys and not self._own_loss and self.model.training:
-            cure = "task.own_loss=true trains on it"
-            self._remarks.append(f"loss: {name} returns a 'loss' that is not minimised. {cure}")
-        return list(metrics)
 
     def _trial_codec(self) -> LearnedCodec:
         """Return the codec on which sizes are tried. A subclass's own `codec` may be any kind."""

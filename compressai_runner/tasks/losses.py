@@ -1,27 +1,27 @@
 """The rate-distortion loss, on CompressAI's scale of lambda."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import BeforeValidator
 from pytorch_msssim.ssim import _ssim
 from torch import Tensor, nn
 
+from compressai_runner.config.distortion import (
+    SCALES,
+    Distortion,
+    checked,
+    lambda_unit,
+    weights_of,
+)
 from compressai_runner.config.schema import Positive
 from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.models.outputs import predicted_bits, scalars
+from compressai_runner.perceptual import distances
 
 # Of the five scales, from Wang, Simoncelli and Bovik (2003), as in pytorch-msssim.
 _MS_SSIM_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
-
-
-def _spelling(value: Any) -> Any:
-    text = str(value).lower().replace("_", "-")
-    return "ms-ssim" if text == "msssim" else text
-
-
-Distortion = Annotated[Literal["mse", "ms-ssim"], BeforeValidator(_spelling)]
 
 
 def bits_per_pixel(output: dict[str, Any], target: Tensor) -> Tensor:
@@ -64,30 +64,68 @@ def ms_ssim(x_hat: Tensor, target: Tensor) -> Tensor:
     return torch.where(product == 0, error.detach() - error, product).mean()
 
 
-def rate_distortion(
-    output: dict[str, Any], target: Tensor, lmbda: float | Tensor, distortion: Distortion
-) -> dict[str, Tensor]:
-    """Return the rate-distortion `loss`, with its parts: `bpp_loss`, and `mse` or `ms_ssim`."""
-    rate = bits_per_pixel(output, target)
-    if distortion == "mse":
-        mse = F.mse_loss(output["x_hat"], target)
-        return {"loss": rate + lmbda * 255**2 * mse, "bpp_loss": rate, "mse": mse}
-    similarity = ms_ssim(output["x_hat"], target)
-    return {"loss": rate + lmbda * (1 - similarity), "bpp_loss": rate, "ms_ssim": similarity}
+class _Networks:
+    """Loads each perceptual distance at its first use, so that coding alone needs none.
+
+    It is no module and has no `__dict__`. So the frozen weights are in no state dict, and neither
+    a snapshot nor a graph's check copies them.
+    """
+
+    __slots__ = ("_loaded",)
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, Callable[[Tensor, Tensor], Tensor]] = {}
+
+    def get(self, name: str, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+        if name not in self._loaded:
+            self._loaded[name] = distances.load_distance(name, device)
+        return self._loaded[name]
 
 
 class RateDistortion(nn.Module):
-    """Computes the loss `bpp + lmbda * 255^2 * MSE`, or `bpp + lmbda * (1 - MS-SSIM)`.
+    """Computes the loss `bpp + lmbda * distortion`, and logs each of the distortion's terms.
+
+    For `mse` the distortion is `255^2 * MSE`, and for `ms-ssim` it is `1 - MS-SSIM`. For weights,
+    it is the weighted sum of `255^2 * MSE`, `1280 * (1 - MS-SSIM)`, `500 * LPIPS` and
+    `500 * DISTS`, which is divided by 1280 if it has MS-SSIM and no MSE.
 
     Args:
         lmbda: The weight of distortion against rate, on CompressAI's scale. The task supplies it.
-        distortion: The distortion to minimise: `mse` or `ms-ssim`. The task supplies it.
+        distortion: `mse`, `ms-ssim`, `lpips` or `dists`, or a mapping of their weights. The task
+            supplies it.
     """
 
     def __init__(self, lmbda: Positive = 0.013, distortion: Distortion = "mse") -> None:
         super().__init__()
         self.lmbda = lmbda
-        self.distortion = distortion
+        self.distortion = checked(distortion)
+        self._networks = _Networks()
 
-    def forward(self, output: dict[str, Any], target: Tensor) -> dict[str, Tensor]:
-        return rate_distortion(output, target, self.lmbda, self.distortion)
+    def load_networks(self, device: torch.device) -> None:
+        """Load the networks now, so that missing weights are found before the run starts."""
+        for name in weights_of(self.distortion):
+            if name in distances.NAMES:
+                self._networks.get(name, device)
+
+    def forward(
+        self, output: dict[str, Any], target: Tensor, lmbda: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Return the `loss`, `bpp_loss` and each term. A `lmbda` stands in for the module's own."""
+        loss = rate = bits_per_pixel(output, target)
+        factor = self.lmbda if lmbda is None else lmbda
+        unit, terms = lambda_unit(self.distortion), {}
+        for name, weight in weights_of(self.distortion).items():
+            x_hat = output["x_hat"] if weight else output["x_hat"].detach()
+            terms[name.replace("-", "_")] = value = self._measure(name, x_hat, target)
+            if weight:
+                error = 1 - value if name == "ms-ssim" else value
+                loss = loss + factor * (weight * SCALES[name] / unit) * error
+        return {"loss": loss, "bpp_loss": rate, **terms}
+
+    def _measure(self, name: str, x_hat: Tensor, target: Tensor) -> Tensor:
+        if name == "mse":
+            return F.mse_loss(x_hat, target)
+        if name == "ms-ssim":
+            return ms_ssim(x_hat, target)
+        as_rgb = (each.expand(-1, 3, -1, -1) for each in (x_hat, target))  # one band is gray
+        return self._networks.get(name, target.device)(*as_rgb).mean()

@@ -16,6 +16,9 @@ class Task:
     applies mixed precision and compilation from outside, so a task need not handle either.
     """
 
+    #: The metrics whose sum the built-in step minimises. No two may reach the same parameter.
+    _minimised: tuple[str, ...] = ("loss", "aux_loss")
+
     def loss(self, batch: Any) -> dict[str, Tensor]:
         """Compute the loss and the other metrics of one batch.
 

@@ -15,6 +15,7 @@ from compressai_runner.codecs.learned.rate_control import (
     rate_control,
 )
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
+from compressai_runner.config.distortion import Distortion, checked, lambda_scale
 from compressai_runner.config.schema import Count, Whole
 from compressai_runner.data.sources import image_in
 from compressai_runner.media.padding import Least, Mode, Side
@@ -24,7 +25,7 @@ from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.patching import patched
 from compressai_runner.tasks.image import ImageTask
-from compressai_runner.tasks.losses import Distortion, rate_distortion
+from compressai_runner.tasks.losses import RateDistortion
 
 
 class VariableRateTask(ImageTask):
@@ -37,7 +38,7 @@ class VariableRateTask(ImageTask):
     Args:
         model: The variable-rate model, which the runner supplies.
         levels: The levels to train, score and export, counted from 0. By default, all.
-        distortion: The distortion to minimise: `mse` or `ms-ssim`.
+        distortion: The distortion to minimise, a name or weights, as in the image task.
         pad_multiple: The multiple to which the sides of validation and inference images are padded.
         pad_min: The least length of a padded side. By default, the least that the model takes,
             which is found by trying it.
@@ -82,6 +83,8 @@ class VariableRateTask(ImageTask):
         channels: Channels | None = None,
         peak: Peak | None = None,
     ) -> None:
+        distortion = checked(distortion)
+        self._rate_distortion = RateDistortion(distortion=distortion)
         super().__init__(
             model,
             distortion=distortion,
@@ -99,7 +102,7 @@ class VariableRateTask(ImageTask):
             peak=peak,
         )
         self._rate_keys = {
-            "distortion": distortion,
+            "distortion": lambda_scale(distortion),
             "forward": forward,
             "own_loss": own_loss,
             "lmbdas": lmbdas,
@@ -177,7 +180,10 @@ class VariableRateTask(ImageTask):
         return output if self._own_loss else {**output, "lmbda": lmbda}
 
     def _loss(self, output: dict[str, Any], target: Tensor) -> dict[str, Tensor]:
-        return rate_distortion(output, target, output["lmbda"], self.distortion)
+        return self._rate_distortion(output, target, output["lmbda"])
+
+    def _loss_module(self) -> Any:
+        return self.criterion if self._own_loss else self._rate_distortion
 
     def _check_model(self) -> None:
         super()._check_model()

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
+from compressai_runner.config.distortion import Distortion
 from compressai_runner.config.schema import Count, Positive, Whole
 from compressai_runner.media.clips.medium import CLIPS, ClipMedium
 from compressai_runner.media.clips.settings import ColourRange, Matrix
 from compressai_runner.media.padding import Least, Mode, Side
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.image import ImageTask
-from compressai_runner.tasks.losses import Distortion
 
 
 class VideoTask(ImageTask):
@@ -25,7 +25,7 @@ class VideoTask(ImageTask):
         model: The video model, which the runner supplies.
         lmbda: The weight of distortion against rate. A higher one gives more bits and better
             quality.
-        distortion: The distortion to minimise: `mse` or `ms-ssim`.
+        distortion: The distortion to minimise, a name or weights, as in the image task.
         pad_multiple: The multiple to which the sides of frames are padded. A training `crop` must
             be a multiple of it.
         intra_period: For inference, the frames from one intra frame to the next. With 0, only the
@@ -36,6 +36,8 @@ class VideoTask(ImageTask):
         pad_side: Where the padding goes: `centre`, the default, which splits it evenly between the
             sides, or `bottom-right`.
         pad_mode: What it holds: `zeros`, the default, `edge` or `reflect`.
+        target_bpp: A rate to steer lambda to, as in the image task. It is that of the training
+            sequences, whose first frame is intra.
     """
 
     medium: ClipMedium
@@ -52,9 +54,10 @@ class VideoTask(ImageTask):
         pad_min: Least | None = None,
         pad_side: Side | None = None,
         pad_mode: Mode | None = None,
+        target_bpp: Positive | None = None,
     ) -> None:
         padding = pad_multiple, pad_min, pad_side, pad_mode
-        super().__init__(model, lmbda, distortion, None, *padding)
+        super().__init__(model, lmbda, distortion, None, *padding, target_bpp=target_bpp)
         self.medium = CLIPS.changed(
             intra_period=intra_period, matrix=matrix, colour_range=colour_range
         )

@@ -172,6 +172,13 @@ class Engine(dl.Engine):
         for tensor in tensors if self.num_processes > 1 else ():
             dist.broadcast(tensor, src=0)
 
+    def mean_over_ranks(self, tensor: Tensor) -> Tensor:
+        """Average a tensor over the ranks in place, on the device. Every rank must call this."""
+        if self.num_processes > 1:
+            dist.all_reduce(tensor)
+            tensor.div_(self.num_processes)
+        return tensor
+
     @torch.no_grad()
     def average_gradients(self, parameters: list[Tensor], finite: Tensor) -> Tensor:
         """Average the gradients over the ranks, and return whether `finite` is true on all.

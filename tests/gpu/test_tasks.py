@@ -6,8 +6,10 @@ import pytest
 import skimage.data
 import torch
 from compressai.models import ScaleHyperprior
-from helpers import ADAM, replays, rows
+from helpers import ADAM, assert_alike, replays, rows
 from PIL import Image
+
+from compressai_runner.models.discriminator import PatchDiscriminator
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -59,3 +61,20 @@ def test_ssf2020_leaves_a_cuda_graph_and_trains_as_without_one(fit, capsys):
     fit(logdir="plain", graph=False, steps=4, **more)
     asked, plain = ([row["loss"] for row in rows(name, per="step")] for name in ("asked", "plain"))
     assert asked == pytest.approx(plain, rel=1e-4)
+
+
+def test_an_adversarial_step_is_replayed_with_each_new_lambda_and_waits_for_nothing(fit):
+    class NoWaiting:
+        def before_step(self, runner):
+            torch.cuda.set_sync_debug_mode("error" if runner.step == 11 else "default")
+
+    def train(**more):
+        torch.manual_seed(0)
+        models = {"model": ScaleHyperprior(4, 6), "discriminator": PatchDiscriminator(4)}
+        task = {"type": "adversarial", "target_bpp": 1.0}
+        return fit(models, task=task, log_every=12, **ADAM, **more)
+
+    replayed = train(callbacks={"no_waiting": NoWaiting()})
+    assert replays(replayed) == (9, 9)
+    assert replayed.step_metrics["lmbda"] > 0.1
+    assert_alike(replayed, train(graph=False))

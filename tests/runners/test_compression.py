@@ -314,7 +314,7 @@ def test_half_precision_follows_float32_and_is_scored_in_float32(train, precisio
     assert again.epoch_metrics["valid"]["loss"] == rows("runs/half", loader="valid")[0]["loss"]
 
 
-def test_the_adversarial_example_updates_both_models_in_turn(train, photos):
+def test_the_adversarial_example_trains_both_models_in_the_built_in_step(train, photos):
     shutil.copytree(REPO / "examples", "examples")
     train("name=quickstart", "steps=1")
     small = [
@@ -327,12 +327,13 @@ def test_the_adversarial_example_updates_both_models_in_turn(train, photos):
         "steps=40",
     ]
     runner = run_config(load_config("examples/adversarial.yaml", small))
-    steps = rows("runs/adversarial", per="step")
-    assert steps[-1]["critic_loss"] < steps[0]["critic_loss"] - 0.02
-    assert steps[-1]["fooling_loss"] != steps[0]["fooling_loss"]
-    saved = checkpoint("runs/adversarial")
-    assert set(saved["models"]) == {"model", "critic"}
-    assert set(saved["optimizers"]) == set(runner.optimizers) == {"net", "aux", "critic"}
+    steps = rows("runs/two-scales", per="step")
+    assert steps[-1]["discriminator_loss"] < steps[0]["discriminator_loss"] - 0.02
+    assert steps[-1]["adversarial_loss"] != steps[0]["adversarial_loss"]
+    assert record("runs/two-scales")["engine"]["fast_layers"]
+    saved = checkpoint("runs/two-scales")
+    assert set(saved["models"]) == {"model", "discriminator"}
+    assert set(saved["optimizers"]) == set(runner.optimizers) == {"net", "aux", "discriminator"}
     start = checkpoint("runs/quickstart")["models"]["model"]["g_s.0.weight"]
     assert 0 < (saved["models"]["model"]["g_s.0.weight"] - start).abs().max() < 0.1
 

@@ -38,7 +38,7 @@ WITNESS = """
                 os.kill(os.getpid(), signal.SIGTERM)
 
         def after_run(self, runner):
-            torch.save(runner.model.state_dict(), f"rank{runner.engine.process_index}.pt")
+            torch.save(runner.model_module.state_dict(), f"rank{runner.engine.process_index}.pt")
 """
 
 
@@ -146,3 +146,25 @@ def test_no_gloo_thread_is_left_to_abort_a_finished_run(ending):
         during, at_exit = map(int, Path(f"threads{rank}").read_text().split())
         assert during > 0
         assert at_exit == 0
+
+
+STEERED = """
+    import torch
+    from compressai_runner import load_config, run_config
+
+    runner = run_config(load_config("{tiny}", {keys}))
+    state = runner["_target_bpp"].state_dict(), runner.models["discriminator"].state_dict()
+    torch.save(state, f"state{{runner.engine.process_index}}.pt")
+"""
+
+
+def test_ranks_agree_on_lambda_and_the_discriminator_though_one_has_a_bad_batch(tiny):
+    keys = ["task={type: adversarial, target_bpp: 0.2}", "steps=4", "loaders.valid=null"]
+    keys += ["callbacks.w=witness.Witness"]
+    Path("witness.py").write_text(textwrap.dedent(WITNESS))
+    Path("steered.py").write_text(textwrap.dedent(STEERED).format(tiny=tiny, keys=keys))
+    done = torchrun("steered.py")
+    assert done.returncode == 0, done.stderr
+    assert_identical(torch.load("state0.pt"), torch.load("state1.pt"))
+    means = [row["bpp_noisy"] for row in rows("runs/tiny", per="step") if row["step"] != 2]
+    assert torch.load("state0.pt")[0]["rate"].item() == pytest.approx(sum(means) / 3, rel=1e-5)

@@ -53,9 +53,20 @@ def config_of(path: Path, checkpoint: Any, run_code: bool) -> tuple[dict[str, An
 
 def task_in(config: Spec, stage: str | None) -> Spec:
     """Return the task's spec for a stage: the config's own, with that stage's changes merged in."""
-    own = config.get("stages", {}).get(stage, {}).get("task") or {}
-    own = {"type": own} if isinstance(own, str) else own
-    return TASKS.complete(merge(config["task"], own), "task") if own else config["task"]
+    if not (own := config.get("stages", {}).get(stage, {}).get("task")):
+        return config["task"]
+    return TASKS.complete(_as_mapping(merge(dict(config), {"task": own})["task"]), "task")
+
+
+def models_in(config: Spec, stage: str | None) -> dict[str, Spec]:
+    """Return the specs of a stage's further models, by name."""
+    own = config.get("stages", {}).get(stage, {}).get("models", {})
+    models = merge(dict(config), {"models": own}).get("models", {})
+    return {name: _as_mapping(spec) for name, spec in models.items()}
+
+
+def _as_mapping(spec: Any) -> Spec:
+    return {"type": spec} if isinstance(spec, str) else spec
 
 
 def _names_code(config: Spec) -> bool:

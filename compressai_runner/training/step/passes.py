@@ -91,8 +91,9 @@ class Passes:
         """
         with self.engine.autocast():
             metrics = self._loss(batch)
-        # One backward pass serves both losses, since their parameters are disjoint.
-        total = metrics["loss"] + metrics.get("aux_loss", 0)
+        # One backward pass serves all the losses, since their parameters are disjoint.
+        first, *others = self.task._minimised
+        total = sum((metrics.get(name, 0) for name in others), metrics[first])
         with _added_at_once(parameters), self.engine.autocast(enabled=False):
             self._backward(scale(total), parameters)
         return tree_map_only(Tensor, Tensor.detach, metrics), total.isfinite().all()

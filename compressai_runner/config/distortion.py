@@ -1,0 +1,71 @@
+"""The key `task.distortion`: one term's name, or a mapping of weights, and the scale of each."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from compressai_runner.support.errors import InputError, suggest
+
+KEY = "task.distortion"
+#: What each term is multiplied by, so that one lambda gives rates of the same order with any.
+#: That of MS-SSIM is the ratio of CompressAI's two lambdas for its quality 4.
+SCALES = {"mse": 255**2, "ms-ssim": 1280, "lpips": 500, "dists": 500}
+
+
+def _spelt(name: Any) -> str:
+    text = str(name).strip().lower().replace("_", "-")
+    return "ms-ssim" if text == "msssim" else text
+
+
+def is_term(name: Any) -> bool:
+    """Return whether `name` is a term's, in any of its spellings."""
+    return _spelt(name) in SCALES
+
+
+def weights_of(distortion: Any) -> dict[str, Any]:
+    """Return each term's weight, without checking them. A plain name has the weight 1."""
+    if not isinstance(distortion, Mapping):
+        return {_spelt(distortion): 1}
+    return {_spelt(name): weight for name, weight in distortion.items()}
+
+
+def lambda_scale(distortion: Any) -> str:
+    """Return on whose scale lambda is: `ms-ssim` if that is a term and MSE is not, else `mse`."""
+    terms = weights_of(distortion)
+    return "ms-ssim" if "ms-ssim" in terms and "mse" not in terms else "mse"
+
+
+def lambda_unit(distortion: Any) -> float:
+    """Return what the scaled terms are divided by, to bring them to the scale of lambda."""
+    return SCALES["ms-ssim"] if lambda_scale(distortion) == "ms-ssim" else 1
+
+
+def checked(distortion: Any) -> str | dict[str, float]:
+    """Check a distortion, and spell it in one way: a single term of weight 1 is its name."""
+    if not isinstance(distortion, str | Mapping):
+        raise InputError("expected a name, or weights such as {mse: 1, lpips: 0.5}.", KEY)
+    weights = weights_of(distortion)
+    for name, weight in weights.items():
+        key = KEY if isinstance(distortion, str) else f"{KEY}.{name}"
+        if name not in SCALES:
+            raise InputError(f"there is no distortion '{name}'. {suggest(name, SCALES)}", key)
+        is_number = isinstance(weight, int | float) and not isinstance(weight, bool)
+        if not (is_number and 0 <= weight < math.inf):
+            raise InputError(f"expected a weight of 0 or more, got {weight!r}.", key)
+    if isinstance(distortion, Mapping) and len(weights) < len(distortion):
+        raise InputError("it has one term in two spellings. Keep one.", KEY)
+    if not any(weights.values()):
+        raise InputError("give at least one term a weight above 0.", KEY)
+    return next(iter(weights)) if list(weights.values()) == [1] else weights
+
+
+def _validated(distortion: Any) -> Any:
+    try:
+        return checked(distortion)
+    except InputError as error:  # pydantic names the key, and adds the full stop
+        raise ValueError(str(error).partition(": ")[2].rstrip(".")) from None
+
+
+Distortion = Annotated[str | dict[str, float], BeforeValidator(_validated)]
