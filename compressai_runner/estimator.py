@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from compressai_runner.config.components import TASKS
 from compressai_runner.data.sources import pictures_in
-from compressai_runner.media.samples import RGB8
 from compressai_runner.models.updating import update_tables
 from compressai_runner.runners.base import BaseRunner
 from compressai_runner.runners.compression import CompressionRunner
@@ -135,9 +134,10 @@ class Estimator(BaseEstimator):
     def _decoded(self, X: Any) -> np.ndarray:
         update_tables(self.model_)
         codec = TASKS.build(self.task or "image", "task", model=self.model_).codec()
-        images = [p.pixels for batch in self._loader(X) for p in pictures_in(batch, 0)]
+        samples = codec.medium.samples
+        images = [p.pixels for batch in self._loader(X) for p in pictures_in(batch, 0, samples)]
         decoded = torch.stack([codec.decode(codec.encode(image).data) for image in images]).numpy()
-        return decoded if np.asarray(X).dtype == np.uint8 else decoded / np.float32(RGB8.peak)
+        return decoded if np.asarray(X).dtype == np.uint8 else decoded / np.float32(samples.peak)
 
     def _runner(self) -> tuple[BaseRunner, dict[str, Any]]:
         shared = {"seed": self.seed, "engine": self.device, "callbacks": _QUIET, "dry_run": False}

@@ -42,9 +42,11 @@ class Pictures(Callback):
                     self._show(runner, self._labels[-1], picture, decoded)
 
     def _show(self, runner: Any, label: str, picture: Picture, decoded: Tensor) -> None:
-        runner.log_image(f"{label}/original", picture.pixels)
-        runner.log_image(f"{label}/reconstruction", decoded)
-        runner.log_image(f"{label}/error", maps.error_map(picture.pixels, decoded))
+        medium = runner._inference.scorer.medium
+        for name, pixels in (("original", picture.pixels), ("reconstruction", decoded)):
+            shown = medium.visible(pixels, picture.pixels)
+            runner.log_image(f"{label}/{name}", maps.captioned(shown, medium.picture_note))
+        runner.log_image(f"{label}/error", maps.error_map(picture.pixels, decoded, medium.samples))
         codec = runner._inference.scorer.codecs[runner._inference.shown]
         if not isinstance(codec, LearnedCodec) or not codec.codes_in_one_call:
             return

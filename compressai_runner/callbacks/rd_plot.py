@@ -37,8 +37,9 @@ class RdPlot(Callback):
 
     Args:
         references: The standard codecs to measure on the loader's data, once, and to draw beside
-            the run, as in `[jpeg, "avif:20,50,80"]`. `true` is JPEG and WebP, or for video x264.
-            `false` also leaves out the published curves.
+            the run, as in `[jpeg, "avif:20,50,80"]`. `true` is JPEG and WebP, for video x264, and
+            for other imagery JPEG 2000. `false` also leaves out the published curves. Only those
+            in a list are measured in perceptual metrics too.
     """
 
     def __init__(self, references: References = True) -> None:
@@ -65,10 +66,13 @@ class RdPlot(Callback):
         # MS-SSIM costs several times more than the reference codecs themselves.
         by_ssim = getattr(runner.task, "distortion", "") == "ms-ssim" and result.has("ms-ssim-rgb")
         metrics = ["psnr-rgb", *["ms-ssim-rgb"] * by_ssim, *added_metrics()]
+        # On a CPU, a network would take an hour for the usual references' many points.
+        metrics += result.networks if isinstance(self.references, list) else ()
         curves = self._reference_curves(runner, result, metrics)
         title = f"{loader}, {result.images.counted}, at step {runner.step}"
         tags = {"rate_distortion": "ms-ssim-db-rgb" if by_ssim else "psnr-rgb"}
-        tags |= {f"rate_distortion_{name}": standard_name(name) for name in added_metrics()}
+        further = *added_metrics(), *result.networks
+        tags |= {f"rate_distortion_{name}": standard_name(name) for name in further}
         for tag, metric in filter(lambda item: result.has(item[1]), tags.items()):
             with only_warning("the rate-distortion figure is"):
                 published = _published(result, metric, curves) if self.references else {}
@@ -89,13 +93,16 @@ class RdPlot(Callback):
 
     def _reference_curves(self, runner: Runner, result: Result, metrics: list[str]) -> list[Result]:
         loader, curves = runner.loader_key, []
-        sources = medium_of(result).references if self.references is True else self.references
+        medium = medium_of(result)
+        sources = medium.references if self.references is True else self.references
         for source in sources or ():
             with only_warning(f"the reference curve of {source} is"):
-                items = items_in(held_out_batches(loader, runner.loader, rank=0, ranks=1))
+                batches = held_out_batches(loader, runner.loader, rank=0, ranks=1)
+                items = items_in(batches, samples=medium.samples)
                 file = runner.folder.reference(loader, source) if runner.folder else None
                 known = self._curves.get((loader, source))
-                curves.append(reference_curve(source, result, items, metrics, file, known))
+                device = runner.engine.device
+                curves.append(reference_curve(source, result, items, metrics, file, known, device))
                 self._curves[loader, source] = curves[-1]
         return curves
 
@@ -138,11 +145,12 @@ def _chart(
     series = [
         Series(curve.name, curve.pairs(metric, rate), colour, "circle", "solid")
         for curve, colour in zip(references, itertools.cycle(_REFERENCES))
+        if metric in curve.metrics
     ]
     rows = [row for point in result.points for row in point.by_image.values() if metric in row]
     each = f"each {result.images.noun}" + " (estimate)" * (result.rate == "estimate")
     names = [row["name"] for row in rows]
-    series.append(Series(each, pairs(rows), _OURS, "circle", None, names, faint=True))
+    series += [Series(each, pairs(rows), _OURS, "circle", None, names, faint=True)] * bool(rows)
     trail = [point for point in map(comparable, history) if metric in point]
     texts = [f"step {point['step']:.0f}" for point in trail]
     if len(result.points) == 1:
@@ -157,5 +165,6 @@ def _chart(
     for name, curve in published.items():
         label, colour = f"{curve.name}, published", _SHOWN.get(name)
         series.append(Series(label, curve.pairs(metric), colour, None, "dash", hidden=not colour))
-    right = max(medium_of(result).usual_bpp, *(1.3 * row[rate] for row in rows))
+    reached = (row[rate] for row in rows or [point.means for point in result.points])
+    right = max(medium_of(result).usual_bpp, 1.3 * max(reached))
     return rate_distortion(series, measure_in([result], metric), rate, right)

@@ -52,6 +52,15 @@ _SHARED: dict[str, dict[str, Any]] = {
     },
     "--pad-side": {"metavar": "SIDE", "help": "centre (default) or bottom-right"},
     "--pad-mode": {"metavar": "MODE", "help": "zeros (default), edge or reflect"},
+    "--channels": {
+        "type": positive,
+        "metavar": "N",
+        "help": "the bands of images that are not RGB",
+    },
+    "--peak": {
+        "metavar": "PEAK",
+        "help": "their largest sample, as 4095, or a range, as --peak=-2000,3000 or 0.0,1.0",
+    },
     "--task": {"metavar": "KEYS", "help": "a config's task keys, as in '{compress: {fast: true}}'"},
     "--weights-key": {"metavar": "KEY", "help": "which of a checkpoint's sets of weights, as ema"},
     "--weights-skip": {
@@ -76,7 +85,7 @@ VIDEO_FLAGS = ("--frames", "--intra-period", "--matrix", "--colour-range")
 #: The options of a command that opens a run, a checkpoint or a bundle.
 SOURCE_FLAGS = (
     *("--model", "--import", "--pad-multiple", "--pad-min", "--pad-side", "--pad-mode"),
-    *("--task", "--weights-key", "--weights-skip", "--run-code"),
+    *("--channels", "--peak", "--task", "--weights-key", "--weights-skip", "--run-code"),
 )
 
 

@@ -38,12 +38,16 @@ def _comparison(folder: RunFolder, loader: str) -> Iterator[str]:
     curves = [curve for curve in map(read_result, files) if curve.is_measured_like(result)]
     for number, point in enumerate(result.points):
         bpp, psnr = point.means["bpp"], point.means["psnr-rgb"]
+        named = (name for name in result.networks if name in point.means)
+        perceptual = "".join(f", {name.upper()} {point.means[name]:.4g}" for name in named)
         rates = [(curve, rate_at(curve, psnr)) for curve in curves]
         if len(result.points) == 1:
-            yield f"  this codec  {bpp:.4f} bpp at {psnr:.2f} dB"
-            yield from (f"  {c.name:10}  {_beside(c, rate, bpp, psnr)}" for c, rate in rates)
+            width = max(map(len, ["this codec", *(curve.name for curve in curves)]))
+            yield f"  {'this codec':{width}}  {bpp:.4f} bpp at {psnr:.2f} dB{perceptual}"
+            yield from (f"  {c.name:{width}}  {_beside(c, rate, bpp, psnr)}" for c, rate in rates)
         else:
             line = f"  level {point.settings.get('level', number)}  {bpp:.4f} bpp at {psnr:.2f} dB"
+            line += perceptual
             verdicts = [f"{_verdict(bpp, rate)} than {c.name}" for c, rate in rates if rate]
             yield f"{line}: {', '.join(verdicts)}" if verdicts else line
 

@@ -11,7 +11,9 @@ from compressai_runner.cli._options import (
     after_imports,
     positive,
 )
+from compressai_runner.curves.measures import is_of_a_band
 from compressai_runner.curves.result_file import read_result
+from compressai_runner.curves.settings import described_samples
 from compressai_runner.media.folders import check_data
 from compressai_runner.support.files import typed_path
 
@@ -23,7 +25,7 @@ sources:
   mbt2018:checkpoint.pth.tar       a bare checkpoint with its architecture
   zoo:mbt2018:1,2,3[:ms-ssim]      CompressAI's pretrained models
   jpeg:20,50,80  webp:  avif:  jxl:    qualities from 0 to 100
-  jpeg2000:96,48,24                compression ratios
+  jpeg2000:96,48,24                compression ratios; it takes any --channels and --peak
   hevc:22,27,32                    QPs from 0 to 51: intra coding of images by x265
   vtm:22,27,32:path=FOLDER         QPs from 0 to 63, for your own build of VTM
   command:1,2,3:template=FILE      any other outside encoder of images
@@ -39,7 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", required=True, metavar="PATH", help="a folder, an image or a clip")
     add("--out", required=True, type=typed_path, metavar="FILE.json", help="its rows are reused")
     add("--name", help="the curve's name in tables and figures")
-    add("--metrics", metavar="A,B", help="default: all that are registered")
+    add(
+        "--metrics",
+        metavar="A,B",
+        help="such as ms-ssim,lpips,dists,fid,kid,vmaf (default: all that are registered)",
+    )
     add("--workers", type=positive, metavar="N", help="for standard codecs (default: all cores)")
     add("--keep", type=typed_path, metavar="FOLDER", help="for each bitstream and decoded picture")
     add_shared(parser, *SOURCE_FLAGS, "--device", "--coder")
@@ -56,7 +62,11 @@ def run(arguments: argparse.Namespace) -> None:
     compressai_runner.evaluate(**options)
     result = read_result(arguments.out)
     print(f"{result.name}: {result.images.counted}. {result.description}.")
+    if result.samples:
+        print(f"Measured with {described_samples(result)}.")
     print(*_table(result.as_json()), sep="\n")
+    for name, facts in result.networks.items():
+        print(f"{name}: {facts['network']} ({facts['weights']}).", facts.get("note", ""))
     if coders := result.coders:
         print(f"Coded and timed with {coders}.")
     if arguments.keep:
@@ -67,7 +77,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _table(result: dict[str, Any]) -> list[str]:
-    hidden = ("bpp-payload", "bpp-estimate", "ms-ssim-db-rgb", "psnr-u", "psnr-v", "ms-ssim-y")
+    hidden = ["bpp-payload", "bpp-estimate", "ms-ssim-db-rgb", "psnr-u", "psnr-v", "ms-ssim-y"]
+    hidden += ["ms-ssim-db", *filter(is_of_a_band, result["results"])]
     columns = [
         [key, *("-" if value is None else f"{value:.4f}" for value in values)]
         for key, values in result["results"].items()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.medium import Medium
+from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.errors import InputError
 
 
@@ -56,7 +57,8 @@ class Codec:
 
     Subclass it to score a codec of your own with `evaluate`. A subclass must write `encode` and
     `decode`; the other methods are optional. If it sets `writes_bytes` to False, it must write
-    `estimate` instead. Pixels are uint8 tensors of shape (3, height, width), on the CPU.
+    `estimate` instead. Pixels are uint8 tensors of shape (3, height, width), on the CPU. Under
+    `channels` and `peak` they have that many bands, count from 0 up, and over 8 bits are int32.
 
     Attributes:
         writes_bytes: Whether `encode` and `decode` work. It is False for a model that cannot write
@@ -156,3 +158,12 @@ class Codec:
         Raises:
             InputError: In a subclass, if the size is beyond the codec's limits or the free memory.
         """
+
+    def _check_samples(self, samples: SampleFormat) -> None:
+        """Raise InputError if the codec cannot be given this format in place of its own."""
+
+
+def only_photos(codec: str, samples: SampleFormat) -> None:
+    """Refuse any format but 8-bit RGB, for a standard codec."""
+    if samples != RGB8:
+        raise InputError(f"{codec} is run on 8-bit RGB only. For {samples}, use jpeg2000.")

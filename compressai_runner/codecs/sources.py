@@ -18,6 +18,7 @@ from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.zoo import zoo_files
 from compressai_runner.codecs.standard import CODECS
 from compressai_runner.codecs.standard.registry import numbers_of, standard_codecs
+from compressai_runner.media.samples import checked_keys
 from compressai_runner.models.architectures import is_registered
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
@@ -65,6 +66,8 @@ def export(
     weights_skip: Sequence[str] | None = None,
     run_code: bool = False,
     with_code: bool = False,
+    channels: int | None = None,
+    peak: float | Sequence[float] | str | None = None,
 ) -> Path:
     """Write a trained codec to a bundle: one file, which `load_bundle` opens.
 
@@ -92,6 +95,9 @@ def export(
         run_code: Whether to run the source files in a bundle that was exported with its code.
         with_code: Whether to add the source files of your own model, so that the bundle can be sent
             alone. They run only if its reader allows that.
+        channels: The number of bands, for images that are not RGB. By default, the run's own.
+        peak: The largest sample, such as 4095, or the range of signed or float samples, such as
+            `[-2000, 3000]` or `[0.0, 1.0]`. By default, the run's own, or else 255.
 
     Returns:
         The path of the bundle.
@@ -111,6 +117,7 @@ def export(
         pad_min=pad_min,
         pad_side=pad_side,
         pad_mode=pad_mode,
+        **checked_keys(channels=channels, peak=peak),
     )
     codecs = _open(source, model, device="cpu", **opening)
     if len(codecs) > 1:

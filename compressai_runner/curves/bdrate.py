@@ -12,8 +12,8 @@ from compressai_runner.curves.image_sets import check_same
 from compressai_runner.curves.interpolation import NoBdRate, Pairs, Rules, TurnsBack
 from compressai_runner.curves.measures import Measure, axis_of
 from compressai_runner.curves.result import RATES, Result, measure_in, shared_rate_key
+from compressai_runner.curves.settings import check_networks, check_settings
 from compressai_runner.curves.uncertainty import Side, interval
-from compressai_runner.curves.video_settings import check_settings
 from compressai_runner.support.console import listed
 
 RESAMPLES = 10_000
@@ -95,10 +95,10 @@ def compare(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate |
     """Compute the BD-rate of `test` against `anchor`, or the gap if one is a single point."""
     curves = anchor, test = rates.in_one_unit([anchor, test])
     measure = measure_in(curves, axis_of(metric))
-    notes = check_same([(curve.name, curve.images) for curve in curves])
-    notes += check_settings(anchor, test)
+    of_settings = check_settings(anchor, test)  # first, since another range gives other pixels
+    notes = check_same([(curve.name, curve.images) for curve in curves]) + of_settings
     sides = _sides(curves, measure, rules, notes)
-    notes += _caveats(curves, measure)
+    notes += [*check_networks(curves, measure), *_caveats(curves, measure)]
     a, b = (side.pairs for side in sides)
     counted = [RATES["payload" if s.key == "bpp-payload" else s.curve.rate] for s in sides]
     facts: dict[str, Any] = {
@@ -249,6 +249,8 @@ def _per_image(
                 own[image].update(
                     [(row[side.key], row[metric])] if {metric, side.key} <= {*row} else []
                 )
+    if not all(any(own.values()) for own in points):  # as for FID, which is of the whole set
+        return {}, {}
     found, left_out, curves = {}, {}, [side.curve.name for side in sides]
     for image in (image for image in points[1] if image in points[0]):
         try:

@@ -13,9 +13,11 @@ RATE_TITLES = {"bpp": "Rate (bits per pixel)", "bitrate": "Rate (kbit/s)"}
 RATE_UNITS = {"bpp": "bpp", "bitrate": "kbit/s"}
 
 _NOT_QUALITY = re.compile(
-    r"bpp.*|bitrate|band-.*|.*(time|bytes|-std)|qp?|quality|la?mbda|step|epoch"
+    r"bpp.*|bitrate|bits-per-sample|band-.*|.*(time|bytes|-std)|qp?|quality|la?mbda|step|epoch"
 )
 _TITLES = {"psnr-yuv": "PSNR-YUV 4:1:1", "psnr-yuv-611": "PSNR-YUV 6:1:1"}
+_TITLES |= {"max-error": "Largest error", "spectral-angle": "Spectral angle"}
+_LOWER_IS_BETTER = ("lpips", "dists", "fid", "kid", "max-error", "spectral-angle")
 _RAW_SSIM = re.compile(r"ms-ssim-(?!db)(.+)")
 
 
@@ -29,10 +31,12 @@ class Measure:
 
     @classmethod
     def named(cls, name: str) -> "Measure":
-        """Return what the name alone tells: PSNR is in dB, and more of it or of MS-SSIM is good."""
+        """Return what the name alone tells, such as that PSNR is in dB and more of it is good."""
         if name.startswith("psnr") or "-db" in name:
             return cls(name, "dB", "higher")
-        return cls(name, better="higher" if name.startswith("ms-ssim") else None)
+        if (known := name.replace("_", "-")) in _LOWER_IS_BETTER:
+            return cls(name, "degrees" * (known == "spectral-angle"), "lower")
+        return cls(name, better="higher" if name.startswith(("ms-ssim", "vmaf")) else None)
 
     @property
     def title(self) -> str:
@@ -44,6 +48,18 @@ class Measure:
         """1 if higher is better, -1 if lower is, and 0 if that is not known."""
         return {"higher": 1, "lower": -1, None: 0}[self.better]
 
+    @property
+    def decimals(self) -> int:
+        """How many decimals tell two of its values apart."""
+        return 4 if self.name in ("lpips", "dists", "kid") else 2
+
+    @property
+    def axis_title(self) -> str:
+        """The `heading`, which also says if lower is better, since readers expect the opposite."""
+        if self.better != "lower":
+            return self.heading()
+        return f"{self.title} ({', '.join(filter(None, [self.unit, 'lower is better']))})"
+
     def heading(self, text: str = "{}") -> str:
         """Return the title, put into `text`, with the unit behind it: `PSNR (dB)`."""
         return text.format(self.title) + f" ({self.unit})" * bool(self.unit)
@@ -52,6 +68,11 @@ class Measure:
 def is_quality(name: str) -> bool:
     """Return whether a column measures quality, and is not a rate, a time or a setting."""
     return not _NOT_QUALITY.fullmatch(name)
+
+
+def is_of_a_band(name: str) -> bool:
+    """Return whether a measure is of a single band, of which there may be too many to show."""
+    return name.startswith("psnr-band-")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -125,7 +125,10 @@ class Result:
             "data": {
                 "fingerprint": self.images.fingerprint,
                 "count": self.images.count,
-                "ms-ssim-count": sum(r.get("ms-ssim-rgb") is not None for r in self.points[0].rows),
+                "ms-ssim-count": sum(
+                    row.get("ms-ssim-rgb", row.get("ms-ssim")) is not None
+                    for row in self.points[0].rows
+                ),
                 **({"path": self.images.path} if self.images.path else {}),
             },
             "protocol": self.protocol,
@@ -183,6 +186,16 @@ class Result:
         """The settings with which its clips were coded and scored, where they are known."""
         return video if isinstance(video := self.protocol.get("video"), dict) else {}
 
+    @property
+    def samples(self) -> dict[str, Any]:
+        """The `channels` and `peak` that it was measured with, unless its images are photos."""
+        return dict(self.protocol.get("samples") or {})
+
+    @property
+    def networks(self) -> dict[str, dict[str, Any]]:
+        """How each of its built-in perceptual metrics was computed."""
+        return self.protocol.get("perceptual") or {}
+
     def has(self, key: str) -> bool:
         """Return whether every point has a value for this measure."""
         return all(key in point.means for point in self.points)
@@ -202,8 +215,13 @@ class Result:
         return len(ours) == len(theirs) and all(close)
 
     def is_measured_like(self, other: "Result") -> bool:
-        """Return whether both results have the same pixels and the same video settings."""
-        return (self.images.fingerprint, self.video) == (other.images.fingerprint, other.video)
+        """Return whether both results have the same pixels, peak and video settings."""
+        return self.conditions == other.conditions
+
+    @property
+    def conditions(self) -> tuple[Any, ...]:
+        """What it was measured on, and under which settings."""
+        return self.images.fingerprint, self.video, *[self.samples] * bool(self.samples)
 
 
 def shared_rate_key(curves: Sequence[Result]) -> str | None:

@@ -45,7 +45,19 @@ class _Declared(BaseModel):
     better: Literal["higher", "lower"] | None
 
 
+class _Samples(BaseModel, extra="forbid"):
+    channels: int
+    peak: int | tuple[float, float]
+
+
+class _Network(BaseModel):
+    network: str
+    weights: str
+
+
 class _Protocol(BaseModel):
+    perceptual: dict[str, _Network] = {}
+    samples: _Samples | None = None
     metrics: dict[str, _Declared] = {}
 
 

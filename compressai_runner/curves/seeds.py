@@ -93,7 +93,7 @@ def _family(curve: Result) -> Hashable:
     points = frozenset(map(_identity, curve.points))
     # Files under different names may be of different code, which no config shows.
     name = None if curve.runs else _without_seed(curve.name)
-    shared = name, points, curve.images.fingerprint, curve.rate, repr(curve.video)
+    shared = name, points, curve.rate, repr(curve.conditions)
     return shared if len(points) == len(curve.points) else None
 
 

@@ -36,6 +36,10 @@ def caveats(name: str, settings: Mapping[str, Any]) -> list[str]:
     tune = found[1] if found else None
     if codec == "JPEG XL":
         return [f"{name} is not tuned for PSNR, and its encoder has no such setting."]
+    if codec == "JPEG 2000" and "bits" in settings:  # not a photo
+        apart = settings.get("band_transform") == "none"
+        cure = "which flatters what is compared with it. jpeg2000:klt=true does not."
+        return [f"{name} codes each band by itself, {cure}"] * apart
     if codec == "JPEG 2000" and tune == "psnr":
         return [
             f"{name} uses the 9/7 wavelet and the colour transform, so it needs fewer bits than "

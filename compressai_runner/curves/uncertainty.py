@@ -68,6 +68,8 @@ class _Pulls:
         return np.array([self._of([seed.points[n].means for n in self._places]) for seed in seeds])
 
     def of_images(self) -> dict[str, float]:
+        if self._keys[1] == "max-error":  # which is no mean over them
+            return {}
         rows = [self.curve.points[n].by_image for n in self._places]
         whole = (i for i in rows[0] if all(r.get(i, {}).keys() >= {*self._keys} for r in rows))
         return {image: self._of([row[image] for row in rows], True) for image in whole}

@@ -12,6 +12,7 @@ from compressai_runner.data.workers import progress
 from compressai_runner.media.images.reading import Header, read_header, read_image
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import tally
+from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import CACHE_VARIABLE
@@ -21,14 +22,19 @@ class FileSource:
     """A `Source` that reads the image files `names` under the folder `root`."""
 
     def __init__(
-        self, root: Path, names: list[str], description: str, notes: Iterable[str] = ()
+        self,
+        root: Path,
+        names: list[str],
+        description: str,
+        notes: Iterable[str] = (),
+        samples: SampleFormat = RGB8,
     ) -> None:
-        self.root = root
+        self.root, self.samples = root, samples
         self.names = names
         self.description = description
         self.notes = list(notes)
         #: Training images that are in it are not decoded again.
-        self.cache = DecodedCache(root)
+        self.cache = DecodedCache(root, samples)
         #: The header of each usable training image, which `keep_croppable` fills in.
         self.headers: dict[str, Header] = {}
         self._stamps: dict[str, str] = {}
@@ -40,7 +46,7 @@ class FileSource:
         name = self.names[index]
         if name in self.cache.entries:
             return Picture(name, self.cache.read(name))
-        return read_image(self.root / name, name)
+        return read_image(self.root / name, name, self.samples)
 
     def fingerprint(self) -> str:
         """Return the number of files, with a digest of their names and sizes."""
@@ -57,17 +63,17 @@ class FileSource:
         known = self._stamps.get(name)
         return int(known.partition(" ")[0]) if known else os.path.getsize(self.path(name))
 
-    def keep_croppable(self, config: LoaderConfig) -> list[str]:
+    def keep_croppable(self, config: LoaderConfig) -> list[InputError]:
         """Drop the files that are unreadable or smaller than the crop, and say why for each."""
         self._stamps = {name: stamp(self.path(name)) for name in self.names}
         known = self.cache.headers(self._stamps) if config.cache is not False else {}
         reasons, crop = [], crop_sides(config.crop or 0)
         for name in progress(self.names, "reading headers"):
             try:
-                header = known.get(name) or read_header(self.path(name))
+                header = known.get(name) or read_header(self.path(name), self.samples)
                 check_size(self.path(name), header.width, header.height, crop)
             except InputError as error:
-                reasons.append(str(error))
+                reasons.append(error.with_traceback(None))
             else:
                 self.headers[name] = header
         self.names = list(self.headers)

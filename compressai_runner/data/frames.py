@@ -33,7 +33,7 @@ class FrameSource:
     """A `Source` whose items are runs of frames. `read` joins a run's frames along the channels."""
 
     def __init__(self, files: FileSource, runs: list[list[str]]) -> None:
-        self.files = files
+        self.files, self.samples = files, files.samples
         self.description = files.description
         self.notes = files.notes
         places = {name: place for place, name in enumerate(files.names)}
@@ -68,11 +68,10 @@ class FrameStream(ShuffledStream):
     """Streams every run of frames once in each pass. A run's frames share one crop and one flip."""
 
     source: FrameSource
-    medium = CLIPS
 
     def __init__(self, source: FrameSource, config: LoaderConfig) -> None:
         super().__init__(source, config)
-        self.description = str(source)
+        self.description, self.medium = str(source), CLIPS
 
     def prepare(self, device: torch.device, batches: int | None) -> None:
         super().prepare(device, batches)
@@ -97,11 +96,10 @@ class HeldOutFrames(HeldOut):
     """Loads runs of frames for validation, in batches of (N, frames, 3, height, width)."""
 
     source: FrameSource
-    medium = CLIPS
 
     def __init__(self, source: FrameSource, config: LoaderConfig) -> None:
         super().__init__(source, config, named=False)
-        self.description = str(source)
+        self.description, self.medium = str(source), CLIPS
 
     def _batch(self, indices: list[int]) -> Tensor:
         return super()._batch(indices).unflatten(1, (self.source.frames, -1))

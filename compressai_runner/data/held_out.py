@@ -1,7 +1,7 @@
 """Loaders for validation and inference, which give every image or clip exactly once."""
 
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,9 @@ from compressai_runner.config.schema import LoaderConfig, crop_sides
 from compressai_runner.data.sources import Source, check_size
 from compressai_runner.data.workers import prefetched, workers_for
 from compressai_runner.media.clips.medium import CLIPS
-from compressai_runner.media.images.medium import IMAGES, for_scoring
+from compressai_runner.media.images.medium import for_scoring, images_of
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import Medium, tally
-from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import plural
 
 
@@ -25,10 +24,12 @@ class HeldOut:
     at the start, so that a bad one stops the run before it has trained.
     """
 
-    medium: Medium = IMAGES
+    #: The metrics that it is scored in, beside the registered ones.
+    metrics: Sequence[str] = ()
 
     def __init__(self, source: Source, config: LoaderConfig, named: bool) -> None:
         self.source, self.named = source, named
+        self.medium: Medium = images_of(source.samples)
         self.crop = crop_sides(config.crop) if config.crop else None
         self.batch_size, self.every = config.batch_size or 1, config.every or 1
         self.workers = workers_for(config.workers, len(getattr(source, "files", source)) < 100)
@@ -67,7 +68,7 @@ class HeldOut:
 
     def _batch(self, indices: list[int]) -> Any:
         pictures = [self.source.read(index) for index in indices]
-        images = RGB8.to_float(torch.stack([self._cropped(picture) for picture in pictures]))
+        images = self.medium.samples.to_float(torch.stack(list(map(self._cropped, pictures))))
         if not self.named:
             return images
         return {

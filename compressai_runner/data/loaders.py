@@ -15,6 +15,7 @@ from compressai_runner.data.sources import DatasetSource, Source, iterate, pictu
 from compressai_runner.data.streams.cached_stream import CachedStream
 from compressai_runner.data.streams.stream import SequentialStream, ShuffledStream, Stream
 from compressai_runner.media.folders import SAMPLES, holds_clips, list_images
+from compressai_runner.media.images.refusals import OtherSamples
 from compressai_runner.media.item import Item
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.errors import InputError, blaming
@@ -36,14 +37,16 @@ def build_loader(
         if config.frames:
             return _frames(config, config.frames, kind)
         if kind == "train":
-            return _stream(config, dataset)
-        return HeldOut(_source(config, dataset, kind), config, named=infers)
+            return _stream(config, dataset, samples)
+        return HeldOut(_source(config, dataset, kind, samples), config, named=infers)
 
 
-def items_in(batches: Iterable[Any], first: int = 0) -> Iterator[Item]:
+def items_in(
+    batches: Iterable[Any], first: int = 0, samples: SampleFormat = RGB8
+) -> Iterator[Item]:
     """Yield the images or clips of inference batches. Unnamed ones get the batch's number."""
     for number, batch in enumerate(batches, first):
-        yield from [batch] if isinstance(batch, Item) else pictures_in(batch, number)
+        yield from [batch] if isinstance(batch, Item) else pictures_in(batch, number, samples)
 
 
 def folder_of(loader: Any) -> Path | None:
@@ -71,34 +74,37 @@ def _has_index(dataset: Any) -> bool:
     return isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
 
 
-def _source(config: LoaderConfig, dataset: Any, kind: str) -> Source:
+def _source(config: LoaderConfig, dataset: Any, kind: str, samples: SampleFormat) -> Source:
     if config.path:
-        root, names, notes = list_images(config.path, kind, config.split)
+        root, names, notes = list_images(config.path, kind, config.split, samples != RGB8)
         description = config.path if config.path in SAMPLES else str(root)
-        return FileSource(root, names[: config.limit], description, notes)
-    items = dataset if _has_index(dataset) else list(iterate(dataset, 0, config.limit))
+        return FileSource(root, names[: config.limit], description, notes, samples)
+    items = dataset if _has_index(dataset) else list(iterate(dataset, 0, config.limit, samples))
     if not len(items):
         raise InputError(f"{type(dataset).__name__} is empty. Check its arguments.")
-    return DatasetSource(items, config.limit)
+    return DatasetSource(items, config.limit, samples)
 
 
-def _stream(config: LoaderConfig, dataset: Any) -> Stream:
+def _stream(config: LoaderConfig, dataset: Any, samples: SampleFormat) -> Stream:
     if dataset is not None and not _has_index(dataset):
-        return SequentialStream(dataset, config)
-    if not isinstance(source := _source(config, dataset, "train"), FileSource):
+        return SequentialStream(dataset, config, samples)
+    if not isinstance(source := _source(config, dataset, "train", samples), FileSource):
         return _ready(ShuffledStream(source, config), [])
     skipped = source.keep_croppable(config)
     if not len(source):
-        raise InputError(f"no image is usable: {skipped[0]}. Lower `crop`, or use other images.")
+        cure = (
+            "" if isinstance(skipped[0], OtherSamples) else ". Lower `crop`, or use other images."
+        )
+        raise InputError(f"no image is usable: {skipped[0]}{cure}")
     kind = ShuffledStream if config.cache is False else CachedStream
     return _ready(kind(source, config), skipped)
 
 
-def _ready(stream: ShuffledStream, skipped: list[str]) -> Stream:
+def _ready(stream: ShuffledStream, skipped: list[InputError]) -> Stream:
     stream.sample(0, 0)  # a Dataset of the wrong kind fails here, before any training
     if isinstance(stream.source, DatasetSource):
         stream.notes += [f"its first item: {c}" for c in stream.source.read(0).conversions]
-    stream.skipped = skipped
+    stream.skipped = list(map(str, skipped))
     stream.notes += [f"skipped: {reason}" for reason in skipped[:_NAMED_SKIPS]]
     if len(skipped) > _NAMED_SKIPS:
         stream.notes.append(f"skipped: {len(skipped) - _NAMED_SKIPS:,} more, which train.log names")

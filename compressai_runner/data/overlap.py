@@ -111,9 +111,9 @@ def _content(source: FileSource, name: str) -> Hashable:
 
 
 def _sides(source: FileSource, name: str) -> Hashable:
-    width, height, _ = source.headers.get(name) or read_header(source.path(name))
+    width, height, _ = source.headers.get(name) or read_header(source.path(name), source.samples)
     return min(width, height), max(width, height)
 
 
 def _pixels(source: FileSource, name: str) -> Hashable:
-    return read_image(source.root / name).digest
+    return read_image(source.root / name, samples=source.samples).digest

@@ -9,17 +9,19 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from compressai_runner.media.images.bands import as_pixels
 from compressai_runner.media.images.reading import from_pillow
 from compressai_runner.media.item import Picture
-from compressai_runner.media.samples import RGB8
+from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support import rng
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, blaming
 
 
 class Source(Protocol):
     """The interface of a set of images that are read by index."""
 
     description: str
+    samples: SampleFormat
 
     def __len__(self) -> int: ...
 
@@ -33,8 +35,10 @@ class Source(Protocol):
 class DatasetSource:
     """Wraps a Dataset that has a length as a `Source`, seeding its transforms for each sample."""
 
-    def __init__(self, dataset: Any, limit: int | None = None) -> None:
-        self.dataset = dataset
+    def __init__(
+        self, dataset: Any, limit: int | None = None, samples: SampleFormat = RGB8
+    ) -> None:
+        self.dataset, self.samples = dataset, samples
         self.length = min(len(dataset), limit or len(dataset))
         self.description = type(dataset).__name__
 
@@ -43,13 +47,13 @@ class DatasetSource:
 
     def read(self, index: int, seed: int = 0) -> Picture:
         with rng.seeded(seed, index):
-            return _picture(self.dataset[index], f"{index:06d}")
+            return _picture(self.dataset[index], f"{index:06d}", self.samples)
 
     def fingerprint(self) -> str:
         return f"{len(self)} items"
 
 
-def iterate(dataset: Any, seed: int, limit: int | None) -> Iterator[Picture]:
+def iterate(dataset: Any, seed: int, limit: int | None, samples: SampleFormat) -> Iterator[Picture]:
     """Yield one pass over a Dataset that has no index. Its randomness depends only on `seed`."""
     with rng.seeded(seed):
         items = itertools.islice(dataset, limit)
@@ -58,7 +62,7 @@ def iterate(dataset: Any, seed: int, limit: int | None) -> Iterator[Picture]:
             item = next(items, None)
         if item is None:
             return
-        yield _picture(item, f"{index:06d}")
+        yield _picture(item, f"{index:06d}", samples)
 
 
 def check_size(name: str, width: int, height: int, crop: tuple[int, int]) -> None:
@@ -78,36 +82,47 @@ def image_in(item: Any) -> Any:
     return item[0] if isinstance(item, tuple | list) else item
 
 
-def _picture(item: Any, name: str) -> Picture:
+def _picture(item: Any, name: str, samples: SampleFormat) -> Picture:
+    """Convert an item. Whole numbers are samples as a file has them, and floats go from 0 to 1."""
     if isinstance(item, Picture):
         return item
     image = image_in(item)
     if isinstance(image, Image.Image):
-        return Picture(name, *from_pillow(image))
+        if samples == RGB8:
+            return Picture(name, *from_pillow(image))
+        image = np.asarray(image.convert() if image.mode == "P" else image)
     if not isinstance(image, Tensor | np.ndarray) or image.ndim not in (2, 3):
         raise InputError(f"item {name} is not a PIL image, or a tensor or array of 2 or 3 axes")
     pixels = image if isinstance(image, Tensor) else torch.from_numpy(image.copy())
     pixels = pixels[None] if pixels.ndim == 2 else pixels
-    if pixels.shape[0] not in (1, RGB8.channels):
+    counts = (1, samples.channels) if samples == RGB8 else (samples.channels,)
+    if pixels.shape[0] not in counts:
         pixels = pixels.permute(2, 0, 1)
-    if pixels.shape[0] not in (1, RGB8.channels):
-        raise InputError(f"item {name} has the shape {list(image.shape)}; it needs 1 or 3 channels")
-    if pixels.dtype != torch.uint8:
-        # Resampling overshoots a little; 0..255 and normalised values are far outside.
-        if not pixels.is_floating_point() or pixels.min() < -0.25 or pixels.max() > 1.25:
-            raise InputError(f"item {name} must be uint8, or floats from 0 to 1")
+    if pixels.shape[0] not in counts:
+        raise InputError(
+            f"item {name} has the shape {list(image.shape)}; it needs "
+            f"{' or '.join(map(str, counts))} channels, unless task.channels says otherwise"
+        )
+    # Resampling overshoots a little; 0..255 and normalised values are far outside.
+    if pixels.is_floating_point() and not (pixels.min() < -0.25 or pixels.max() > 1.25):
         pixels = pixels.float()
-    conversions = ("gray repeated as RGB",) if len(pixels) < RGB8.channels else ()
-    return Picture(name, pixels.expand(RGB8.channels, -1, -1), conversions)
+    elif pixels.is_floating_point() or (samples == RGB8 and pixels.dtype != torch.uint8):
+        whole = "uint8" if samples == RGB8 else "whole samples"
+        raise InputError(f"item {name} must be {whole}, or floats from 0 to 1")
+    elif samples != RGB8:
+        with blaming(f"item {name}"):
+            pixels = as_pixels(pixels.cpu().numpy(), samples)
+    conversions = ("gray repeated as RGB",) if len(pixels) < samples.channels else ()
+    return Picture(name, pixels.expand(samples.channels, -1, -1), conversions)
 
 
-def pictures_in(batch: Any, number: int) -> list[Picture]:
-    """Split an inference batch into 8-bit images on the CPU, naming unnamed ones by `number`."""
+def pictures_in(batch: Any, number: int, samples: SampleFormat = RGB8) -> list[Picture]:
+    """Split an inference batch into whole samples on the CPU, naming unnamed ones by `number`."""
     extras = batch if isinstance(batch, Mapping) else {}
     pictures = []
     for index, image in enumerate(image_in(batch)):
         name = str(extras["name"][index]) if "name" in extras else f"{number:06d}-{index}"
-        found = _picture(image, name)
+        found = _picture(image, name, samples)
         changes = extras["conversions"][index] if "conversions" in extras else found.conversions
-        pictures.append(Picture(name, RGB8.quantize(found.pixels).cpu(), tuple(changes)))
+        pictures.append(Picture(name, samples.quantize(found.pixels).cpu(), tuple(changes)))
     return pictures

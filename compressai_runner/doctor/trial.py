@@ -19,6 +19,7 @@ from compressai_runner.doctor import samples
 from compressai_runner.doctor.workload import Load
 from compressai_runner.experiment import run_stage
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.tasks.sample_keys import samples_in
 from compressai_runner.training.stage import Stage
 from compressai_runner.training.step.speedups import Speedups
 
@@ -47,7 +48,8 @@ class Trials:
             self.batch_size, self.accumulate = min(self.batch_size, fitting), 1
         # Large enough to be shrunk as the run's own are, since that takes the workers' time.
         side = max(crop_sides(load.loader["crop"])) / max(0.25, *load.loader.get("downscale", [1]))
-        samples.write_training_images(folder / "photos", int(side), load.loader.get("frames", 1))
+        self._samples, frames = samples_in(load.config), load.loader.get("frames", 1)
+        samples.write_training_images(folder / "photos", int(side), frames, self._samples)
 
     @property
     def pixels_in_a_step(self) -> int:
@@ -71,7 +73,7 @@ class Trials:
 
     def score(self) -> Any:
         """Code one held-out image or clip with the latest weights, and return the runner."""
-        file = samples.write_held_out(self.folder, is_video="frames" in self.load.loader)
+        file = samples.write_held_out(self.folder, "frames" in self.load.loader, self._samples)
         infer = {"phase": "infer", "loaders": {"infer": {"path": str(file)}}}
         config = self._config(Speedups(), "trial", infer)
         return run_stage(config, config, Stage())

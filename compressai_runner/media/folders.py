@@ -17,6 +17,7 @@ SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".avif", ".jp2"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
 }
+_ARRAY = ".npy"
 CLIP_SUFFIXES = {".yuv", ".y4m"}
 # Image formats that are not read. They get a note, since a user may expect them to be in the set.
 _UNREAD = {".heic", ".heif", ".jxl", ".exr", ".hdr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"}
@@ -47,17 +48,18 @@ class Listing(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def list_images(path: str, kind: str, split: str | None = None) -> Listing:
+def list_images(path: str, kind: str, split: str | None = None, arrays: bool = False) -> Listing:
     """List the images at `path` for a loader of this kind, or raise InputError if there are none.
 
     `path` is a folder, one file, a list of files, `sample:NAME` or `data:NAME`. In a folder that is
-    divided into splits, `split` or else `kind` chooses one.
+    divided into splits, `split` or else `kind` chooses one. Beside other images, `.npy` files
+    count only with `arrays`, since a folder of photos may hold their labels.
     """
     if path.startswith("sample:"):
         return Listing(*_samples(path))
     root = fetched_sets.locate(path) if path.startswith(fetched_sets.PREFIX) else typed_path(path)
     if os.path.isfile(root):
-        return _in_file(root, SUFFIXES)
+        return _in_file(root, SUFFIXES | {_ARRAY} if arrays else SUFFIXES)
     if not os.path.isdir(root):
         raise InputError(f"there is no folder {root} (from {Path.cwd()}). {_cure_for(root)}")
     with _listable():
@@ -67,12 +69,14 @@ def list_images(path: str, kind: str, split: str | None = None) -> Listing:
         if file := _split_list(root, kind, split):
             return _in_list(file, SUFFIXES, root / "sequences")
         root = _split_folder(root, kind, split)
-        found = _walk(root, SUFFIXES | _UNREAD)
+        found = _walk(root, SUFFIXES | _UNREAD | {_ARRAY})
     names = [name for name in found if _suffix(name) in SUFFIXES]
+    if arrays or not names:
+        names = [name for name in found if _suffix(name) not in _UNREAD]
     notes = []
-    if unread := len(found) - len(names):
-        first = next(name for name in found if _suffix(name) in _UNREAD)
-        notes.append(f"left out for their format: {unread:,} of the files, such as {root / first}")
+    if unread := [name for name in found if _suffix(name) in _UNREAD]:
+        some = f"{len(unread):,} of the files, such as {root / unread[0]}"
+        notes.append(f"left out for their format: {some}")
     if not names:
         beside = "".join(f" ({note})" for note in notes)
         raise InputError(

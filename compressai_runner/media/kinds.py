@@ -13,7 +13,7 @@ _BY_NOUN = {medium.noun: medium for medium in (IMAGES, CLIPS)}
 
 def medium_of(result: Result) -> Medium:
     """Return the medium of a result, with the options that it was measured with."""
-    return _BY_NOUN[result.images.noun].changed(**result.video)
+    return _BY_NOUN[result.images.noun].changed(**result.video, **result.samples)
 
 
 def medium_of_task(task: Mapping[str, Any]) -> Any:

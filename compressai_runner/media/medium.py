@@ -7,6 +7,7 @@ report need not ask which they have. `kinds.py` finds the medium of a result or 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -20,8 +21,19 @@ from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.stopwatch import Stopwatch
 
-#: Functions that measure the quality of a decoded image against its original, by name.
-MetricFunctions = Mapping[str, Callable[[Tensor, Tensor], float | None]]
+
+class ClipMetric(NamedTuple):
+    """A metric that sees all of a clip's planes before it scores any frame, as VMAF does.
+
+    `start` takes the clip's format, and gives a context with `add(original, decoded)` for each
+    frame, and `finish()`, which returns the frames' scores.
+    """
+
+    start: Callable[[Any], AbstractContextManager[Any]]
+
+
+#: By name, functions that measure a decoded image against its original, and any ClipMetric.
+MetricFunctions = Mapping[str, Any]
 
 
 class Scored(NamedTuple):
@@ -94,8 +106,17 @@ class Medium:
         raise NotImplementedError
 
     def show(self, item: Any) -> Picture:
-        """Return the 8-bit RGB picture that stands for an item."""
+        """Return the picture that stands for an item, in this medium's samples."""
         raise NotImplementedError
+
+    def visible(self, pixels: Tensor, original: Tensor) -> Tensor:
+        """Return a version of `show`'s picture, or that picture itself, as 8-bit RGB."""
+        return pixels
+
+    @property
+    def picture_note(self) -> str:
+        """What `visible` does to a picture, for its caption. It is empty if that is nothing."""
+        return ""
 
     def excerpt(self, rows: Sequence[Row]) -> tuple["Medium", str]:
         """Return a medium that codes just enough of a scored item to show it, and a caption."""

@@ -1,4 +1,4 @@
-"""Computes PSNR and MS-SSIM of (channels, height, width) images of integers from 0 to `peak`."""
+"""Measures the quality of (channels, height, width) images of integers from 0 to `peak`."""
 
 import math
 import statistics
@@ -28,16 +28,38 @@ def decibels(error: float) -> float:
 def psnr(original: Tensor, decoded: Tensor, peak: int = RGB8.peak) -> float:
     rows, squares = max(1, _STRIP_PIXELS // original.shape[-1]), 0
     for ours, theirs in zip(original.split(rows, -2), decoded.split(rows, -2), strict=True):
-        difference = ours.to(torch.int32 if peak < 2**15 else torch.int64) - theirs
-        squares += int(difference.square().sum(dtype=torch.int64))
+        difference = ours.to(torch.int32 if peak < 2**15 else torch.float64) - theirs
+        squares += int(difference.square().sum())
     return decibels(squares / original.numel() / peak**2)
+
+
+def largest_error(original: Tensor, decoded: Tensor) -> int:
+    """Return the largest difference of any sample."""
+    return max(int((a.int() - b).abs().max()) for a, b in zip(original, decoded, strict=True))
+
+
+def spectral_angle(original: Tensor, decoded: Tensor, zero: float = 0) -> float | None:
+    """Return the mean angle in degrees between each pixel's two vectors of bands.
+
+    `zero` is the sample that stands for no signal. Pixels of the original that have none point
+    nowhere, and are left out. Without any other, the result is None.
+    """
+    rows, total, count = max(1, _STRIP_PIXELS // original[:, 0].numel()), 0.0, 0
+    for strips in zip(original.split(rows, 1), decoded.split(rows, 1), strict=True):
+        ours, theirs = (strip.double() - zero for strip in strips)
+        lengths = ours.norm(dim=0)
+        # A pixel that is decoded to nothing is at a right angle.
+        cosines = (ours * theirs).sum(0) / (lengths * theirs.norm(dim=0)).clamp(min=1e-30)
+        angles = cosines[lengths >= 1].clamp(-1, 1).acos().rad2deg()
+        total, count = total + float(angles.sum()), count + len(angles)
+    return total / count if count else None
 
 
 def ms_ssim(original: Tensor, decoded: Tensor, peak: int = RGB8.peak) -> float | None:
     """Return the MS-SSIM of two images, or None if they are too small for it."""
     if min(original.shape[1:]) < MS_SSIM_MIN_SIDE:
         return None
-    if original[0].numel() > MAX_WHOLE:
+    if original.numel() > 3 * MAX_WHOLE or original[0].numel() > MAX_WHOLE:
         planes = zip(original, decoded, strict=True)
         return statistics.fmean(_ms_ssim_in_strips(*pair, peak) for pair in planes)
     return pytorch_msssim.ms_ssim(original[None].float(), decoded[None].float(), peak).item()

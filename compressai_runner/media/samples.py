@@ -54,6 +54,12 @@ Channels = Annotated[int, Number, Field(ge=1, le=MAX_CHANNELS)]
 Peak = Annotated[Any, BeforeValidator(_peak)]
 
 
+def checked_keys(prefix: str = "", /, **keys: Any) -> dict[str, Any]:
+    """Check `channels` and `peak`, and return those that are given, in their one spelling."""
+    kinds = {"channels": Channels, "peak": Peak}
+    return {k: convert(v, kinds[k], prefix + k) for k, v in keys.items() if v is not None}
+
+
 @dataclass(frozen=True)
 class SampleFormat:
     """How many channels a pixel has, how many bits each sample, and what files hold for them."""
@@ -65,12 +71,10 @@ class SampleFormat:
     is_float: bool = False
 
     @classmethod
-    def from_keys(cls, keys: Mapping[str, Any], prefix: str = "task.") -> "SampleFormat":
+    def from_keys(cls, keys: Mapping[str, Any]) -> "SampleFormat":
         """Check `channels` and `peak`, of which either may be absent, and return their format."""
-        channels, peak = (
-            usual if keys.get(key) is None else convert(keys[key], kind, prefix + key)
-            for key, kind, usual in (("channels", Channels, 3), ("peak", Peak, 255))
-        )
+        given = checked_keys("task.", channels=keys.get("channels"), peak=keys.get("peak"))
+        channels, peak = given.get("channels", 3), given.get("peak", 255)
         low, high = peak if isinstance(peak, list) else (0, peak)
         if isinstance(low, float):
             return cls(channels, MAX_DEPTH, (low, high), is_float=True)
@@ -117,7 +121,16 @@ class SampleFormat:
         """Round and clamp floats from 0 to 1 to whole samples. Whole ones stay as they are."""
         if pixels.dtype == self.dtype:
             return pixels
-        return (pixels * self.peak).round_().clamp_(0, self.peak).to(self.dtype)
+        exact = pixels.double() if self.depth > 20 else pixels  # float32 would miss some steps
+        return (exact * self.peak).round_().clamp_(0, self.peak).to(self.dtype)
+
+    def from_photo(self, photo: Tensor) -> Tensor:
+        """Make pixels for a trial out of 8-bit RGB, whose colours take turns as the bands."""
+        return self.quantize(RGB8.to_float(photo[torch.arange(self.channels) % 3]))
+
+    def in_8_bit_levels(self, pixels: Tensor) -> Tensor:
+        """Scale whole samples to floats from 0 to 255, in which tolerances are stated."""
+        return pixels * (RGB8.peak / self.peak)
 
     def from_stored(self, samples: np.ndarray) -> Tensor:
         """Convert a file's samples of (channels, height, width), which must lie in `span`."""

@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from compressai_runner.config.components import MODELS
 from compressai_runner.config.signatures import parameters
+from compressai_runner.models.channels import FIRST_LAYERS, build_for_channels, channels_in
 from compressai_runner.models.choosing import AmbiguousWeights, Candidates
 from compressai_runner.models.entropy import is_halved
 from compressai_runner.models.layout import is_known
@@ -26,8 +27,6 @@ from compressai_runner.user_code.sources import device_guard, modules_of
 #: `type` and the constructor's arguments, as under `model` in a config.
 Spec = Mapping[str, Any]
 
-# One of these is in the weights of any model that has a `g_a` like CompressAI's.
-_FIRST_LAYERS = ("g_a.0.weight", "g_a.0.conv1.weight")
 _GROUP = re.compile(r"latent_codec\.y\.latent_codec\.y(\d+)\.context_prediction\.weight")
 
 
@@ -66,13 +65,19 @@ def build_model(spec: Spec, saved: Candidates) -> tuple[nn.Module, Spec]:
     if factory not in stock_models().values() or spec["type"].lower() in MODELS._builtins:
         return _build_custom_model(factory, spec, saved)
     if not is_video_model(factory):  # a video model's weights do not show its arguments
-        plain, own = saved.choose(_FIRST_LAYERS).weights, inspect.signature(factory).parameters
+        plain, own = saved.choose(FIRST_LAYERS).weights, inspect.signature(factory).parameters
         sizes = {name: value for name, value in _sizes(plain).items() if name in own}
         if "N" not in sizes:
             keys = list(plain)[:4]
             raise InputError(f"{saved.source} is no {spec['type']}: its keys start with {keys}.")
         spec = {"type": spec["type"], **sizes}  # drops any other argument that a file gives
-    return _with_weights(MODELS.build(spec, "model"), saved), spec
+    return _built(spec, saved), spec
+
+
+def _built(spec: Spec, saved: Candidates) -> nn.Module:
+    """Build a model for the channels that its weights are for, and load those."""
+    found = (channels_in(weights) for weights in saved.guesses(FIRST_LAYERS))
+    return _with_weights(build_for_channels(spec, "model", next(filter(None, found), 3)), saved)
 
 
 def _build_custom_model(factory: Any, spec: Spec, saved: Candidates) -> tuple[nn.Module, Spec]:
@@ -82,8 +87,8 @@ def _build_custom_model(factory: Any, spec: Spec, saved: Candidates) -> tuple[nn
     sizes that the weights show, such as the N and M of `g_a`.
     """
     if len(spec) > 1:
-        return _with_weights(MODELS.build(spec, "model"), saved), spec
-    guesses, aside = saved.guesses(_FIRST_LAYERS), ""
+        return _built(spec, saved), spec
+    guesses, aside = saved.guesses(FIRST_LAYERS), ""
     reader = getattr(factory, "from_state_dict", None)
     for weights in guesses if reader and not reader.__module__.startswith("compressai.") else ():
         try:
@@ -97,7 +102,7 @@ def _build_custom_model(factory: Any, spec: Spec, saved: Candidates) -> tuple[nn
     for arguments in [{}, sizes] if sizes else [{}]:
         sized = {**spec, **arguments}
         try:
-            return _with_weights(MODELS.build(sized, "model"), saved), sized
+            return _built(sized, saved), sized
         except AmbiguousWeights:
             raise
         except InputError as error:

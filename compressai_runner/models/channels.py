@@ -29,11 +29,10 @@ def build_for_channels(spec: Any, key: str, channels: int) -> Any:
     return model
 
 
-def channels_in(weights: Mapping[str, Tensor]) -> int:
-    """Return the channels of the images that these weights are for, or 3 if they do not show it."""
-    return next(
-        (weights[k].shape[1] for k in FIRST_LAYERS if k in weights and weights[k].ndim > 1), _RGB
-    )
+def channels_in(weights: Mapping[str, Tensor]) -> int | None:
+    """Return the channels of the images that these weights are for, if they show it."""
+    firsts = (weights[key] for key in FIRST_LAYERS if key in weights)
+    return next((weight.shape[1] for weight in firsts if weight.ndim > 1), None)
 
 
 def _replace_ends(model: Any, channels: int) -> None:

@@ -11,11 +11,13 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from compressai_runner.config.schema import Count
+from compressai_runner.models.channels import channels_in
 from compressai_runner.models.lapped_context import Coded, Context, LaplaceConditional, Pass
-from compressai_runner.models.lapped_transform import COEFFICIENTS, COLOURS, Analysis, Synthesis
+from compressai_runner.models.lapped_transform import BLOCK, COLOURS, Analysis, Synthesis
+from compressai_runner.support.errors import InputError
 
 Width = Annotated[Count, Field(le=256)]
-Channels = Annotated[Count, Field(ge=COLOURS, le=COEFFICIENTS)]
+Bands = Annotated[Count, Field(le=64)]
 
 # The best gain grows with the root of lambda. It starts at that for a lambda of 0.0067.
 _FIRST_GAIN, _FIRST_LAMBDA = 3.7, 0.0067
@@ -33,12 +35,18 @@ class LappedDct(CompressionModel):
         N: The width of the context model, up to 256.
         M: How many of the 768 coefficients of a 16x16 block are coded, from the lowest frequency
             up. It is at least 3, and limits the quality at high rates.
+        channels: The number of bands, each with 256 coefficients. By default, the task's.
     """
 
-    def __init__(self, N: Width = 32, M: Channels = 320) -> None:
+    def __init__(self, N: Width = 32, M: Count = 320, channels: Bands | None = None) -> None:
         super().__init__()
-        self.g_a, self.g_s = Analysis(M), Synthesis(M)
-        self.context = Context(N, M)
+        colours = channels or COLOURS
+        most = max(colours, COLOURS) * BLOCK**2
+        if not colours <= M <= most:
+            raise InputError(f"expected a number from {colours} to {most}, not {M}.", "model.M")
+        M = min(M, colours * BLOCK**2)  # so that the default suits gray images too
+        self.g_a, self.g_s = Analysis(M, colours), Synthesis(M, colours)
+        self.context = Context(N, M, colours)
         self.conditional = LaplaceConditional()
         self.log_gain = nn.Parameter(torch.zeros(1))
         self.log_channel_gains = nn.Parameter(torch.zeros(M))
@@ -46,7 +54,8 @@ class LappedDct(CompressionModel):
     @classmethod
     def from_state_dict(cls, state_dict: Mapping[str, Tensor]) -> "LappedDct":
         """Build the model of the size that these weights have, and load them."""
-        model = cls(len(state_dict["context.read.0.bias"]), len(state_dict["log_channel_gains"]))
+        sizes = len(state_dict["context.read.0.bias"]), len(state_dict["log_channel_gains"])
+        model = cls(*sizes, *filter(None, [channels_in(state_dict)]))
         model.load_state_dict(state_dict)
         return model
 
@@ -144,12 +153,13 @@ class LappedDctVbr(LappedDct):
         N: The width of the context model, up to 256.
         M: How many of the 768 coefficients of a 16x16 block are coded, from the lowest frequency
             up. It is at least 3, and limits the quality at high rates.
+        channels: The number of bands, each with 256 coefficients. By default, the task's.
     """
 
     Gain: Tensor
 
-    def __init__(self, N: Width = 32, M: Channels = 512) -> None:
-        super().__init__(N, M)
+    def __init__(self, N: Width = 32, M: Count = 512, channels: Bands | None = None) -> None:
+        super().__init__(N, M, channels)
         self.lmbda = [0.0018, 0.0035, 0.0067, 0.013, 0.025, 0.0483, 0.0932, 0.18]
         self.register_buffer("Gain", (torch.tensor(self.lmbda) / self.lmbda[-1]).sqrt())
         nn.init.constant_(self.log_gain, math.log(self.lmbda[-1] / _FIRST_LAMBDA) / 2 / _GAIN_PACE)

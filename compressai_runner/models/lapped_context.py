@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from compressai_runner.models.lapped_transform import COLOURS, lowest_frequencies
 
-# Stored weights and files depend on these. A band of channels starts at each of these numbers.
-_BANDS = (COLOURS, 12, 32, 72, 150)
+# Stored weights and files depend on these. After the block's mean, a band of channels starts at
+# each of these numbers.
+_BANDS = (12, 32, 72, 150)
 # The blocks of each pass over a band, by their corner in a square of 2x2 blocks, in raster order.
 _MEAN_COLOUR_PASSES, _CHECKERBOARD = ((0,), (3,), (1, 2)), ((0, 3), (1, 2))
 _SCALE_PACE, _MAX_LOG_SCALE = 2, 5.5
@@ -62,16 +63,17 @@ class Coded(NamedTuple):
 class Context(nn.Module):
     """Predicts each pass from those before it, through a state of `width` numbers a block."""
 
-    def __init__(self, width: int, channels: int) -> None:
+    def __init__(self, width: int, channels: int, colours: int = COLOURS) -> None:
         super().__init__()
         self.width = width
-        edges = [0, *(start for start in _BANDS if start < channels), channels]
+        starts = (colours, *(start * max(colours, COLOURS) // COLOURS for start in _BANDS))
+        edges = [0, *(start for start in starts if start < channels), channels]
         self._bands = list(itertools.pairwise(edges))
         bands = [(start, end) for start, end in self._bands for _ in _passes_over(start)]
         self.read = nn.ModuleList(nn.Conv2d(end - start, width, 1) for start, end in bands[:-1])
         self.spread = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in bands[:-1])
         # The scales start at those of a typical photo, which fall with the frequency.
-        log_scales = math.log(8) - 1.3 * lowest_frequencies(channels)[1].log1p()
+        log_scales = math.log(8) - 1.3 * lowest_frequencies(channels, colours)[1].log1p()
         self.predict = nn.ModuleList(
             _constant_layer(width, log_scales[start:end] / _SCALE_PACE) for start, end in bands
         )

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 BLOCK = 16
 COLOURS = 3
-#: All coefficients of a block. Brightness and the two colour differences have 256 each.
-COEFFICIENTS = COLOURS * BLOCK**2
 _HALF = BLOCK // 2
 # Stored weights depend on these three. The first ranks a colour difference's frequency as 2.5 or
 # 3.5 times that of brightness, in squares that are whole, so that the order is the same everywhere.
@@ -30,13 +28,14 @@ def dct(size: int, is_type_4: bool = False) -> Tensor:
     return matrix / matrix.norm(dim=1, keepdim=True)
 
 
-def lowest_frequencies(count: int) -> tuple[Tensor, Tensor]:
+def lowest_frequencies(count: int, colours: int = COLOURS) -> tuple[Tensor, Tensor]:
     """Return where the `count` lowest of a block's coefficients are, and their frequencies.
 
-    A place is an index into (colour, row, column). The first three are the block's mean colour.
+    A place is an index into (colour, row, column). The first `colours` are the block's mean.
     """
     squares = torch.arange(BLOCK) ** 2
-    costs = torch.tensor(_COLOUR_COSTS)[:, None, None] * (squares[:, None] + squares)
+    costs = torch.tensor(_COLOUR_COSTS if colours == COLOURS else [_COLOUR_COSTS[0]] * colours)
+    costs = costs[:, None, None] * (squares[:, None] + squares)
     costs, places = costs.flatten().sort(stable=True)
     return places[:count], (costs[:count] / _COLOUR_COSTS[0]).sqrt()
 
@@ -59,13 +58,20 @@ class _Lapped(nn.Module):
     block_dct: Tensor
     first_filter: Tensor
 
-    def __init__(self, channels: int, first_filter: Tensor) -> None:
+    def __init__(self, channels: int, colours: int, first_filter: Tensor) -> None:
         super().__init__()
-        self.register_buffer("places", lowest_frequencies(channels)[0], persistent=False)
-        fixed = {"colour_dct": dct(COLOURS), "block_dct": dct(BLOCK), "first_filter": first_filter}
+        self.register_buffer("places", lowest_frequencies(channels, colours)[0], persistent=False)
+        fixed = {"colour_dct": dct(colours), "block_dct": dct(BLOCK), "first_filter": first_filter}
         for name, matrix in fixed.items():
             self.register_buffer(name, matrix.float().contiguous(), persistent=False)
         self.filter_change = nn.Parameter(torch.zeros(BLOCK, BLOCK))
+        # The DCT suits RGB. How other bands are related has to be learned.
+        change = None if colours == COLOURS else nn.Parameter(torch.zeros(colours, colours))
+        self.colour_change = change
+
+    def _colours(self) -> Tensor:
+        change = self.colour_change
+        return self.colour_dct if change is None else self.colour_dct + change
 
     def _across_edges(self, x: Tensor) -> Tensor:
         """Filter across the edges between blocks, along the rows and then along the columns."""
@@ -81,11 +87,11 @@ class _Lapped(nn.Module):
 class Analysis(_Lapped):
     """Turns an image into the lowest `channels` coefficients of each of its blocks."""
 
-    def __init__(self, channels: int) -> None:
-        super().__init__(channels, _edge_filter())
+    def __init__(self, channels: int, colours: int = COLOURS) -> None:
+        super().__init__(channels, colours, _edge_filter())
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self._across_edges(torch.einsum("dc,nchw->ndhw", self.colour_dct, x - 0.5))
+        x = self._across_edges(torch.einsum("dc,nchw->ndhw", self._colours(), x - 0.5))
         blocks = x.unflatten(3, (-1, BLOCK)).unflatten(2, (-1, BLOCK))
         every = torch.einsum("ui,nchiwj,vj->ncuvhw", self.block_dct, blocks, self.block_dct)
         return every.flatten(1, 3).index_select(1, self.places)
@@ -94,14 +100,14 @@ class Analysis(_Lapped):
 class Synthesis(_Lapped):
     """Turns coefficients back into an image. It starts as the inverse of `Analysis`."""
 
-    def __init__(self, channels: int) -> None:
-        super().__init__(channels, _edge_filter().inverse())
+    def __init__(self, channels: int, colours: int = COLOURS) -> None:
+        super().__init__(channels, colours, _edge_filter().inverse())
         self.log_weights = nn.Parameter(torch.zeros(channels))
 
     def forward(self, y: Tensor) -> Tensor:
-        every = y.new_zeros(len(y), COEFFICIENTS, *y.shape[2:])
+        every = y.new_zeros(len(y), len(self.colour_dct) * BLOCK**2, *y.shape[2:])
         every = every.index_copy(1, self.places, y * self.log_weights.exp()[:, None, None])
-        every = every.unflatten(1, (COLOURS, BLOCK, BLOCK))
+        every = every.unflatten(1, (-1, BLOCK, BLOCK))
         blocks = torch.einsum("ui,ncuvhw,vj->nchiwj", self.block_dct, every, self.block_dct)
         x = self._across_edges(blocks.flatten(4).flatten(2, 3))
-        return torch.einsum("dc,ndhw->nchw", self.colour_dct, x).contiguous() + 0.5
+        return torch.einsum("dc,ndhw->nchw", self._colours(), x).contiguous() + 0.5

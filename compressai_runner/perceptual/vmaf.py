@@ -23,17 +23,17 @@ MIN_SIDE = 33
 _MAX_FAULTY_WIDTH = 384
 
 
-def size_problem(form: ClipFormat) -> str | None:
+def size_problem(width: int, height: int) -> str | None:
     """Say why frames of this size get no VMAF, or return None if they get one.
 
     libvmaf 3.2 gets a wavelet band's right edge wrong if its width is one more than a multiple of
     8. In a narrow frame that moves the score by up to 11 points, and not always by the same amount.
     """
-    if min(form.width, form.height) < MIN_SIDE:
+    if min(width, height) < MIN_SIDE:
         return f"there is no VMAF for frames with a side under {MIN_SIDE} pixels"
-    bands = [math.ceil(form.width / step) for step in (4, 8, 16)]
-    if form.width <= _MAX_FAULTY_WIDTH and any(band % 8 == 1 for band in bands):
-        return f"there is no VMAF, since libvmaf miscalculates frames {form.width} pixels wide"
+    bands = [math.ceil(width / step) for step in (4, 8, 16)]
+    if width <= _MAX_FAULTY_WIDTH and any(band % 8 == 1 for band in bands):
+        return f"there is no VMAF, since libvmaf miscalculates frames {width} pixels wide"
     return None
 
 
@@ -70,7 +70,7 @@ class Vmaf:
         self._folder = tempfile.TemporaryDirectory(prefix="vmaf-")
         self._log = Path(self._folder.name) / "scores.json"
         self._is_open = True
-        self._fits = size_problem(form) is None
+        self._fits = size_problem(form.width, form.height) is None
         # The decoded frames' source, the originals' source and the sink. They keep the graph alive.
         self._ends: list[Any] = self._connect() if self._fits else []
 

@@ -79,6 +79,7 @@ def build_gallery(section: Section, crops: bool, run_code: bool) -> Gallery:
             except Unavailable as reason:
                 gallery.notes.append(f"No crops of {tile.title}: {reason}")
         gallery.notes = list(dict.fromkeys(gallery.notes))
+    gallery.notes += filter(None, [pixels.note()])
     return gallery
 
 

@@ -33,7 +33,7 @@ def measured(source: str, like: Result, metrics: Collection[str]) -> Result:
 
     If the images are not at hand, a curve that was kept will do. Otherwise NotAtHand is raised.
     """
-    key = hashlib.sha256(repr((source, like.images.fingerprint, like.video)).encode()).hexdigest()
+    key = hashlib.sha256(repr((source, *like.conditions)).encode()).hexdigest()
     file = cache_folder() / "anchors" / f"{slug(source)[:40]}-{key[:12]}.json"
     kept = _read(file, source) if file.exists() else None
     try:
@@ -47,15 +47,16 @@ def measured(source: str, like: Result, metrics: Collection[str]) -> Result:
     from compressai_runner.media.kinds import medium_of
     from compressai_runner.scoring.jobs import score_files
     from compressai_runner.scoring.journal import Journal
-    from compressai_runner.scoring.metrics import METRICS
+    from compressai_runner.scoring.metrics import METRICS, is_perceptual
     from compressai_runner.scoring.references import reference_codecs
     from compressai_runner.scoring.scorer import Scorer
 
-    codecs, medium = reference_codecs(source), medium_of(like)
+    codecs = reference_codecs(source, medium := medium_of(like))
     if codecs[0].medium.noun != medium.noun:
         raise OtherImages(f"{source} does not code {medium.kind}, which {like.name} is of.")
     wanted = {*metrics, *(kept.metrics if kept else ())}
     names = [m for m in METRICS if source.lower() not in QUICK or axis_of(m) in wanted]
+    names += filter(is_perceptual, wanted)
     scorer = Scorer(codecs, names or ["psnr-rgb"], **medium.options)
 
     def starting(done: int, total: int) -> None:
@@ -72,9 +73,10 @@ def measured(source: str, like: Result, metrics: Collection[str]) -> Result:
 
 def _is_current(kept: Result, source: str) -> bool:
     """Return whether a source still means a kept curve's codec. Its template may have changed."""
+    from compressai_runner.media.kinds import medium_of
     from compressai_runner.scoring.references import is_of, reference_codecs
 
-    return is_of(kept, reference_codecs(source), ())
+    return is_of(kept, reference_codecs(source, medium_of(kept)), ())
 
 
 def _read(file: Path, source: str) -> Result:

@@ -45,7 +45,12 @@ class Pixels:
     def original(self, image: str) -> np.ndarray:
         """Return an item's pixels, or raise `Unavailable` if its file is gone or has changed."""
         curve, item = self._item(image)
-        return self._excerpt(curve, image)[0].show(item).pixels.permute(1, 2, 0).numpy()
+        return _visible(self._excerpt(curve, image)[0], item)
+
+    def note(self) -> str:
+        """Say what was done to the pictures so far to make them visible, if anything."""
+        notes = [self._excerpt(c, image)[0].picture_note for image, (c, _) in self._items.items()]
+        return f"{notes[0]} of each original, in all pictures." if any(notes) else ""
 
     def thumbnail(self, image: str) -> str | None:
         """Return a small JPEG of the original as a data URL, or None if it is unavailable."""
@@ -70,8 +75,11 @@ class Pixels:
                 scorer = Scorer([codec], ["psnr-rgb"], **medium.options)
                 medium.check_size(codec, item)
                 row, found = scorer.score(0, item, warm_up=False)
-                if abs(medium.shown_scores(row)["psnr-rgb"] - recorded) <= _TOLERANCE_DB:
-                    return found.permute(1, 2, 0).numpy()
+                if (
+                    abs(comparable(medium.shown_scores(row))["psnr-rgb"] - recorded)
+                    <= _TOLERANCE_DB
+                ):
+                    return _visible(medium, item, found)
         except Exception as error:  # a model that fails must not cost the rest of the report
             raise Unavailable(str(error).partition("\n")[0] or type(error).__name__) from error
         raise Unavailable(f"{point.source} no longer gives the result that was measured.")
@@ -89,16 +97,16 @@ class Pixels:
 
         if curve.images.clips or point.config:
             return None
-        item = self._item(image)[1]
+        item, medium = self._item(image)[1], self._excerpt(curve, image)[0]
         try:
             self._options(point)
-            if not (found := matched(str(point.source), item.pixels, bpp)):
+            if not (found := matched(str(point.source), item.pixels, bpp, medium)):
                 return None
             names = ["psnr-rgb", *(name for name in METRICS if axis_of(name) == metric)]
             row, pixels = Scorer([found[0]], names).score(0, item, warm_up=False)
         except Exception as error:
             raise Unavailable(str(error).partition("\n")[0] or type(error).__name__) from error
-        return pixels.permute(1, 2, 0).numpy(), comparable(row)
+        return _visible(medium, item, pixels), comparable(row)
 
     def _options(self, point: RatePoint) -> dict[str, Any]:
         """Return the options that a point's source was opened with. Some may name code."""
@@ -134,6 +142,14 @@ class Pixels:
         if image not in self._items:
             raise Unavailable(reason)
         return self._items[image]
+
+
+def _visible(medium: Any, item: Any, decoded: Any = None) -> np.ndarray:
+    """Return an item's picture, or a decoded version of it, as an array of 8-bit RGB."""
+    original = medium.show(item).pixels
+    return (
+        medium.visible(original if decoded is None else decoded, original).permute(1, 2, 0).numpy()
+    )
 
 
 def crops_of(original: np.ndarray, decoded: Sequence[np.ndarray]) -> tuple[str, list[str]]:

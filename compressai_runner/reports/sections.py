@@ -11,12 +11,12 @@ from compressai_runner.curves.bdrate import BdRate, RateGap, compare
 from compressai_runner.curves.headings import Columns
 from compressai_runner.curves.image_sets import ImageSet, OtherImages, may_match
 from compressai_runner.curves.interpolation import NoBdRate, Rules
-from compressai_runner.curves.measures import Measure
+from compressai_runner.curves.measures import Measure, is_of_a_band
 from compressai_runner.curves.named import bare_anchor, called, read_curves
 from compressai_runner.curves.rates import in_one_unit
 from compressai_runner.curves.result import Result, measure_in, shared_rate_key
 from compressai_runner.curves.runs import shared_settings
-from compressai_runner.curves.video_settings import check_settings
+from compressai_runner.curves.settings import check_settings
 from compressai_runner.reports.anchoring import Named, is_codec
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError
@@ -63,7 +63,10 @@ class Section:
     def metrics(self) -> list[str]:
         """The metrics of the tests (or else of the anchors), with the PSNRs first."""
         found = dict.fromkeys(
-            name for curve in self.tests or self.anchors for name in curve.metrics
+            name
+            for curve in self.tests or self.anchors
+            for name in curve.metrics
+            if not is_of_a_band(name)
         )
         return sorted(found, key=lambda name: (name != "psnr-rgb", not name.startswith("psnr")))
 

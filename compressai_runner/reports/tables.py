@@ -11,7 +11,7 @@ from compressai_runner.curves.bdrate import BdRate, RateGap, verdict
 from compressai_runner.curves.measures import RATE_TITLES
 from compressai_runner.curves.result import RATES, RatePoint, Result
 from compressai_runner.curves.runs import shared_settings
-from compressai_runner.curves.video_settings import described_settings
+from compressai_runner.curves.settings import caveats_of, described_samples, described_settings
 from compressai_runner.reports.sections import Comparison, Section
 from compressai_runner.support.console import listed
 
@@ -83,14 +83,15 @@ def _table(
 def bd_rates(section: Section, metric: str) -> Table:
     """Tabulate each curve's BD-rate against each anchor, in one metric."""
     measure, noun = section.measure(metric), section.images.noun
+    value, gain = f".{measure.decimals}f", f"+.{measure.decimals + 1}f"
     columns = [
         *(CURVE, Column("Anchor", latex="compact"), BD_RATE, _INTERVAL),
-        *(Column(measure.heading("BD-{}"), "+.3f"), Column(f"Per-{noun} mean (%)", "+.2f")),
+        *(Column(measure.heading("BD-{}"), gain), Column(f"Per-{noun} mean (%)", "+.2f")),
         *(Column("Its 95% interval", "+.2f"), Column(f"{noun.title()}s", "d", None)),
-        *(Column(measure.heading("{} range"), ".2f"), Column("Points", latex=None)),
+        *(Column(measure.heading("{} range"), value), Column("Points", latex=None)),
         Column("Method", latex=None),
         Column("Rate gap of a single point (%)", "+.2f", "compact"),
-        Column(measure.heading("At {}"), ".2f"),
+        Column(measure.heading("At {}"), value),
     ]
     comparisons = [each for each in section.comparisons if each.metric == metric]
     rows: list[list[Any]] = []
@@ -233,11 +234,23 @@ def _measures(
 
     Each row is a pair of its cells under `headings` and its scores.
     """
-    keys = ["bpp", "bitrate", *section.metrics]
+    keys = ["bpp", "bitrate", "bits-per-sample", *section.metrics]
     columns = [Column(heading, latex="compact") for heading in headings]
     columns += [Column(RATE_TITLES["bpp"], ".4f", "compact")]
     columns += [Column(RATE_TITLES["bitrate"], ".1f", "compact")]
+    columns += [Column("Bits per sample", ".4f")]
     for n, metric in enumerate(section.metrics):
         columns.append(Column(section.measure(metric).heading(), ".4f", "full" if n else "compact"))
     cells = [[*first, *map(row.get, keys)] for first, row in rows]
-    return _table(name, title, columns, cells, keys=len(headings))
+    return _table(name, title, columns, cells, _protocol_notes(section), keys=len(headings))
+
+
+def _protocol_notes(section: Section) -> list[str]:
+    """Say what the scores depend on, beyond the images: the peak, and the metrics' networks."""
+    notes = []
+    for curve in section.curves:
+        notes += [f"Measured with {described_samples(curve)}."] if curve.samples else []
+        for name, facts in curve.networks.items():
+            notes.append(f"{section.measure(name).title}: {facts['network']} ({facts['weights']}).")
+            notes += caveats_of(facts)
+    return notes

@@ -13,12 +13,14 @@ from compressai_runner.codecs.sources import open_source
 from compressai_runner.data.workers import cores, progress
 from compressai_runner.media.folders import check_data
 from compressai_runner.media.medium import tally
+from compressai_runner.media.samples import checked_keys
 from compressai_runner.scoring.jobs import score_files
 from compressai_runner.scoring.journal import Journal
 from compressai_runner.scoring.keeping import check_folder
-from compressai_runner.scoring.metrics import METRICS
+from compressai_runner.scoring.metrics import METRICS, is_perceptual
 from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support.console import say, warn
+from compressai_runner.support.devices import choose_device
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import typed_path, write_json
 
@@ -49,6 +51,8 @@ def evaluate(
     run_code: bool = False,
     coder: str | None = None,
     keep: str | Path | None = None,
+    channels: int | None = None,
+    peak: float | Sequence[float] | str | None = None,
 ) -> dict[str, Any]:
     """Measure the rate and quality of codecs on images or clips, as one rate-distortion curve.
 
@@ -68,9 +72,9 @@ def evaluate(
         model: The architecture, for a checkpoint that does not record it or a file that needs your
             own code. It is a registered name, `module.Class`, `file.py:Class`, or a mapping of
             `type` and arguments.
-        metrics: The names of the metrics to compute. By default, all in `METRICS`. `psnr-rgb` is
-            always computed.
-        device: Where the models that it loads run: `auto`, `cpu`, `cuda` or `cuda:N`.
+        metrics: The names of the metrics to compute. By default, all in `METRICS`. `lpips`,
+            `dists`, `fid`, `kid` and `vmaf` are computed only if they are named, and PSNR always.
+        device: Where the models and the perceptual metrics run: `auto`, `cpu`, `cuda` or `cuda:N`.
         pad_multiple: The multiple to which sides are padded for a model. By default, the run's own,
             or else 64 for images and 128 for video. A bundle or a custom task keeps its own.
         workers: The most processes to use for standard codecs, and for others that set
@@ -95,6 +99,9 @@ def evaluate(
             `load_bundle` returned keeps its coder by default.
         keep: A folder in which to save each bitstream and decoded picture, in a subfolder for each
             rate point.
+        channels: The number of bands, for images that are not RGB. By default, the run's own.
+        peak: The largest sample, such as 4095, or the range of signed or float samples, such as
+            `[-2000, 3000]` or `[0.0, 1.0]`. By default, the run's own, or else 255.
 
     Returns:
         The content of the result file. Its `results` has a list for each measure, with one mean for
@@ -112,6 +119,7 @@ def evaluate(
     coder, keep = coder_named(coder), None if keep is None else typed_path(keep)
     if keep:
         check_folder(keep, typed_path(data))
+    samples = checked_keys(channels=channels, peak=peak)
     opening = opening_options(
         task,
         weights_key,
@@ -121,11 +129,13 @@ def evaluate(
         pad_min=pad_min,
         pad_side=pad_side,
         pad_mode=pad_mode,
+        **samples,
     )
     codecs = _open(sources, model=model, device=device, **opening)
     codecs = [c.using(coder) if isinstance(c, LearnedCodec) else c for c in codecs]
-    options = {"frames": frames, "intra_period": intra_period}
-    scorer = Scorer(codecs, chosen, **options, matrix=matrix, colour_range=colour_range)
+    options = {"frames": frames, "intra_period": intra_period, **samples}
+    target = choose_device(device) if any(map(is_perceptual, chosen)) else None
+    scorer = Scorer(codecs, chosen, target, **options, matrix=matrix, colour_range=colour_range)
     root, names, notes = scorer.medium.find(str(data))
     items = [scorer.medium.open(root / n, n) for n in progress(names, "reading", unit=" files")]
     score_files(scorer, items, journal, workers or cores(), _say_finished, keep)

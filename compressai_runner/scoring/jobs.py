@@ -3,20 +3,24 @@
 import contextlib
 import functools
 import itertools
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from compressai_runner.curves.image_sets import fingerprint
 from compressai_runner.curves.result import Row
 from compressai_runner.data.workers import prefetched, progress
 from compressai_runner.media import quality
 from compressai_runner.media.item import Item
 from compressai_runner.media.medium import Kept
-from compressai_runner.scoring.journal import Journal, work_key
+from compressai_runner.scoring import perceptual
+from compressai_runner.scoring.journal import Journal, set_subject, work_key
 from compressai_runner.scoring.keeping import KeptFiles
-from compressai_runner.scoring.metrics import CLASSIC, measure
+from compressai_runner.scoring.metrics import CLASSIC
 from compressai_runner.scoring.scorer import Scorer, largest
 from compressai_runner.support.errors import blaming
 from compressai_runner.support.memory import free_memory, require_memory
@@ -52,15 +56,23 @@ def score_files(
         kept = folder.of(item) if (folder := files[point]) else None
         jobs.setdefault((key, item.digest, kept), Job(point, item, kept))
 
+    digests = [item.digest for item in items]
+    subject = set_subject(fingerprint(digests))
+    # A measure of the whole set needs the decoded images, which finished rows do not hold.
+    unconcluded = {key for key in keys if scorer.sets.names and not journal.get(key, subject)}
+
     def is_done(job: Job) -> bool:
         folder, row = files[job.point], journal.get(keys[job.point], job.item.digest)
-        return bool(row) and (not folder or folder.has(job.item))
+        is_there = bool(row) and (not folder or folder.has(job.item))
+        return is_there and keys[job.point] not in unconcluded
 
     left = [job for job in jobs.values() if not is_done(job)]
     for point, item, _ in left:
         with blaming(item.path):
             scorer.medium.check_size(scorer.codecs[point], item)
             require_memory(_scoring_memory(scorer, item), "scoring")
+            needed = perceptual.memory_for([*scorer.networks], item.width * item.height)
+            require_memory(needed, "a perceptual metric", scorer.device)
     journal.open()
     starting(done := len(jobs) - len(left), len(jobs))
     big = largest(items)
@@ -70,10 +82,16 @@ def score_files(
             journal.add(key, size, counted["complexity"])
         if counted := journal.get(key, size):
             scorer.settings[point] = {"complexity": counted, "complexity_size": size}
+    waiting = Counter(job.point for job in left)
     with progress(None, total=len(jobs), initial=done, unit=scorer.medium.noun) as bar:
         for point, row in _rows(scorer, left, workers):
             journal.add(keys[point], row["digest"], row)
             bar.update()
+            waiting[point] -= 1
+            if keys[point] in unconcluded and not waiting[point]:
+                journal.add(keys[point], subject, scorer.sets.conclude(point, digests))
+    if scorer.sets.names:
+        scorer.sets.scores = {point: journal.get(key, subject) for point, key in enumerate(keys)}
     for key, folder, rows, settings in zip(keys, files, scorer.rows, scorer.settings, strict=True):
         settings |= {"key": key} | ({"kept": folder.folder.name} if folder else {})
         for item in items:
@@ -83,9 +101,10 @@ def score_files(
 
 def _rows(scorer: Scorer, jobs: list[Job], workers: int) -> Iterator[tuple[int, Row]]:
     """Yield each job's row. The workers are processes, since some codecs hold the GIL."""
-    # Users' metrics run in this process, since they may hold a network on a GPU. A worker hands
+    # Networks and users' metrics run in this process, since they may use a GPU. A worker hands
     # the decoded image back for them, which it cannot do with a whole clip.
-    here = [name for name in scorer.metrics if name not in CLASSIC]
+    there = [*CLASSIC, *scorer.networks.keys() & {"vmaf"}]
+    here = [name for name in scorer.metrics if name not in there]
     shared = [job for job in jobs if scorer.codecs[job.point].worker_memory]
     if shared and not (here and scorer.medium.is_streamed):
         big, codecs = (
@@ -107,14 +126,16 @@ def _in_workers(
     scorer: Scorer, jobs: list[Job], here: list[str], workers: int
 ) -> Iterator[tuple[int, Row]]:
     # A scorer for each codec, so that a worker that is spawned is sent none of the learned ones.
-    there = [name for name in scorer.metrics if name in CLASSIC]
-    own = {point: Scorer([scorer.codecs[point]], there) for point in {job.point for job in jobs}}
+    there = [name for name in scorer.metrics if name not in here]
+    points, cpu = {job.point for job in jobs}, torch.device("cpu")
+    own = {point: Scorer([scorer.codecs[point]], there, cpu) for point in points}
     work = functools.partial(_work, own, bool(here))
     with contextlib.closing(prefetched(work, jobs, workers, interruptible=True)) as outcomes:
         for (point, item, _), (row, decoded) in zip(jobs, outcomes, strict=True):
             if here:
                 pair = scorer.medium.show(item).pixels, torch.from_numpy(decoded)
-                row |= {name: measure(name, *pair, scorer.medium.samples.peak) for name in here}
+                row |= {name: metric(*pair) for name, metric in scorer.functions(here).items()}
+                scorer.sets.add(point, item, pair[1])
             yield point, row
 
 
@@ -127,7 +148,7 @@ def _work(
 
 def _scoring_memory(scorer: Scorer, item: Item) -> int:
     """Estimate the bytes that scoring takes. A user's metric counts as much as a whole MS-SSIM."""
-    area = item.width * item.height
+    area = item.width * item.height * math.ceil(scorer.medium.samples.channels / 3)
     in_strips = set(scorer.metrics) <= set(CLASSIC) and area > quality.MAX_WHOLE
     if scorer.metrics == ["psnr-rgb"] or in_strips:
         return area * (70 if scorer.medium.is_streamed else 40)

@@ -13,7 +13,10 @@ from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.standard import CODECS
 from compressai_runner.curves.result_file import read_json
 from compressai_runner.media.clips.medium import add_jvet_psnr
-from compressai_runner.scoring.metrics import CLASSIC, METRICS
+from compressai_runner.media.samples import RGB8
+from compressai_runner.perceptual.description import describe
+from compressai_runner.perceptual.sets import SET_NAMES
+from compressai_runner.scoring.metrics import CLASSIC, METRICS, is_perceptual
 from compressai_runner.scoring.scorer import versions
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import to_json
@@ -23,16 +26,26 @@ def work_key(codec: Codec, metrics: Sequence[str]) -> str:
     """Return a key that changes with all that a point's rows depend on, other than the images."""
     if (identity := codec.identity()) is None:
         return uuid.uuid4().hex[:16]  # which matches no earlier row
-    code = {name: "" if name in CLASSIC else _code_of(METRICS[name]) for name in metrics}
+    code = {name: "" if name in CLASSIC else _code_of(name) for name in metrics}
     task = codec.origin.get("config", {}).get("task")
     facts = [identity, type(codec).__name__, codec.describe(), task, code, versions()]
     if (source := str(codec.origin.get("source"))) in CODECS and "=" in source:
         facts.append(source)  # a user's `identity` may leave out the options
+    if codec.medium.samples != RGB8:  # the same pixels score otherwise under another peak
+        facts.append(codec.medium.samples)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def _code_of(metric: Any) -> str:
+def set_subject(images: str | None) -> str:
+    """Return the subject under which the measures of a whole set are kept, by its fingerprint."""
+    return f"set {images}"
+
+
+def _code_of(name: str) -> str:
     """Return the source of a metric's whole file, or random text if it cannot be found."""
+    if is_perceptual(name):
+        return repr(describe(name))
+    metric = METRICS[name]
     try:
         return inspect.getsource(inspect.getmodule(metric) or metric) + metric.__qualname__
     except (OSError, TypeError, AttributeError):
@@ -42,8 +55,9 @@ def _code_of(metric: Any) -> str:
 class Journal:
     """Stores an evaluation's finished values, each under a rate point's key and a subject.
 
-    The subject is an item's digest for a row, or the profiled size for a complexity. The values are
-    read from the result file `out`, and from a hidden file beside it to which new ones are added.
+    The subject is an item's digest for a row, the profiled size for a complexity, or a
+    `set_subject`. The values are read from the result file `out`, and from a hidden file beside it
+    to which new ones are added.
     """
 
     def __init__(self, out: Path | None) -> None:
@@ -96,6 +110,9 @@ class Journal:
                 self._values[keys[row.pop("point")], row["digest"]] = row
             for key, point in zip(keys, result["points"], strict=True):
                 self._values[key, point.get("complexity_size")] = point.get("complexity")
+            subject, means = set_subject(result["data"]["fingerprint"]), result["results"]
+            for number, key in enumerate(keys):
+                self._values[key, subject] = {n: means[n][number] for n in SET_NAMES if n in means}
         except (ValueError, LookupError, TypeError, AttributeError):
             message = f"{out} exists, and is not a result of this release. Choose another --out."
             raise InputError(message) from None

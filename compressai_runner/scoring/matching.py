@@ -9,9 +9,13 @@ from compressai_runner.codecs.codec import Codec, Encoded
 from compressai_runner.codecs.sources import is_standard
 from compressai_runner.codecs.standard.registry import Source, standard_codecs
 from compressai_runner.codecs.standard.scale import Scale
+from compressai_runner.media.images.medium import IMAGES
+from compressai_runner.media.medium import Medium
 
 
-def matched(source: str, pixels: Tensor, bpp: float) -> tuple[Codec, Encoded] | None:
+def matched(
+    source: str, pixels: Tensor, bpp: float, medium: Medium = IMAGES
+) -> tuple[Codec, Encoded] | None:
     """Code an image with a standard codec, at the setting whose file is nearest to a rate.
 
     The search is a bisection, of at most ten encodes. A rate beyond the codec's reach gives its
@@ -19,8 +23,9 @@ def matched(source: str, pixels: Tensor, bpp: float) -> tuple[Codec, Encoded] | 
 
     Args:
         source: One rate point's source, such as `avif:20:tune=psnr`. Its options are kept.
-        pixels: The image, as a uint8 tensor of shape (3, height, width).
+        pixels: The image, as a tensor of (channels, height, width).
         bpp: The rate to come near.
+        medium: The image's medium, which the codec must have been measured in.
 
     Returns:
         The codec at that setting, and its file. None if the source is no standard image codec, or
@@ -41,6 +46,7 @@ def matched(source: str, pixels: Tensor, bpp: float) -> tuple[Codec, Encoded] | 
     @functools.cache
     def coded(setting: float) -> tuple[Codec, Encoded]:
         (codec,) = standard_codecs(str(parts._replace(numbers=str(setting))))
+        codec.medium = medium
         return codec, codec.encode(pixels)
 
     def size(setting: float) -> int:

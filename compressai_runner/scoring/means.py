@@ -3,13 +3,13 @@
 import statistics
 from collections.abc import Sequence
 
+from compressai_runner.curves.measures import is_of_a_band
 from compressai_runner.curves.result import Row
 from compressai_runner.media.quality import decibels
-from compressai_runner.scoring.metrics import METRICS
+from compressai_runner.scoring.metrics import known_metrics
 
-_ALWAYS = ("bpp", "psnr-rgb", "ms-ssim-rgb", "encoding_time", "decoding_time")
 _WHERE_MEASURED = (
-    *("bpp-payload", "bpp-estimate"),
+    *("bits-per-sample", "bpp-payload", "bpp-estimate", "max-error", "spectral-angle"),
     *("bitrate", "psnr-y", "psnr-u", "psnr-v", "psnr-yuv", "psnr-yuv-611", "ms-ssim-y"),
 )
 # The coder's own overhead, a few bytes for each string, is no sign of a fault.
@@ -19,19 +19,35 @@ _GAP_SHARE, _GAP_BYTES = 0.1, 64
 def means(rows: Sequence[Row]) -> dict[str, float | None]:
     """Average each column over the rows that have it. Each image or clip counts once."""
     found: dict[str, float | None] = {}
-    always = [*_ALWAYS, *(name for name in METRICS if name in rows[0])]
-    for key in (*always, *_WHERE_MEASURED):
+    rgb = _ending(rows[0])
+    always = ["bpp", f"psnr{rgb}", f"ms-ssim{rgb}", "encoding_time", "decoding_time"]
+    always += [name for name in known_metrics() if name in rows[0]]
+    for key in (*always, *_WHERE_MEASURED, *filter(is_of_a_band, rows[0])):
         values = [row[key] for row in rows if row.get(key) is not None]
         if key == "bitrate" and len(values) < len(rows):  # a clip's frame rate is not known
             continue
         if values or key in always:
-            found[key] = statistics.fmean(values) if values else None
-    return found | {"ms-ssim-db-rgb": ms_ssim_db(found["ms-ssim-rgb"])}
+            combine = max if key == "max-error" else statistics.fmean
+            found[key] = combine(values) if values else None
+    return with_decibels(found)
 
 
-def ms_ssim_db(value: float | None) -> float | None:
-    """Convert MS-SSIM to dB, as -10 log10(1 - value). None stays None."""
-    return None if value is None else decibels(1 - value)
+def with_decibels(scores: Row) -> Row:
+    """Return scores with their MS-SSIM, if any, also in dB, as -10 log10(1 - value)."""
+    if (key := f"ms-ssim{_ending(scores)}") not in scores:
+        return scores
+    value = None if scores[key] is None else decibels(1 - scores[key])
+    return scores | {f"ms-ssim-db{_ending(scores)}": value}
+
+
+def too_small_for_ms_ssim(rows: Sequence[Row]) -> int:
+    """Count the rows for which MS-SSIM was asked for, and has no value."""
+    return sum(row.get(f"ms-ssim{_ending(row)}", 0) is None for row in rows)
+
+
+def _ending(scores: Row) -> str:
+    """Return what follows `psnr` and `ms-ssim` in their names, which is nothing for imagery."""
+    return "-rgb" if "psnr-rgb" in scores else ""
 
 
 def gap_to_estimate(rows: Sequence[Row]) -> tuple[float, str] | None:

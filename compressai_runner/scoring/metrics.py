@@ -1,6 +1,7 @@
 """The metrics: measures of quality between an original and its decoded version.
 
-To add a built-in one, register a function at the end of this file, as a user would.
+To add a built-in one, register a function at the end of this file, as a user would. Those that are
+measured only on request are in `perceptual.py`.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from compressai_runner.curves.measures import Measure
 from compressai_runner.media.quality import ms_ssim, psnr
+from compressai_runner.scoring import perceptual
 from compressai_runner.support.errors import InputError, RunError, describe, suggest
 
 Metric = Callable[..., float | None]
@@ -22,6 +24,7 @@ _OTHER_COLUMNS = (
 )
 #: They are told the samples' peak, and need no GPU, so worker processes compute them too.
 CLASSIC = ("psnr-rgb", "ms-ssim-rgb")
+_SPELLINGS = {"psnr": "psnr-rgb", "ms-ssim": "ms-ssim-rgb", "ms_ssim": "ms-ssim-rgb"}
 
 
 class MetricRegistry(dict[str, Metric]):
@@ -66,7 +69,8 @@ class MetricRegistry(dict[str, Metric]):
         """Put names of metrics into the order in which they were registered.
 
         Args:
-            names: None for all. PSNR is always added.
+            names: None for all that are registered. It may also name `lpips`, `dists`, `vmaf`,
+                `fid` and `kid`, which are built in. PSNR is always added.
 
         Returns:
             The registered spelling of each.
@@ -75,22 +79,36 @@ class MetricRegistry(dict[str, Metric]):
             InputError: If one is not registered.
         """
         names = [name if name in self else name.lower() for name in names or self]
+        names = [name if name in self else _SPELLINGS.get(name, name) for name in names]
+        known = known_metrics(self)
         for name in names:
-            if name not in self:
-                raise InputError(f"there is no metric '{name}'. {suggest(name, self)}")
-        return [name for name in self if name in names or name == "psnr-rgb"]
+            if name not in known:
+                raise InputError(f"there is no metric '{name}'. {suggest(name, known)}")
+        return [name for name in known if name in names or name == "psnr-rgb"]
 
 
 METRICS = MetricRegistry()
 
 
+def known_metrics(registry: MetricRegistry = METRICS) -> list[str]:
+    """Return the names of the registered metrics, and then of the perceptual ones."""
+    return list(dict.fromkeys([*registry, *perceptual.NAMES]))
+
+
+def is_perceptual(name: str) -> bool:
+    """Return whether a metric is a built-in perceptual one. A registered one takes its place."""
+    return name in perceptual.NAMES and name not in METRICS
+
+
 def declared(name: str) -> Measure:
     """Return a metric's unit and direction, as it was registered or else as its name tells."""
-    return METRICS._declared.get(name, Measure.named(name)) if name in METRICS else Measure(name)
+    if name not in METRICS:
+        return Measure.named(name) if is_perceptual(name) else Measure(name)
+    return METRICS._declared.get(name, Measure.named(name))
 
 
 def added_metrics() -> list[str]:
-    """Return the names of all metrics but PSNR and MS-SSIM."""
+    """Return the names of all registered metrics but PSNR and MS-SSIM."""
     return [name for name in METRICS if name not in CLASSIC]
 
 

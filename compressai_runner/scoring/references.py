@@ -3,13 +3,19 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import torch
+
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.standard.registry import Source, standard_codecs
+from compressai_runner.curves.measures import standard_name
 from compressai_runner.curves.result import Result
 from compressai_runner.curves.result_file import read_result
 from compressai_runner.curves.tuning import source_of
+from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.item import Item
 from compressai_runner.media.kinds import medium_of
+from compressai_runner.media.medium import Medium
+from compressai_runner.media.samples import RGB8
 from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import write_json
@@ -21,12 +27,15 @@ USUAL_REFERENCES = {
     "x264": "17,22,27,32,37,42,47,51",
     "x265": "17,22,27,32,37,42,47,51",
 }
+# Scans are often mostly background, and so shrink further than photos.
+_FOR_IMAGERY = {"jpeg2000": "1000,400,200,100,50,25,12,6,3"}
 
 
-def reference_codecs(source: str) -> list[Codec]:
+def reference_codecs(source: str, medium: Medium = IMAGES) -> list[Codec]:
     """Build the rate points of a reference, such as `jpeg`, `x264:tune=psnr` or `mine:1,2,3`."""
     parts = Source.split(source)
-    if not parts.numbers and (settings := USUAL_REFERENCES.get(parts.word.lower())):
+    usual = USUAL_REFERENCES if medium.samples == RGB8 else _FOR_IMAGERY
+    if not parts.numbers and (settings := usual.get(parts.word.lower())):
         source = str(parts._replace(numbers=settings))
     return standard_codecs(source)
 
@@ -38,6 +47,7 @@ def reference_curve(
     metrics: Sequence[str],
     file: Path | None,
     known: Result | None = None,
+    device: torch.device | None = None,
 ) -> Result:
     """Return a standard codec's curve on the data of `like`, measuring it only if none is kept.
 
@@ -50,14 +60,15 @@ def reference_curve(
         metrics: The metrics that the curve must have.
         file: Where the curve is kept, if anywhere.
         known: The curve that an earlier call returned.
+        device: Where the networks of perceptual metrics run.
     """
     known = known or (read_result(file) if file and file.exists() else None)
-    codecs, medium = reference_codecs(source), medium_of(like)
+    codecs = reference_codecs(source, medium := medium_of(like))
     if known and known.is_measured_like(like) and is_of(known, codecs, metrics):
         return known
     if codecs[0].medium.noun != medium.noun:
         raise InputError(f"it does not code {medium.kind}.")
-    scorer = Scorer(codecs, metrics, **medium.options)
+    scorer = Scorer(codecs, metrics, device, **medium.options)
     for item in items:
         scorer.add(item)
     folder = Path(like.images.path) if like.images.path else None
@@ -76,4 +87,5 @@ def is_of(curve: Result, codecs: Sequence[Codec], metrics: Sequence[str]) -> boo
     """
     kept = {(source_of(p.settings), str(p.settings.get("digest"))) for p in curve.points}
     wanted = {(codec.origin["source"], str(codec.describe().get("digest"))) for codec in codecs}
-    return kept == wanted and curve.points[0].rows[0].keys() >= {*metrics}
+    measured = {*map(standard_name, (*curve.points[0].rows[0], *curve.points[0].scores))}
+    return kept == wanted and measured >= {*map(standard_name, metrics)}

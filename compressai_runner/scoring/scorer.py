@@ -9,16 +9,27 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from compressai_runner.codecs.codec import Codec, OtherSymbolsError, UndecodableError
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.standard.outside import OutsideCodec
 from compressai_runner.curves.measures import Measure
 from compressai_runner.curves.result import RatePoint, Result, Row
 from compressai_runner.media.item import Item
-from compressai_runner.media.medium import Kept, Medium, Scored
-from compressai_runner.scoring.means import gap_to_estimate, means, ms_ssim_db
-from compressai_runner.scoring.metrics import METRICS, declared, measure
+from compressai_runner.media.medium import Kept, Medium, MetricFunctions, Scored
+from compressai_runner.perceptual.sets import SET_NAMES
+from compressai_runner.scoring import perceptual
+from compressai_runner.scoring.means import (
+    gap_to_estimate,
+    means,
+    too_small_for_ms_ssim,
+    with_decibels,
+)
+from compressai_runner.scoring.metrics import METRICS, declared, is_perceptual, measure
+from compressai_runner.scoring.whole_sets import SetMeasures
 from compressai_runner.support.console import warn
+from compressai_runner.support.devices import choose_device
 from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
 from compressai_runner.support.extras import installed_version
 
@@ -28,16 +39,25 @@ class Scorer:
 
     Args:
         codecs: One for each rate point, all of one medium.
-        metrics: Names in METRICS. By default, all.
+        metrics: Names of metrics. By default, all that are registered.
+        device: Where the networks of perceptual metrics run. By default, a GPU if there is one.
         options: Settings of the medium, such as `frames`, which the codecs are given.
     """
 
     def __init__(
-        self, codecs: Sequence[Codec], metrics: Iterable[str] | None = None, **options: Any
+        self,
+        codecs: Sequence[Codec],
+        metrics: Iterable[str] | None = None,
+        device: torch.device | None = None,
+        **options: Any,
     ) -> None:
         self.codecs = codecs
         self.metrics = METRICS.chosen(metrics)
         self.medium = _shared_medium(codecs, options)
+        #: How each built-in perceptual metric is computed.
+        self.networks = perceptual.descriptions([*filter(is_perceptual, self.metrics)], self.medium)
+        self.device = device or (choose_device("auto") if self.networks else torch.device("cpu"))
+        self.sets = SetMeasures([name for name in self.networks if name in SET_NAMES], self.device)
         #: For each codec: its rows so far, and what its point is to record beside its own settings.
         self.rows: list[list[Row]] = [[] for _ in codecs]
         self.settings: list[dict[str, Any]] = [{} for _ in codecs]
@@ -49,8 +69,7 @@ class Scorer:
         """Code one item with one codec, without keeping the row. A first call warms up untimed."""
         if item.noun != self.medium.noun:
             raise InputError(f"{item.name} is no {self.medium.noun}, which the codec is for.")
-        peak = self.medium.samples.peak
-        metrics = {name: functools.partial(measure, name, peak=peak) for name in self.metrics}
+        metrics = self.functions(self.metrics)
         # An outside program starts anew each time, and may take minutes.
         warm_up &= point not in self._warm and not isinstance(self.codecs[point], OutsideCodec)
         try:
@@ -59,9 +78,18 @@ class Scorer:
             cause = error.MODELS_FAULT if isinstance(error, OtherSymbolsError) else error
             raise RunError(f"{item.name} was encoded, but not decoded: {cause}") from error
         self._warm.add(point)
-        if "ms-ssim-rgb" in scored.row:
-            scored.row["ms-ssim-db-rgb"] = ms_ssim_db(scored.row["ms-ssim-rgb"])
-        return scored
+        self.sets.add(point, item, scored.decoded)
+        return scored._replace(row=with_decibels(scored.row))
+
+    def functions(self, names: Iterable[str]) -> MetricFunctions:
+        """Return the function of each of these metrics that has a value for a single item."""
+        return {
+            name: perceptual.function_of(name, self.device)
+            if name in self.networks
+            else functools.partial(measure, name, peak=self.medium.samples.peak)
+            for name in names
+            if name not in self.sets.names
+        }
 
     def add(self, item: Item) -> list[Scored]:
         """Score one item with every codec, and keep the rows."""
@@ -88,22 +116,28 @@ class Scorer:
     def result(self, name: str, folder: Path | None = None) -> Result:
         """Return the rows so far as a curve. The items' names start from `folder`."""
         points = []
-        for codec, rows, extra in zip(self.codecs, self.rows, self.settings, strict=True):
-            settings = {**codec.describe(), **codec.origin, **extra}
+        for point, (codec, rows) in enumerate(zip(self.codecs, self.rows, strict=True)):
+            settings = {**codec.describe(), **codec.origin, **self.settings[point]}
             settings.pop("label", None)
-            points.append(RatePoint(means(rows), rows, settings))
+            of_set = self.sets.conclude(point, [row["digest"] for row in rows])
+            points.append(RatePoint(means(rows) | of_set, rows, settings))
         rate = "bytes" if self.codecs[0].writes_bytes else "estimate"
         protocol = {"rate": rate, **self.medium.protocol(), "versions": versions()}
         # So that `bdrate` and `report` know units and directions without the metrics' code.
         if own := [m for m in map(declared, self.metrics) if m != Measure.named(m.name)]:
             protocol["metrics"] = {m.name: {"unit": m.unit, "better": m.better} for m in own}
+        if self.networks:
+            of_sets = self.sets.facts(self.rows[0])
+            protocol["perceptual"] = {n: d | of_sets.get(n, {}) for n, d in self.networks.items()}
         return Result.measured(name, points, protocol, folder)
 
     def problems(self) -> list[str]:
         """Return warnings about the means, such as that some images are too small for MS-SSIM."""
         found = self.medium.problems(rows := self.rows[0])
-        if absent := sum(row.get("ms-ssim-rgb", 0) is None for row in rows):
+        if absent := too_small_for_ms_ssim(rows):
             found.append(f"{absent} of {len(rows)} {self.medium.noun}s are too small for MS-SSIM")
+        found += perceptual.problems([*self.networks], rows)
+        found += [f["too_small"] for f in self.sets.facts(rows).values() if "too_small" in f]
         if not self.codecs[0].writes_bytes:
             return [*found, "the model has no compress(), so its rate is only an estimate"]
         gaps = sorted(filter(None, map(gap_to_estimate, self.rows)))
@@ -131,9 +165,11 @@ def _shared_medium(codecs: Sequence[Codec], options: dict[str, Any]) -> Medium:
         )
     for codec in codecs:
         if (changed := codec.medium.changed(**options)) != codec.medium:
+            if changed.samples != codec.medium.samples:
+                codec._check_samples(changed.samples)
             codec.medium = changed
-    for key in codecs[0].medium.options:
-        if len({codec.medium.options[key] for codec in codecs}) > 1:
+    for key, value in codecs[0].medium.options.items():
+        if any(codec.medium.options[key] != value for codec in codecs):
             option = f"--{key.replace('_', '-')}"
             raise InputError(f"the sources differ in {key}. Choose one for all with {option}.")
     return codecs[0].medium

@@ -2,10 +2,24 @@
 
 import inspect
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.components import TASKS
+from compressai_runner.config.loading import Config, located
 from compressai_runner.media.samples import RGB8, SampleFormat
+from compressai_runner.user_code.importing import import_object, search_in
+
+
+def samples_in(config: Config) -> SampleFormat:
+    """Return the format of a config's task. Its code is imported only if it has the two keys."""
+    task = config.data["task"]
+    with located(config.origins):
+        if task.keys() & {"channels", "peak"}:
+            search_in(Path.cwd(), config.file.parent)
+            for module in config.data.get("imports", []):
+                import_object(module, "imports")
+        return samples_of(task)
 
 
 def samples_of(task: Any) -> SampleFormat:

@@ -1,17 +1,23 @@
 """Scores an inference loader on real bitstreams, over all ranks, and writes its result file."""
 
 import itertools
+import statistics
+from collections.abc import Sequence
 from typing import Any
 
 from compressai_runner.codecs.codec import Codec
+from compressai_runner.curves.measures import standard_name
 from compressai_runner.curves.result import Result, Row
+from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.loaders import folder_of, items_in
 from compressai_runner.media.item import Item
+from compressai_runner.media.samples import RGB8
 from compressai_runner.scoring.means import means
-from compressai_runner.scoring.metrics import added_metrics
+from compressai_runner.scoring.metrics import CLASSIC, METRICS, is_perceptual
 from compressai_runner.scoring.scorer import Scorer, largest
 from compressai_runner.support.console import warn
 from compressai_runner.support.files import write_json
+from compressai_runner.tasks.image import ImageTask
 from compressai_runner.training.runner_type import Runner
 
 # The names under which a run logs its standard scores, and their names in result files.
@@ -24,14 +30,26 @@ _STANDARD_NAMES = {
     "psnr_yuv_611": "psnr-yuv-611",
     "ms_ssim": "ms-ssim-rgb",
     "ms_ssim_db": "ms-ssim-db-rgb",
+    "bits_per_sample": "bits-per-sample",
+    "max_error": "max-error",
+    "spectral_angle": "spectral-angle",
     "encoding_time": "encoding_time",
     "decoding_time": "decoding_time",
 }
 
 
-def logged_names() -> dict[str, str]:
-    """Map each score's name in the logs to that in results. A registered metric keeps its own."""
-    return {name: name for name in added_metrics()} | _STANDARD_NAMES
+def metrics_of(task: Any, loader: Any) -> list[str]:
+    """Return an inference loader's metrics: the registered, its own, and those that are trained."""
+    names = [*METRICS, *(loader.metrics if isinstance(loader, HeldOut) else ())]
+    if isinstance(task, ImageTask) and task.medium.samples == RGB8:
+        terms = [task.distortion] if isinstance(task.distortion, str) else task.distortion
+        names += filter(is_perceptual, terms)
+    return METRICS.chosen(names)
+
+
+def logged_names(metrics: Sequence[str] = ()) -> dict[str, str]:
+    """Map each score's name in the logs to that in results. A further metric keeps its own."""
+    return {name: name for name in metrics or METRICS if name not in CLASSIC} | _STANDARD_NAMES
 
 
 class Inference:
@@ -58,18 +76,20 @@ class Inference:
         if folder:
             codec.origin = {**codec.origin, "source": str(folder.path.absolute())}
         frames = medium.options.get("frames") if medium.noun == codec.medium.noun else None
-        self.scorer, self._largest = Scorer(codec.points(), frames=frames), []
+        metrics = metrics_of(getattr(self._runner, "task", None), self._runner.loader)
+        self.scorer = Scorer(codec.points(), metrics, self._runner.engine.device, frames=frames)
+        self._largest = []
 
     def score(self, batch: Any) -> list[Row]:
         """Score a batch at every rate point, and leave its pictures in `runner.coded`."""
         runner, engine, rows = self._runner, self._runner.engine, []
         number = (runner.loader_batch_step - 1) * engine.num_processes + engine.process_index
-        for item in items_in([batch], number):
+        for item in items_in([batch], number, self.scorer.medium.samples):
             self._largest = [largest([*self._largest, item])]
             scored = self.scorer.add(item)
             rows += [each.row for each in scored]
             runner.coded.append((self.scorer.medium.show(item), scored[self.shown].decoded))
-        runner.batch_metrics.update(_logged(rows))
+        runner.batch_metrics.update(_logged(rows, self.scorer.metrics))
         return rows
 
     def finish(self) -> dict[str, float]:
@@ -79,6 +99,10 @@ class Inference:
         scorer.rows = [sorted(itertools.chain(*p), key=lambda row: row["name"]) for p in by_point]
         if not scorer.rows[0]:
             return {}
+        for features in (
+            runner.engine.from_all_ranks(scorer.sets.features) if scorer.sets.names else ()
+        ):
+            scorer.sets.features |= features
         scorer.settings = [{"step": runner.step, **each} for each in self._complexity()]
         name = runner.folder.record["name"] if runner.folder else type(runner.model_module).__name__
         self.results[loader] = scorer.result(name, folder_of(runner.loader))
@@ -89,7 +113,11 @@ class Inference:
             if problem not in self._warned and runner.engine.is_main_process:
                 self._warned.add(problem)
                 warn(problem)
-        return _logged([row for rows in scorer.rows for row in rows])
+        logged = _logged([row for rows in scorer.rows for row in rows], scorer.metrics)
+        for name in scorer.sets.names:
+            values = [point.scores[name] for point in self.results[loader].points]
+            logged |= {} if None in values else {name: statistics.fmean(values)}
+        return logged
 
     def _complexity(self) -> list[dict[str, Any]]:
         """Count each point's cost on the largest item of any rank, once: counting is slow."""
@@ -104,9 +132,10 @@ class Inference:
         return self._complexities[runner.loader_key]
 
 
-def _logged(rows: list[Row]) -> dict[str, float]:
+def _logged(rows: list[Row], metrics: Sequence[str]) -> dict[str, float]:
     values = means(rows)
+    values = {standard_name(key): value for key, value in values.items()} | values
     if rows[0]["bytes"] is None:  # an estimated rate must not be logged as `bpp`
         del values["bpp"]
-    found = {name: values.get(key) for name, key in logged_names().items()}
+    found = {name: values.get(key) for name, key in logged_names(metrics).items()}
     return {name: value for name, value in found.items() if value is not None}

@@ -71,7 +71,7 @@ def rate_distortion(series: list[Series], measure: Measure, rate_key: str, right
     drawn = [sorted(each.points) for each in series if each.points and not each.hidden]
     right = max(right, *(1.05 * points[:2][-1][0] for points in drawn))
     ranges = (0.0, right), height_range(series, (0.0, right)) or (0.0, 1.0)
-    titles = measure.title, RATE_TITLES[rate_key], measure.heading()
+    titles = measure.title, RATE_TITLES[rate_key], measure.axis_title
     return Chart(f"rd-{measure.name}", *titles, series, ranges)
 
 

@@ -6,9 +6,13 @@ import matplotlib
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from compressai_runner.media.images import stretching
+from compressai_runner.media.samples import RGB8, SampleFormat
+
+_ERROR_LEVELS = 48
 _LEGEND_HEIGHT = 34
 _LEGEND_MIN_WIDTH = 256
 
@@ -30,10 +34,29 @@ def heat_map(values: Tensor, low: float, high: float, unit: str, colours: str) -
     return np.array(picture)
 
 
-def error_map(original: Tensor, decoded: Tensor) -> np.ndarray:
-    """Draw each pixel's RMS error, on a fixed scale so that steps and runs can be compared."""
+def error_map(original: Tensor, decoded: Tensor, samples: SampleFormat = RGB8) -> np.ndarray:
+    """Draw each pixel's RMS error, on a fixed scale so that steps and runs can be compared.
+
+    Imagery often uses little of its range, so its scale follows the original's contrast.
+    """
     error = (original.float() - decoded.float()).square().mean(0).sqrt()
-    return heat_map(error, 0, 48, "RMS error, 8-bit levels", "inferno")
+    if samples == RGB8:
+        return heat_map(error, 0, _ERROR_LEVELS, "RMS error, 8-bit levels", "inferno")
+    low, high = stretching.limits(original)
+    most = float((high - low).mean()) * _ERROR_LEVELS / RGB8.peak * samples.step
+    return heat_map(error * samples.step, 0, most, "RMS error, in samples", "inferno")
+
+
+def captioned(pixels: Tensor, text: str) -> Tensor:
+    """Return an 8-bit RGB picture with a line of text below it, or as it is without text."""
+    if not text:
+        return pixels
+    font = ImageFont.load_default(13)
+    _, height, width = pixels.shape
+    picture = Image.new("RGB", (max(width, int(font.getlength(text)) + 4), height + 20), "white")
+    picture.paste(Image.fromarray(pixels.permute(1, 2, 0).numpy()))
+    ImageDraw.Draw(picture).text((2, height + 2), text, fill="black", font=font)
+    return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
 
 
 def bit_map(bits_per_pixel: Tensor) -> np.ndarray:

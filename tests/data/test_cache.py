@@ -35,7 +35,7 @@ def folder(photos, in_own_folder, monkeypatch):
 def decoded(monkeypatch):
     """The names of the files that this process decodes into a cache."""
     names, read = [], cache.read_image
-    monkeypatch.setattr(cache, "read_image", lambda path: names.append(path.name) or read(path))
+    monkeypatch.setattr(cache, "read_image", lambda p, **k: names.append(p.name) or read(p, **k))
     return names
 
 
@@ -140,12 +140,12 @@ from compressai_runner.data.streams import cache
 from compressai_runner.data.loaders import build_loader
 read, cache.SECONDS_BETWEEN_COMMITS, cache._IMAGES_IN_A_JOB = cache.read_image, 0, 1
 
-def stalling(path, done=[]):
+def stalling(path, done=[], **keys):
     if len(done) == 5:
         Path("stalled").touch()
         time.sleep(600)
     done.append(path)
-    return read(path)
+    return read(path, **keys)
 
 cache.read_image = stalling
 build_loader("train", {"path": "p", "crop": 32, "workers": 0}).prepare(torch.device("cpu"), None)

@@ -10,7 +10,7 @@ from compressai_runner.codecs.learned.bundled_code import Code
 from compressai_runner.store.checkpoint import read_checkpoint
 from compressai_runner.support.errors import InputError, from_newer_release
 
-VERSION = 2
+VERSION = 3
 _TASKS = ("image", "variable_rate", "video")
 _SINCE_VERSION_2 = ("task_keys", "code")
 
@@ -33,10 +33,10 @@ class Bundle(BaseModel):
     code: Code | None = None
 
     def content(self) -> dict[str, Any]:
-        """Return what to save. It is of version 1 if it can be, for earlier releases to open."""
+        """Return what to save, in the lowest version that will do, for earlier releases to open."""
         content = dict(self) | {"code": self.code and self.code.content()}
         if self.task_keys or self.code:
-            return {"bundle_version": VERSION, **content}
+            return {"bundle_version": VERSION if "peak" in self.task_keys else 2, **content}
         return {"bundle_version": 1} | {k: content[k] for k in content if k not in _SINCE_VERSION_2}
 
 

@@ -139,7 +139,7 @@ def trial_fault(usual: Outcome, round_trip: Callable[[], Outcome]) -> str | None
         return describe(error.__cause__ or error).rstrip(".")
     if abs(size - usual[0]) > 0.02 * usual[0] + 16:
         return f"a trial takes {size:,} bytes in place of {usual[0]:,}"
-    levels = (pixels.float() - usual[1].float()).abs().mean().item()
+    levels = (pixels - usual[1]).abs().mean().item()
     return f"a trial's picture changes by {levels:.1f} levels" if levels > 2 else None
 
 

@@ -14,7 +14,6 @@ from compressai_runner.codecs.learned.model_spec import option
 from compressai_runner.codecs.learned.second_process import try_bundle
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
-from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.models.architectures import is_registered, stock_models
 from compressai_runner.store.checkpoint import storable
 from compressai_runner.support.console import plural, say, warn
@@ -42,8 +41,8 @@ def write_bundle(codec: Codec, path: Path, with_code: bool = False) -> None:
         spec["type"] = f"{cls.__module__}.{cls.__qualname__}"
     is_custom = spec["type"].lower() not in stock_models()
     known: dict[str, Any] = {key: codec.origin.get(key) for key in ("label", "step", "config")}
-    options = {} if codec.medium == IMAGES else codec.medium.options
-    settings = {key: value for key, value in options.items() if key != "frames"}
+    video = codec.medium.options if isinstance(codec, LearnedVideoCodec) else {}
+    settings = {key: value for key, value in video.items() if key != "frames"}
     bundle = Bundle(
         task=_TASKS[type(codec)],
         levels=getattr(codec, "levels", None),

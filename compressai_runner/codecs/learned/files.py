@@ -26,7 +26,9 @@ from compressai_runner.media.folders import (
     list_images,
 )
 from compressai_runner.media.images.reading import MAX_PIXELS, read_image
+from compressai_runner.media.images.refusals import OtherSamples
 from compressai_runner.media.images.writing import check_image_name, is_our_image, write_image
+from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import plural, warn
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import atomic_writer
@@ -56,10 +58,12 @@ def encode_files(
         encode = codec.at(level).encode
     elif isinstance(codec, VariableRateCodec) and max_bytes is not None:
         encode = functools.partial(codec.encode_within, max_bytes=max_bytes)
+    listing: Callable[[Path], Listing]
     if isinstance(codec, LearnedVideoCodec):
         listing, work = _clips_in, functools.partial(_encode_clip, codec)
     else:
-        listing, work = _images_in, functools.partial(_encode_image, codec, encode)
+        listing = functools.partial(_images_in, arrays=codec.medium.samples != RGB8)
+        work = functools.partial(_encode_image, codec, encode)
     jobs = batch.plan(inputs, out, listing, lambda _: SUFFIX)
     batch.check_targets(jobs, bundle, "encode", lambda path: force or _is_coded(path))
     batch.run(jobs, work)
@@ -69,10 +73,10 @@ def decode_files(
     bundle: Path, inputs: Sequence[Path], out: str, force: bool, **opening: Any
 ) -> None:
     """Decode each coded file among the inputs. `opening` has arguments of `load_bundle`."""
-    jobs = batch.plan(inputs, out, _coded_in, lambda path: ".y4m" if _is_clip(path) else ".png")
-    batch.check_targets(jobs, bundle, "decode", lambda path: force or _is_decoded(path))
     # A lone file is checked before the model is loaded, which takes seconds.
     load = functools.cache(functools.partial(load_bundle, bundle, **opening))
+    jobs = batch.plan(inputs, out, _coded_in, lambda _: load().medium.suffix)
+    batch.check_targets(jobs, bundle, "decode", lambda path: force or _is_decoded(path))
     if len(jobs) > 1:
         load()
 
@@ -88,7 +92,11 @@ def decode_files(
 def _encode_image(codec: Any, encode: Callable[[Tensor], Encoded], job: Job) -> str:
     if job.source.suffix.lower() in CLIP_SUFFIXES:
         raise InputError(f"{job.source} is video, and this bundle codes images.")
-    picture = read_image(job.source)
+    try:
+        picture = read_image(job.source, samples=codec.medium.samples)
+    except OtherSamples as error:
+        cure = f"This bundle codes {codec.medium.samples}; train another with those keys."
+        raise InputError(f"{error}. {cure}") from None
     for change in picture.conversions:
         warn(f"{job.source}: {change}")
     with blaming(job.source):
@@ -124,10 +132,11 @@ def _decode_image(load: Callable[[], Any], job: Job) -> str:
     if job.source.stat().st_size > _MAX_BYTES:
         raise UndecodableError("it is larger than any image that `encode` writes.")
     container.unpack(data := job.source.read_bytes())
-    check_image_name(job.target)
+    check_image_name(job.target)  # which takes every ending that any format does
     if isinstance(codec := load(), LearnedVideoCodec):
         raise UndecodableError("it holds an image. Use the bundle that encoded it.")
-    write_image(job.target, pixels := codec.decode(data))
+    check_image_name(job.target, samples := codec.medium.samples)
+    write_image(job.target, pixels := codec.decode(data), samples)
     return f"{pixels.shape[2]}x{pixels.shape[1]}"
 
 
@@ -151,8 +160,8 @@ def _rate(size: int, pixels: int) -> str:
     return f"{size:,} bytes, {8 * size / pixels:.4f} bpp"
 
 
-def _images_in(folder: Path) -> Listing:
-    return list_images(str(folder), "train", split=".")
+def _images_in(folder: Path, arrays: bool) -> Listing:
+    return list_images(str(folder), "train", ".", arrays)
 
 
 def _clips_in(folder: Path) -> Listing:

@@ -24,6 +24,7 @@ from compressai_runner.codecs.learned.container import Scheme
 from compressai_runner.codecs.learned.model_codec import ModelCodec
 from compressai_runner.codecs.learned.rans import SymbolChecker
 from compressai_runner.media.item import Picture
+from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.models.architectures import code_digest
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.faults import calling
@@ -34,7 +35,7 @@ from compressai_runner.support.devices import device_name
 from compressai_runner.support.errors import InputError, describe, is_out_of_memory
 
 # The task's keys that change what a model's strings mean.
-_KEYS_IN_DIGEST = ("compress", "decompress", "rate_argument", "rate_values")
+_KEYS_IN_DIGEST = ("compress", "decompress", "rate_argument", "rate_values", "channels", "peak")
 
 
 class LearnedCodec(ModelCodec):
@@ -148,7 +149,14 @@ class LearnedCodec(ModelCodec):
 
     def task_keys(self) -> dict[str, Any]:
         """Return the task's keys that make this codec of its model, other than `pad_multiple`."""
-        return self.padding.task_keys() | self.arguments.task_keys()
+        samples = {} if self.medium.samples == RGB8 else self.medium.samples.keys()
+        return self.padding.task_keys() | self.arguments.task_keys() | samples
+
+    def _check_samples(self, samples: SampleFormat) -> None:
+        raise InputError(
+            f"this {type(self.model).__name__} codes {self.medium.samples}, and not {samples}. A "
+            "bundle or a task of your own keeps its format. Leave out --channels and --peak."
+        )
 
     def identity(self) -> str:
         return f"{self._digest.hex()} {code_digest(self.model)}"
@@ -259,7 +267,8 @@ class LearnedCodec(ModelCodec):
 
         def round_trip(float64: bool) -> Outcome:
             files = trial.encode_trial(pixels, Scheme(float64, fronts=fronts))
-            return sum(map(len, files)), trial.decode_trial(files)
+            decoded = self.medium.samples.in_8_bit_levels(trial.decode_trial(files))
+            return sum(map(len, files)), decoded
 
         try:
             usual = round_trip(False)

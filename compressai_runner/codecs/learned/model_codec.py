@@ -179,10 +179,15 @@ class ModelCodec(Codec):
 
     @contextlib.contextmanager
     def _checking(self, size: tuple[int, int]) -> Iterator[SymbolChecker]:
-        most = MAX_SYMBOLS_PER_PIXEL * math.prod(size)
+        most = MAX_SYMBOLS_PER_PIXEL * self._rgb_images * math.prod(size)
         symbols = SymbolChecker(most, self.checks, trims_tables=self.coder != "own")
         with symbols.installed(), self.exact():
             yield symbols
+
+    @property
+    def _rgb_images(self) -> int:
+        """How many RGB images hold as many samples as one of this codec's, of the same size."""
+        return math.ceil(self.medium.samples.channels / 3)
 
     def _at_level(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the model has the coding tables of this codec's level."""
@@ -200,7 +205,8 @@ class ModelCodec(Codec):
                 with decoding:
                     arguments = self._extras(output) | self.arguments_of("decompress")
                     decoded = self.model.decompress(output["strings"], output["shape"], **arguments)
-            return payload_bytes(output["strings"]), self.pixels_of(decoded, *size)
+            pixels = self.medium.samples.in_8_bit_levels(self.pixels_of(decoded, *size))
+            return payload_bytes(output["strings"]), pixels
 
         return find_path(self.model, self._first_state, size, round_trip)
 
@@ -220,16 +226,17 @@ class ModelCodec(Codec):
             return tiles.Tiles(transforms, forward, side, self.padding.multiple)
 
     def _require_memory(self, padded: tuple[int, int], width: int, height: int) -> None:
-        if (area := math.prod(padded)) <= _SURELY_FITS:
+        if (area := math.prod(padded)) * self._rgb_images <= _SURELY_FITS:
             return
+        picture_bytes = _PICTURE_BYTES * self._rgb_images
         what, working = f"an image of {width}x{height}", _WORKSPACE_FACTOR * self._bytes_per_pixel
         if self.coder == "portable" and not self._path.has_both_sides:
             working *= _FLOAT64_FACTOR
         needed = area * (working + _LIST_BYTES)
         if self._is_large(area):
-            require_memory(area * _PICTURE_BYTES, what, self.device)  # the trial takes seconds
+            require_memory(area * picture_bytes, what, self.device)  # the trial takes seconds
             if self._path.has_both_sides and {*self._tiles.transforms} == {*self._path.transforms}:
-                each = _PICTURE_BYTES + _LATENT_BYTES * self._tiles.latents
+                each = picture_bytes + _LATENT_BYTES * self._tiles.latents
                 needed = area * each + self._tiles.area * working
         require_memory(needed, what, self.device)
 

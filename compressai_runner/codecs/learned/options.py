@@ -25,25 +25,25 @@ def opening_options(
     weights_key: str | None,
     weights_skip: Sequence[str] | None,
     run_code: bool,
-    **padding: Any,
+    **keys: Any,
 ) -> dict[str, Any]:
     """Turn the options that `evaluate` and `export` share into arguments for `load_codec`."""
     return {
-        "task": _task_changes(task, padding),
+        "task": _task_changes(task, keys),
         "weights_key": weights_key,
         "weights_skip": weights_skip,
         "run_code": run_code or None,  # even without it, a run's own config may name code
     }
 
 
-def _task_changes(task: TaskKeys, padding: Mapping[str, Any]) -> dict[str, Any]:
-    """Join the `task` and `pad_` options of a command into keys to merge over a source's task."""
+def _task_changes(task: TaskKeys, keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Join a command's `task` and its single keys into keys to merge over a source's task."""
     if isinstance(task, str):
         task = read_override(f"task={task}").data["task"]
         task = {"type": task} if isinstance(task, str) and task.isidentifier() else task
     if task is not None and not isinstance(task, Mapping):
         raise InputError("give a task's keys, as in '{forward: {noisy: false}}'.", "task")
-    changes = {**(task or {}), **{key: each for key, each in padding.items() if each is not None}}
+    changes = {**(task or {}), **{key: each for key, each in keys.items() if each is not None}}
     Padding.from_keys(changes)  # a misspelt one need not wait for a model
     return changes
 

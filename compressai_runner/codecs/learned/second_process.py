@@ -77,7 +77,7 @@ def _code_here(codec: LearnedCodec) -> tuple[list[bytes], dict[str, Tensor]]:
     root, names, _ = list_images("sample:test", "infer")
     pixels = read_image(root / names[0]).pixels[:, :_SIDE, _SIDE // 2 : _SIDE // 2 + _SIDE]
     try:
-        files = codec.encode_trial(pixels, codec.scheme)
+        files = codec.encode_trial(codec.medium.samples.from_photo(pixels), codec.scheme)
         return files, _decoded(codec, files)
     except (InputError, RunError) as error:
         warn(f"whether its files travel is not known, since a trial fails here: {error}")
@@ -88,14 +88,14 @@ def _decoded(codec: LearnedCodec, files: list[bytes]) -> dict[str, Tensor]:
     """Decode a trial, and return its pixels and all the values that the decoder decided on."""
     codec.prepare()
     codec.decisions = [torch.zeros(1, dtype=torch.float64)]
-    pixels = codec.decode_trial(files)
+    pixels = codec.medium.samples.in_8_bit_levels(codec.decode_trial(files))
     return {"pixels": pixels, "values": torch.cat(codec.decisions)}
 
 
 def _fault(here: dict[str, Tensor], there: dict[str, Any]) -> str | None:
     if "pixels" not in there or here["values"].shape != there["values"].shape:
         return "a trial did not decode"
-    if (levels := (here["pixels"].float() - there["pixels"]).abs().mean()) > _MAX_LEVELS:
+    if (levels := (here["pixels"] - there["pixels"]).abs().mean()) > _MAX_LEVELS:
         return f"a trial's picture changed by {levels:.1f} levels on average"
     if not (moved := _largest_difference(here, there)) < MARGIN / 10:
         return f"a trial's values moved by {moved:.0e}, and files keep a margin of {MARGIN:.0e}"
@@ -140,7 +140,8 @@ def main() -> None:
             folder / "trial.bundle", model=job["model"], device="cpu", run_code=True
         )
         assert isinstance(codec, LearnedCodec)
-        gray = torch.full((3, 64, 64), 128, dtype=torch.uint8)
+        samples = codec.medium.samples
+        gray = samples.quantize(torch.full((samples.channels, 64, 64), 0.5))
         if codec.writes_bytes:
             codec.decode_trial(codec.encode_trial(gray, codec.scheme))
         else:

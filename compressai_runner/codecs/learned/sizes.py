@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.media.images.refusals import cure
 from compressai_runner.media.padding import Padding
 from compressai_runner.models.arguments import further_parameters
+from compressai_runner.models.channels import channels_in
 from compressai_runner.models.faults import explain
 from compressai_runner.models.outputs import lacks
 from compressai_runner.support.console import say
@@ -145,8 +147,19 @@ def forward_failure(codec: LearnedCodec, height: int, width: int) -> Fault | Non
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return Fault(explain(error, codec.model), cause=error)
+        return Fault(explain(error, codec.model) + _channels_hint(codec, x), cause=error)
     return Fault(fault) if (fault := _output_fault(output, x)) else None
+
+
+def _channels_hint(codec: LearnedCodec, x: Tensor) -> str:
+    """Name the key to set if no convolution of the model takes the image's channels."""
+    taken = [layer.in_channels for layer in codec.model.modules() if isinstance(layer, nn.Conv2d)]
+    wanted = channels_in(codec.model.state_dict()) or next(iter(taken), x.shape[1])
+    if wanted == x.shape[1] or x.shape[1] in taken:
+        return ""
+    return (
+        f"\nIts first layer takes {wanted}, and images have {x.shape[1]} channels. {cure(wanted)}."
+    )
 
 
 def _output_fault(output: Any, x: Tensor) -> str | None:

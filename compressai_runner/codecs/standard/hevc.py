@@ -6,12 +6,13 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from compressai_runner.codecs.codec import Codec, Encoded, UndecodableError
+from compressai_runner.codecs.codec import Codec, Encoded, UndecodableError, only_photos
 from compressai_runner.codecs.standard import pyav
 from compressai_runner.codecs.standard.planes import Depth, StillColour, Subsampling
 from compressai_runner.codecs.standard.registry import CODECS
 from compressai_runner.codecs.standard.scale import Scale
 from compressai_runner.media.clips.formats import CHROMA_STEPS, MAX_SIDE, ClipFormat
+from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.memory import require_memory
 
@@ -77,6 +78,9 @@ class HevcCodec(Codec):
         pixels = colour.pixels_of(pyav.planes_of(frame, colour.form))
         size = _SIZE.search(data)
         return pixels[:, : int(size[2]), : int(size[1])] if size else pixels
+
+    def _check_samples(self, samples: SampleFormat) -> None:
+        only_photos("HEVC", samples)
 
     def describe(self) -> dict[str, Any]:
         form = {"subsampling": ":".join(self.subsampling), "depth": self.depth}

@@ -15,13 +15,14 @@ from typing import Any
 
 from torch import Tensor
 
-from compressai_runner.codecs.codec import Codec, Encoded
+from compressai_runner.codecs.codec import Codec, Encoded, only_photos
 from compressai_runner.codecs.standard.planes import StillColour
 from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.clips.reading import open_clip
 from compressai_runner.media.clips.writing import clip_writer
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.media.images.writing import write_image
+from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support.errors import InputError, RunError
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -141,6 +142,9 @@ class OutsideCodec(Codec):
                     f"{self.decoding[0]} did not write one image as {self._format}: {cause}. "
                     "Make the decoder write the format that the encoder reads."
                 ) from None
+
+    def _check_samples(self, samples: SampleFormat) -> None:
+        only_photos(self.found_title, samples)
 
     def describe(self) -> dict[str, Any]:
         commands = {"encode": [*self.encoding], "decode": [*self.decoding]}

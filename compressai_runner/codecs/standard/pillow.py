@@ -5,17 +5,16 @@ import io
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-import torch
 from PIL import Image, features
 from pydantic import Field
 from torch import Tensor
 
-from compressai_runner.codecs.codec import Codec, Encoded
-from compressai_runner.codecs.standard.planes import StillColour, Subsampling
+from compressai_runner.codecs.codec import Codec, Encoded, only_photos
+from compressai_runner.codecs.standard.planes import Subsampling
 from compressai_runner.codecs.standard.registry import CODECS
 from compressai_runner.codecs.standard.scale import Scale
-from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.images.reading import from_pillow
+from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.extras import import_extra, install_command
 from compressai_runner.support.memory import require_memory
@@ -85,27 +84,12 @@ class PillowCodec(Codec):
             raise InputError(f"{self.name} takes no side over {self.format.max_side} pixels.")
         require_memory(width * height * self.worker_memory, f"{width}x{height}")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned worker must load the plugin too.
-        return type(self), (self.name, self.quality, self.arguments)
+    def _check_samples(self, samples: SampleFormat) -> None:
+        only_photos(self.name, samples)
 
-
-class FfmpegJpeg2000(PillowCodec):
-    """Codes JPEG 2000 as FFmpeg did for the published curve: as limited-range BT.601 planes."""
-
-    def encode(self, pixels: Tensor) -> Encoded:
-        return super().encode(torch.stack(self._colour(pixels).planes_of(pixels)).byte())
-
-    def decode(self, data: bytes) -> Tensor:
-        planes = super().decode(data)
-        return self._colour(planes).pixels_of(tuple(planes))
-
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"matrix": "bt601", "colour_range": "limited"}
-
-    @staticmethod
-    def _colour(samples: Tensor) -> StillColour:
-        return StillColour(ClipFormat(samples.shape[2], samples.shape[1], "444", 8), "bt601", True)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _library(self.name)  # a spawned worker must load the plugin too
 
 
 def _library(name: str) -> str | None:
@@ -131,15 +115,6 @@ def _jpeg(quality: float, *, subsampling: Subsampling = "420", optimize: bool = 
 @CODECS.register("webp", settings=_USUAL, title="WebP")
 def _webp(quality: float, *, method: Annotated[int, Field(ge=0, le=6)] = 4) -> Codec:
     return PillowCodec("WebP", quality, {} if method == 4 else {"method": method})
-
-
-@CODECS.register(
-    "jpeg2000", settings=(160, 96, 64, 40, 24, 16, 12), title="JPEG 2000", aliases=["jp2", "j2k"]
-)
-def _jpeg2000(ratio: float, *, tune: Literal["psnr", "ffmpeg"] = "psnr") -> Codec:
-    ours = tune == "psnr"
-    arguments = {"quality_mode": "rates", "irreversible": ours, "mct": int(ours), "no_jp2": True}
-    return (PillowCodec if ours else FfmpegJpeg2000)("JPEG 2000", ratio, arguments)
 
 
 @CODECS.register("avif", settings=_USUAL, title="AVIF")

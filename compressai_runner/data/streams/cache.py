@@ -1,8 +1,9 @@
 """Decoded training images on disk, so that each is decoded once and not in every pass.
 
-Each folder of images has one cache, which all runs share. A `.pixels` file holds the images end to
-end, as uint8 of (3, height, width), and no byte of it is written twice. `index` says where each is.
-It is replaced whole, after the pixels are on the disk, so a kill loses some seconds of work.
+Each folder of images has one cache for each sample format, which all runs share. A `.pixels` file
+holds the images end to end, as (channels, height, width), and no byte of it is written twice.
+`index` says where each is. It is replaced whole, after the pixels are on the disk, so a kill loses
+some seconds of work.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ from torch import Tensor
 
 from compressai_runner.data.workers import prefetched, progress
 from compressai_runner.media.images.reading import REDUCED, Header, read_image
-from compressai_runner.media.samples import RGB8
+from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import atomic_writer, cache_folder, locked
@@ -46,10 +47,6 @@ class CachedImage(NamedTuple):
     width: int
     #: None in the index of an earlier release.
     losses: tuple[str, ...] | None = None
-
-    @property
-    def end(self) -> int:
-        return self.start + RGB8.channels * self.height * self.width
 
 
 Entries = dict[str, CachedImage]
@@ -72,10 +69,11 @@ def stamp(path: str | Path) -> str:
 class DecodedCache:
     """Keeps the decoded images of the folder `root` in one memory-mapped file."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, samples: SampleFormat = RGB8) -> None:
+        self.root, self.samples = root, samples
         # Another Pillow may decode a JPEG to other pixels.
         identity = ascii((FORMAT_VERSION, PIL.__version__, str(root.resolve())))
+        identity += "" if samples == RGB8 else ascii(samples.keys())
         self.folder = (
             cache_folder() / "decoded" / hashlib.sha256(identity.encode()).hexdigest()[:24]
         )
@@ -106,11 +104,16 @@ class DecodedCache:
         self.entries = {name: entries[name] for name in wanted if name in entries}
 
     def read(self, name: str) -> Tensor:
-        """Return a cached image as a read-only uint8 view of (3, height, width)."""
+        """Return a cached image as a read-only view of (channels, height, width)."""
         if self._pixels is None:
             self._pixels = _mapped(self._file)
         entry = self.entries[name]
-        return self._pixels[entry.start : entry.end].view(-1, entry.height, entry.width)
+        stored = self._pixels[entry.start : entry.start + self.bytes_of(entry)]
+        return stored.view(self.samples.dtype).view(-1, entry.height, entry.width)
+
+    def bytes_of(self, image: CachedImage | Header) -> int:
+        """Return the room that an image takes."""
+        return self.samples.dtype.itemsize * self.samples.channels * image.height * image.width
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the memory map out of a pickle, so that a spawned worker maps the file itself."""
@@ -132,7 +135,8 @@ class DecodedCache:
             packed = self._index.read_bytes()
             file, rows = msgpack.unpackb(packed, use_list=False, unicode_errors="surrogateescape")
             entries = {name: CachedImage(*fields) for name, *fields in rows}
-            if max(entry.end for entry in entries.values()) <= (self.folder / file).stat().st_size:
+            end = max(entry.start + self.bytes_of(entry) for entry in entries.values())
+            if end <= (self.folder / file).stat().st_size:
                 return self.folder / file, entries
         return self.folder, {}
 
@@ -146,7 +150,7 @@ class DecodedCache:
             for name, entry in entries.items()
             if entry.stamp == (stamps.get(name) or stamp(self.root / name))
         }
-        live = sum(entry.end - entry.start for entry in fresh.values())
+        live = sum(map(self.bytes_of, fresh.values()))
         if fresh and self._file.stat().st_blocks * 512 <= 2 * live + 2**20:
             return fresh
         for file in self.folder.glob("*.pixels"):
@@ -157,7 +161,7 @@ class DecodedCache:
     def _add(
         self, entries: Entries, new: Mapping[str, Header], stamps: Mapping[str, str], workers: int
     ) -> None:
-        sizes = {name: RGB8.channels * h.width * h.height for name, h in new.items()}
+        sizes = {name: self.bytes_of(header) for name, header in new.items()}
         _remove_unused(self.folder.parent, but=self.folder)
         needed, free = sum(sizes.values()), shutil.disk_usage(self.folder).free
         if needed > free / 2:  # checkpoints may need the same disk
@@ -193,10 +197,10 @@ class DecodedCache:
         with self._file.open("r+b") as file:  # a full disk would kill a writer to a map
             for name, start, size in places:
                 try:
-                    pixels = read_image(self.root / name).pixels
+                    pixels = read_image(self.root / name, samples=self.samples).pixels
                 except InputError:
                     continue  # it is reported when training reads it
-                if pixels.numel() == size:  # otherwise the file has just changed
+                if pixels.nbytes == size:  # otherwise the file has just changed
                     file.seek(start)
                     file.write(pixels.numpy().data)
                     written.append((name, start, pixels.shape[1], pixels.shape[2]))

@@ -13,7 +13,6 @@ from compressai_runner.data.streams.cache import CachedImage
 from compressai_runner.data.streams.cropping import gather
 from compressai_runner.data.streams.stream import ShuffledStream
 from compressai_runner.data.workers import cores, prefetched, workers_for
-from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
 
@@ -61,22 +60,22 @@ class CachedStream(ShuffledStream):
         with contextlib.closing(prefetched(self._plan, jobs, min(self.workers, 2))) as plans:
             for plan in plans:
                 for walks in plan.to(self.device, non_blocking=True):
-                    yield RGB8.to_float(gather(pixels, walks, self.cropper.size))
+                    yield self.medium.samples.to_float(gather(pixels, walks, self.cropper.size))
 
     def _bytes(self) -> int:
-        return sum(entry.end - entry.start for entry in self.source.cache.entries.values())
+        return sum(map(self.source.cache.bytes_of, self.source.cache.entries.values()))
 
     def _upload(self) -> Tensor:
-        cache = self.source.cache
-        pixels = torch.empty(self._bytes(), dtype=torch.uint8, device=self.device)
-        say(f"Keeping the training images on {self.device} ({len(pixels) / 1e9:.2f} GB).")
+        cache, dtype = self.source.cache, self.medium.samples.dtype
+        pixels = torch.empty(self._bytes() // dtype.itemsize, dtype=dtype, device=self.device)
+        say(f"Keeping the training images on {self.device} ({pixels.nbytes / 1e9:.2f} GB).")
         place = 0
         for name in cache.entries:
             image = cache.read(name).flatten()
             pixels[place : place + len(image)].copy_(image)
             self._starts[name] = place
             place += len(image)
-        self.resident_bytes = place
+        self.resident_bytes = pixels.nbytes
         return pixels
 
     def _plan(self, seed: int, first: int, share: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compressai_runner.media.samples import RGB8
+from compressai_runner.media.samples import RGB8, SampleFormat
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,12 @@ class Window:
     vflip: bool
     transpose: bool
     channels: list[int]
+    samples: SampleFormat = RGB8
 
     def cut(self, pixels: Tensor) -> Tensor:
         """Cut this crop from an image of (channels, height, width), and augment it."""
         crop = pixels[:, self.top : self.top + self.span[0], self.left : self.left + self.span[1]]
-        crop = crop if self.span == self.size else _shrunk(crop, self.size)
+        crop = crop if self.span == self.size else _shrunk(crop, self.size, self.samples)
         if flips := [axis for axis, flip in ((1, self.vflip), (2, self.hflip)) if flip]:
             crop = crop.flip(flips)
         crop = crop.transpose(1, 2) if self.transpose else crop
@@ -47,10 +48,10 @@ class Window:
         return corners + (steps[::-1] if self.transpose else steps)
 
 
-def _shrunk(pixels: Tensor, size: tuple[int, int]) -> Tensor:
-    """Resize with an antialiased bicubic filter, as Pillow does. Bytes stay bytes."""
-    small = F.interpolate(RGB8.to_float(pixels)[None], size, mode="bicubic", antialias=True)[0]
-    return small.clamp(0, 1) if pixels.is_floating_point() else RGB8.quantize(small)
+def _shrunk(pixels: Tensor, size: tuple[int, int], samples: SampleFormat) -> Tensor:
+    """Resize with an antialiased bicubic filter, as Pillow does. Whole samples stay whole."""
+    small = F.interpolate(samples.to_float(pixels)[None], size, mode="bicubic", antialias=True)[0]
+    return small.clamp(0, 1) if pixels.is_floating_point() else samples.quantize(small)
 
 
 def gather(pixels: Tensor, walks: Tensor, size: tuple[int, int]) -> Tensor:
@@ -73,8 +74,9 @@ class Cropper:
         size: tuple[int, int],
         augment: Sequence[str],
         downscale: Sequence[float] | None = None,
+        samples: SampleFormat = RGB8,
     ) -> None:
-        self.downscale = downscale
+        self.downscale, self.samples = downscale, samples
         self.size = size
         self.augment = augment
 
@@ -90,5 +92,6 @@ class Cropper:
             coin < 0.5 and kind in self.augment
             for coin, kind in zip(random.random(4).tolist(), kinds, strict=True)
         )
-        channels = (random.permutation if shuffle else np.arange)(RGB8.channels).tolist()
-        return Window(self.size, (rows, columns), top, left, hflip, vflip, transpose, channels)
+        channels = (random.permutation if shuffle else np.arange)(self.samples.channels).tolist()
+        turns = hflip, vflip, transpose
+        return Window(self.size, (rows, columns), top, left, *turns, channels, self.samples)

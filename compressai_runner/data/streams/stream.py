@@ -18,10 +18,10 @@ from compressai_runner.config.schema import LoaderConfig, crop_sides
 from compressai_runner.data.sources import Source, check_size, iterate
 from compressai_runner.data.streams.cropping import Cropper, Window
 from compressai_runner.data.workers import prefetched, workers_for
-from compressai_runner.media.images.medium import IMAGES
+from compressai_runner.media.images.medium import images_of
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import Medium
-from compressai_runner.media.samples import RGB8
+from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support import rng
 from compressai_runner.support.console import plural, warn
 from compressai_runner.support.errors import InputError
@@ -34,12 +34,12 @@ T = TypeVar("T")
 class Stream:
     """Yields full batches of float crops in [0, 1], without end. `batch_size` is over all ranks."""
 
-    medium: Medium = IMAGES
-
-    def __init__(self, config: LoaderConfig, description: str) -> None:
+    def __init__(self, config: LoaderConfig, description: str, samples: SampleFormat) -> None:
         assert config.crop and config.batch_size
         self.config = config
-        self.cropper = Cropper(crop_sides(config.crop), config.augment or [], config.downscale)
+        self.medium: Medium = images_of(samples)
+        size = crop_sides(config.crop)
+        self.cropper = Cropper(size, config.augment or [], config.downscale, samples)
         self.batch_size: int = config.batch_size
         self.description = description
         self.notes: list[str] = []
@@ -66,7 +66,8 @@ class ShuffledStream(Stream):
     """Streams every image once in each pass, in a new order each time."""
 
     def __init__(self, source: Source, config: LoaderConfig) -> None:
-        super().__init__(config, f"{plural(len(source), 'image')} in {source.description}")
+        description = f"{plural(len(source), 'image')} in {source.description}"
+        super().__init__(config, description, source.samples)
         self.source = source
         self.notes += getattr(source, "notes", [])
         self.workers = workers_for(config.workers)
@@ -87,13 +88,13 @@ class ShuffledStream(Stream):
         jobs = ((seed, n, share) for n in itertools.count(start + rank * share, self.batch_size))
         with contextlib.closing(prefetched(self._batch, jobs, self.workers)) as batches:
             for batch in batches:
-                # As bytes, which is a quarter of the traffic between processes and to a GPU.
-                yield RGB8.to_float(batch.to(self.device, non_blocking=True))
+                # As bytes for photos, a quarter of the traffic between processes and to a GPU.
+                yield self.medium.samples.to_float(batch.to(self.device, non_blocking=True))
 
     def _batch(self, seed: int, first: int, count: int) -> Tensor:
         crops = [self.sample(seed, n) for n in range(first, first + count)]
         mixed = len({crop.dtype for crop in crops}) > 1
-        return torch.stack([RGB8.to_float(crop) for crop in crops] if mixed else crops)
+        return torch.stack(list(map(self.medium.samples.to_float, crops)) if mixed else crops)
 
     def sample(self, seed: int, number: int) -> Tensor:
         """Return the crop that is sample `number` of the stream with this seed."""
@@ -136,8 +137,8 @@ class ShuffledStream(Stream):
 class SequentialStream(Stream):
     """Streams a Dataset without an index, in its own order. Resuming rereads it to its place."""
 
-    def __init__(self, dataset: Any, config: LoaderConfig) -> None:
-        super().__init__(config, type(dataset).__name__)
+    def __init__(self, dataset: Any, config: LoaderConfig, samples: SampleFormat = RGB8) -> None:
+        super().__init__(config, type(dataset).__name__, samples)
         self.dataset = dataset
 
     def batches(
@@ -146,13 +147,14 @@ class SequentialStream(Stream):
         samples = itertools.islice(self._samples(seed), start, None)
         while True:
             batch = torch.stack(list(itertools.islice(samples, self.batch_size)))
-            yield RGB8.to_float(batch.chunk(ranks)[rank])
+            yield self.medium.samples.to_float(batch.chunk(ranks)[rank])
 
     def _samples(self, seed: int) -> Iterator[Tensor]:
         for turn in itertools.count():
             random = np.random.default_rng(rng.derive(seed, "crops", turn))
             picture = None
-            for picture in iterate(self.dataset, rng.derive(seed, turn), self.config.limit):
+            limit, samples = self.config.limit, self.medium.samples
+            for picture in iterate(self.dataset, rng.derive(seed, turn), limit, samples):
                 for change in set(picture.conversions).difference(self.notes):
                     self.notes.append(change)
                     warn(f"{self.description}, item {picture.name}: {change}")

@@ -22,6 +22,7 @@ from compressai_runner.media.folders import Listing, holds_images, list_clips
 from compressai_runner.media.images.medium import PROTOCOL
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import (
+    ClipMetric,
     Kept,
     Medium,
     MetricFunctions,
@@ -66,6 +67,8 @@ class ClipMedium(Medium):
 
     def changed(self, **options: Any) -> "ClipMedium":
         given = {key: value for key, value in options.items() if value is not None}
+        for key in given.keys() & RGB8.keys():
+            raise InputError(f"{key} is a setting for images. A clip's file tells its own depth.")
         return replace(self, settings=validate(VideoSettings, self.options | given))
 
     def find(self, path: str, split: str | None = None) -> Listing:
@@ -102,7 +105,13 @@ class ClipMedium(Medium):
         colour = self.settings.colour(form)
         if warm_up:
             list(_round_trips(codec, form, self.planes(item, stop=2)))
-        with _keeping(codec, form, keep) as save:
+        with _keeping(codec, form, keep) as save, contextlib.ExitStack() as stack:
+            whole = {
+                name: stack.enter_context(metric.start(form))
+                for name, metric in metrics.items()
+                if isinstance(metric, ClipMetric)
+            }
+            metrics = {name: metric for name, metric in metrics.items() if name not in whole}
             originals = self.planes(item, stop=self.settings.frames)
             for original, packet, decoded, times in _round_trips(codec, form, originals):
                 size = len(packet.data)
@@ -113,6 +122,10 @@ class ClipMedium(Medium):
                 save(packet.data, planes)
                 measured = _quality(original, planes, rgb, colour, metrics) | times
                 frames.append({"intra": packet.intra, "bytes": size, **measured})
+                for metric in whole.values():
+                    metric.add(original, planes)
+            for name, metric in whole.items():
+                frames = [f | {name: v} for f, v in zip(frames, metric.finish(), strict=True)]
         total, count = sum(frame["bytes"] for frame in frames), len(frames)
         row = {
             "name": item.name,
@@ -125,7 +138,7 @@ class ClipMedium(Medium):
             **rate_columns(total, payload, form.width * form.height * count),
             "bitrate": form.rate and float(8 * total * form.rate / count / 1000),
         }
-        for key in measured:
+        for key in (*measured, *whole):
             values = [frame[key] for frame in frames if frame[key] is not None]
             row[key] = statistics.fmean(values) if values else None
         row |= {"digest": item.digest, "conversions": [*item.conversions], "frames": frames}

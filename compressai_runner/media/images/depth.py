@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 
+from compressai_runner.media.images import refusals
 from compressai_runner.support.patching import patched
 
 _CURE = "Save it as a PNG of 8 or 16 bits"
@@ -23,7 +24,9 @@ _DEPTH = {"PNG": rb"IHDR.{8}(.)", "JPEG2000": rb"\xff\x4f\xff\x51.{38}(.)", "AVI
 def white_of(image: Any) -> int:
     """Return the sample value of white, at least 255. Call it before Pillow loads the image."""
     if image.format == "TIFF":
-        bits = tiff_bits(tags := image.tag_v2)
+        refusals.check_tiff(tags := image.tag_v2)
+        refusals.check_pages(image)
+        bits = int(np.max(tags.get(Tag.BitsPerSample, 1)))
         if bits > 8 and _in_planes(tags) and tags.get(Tag.Compression, 1) == 1:
             raise ValueError(f"Pillow misreads a TIFF of uncompressed 16-bit planes. {_CURE}")
         return 2 ** max(bits, 8) - 1
@@ -40,16 +43,6 @@ def white_of(image: Any) -> int:
     if image.format == "JPEG2000" and bits > 8 and not image.mode.startswith("I"):
         raise ValueError(f"Pillow misreads a JPEG 2000 of {bits}-bit colour. {_CURE}")
     return 2 ** min(max(bits, 8), 16) - 1
-
-
-def tiff_bits(tags: Any) -> int:
-    """Return a TIFF's bits per sample, or raise ValueError if its samples have no known white."""
-    bits = int(np.max(tags.get(Tag.BitsPerSample, 1)))
-    if np.max(tags.get(Tag.SampleFormat, 1)) > 1 or bits > 16:
-        raise ValueError(
-            f"its samples are floats, signed or of 32 bits, so white is unknown. {_CURE}"
-        )
-    return bits
 
 
 def to_eight_bits(image: Any, white: int, tiff_turn: Image.Transpose | None) -> Image.Image:
@@ -72,6 +65,8 @@ def to_eight_bits(image: Any, white: int, tiff_turn: Image.Transpose | None) -> 
         samples, mode = colours, "LA" if colours.shape[2] == 2 else mode
     else:
         return image
+    bands = 1 if mode in ("L", "LA") else 3
+    refusals.check_precision(samples[..., :bands], white, bands)
     table = (np.arange(65536).clip(max=white) * 510 + white) // (2 * white)
     return Image.frombytes(mode, samples.shape[1::-1], table.astype(np.uint8)[samples].tobytes())
 

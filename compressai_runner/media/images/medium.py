@@ -1,17 +1,19 @@
-"""Still images as a medium."""
+"""Still images as a medium: photos, and imagery with other bands or samples."""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from compressai_runner.curves.measures import MAX_DB
 from compressai_runner.curves.result import Row
 from compressai_runner.media.folders import Listing, holds_clips, list_images
+from compressai_runner.media.images import stretching
 from compressai_runner.media.images.reading import read_image
+from compressai_runner.media.images.refusals import OtherSamples
 from compressai_runner.media.images.writing import write_image
 from compressai_runner.media.item import Item, Picture
 from compressai_runner.media.medium import (
@@ -22,8 +24,8 @@ from compressai_runner.media.medium import (
     coding_clock,
     rate_columns,
 )
-from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
-from compressai_runner.media.samples import SampleFormat
+from compressai_runner.media.quality import MS_SSIM_MIN_SIDE, largest_error, psnr, spectral_angle
+from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import atomic_writer
 
@@ -35,6 +37,15 @@ PROTOCOL = {
     "means": "each image counts once; MS-SSIM in dB is -10 log10(1 - mean)",
     "times": "seconds from pixels on the host to bytes and back, after one untimed round trip",
 }
+_IMAGERY_PROTOCOL = {
+    "bits-per-sample": "bpp / channels",
+    "quality": "of the decoded image, cropped back, clamped to the range and rounded to its type",
+    "psnr": f"from the squared error over all bands, against the range; at most {MAX_DB:g} dB",
+    "ms-ssim": f"pytorch-msssim, the mean over the bands; null under a side of {MS_SSIM_MIN_SIDE}",
+    "max-error": "the largest error of any sample, in the file's units; for a set, of any image",
+    "spectral-angle": "the mean angle in degrees between a pixel's bands and its decoded ones",
+}
+_NAMES = {"psnr-rgb": "psnr", "ms-ssim-rgb": "ms-ssim"}
 
 
 @dataclass(frozen=True)
@@ -48,10 +59,11 @@ class ImageFile(Item):
     height: int
     digest: str
     conversions: tuple[str, ...]
+    samples: SampleFormat = RGB8
 
     @property
     def pixels(self) -> Tensor:
-        if (picture := read_image(self.path)).digest != self.digest:
+        if (picture := read_image(self.path, samples=self.samples)).digest != self.digest:
             raise InputError(f"{self.path} changed during the evaluation. Run the command again.")
         return picture.pixels
 
@@ -61,7 +73,7 @@ class ImageMedium(Medium):
 
     noun, kind = "image", "images"
     pad_multiple = 64
-    references = ("jpeg", "webp")
+    references: ClassVar[tuple[str, ...]] = ("jpeg", "webp")
     usual_bpp = 1.0
     is_streamed = False
     suffix = ".png"
@@ -73,20 +85,22 @@ class ImageMedium(Medium):
     def changed(self, **options: Any) -> "ImageMedium":
         given = {key: options.pop(key, None) for key in self.options}
         super().changed(**options)
-        keys = self.options | {key: value for key, value in given.items() if value is not None}
-        return ImageMedium(SampleFormat.from_keys(keys))
+        if not (keys := {key: value for key, value in given.items() if value is not None}):
+            return self
+        return images_of(SampleFormat.from_keys(self.options | keys))
 
     def find(self, path: str) -> Listing:
         if holds_clips(path):
             raise InputError(
                 f"{path} is video. Its sources are runs of the video task, x264 and x265."
             )
-        return list_images(path, "infer")
+        return list_images(path, "infer", arrays=self.samples != RGB8)
 
     def open(self, path: Path, name: str) -> ImageFile:
         with for_scoring():
-            found = read_image(path)
-        return ImageFile(path, name, found.width, found.height, found.digest, found.conversions)
+            found = read_image(path, samples=self.samples)
+        facts = found.width, found.height, found.digest, found.conversions
+        return ImageFile(path, name, *facts, self.samples)
 
     def score(
         self,
@@ -114,11 +128,11 @@ class ImageMedium(Medium):
         if decoded.dtype != pixels.dtype:
             raise RunError(f"{item.name} was decoded to {decoded.dtype}, not to {pixels.dtype}.")
         if keep:
-            write_image(keep.decoded, decoded)
+            write_image(keep.decoded, decoded, self.samples)
         if keep and data is not None:
             with atomic_writer(keep.bitstream) as file:
                 file.write(data)
-        row |= {name: metric(pixels, decoded) for name, metric in metrics.items()}
+        row |= self._quality(row, pixels, decoded, metrics)
         return Scored(row | {"digest": item.digest, "conversions": [*item.conversions]}, decoded)
 
     def show(self, item: Any) -> Picture:
@@ -127,8 +141,46 @@ class ImageMedium(Medium):
     def protocol(self) -> dict[str, Any]:
         return PROTOCOL
 
+    def _quality(self, row: Row, pixels: Tensor, decoded: Tensor, metrics: MetricFunctions) -> Row:
+        return {name: metric(pixels, decoded) for name, metric in metrics.items()}
+
+
+class ImageryMedium(ImageMedium):
+    """Images that are not 8-bit RGB, such as scans and satellite scenes."""
+
+    references = ("jpeg2000",)
+    suffix = ".tif"
+
+    def visible(self, pixels: Tensor, original: Tensor) -> Tensor:
+        return stretching.stretched(pixels, original)
+
+    @property
+    def picture_note(self) -> str:
+        return stretching.description(self.samples.channels)
+
+    def protocol(self) -> dict[str, Any]:
+        return PROTOCOL | _IMAGERY_PROTOCOL | {"samples": self.options}
+
+    def _quality(self, row: Row, pixels: Tensor, decoded: Tensor, metrics: MetricFunctions) -> Row:
+        samples, found = self.samples, {"bits-per-sample": row["bpp"] / self.samples.channels}
+        for name, value in super()._quality(row, pixels, decoded, metrics).items():
+            found[_NAMES.get(name, name)] = value
+        found["max-error"] = largest_error(pixels, decoded) * samples.step
+        if samples.channels > 1:
+            found["spectral-angle"] = spectral_angle(
+                pixels, decoded, -samples.span[0] / samples.step
+            )
+            for number, pair in enumerate(zip(pixels, decoded, strict=True), 1):
+                found[f"psnr-band-{number}"] = psnr(*pair, samples.peak)
+        return found
+
 
 IMAGES = ImageMedium()
+
+
+def images_of(samples: SampleFormat) -> ImageMedium:
+    """Return the medium of still images in this format."""
+    return IMAGES if samples == RGB8 else ImageryMedium(samples)
 
 
 def _round_trip(codec: Any, pixels: Tensor) -> tuple[Row, bytes, Tensor]:
@@ -148,5 +200,7 @@ def for_scoring() -> Iterator[None]:
     """Add advice to the error of an unreadable image, since skipping it would change the mean."""
     try:
         yield
+    except OtherSamples:
+        raise
     except InputError as error:
         raise InputError(f"{error}. Mend or remove it: every image must be scored.") from None

@@ -1,4 +1,7 @@
-"""Reads image files as upright 8-bit RGB. Every command uses it, so all see the same pixels."""
+"""Reads image files. Every command uses it, so all see the same pixels.
+
+Photos become upright 8-bit RGB. Under any other sample format, a file's samples stay as they are.
+"""
 
 import contextlib
 import io
@@ -14,14 +17,17 @@ from PIL import Image, ImageCms, ImageFile, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 from torch import Tensor
 
-from compressai_runner.media.images import depth
+from compressai_runner.media.images import bands, depth, refusals
+from compressai_runner.media.images.refusals import OtherSamples
 from compressai_runner.media.item import Picture
+from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.patching import patched
 
 MAX_PIXELS = 128_000_000
 REDUCED = "reduced to 8 bits"
 _NO_ALPHA = "alpha dropped"
+_GRAY = "gray repeated as RGB"
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels. Cut it into pieces"
 # These undo each EXIF orientation. `ImageOps.exif_transpose` is not used, because it also rewrites
 # the tags, which fails on some cameras' files.
@@ -47,11 +53,12 @@ class Header(NamedTuple):
     losses: tuple[str, ...] = ()
 
 
-def read_header(path: str | Path) -> Header:
+def read_header(path: str | Path, samples: SampleFormat = RGB8) -> Header:
     """Read a file's header without decoding its pixels, so that large folders are checked quickly.
 
     Args:
         path: The image file.
+        samples: The format that it will be read in.
 
     Returns:
         The image's size, and the conversions that may lose something.
@@ -59,27 +66,43 @@ def read_header(path: str | Path) -> Header:
     Raises:
         InputError: If the header shows that the file cannot be read.
     """
-    with _opened(path) as image:
-        alpha = [_NO_ALPHA] * image.has_transparency_data
-        return Header(*image.size, (*_losses(image, depth.white_of(image)), *alpha))
+    with _opened(path) as file:
+        if not _is_photo(file, samples):
+            return Header(*_checked_size(file, samples))
+        with _identified(file) as image:
+            alpha = [_NO_ALPHA] * image.has_transparency_data
+            return Header(*image.size, (*_losses(image, depth.white_of(image)), *alpha))
 
 
-def read_image(path: Path, name: str | None = None) -> Picture:
-    """Decode an image file to upright 8-bit RGB.
+def read_image(path: Path, name: str | None = None, samples: SampleFormat = RGB8) -> Picture:
+    """Decode an image file.
 
     Args:
         path: The image file.
         name: The picture's name, which defaults to the file's.
+        samples: The format to read it in. With 8-bit RGB, any photo is converted to that.
 
     Returns:
         The picture, with the conversions that were applied.
 
     Raises:
-        InputError: If the file is missing, damaged, too large or of a kind that is not read.
+        InputError: If the file is missing, damaged, too large or of a kind that is not read, or if
+            the format would lose a band or most of its precision.
     """
-    with _opened(path) as image:
-        pixels, conversions = from_pillow(image)
-    return Picture(name or path.name, pixels, conversions)
+    name = name or path.name
+    with _opened(path) as file:
+        if not _is_photo(file, samples):
+            _checked_size(file, samples)
+            if (stored := bands.read_bands(file, samples.channels)) is not None:
+                return Picture(name, bands.as_pixels(stored, samples))
+        with _identified(file) as image:
+            if samples != RGB8 and depth.white_of(image) > 255:
+                raise ValueError(f"Pillow would scale this {image.format}. Save it as PNG or TIFF")
+            pixels, conversions = from_pillow(image)
+        if samples == RGB8:
+            return Picture(name, pixels, conversions)
+        kept = tuple(change for change in conversions if change != _GRAY)
+        return Picture(name, bands.as_pixels(pixels.numpy(), samples), kept)
 
 
 def from_pillow(image: Image.Image) -> tuple[Tensor, tuple[str, ...]]:
@@ -94,6 +117,7 @@ def from_pillow(image: Image.Image) -> tuple[Tensor, tuple[str, ...]]:
 
     Raises:
         ValueError: If the samples are floats or signed, or of a kind that Pillow misreads.
+        OtherSamples: If 8-bit RGB would lose a band, or most of the precision.
     """
     white = depth.white_of(image)
     notes = _losses(image, white)
@@ -107,13 +131,15 @@ def from_pillow(image: Image.Image) -> tuple[Tensor, tuple[str, ...]]:
     if turn is not None:
         notes.append("turned upright by its EXIF tag")
     if plain.mode in ("1", "L", "LA", "La"):
-        notes.append("gray repeated as RGB")
+        notes.append(_GRAY)
     if "transparency" in image.info and image.mode != "P":  # one colour is marked transparent
         notes.append(_NO_ALPHA)
     elif plain.has_transparency_data:
         plain = (plain.convert("LA") if plain.mode == "La" else plain).convert("RGBA")
         if np.asarray(plain.getchannel("A")).min() < 255:
             notes.append(_NO_ALPHA)
+        if image.format == "TIFF":
+            refusals.check_alpha(np.asarray(plain), getattr(image, "tag_v2", {}))
     if not _is_srgb(image.info.get("icc_profile")):
         notes.append("colour profile ignored")
     rgb = plain if plain.mode == "RGB" else plain.convert("RGB")
@@ -142,8 +168,27 @@ def _is_srgb(profile: bytes | None) -> bool:
     return False
 
 
+def _is_photo(file: IO[bytes], samples: SampleFormat) -> bool:
+    return samples == RGB8 and not bands.is_array(file)
+
+
+def _checked_size(file: IO[bytes], samples: SampleFormat) -> tuple[int, int]:
+    """Return the width and height of a file that is no photo, and refuse it if it is too large."""
+    if not bands.is_stack(file):
+        with _identified(file) as image:
+            return image.size
+    count, height, width = bands.size_of_stack(file, samples.channels)
+    if count > 4 or count < samples.channels:  # else some bands may prove to hold nothing
+        bands.check_count(count, samples)
+    if max(count, 3) * height * width > 3 * MAX_PIXELS:
+        raise ValueError(
+            f"it has over {3 * MAX_PIXELS // max(count, 3):,} pixels. Cut it into tiles"
+        )
+    return width, height
+
+
 @contextlib.contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
+def _opened(path: str | Path) -> Iterator[IO[bytes]]:
     """Open an image file, and turn any failure to read it into an InputError that names it."""
     try:
         with (
@@ -155,12 +200,11 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
         ):
             # Pillow warns of odd tags, and of its own size limit, which MAX_PIXELS replaces.
             warnings.filterwarnings("ignore", module="PIL")
-            with _identified(file) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise ValueError(_TOO_LARGE)
-                yield image
+            yield file
     except MemoryError:
         raise
+    except OtherSamples as error:
+        raise OtherSamples(f"{path} cannot be read: {error}") from None
     except Exception as error:  # on a damaged file, the decoders raise errors of any kind
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         if isinstance(error, Image.DecompressionBombError):
@@ -173,14 +217,19 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
 def _identified(file: IO[bytes]) -> Image.Image:
     """Open a file with Pillow, or raise a ValueError that says why Pillow does not know it."""
     try:
-        return Image.open(file)
+        image = Image.open(file)
     except Image.UnidentifiedImageError:
         file.seek(0)
         start = file.read(4)
+    else:
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(_TOO_LARGE)
+        return image
     if start in TiffImagePlugin.PREFIXES:
         file.seek(0)
         (tags := Image.Exif()).load_from_fp(file)
-        depth.tiff_bits(tags)  # raises for floats and signed samples
+        refusals.check_tiff(tags)
         if channels := tags.get(Tag.SamplesPerPixel):
-            raise ValueError(f"Pillow has no mode for this TIFF of {channels} channels. Use PNG")
+            found = f"Pillow has no mode for this TIFF of {channels} channels"
+            raise ValueError(f"{found}. Use PNG. If they are bands: {refusals.cure(channels)}")
     raise ValueError("it is damaged, or no image that Pillow knows" if start else "it is empty")

@@ -12,7 +12,7 @@ from compressai_runner.codecs.learned import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.sizes import Fault, forward_failure, with_least
 from compressai_runner.media.padding import Padding
-from compressai_runner.media.samples import RGB8
+from compressai_runner.media.samples import SampleFormat
 from compressai_runner.models.entropy import likelihood_tensors
 from compressai_runner.models.faults import explain
 from compressai_runner.models.outputs import lacks
@@ -53,7 +53,7 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
     if faults:
         return faults
     with codec.exact():
-        rescale_activations(model, lambda: codec.forward(codec.model_input(_noise(size, 0))))
+        rescale_activations(model, lambda: codec.forward(codec.model_input(_noise(codec, size, 0))))
     # Our rescaling may cause an exception, so only a decoder that reads other symbols is fatal.
     faults = _faults(codec, size, rescaled=True)
     return [replace(each, fatal=isinstance(each.cause, OtherSymbolsError)) for each in faults]
@@ -61,17 +61,18 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
 
 def _faults(codec: LearnedCodec, size: tuple[int, int], rescaled: bool = False) -> list[Fault]:
     """Return faults only if two images both show some, since one may round badly by chance."""
-    first = _attempt(copy.copy(codec), _noise(size, 0), rescaled)
-    return first and _attempt(copy.copy(codec), _noise(size, 1), rescaled)
+    first = _attempt(copy.copy(codec), _noise(codec, size, 0), rescaled)
+    return first and _attempt(copy.copy(codec), _noise(codec, size, 1), rescaled)
 
 
-def _noise(size: tuple[int, int], seed: int) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randint(256, (RGB8.channels, *size), generator=generator, dtype=torch.uint8)
+def _noise(codec: LearnedCodec, size: tuple[int, int], seed: int) -> Tensor:
+    generator, samples = torch.Generator().manual_seed(seed), codec.medium.samples
+    shape = samples.channels, *size
+    return torch.randint(samples.peak + 1, shape, generator=generator, dtype=samples.dtype)
 
 
 def _attempt(codec: LearnedCodec, pixels: Tensor, rescaled: bool) -> list[Fault]:
-    model = codec.model
+    model, samples = codec.model, codec.medium.samples
     with codec.exact():
         output, again = (codec.forward(codec.model_input(pixels)) for _ in range(2))
     if (missing := lacks(output)) and not codec.writes_bytes:
@@ -84,7 +85,7 @@ def _attempt(codec: LearnedCodec, pixels: Tensor, rescaled: bool) -> list[Fault]
             text = f"its likelihoods '{name}' range from {p.min():.3g} to {p.max():.3g}. "
             return [] if rescaled else [Fault(f"{text}They must be probabilities, above zero.")]
     pictures = [codec.pixels_of(o, *pixels.shape[1:]) for o in (output, again) if "x_hat" in o]
-    if pictures and _distance(*pictures) > _MAX_LEVELS:
+    if pictures and _distance(samples, *pictures) > _MAX_LEVELS:
         text = "forward() gives another picture at each call, even after eval(). If it adds noise, "
         keys = " Or, if task.forward asks for noise, undo that in task.eval_forward."
         keys *= bool(codec.arguments.of("forward"))
@@ -103,7 +104,7 @@ def _attempt(codec: LearnedCodec, pixels: Tensor, rescaled: bool) -> list[Fault]
             return []
         return [_failure(method, error, codec)]
     faults = _rate_faults(container.strings_in(container.unpack(data).strings), likelihoods)
-    distance = _distance(pictures[0], decoded) if pictures else 0
+    distance = _distance(samples, pictures[0], decoded) if pictures else 0
     if distance > _MAX_LEVELS and not _codes_as_compressai(model):
         text = (
             f"decompress() does not give back the picture of forward(): they differ by "
@@ -115,8 +116,8 @@ def _attempt(codec: LearnedCodec, pixels: Tensor, rescaled: bool) -> list[Fault]
     return faults
 
 
-def _distance(first: Tensor, second: Tensor) -> float:
-    return (first.float() - second.float()).abs().mean().item()
+def _distance(samples: SampleFormat, first: Tensor, second: Tensor) -> float:
+    return samples.in_8_bit_levels(first.int() - second).abs().mean().item()
 
 
 def _failure(method: str, error: Exception, codec: LearnedCodec) -> Fault:
