@@ -59,7 +59,11 @@ def _stages(config: Config) -> list[tuple[Stage, Config]]:
     if not parts or config.data["phase"] == "infer":
         reached = RunFolder(config.folder).read_record().get("stage", "")
         return [(Stage(), parts.get(reached, config))]
-    return [(Stage(name, n, n == len(parts) - 1), parts[name]) for n, name in enumerate(parts)]
+    runners = [part.data["runner"]["type"] for part in parts.values()]
+    return [
+        (Stage(name, n, n == len(parts) - 1, n > 0 and runners[n] != runners[n - 1]), parts[name])
+        for n, name in enumerate(parts)
+    ]
 
 
 def run_stage(

@@ -14,6 +14,8 @@ class Stage:
     name: str | None = None
     number: int = 0
     is_last: bool = True
+    #: Whether its runner is of another type than the stage before had, and so takes no state of it.
+    has_new_runner: bool = False
 
     def facts(self, steps_before: int) -> dict[str, Any]:
         """Return the entry that records this stage in a checkpoint."""
@@ -33,7 +35,8 @@ class Stage:
             return checkpoint, 0
         if _number(checkpoint) == self.number:
             return checkpoint, checkpoint.get("stage", {}).get("start", 0)
-        return _handed_on(checkpoint), checkpoint["step"]
+        new_parts = ("task", "runner") if self.has_new_runner else ("task",)
+        return _handed_on(checkpoint, new_parts), checkpoint["step"]
 
     def keep_checkpoints(self, folder: RunFolder) -> None:
         """Keep a named stage's checkpoints as `<stage>.last.pt` and `<stage>.best.pt`."""
@@ -46,7 +49,7 @@ def _number(checkpoint: dict[str, Any]) -> int:
     return checkpoint.get("stage", {}).get("number", 0)
 
 
-def _handed_on(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def _handed_on(checkpoint: dict[str, Any], new_parts: tuple[str, ...]) -> dict[str, Any]:
     """Return what a new stage inherits: scored weights, counters, random state and data position.
 
     Everything that depends on the objective starts afresh, including the ranking behind best.pt.
@@ -57,5 +60,5 @@ def _handed_on(checkpoint: dict[str, Any]) -> dict[str, Any]:
         **cleared,
         **{key: {} for key in fresh.split()},
         "callbacks": {k: state for k, state in checkpoint["callbacks"].items() if k == "timer"},
-        "parts": {k: state for k, state in checkpoint["parts"].items() if k != "task"},
+        "parts": {k: state for k, state in checkpoint["parts"].items() if k not in new_parts},
     }

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import Crash, CrashAfter, assert_identical, assert_same_run, checkpoint, record, rows
 
-from compressai_runner import CALLBACKS, InputError, load_config, run_config
+from compressai_runner import CALLBACKS, CompressionRunner, InputError, load_config, run_config
 
 STAGES = """stages={
   first: {steps: 4},
@@ -111,6 +111,30 @@ def test_a_fault_in_any_stage_is_found_before_the_first_step(staged, override, m
     with pytest.raises(InputError, match=message):
         staged(override)
     assert not Path("runs").exists()
+
+
+class Counting(CompressionRunner):
+    count = 0
+
+    def train_end(self, outputs):
+        self.count += len(outputs)
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class Recounting(Counting):
+    pass
+
+
+def test_a_runners_own_state_passes_only_to_a_stage_with_the_same_runner(train):
+    other = f"{{steps: 1, runner: {__name__}.Recounting}}"
+    stages = f"stages={{a: {{steps: 1}}, b: {other}, c: {other}}}"
+    more = ["loaders.valid=null", "optimizers.net=adam"]
+    assert train(stages, f"runner={__name__}.Counting", *more).count == 2
 
 
 def test_a_dry_run_goes_through_every_stage(tiny):
