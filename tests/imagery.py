@@ -38,3 +38,10 @@ class Scans(list):
 
     def __init__(self):
         super().__init__(map(tifffile.imread, sorted(Path("scenes/train").iterdir())))
+
+
+class Fixed(list):
+    """A Dataset of these items."""
+
+    def __init__(self, items):
+        super().__init__(items)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     },
     "--peak": {
         "metavar": "PEAK",
-        "help": "their largest sample, as 4095, or a range, as --peak=-2000,3000 or 0.0,1.0",
+        "help": "their largest sample, as 4095, or a range, as -2000,3000 or 0.0,1.0",
     },
     "--task": {"metavar": "KEYS", "help": "a config's task keys, as in '{compress: {fast: true}}'"},
     "--weights-key": {"metavar": "KEY", "help": "which of a checkpoint's sets of weights, as ema"},
@@ -93,6 +94,8 @@ def add_shared(parser: argparse._ActionsContainer, *flags: str) -> None:
     """Add the shared options with these flags to a command's parser."""
     for flag in flags:
         parser.add_argument(flag, **_SHARED[flag])
+    if "--peak" in flags:  # or `--peak -2000,3000` would be taken for two flags
+        parser._negative_number_matcher = re.compile(r"-\.?\d")
 
 
 def after_imports(arguments: argparse.Namespace) -> dict[str, Any]:

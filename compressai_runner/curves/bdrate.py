@@ -180,7 +180,9 @@ def _sides(
         if key == "bpp-payload":
             notes.append(f"{other.label} counts no header, so that of {curve.name} is left out.")
         if measure.name not in curve.metrics:
-            raise NoBdRate(f"{curve.name} has no {measure.title}. It has: {listed(curve.metrics)}.")
+            lacks = f"{curve.name} has no {measure.title}. It has: {listed(curve.metrics)}."
+            cure = f" Evaluate it with --metrics {measure.name}." * (measure.name in other.networks)
+            raise NoBdRate(lacks + cure)
     whole = [curve.pairs(measure.name, key) for curve, key in zip(curves, keys, strict=True)]
     try:
         kept = interpolation.usable(whole, [curve.name for curve in curves], measure, rules)

@@ -55,8 +55,8 @@ class Measure:
 
     @property
     def axis_title(self) -> str:
-        """The `heading`, which also says if lower is better, since readers expect the opposite."""
-        if self.better != "lower":
+        """The `heading`. That of a built-in measure also says if lower is better."""
+        if self.name not in _LOWER_IS_BETTER or self.better != "lower":
             return self.heading()
         return f"{self.title} ({', '.join(filter(None, [self.unit, 'lower is better']))})"
 

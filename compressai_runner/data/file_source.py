@@ -90,3 +90,7 @@ class FileSource:
                 f"no cache of decoded images in {self.cache.folder.parent}, so reading is slower: "
                 f"{cause}. Set {CACHE_VARIABLE} to a folder on a larger local disk"
             )
+            return
+        if (unread := len(self.headers) - len(self.cache.entries)) > 1:
+            total = f"{unread:,} of the {len(self.headers):,} training images in {self.root}"
+            warn(f"{total} cannot be used. Each is named, with its cause, when training skips it")

@@ -82,15 +82,20 @@ def image_in(item: Any) -> Any:
     return item[0] if isinstance(item, tuple | list) else item
 
 
-def _picture(item: Any, name: str, samples: SampleFormat) -> Picture:
-    """Convert an item. Whole numbers are samples as a file has them, and floats go from 0 to 1."""
+def _picture(item: Any, name: str, samples: SampleFormat, in_batch: bool = False) -> Picture:
+    """Convert an item, which has samples as a file would, or floats from 0 to 1.
+
+    Under a range of floats, a Dataset's are taken as a file's, and only a batch's as scaled.
+    """
     if isinstance(item, Picture):
         return item
     image = image_in(item)
     if isinstance(image, Image.Image):
         if samples == RGB8:
             return Picture(name, *from_pillow(image))
-        image = np.asarray(image.convert() if image.mode == "P" else image)
+        stored = np.atleast_3d(np.asarray(image.convert() if image.mode == "P" else image))
+        with blaming(f"item {name}"):
+            return Picture(name, as_pixels(np.moveaxis(stored, 2, 0), samples))
     if not isinstance(image, Tensor | np.ndarray) or image.ndim not in (2, 3):
         raise InputError(f"item {name} is not a PIL image, or a tensor or array of 2 or 3 axes")
     pixels = image if isinstance(image, Tensor) else torch.from_numpy(image.copy())
@@ -104,9 +109,10 @@ def _picture(item: Any, name: str, samples: SampleFormat) -> Picture:
             f"{' or '.join(map(str, counts))} channels, unless task.channels says otherwise"
         )
     # Resampling overshoots a little; 0..255 and normalised values are far outside.
-    if pixels.is_floating_point() and not (pixels.min() < -0.25 or pixels.max() > 1.25):
+    is_scaled = pixels.is_floating_point() and (in_batch or not samples.is_float)
+    if is_scaled and not (pixels.min() < -0.25 or pixels.max() > 1.25):
         pixels = pixels.float()
-    elif pixels.is_floating_point() or (samples == RGB8 and pixels.dtype != torch.uint8):
+    elif is_scaled or (samples == RGB8 and pixels.dtype != torch.uint8):
         whole = "uint8" if samples == RGB8 else "whole samples"
         raise InputError(f"item {name} must be {whole}, or floats from 0 to 1")
     elif samples != RGB8:
@@ -122,7 +128,7 @@ def pictures_in(batch: Any, number: int, samples: SampleFormat = RGB8) -> list[P
     pictures = []
     for index, image in enumerate(image_in(batch)):
         name = str(extras["name"][index]) if "name" in extras else f"{number:06d}-{index}"
-        found = _picture(image, name, samples)
+        found = _picture(image, name, samples, in_batch=True)
         changes = extras["conversions"][index] if "conversions" in extras else found.conversions
         pictures.append(Picture(name, samples.quantize(found.pixels).cpu(), tuple(changes)))
     return pictures

@@ -17,10 +17,11 @@ SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".avif", ".jp2"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
 }
-_ARRAY = ".npy"
+_ARRAYS = {".npy", ".j2k"}  # which are listed only as `list_images` says
 CLIP_SUFFIXES = {".yuv", ".y4m"}
 # Image formats that are not read. They get a note, since a user may expect them to be in the set.
 _UNREAD = {".heic", ".heif", ".jxl", ".exr", ".hdr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"}
+_UNREAD |= {".dcm", ".nii"}
 _ARCHIVES = {".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"}
 # Folders to skip, as hidden ones are. They hold thumbnails or deleted files, or are locked.
 _LITTER = {"__macosx", "$recycle.bin", "system volume information", "lost+found", "@eadir"}
@@ -59,7 +60,7 @@ def list_images(path: str, kind: str, split: str | None = None, arrays: bool = F
         return Listing(*_samples(path))
     root = fetched_sets.locate(path) if path.startswith(fetched_sets.PREFIX) else typed_path(path)
     if os.path.isfile(root):
-        return _in_file(root, SUFFIXES | {_ARRAY} if arrays else SUFFIXES)
+        return _in_file(root, SUFFIXES | _ARRAYS if arrays else SUFFIXES)
     if not os.path.isdir(root):
         raise InputError(f"there is no folder {root} (from {Path.cwd()}). {_cure_for(root)}")
     with _listable():
@@ -69,7 +70,7 @@ def list_images(path: str, kind: str, split: str | None = None, arrays: bool = F
         if file := _split_list(root, kind, split):
             return _in_list(file, SUFFIXES, root / "sequences")
         root = _split_folder(root, kind, split)
-        found = _walk(root, SUFFIXES | _UNREAD | {_ARRAY})
+        found = _walk(root, SUFFIXES | _UNREAD | _ARRAYS)
     names = [name for name in found if _suffix(name) in SUFFIXES]
     if arrays or not names:
         names = [name for name in found if _suffix(name) not in _UNREAD]

@@ -5,6 +5,7 @@ Signed samples are shifted for that, and floats are scaled to as many steps as f
 """
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -34,6 +35,8 @@ def _number(value: Any) -> int | float:
 
 def _peak(value: Any) -> int | list[int] | list[float]:
     """Check a peak or a range, and spell it in one way: only floats have a decimal point."""
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2},\d{3}", value.strip()):
+        raise ValueError("expected a number without a comma, or a range in brackets")
     given = value.strip("[]() ").split(",") if isinstance(value, str) else value
     given = given if isinstance(given, list | tuple) else [given]
     try:
@@ -111,11 +114,24 @@ class SampleFormat:
     def dtype(self) -> torch.dtype:
         return torch.uint8 if self.depth <= 8 else torch.int32
 
+    def holds(self, pixels: Tensor) -> bool:
+        """Return whether these are whole samples of this format, counted from 0."""
+        return (
+            pixels.dtype == self.dtype and 0 <= int(pixels.min()) <= int(pixels.max()) <= self.peak
+        )
+
     def to_float(self, pixels: Tensor) -> Tensor:
         """Scale whole samples to floats from 0 to 1. Floats are returned as they are."""
         if pixels.dtype != self.dtype:
             return pixels
         return pixels.to(torch.get_default_dtype()).div_(self.peak)  # `/` would make two copies
+
+    def for_model(self, images: Tensor) -> Tensor:
+        """Scale a batch of whole numbers, as files hold them, to 0 to 1. Floats are so already."""
+        if self == RGB8 or images.is_floating_point():
+            return self.to_float(images)
+        low, high = self.span
+        return (images.to(torch.get_default_dtype()) - low) / (high - low)
 
     def quantize(self, pixels: Tensor) -> Tensor:
         """Round and clamp floats from 0 to 1 to whole samples. Whole ones stay as they are."""

@@ -42,17 +42,22 @@ def _replace_ends(model: Any, channels: int) -> None:
     readers = [(first, "conv1"), (first, "skip")] if hasattr(first, "conv1") else [(model.g_a, "0")]
     if any(getattr(getattr(*place), "in_channels", None) != _RGB for place in readers):
         return
-    for owner, name in readers:
-        layer = getattr(owner, name)
-        setattr(owner, name, _resized(layer, channels, layer.out_channels))
-    kinds = nn.Conv2d | nn.ConvTranspose2d
+    kinds = nn.Conv2d, nn.ConvTranspose2d
     name, last = [(n, m) for n, m in model.g_s.named_modules() if isinstance(m, kinds)][-1]
+    ends = [*(getattr(*place) for place in readers), last]
+    # A subclass's own kind of layer cannot be rebuilt, and one from RGB to RGB would lose bands.
+    if any(type(e) not in kinds or e.in_channels == e.out_channels == _RGB for e in ends):
+        return
+    for owner, reader in readers:
+        layer = getattr(owner, reader)
+        setattr(owner, reader, _resized(layer, channels, layer.out_channels))
     # Before a pixel shuffle, it has several outputs for each channel.
     outputs = last.out_channels // _RGB * channels
     model.g_s.set_submodule(name, _resized(last, last.in_channels, outputs))
 
 
 def _resized(layer: Any, inputs: int, outputs: int) -> nn.Module:
-    names = ["kernel_size", "stride", "padding", *["output_padding"] * layer.transposed]
-    kind = nn.ConvTranspose2d if layer.transposed else nn.Conv2d
-    return kind(inputs, outputs, **{name: getattr(layer, name) for name in names})
+    names = ["kernel_size", "stride", "padding", "dilation", "padding_mode"]
+    names += ["output_padding"] * layer.transposed
+    settings = {name: getattr(layer, name) for name in names}
+    return type(layer)(inputs, outputs, bias=layer.bias is not None, **settings)

@@ -35,7 +35,7 @@ def describe(name: str) -> dict[str, str]:
         av = vmaf.require_libvmaf()
         return {
             "library": f"libvmaf in PyAV {av.__version__}, FFmpeg {av.ffmpeg_version_info}",
-            "network": "none; a support vector regression on VIF, ADM and motion",
+            "network": "a support vector regression on VIF, ADM and motion",
             "weights": vmaf.MODEL,
             "protocol": "of each frame's luma, at the clip's own size and bit depth",
         }

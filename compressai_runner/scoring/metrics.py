@@ -25,6 +25,7 @@ _OTHER_COLUMNS = (
 #: They are told the samples' peak, and need no GPU, so worker processes compute them too.
 CLASSIC = ("psnr-rgb", "ms-ssim-rgb")
 _SPELLINGS = {"psnr": "psnr-rgb", "ms-ssim": "ms-ssim-rgb", "ms_ssim": "ms-ssim-rgb"}
+_SPELLINGS |= dict.fromkeys(("max-error", "spectral-angle"), "psnr-rgb")  # they come with it
 
 
 class MetricRegistry(dict[str, Metric]):

@@ -87,5 +87,5 @@ def is_of(curve: Result, codecs: Sequence[Codec], metrics: Sequence[str]) -> boo
     """
     kept = {(source_of(p.settings), str(p.settings.get("digest"))) for p in curve.points}
     wanted = {(codec.origin["source"], str(codec.describe().get("digest"))) for codec in codecs}
-    measured = {*map(standard_name, (*curve.points[0].rows[0], *curve.points[0].scores))}
+    measured = {*map(standard_name, (*curve.points[0].rows[0], *curve.networks))}
     return kept == wanted and measured >= {*map(standard_name, metrics)}

@@ -29,7 +29,7 @@ def samples_of(task: Any) -> SampleFormat:
     one constructor takes both.
     """
     if isinstance(task, Mapping):
-        keys, name = task, task.get("type")
+        keys, name = task, task.get("type", "image")  # whose absence the task's builder will name
         if not (keys.keys() & {"channels", "peak"} and isinstance(name, str)):
             return RGB8
         factory = TASKS._resolve(name, "task.type")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import png
 import pytest
@@ -66,6 +67,9 @@ LAYOUTS = {
     "unlabelled, bands last": tifffile.imwrite,
     "ImageJ": lambda f, a: tifffile.imwrite(f, FIRST, imagej=True),
     "pages": lambda f, a: tifffile.imwrite(f, FIRST, metadata=None),
+    "rows as pages": lambda f, a: tifffile.imwrite(f, a, metadata=None),
+    "BigTIFF": lambda f, a: tifffile.imwrite(f, a, photometric=1, planarconfig=1, bigtiff=True),
+    "JPEG 2000": lambda f, a: Path(f).write_bytes(imagecodecs.jpeg2k_encode(a, planar=False)),
     "one by one": one_by_one,
     "overview": with_overview,
     "tiled, LZW, big-endian": lambda f, a: tifffile.imwrite(
@@ -82,7 +86,7 @@ LAYOUTS = {
 def test_every_way_to_save_six_bands_gives_the_same_samples_and_none_passes_as_a_photo(layout):
     LAYOUTS[layout]("a", SIX)
     assert np.array_equal(read("a", 6, 4095), SIX)
-    with pytest.raises(InputError, match=r"^a cannot be read: .*task\.channels"):
+    with pytest.raises(InputError, match=r"^a cannot be read: .*task\.channels=6"):
         read_image(Path("a"))
 
 
@@ -92,6 +96,7 @@ def test_gray_keeps_its_samples_in_each_format_and_without_bands_that_hold_nothi
     write_png("as-rgb.png", GRAY.repeat(3, 2))
     write_png("opaque.png", np.dstack([GRAY, np.full_like(GRAY, 65535)]), alpha=True)
     Image.fromarray(GRAY[..., 0]).save("lossless.jp2")
+    Path("raw.pgm").write_bytes(b"P5 90 70 4095\n" + GRAY.astype(">u2").tobytes())
     for file in Path().glob("*.*"):
         assert np.array_equal(read(file, 1, 4095), GRAY), file
     Image.fromarray(skimage.data.camera()).save("gray.bmp")
@@ -104,9 +109,9 @@ def test_gray_keeps_its_samples_in_each_format_and_without_bands_that_hold_nothi
         (SIX, 4, 4095, r"6 bands, and not 4\. Set task\.channels=6"),
         (SIX[..., :4], 3, 4095, "4 bands, and not 3"),
         (SIX[..., :3], 1, 4095, "3 bands, and not 1"),
-        (GRAY, 1, 1023, r"from 0 to 4095, and .* Set task\.peak"),
+        (GRAY, 1, 1023, r"from 0 to 4095, beyond 0 to 1023.* Set task\.peak"),
         (GRAY.astype("i2") - 9, 1, 4095, "from -9 to 4086, .* a range"),
-        ((GRAY / 7).astype("f4"), 1, [0, 600], r"fractions.*\[0\.0, 600\.0\]"),
+        ((GRAY / 4095).astype("f4"), 1, 255, r"fractions.*\[0\.0, 1\.0\]"),
         (np.where(GRAY > 9, 0.5, np.nan), 1, [0, 1], "NaN"),
         ((GRAY >> 4).astype("u1"), 1, 4095, "it has 8 bits"),
         (np.zeros((6, 20, 6), "u2"), 6, 4095, "first or last"),
@@ -136,9 +141,12 @@ def test_an_array_past_the_limit_is_refused_by_its_header():
 
 
 def test_twelve_bits_in_sixteen_are_no_photo_but_a_dark_photo_is():
-    write_png("scan.png", GRAY)
-    with pytest.raises(InputError, match=r"17 levels\. Set task\.channels=1 and task\.peak"):
-        read("scan.png")
+    for scan in (GRAY, GRAY + 32768, np.where(GRAY < 900, 65535, GRAY)):
+        write_png("scan.png", scan)
+        with pytest.raises(InputError, match=r" 1\d levels\. Set task\.channels=1 and task\.peak"):
+            read("scan.png")
+    write_png("exact.png", (GRAY >> 9) * 257)
+    assert np.array_equal(read("exact.png")[..., :1], GRAY >> 9)
     write_png("dark.png", GRAY * 5)
     assert read("dark.png").max() == round(5 * 4095 / 257)
 
@@ -153,6 +161,16 @@ def test_a_fourth_band_that_a_tiff_calls_alpha_is_no_photo_but_a_mask_is():
         four[..., 3] = mask
         tifffile.imwrite("mask.tif", four)
         assert np.array_equal(read("mask.tif"), four[..., :3])
+
+
+def test_a_tiffs_padding_and_mask_are_no_bands():
+    photo = skimage.data.astronaut()[:70, :90]
+    Image.fromarray(photo).convert("RGBX").save("padded.tif")
+    assert np.array_equal(read("padded.tif"), photo)
+    with tifffile.TiffWriter("masked.tif") as file:
+        file.write(photo[..., 0], metadata=None)
+        file.write(photo[..., 0] > 99, subfiletype=4, photometric="mask", metadata=None)
+    assert np.array_equal(read("masked.tif")[..., 1], photo[..., 0])
 
 
 @pytest.mark.parametrize(
@@ -192,7 +210,9 @@ def test_a_peak_means_the_same_however_it_is_typed(typed, meant):
     assert form(3, "255") == form() == RGB8
 
 
-@pytest.mark.parametrize("peak", [0, -5, [3, 3], [1, 2, 3], True, "12bit", "nan", 2**24, {}])
+@pytest.mark.parametrize(
+    "peak", [0, -5, [3, 3], [1, 2, 3], True, "12bit", "4,095", "nan", 2**24, {}]
+)
 def test_a_peak_that_is_none_is_refused(peak):
     with pytest.raises(InputError, match=r"task\.peak"):
         form(1, peak)

@@ -105,6 +105,22 @@ def test_the_cache_and_a_dataset_give_the_crops_that_the_files_hold():
     assert batch(path="scenes", cache=True) == pytest.approx(plain / 2, abs=1e-6)
 
 
+def test_a_datasets_floats_are_in_the_files_units():
+    held = scene(2, -0.1, 0.4, "f4")
+    samples = SampleFormat.from_keys({"channels": 2, "peak": [-1, 1]})
+    (batch,) = build_loader(
+        "valid", {"dataset": {"type": "imagery.Fixed", "items": [held]}}, samples
+    )
+    assert batch[0].permute(1, 2, 0).numpy() == pytest.approx((held + 1) / 2, abs=1e-6)
+
+
+def test_a_signed_range_can_be_typed_as_a_flag_and_one_pixel_has_a_klt():
+    np.save("one.npy", np.array([[[-5, 700, 3]]], "i2"))
+    keys = ["--data", "one.npy", "--peak", "-2000,3000", "--out", "a.json"]
+    assert not main(["evaluate", "jpeg2000:20:klt=true", *keys])
+    assert json.loads(Path("a.json").read_text())["results"]["max-error"][0] <= 2
+
+
 def test_the_doctor_tries_a_config_on_images_of_its_format(tiny):
     keys = "task.channels=2", "task.peak=[-9, 1000]"
     checks = diagnosed(tiny, *keys, only=["plain", "round_trip"])["checks"]
@@ -160,6 +176,8 @@ def test_a_variable_rate_codec_of_the_runners_own_takes_other_bands(train):
     codec = load_bundle(export("runs/tiny", "codec.bundle")).at(7)
     decoded = codec.decode(codec.encode(torch.from_numpy(held.astype("i4")).permute(2, 0, 1)).data)
     assert expected_scores(held, decoded.permute(1, 2, 0), 4095)["psnr"] > 35  # it starts as a DCT
+    with pytest.raises(InputError, match="int32 from 0 to 4095"):
+        codec.encode(torch.full((6, 64, 64), -1, dtype=torch.int32))
     assert torch.load("codec.bundle", weights_only=True)["bundle_version"] == 3
 
 

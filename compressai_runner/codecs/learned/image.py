@@ -60,6 +60,9 @@ class LearnedCodec(ModelCodec):
         channels = self.medium.samples.channels
         if len(found := tuple(pixels.shape)) != 3 or found[0] != channels:
             raise InputError(f"pixels must be ({channels}, height, width), not {found}.")
+        if (samples := self.medium.samples) != RGB8 and not samples.holds(pixels):
+            wanted = f"{samples.dtype} from 0 to {samples.peak}"
+            raise InputError(f"pixels must be {wanted}, which stand for {samples}.")
         self._require_coder()
         return self._encode(pixels, self.scheme)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.media.images.refusals import cure
 from compressai_runner.media.padding import Padding
+from compressai_runner.media.samples import RGB8
 from compressai_runner.models.arguments import further_parameters
 from compressai_runner.models.channels import channels_in
 from compressai_runner.models.faults import explain
@@ -157,9 +158,10 @@ def _channels_hint(codec: LearnedCodec, x: Tensor) -> str:
     wanted = channels_in(codec.model.state_dict()) or next(iter(taken), x.shape[1])
     if wanted == x.shape[1] or x.shape[1] in taken:
         return ""
-    return (
-        f"\nIts first layer takes {wanted}, and images have {x.shape[1]} channels. {cure(wanted)}."
-    )
+    advice = cure(wanted)
+    if codec.medium.samples != RGB8:
+        advice = "Build and train it for those. CompressAI's are built so if a config names them"
+    return f"\nIts first layer takes {wanted}, and the images have {x.shape[1]} channels. {advice}."
 
 
 def _output_fault(output: Any, x: Tensor) -> str | None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compressai_runner.codecs.codec import Codec, Encoded
+from compressai_runner.codecs.codec import Codec, Encoded, only_photos
 from compressai_runner.codecs.standard.pillow import PillowCodec
 from compressai_runner.codecs.standard.planes import StillColour
 from compressai_runner.codecs.standard.registry import CODECS
@@ -106,7 +106,8 @@ class Jpeg2000(PillowCodec):
 def _principal_axes(bands: np.ndarray) -> bytes:
     """Return the Karhunen-Loève transform of (height, width, bands), as a file's header."""
     flat = bands.reshape(-1, bands.shape[2])
-    _, axes = np.linalg.eigh(np.atleast_2d(np.cov(flat, rowvar=False, bias=True)))
+    centred = flat - flat.mean(0)
+    _, axes = np.linalg.eigh(centred.T @ centred)
     return flat.mean(0).astype("<f2").tobytes() + axes[:, ::-1].astype("<f2").tobytes()
 
 
@@ -141,6 +142,9 @@ class FfmpegJpeg2000(PillowCodec):
     def decode(self, data: bytes) -> Tensor:
         planes = super().decode(data)
         return self._colour(planes).pixels_of(tuple(planes))
+
+    def _check_samples(self, samples: SampleFormat) -> None:
+        only_photos("tune=ffmpeg", samples)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"matrix": "bt601", "colour_range": "limited"}

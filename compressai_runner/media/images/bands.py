@@ -1,26 +1,32 @@
 """Reads images whose samples must stay as they are: any number of bands, of any type.
 
-PNG, TIFF, JPEG 2000 and `.npy` are read here. Nothing is turned, scaled or converted.
+PNG, TIFF, JPEG 2000, binary PGM and PPM, and `.npy` are read here. Nothing is turned or scaled.
 """
 
 import contextlib
 import logging
 import math
+import re
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import TiffImagePlugin
+from PIL import Image, TiffImagePlugin
 from torch import Tensor
 
-from compressai_runner.media.images.refusals import OtherSamples, cure
+from compressai_runner.media.images.depth import PPM_HEADER
+from compressai_runner.media.images.refusals import OtherSamples, check_white, cure, lost_bands
 from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support.patching import patched
 
 _NPY, _PNG = b"\x93NUMPY", b"\x89PNG"
 _JPEG_2000 = b"\x00\x00\x00\x0cjP", b"\xff\x4f\xff\x51"
-_PALETTE, _HAS_ALPHA = 3, 4  # a TIFF's photometric tag; a bit of a PNG's colour type
+_SIZ = re.compile(rb"\xff\x4f\xff\x51.{4}(.{34})", re.DOTALL)  # its marker with the sizes
+_PALETTE, _UNSPECIFIED = 3, 0  # in a TIFF's tags for the colours, and for further bands
+_HAS_ALPHA = 4  # a bit of a PNG's colour type
+_TRUNCATED = "it is truncated. Copy or save it again"
 
 
 def is_array(file: IO[bytes]) -> bool:
@@ -28,33 +34,67 @@ def is_array(file: IO[bytes]) -> bool:
     return _start(file).startswith(_NPY)
 
 
-def is_stack(file: IO[bytes]) -> bool:
-    """Return whether a file is a `.npy` or a TIFF, whose size Pillow may not be able to tell."""
-    return is_array(file) or _start(file)[:4] in TiffImagePlugin.PREFIXES
+def shape_of(file: IO[bytes], channels: int = 0) -> tuple[int, ...] | None:
+    """Return the bands, height and width in the header of a `.npy`, a TIFF or a JPEG 2000.
 
-
-def size_of_stack(file: IO[bytes], channels: int) -> tuple[int, int, int]:
-    """Return the bands, the height and the width of a `.npy` or a TIFF, from its header."""
+    Pillow cannot tell all of those. For any other format, the result is None.
+    """
     if is_array(file):
         shape, axes = np.load(Path(file.name), mmap_mode="r").shape, ""
-    else:
+    elif _is_tiff(file):
         with _tiff(file) as parts:
-            shape, axes = (len(parts), *parts[0].shape), _axes(parts)
-    return _bands_first(np.broadcast_to(0, shape), axes, channels).shape  # type: ignore[return-value]
+            shape, axes = (len(parts), *parts[0].shape), _axes(parts, channels)
+    elif _start(file).startswith(_JPEG_2000) and (found := _SIZ.search(_start(file, 2**16))):
+        right, bottom, left, top, count = struct.unpack(">4I16xH", found[1])
+        return count, bottom - top, right - left
+    else:
+        return None
+    return _bands_first(np.broadcast_to(0, shape), axes, channels).shape
+
+
+def check_photo(file: IO[bytes]) -> None:
+    """Raise OtherSamples if a TIFF's or a JPEG 2000's header shows that it is no photo."""
+    page = None
+    try:
+        count, *_ = shape_of(file) or (0,)
+        if _is_tiff(file):
+            with _tiff(file) as parts:
+                page = parts[0].keyframe
+    except (ValueError, LookupError, ArithmeticError, TypeError, struct.error):
+        return  # Pillow will say what is wrong, or read its first page
+    if page is None:
+        if count > 4:
+            raise lost_bands(count, 16)
+        return
+    check_white(np.dtype(page.dtype or np.uint8), count)
+    is_gray_stack = page.samplesperpixel == 1 < count and page.bitspersample > 1
+    is_lost = is_gray_stack or len(page.extrasamples) > 1
+    if page.extrasamples == (_UNSPECIFIED,):  # RGBX has such a band too, with one value in it
+        is_lost = (stored := read_bands(file, count)) is not None and np.ptp(stored[-1]) > 0
+    if is_lost:
+        raise lost_bands(count, page.bitspersample)
 
 
 def read_bands(file: IO[bytes], channels: int) -> np.ndarray | None:
     """Return a file's samples as (bands, height, width), or None if it is of another format."""
     import imagecodecs
 
-    start = _start(file)
+    start = _start(file, 2**16)
     if is_array(file):
         return _bands_first(np.load(Path(file.name), mmap_mode="r"), "", channels)
-    if is_stack(file):
+    if _is_tiff(file):
         with _tiff(file) as parts:
             arrays = [part.asarray() for part in parts]
             whole = np.stack(arrays) if len(arrays) > 1 else arrays[0][None]
-            return _bands_first(whole, _axes(parts), channels)
+            return _bands_first(whole, _axes(parts, channels), channels)
+    if (header := PPM_HEADER.match(start)) and header["kind"] in b"56":
+        with Image.open(file) as image:
+            shape = image.height, image.width, len(image.getbands())
+        dtype = np.dtype(">u2" if int(header["white"]) > 255 else "u1")
+        file.seek(header.end())
+        if len(data := file.read()) < math.prod(shape) * dtype.itemsize:
+            raise ValueError(_TRUNCATED)
+        return np.moveaxis(np.ndarray(shape, dtype, data), 2, 0)
     if not start.startswith((_PNG, *_JPEG_2000)):
         return None
     decode: Any = imagecodecs.png_decode if start.startswith(_PNG) else imagecodecs.jpeg2k_decode
@@ -71,7 +111,9 @@ def as_pixels(bands: np.ndarray, samples: SampleFormat) -> Tensor:
     Only bands that hold nothing are dropped: an opaque alpha band, and the copies of a gray one.
     """
     if bands.dtype.kind not in "uif":
-        raise ValueError(f"its samples are of the type {bands.dtype}. Save whole numbers or floats")
+        raise OtherSamples(
+            f"its samples are of the type {bands.dtype}. Save whole numbers or floats"
+        )
     is_whole = bands.dtype.kind != "f"
     has_spare = len(bands) in (2, 4) and len(bands) > samples.channels
     if is_whole and has_spare and (bands[-1] == np.iinfo(bands.dtype).max).all():
@@ -81,22 +123,22 @@ def as_pixels(bands: np.ndarray, samples: SampleFormat) -> Tensor:
     check_count(len(bands), samples)
     least, most = bands.min().item(), bands.max().item()
     if not math.isfinite(least + most):
-        raise ValueError("some of its samples are NaN or infinite. Fill them with a value in range")
-    # float32 cannot hold a limit such as 0.1, so it is compared as the file would have rounded it.
-    low, high = samples.span if is_whole else np.array(samples.span).astype(bands.dtype).tolist()
+        raise OtherSamples(
+            "some of its samples are NaN or infinite. Fill them with a value in range"
+        )
+    with np.errstate(over="ignore"):  # a limit such as 0.1 counts as the file would round it
+        low, high = np.array(samples.span, np.float64 if is_whole else bands.dtype).tolist()
     if least < low or most > high:
-        found = "its samples go from {:g} to {:g}, beyond {} to {}".format(
-            least, most, *samples.span
-        )
-        wanted = (
-            "a range that holds them" if least < 0 or not is_whole else "a peak that holds them"
-        )
-        raise OtherSamples(f"{found}. {cure(peak=wanted)}")
+        found = f"its samples go from {least:g} to {most:g}"
+        found += f", beyond {samples.span[0]} to {samples.span[1]}"
+        wanted = f"a {'range' if least < 0 or not is_whole else 'number'} that holds them"
+        raise OtherSamples(f"{found}. If some mean no data, fill them. Else: {cure(peak=wanted)}")
     if not (is_whole or samples.is_float) and any((band % 1).any() for band in bands):
-        wanted = f"a range with decimal points, such as [{float(low)}, {float(high)}]"
+        own = [float(math.floor(least)), float(math.ceil(most))]
+        wanted = f"the range of all your images, with decimal points; this one needs {own}"
         raise OtherSamples(f"its samples have fractions, which would be lost. {cure(peak=wanted)}")
     if bands.dtype.itemsize == 1 and high > 255:  # its PSNR would be far too high
-        found = f"it has 8 bits, and samples up to {high} are expected"
+        found = f"it has 8 bits, and samples up to {samples.span[1]} are expected"
         raise OtherSamples(f"{found}. Use the original file. Or else: {cure(peak='255')}")
     return samples.from_stored(bands)
 
@@ -108,11 +150,15 @@ def check_count(bands: int, samples: SampleFormat) -> None:
         raise OtherSamples(f"{found}. {cure(bands)}")
 
 
-def _start(file: IO[bytes]) -> bytes:
+def _start(file: IO[bytes], count: int = 32) -> bytes:
     file.seek(0)
-    start = file.read(32)
+    start = file.read(count)
     file.seek(0)
     return start
+
+
+def _is_tiff(file: IO[bytes]) -> bool:
+    return _start(file)[:4] in TiffImagePlugin.PREFIXES
 
 
 @contextlib.contextmanager
@@ -133,14 +179,18 @@ def _tiff(file: IO[bytes]) -> Iterator[list[Any]]:
         ]
         for page in (page for part in parts for page in part):  # tifffile would fill in zeros
             if page is None or max(np.add(page.dataoffsets, page.databytecounts)) > size:
-                raise ValueError("it is truncated. Copy or save it again")
+                raise ValueError(_TRUNCATED)
         yield parts
 
 
-def _axes(parts: list[Any]) -> str:
-    """Name the axes of the stacked series. An array that tifffile saved unlabelled has none."""
-    axes = parts[0].axes
-    return "" if "Q" in axes and len(parts) == 1 else f"I{axes}"
+def _axes(parts: list[Any], channels: int) -> str:
+    """Name the axes of the stacked series, unless tifffile saved an array without labels.
+
+    Of (height, width, bands) it then makes a page for each row.
+    """
+    axes, pages = parts[0].axes, parts[0].shape[0]
+    is_unlabelled = "Q" in axes or (axes == "IYX" and pages != channels)
+    return "" if is_unlabelled and len(parts) == 1 else f"I{axes}"
 
 
 def _bands_first(array: np.ndarray, axes: str, channels: int) -> np.ndarray:
@@ -156,11 +206,14 @@ def _bands_first(array: np.ndarray, axes: str, channels: int) -> np.ndarray:
         )
     if axes or array.ndim == 2:
         return array if array.ndim == 3 else array[None]
-    first, _, last = array.shape
+    first, middle, last = array.shape
     if first == last == channels > 1:
         raise ValueError(
             f"its shape {array.shape} does not tell whether the bands come first or last. Save it "
             "as a TIFF, with tifffile.imwrite(..., photometric='minisblack', planarconfig=...)"
         )
-    is_first = first == channels or (last != channels and first < last)
+    if channels in (first, last):
+        is_first = first == channels
+    else:  # a guess, for the message that asks for the key: images are often square
+        is_first = first != middle and (middle == last or first < last)
     return array if is_first else np.moveaxis(array, 2, 0)

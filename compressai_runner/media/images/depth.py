@@ -15,8 +15,9 @@ from PIL.ExifTags import Base as Tag
 from compressai_runner.media.images import refusals
 from compressai_runner.support.patching import patched
 
-_CURE = "Save it as a PNG of 8 or 16 bits"
-_PPM_HEADER = re.compile(rb"P(?P<kind>[2356])(?:(?:\s|#[^\r\n]*[\r\n])+(?P<white>\d+)){3}\s")
+_CURE = "Save it as a PNG of 8 or 16 bits, or keep its samples with task.channels and task.peak"
+_NO_WHITE = f"its samples are floats, signed or of 32 bits, so white is unknown. {_CURE}"
+PPM_HEADER = re.compile(rb"P(?P<kind>[2356])(?:(?:\s|#[^\r\n]*[\r\n])+(?P<white>\d+)){3}\s")
 # Each pattern captures the byte that holds the depth.
 _DEPTH = {"PNG": rb"IHDR.{8}(.)", "JPEG2000": rb"\xff\x4f\xff\x51.{38}(.)", "AVIF": rb"av1C..(.)"}
 
@@ -24,15 +25,15 @@ _DEPTH = {"PNG": rb"IHDR.{8}(.)", "JPEG2000": rb"\xff\x4f\xff\x51.{38}(.)", "AVI
 def white_of(image: Any) -> int:
     """Return the sample value of white, at least 255. Call it before Pillow loads the image."""
     if image.format == "TIFF":
-        refusals.check_tiff(tags := image.tag_v2)
-        refusals.check_pages(image)
-        bits = int(np.max(tags.get(Tag.BitsPerSample, 1)))
+        bits = int(np.max((tags := image.tag_v2).get(Tag.BitsPerSample, 1)))
+        if np.max(tags.get(Tag.SampleFormat, 1)) > 1 or bits > 16:
+            raise ValueError(_NO_WHITE)
         if bits > 8 and _in_planes(tags) and tags.get(Tag.Compression, 1) == 1:
             raise ValueError(f"Pillow misreads a TIFF of uncompressed 16-bit planes. {_CURE}")
         return 2 ** max(bits, 8) - 1
     if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
-        raise ValueError(f"its samples are floats or signed, so white is unknown. {_CURE}")
-    if image.format == "PPM" and (header := _PPM_HEADER.match(_file_bytes(image, 2**16))):
+        raise ValueError(_NO_WHITE)
+    if image.format == "PPM" and (header := PPM_HEADER.match(_file_bytes(image, 2**16))):
         return max(255, int(header["white"]))
     bits = 16 if image.mode.startswith("I") else 8
     pattern, size = _DEPTH.get(image.format), 32 if image.format == "PNG" else 2**16
@@ -49,7 +50,7 @@ def to_eight_bits(image: Any, white: int, tiff_turn: Image.Transpose | None) -> 
     """Scale an image whose `white` is over 255. Pillow turns a TIFF by `tiff_turn` on loading."""
     mode = "L" if image.mode.startswith("I") else image.mode
     data = _file_bytes(image) if image.format == "PPM" else b""
-    if (header := _PPM_HEADER.match(data)) and header["kind"] in b"56":
+    if (header := PPM_HEADER.match(data)) and header["kind"] in b"56":
         # Pillow would decode these binary samples in a Python loop, which takes seconds.
         shape = image.height, image.width, len(mode)
         if len(data) - header.end() < 2 * np.prod(shape):
@@ -66,7 +67,8 @@ def to_eight_bits(image: Any, white: int, tiff_turn: Image.Transpose | None) -> 
     else:
         return image
     bands = 1 if mode in ("L", "LA") else 3
-    refusals.check_precision(samples[..., :bands], white, bands)
+    stored = samples.shape[2] if image.format == "TIFF" else bands  # its alpha may be a band
+    refusals.check_precision(samples[..., :bands], white, stored)
     table = (np.arange(65536).clip(max=white) * 510 + white) // (2 * white)
     return Image.frombytes(mode, samples.shape[1::-1], table.astype(np.uint8)[samples].tobytes())
 

@@ -174,10 +174,10 @@ def _is_photo(file: IO[bytes], samples: SampleFormat) -> bool:
 
 def _checked_size(file: IO[bytes], samples: SampleFormat) -> tuple[int, int]:
     """Return the width and height of a file that is no photo, and refuse it if it is too large."""
-    if not bands.is_stack(file):
+    if (shape := bands.shape_of(file, samples.channels)) is None:
         with _identified(file) as image:
             return image.size
-    count, height, width = bands.size_of_stack(file, samples.channels)
+    count, height, width = shape
     if count > 4 or count < samples.channels:  # else some bands may prove to hold nothing
         bands.check_count(count, samples)
     if max(count, 3) * height * width > 3 * MAX_PIXELS:
@@ -215,21 +215,27 @@ def _opened(path: str | Path) -> Iterator[IO[bytes]]:
 
 
 def _identified(file: IO[bytes]) -> Image.Image:
-    """Open a file with Pillow, or raise a ValueError that says why Pillow does not know it."""
+    """Open a file with Pillow, or raise an error that says why it is no photo that Pillow reads."""
     try:
         image = Image.open(file)
     except Image.UnidentifiedImageError:
-        file.seek(0)
-        start = file.read(4)
-    else:
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(_TOO_LARGE)
-        return image
-    if start in TiffImagePlugin.PREFIXES:
+        bands.check_photo(file)
+        raise ValueError(_why_unknown(file)) from None
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(_TOO_LARGE)
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        is_signed = np.max(image.tag_v2.get(Tag.SampleFormat, 1)) > 1 or image.mode == "I"
+        if is_signed or image.is_animated or Tag.ExtraSamples in image.tag_v2:
+            bands.check_photo(file)  # which imports a slow library
+    return image
+
+
+def _why_unknown(file: IO[bytes]) -> str:
+    file.seek(0)
+    if (start := file.read(4)) in TiffImagePlugin.PREFIXES:
         file.seek(0)
         (tags := Image.Exif()).load_from_fp(file)
-        refusals.check_tiff(tags)
         if channels := tags.get(Tag.SamplesPerPixel):
             found = f"Pillow has no mode for this TIFF of {channels} channels"
-            raise ValueError(f"{found}. Use PNG. If they are bands: {refusals.cure(channels)}")
-    raise ValueError("it is damaged, or no image that Pillow knows" if start else "it is empty")
+            return f"{found}. Use PNG. If they are bands: {refusals.cure(channels)}"
+    return "it is damaged, or no image that Pillow knows" if start else "it is empty"

@@ -7,9 +7,8 @@ from PIL.ExifTags import Base as Tag
 
 from compressai_runner.support.errors import InputError
 
-_UNSPECIFIED, _SIGNED, _FLOAT = 0, 2, 3  # values of a TIFF's tags
-_LARGEST = "the largest sample that the sensor gives, such as 4095"
-_RANGES = {_SIGNED: "[-2000, 3000]", _FLOAT: "[0.0, 1.0]"}
+LARGEST = "the largest sample that the sensor gives, such as 4095"
+_RANGES = {"i": "[-2000, 3000]", "f": "[0.0, 1.0]"}
 
 
 class OtherSamples(InputError):
@@ -24,32 +23,12 @@ def cure(channels: int | None = None, peak: str | None = None) -> str:
     return f"Set {settings} (in `evaluate`, {' and '.join(f'--{key}' for key in keys)})"
 
 
-def check_tiff(tags: Any) -> None:
-    """Raise OtherSamples if a TIFF's tags show bands beyond colour and alpha, or no known white."""
-    bits = int(np.max(tags.get(Tag.BitsPerSample, 1)))
-    kind = int(np.max(tags.get(Tag.SampleFormat, 1)))
-    extra = np.atleast_1d(tags.get(Tag.ExtraSamples, ()))
-    if kind > 1 or bits > 16:
+def check_white(dtype: np.dtype, bands: int) -> None:
+    """Raise OtherSamples if samples of this type have no known white."""
+    if dtype.kind in "if" or dtype.itemsize > 2:
         found = "its samples are floats, signed or of 32 bits, so white is unknown"
-        example = _RANGES.get(kind, "[0, 100000]")
-        keys = cure(_bands(tags), f"their range, such as {example}")
+        keys = cure(bands, f"their range, such as {_RANGES.get(dtype.kind, '[0, 100000]')}")
         raise OtherSamples(f"{found}. {keys}. If it is a photo, save it as a PNG of 8 or 16 bits")
-    if _UNSPECIFIED in extra or len(extra) > 1:
-        raise lost_bands(_bands(tags), bits)
-
-
-def check_pages(image: Any) -> None:
-    """Raise OtherSamples if a gray TIFF goes on with a page like its first, as bands are saved."""
-    if len(image.getbands()) > 1 or image.mode in ("1", "P") or not image.is_animated:
-        return
-    first, place, count = (image.size, image.mode), image.tell(), image.n_frames
-    image.seek(1)
-    second = image.size, image.mode
-    image.seek(place)
-    if first == second and not place:
-        found = f"it has {count} pages, of which only the first would be kept"
-        keys = cure(count, None if image.mode == "L" else _LARGEST)
-        raise OtherSamples(f"{found}. Save each image by itself. If they are bands: {keys}")
 
 
 def check_alpha(rgba: np.ndarray, tags: Any) -> None:
@@ -65,26 +44,33 @@ def check_alpha(rgba: np.ndarray, tags: Any) -> None:
     # Unrelated edges correlate by 1 / sqrt(count) or so.
     least = max(0.1, 5 / max(len(edges), 1) ** 0.5)
     if least < 1 and colours.std() * alpha.std() and np.corrcoef(colours, alpha)[0, 1] > least:
-        raise lost_bands(_bands(tags), int(np.max(tags.get(Tag.BitsPerSample, 8))))
+        raise lost_bands(
+            tags.get(Tag.SamplesPerPixel, 4), int(np.max(tags.get(Tag.BitsPerSample, 8)))
+        )
 
 
-def check_precision(samples: np.ndarray, white: int, bands: int) -> None:
-    """Raise OtherSamples if the samples use so little of their range that 8 bits would ruin them.
+def check_precision(colours: np.ndarray, white: int, bands: int) -> None:
+    """Raise OtherSamples if gray or RGB samples use too little of their range for 8 bits.
 
-    That is how 10 to 14 bits are stored in 16. A photo reaches more than a quarter of white.
+    That is how 10 to 14 bits are stored in 16, at times with an offset or with marks in white. A
+    photo reaches more than a quarter of white, and nearly all have more contrast than a twelfth.
     """
-    least, most = int(samples.min()), int(samples.max())
-    if least < most <= white // 4:
-        levels = round(255 * most / white) - round(255 * least / white) + 1
-        found = f"its samples reach only {most} of {white}, so 8 bits would leave {levels} levels"
-        raise OtherSamples(f"{found}. {cure(bands, _LARGEST)}")
+    step = 1 + len(colours) // 512
+    part = colours[::step, ::step]
+    part = part[(part > 0) & (part < white)].astype(np.int64)
+    if not (part * 255 % white).any():  # it was made of 8 bits, and loses nothing
+        return
+    low, high = np.percentile(part, [1, 99]).round().astype(int)
+    if colours.min() < (most := colours.max()) <= white // 4:
+        low, high = int(colours.min()), int(most)
+    elif low == high or high - low * (colours.shape[2] == 1) > white // 12:
+        return
+    levels = round(255 * high / white) - round(255 * low / white) + 1
+    found = f"nearly all of its samples are from {low} to {high} of {white}"
+    raise OtherSamples(f"{found}, so 8 bits would leave {levels} levels. {cure(bands, LARGEST)}")
 
 
 def lost_bands(count: int, bits: int) -> OtherSamples:
     """Return the error for a file of bands that are not those of a photo."""
     found = f"it has {count} bands, which RGB cannot hold"
-    return OtherSamples(f"{found}. {cure(count, _LARGEST if bits > 8 else None)}")
-
-
-def _bands(tags: Any) -> int:
-    return tags.get(Tag.SamplesPerPixel, 1)
+    return OtherSamples(f"{found}. {cure(count, LARGEST if bits > 8 else None)}")
