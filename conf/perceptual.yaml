@@ -2,11 +2,11 @@
 base: quickstart
 name: perceptual
 init_from: runs/quickstart
-steps: 500
-steps_per_epoch: 250
-task: {distortion: {mse: 1, lpips: 3}, lmbda: 0.0012, target_bpp: 0.26}
+steps: 400
+steps_per_epoch: 200
+task: {distortion: {mse: 1, lpips: 1}, lmbda: 0.0022, target_bpp: 0.265}
 loaders:
-  train: {batch_size: 1}
+  train: {batch_size: 2}
   valid: {crop: 256}
 optimizers:
   net: {lr: 1e-3}

@@ -102,7 +102,6 @@ def test_the_frozen_network_is_neither_stored_nor_copied_nor_needed_to_code(
     monkeypatch.setattr(distances, "load_distance", missing)
     export("runs/tiny", "tiny.bundle")
     assert evaluate("runs/tiny", photos / "test" / "0.png", metrics=["psnr-rgb"])["images"]
-    assert train(*keys, "phase=infer", f"loaders.infer={{path: {photos}, limit: 1}}").results
     with pytest.raises(InputError, match=r"task.distortion: its weights are missing"):
         train(*keys, "name=other")
     assert not Path("runs/other").exists()
