@@ -1,6 +1,7 @@
 """Turns a config into a run. This is the only module that sees the whole config."""
 
 import gc
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from compressai_runner.support.allocator import without_collecting
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import write_text
+from compressai_runner.tasks.sample_keys import samples_in
 from compressai_runner.training.stage import Stage
 from compressai_runner.user_code.importing import import_object, search_in
 
@@ -40,6 +42,7 @@ def run_config(config: Config) -> Any:
     optimizers = [name for name, spec in config.data["optimizers"].items() if spec]
     if optimizers == ["aux"] and "stages" not in config.data:
         warn("the only optimiser is `aux`, so nothing but the quantiles is trained")
+    _check_one_format(config)
     check_config(config, first_stage=1)  # find a later stage's faults before the first trains
     for stage, part in _stages(config):
         runner = None  # the stage before may hold most of a GPU
@@ -110,6 +113,17 @@ def run_stage(
             **{key: data.get(key) for key in Settings.model_fields},
         )
     return runner
+
+
+def _check_one_format(config: Config) -> None:
+    """Refuse stages whose peaks differ, since the run's PSNR would jump between them."""
+    formats = {name: samples_in(part) for name, part in stages_of(config).items()}
+    for (earlier, before), (name, now) in itertools.pairwise(formats.items()):
+        if now != before:
+            found = f"it takes {now}, and stage {earlier} takes {before}."
+            raise InputError(
+                f"{found} Set channels and peak outside `stages`.", f"stages.{name}.task"
+            )
 
 
 def _check_weights(config: Config) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from compressai_runner.callbacks.base import Callback, only_warning
+from compressai_runner.config.distortion import lambda_scale
 from compressai_runner.config.schema import Names
 from compressai_runner.curves.anchors import anchors_on
 from compressai_runner.curves.measures import comparable, standard_name
@@ -64,7 +65,8 @@ class RdPlot(Callback):
             return  # a user's own step has made the result
         history = self._extend_history(loader, result, runner.step)
         # MS-SSIM costs several times more than the reference codecs themselves.
-        by_ssim = getattr(runner.task, "distortion", "") == "ms-ssim" and result.has("ms-ssim-rgb")
+        scale = lambda_scale(getattr(runner.task, "distortion", ""))
+        by_ssim = scale == "ms-ssim" and result.has("ms-ssim-rgb")
         metrics = ["psnr-rgb", *["ms-ssim-rgb"] * by_ssim, *added_metrics()]
         # On a CPU, a network would take an hour for the usual references' many points.
         metrics += result.networks if isinstance(self.references, list) else ()

@@ -10,6 +10,7 @@ MODELS = Registry(
         "patch-discriminator": "models.discriminator:PatchDiscriminator",
     },
     compressai="MODELS",
+    replaceable=("patch-discriminator",),
 )
 """The models that `model` and `models` can name, including those in CompressAI's registry."""
 TASKS = Registry(
@@ -21,6 +22,7 @@ TASKS = Registry(
         "adversarial": "tasks.adversarial:AdversarialTask",
     },
     supplied=("model", "models"),
+    replaceable=("adversarial",),
 )
 """The tasks that `task` can name. The runner passes `model` and `models` to one that takes them."""
 LOSSES = Registry(

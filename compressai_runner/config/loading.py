@@ -220,7 +220,7 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
     for key, registry in _SINGLES.items():
         data[key] = registry.complete(data[key], key)
     task = data["task"]
-    if task["type"] in components.TASKS._builtins and "loss" not in task:
+    if task["type"] in ("image", "variable_rate", "video") and "loss" not in task:
         distortion.checked(task["distortion"])  # now, so that a typo does not wait for torch
     for key, registry in _COLLECTIONS.items():
         for name, spec in data[key].items():

@@ -29,6 +29,8 @@ class Registry:
         supplied: The arguments that the runner passes, so that a config need not give them.
         slot_keys: The keys of a spec that the runner reads itself, and does not pass on as
             arguments.
+        replaceable: Built-in names that earlier releases left free. A user's component may be
+            registered under one, and then takes the built-in one's place.
     """
 
     def __init__(
@@ -38,7 +40,9 @@ class Registry:
         compressai: str | None = None,
         supplied: tuple[str, ...] = (),
         slot_keys: tuple[str, ...] = (),
+        replaceable: tuple[str, ...] = (),
     ) -> None:
+        self._replaceable = replaceable
         self._kind = kind
         self._builtins = builtins
         self._compressai = compressai
@@ -59,7 +63,7 @@ class Registry:
         Raises:
             ValueError: If a built-in component has that name, in any letter case.
         """
-        if name.lower() in self._builtins:
+        if name.lower() in self._builtins and name.lower() not in self._replaceable:
             raise ValueError(f"'{name}' is the name of a built-in {self._kind}. Choose another.")
 
         def decorator(factory: F) -> F:
@@ -83,7 +87,8 @@ class Registry:
             InputError: If `type` is missing, or a built-in component is given an unknown argument.
         """
         name, arguments = self._split(spec, key)
-        if name.lower() not in self._builtins:
+        # Whose a replaceable name is, is not known until the config's code has been imported.
+        if name.lower() not in self._builtins or name.lower() in self._replaceable:
             return dict(spec)
         defaults = signatures.read_defaults(self._builtins[name.lower()])
         if defaults is not None:
@@ -150,6 +155,9 @@ class Registry:
             InputError: If the spec is not valid, or a component given by name fails to build.
         """
         return self.prepare(spec, key)(*args, **context)
+
+    def _is_built_in(self, name: Any) -> bool:
+        return str(name).lower() in self._builtins and name not in self._registered
 
     def _split(self, spec: Mapping[str, Any], key: str) -> tuple[str, dict[str, Any]]:
         if not isinstance(spec.get("type"), str):

@@ -96,7 +96,7 @@ class LoaderConfig(ConfigSection):
     """
     dataset: Any = None
     """Names a component that builds a torch Dataset, instead of `path`. Its items are PIL images,
-    uint8, or floats from 0 to 1.
+    samples as a file holds them, or floats from 0 to 1.
     """
     split: str | None = None
     """Selects the split of a folder that has `train/` beside `valid/` or `test/`, or that has
@@ -131,6 +131,10 @@ class LoaderConfig(ConfigSection):
     """Makes this a video loader, whose samples are this many consecutive frames. For inference, it
     takes this many frames from the start of each clip.
     """
+    metrics: Names | None = None
+    """Adds `lpips`, `dists`, `fid`, `kid` or `vmaf` to an inference loader's scores. Those in
+    `task.distortion` are added anyway.
+    """
 
     @model_validator(mode="after")
     def _keeps_its_shape(self) -> "LoaderConfig":
@@ -151,8 +155,8 @@ _LOADER_DEFAULTS: dict[str, dict[str, Any]] = {
     "infer": {"every": 10},
 }
 _KEYS_REFUSED_BY_KIND = {
-    "train": ["every"],
-    "valid": ["augment", "cache", "downscale"],
+    "train": ["every", "metrics"],
+    "valid": ["augment", "cache", "downscale", "metrics"],
     "infer": ["augment", "cache", "crop", "batch_size", "downscale"],
 }
 

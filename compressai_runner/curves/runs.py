@@ -19,7 +19,8 @@ from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_config
 from compressai_runner.support.console import listed
 
-_LAMBDA = "task.lmbda"
+# The keys that move a run along its curve.
+_RATES = ("task.lmbda", "task.target_bpp")
 _STARTS = ("init_from", "init", "load_from")
 
 
@@ -50,7 +51,7 @@ def joined(curves: Sequence[Result]) -> list[Result]:
         studies = _grouped(once, _study_of)
         for runs in studies:
             # Fine-tuned points have their own starts. That splits a curve only if a lambda repeats.
-            groups = over_seeds([*map(_join, _split(runs, [(_LAMBDA, *_STARTS), (_LAMBDA,)]))])
+            groups = over_seeds([*map(_join, _split(runs, [(*_RATES, *_STARTS), _RATES]))])
             study = _study_of(runs[0])
             front = study.name if study and len(studies) > 1 else ""
             apart = distinctions([shared_settings(curve) for curve in groups])
@@ -85,9 +86,11 @@ def _own_name(curve: Result) -> str:
 
 
 def shared_settings(curve: Result) -> dict[str, Any]:
-    """Return the config settings, other than lambda, that all of a curve's points share."""
+    """Return the config settings, other than the rate, that all of a curve's points share."""
     first, *others = (settings(point.config) for point in curve.points)
-    return {k: v for k, v in first.items() if k != _LAMBDA and all(o.get(k) == v for o in others)}
+    return {
+        k: v for k, v in first.items() if k not in _RATES and all(o.get(k) == v for o in others)
+    }
 
 
 def _size(folder: RunFolder) -> dict[str, float]:
@@ -112,7 +115,7 @@ def _split(curves: list[Result], ignoring: list[tuple[str, ...]]) -> list[list[R
 
     groups = []
     for group in _grouped(curves, family):
-        distinct = len({repr(of(curve).get(_LAMBDA)) for curve in group}) == len(group)
+        distinct = len({repr([*map(of(curve).get, _RATES)]) for curve in group}) == len(group)
         groups += [group] if distinct else _split(group, ignoring[1:])
     return groups
 

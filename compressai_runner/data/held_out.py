@@ -1,7 +1,7 @@
 """Loaders for validation and inference, which give every image or clip exactly once."""
 
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from typing import Any
 
 import torch
@@ -24,11 +24,10 @@ class HeldOut:
     at the start, so that a bad one stops the run before it has trained.
     """
 
-    #: The metrics that it is scored in, beside the registered ones.
-    metrics: Sequence[str] = ()
-
     def __init__(self, source: Source, config: LoaderConfig, named: bool) -> None:
         self.source, self.named = source, named
+        #: The metrics that it is scored in, beside the registered ones.
+        self.metrics = config.metrics or []
         self.medium: Medium = images_of(source.samples)
         self.crop = crop_sides(config.crop) if config.crop else None
         self.batch_size, self.every = config.batch_size or 1, config.every or 1
@@ -93,7 +92,7 @@ class ClipSet(HeldOut):
     def __init__(self, path: str, config: LoaderConfig) -> None:
         root, names, _ = CLIPS.find(path, config.split)
         self.root, self.medium = root, CLIPS.changed(frames=config.frames)
-        self.batch_size, self.every = 1, config.every or 1
+        self.batch_size, self.every, self.metrics = 1, config.every or 1, config.metrics or []
         self.clips = [CLIPS.open(root / name, name) for name in names[: config.limit]]
         self.description = f"{plural(len(self.clips), 'clip')} in {root}"
         self.notes = [f"{clip.name}: {note}" for clip in self.clips for note in clip.conversions]

@@ -20,7 +20,7 @@ def build_for_channels(spec: Any, key: str, channels: int) -> Any:
     if channels == _RGB or not isinstance(spec, str | Mapping):
         return MODELS.build(spec, key)
     spec = {"type": spec} if isinstance(spec, str) else spec
-    if str(spec.get("type")).lower() in MODELS._builtins:
+    if MODELS._is_built_in(spec.get("type")):
         return MODELS.build({"channels": channels, **spec}, key)
     model = MODELS.build(spec, key)
     is_stock = getattr(getattr(model, "forward", None), "__module__", "").startswith("compressai.")

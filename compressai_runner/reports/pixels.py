@@ -116,7 +116,7 @@ class Pixels:
             raise UntrustedCode(f"{point.source} runs a program. If you trust it, add --run-code.")
         given = point.settings.get("options", {})
         kind = given.get("task", {}).get("type", "image")
-        if not self.run_code and ("model" in given or kind not in TASKS._builtins):
+        if not self.run_code and ("model" in given or not TASKS._is_built_in(kind)):
             raise InputError(f"{point.source} needs code to load. If you trust it, add --run-code.")
         known = {key: given.get(key) for key in ("model", "task", "weights_key", "weights_skip")}
         return known | {"run_code": self.run_code}

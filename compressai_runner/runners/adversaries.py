@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from compressai_runner.config import defaults
+from compressai_runner.config.components import TASKS
 from compressai_runner.optim.stepping import held
 from compressai_runner.runners.slots import by_name, slot_key
 from compressai_runner.support.errors import InputError
@@ -15,7 +16,8 @@ from compressai_runner.tasks.adversarial import DISCRIMINATOR
 
 def is_adversarial(task: Any) -> bool:
     """Return whether a task's name or config is that of the built-in adversarial task."""
-    return str(slot_key(task, "type", task)).lower() == "adversarial"
+    name = slot_key(task, "type", task)
+    return isinstance(name, str) and name.lower() == "adversarial" and TASKS._is_built_in(name)
 
 
 def with_discriminator(given: Any) -> Any:

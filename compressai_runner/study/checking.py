@@ -1,6 +1,7 @@
 """Checks every member's model, data, crops and weights before any member is started."""
 
 import contextlib
+import functools
 import io
 import json
 from pathlib import Path
@@ -13,9 +14,11 @@ from compressai_runner.curves.image_sets import fingerprint
 from compressai_runner.data.loaders import build_loader, items_in
 from compressai_runner.experiment import check_config
 from compressai_runner.media.kinds import medium_of_task
+from compressai_runner.media.samples import SampleFormat
 from compressai_runner.study.member import Member, changed
 from compressai_runner.study.plan import Study
 from compressai_runner.support.errors import InputError, blaming, needed_a_gpu
+from compressai_runner.tasks.sample_keys import samples_of
 from compressai_runner.user_code.importing import import_object, search_in
 
 
@@ -25,17 +28,21 @@ def check_study(study: Study) -> dict[str, Any]:
     for member in tqdm(study.members, "checking", unit=" members", leave=False, disable=None):
         with blaming(f"member {member.label}"):
             checker.check(member, study.ranks * study.nodes)
-    _check_one_colour(study)
+    _check_comparable(study)
     return checker.by_fingerprint
 
 
-def _check_one_colour(study: Study) -> None:
-    """Refuse members whose colour conversions differ. The report would, but only after training."""
-    options = [medium_of_task(member.config.data["task"]).options for member in study.members]
-    for key in ("matrix", "colour_range"):
-        if len({each[key] for each in options if key in each}) > 1:
+def _check_comparable(study: Study) -> None:
+    """Refuse members that differ in colour conversion or peak, as the report would at the end."""
+    options = [_options_of(member.config.data["task"]) for member in study.members]
+    for key in ("matrix", "colour_range", "peak"):
+        if len({repr(each[key]) for each in options if key in each}) > 1:
             message = "members that differ in it cannot be compared. Set it outside `sweep`."
             raise InputError(message, f"task.{key}")
+
+
+def _options_of(task: dict[str, Any]) -> dict[str, Any]:
+    return medium_of_task(task).options if task["type"] == "video" else samples_of(task).keys()
 
 
 class _Checker:
@@ -52,26 +59,27 @@ class _Checker:
         with located(config.origins):
             for module in data.get("imports", []):
                 import_object(module, "imports")
+            load = functools.partial(self._loader, samples=samples_of(data["task"]))
             for name, spec in data["loaders"].items():
                 if name.startswith("infer") and data["phase"] in ("all", "infer"):
-                    member.images[name] = self._fingerprint(self._loader(name, spec))
+                    member.images[name] = self._fingerprint(load(name, spec))
                 if name.startswith("train") and spec["batch_size"] % ranks:
                     message = f"{ranks} ranks cannot share it equally. Use a multiple of {ranks}."
                     raise InputError(message, f"loaders.{name}.batch_size")
             if member.need() is None:
                 return
-            loaders = {name: self._loader(name, spec) for name, spec in data["loaders"].items()}
+            loaders = {name: load(name, spec) for name, spec in data["loaders"].items()}
         _preflight(member, loaders)
 
-    def _loader(self, name: str, spec: dict[str, Any]) -> Any:
-        key = json.dumps([name, spec], sort_keys=True)
+    def _loader(self, name: str, spec: dict[str, Any], samples: SampleFormat) -> Any:
+        key = json.dumps([name, spec, samples.keys()], sort_keys=True)
         if key not in self._loaders:
-            self._loaders[key] = build_loader(name, spec)
+            self._loaders[key] = build_loader(name, spec, samples)
         return self._loaders[key]
 
     def _fingerprint(self, loader: Any) -> str:
         if id(loader) not in self._fingerprints:
-            found = fingerprint(s.digest for s in items_in(loader))
+            found = fingerprint(s.digest for s in items_in(loader, samples=loader.medium.samples))
             self._fingerprints[id(loader)], self.by_fingerprint[found] = found, loader
         return self._fingerprints[id(loader)]
 

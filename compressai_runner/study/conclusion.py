@@ -131,11 +131,14 @@ def _is_measured(anchor: str) -> bool:
 def _measured(study: Study, source: str, like: Result, loaders: dict[str, Any]) -> Path:
     """Measure a codec on the images of `like`, unless that is done, and return the result file."""
     images = str(like.images.fingerprint)
-    name = "-".join(filter(None, [slug(source), images[:12], grid.label(like.video)]))
+    name = "-".join(
+        filter(None, [slug(source), images[:12], grid.label(like.video | like.samples)])
+    )
     file, loader = study.folder / "results" / "anchors" / f"{name}.json", loaders[images]
     if not file.exists():
         say(f"Measuring {source} on {loader.description}.")
-    reference_curve(source, like, items_in(loader), METRICS.chosen(None), file)
+    items = items_in(loader, samples=loader.medium.samples)
+    reference_curve(source, like, items, METRICS.chosen([*METRICS, *like.networks]), file)
     return file
 
 
@@ -143,9 +146,10 @@ def _lines(loader: str, section: Section) -> Iterator[str]:
     if section.comparisons:
         yield f"\n{loader}, {section.images.counted}: BD-rates by pchip (below 0 saves bits)"
     for each in section.comparisons:
-        metric, found = Measure(each.metric).title, each.outcome
+        measure, found = Measure(each.metric), each.outcome
         if isinstance(found, BdRate):
             (low, high), unit = found.interval, f" {found.unit}".rstrip()
-            over = f"over {low:.2f} to {high:.2f}{unit}, from {found.points[1]} points"
+            spec = f".{measure.decimals}f"
+            over = f"over {low:{spec}} to {high:{spec}}{unit}, from {found.points[1]} points"
             found = f"{found.rate:+.2f}% {over}"
-        yield f"  {each.test.label} against {each.anchor.label}, {metric}: {found}"
+        yield f"  {each.test.label} against {each.anchor.label}, {measure.title}: {found}"

@@ -97,7 +97,7 @@ class AdversarialTask(ImageTask):
         discriminator's through a detached picture. So one backward pass of their sum gives each
         model only the gradient of its own loss.
         """
-        x = self.medium.samples.to_float(image_in(batch))
+        x = self.medium.samples.for_model(image_in(batch))
         output = self.forward(x)
         if not self.model.training:
             return self.score(output, x)

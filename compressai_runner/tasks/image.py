@@ -131,7 +131,7 @@ class ImageTask(Task):
         Returns:
             The metrics that `score` gives.
         """
-        x = self.medium.samples.to_float(image_in(batch))
+        x = self.medium.samples.for_model(image_in(batch))
         return self.score(self.forward(x), x)
 
     def forward(self, x: Tensor) -> dict[str, Any]:

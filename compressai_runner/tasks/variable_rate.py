@@ -125,7 +125,7 @@ class VariableRateTask(ImageTask):
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
         """Compute the metrics at one random level, or outside training their mean over all."""
-        x = self.medium.samples.to_float(image_in(batch))
+        x = self.medium.samples.for_model(image_in(batch))
         if not self.model.training:
             scores = [self.score(self._held_out(x, level), x) for level in self.levels]
             return {key: torch.stack([each[key] for each in scores]).mean() for key in scores[0]}

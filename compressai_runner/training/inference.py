@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from compressai_runner.codecs.codec import Codec
+from compressai_runner.config.distortion import weights_of
+from compressai_runner.config.signatures import PACKAGE
 from compressai_runner.curves.measures import standard_name
 from compressai_runner.curves.result import Result, Row
 from compressai_runner.data.held_out import HeldOut
@@ -41,15 +43,16 @@ _STANDARD_NAMES = {
 def metrics_of(task: Any, loader: Any) -> list[str]:
     """Return an inference loader's metrics: the registered, its own, and those that are trained."""
     names = [*METRICS, *(loader.metrics if isinstance(loader, HeldOut) else ())]
-    if isinstance(task, ImageTask) and task.medium.samples == RGB8:
-        terms = [task.distortion] if isinstance(task.distortion, str) else task.distortion
-        names += filter(is_perceptual, terms)
+    # A user's task may mean a network of its own by the same name.
+    is_built_in = isinstance(task, ImageTask) and type(task).__module__.startswith(PACKAGE + ".")
+    if is_built_in and task.medium.samples == RGB8:
+        names += filter(is_perceptual, weights_of(task.distortion))
     return METRICS.chosen(names)
 
 
-def logged_names(metrics: Sequence[str] = ()) -> dict[str, str]:
+def logged_names(metrics: Sequence[str]) -> dict[str, str]:
     """Map each score's name in the logs to that in results. A further metric keeps its own."""
-    return {name: name for name in metrics or METRICS if name not in CLASSIC} | _STANDARD_NAMES
+    return {name: name for name in metrics if name not in CLASSIC} | _STANDARD_NAMES
 
 
 class Inference:

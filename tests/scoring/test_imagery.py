@@ -14,8 +14,9 @@ from compressai.models.utils import conv, deconv
 from helpers import assert_identical, checkpoint, diagnosed, rows
 from imagery import scene, write_set, write_tiff
 from PIL import Image
+from torch.utils.data import DataLoader
 
-from compressai_runner import InputError, bd_rate, evaluate, export, load_bundle, report
+from compressai_runner import InputError, bd_rate, evaluate, export, load_bundle, report, run_sweep
 from compressai_runner.cli import main
 from compressai_runner.data.loaders import build_loader
 from compressai_runner.media.samples import SampleFormat
@@ -119,6 +120,23 @@ def test_a_signed_range_can_be_typed_as_a_flag_and_one_pixel_has_a_klt():
     keys = ["--data", "one.npy", "--peak", "-2000,3000", "--out", "a.json"]
     assert not main(["evaluate", "jpeg2000:20:klt=true", *keys])
     assert json.loads(Path("a.json").read_text())["results"]["max-error"][0] <= 2
+
+
+def test_a_loaders_whole_numbers_are_a_files_in_validation_as_in_inference(fit):
+    scans = torch.from_numpy(scene(1, -2000, 2492, "i2", 64, 64)).permute(2, 0, 1)[None]
+    loaders = {name: DataLoader(scans.int()) for name in ("valid", "infer")}
+    task = {"type": "image", "channels": 1, "peak": [-2000, 3000]}
+    metrics = fit(lambda *_: Gray(), loaders=loaders, task=task, steps=None).epoch_metrics
+    assert metrics["valid"]["psnr"] == pytest.approx(metrics["infer"]["psnr"], abs=0.01)
+
+
+def test_stages_and_a_studys_members_keep_one_peak(train, tiny):
+    write_set()
+    keys = *LOADERS, "task={channels: 6, peak: 4095}"
+    with pytest.raises(InputError, match=r"stages\.b\.task: it takes 6 bands from 0 to 9999"):
+        train(*keys, "steps=null", "stages={a: {steps: 1}, b: {steps: 1, task: {peak: 9999}}}")
+    with pytest.raises(InputError, match=r"task\.peak: members that differ"):
+        run_sweep(tiny, [*LOADERS, "task.channels=6", "sweep={task.peak: [4095, 9999]}"])
 
 
 def test_the_doctor_tries_a_config_on_images_of_its_format(tiny):

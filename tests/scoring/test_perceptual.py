@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import skimage.data
 import torch
+from helpers import record, rows
 from PIL import Image
 
 from compressai_runner import METRICS, InputError, bd_rate, evaluate, report
@@ -94,6 +95,21 @@ def test_a_registered_metric_of_the_same_name_takes_the_built_in_ones_place(monk
     monkeypatch.setitem(METRICS, "lpips", lambda original, decoded: 7)
     result = evaluate("jpeg:20", "photos")
     assert result["results"]["lpips"] == [7] and "perceptual" not in result["protocol"]
+
+
+def test_a_run_logs_and_ranks_by_the_metrics_that_its_loader_names(train):
+    write_photos(2, 48)
+    keys = "loaders.infer={path: photos, every: 1}", "callbacks.best.monitor=infer.dists"
+    with pytest.raises(InputError, match=r"there is no 'infer\.dists'"):
+        train(*keys)
+    with pytest.raises(InputError, match=r"loaders\.infer\.metrics: vmaf is a measure of video"):
+        train(*keys, "loaders.infer.metrics=vmaf")
+    runner = train(*keys, "loaders.infer.metrics=[dists, fid]")
+    logged = [row["dists"] for row in rows("runs/tiny", loader="infer")]
+    assert record("runs/tiny")["best"]["value"] == min(logged) < max(logged)
+    assert runner.results["infer"]["results"]["dists"] == pytest.approx(logged[-1:])
+    assert runner.results["infer"]["results"]["fid"] == [None]  # no image holds a patch
+    assert len(list(Path("runs/tiny").glob("**/rate_distortion_dists*"))) == 2
 
 
 def test_a_bd_rate_in_a_lower_is_better_metric_needs_the_same_weights():

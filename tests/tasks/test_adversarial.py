@@ -11,7 +11,7 @@ from helpers import QUIET, Crash, CrashAfter, assert_identical, assert_same_run,
 from PIL import Image
 from torch import nn
 
-from compressai_runner import CompressionRunner, InputError, evaluate, export, load_bundle
+from compressai_runner import TASKS, CompressionRunner, InputError, evaluate, export, load_bundle
 from compressai_runner.cli import main
 from compressai_runner.models.discriminator import PatchDiscriminator
 
@@ -178,3 +178,20 @@ def test_a_discriminator_that_cannot_work_is_refused_before_the_run(train, model
     with pytest.raises(InputError, match=f"models.discriminator: .*{message}"):
         train("task.type=adversarial", f"models.{model}")
     assert not Path("runs").exists()
+
+
+def test_a_task_that_a_user_registered_under_this_name_stays_theirs(train, monkeypatch):
+    monkeypatch.setattr(TASKS, "_registered", {})
+    Path("own_gan.py").write_text("""
+from compressai_runner import TASKS, ImageTask
+
+@TASKS.register("adversarial")
+class Own(ImageTask):
+    def __init__(self, model, beta):
+        super().__init__(model, pad_multiple=beta)
+""")
+    runner = train("imports=[own_gan.py]", "task={type: adversarial, beta: 128}", "steps=1")
+    assert type(runner.task).__name__ == "Own" and list(runner.models) == ["model"]
+    assert (
+        evaluate("runs/tiny", "sample:test", metrics=["psnr"])["points"][0]["pad_multiple"] == 128
+    )

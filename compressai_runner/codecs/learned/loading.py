@@ -11,7 +11,13 @@ from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned import bundle, bundled_code
 from compressai_runner.codecs.learned.coders import coder_named
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.model_spec import ModelName, choose_spec, config_of, task_in
+from compressai_runner.codecs.learned.model_spec import (
+    ModelName,
+    choose_spec,
+    config_of,
+    models_in,
+    task_in,
+)
 from compressai_runner.codecs.learned.options import built_in_codec
 from compressai_runner.codecs.learned.sizes import check_model
 from compressai_runner.config.components import MODELS, TASKS
@@ -108,13 +114,14 @@ def load_codec(
         spec, Candidates(states[main], str(path), weights_key, skip=skip), target
     )
     stored: Spec = {"type": "video" if is_video_model(network) else "image"}
-    stored = task_in(config, checkpoint.get("stage", {}).get("name")) if config else stored
+    stage = checkpoint.get("stage", {}).get("name") if config else None
+    stored = task_in(config, stage) if config else stored
     changed = _changed(stored, task or {}, path)
-    if changed["type"] in TASKS._builtins:
+    if TASKS._is_built_in(changed["type"]):
         codec = built_in_codec(changed, network, trained_so=changed["type"] == stored["type"])
     elif trusted or changed["type"] != stored["type"]:  # the user has named that code
         models = {main: network}
-        for name, other in config.get("models", {}).items() if trusted else ():
+        for name, other in models_in(config, stage).items() if trusted else ():
             models[name], _ = _build(other, Candidates(states[name], str(path)), target)
         codec = _codec_of(changed, models, path)
     else:
@@ -144,7 +151,7 @@ def _changed(task: Spec, changes: Spec, path: Path) -> Spec:
     """Merge a command's changes over a task. A task of the user's own keeps its padding."""
     if not changes:
         return task
-    is_built_in = str(changes.get("type", task["type"])).lower() in TASKS._builtins
+    is_built_in = TASKS._is_built_in(changes.get("type", task["type"]))
     if ignored := [key for key in changes if key.startswith("pad_") and not is_built_in]:
         warn(f"{path} has a task of its own, which keeps its {', '.join(ignored)}")
     kept = {key: value for key, value in changes.items() if key not in ignored}

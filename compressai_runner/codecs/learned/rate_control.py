@@ -11,6 +11,7 @@ import torch
 from pydantic import BeforeValidator, Field
 from torch import Tensor
 
+from compressai_runner.config.distortion import lambda_scale
 from compressai_runner.config.schema import Positive
 from compressai_runner.config.signatures import check_names, convert
 from compressai_runner.models.arguments import further_parameters
@@ -190,7 +191,7 @@ def _values_and_lambdas(name: str, keys: Mapping[str, Any]) -> tuple[list[Any], 
 
 
 def _usual_lambdas(keys: Mapping[str, Any], for_mse: Sequence[float]) -> list[float]:
-    return list(_MS_SSIM_LAMBDAS if "ssim" in str(keys.get("distortion")).lower() else for_mse)
+    return list(_MS_SSIM_LAMBDAS if lambda_scale(keys.get("distortion")) == "ms-ssim" else for_mse)
 
 
 def _lambdas(keys: Mapping[str, Any], count: int | None) -> list[float] | None:

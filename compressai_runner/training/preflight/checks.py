@@ -5,13 +5,16 @@ from typing import Any
 import torch
 from catalyst.core.callback import IBackwardCallback, IOptimizerCallback
 
+from compressai_runner.data.held_out import HeldOut
 from compressai_runner.models.restoring import restored
+from compressai_runner.scoring import perceptual
+from compressai_runner.scoring.metrics import is_perceptual
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support import rng
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.task import Task, has_codec
-from compressai_runner.training.inference import logged_names
+from compressai_runner.training.inference import logged_names, metrics_of
 from compressai_runner.training.preflight.model_check import model_faults
 from compressai_runner.training.resumable_loader import check_ranks
 from compressai_runner.training.runner_type import Runner
@@ -51,11 +54,23 @@ def _check_task(runner: Runner, task: Task) -> None:
     models = runner.models.values()
     with torch.no_grad(), rng.preserved(runner.engine.device), restored(models, keep_new=True):
         names = task.check(runner.loaders)
+    scored = {
+        name: _scores_of(runner, task, name) for name in runner.loaders if name.startswith("infer")
+    }
     # A user's runner or callback may add metrics, and then no name can be ruled out.
     others = [getattr(each, "adds_metrics", True) for each in runner.callbacks.values()]
     if not any(others) and type(runner).__module__.startswith("compressai_runner."):
-        infers = [name for name in runner.loaders if name.startswith("infer")]
-        runner.expected_metrics = {**names, **dict.fromkeys(infers, logged_names().keys())}
+        runner.expected_metrics = {**names, **scored}
+
+
+def _scores_of(runner: Runner, task: Task, name: str) -> list[str]:
+    """Return the names that an inference loader logs. Missing weights are found here, not then."""
+    loader = runner.loaders[name]
+    with blaming(key=f"loaders.{name}.metrics"):
+        metrics = metrics_of(task, loader)
+        if isinstance(loader, HeldOut):
+            perceptual.descriptions([*filter(is_perceptual, metrics)], loader.medium)
+    return list(logged_names(metrics))
 
 
 def _model_warnings(runner: Runner, task: ImageTask) -> list[str]:
