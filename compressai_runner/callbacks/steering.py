@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from compressai_runner.callbacks.base import Callback
+from compressai_runner.config.loading import DRY_RUN_STEPS
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.patching import patched
@@ -59,7 +60,8 @@ class SteerLambda(Callback):
             return self._task.loss(batch)["bpp_estimate"]
 
     def after_run(self, runner: Runner) -> None:
-        if float(self._target.penalty()) > 1 and runner.engine.is_main_process:
+        is_trial = runner.step <= DRY_RUN_STEPS
+        if float(self._target.penalty()) > 1 and runner.engine.is_main_process and not is_trial:
             found = f"training ended at {float(self._target.rate):.4g} bpp"
             cure = "Train for longer"
             if not 1.01 / LIMIT < float(self._target.gain) < LIMIT / 1.01:

@@ -1,11 +1,15 @@
 """Compares configs: whether two describe the same run, and in which keys several runs differ."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from compressai_runner.config import distortion
+from compressai_runner.config.components import MODELS, TASKS
 from compressai_runner.config.loading import Config, stages_of
 from compressai_runner.config.reading import leaves
+from compressai_runner.support.errors import InputError
 from compressai_runner.support.secrets import redact_tree
 
 # These keys do not affect the trained model.
@@ -57,8 +61,27 @@ def settings(config: Mapping[str, Any]) -> dict[str, Any]:
         for name, spec in (callbacks.items() if isinstance(callbacks, dict) else ())
         if isinstance(spec, dict) and str(spec.get("type")) not in _FREE_CALLBACKS
     }
-    flat = leaves(redact_tree({**config, "callbacks": callbacks}))
+    flat = leaves(redact_tree({**config, **_spelt_out(config), "callbacks": callbacks}))
     return _without({k: v for k, v in flat if v not in (None, {})}, _INCIDENTAL_KEYS)
+
+
+def _spelt_out(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the task and the further models in one spelling, so that equal ones compare equal.
+
+    A config keeps a distortion as it was typed, and lacks the defaults of a replaceable name.
+    """
+    found: dict[str, Any] = {}
+    if isinstance(task := config.get("task"), dict):
+        found["task"] = task = TASKS._with_defaults(task)
+        if "distortion" in task:
+            with contextlib.suppress(InputError):  # a user's task may know other distortions
+                task["distortion"] = distortion.checked(task["distortion"])
+    if isinstance(models := config.get("models"), dict):
+        found["models"] = {
+            name: MODELS._with_defaults(spec) if isinstance(spec, dict) else spec
+            for name, spec in models.items()
+        }
+    return found
 
 
 def distinctions(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

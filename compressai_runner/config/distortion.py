@@ -1,7 +1,8 @@
 """The key `task.distortion`: one term's name, or a mapping of weights, and the scale of each."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -12,6 +13,7 @@ KEY = "task.distortion"
 #: What each term is multiplied by, so that one lambda gives rates of the same order with any.
 #: That of MS-SSIM is the ratio of CompressAI's two lambdas for its quality 4.
 SCALES = {"mse": 255**2, "ms-ssim": 1280, "lpips": 500, "dists": 500}
+_AS_WEIGHTS = "Write a sum as weights, such as {mse: 1, lpips: 0.5}."
 
 
 def _spelt(name: Any) -> str:
@@ -22,6 +24,11 @@ def _spelt(name: Any) -> str:
 def is_term(name: Any) -> bool:
     """Return whether `name` is a term's, in any of its spellings."""
     return _spelt(name) in SCALES
+
+
+def is_respelt(name: Any, others: Iterable[Any]) -> bool:
+    """Return whether `others` has the term `name` in another spelling."""
+    return is_term(name) and any(o != name and _spelt(o) == _spelt(name) for o in others)
 
 
 def weights_of(distortion: Any) -> dict[str, Any]:
@@ -50,7 +57,9 @@ def checked(distortion: Any) -> str | dict[str, float]:
     for name, weight in weights.items():
         key = KEY if isinstance(distortion, str) else f"{KEY}.{name}"
         if name not in SCALES:
-            raise InputError(f"there is no distortion '{name}'. {suggest(name, SCALES)}", key)
+            is_sum = re.search(r"[+,]", name)
+            cure = _AS_WEIGHTS if is_sum else suggest(name, SCALES)
+            raise InputError(f"there is no distortion '{name}'. {cure}", key)
         is_number = isinstance(weight, int | float) and not isinstance(weight, bool)
         if not (is_number and 0 <= weight < math.inf):
             raise InputError(f"expected a weight of 0 or more, got {weight!r}.", key)
@@ -61,11 +70,4 @@ def checked(distortion: Any) -> str | dict[str, float]:
     return next(iter(weights)) if list(weights.values()) == [1] else weights
 
 
-def _validated(distortion: Any) -> Any:
-    try:
-        return checked(distortion)
-    except InputError as error:  # pydantic names the key, and adds the full stop
-        raise ValueError(str(error).partition(": ")[2].rstrip(".")) from None
-
-
-Distortion = Annotated[str | dict[str, float], BeforeValidator(_validated)]
+Distortion = Annotated[str | dict[str, float], BeforeValidator(checked)]

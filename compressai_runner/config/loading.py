@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from compressai_runner.config import components, defaults, distortion, schema, stages
-from compressai_runner.config.merging import find, merge, with_bases, with_terms
+from compressai_runner.config.merging import distortion_in, find, merge, with_bases, with_terms
 from compressai_runner.config.reading import Layer, read_file, read_override
 from compressai_runner.config.schema import Schema, loader_kind, validate
 from compressai_runner.support.errors import InputError, blaming, from_newer_release, suggest
@@ -121,12 +121,16 @@ def read_layers(
 
 def stack(layers: Iterable[Layer]) -> Layer:
     """Merge the layers into one. Later layers take precedence."""
-    whole = Layer()
+    whole, layers = Layer(), list(layers)
+    task: dict[str, Any] = {}
+    for layer in layers:  # first the run's task alone, since a stage's terms are added to it
+        if "task" in layer.data:
+            task = merge(with_terms(task, layer.key, None), {"task": layer.data["task"]})
     for layer in layers:
         whole.origins |= layer.origins
         with located(whole.origins):
             _check_removals(whole.data, layer.data)
-        whole.data = merge(with_terms(whole.data, layer.key), layer.data)
+        whole.data = merge(with_terms(whole.data, layer.key, distortion_in(task)), layer.data)
     return whole
 
 

@@ -3,12 +3,12 @@
 import glob
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.components import TASKS
-from compressai_runner.config.distortion import is_term, weights_of
+from compressai_runner.config.distortion import is_respelt, is_term, weights_of
 from compressai_runner.config.reading import Layer, read_file
 from compressai_runner.config.signatures import read_defaults
 from compressai_runner.support.errors import InputError, blaming, suggest
@@ -62,26 +62,29 @@ def with_bases(
     return [*layers, layer]
 
 
-def with_terms(data: dict[str, Any], key: str) -> dict[str, Any]:
+def with_terms(data: dict[str, Any], key: str, of_run: Any) -> dict[str, Any]:
     """If `key` sets one term of a distortion that is a plain name, write that name as a weight.
 
-    `task.distortion.lpips=0.5` then adds a term to `mse`, instead of taking its place.
+    `task.distortion.lpips=0.5` then adds a term to `mse`, instead of taking its place. A stage
+    without a distortion of its own starts from `of_run`, the one that the run ends up with.
     """
     *path, term = key.split(".")
     if path[-1:] != ["distortion"] or not _is_task(tuple(path[:-1])) or not is_term(term):
         return data
-    found: Any = "mse"
-    for place in (["task", "distortion"], path):  # a stage's own comes last
-        value: Any = data
-        for name in place:
-            value = value.get(name) if isinstance(value, dict) else None
-        found = value or found
+    found = distortion_in(data, path[:-1]) or (path[0] == "stages" and of_run) or "mse"
     if not isinstance(found, str) or not is_term(found):
         return data
     weights: Any = weights_of(found)
     for name in reversed(path):
         weights = {name: weights}
     return merge(data, weights)
+
+
+def distortion_in(data: Any, task: Iterable[str] = ("task",)) -> Any:
+    """Return the distortion of the task at this path, or None if it sets none."""
+    for name in (*task, "distortion"):
+        data = data.get(name) if isinstance(data, dict) else None
+    return data
 
 
 def _is_task(path: tuple[str, ...]) -> bool:
@@ -112,6 +115,8 @@ def merge(low: dict[str, Any], high: dict[str, Any], path: tuple[str, ...] = ())
     in_loader = len(path) == 2 and path[0] == "loaders"
     rivals = _LOADER_CONFLICTS if in_loader else {} if path else _CONFLICTS
     beaten = {rival for key in rivals if high.get(key) is not None for rival in rivals[key]}
+    if path[-1:] == ("distortion",) and _is_task(path[:-1]):
+        beaten = {term for term in low if is_respelt(term, high)}
     merged = {key: value for key, value in low.items() if key not in beaten}
     for key, value in high.items():
         below = merged.get(key)

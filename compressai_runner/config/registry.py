@@ -94,12 +94,18 @@ class Registry:
         if defaults is not None:
             own = [n for n in defaults if n not in self._supplied]
             signatures.check_names(arguments, [*own, *self._slot_keys], name, key)
+        return self._with_defaults(spec)
+
+    def _with_defaults(self, spec: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a spec with the defaults of the built-in component of its name, if any."""
+        if (name := str(spec.get("type")).lower()) not in self._builtins:
+            return dict(spec)
         filled = {
             n: list(value) if isinstance(value, tuple) else value
-            for n, value in (defaults or {}).items()
+            for n, value in (signatures.read_defaults(self._builtins[name]) or {}).items()
             if value is not None and value is not signatures.REQUIRED and n not in self._supplied
         }
-        return {"type": "", **filled, **spec} | {"type": name.lower()}
+        return {"type": "", **filled, **spec} | {"type": name}
 
     def prepare(self, spec: Any, key: str) -> Callable[..., Any]:
         """Check a spec now, and return a function that builds the component later.

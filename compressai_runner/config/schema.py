@@ -224,7 +224,7 @@ class InitConfig(ConfigSection):
     """
     skip: Names = []
     """Lists the file's modules or globs to leave out. If the model has them, they stay as
-    initialised.
+    initialised. So does a further model that it names, such as `discriminator`.
     """
     rename: dict[str, str] = {}
     """Maps modules or keys in the file to their names in the model."""
@@ -376,6 +376,8 @@ def explain(error: ValidationError, prefix: str, keys: list[str]) -> InputError:
     first = problems[0]
     names = [str(p) for p in first["loc"] if "[" not in str(p) and not isinstance(p, int)]
     key = ".".join(filter(None, [prefix, *names]))
+    if isinstance(own := first.get("ctx", {}).get("error"), InputError) and own.key:
+        return InputError(str(own).removeprefix(f"{own.key}: "), key)  # a whole sentence already
     if first["type"] == "extra_forbidden":
         return InputError(f"unknown key. {suggest(names[-1], keys)}", key)
     if first["type"] == "missing":

@@ -139,8 +139,8 @@ class CompressionRunner(BaseRunner):
         return with_its_optimizer(given, self.models) if is_adversarial(self._task) else given
 
     def _task_callbacks(self) -> dict[str, Any]:
-        if self._trains and isinstance(task := self.task, ImageTask) and task._target:
-            return {"_target_bpp": SteerLambda(task, task._target)}
+        if self._trains and isinstance(task := self.task, ImageTask) and task._rate_target:
+            return {"_target_bpp": SteerLambda(task, task._rate_target)}
         return {}
 
     def _build_components(self) -> Task:

@@ -16,6 +16,7 @@ from compressai_runner.experiment import check_same_run
 from compressai_runner.study import grid, slurm_options
 from compressai_runner.study.baseline import baseline_of
 from compressai_runner.study.member import Member, changed
+from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
 
@@ -74,6 +75,12 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
         if warm is not None and is_child:
             parents[label] = grid.label(values | {settings.rate: warm.parent})
     _check_distinct(members)
+    is_steered = "target_bpp" in members[0].config.data["task"]
+    if is_steered and settings.rate == "task.lmbda" and settings.rate in sweep:
+        warn(
+            "with task.target_bpp, the swept task.lmbda is only where lambda starts, so a curve's "
+            "points all get one rate. Sweep task.target_bpp instead, or set it to null"
+        )
     name = members[0].config.data["name"]
     name = loading.dry_run_name(name) if dry_run else name
     for member in members:

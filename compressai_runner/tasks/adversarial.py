@@ -15,6 +15,7 @@ from compressai_runner.media.padding import Least, Mode, Side
 from compressai_runner.media.samples import Channels, Peak
 from compressai_runner.models.entropy import in_float32
 from compressai_runner.support.errors import InputError, describe, is_out_of_memory
+from compressai_runner.tasks.criteria import DEFAULT_LAMBDA
 from compressai_runner.tasks.image import ImageTask
 
 #: The name of the discriminator among a run's models, and of its optimiser.
@@ -46,6 +47,8 @@ class AdversarialTask(ImageTask):
         decompress: Further keyword arguments for the model's `decompress`.
         channels: The number of bands, for images that are not RGB, as in the image task.
         peak: The largest sample or a range, for samples not of 8 bits, as in the image task.
+        loss: The criterion, to which the adversarial term is added, as in the image task.
+        own_loss: Whether that term is added to the `loss` that the model's `forward` returns.
     """
 
     _minimised = (*ImageTask._minimised, "discriminator_loss")
@@ -68,11 +71,14 @@ class AdversarialTask(ImageTask):
         decompress: dict[str, Any] | None = None,
         channels: Channels | None = None,
         peak: Peak | None = None,
+        loss: Any = None,
+        own_loss: bool | None = None,
     ) -> None:
         super().__init__(
             model,
-            lmbda,
+            DEFAULT_LAMBDA if own_loss else lmbda,  # which then weighs only the adversarial term
             distortion,
+            loss,
             pad_multiple=pad_multiple,
             pad_min=pad_min,
             pad_side=pad_side,
@@ -81,11 +87,14 @@ class AdversarialTask(ImageTask):
             eval_forward=eval_forward,
             compress=compress,
             decompress=decompress,
+            own_loss=own_loss,
             channels=channels,
             peak=peak,
             target_bpp=target_bpp,
         )
         self.weight = weight
+        if own_loss:
+            self._first_lmbda = lmbda
         self.discriminator = models[DISCRIMINATOR]
         #: The names of what its `forward` needs after the picture.
         self._conditions = _conditions_of(self.discriminator)
@@ -109,7 +118,7 @@ class AdversarialTask(ImageTask):
             "adversarial_loss": _cross_entropy(fooling, 1),
             "discriminator_loss": _cross_entropy(real, 1) + _cross_entropy(fake, -1),
         }
-        scale = self.criterion.lmbda * self.weight * SCALES["lpips"] / lambda_unit(self.distortion)
+        scale = self._first_lmbda * self.weight * SCALES["lpips"] / lambda_unit(self.distortion)
         added = scale * terms["adversarial_loss"]
         return in_float32(self._score, self._device.type, output, x, added) | terms
 

@@ -1,5 +1,6 @@
 """Builds an image task's criterion from its keys, and checks that the images suit it."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from compressai_runner.perceptual import distances
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.tasks.losses import RateDistortion, loss_of_model
+from compressai_runner.tasks.rate_target import RateTarget
 
+DEFAULT_LAMBDA = 0.013
 # CompressAI's lambdas for MSE all lie below this, and those for MS-SSIM above it.
 _BETWEEN_SCALES = 0.5
 
@@ -23,7 +26,7 @@ def build(loss: Any, own_loss: bool, lmbda: float, distortion: Any) -> Any:
     if own_loss:
         if loss is not None:
             raise InputError("the task has a `loss` too. Give one or the other.", "task.own_loss")
-        if lmbda != 0.013:
+        if lmbda != DEFAULT_LAMBDA:
             warn("task.lmbda does nothing with own_loss. Pass it under `model` or `task.forward`")
         if distortion not in ("mse", "ms-ssim"):
             warn(f"{KEY} does nothing with own_loss")
@@ -38,6 +41,22 @@ def build(loss: Any, own_loss: bool, lmbda: float, distortion: Any) -> Any:
     # CompressAI's criteria call it `metric`.
     context = {"lmbda": lmbda, "distortion": distortion, "metric": distortion}
     return LOSSES.build(loss or "rate_distortion", "task.loss", **context)
+
+
+def ignored(distortion: Any, target: RateTarget | None, metrics: Collection[str]) -> list[str]:
+    """Return a line on each key that a user's loss or `score` shows no sign of having used."""
+    lines = [
+        f"loss: {KEY} has {name}, but the loss reports no such term, and may not train on it. "
+        "Only the built-in loss adds it"
+        for name, weight in weights_of(distortion).items()
+        if weight and name in distances.NAMES and not any(name in m.lower() for m in metrics)
+    ]
+    if target and "lmbda" not in metrics:
+        lines.append(
+            "loss: task.target_bpp steers the loss in ImageTask.score, but the task reports no "
+            "lmbda from there. Have it call that method, or the target does nothing"
+        )
+    return lines
 
 
 def prepare_networks(criterion: Any, samples: SampleFormat, device: torch.device) -> None:

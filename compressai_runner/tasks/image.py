@@ -67,7 +67,7 @@ class ImageTask(Task):
 
     #: What it codes, and in which sample format.
     medium: Medium = IMAGES
-    _target: RateTarget | None = None
+    _rate_target: RateTarget | None = None
 
     def __init__(
         self,
@@ -103,6 +103,8 @@ class ImageTask(Task):
         self._remarks: list[str] = []
         self._own_loss = bool(own_loss)
         self.criterion = criteria.build(loss, self._own_loss, lmbda, distortion)
+        own = getattr(self.criterion, "lmbda", None)  # a `loss` may have been given another
+        self._first_lmbda = own if isinstance(own, int | float) else lmbda
         self._device = next(model.parameters()).device
         if isinstance(self.criterion, nn.Module):
             self.criterion.to(self._device)
@@ -110,7 +112,7 @@ class ImageTask(Task):
             if own_loss:
                 message = "a model's own loss has no lambda to steer. Remove one or the other."
                 raise InputError(message, "task.target_bpp")
-            self._target, self._first_lmbda = RateTarget(target_bpp, self._device), lmbda
+            self._rate_target = RateTarget(target_bpp, self._device)
 
     @property
     def pad_multiple(self) -> int:
@@ -185,11 +187,11 @@ class ImageTask(Task):
             metrics[rate] = bits_per_pixel(output, x)
         if added is not None:
             metrics["loss"] = metrics["loss"] + added
-        if self._target and self.model.training:
-            metrics["loss"] = self._target.steered(metrics["loss"], metrics[rate])
-            metrics["lmbda"] = self._target.gain * self._first_lmbda
-        elif self._target:  # at the first lambda, so that epochs can be compared
-            metrics["loss"] = metrics["loss"] * self._target.penalty()
+        if (target := self._rate_target) and self.model.training:
+            metrics["loss"] = target.steered(metrics["loss"], metrics[rate])
+            metrics["lmbda"] = target.gain * self._first_lmbda
+        elif target:  # at the first lambda, so that epochs can be compared
+            metrics["loss"] = metrics["loss"] * target.penalty()
         if "x_hat" in output:
             error = (output["x_hat"].detach().clamp(0, 1) - x).square().flatten(1).mean(1)
             metrics["psnr"] = (-10 * error.log10()).clamp(max=MAX_DB).mean()
@@ -248,6 +250,8 @@ class ImageTask(Task):
             criteria.check_side(self.distortion, side, self._padding, key)
             self.model.train(isinstance(loader, Stream))
             names[name] = trials.metric_names(self, self._noise(side))
+            if self.model.training and not self._own_loss:
+                self._remarks += criteria.ignored(self.distortion, self._rate_target, names[name])
         if names:
             self._remarks += trials.defaults_kept(self.model, self._trained_arguments())
         return names

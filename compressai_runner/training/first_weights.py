@@ -2,11 +2,14 @@
 
 from dataclasses import asdict, dataclass, replace
 
+from torch import nn
+
 from compressai_runner.config.schema import InitConfig, validate
 from compressai_runner.models.choosing import Candidates, Choice
 from compressai_runner.models.transfer import Transfer, old_names, transfer
 from compressai_runner.models.weights import load_weights
 from compressai_runner.support.console import say
+from compressai_runner.support.errors import InputError
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.start import Start
 from compressai_runner.training.state import saved_weights
@@ -29,16 +32,28 @@ class FirstWeights:
 
 
 def load_first_weights(runner: Runner, start: Start) -> FirstWeights | None:
-    """Load the main model as `init` allows, and any others that the file has strictly."""
+    """Load the main model as `init` allows, and strictly any others that it does not skip."""
     init, source, found = validate(InitConfig, runner.settings.init, "init"), str(start.path), None
-    for name, saved in saved_weights(runner, start.checkpoint, start.path).items():
-        if (model := runner.models[name]) is not runner.model_module:
-            load_weights(
-                model, Candidates(saved, source).choose(model.state_dict()).weights, source
-            )
+    states = saved_weights(runner, start.checkpoint, start.path)
+    others = [name for name in states if runner.models[name] is not runner.model_module]
+    skipped = set(init.skip).intersection(others)
+    init.skip = [name for name in init.skip if name not in skipped]
+    for name, saved in states.items():
+        model = runner.models[name]
+        if name in others:
+            if name not in skipped:
+                _load_further_model(name, model, Candidates(saved, source), source)
             continue
         wanted = old_names(model.state_dict(), init.rename)
         choice = Candidates(saved, source, init.key, "init.key=").choose(wanted)
         done = transfer(model, choice.weights, init, source)
         found = FirstWeights(replace(choice, weights={}), done)
     return found
+
+
+def _load_further_model(name: str, model: nn.Module, saved: Candidates, source: str) -> None:
+    try:
+        load_weights(model, saved.choose(model.state_dict()).weights, source)
+    except InputError as error:
+        cure = f"To start it anew instead, add 'init.skip=[{name}]'."
+        raise InputError(f"{error}\n{cure}", f"models.{name}") from None

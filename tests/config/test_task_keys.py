@@ -6,6 +6,7 @@ import pytest
 
 from compressai_runner import InputError, load_config
 from compressai_runner.codecs.learned.model_spec import models_in, task_in
+from compressai_runner.config.difference import differences
 from compressai_runner.config.loading import stages_of, to_yaml
 from compressai_runner.study.plan import load_study
 
@@ -27,15 +28,20 @@ def load(*overrides):
         (["task.distortion=mse", "task.distortion={lpips: 2}"], {"lpips": 2}),
         (["task.distortion.lpips=0.5", "task.distortion.mse=null"], {"lpips": 0.5}),
         (["task.distortion.lpips=0.5", "task.distortion=dists"], "dists"),
+        (["task.distortion.lpips=0.5", "task.distortion.MSE=null"], {"lpips": 0.5}),
+        (["task.distortion=ms_ssim", "task.distortion.ms_ssim=2"], {"ms_ssim": 2}),
+        (["task.distortion={mse: 1, ms-ssim: 1}", "task.distortion.ms_ssim=null"], {"mse": 1}),
     ],
 )
 def test_a_dotted_key_changes_one_term_and_a_mapping_replaces_a_name(overrides, expected):
     assert load(*overrides).data["task"]["distortion"] == expected
 
 
-def test_a_stages_term_is_added_to_the_runs_distortion():
-    stages = ["stages={a: {steps: 1}, b: {steps: 1}}", "stages.b.task.distortion.lpips=0.5"]
-    found = stages_of(load("task.distortion=ms-ssim", *stages)).values()
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_stages_term_is_added_to_the_runs_distortion_in_any_order(place):
+    overrides = ["stages={a: {steps: 1}, b: {steps: 1}}", "stages.b.task.distortion.lpips=0.5"]
+    overrides.insert(place, "task.distortion=ms-ssim")
+    found = stages_of(load(*overrides)).values()
     assert [s.data["task"]["distortion"] for s in found] == [
         "ms-ssim",
         {"ms-ssim": 1, "lpips": 0.5},
@@ -47,6 +53,7 @@ def test_a_stages_term_is_added_to_the_runs_distortion():
     [
         (".lpip=1", r"\.lpip: there is no distortion 'lpip'. Did you mean 'lpips'"),
         ("=vgg", ": there is no distortion 'vgg'. Choose from: dists, lpips, ms-ssim, mse"),
+        ("=mse+lpips", r": there is no distortion 'mse\+lpips'. Write a sum as weights"),
         (".lpips=-1", r"\.lpips: expected a weight of 0 or more"),
         (".lpips=true", r"\.lpips: expected a weight"),
         (".mse=0", ": give at least one term a weight above 0"),
@@ -84,6 +91,22 @@ def test_another_task_keeps_only_the_keys_that_mean_the_same(written):
     for name, stage in stages_of(config).items():  # as `evaluate` finds it
         assert task_in(config.data, name) == stage.data["task"]
     assert load(f"task={written.format('adversarial')}").data["task"]["lmbda"] == 0.0035
+
+
+def test_a_default_or_a_spelling_that_is_written_out_is_the_same_run():
+    def gan(*more):
+        return load("task.type=adversarial", "models.discriminator=patch-discriminator", *more)
+
+    same = ["task.weight=0.1", "task.distortion={MSE: 1}", "models.discriminator.width=32"]
+    assert differences(gan(), gan(*same), None) == []
+    assert differences(gan(), gan("task.weight=0.2"), None) == ["task.weight: 0.1 -> 0.2"]
+
+
+def test_a_sweep_of_lambda_under_a_target_rate_is_warned_of(capsys):
+    load_study("quickstart", ["sweep.task.target_bpp=[0.1, 0.2]"])
+    assert capsys.readouterr().err == ""
+    load_study("quickstart", ["task.target_bpp=0.2", "sweep.task.lmbda=mse"])
+    assert "Sweep task.target_bpp instead" in capsys.readouterr().err
 
 
 def test_a_model_that_goes_on_into_the_next_stage_cannot_change():

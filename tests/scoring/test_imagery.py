@@ -16,7 +16,16 @@ from imagery import scene, write_set, write_tiff
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from compressai_runner import InputError, bd_rate, evaluate, export, load_bundle, report, run_sweep
+from compressai_runner import (
+    ImageTask,
+    InputError,
+    bd_rate,
+    evaluate,
+    export,
+    load_bundle,
+    report,
+    run_sweep,
+)
 from compressai_runner.cli import main
 from compressai_runner.data.loaders import build_loader
 from compressai_runner.media.samples import SampleFormat
@@ -248,3 +257,19 @@ def test_what_has_no_meaning_for_imagery_is_refused_with_the_cure(train):
     with pytest.raises(InputError, match=r"6 bands.*task\.channels=6.*--peak\)$"):
         train(*LOADERS)
     assert not Path("runs").exists()
+
+
+class WithHead(ImageTask):
+    def __init__(self, model, channels=8, **keys):
+        super().__init__(model, **keys)
+
+
+class Inheriting(WithHead):
+    pass
+
+
+@pytest.mark.parametrize("task", [WithHead, Inheriting])
+def test_a_users_task_may_mean_something_else_by_channels(train, task):
+    runner = train(f"task={{type: {__name__}.{task.__name__}, channels: 16}}", "steps=1")
+    assert runner.model_module.g_a[0].in_channels == 3
+    assert evaluate("runs/tiny", "sample:test", metrics=["psnr"])["results"]["bpp"][0] > 0

@@ -11,7 +11,15 @@ from helpers import QUIET, Crash, CrashAfter, assert_identical, assert_same_run,
 from PIL import Image
 from torch import nn
 
-from compressai_runner import TASKS, CompressionRunner, InputError, evaluate, export, load_bundle
+from compressai_runner import (
+    TASKS,
+    CompressionRunner,
+    InputError,
+    evaluate,
+    export,
+    load_bundle,
+    load_config,
+)
 from compressai_runner.cli import main
 from compressai_runner.models.discriminator import PatchDiscriminator
 
@@ -178,6 +186,40 @@ def test_a_discriminator_that_cannot_work_is_refused_before_the_run(train, model
     with pytest.raises(InputError, match=f"models.discriminator: .*{message}"):
         train("task.type=adversarial", f"models.{model}")
     assert not Path("runs").exists()
+
+
+class WithLoss(ScaleHyperprior):
+    def forward(self, x):
+        output = super().forward(x)
+        return output | {"loss": F.l1_loss(output["x_hat"], x), "l1": F.l1_loss(output["x_hat"], x)}
+
+
+def l1(output, x):
+    return dict.fromkeys(["loss", "l1"], F.l1_loss(output["x_hat"], x))
+
+
+@pytest.mark.parametrize("own", [{"loss": l1}, {"own_loss": True}])
+def test_the_adversarial_term_is_added_to_a_users_loss(own, capsys):
+    found = fit(WithLoss(4, 6), task={"lmbda": 0.002, **own}).step_metrics
+    expected = found["l1"] + 0.002 * 0.1 * 500 * found["adversarial_loss"]
+    assert found["loss"] == pytest.approx(expected, rel=1e-5)
+    assert "does nothing" not in capsys.readouterr().err
+
+
+def test_the_type_alone_keeps_the_loss():
+    keys = ["task.loss=own.L1", "task.type=adversarial"]
+    assert load_config("quickstart", keys).data["task"]["loss"] == "own.L1"
+
+
+def test_another_discriminator_starts_anew_where_it_is_skipped(train):
+    keys = "task.type=adversarial", "steps=1", "phase=train"
+    train(*keys)
+    wider = "models.discriminator={type: patch-discriminator, width: 8}", "init_from=runs/tiny"
+    with pytest.raises(InputError, match=r"(?s)models.discriminator: .*init.skip=.discriminator."):
+        train(*keys, *wider, "name=next")
+    runner = train(*keys, *wider, "name=next", "init.skip=[discriminator]", "freeze=[g_a]")
+    first = checkpoint("runs/tiny")["models"]["model"]["g_a.0.weight"]
+    assert torch.equal(runner.models["model"].g_a[0].weight, first)
 
 
 def test_a_task_that_a_user_registered_under_this_name_stays_theirs(train, monkeypatch):

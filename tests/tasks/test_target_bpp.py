@@ -109,6 +109,36 @@ def test_it_resumes_exactly_and_validation_does_not_move_it(train, monkeypatch):
     assert rows("runs/blind", per="step") == rows("runs/whole", per="step")
 
 
+class OwnScore(ImageTask):
+    def score(self, output, x):
+        return {"loss": (output["x_hat"] - x).abs().mean(), "bpp_noisy": output["x_hat"].mean()}
+
+
+def test_keys_that_a_users_score_passes_over_are_named(train, capsys):
+    keys = f"type: {__name__}.OwnScore, target_bpp: 1, distortion: {{mse: 1, lpips: 1}}"
+    train(f"task={{{keys}, loss: {__name__}.Scaled}}", "steps=1", "phase=train")
+    said = "".join(capsys.readouterr())
+    assert "task.distortion has lpips, but the loss reports no such term" in said
+    assert "Have it call that method, or the target does nothing" in said
+    assert "Train for longer" not in said  # as after a dry run
+
+
+class Scaled(nn.Module):
+    def __init__(self, lmbda):
+        super().__init__()
+        self.lmbda = lmbda
+
+    def forward(self, output, x):
+        return output["bpp"] + self.lmbda * (output["x_hat"] - x).abs().mean()
+
+
+def test_the_logged_lambda_is_that_of_the_loss():
+    loss = {"type": f"{__name__}.Scaled", "lmbda": 7}
+    task = ImageTask(Gaussian(), loss=loss, target_bpp=1)
+    task._target = "a subclass's own attribute"
+    assert task.loss(torch.rand(1, 3, 4, 4))["lmbda"] == 7
+
+
 def test_what_cannot_be_steered_is_refused(train):
     with pytest.raises(InputError, match=r"task.target_bpp: a model's own loss has no lambda"):
         ImageTask(Gaussian(), own_loss=True, target_bpp=1)

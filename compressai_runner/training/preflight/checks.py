@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from catalyst.core.callback import IBackwardCallback, IOptimizerCallback
 
+from compressai_runner.config import distortion
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.models.restoring import restored
 from compressai_runner.scoring import perceptual
@@ -66,10 +67,12 @@ def _check_task(runner: Runner, task: Task) -> None:
 def _scores_of(runner: Runner, task: Task, name: str) -> list[str]:
     """Return the names that an inference loader logs. Missing weights are found here, not then."""
     loader = runner.loaders[name]
-    with blaming(key=f"loaders.{name}.metrics"):
+    with blaming(key=(key := f"loaders.{name}.metrics")):
         metrics = metrics_of(task, loader)
-        if isinstance(loader, HeldOut):
-            perceptual.descriptions([*filter(is_perceptual, metrics)], loader.medium)
+    if isinstance(loader, HeldOut):
+        for metric in filter(is_perceptual, metrics):
+            with blaming(key=key if metric in metrics_of(None, loader) else distortion.KEY):
+                perceptual.descriptions([metric], loader.medium)
     return list(logged_names(metrics))
 
 
