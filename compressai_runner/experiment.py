@@ -17,7 +17,7 @@ from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import write_text
 from compressai_runner.tasks.sample_keys import samples_in
 from compressai_runner.training.stage import Stage
-from compressai_runner.user_code.importing import import_object, search_in
+from compressai_runner.user_code.importing import import_listed, search_in
 
 
 def run_config(config: Config) -> Any:
@@ -87,8 +87,7 @@ def run_stage(
         gc.collect()
     with blaming(stage.name and f"stage {stage.name}"), located(part.origins):
         with without_collecting():
-            for module in data.get("imports", []):
-                import_object(module, "imports")
+            import_listed(data)
             runner = RUNNERS.build(data["runner"], "runner")
         if not hasattr(runner, "infer_step") or not hasattr(runner, "results"):
             raise InputError("it must subclass compressai_runner.CompressionRunner.", "runner")

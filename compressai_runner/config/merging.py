@@ -10,6 +10,7 @@ from typing import Any
 from compressai_runner.config.components import TASKS
 from compressai_runner.config.distortion import is_respelt, is_term, weights_of
 from compressai_runner.config.reading import Layer, read_file
+from compressai_runner.config.schema import as_spec
 from compressai_runner.config.signatures import read_defaults
 from compressai_runner.support.errors import InputError, blaming, suggest
 from compressai_runner.support.files import typed_path
@@ -130,7 +131,7 @@ def merge(low: dict[str, Any], high: dict[str, Any], path: tuple[str, ...] = ())
         elif isinstance(value, dict):
             if key == "distortion" and _is_task(path) and is_term(below):  # a name, but no type
                 below = None
-            below = {"type": below} if isinstance(below, str) else below  # `model: mbt2018`
+            below = as_spec(below)  # `model: mbt2018`
             merged[key] = merge(below if isinstance(below, dict) else {}, value, (*path, key))
         else:
             merged[key] = value

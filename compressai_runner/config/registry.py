@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from compressai_runner.config import signatures
+from compressai_runner.config.schema import as_spec
 from compressai_runner.support.errors import InputError, describe, suggest
 from compressai_runner.user_code.importing import import_object
 from compressai_runner.user_code.sources import device_guard
@@ -128,7 +129,7 @@ class Registry:
             return lambda *args, **context: spec(*args, **_accepted_context(spec, context))
         if not isinstance(spec, str | Mapping):
             return lambda *args, **context: spec
-        name, given = self._split({"type": spec} if isinstance(spec, str) else spec, key)
+        name, given = self._split(as_spec(spec), key)
         factory = self._resolve(name, f"{key}.type")
         arguments = signatures.check_arguments(factory, given, self._supplied, key)
 

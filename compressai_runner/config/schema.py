@@ -36,7 +36,8 @@ def _str_to_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _str_to_spec(value: Any) -> Any:
+def as_spec(value: Any) -> Any:
+    """Write a component's plain name as `{type: name}`. Anything else stays as it is."""
     return {"type": value} if isinstance(value, str) else value
 
 
@@ -66,7 +67,7 @@ Whole = Annotated[int, Number, Field(ge=0, lt=2**63)]
 Positive = Annotated[float, Number, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Number, Field(ge=0, allow_inf_nan=False)]
 Names = Annotated[list[str], BeforeValidator(_str_to_list)]
-Component = Annotated[dict[str, Any], BeforeValidator(_str_to_spec)]
+Component = Annotated[dict[str, Any], BeforeValidator(as_spec)]
 _SIDE: TypeAdapter[int] = TypeAdapter(Annotated[int, Number, Field(ge=1, le=8192)])
 Crop = Annotated[int | list[int], BeforeValidator(_crop)]
 Factors = Annotated[

@@ -106,6 +106,11 @@ class SampleFormat:
         return 2**self.depth - 1 if self.is_float else int(self.span[1] - self.span[0])
 
     @property
+    def rgb_images(self) -> int:
+        """How many RGB images hold as many samples as one in this format, of the same size."""
+        return math.ceil(self.channels / 3)
+
+    @property
     def step(self) -> float:
         """The difference in a file's samples that one whole number stands for."""
         return (self.span[1] - self.span[0]) / self.peak if self.is_float else 1

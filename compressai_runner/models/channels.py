@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from compressai_runner.config.components import MODELS
+from compressai_runner.config.schema import as_spec
 
 _RGB = 3
 #: The second axis of each of these weights is the image's channels.
@@ -19,7 +20,7 @@ def build_for_channels(spec: Any, key: str, channels: int) -> Any:
     """
     if channels == _RGB or not isinstance(spec, str | Mapping):
         return MODELS.build(spec, key)
-    spec = {"type": spec} if isinstance(spec, str) else spec
+    spec = as_spec(spec)
     if MODELS._is_built_in(spec.get("type")):
         return MODELS.build({"channels": channels, **spec}, key)
     model = MODELS.build(spec, key)

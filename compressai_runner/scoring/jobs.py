@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -148,7 +147,7 @@ def _work(
 
 def _scoring_memory(scorer: Scorer, item: Item) -> int:
     """Estimate the bytes that scoring takes. A user's metric counts as much as a whole MS-SSIM."""
-    area = item.width * item.height * math.ceil(scorer.medium.samples.channels / 3)
+    area = item.width * item.height * scorer.medium.samples.rgb_images
     in_strips = set(scorer.metrics) <= set(CLASSIC) and area > quality.MAX_WHOLE
     if scorer.metrics == ["psnr-rgb"] or in_strips:
         return area * (70 if scorer.medium.is_streamed else 40)

@@ -19,7 +19,7 @@ from compressai_runner.study.member import Member, changed
 from compressai_runner.study.plan import Study
 from compressai_runner.support.errors import InputError, blaming, needed_a_gpu
 from compressai_runner.tasks.sample_keys import samples_of
-from compressai_runner.user_code.importing import import_object, search_in
+from compressai_runner.user_code.importing import import_listed, search_in
 
 
 def check_study(study: Study) -> dict[str, Any]:
@@ -57,8 +57,7 @@ class _Checker:
         config, data = member.config, member.config.data
         search_in(Path.cwd(), config.file.parent)
         with located(config.origins):
-            for module in data.get("imports", []):
-                import_object(module, "imports")
+            import_listed(data)
             load = functools.partial(self._loader, samples=samples_of(data["task"]))
             for name, spec in data["loaders"].items():
                 if name.startswith("infer") and data["phase"] in ("all", "infer"):

@@ -1,6 +1,5 @@
 """Image compression against a discriminator, in one forward and one backward pass."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from compressai_runner.config.schema import Count, NonNegative, Positive
 from compressai_runner.data.sources import image_in
 from compressai_runner.media.padding import Least, Mode, Side
 from compressai_runner.media.samples import Channels, Peak
+from compressai_runner.models.arguments import further_parameters
 from compressai_runner.models.entropy import in_float32
 from compressai_runner.support.errors import InputError, describe, is_out_of_memory
 from compressai_runner.tasks.criteria import DEFAULT_LAMBDA
@@ -156,8 +156,7 @@ class AdversarialTask(ImageTask):
 
 
 def _conditions_of(discriminator: nn.Module) -> list[str]:
-    others = list(inspect.signature(discriminator.forward).parameters.values())[1:]
-    named = [p for p in others if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    named = further_parameters(discriminator, "forward").values()
     return [p.name for p in named if p.default is p.empty or p.name == "original"]
 
 

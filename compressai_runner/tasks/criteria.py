@@ -19,6 +19,7 @@ from compressai_runner.tasks.rate_target import RateTarget
 DEFAULT_LAMBDA = 0.013
 # CompressAI's lambdas for MSE all lie below this, and those for MS-SSIM above it.
 _BETWEEN_SCALES = 0.5
+_MIN_SIDES = {"ms-ssim": MS_SSIM_MIN_SIDE} | dict.fromkeys(distances.NAMES, distances.MIN_SIDE)
 
 
 def build(loss: Any, own_loss: bool, lmbda: float, distortion: Any) -> Any:
@@ -74,8 +75,7 @@ def prepare_networks(criterion: Any, samples: SampleFormat, device: torch.device
 def check_side(distortion: Any, side: int, padding: Padding, key: str) -> None:
     """Raise `InputError` if a term of the distortion cannot measure images of this side."""
     for name in weights_of(distortion):
-        least = distances.MIN_SIDE if name in distances.NAMES else 0
-        if side < (least := MS_SSIM_MIN_SIDE if name == "ms-ssim" else least):
+        if side < (least := _MIN_SIDES.get(name, 0)):
             fault = (
                 f"{name.upper()} needs sides over {least - 1} pixels, and here is one of {side}."
             )

@@ -8,7 +8,7 @@ from typing import Any
 from compressai_runner.config.components import TASKS
 from compressai_runner.config.loading import Config, located
 from compressai_runner.media.samples import RGB8, SampleFormat
-from compressai_runner.user_code.importing import import_object, search_in
+from compressai_runner.user_code.importing import import_listed, search_in
 
 
 def samples_in(config: Config) -> SampleFormat:
@@ -17,8 +17,7 @@ def samples_in(config: Config) -> SampleFormat:
     with located(config.origins):
         if task.keys() & {"channels", "peak"}:
             search_in(Path.cwd(), config.file.parent)
-            for module in config.data.get("imports", []):
-                import_object(module, "imports")
+            import_listed(config.data)
         return samples_of(task)
 
 

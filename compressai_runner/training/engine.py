@@ -190,8 +190,7 @@ class Engine(dl.Engine):
         # Ranks may have used different parameters, so an absent gradient is sent as zeros.
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         flat = parameters_to_vector([*(g.contiguous() for g in gradients), (~finite).float()])
-        dist.all_reduce(flat)
-        *parts, failures = flat.div_(self.num_processes).split([*map(torch.numel, gradients), 1])
+        *parts, failures = self.mean_over_ranks(flat).split([*map(torch.numel, gradients), 1])
         shaped = [part.view(p.shape) for part, p in zip(parts, parameters, strict=True)]
         if gradients:
             torch._foreach_copy_(gradients, shaped)

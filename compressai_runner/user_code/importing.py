@@ -31,6 +31,12 @@ def search_in(*folders: Path) -> None:
     importlib.invalidate_caches()
 
 
+def import_listed(config: Mapping[str, Any]) -> None:
+    """Import the modules that a config lists under `imports`."""
+    for module in config.get("imports", []):
+        import_object(module, "imports")
+
+
 def import_object(name: str, key: str) -> Any:
     """Import and return `package.module`, `package.module.Class` or `folder/file.py:Class`."""
     source, _, attributes = name.partition(":")

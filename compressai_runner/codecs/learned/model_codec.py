@@ -179,15 +179,10 @@ class ModelCodec(Codec):
 
     @contextlib.contextmanager
     def _checking(self, size: tuple[int, int]) -> Iterator[SymbolChecker]:
-        most = MAX_SYMBOLS_PER_PIXEL * self._rgb_images * math.prod(size)
+        most = MAX_SYMBOLS_PER_PIXEL * self.medium.samples.rgb_images * math.prod(size)
         symbols = SymbolChecker(most, self.checks, trims_tables=self.coder != "own")
         with symbols.installed(), self.exact():
             yield symbols
-
-    @property
-    def _rgb_images(self) -> int:
-        """How many RGB images hold as many samples as one of this codec's, of the same size."""
-        return math.ceil(self.medium.samples.channels / 3)
 
     def _at_level(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the model has the coding tables of this codec's level."""
@@ -226,9 +221,9 @@ class ModelCodec(Codec):
             return tiles.Tiles(transforms, forward, side, self.padding.multiple)
 
     def _require_memory(self, padded: tuple[int, int], width: int, height: int) -> None:
-        if (area := math.prod(padded)) * self._rgb_images <= _SURELY_FITS:
+        if (area := math.prod(padded)) * self.medium.samples.rgb_images <= _SURELY_FITS:
             return
-        picture_bytes = _PICTURE_BYTES * self._rgb_images
+        picture_bytes = _PICTURE_BYTES * self.medium.samples.rgb_images
         what, working = f"an image of {width}x{height}", _WORKSPACE_FACTOR * self._bytes_per_pixel
         if self.coder == "portable" and not self._path.has_both_sides:
             working *= _FLOAT64_FACTOR

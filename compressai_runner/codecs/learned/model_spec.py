@@ -9,6 +9,7 @@ from compressai_runner.config.components import TASKS
 from compressai_runner.config.loading import load_config
 from compressai_runner.config.merging import merge
 from compressai_runner.config.reading import read_override
+from compressai_runner.config.schema import as_spec
 from compressai_runner.models.architectures import Spec, is_registered, stock_models
 from compressai_runner.store.checkpoint import is_ours
 from compressai_runner.store.run_folder import RunFolder
@@ -55,18 +56,14 @@ def task_in(config: Spec, stage: str | None) -> Spec:
     """Return the task's spec for a stage: the config's own, with that stage's changes merged in."""
     if not (own := config.get("stages", {}).get(stage, {}).get("task")):
         return config["task"]
-    return TASKS.complete(_as_mapping(merge(dict(config), {"task": own})["task"]), "task")
+    return TASKS.complete(as_spec(merge(dict(config), {"task": own})["task"]), "task")
 
 
 def models_in(config: Spec, stage: str | None) -> dict[str, Spec]:
     """Return the specs of a stage's further models, by name."""
     own = config.get("stages", {}).get(stage, {}).get("models", {})
     models = merge(dict(config), {"models": own}).get("models", {})
-    return {name: _as_mapping(spec) for name, spec in models.items()}
-
-
-def _as_mapping(spec: Any) -> Spec:
-    return {"type": spec} if isinstance(spec, str) else spec
+    return {name: as_spec(spec) for name, spec in models.items()}
 
 
 def _names_code(config: Spec) -> bool:
