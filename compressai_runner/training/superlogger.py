@@ -31,12 +31,19 @@ class Superlogger:
                 runner.loggers[name] = build(logdir=runner.folder and str(runner.folder.path))
             except Exception as error:
                 warn(f"logger '{name}' cannot start, and the run goes on: {describe(error)}")
-                continue
-            # Loading a state drops the rows after it. A fresh one drops a killed start's rows.
-            # A run that only scores adds rows and drops none.
-            if runner._trains and (state := states.get(name) or self._call(name, "state_dict")):
-                self._call(name, "load_state_dict", state)
+        if runner._trains:  # a run that only scores adds rows and drops none
+            self.rewind(states)
         runner.log_hparams(runner.hparams)
+
+    def rewind(self, states: Mapping[str, Any]) -> None:
+        """Put the open loggers back to their states in a checkpoint, which drops later rows.
+
+        A logger without one gets its own state, which at a start drops a killed attempt's rows.
+        """
+        self._states = dict(states)
+        for name in self._runner.loggers:
+            if state := states.get(name) or self._call(name, "state_dict"):
+                self._call(name, "load_state_dict", state)
 
     def state_dict(self) -> dict[str, Any]:
         """Return each logger's state. One that is absent from this attempt keeps its last."""
