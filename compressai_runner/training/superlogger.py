@@ -51,6 +51,10 @@ class Superlogger:
         self._states |= {name: state for name, state in states.items() if state}
         return self._states
 
+    def log_status(self, status: Mapping[str, Any]) -> None:
+        """Tell the loggers the run's `status`, `error`, `rollbacks` and `source_changes`."""
+        self.call("log_status", status=plain(status), runner=self._runner)
+
     def call(self, method: str, **arguments: Any) -> None:
         """Call a method of every logger that has it."""
         for name in self._runner.loggers:
