@@ -1,7 +1,7 @@
 """Reads sets.yaml, the one catalogue of standard sets: how to recognise and to fetch each."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
 
@@ -23,6 +23,8 @@ class Download:
     #: For an archive that holds more than the set: the folder to take, and its number of images.
     folder: str | None = None
     count: int | None = None
+    #: Archives of the same images that other sites serve, by name, each with its SHA-256.
+    other_archives: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
 # The standard sets. curves/sets.py says what each key means.
-# The archives' sums are those that tensorflow-datasets records.
+# The archives' sums are those that tensorflow-datasets records, but for `other_archives`.
 kodak:
   title: Kodak
   spelling: 'kodak(24)?'
@@ -59,6 +59,9 @@ clic-pro-valid:
     address: https://data.vision.ee.ethz.ch/cvl/clic
     files:
       professional_valid_2020.zip: 00be38092ade2ab5163b65f7f6523d46c7bca147007f559adbb02c0afc236b7d
+    other_archives:
+      # From CLIC's own site, of 134,862,753 bytes. The sum is the one that public code pins.
+      clic2020_professional_valid.zip: e56568e20ead6bd215b313fed260d1c98b9ba863540039f00892ab67b1e39baf
 clic2020-professional:
   # CompressAI's curves under this name and the next are not of the validation sets that papers use.
   title: CompressAI's CLIC 2020 professional

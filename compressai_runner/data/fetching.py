@@ -5,6 +5,7 @@ import shutil
 import sys
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 import pooch
@@ -64,8 +65,11 @@ def _archive_name(entry: Download) -> str | None:
 def _download(name: str, source: str, folder: Path) -> list[Path]:
     entry = downloads()[name]
     addresses = {file: f"{source.rstrip('/')}/{file}" for file in entry.files}
-    if source.lower().partition("?")[0].endswith(".zip"):
-        addresses = {_archive_name(entry) or f"{name}.zip": source}
+    sums = entry.files | entry.other_archives
+    if (plain := source.lower().partition("?")[0]).endswith(".zip"):
+        own_name = plain.rpartition("/")[2]
+        archive = own_name if own_name in entry.other_archives else _archive_name(entry)
+        addresses = {archive or f"{name}.zip": source}
     say(f"Downloading {name} from {source}")
     pooch.get_logger().setLevel(logging.WARNING)  # it would print an address with its login
     one = len(addresses) == 1
@@ -73,7 +77,7 @@ def _download(name: str, source: str, folder: Path) -> list[Path]:
     cure = f"Try again, or get it by hand and run: compressai-runner data {name} --from PATH"
     for file, address in tqdm(addresses.items(), unit=" files", disable=one or None):
         try:
-            pooch.retrieve(address, entry.files.get(file), file, folder, downloader=downloader)
+            pooch.retrieve(address, sums.get(file), file, folder, downloader=downloader)
         except requests.RequestException as error:
             answer = error.response
             cause = type(error).__name__ if answer is None else f"HTTP {answer.status_code}"
@@ -91,6 +95,8 @@ def _given(entry: Download, source: str) -> list[Path]:
         raise InputError(f"there is no file or folder {path}. Check the path.")
     present = {file.name.lower(): file for file in path.iterdir()}
     if missing := [name for name in entry.files if name.lower() not in present]:
+        if others := [present[name] for name in entry.other_archives if name in present]:
+            return others[:1]
         raise InputError(f"{path} lacks {missing[0]}. Get it from {entry.address}/{missing[0]}")
     return [present[name.lower()] for name in entry.files]
 
@@ -98,7 +104,7 @@ def _given(entry: Download, source: str) -> list[Path]:
 def _collect(entry: Download, files: list[Path], images: Path, checked: bool) -> None:
     if archive := _archive_name(entry):
         if not checked:
-            _check_sum(files[0], entry.files[archive], str(files[0]))
+            _check_sum(files[0], entry.files[archive], str(files[0]), entry.other_archives.values())
         _unpack(files[0], entry, images)
         return
     if len(files) == 1:  # loose images, which somebody has zipped
@@ -113,8 +119,8 @@ def _collect(entry: Download, files: list[Path], images: Path, checked: bool) ->
         shutil.copyfile(file, images / name)
 
 
-def _check_sum(file: Path, expected: str | None, name: str) -> None:
-    if expected and (found := pooch.file_hash(str(file))) != expected:
+def _check_sum(file: Path, expected: str | None, name: str, others: Iterable[str] = ()) -> None:
+    if expected and (found := pooch.file_hash(str(file))) not in (expected, *others):
         raise InputError(
             f"{name} has the SHA-256 {found}, not {expected}. "
             "It is cut short, or another file: download it again."

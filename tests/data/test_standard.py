@@ -98,6 +98,20 @@ def test_an_archive_fetched_by_hand_works_and_stays(div2k, server):
     assert div2k.read_bytes() == before and server.asked == []
 
 
+@pytest.mark.parametrize("source", ["renamed.zip", "public", "{server}/{name}"])
+def test_the_other_archive_of_a_set_is_taken_too(source, server):
+    entry = SETS["clic-pro-valid"].download
+    (name,) = entry.other_archives
+    archive = Path(zipped(f"public/{name}", {"valid/a.png": b"x", "__MACOSX/valid/._a.png": b"x"}))
+    Path("renamed.zip").symlink_to(archive)
+    command = ["data", entry.name, "--from", source.format(server=server.address, name=name)]
+    assert main(command) != 0  # it is checked, against the real one's sum
+    entry = replace(entry, other_archives={name: hashlib.sha256(archive.read_bytes()).hexdigest()})
+    SETS["clic-pro-valid"] = replace(SETS["clic-pro-valid"], download=entry)
+    assert main(command) == 0
+    assert list_images(f"data:{entry.name}", "infer")[1] == ["a.png"]
+
+
 @pytest.mark.parametrize(("source", "status"), [([], 1), (["--from", "public"], 2)])
 def test_a_wrong_checksum_leaves_no_set(div2k, source, status, capsys):
     zipped(div2k, {"other.png": b"x"})
