@@ -2,20 +2,25 @@
 
 import hashlib
 import os
+import random
 from collections.abc import Iterable
 from pathlib import Path
 
 from compressai_runner.config.schema import LoaderConfig, crop_sides
 from compressai_runner.data.sources import check_size
-from compressai_runner.data.streams.cache import DecodedCache, stamp
+from compressai_runner.data.streams.cache import DecodedCache, size_in, stamp
 from compressai_runner.data.workers import progress
 from compressai_runner.media.images.reading import Header, read_header, read_image
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import tally
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.console import warn
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import CACHE_VARIABLE
+
+#: Training goes on without this share of its files, if they become unreadable in mid-run.
+TOLERATED_LOSS = 0.02
+_FILES_TO_SURVEY = 500
 
 
 class FileSource:
@@ -38,15 +43,47 @@ class FileSource:
         #: The header of each usable training image, which `keep_croppable` fills in.
         self.headers: dict[str, Header] = {}
         self._stamps: dict[str, str] = {}
+        self._tolerated: set[str] = set()
 
     def __len__(self) -> int:
         return len(self.names)
 
     def read(self, index: int, seed: int = 0) -> Picture:
+        """Read an image. Raise InputError if it is bad, or RunError if training has lost many."""
         name = self.names[index]
+        try:
+            return self._picture(name)
+        except InputError as error:
+            if name in self.headers and name not in self._tolerated and self._is_lost(name):
+                self._check_losses(error)
+                self._tolerated.add(name)
+            raise
+
+    def _picture(self, name: str) -> Picture:
         if name in self.cache.entries:
             return Picture(name, self.cache.read(name))
         return read_image(self.root / name, name, self.samples)
+
+    def _is_lost(self, name: str) -> bool:
+        """Return whether a file that passed its check at the start would no longer do so."""
+        try:
+            if name in self.cache.entries or stamp(self.path(name)) != self._stamps[name]:
+                self._picture(name)
+            else:
+                read_header(self.path(name), self.samples)
+        except InputError:
+            return True
+        return False
+
+    def _check_losses(self, example: InputError) -> None:
+        """Raise RunError if too many files are lost. In a large set, a sample of them tells."""
+        surveyed = random.Random(0).sample(self.names, min(len(self), _FILES_TO_SURVEY))
+        if (share := sum(map(self._is_lost, surveyed)) / len(surveyed)) > TOLERATED_LOSS:
+            count = f"{'about ' * (len(surveyed) < len(self))}{round(share * len(self)):,}"
+            raise RunError(
+                f"{count} of the {len(self):,} training images in {self.root} can no longer be "
+                f"read ({example}). Put them back, and resume the run."
+            ) from None
 
     def fingerprint(self) -> str:
         """Return the number of files, with a digest of their names and sizes."""
@@ -61,7 +98,7 @@ class FileSource:
 
     def file_size(self, name: str) -> int:
         known = self._stamps.get(name)
-        return int(known.partition(" ")[0]) if known else os.path.getsize(self.path(name))
+        return size_in(known) if known else os.path.getsize(self.path(name))
 
     def keep_croppable(self, config: LoaderConfig) -> list[InputError]:
         """Drop the files that are unreadable or smaller than the crop, and say why for each."""

@@ -15,6 +15,7 @@ from compressai_runner.media.images.medium import for_scoring, images_of
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import Medium, tally
 from compressai_runner.support.console import plural
+from compressai_runner.support.errors import InputError, RunError
 
 
 class HeldOut:
@@ -54,8 +55,18 @@ class HeldOut:
         return self.batches()
 
     def batches(self, rank: int = 0, ranks: int = 1) -> Generator[Any, None, None]:
-        """Yield this rank's share of the batches."""
-        yield from prefetched(self._batch, ((b,) for b in self._batches[rank::ranks]), self.workers)
+        """Yield this rank's share of the batches. Raise RunError if an image is lost by now."""
+        jobs = ((indices,) for indices in self._batches[rank::ranks])
+        try:
+            yield from prefetched(self._batch, jobs, self.workers)
+        except InputError as error:
+            raise self._lost(error) from None
+
+    def _lost(self, cause: object) -> RunError:
+        return RunError(
+            f"the {self.description} cannot all be scored any more ({cause}). Put them back, and "
+            "resume the run."
+        )
 
     def fingerprint(self) -> str:
         return self.source.fingerprint()
@@ -101,7 +112,10 @@ class ClipSet(HeldOut):
         return len(self.clips)
 
     def batches(self, rank: int = 0, ranks: int = 1) -> Generator[Any, None, None]:
-        yield from self.clips[rank::ranks]
+        for clip in self.clips[rank::ranks]:
+            if not clip.path.exists():
+                raise self._lost(f"{clip.path} is gone")
+            yield clip
 
     def fingerprint(self) -> str:
         return " ".join(sorted(clip.digest for clip in self.clips))

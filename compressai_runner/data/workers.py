@@ -1,18 +1,25 @@
 """Runs jobs on images in worker processes, ahead of the loop, and shows their progress."""
 
+import atexit
+import contextlib
 import itertools
 import os
-import signal
 import sys
-import warnings
-from collections.abc import Callable, Generator, Iterable
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.data.worker_process import Worker, WorkerDied
+from compressai_runner.support.console import warn
+from compressai_runner.support.errors import RunError
+
+_JOBS_AHEAD = 2  # for each worker
+_MAX_DEATHS_IN_A_ROW = 4
+_RESULTS_THAT_END_A_ROW = 10
+_SECONDS_TO_END = 1.0
 
 
 def cores() -> int:
@@ -43,50 +50,78 @@ def prefetched(
 ) -> Generator[Any, None, None]:
     """Yield `function(*job)` for each job in order, computed ahead in `workers` processes.
 
-    They are a DataLoader's workers, which take one thread each, look ahead only a little, and end
-    with this process. They ignore signals unless `interruptible`, which long jobs should set.
+    The workers take one thread each, look ahead only a little, and end with this process. They
+    ignore signals unless `interruptible`, which long jobs should set. If one dies, all are started
+    again and repeat the open jobs, so a job must be safe to repeat.
     """
     if not workers:
         yield from itertools.starmap(function, jobs)
         return
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This DataLoader will create")  # more than the cores
-        loader = DataLoader(
-            _Jobs(function),
-            batch_size=None,
-            sampler=jobs,
-            num_workers=workers,
-            collate_fn=_as_it_is,
-            worker_init_fn=None if interruptible else _leave_signals_to_the_parent,
-            pin_memory=torch.cuda.is_initialized(),
-            generator=torch.Generator(),  # or it draws a seed from the model's generator
-        )
-        results: Any = iter(loader)
-    try:
-        for result in results:
-            if isinstance(result, InputError | RunError):
-                raise result
-            yield result
-    finally:
-        results._shutdown_workers()  # if they ignore SIGTERM, exiting would wait for them forever
-
-
-class _Jobs(Dataset):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-
-    def __getitem__(self, job: tuple[Any, ...]) -> Any:
+    jobs, open_jobs = iter(jobs), deque[tuple[Any, ...]]()
+    deaths = 0
+    while True:
+        given = 0
         try:
-            return self.function(*job)
-        except (InputError, RunError) as error:
-            return error  # raised here, it would arrive wrapped in a traceback
+            with _started(function, workers, interruptible) as pool:
+                for result in _results(pool, jobs, open_jobs):
+                    given += 1
+                    yield result
+            return
+        except WorkerDied as cause:
+            deaths = 1 if given >= _RESULTS_THAT_END_A_ROW else deaths + 1
+            if deaths == _MAX_DEATHS_IN_A_ROW:
+                raise RunError(
+                    f"a worker process died {deaths} times in a row, last with {cause}. If memory "
+                    "ran out, lower `workers`. With 0, a crash happens in the main process, where "
+                    "PYTHONFAULTHANDLER=1 shows its place."
+                ) from None
+            warn(f"a worker process died ({cause}). The workers start again, and nothing is lost")
 
 
-def _as_it_is(result: Any) -> Any:
-    return result
+def _results(
+    pool: list[Worker], jobs: Iterator[tuple[Any, ...]], open_jobs: deque[tuple[Any, ...]]
+) -> Iterator[Any]:
+    """Yield the results of `open_jobs` and then of `jobs`. A job is open until it has a result."""
+    takers = itertools.cycle(pool)
+    for job in open_jobs:
+        next(takers).submit(job)
+
+    def submit_more() -> None:
+        for job in itertools.islice(jobs, _JOBS_AHEAD * len(pool) - len(open_jobs)):
+            open_jobs.append(job)
+            next(takers).submit(job)
+
+    submit_more()
+    for worker in itertools.cycle(pool):
+        if not open_jobs:
+            return
+        result = worker.result()
+        open_jobs.popleft()
+        submit_more()
+        yield result
 
 
-def _leave_signals_to_the_parent(worker: int) -> None:
-    """Ignore the signals that a cluster sends, since a dead worker would abort the last save."""
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
+@contextlib.contextmanager
+def _started(
+    function: Callable[..., Any], count: int, interruptible: bool
+) -> Iterator[list[Worker]]:
+    pool: list[Worker] = []
+    owner = os.getpid()
+
+    def stop() -> None:
+        if os.getpid() != owner:  # a fork has collected its copy of the generator
+            return
+        for worker in pool:
+            worker.dismiss()
+        deadline = time.monotonic() + _SECONDS_TO_END
+        while pool:
+            pool.pop().join(max(0, deadline - time.monotonic()))
+
+    atexit.register(stop)  # multiprocessing would send them SIGTERM, and wait for ever
+    try:
+        for _ in range(count):
+            pool.append(Worker(function, interruptible))
+        yield pool
+    finally:
+        stop()
+        atexit.unregister(stop)

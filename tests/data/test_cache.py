@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections import namedtuple
 from pathlib import Path
 
@@ -116,9 +117,9 @@ def test_the_first_releases_cache_is_kept_but_for_the_files_that_it_read_otherwi
     index, pixels = (next(Path("cache").rglob(name)) for name in ("index", "*.pixels"))
     file, rows = msgpack.unpackb(index.read_bytes())
     index.write_bytes(msgpack.packb([file, [row[:5] for row in rows]]))
-    with pixels.open("r+b") as opened:  # the high byte of 255, where rounding gives 1
+    with pixels.open("r+b") as opened:  # other pixels than rounding gives
         opened.seek(next(row[2] for row in rows if row[0] == "deep.png"))
-        opened.write(bytes(3 * 40 * 40))
+        opened.write(b"\2" * 3 * 40 * 40)
     decoded.clear()
     for _ in range(2):
         assert_identical(samples(), expected)
@@ -131,6 +132,53 @@ def test_a_damaged_cache_is_built_again(victim):
     expected = samples()
     os.truncate(next(Path("cache").rglob(victim)), 100)
     assert_identical(samples(), expected)
+
+
+def zero(start=0, count=None):
+    (file,) = Path("cache").rglob("*.pixels")
+    with file.open("r+b") as opened:
+        opened.seek(start)
+        opened.write(bytes(count or file.stat().st_size))
+    return file
+
+
+@pytest.mark.parametrize(("damage", "images"), [((), 13), ((200_000, 3), 1)])
+def test_zeroed_images_are_decoded_again_once(damage, images, decoded, capsys):
+    expected, whole = samples(), next(Path("cache").rglob("*.pixels")).read_bytes()
+    file = zero(*damage)
+    for warnings in (1, 0):
+        assert_identical(samples(), expected)
+        assert len(decoded) == 13 + images and file.read_bytes() == whole
+        assert capsys.readouterr().err.count("is damaged") == warnings
+
+
+@pytest.mark.parametrize("damage", [zero, lambda: os.truncate(zero(), 0)], ids=["zeroed", "cut"])
+@pytest.mark.parametrize("way", ["alone", "workers", "resident"])
+def test_damage_in_mid_run_changes_no_sample(damage, way, monkeypatch):
+    monkeypatch.setattr(cached_stream, "room_on", lambda device: 10**9 * (way == "resident"))
+    stream = build_loader("train", SPEC | {"workers": 2 * (way == "workers")})
+    stream.prepare(torch.device("cpu"), None)
+    batches = stream.batches(7)
+    before = list(itertools.islice(batches, 18))
+    time.sleep(0.2)  # the workers wait, and the file's date moves on
+    damage()
+    assert_identical(torch.cat([*before, *itertools.islice(batches, 12)]), samples(30, cache=False))
+
+
+def test_a_start_reads_no_pixels(monkeypatch):
+    samples()
+    monkeypatch.setattr(cache, "_checksum", None)
+    build_loader("train", SPEC).prepare(torch.device("cpu"), None)
+
+
+def test_a_cache_without_checksums_is_kept_but_for_its_zeroed_images(decoded):
+    expected, index = samples(), next(Path("cache").rglob("index"))
+    file, rows = msgpack.unpackb(index.read_bytes())
+    index.write_bytes(msgpack.packb([file, [row[:6] for row in rows]]))
+    zero(49 * 4096, 4096)
+    for _ in range(2):
+        assert_identical(samples(), expected)
+        assert len(decoded) == 13 + 1
 
 
 BUILD = """

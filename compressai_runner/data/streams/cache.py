@@ -1,9 +1,10 @@
 """Decoded training images on disk, so that each is decoded once and not in every pass.
 
 Each folder of images has one cache for each sample format, which all runs share. A `.pixels` file
-holds the images end to end, as (channels, height, width), and no byte of it is written twice.
-`index` says where each is. It is replaced whole, after the pixels are on the disk, so a kill loses
-some seconds of work.
+holds the images end to end, as (channels, height, width), and no place in it is used twice.
+`index` says where each is, with a checksum. It is replaced whole, after the pixels are on the disk,
+so a kill loses some seconds of work. An image is checked when it is first read, so that a large
+cache does not slow down the start.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ from torch import Tensor
 from compressai_runner.data.workers import prefetched, progress
 from compressai_runner.media.images.reading import REDUCED, Header, read_image
 from compressai_runner.media.samples import RGB8, SampleFormat
-from compressai_runner.support.console import say
+from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import atomic_writer, cache_folder, locked
 
@@ -36,6 +37,7 @@ UNUSED_DAYS = 30
 SECONDS_BETWEEN_COMMITS = 20.0
 _IMAGES_IN_A_JOB = 16
 _MAX_DECODERS = 32
+_SECTOR_BYTES = 512
 
 
 class CachedImage(NamedTuple):
@@ -45,13 +47,16 @@ class CachedImage(NamedTuple):
     start: int
     height: int
     width: int
-    #: None in the index of an earlier release.
+    #: These are None in the index of an earlier release.
     losses: tuple[str, ...] | None = None
+    checksum: int | None = None
 
 
 Entries = dict[str, CachedImage]
 #: An image to decode: its name, and the start and number of its bytes.
 Place = tuple[str, int, int]
+#: An image that was decoded: its name, start, height, width and checksum.
+Written = tuple[str, int, int, int, int]
 
 
 def stamp(path: str | Path) -> str:
@@ -64,6 +69,11 @@ def stamp(path: str | Path) -> str:
     except OSError:
         return ""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def size_in(stamp: str) -> int:
+    """Return the size in bytes of the file that has this stamp."""
+    return int(stamp.partition(" ")[0])
 
 
 class DecodedCache:
@@ -81,6 +91,10 @@ class DecodedCache:
         self._index = self.folder / "index"
         self._file = self.folder
         self._pixels: Tensor | None = None
+        #: The images that have passed their check since the pixel file had this stamp.
+        self._checked: set[str] = set()
+        self._checked_at = ""
+        self._has_warned = False
 
     def headers(self, stamps: Mapping[str, str]) -> dict[str, Header]:
         """Return the cached headers of the files that have not changed since they were decoded."""
@@ -94,7 +108,7 @@ class DecodedCache:
         """Decode the `wanted` images that are missing, and map the file. It may raise OSError."""
         with self._locked():
             self._file, entries = self._read_index()
-            upgraded = _upgrade(entries, wanted)
+            upgraded = self._upgrade(entries, wanted)
             if upgraded or any(n not in entries or entries[n].stamp != stamps[n] for n in wanted):
                 entries = self._without_stale(entries, stamps)
                 missing = {name: header for name, header in wanted.items() if name not in entries}
@@ -104,11 +118,22 @@ class DecodedCache:
         self.entries = {name: entries[name] for name in wanted if name in entries}
 
     def read(self, name: str) -> Tensor:
-        """Return a cached image as a read-only view of (channels, height, width)."""
+        """Return a cached image as a read-only view of (channels, height, width).
+
+        A damaged one is decoded again, which raises InputError if its file is gone or has changed.
+        """
         if self._pixels is None:
             self._pixels = _mapped(self._file)
         entry = self.entries[name]
-        stored = self._pixels[entry.start : entry.start + self.bytes_of(entry)]
+        end = entry.start + self.bytes_of(entry)
+        stored = self._pixels[entry.start : end]
+        if (now := stamp(self._file)) != self._checked_at:
+            self._checked, self._checked_at = set(), now
+        if name not in self._checked:
+            is_cut = bool(now) and size_in(now) < end  # to read beyond the end would crash
+            if is_cut or _checksum(stored) != entry.checksum:
+                return self._mended(name)
+            self._checked.add(name)
         return stored.view(self.samples.dtype).view(-1, entry.height, entry.width)
 
     def bytes_of(self, image: CachedImage | Header) -> int:
@@ -118,6 +143,37 @@ class DecodedCache:
     def __getstate__(self) -> dict[str, Any]:
         """Leave the memory map out of a pickle, so that a spawned worker maps the file itself."""
         return vars(self) | {"_pixels": None}
+
+    def _mended(self, name: str) -> Tensor:
+        """Decode a damaged image again and write it back. The same bytes need no lock."""
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"the cache of {self.root} is damaged, so its images are decoded again as needed")
+        entry, path = self.entries[name], self.root / name
+        pixels = read_image(path, samples=self.samples).pixels
+        if pixels.shape[1:] != (entry.height, entry.width) or _checksum(pixels) != entry.checksum:
+            raise InputError(f"{path} has changed, and its copy in the cache is damaged")
+        with contextlib.suppress(OSError), self._file.open("r+b") as file:
+            file.seek(entry.start)
+            file.write(pixels.numpy().data)
+        return pixels
+
+    def _upgrade(self, entries: Entries, wanted: Mapping[str, Header]) -> bool:
+        """Complete an earlier release's entries, or drop those that cannot be trusted.
+
+        Those are the kinds of file that it read differently, and images that may have been zeroed.
+        """
+        earlier = [name for name in wanted if name in entries and entries[name].checksum is None]
+        if not earlier:
+            return False
+        pixels = _mapped(self._file)
+        for name in progress(earlier, "checking the cache"):
+            entry, losses = entries.pop(name), wanted[name].losses
+            stored = pixels[entry.start : entry.start + self.bytes_of(entry)]
+            differs = REDUCED in losses or name.lower().endswith((".tif", ".tiff"))
+            if not (entry.losses is None and differs) and not _has_zeroed_part(stored, entry.start):
+                entries[name] = entry._replace(losses=losses, checksum=_checksum(stored))
+        return True
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -172,14 +228,15 @@ class DecodedCache:
             # Reserve the space as a hole that is never reused, since workers write on after a kill.
             file.truncate(file.tell() + needed)
             committed = time.monotonic()
-            for name, start, height, width in self._decoded(places, workers):
-                entries[name] = CachedImage(stamps[name], start, height, width, new[name].losses)
+            for name, start, height, width, checksum in self._decoded(places, workers):
+                losses = new[name].losses
+                entries[name] = CachedImage(stamps[name], start, height, width, losses, checksum)
                 if time.monotonic() - committed > SECONDS_BETWEEN_COMMITS:
                     self._commit(file, entries)
                     committed = time.monotonic()
             self._commit(file, entries)
 
-    def _decoded(self, places: list[Place], workers: int) -> Iterator[tuple[str, int, int, int]]:
+    def _decoded(self, places: list[Place], workers: int) -> Iterator[Written]:
         jobs = [
             (places[n : n + _IMAGES_IN_A_JOB],) for n in range(0, len(places), _IMAGES_IN_A_JOB)
         ]
@@ -192,7 +249,7 @@ class DecodedCache:
                 bar.update(len(job))
                 yield from written
 
-    def _decode(self, places: list[Place]) -> list[tuple[str, int, int, int]]:
+    def _decode(self, places: list[Place]) -> list[Written]:
         written = []
         with self._file.open("r+b") as file:  # a full disk would kill a writer to a map
             for name, start, size in places:
@@ -203,7 +260,8 @@ class DecodedCache:
                 if pixels.nbytes == size:  # otherwise the file has just changed
                     file.seek(start)
                     file.write(pixels.numpy().data)
-                    written.append((name, start, pixels.shape[1], pixels.shape[2]))
+                    _, height, width = pixels.shape
+                    written.append((name, start, height, width, _checksum(pixels)))
         return written
 
     def _commit(self, file: IO[bytes], entries: Entries) -> None:
@@ -213,15 +271,21 @@ class DecodedCache:
             index.write(msgpack.packb(content, unicode_errors="surrogateescape"))
 
 
-def _upgrade(entries: Entries, wanted: Mapping[str, Header]) -> bool:
-    """Update an earlier release's entries, dropping the kinds of file that it read differently."""
-    earlier = [name for name in wanted if name in entries and entries[name].losses is None]
-    for name in earlier:
-        if REDUCED in wanted[name].losses or name.lower().endswith((".tif", ".tiff")):
-            del entries[name]
-        else:
-            entries[name] = entries[name]._replace(losses=wanted[name].losses)
-    return bool(earlier)
+def _checksum(pixels: Tensor) -> int:
+    """Sum an image's bytes as 64-bit words, which shows zeros and flipped bits.
+
+    It is several times as fast as a CRC, and each process pays it for each image.
+    """
+    content = pixels.numpy().reshape(-1).view(np.uint8)
+    words = len(content) // 8 * 8
+    rest = int.from_bytes(content[words:].tobytes(), "little")
+    return (int(content[:words].view("<u8").sum()) + rest) % 2**64
+
+
+def _has_zeroed_part(stored: Tensor, start: int) -> bool:
+    """Return whether an image at `start` in the file has nothing but zeros in some disk sector."""
+    sectors = np.arange(-(start % _SECTOR_BYTES), len(stored), _SECTOR_BYTES).clip(0)
+    return not np.maximum.reduceat(stored.numpy(), sectors).all()
 
 
 def _mapped(file: Path) -> Tensor:

@@ -71,7 +71,10 @@ class CachedStream(ShuffledStream):
         say(f"Keeping the training images on {self.device} ({pixels.nbytes / 1e9:.2f} GB).")
         place = 0
         for name in cache.entries:
-            image = cache.read(name).flatten()
+            try:
+                image = cache.read(name).flatten()
+            except InputError:
+                continue  # it is reported when training comes to it
             pixels[place : place + len(image)].copy_(image)
             self._starts[name] = place
             place += len(image)
