@@ -8,7 +8,8 @@ from typing import Any
 
 from compressai_runner.config.components import RUNNERS
 from compressai_runner.config.difference import differences
-from compressai_runner.config.loading import Config, load_config, located, stages_of, to_yaml
+from compressai_runner.config.loading import Config, load_stored, located, stages_of
+from compressai_runner.config.recording import keep_out_of_messages, recorded_yaml
 from compressai_runner.config.schema import Settings
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.allocator import without_collecting
@@ -82,6 +83,7 @@ def run_stage(
     stops after the preflight checks.
     """
     data = part.data
+    keep_out_of_messages(whole)
     search_in(Path.cwd(), whole.file.parent)
     if stage.name:
         gc.collect()
@@ -95,6 +97,7 @@ def run_stage(
         if loggers.get("aim") and loggers["aim"]["type"] == "aim":
             loggers["aim"] = {"repo": data["root"], "name": data["name"]} | loggers["aim"]
         runner._session.stage, runner._session.check_only = stage, check_only
+        runner._log.references = whole._references
         runner.train(
             model={"model": data["model"], **data["models"]} if "models" in data else data["model"],
             task=data["task"],
@@ -144,7 +147,7 @@ def check_same_run(config: Config, cure: str) -> None:
         return
     if not folder.config.exists():
         raise InputError(f"{folder.path} holds a run that has no config.yaml. Use another name.")
-    stored = load_config(folder.config, dry_run=False)
+    stored = load_stored(folder.config)
     if changes := differences(stored, config, folder.record.get("stage")):
         heading = f"{config.folder} holds a run with other settings:"
         raise InputError("\n  ".join([heading, *changes]) + f"\n{cure}")
@@ -157,12 +160,12 @@ class _KeepConfig:
     adds_metrics = False
 
     def __init__(self, config: Config) -> None:
-        self._data = config.data
+        self._data, self._references = config.data, config._references
         self._code_folders = [str(Path.cwd()), str(config.file.resolve().parent)]
 
     def on_experiment_start(self, runner: Any) -> None:
         folder = runner.folder
         if folder and not (self._data["phase"] == "infer" and folder.config.exists()):
-            write_text(folder.config, to_yaml(self._data))
+            write_text(folder.config, recorded_yaml(self._data, self._references))
             earlier = folder.record.get("code_folders", [])
             folder.note(code_folders=list(dict.fromkeys([*self._code_folders, *earlier])))

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from compressai_runner.callbacks.base import Callback, only_warning
-from compressai_runner.config.loading import to_yaml
+from compressai_runner.config.recording import recorded_yaml
 from compressai_runner.config.schema import Names
 from compressai_runner.support import git
 from compressai_runner.support.console import warn
@@ -83,7 +83,7 @@ def _package_file(name: str) -> Path | None:
 
 
 def _config(runner: Runner) -> Iterator[tuple[str, str]]:
-    yield "config.yaml", to_yaml(plain(runner.hparams))
+    yield "config.yaml", recorded_yaml(plain(runner.hparams), runner._log.references)
 
 
 def _system(runner: Runner) -> Iterator[tuple[str, str]]:

@@ -7,8 +7,9 @@ from typing import Any
 
 from compressai_runner.config import distortion
 from compressai_runner.config.components import MODELS, TASKS
-from compressai_runner.config.loading import Config, stages_of
+from compressai_runner.config.loading import DIGESTS, Config, stages_of
 from compressai_runner.config.reading import leaves
+from compressai_runner.config.references import agrees, is_reference, map_values
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.secrets import redact_tree
 
@@ -16,10 +17,10 @@ from compressai_runner.support.secrets import redact_tree
 _INCIDENTAL_KEYS = (
     *("format_version", "name", "root", "phase", "log_every", "checkpoint_minutes", "imports"),
     *("loggers.*", "engine.device", "engine.compile", "engine.graph", "engine.fast_layers"),
-    *("loaders.infer*", "loaders.*.workers", "loaders.*.cache"),
+    *("loaders.infer*", "loaders.*.workers", "loaders.*.cache", f"{DIGESTS}*"),
 )
 # These may also change on resume. Data may move, because its content is checked instead.
-_FREE_KEYS = ("steps", "epochs", "loaders.*.path")
+_FREE_KEYS = ("steps", "epochs", "loaders.*.path", "divergence.*")
 _FREE_CALLBACKS = {
     *("early_stop", "model_summary", "pictures", "progress", "provenance", "rd_plot", "timer")
 }
@@ -28,11 +29,13 @@ _FREE_CALLBACKS = {
 def differences(old: Config, new: Config, stage: str | None) -> list[str]:
     """Return one line for each changed key that prevents resuming `old` with `new`.
 
-    `stage` is the stage of the run's last checkpoint. The stages after it are free to change.
+    `old` is as `load_stored` gives it. `stage` is the stage of the run's last checkpoint. The
+    stages after it are free to change.
     """
     then, now = stages_of(old), stages_of(new)
+    digests = old.data.get(DIGESTS, {})
     if not then and not now:
-        return _changed_lines(_fixed_on_resume(old.data), _fixed_on_resume(new.data))
+        return _changed_lines(_fixed_on_resume(old.data), _fixed_on_resume(new.data), digests)
     stage = stage if stage in then else next(iter(then), None)
     begun = list(then)[: list(then).index(stage) + 1] if stage else []
     if not begun or list(now)[: len(begun)] != begun:
@@ -41,19 +44,37 @@ def differences(old: Config, new: Config, stage: str | None) -> list[str]:
     for name in begun:
         pair = then[name].data, now[name].data
         before, after = (_fixed_on_resume(d) | {"steps": name == stage or d["steps"]} for d in pair)
-        lines += [f"stage {name}: {line}" for line in _changed_lines(before, after)]
+        lines += [f"stage {name}: {line}" for line in _changed_lines(before, after, digests)]
     return lines
 
 
-def _changed_lines(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+def _changed_lines(
+    before: dict[str, Any], after: dict[str, Any], digests: Mapping[str, str]
+) -> list[str]:
     return [
-        f"{key}: {before.get(key, 'not set')} -> {after.get(key, 'not set')}"
+        f"{key}: {before.get(key, 'not set')}{' as it was then' * is_reference(before.get(key))}"
+        f" -> {after.get(key, 'not set')}"
         for key in before | after
-        if before.get(key) != after.get(key)
+        if not agrees(before.get(key), after.get(key), digests)
     ]
 
 
 def settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings by which runs are told apart, by dotted key, with secrets hidden.
+
+    A reference is followed by its digest, so that runs differ where the variable did.
+    """
+    digests = config.get(DIGESTS)
+    if not isinstance(digests, dict):
+        return affecting_the_model(config)
+
+    def marked(_: str, value: Any) -> Any:
+        return f"{value}#{digests[value]}" if is_reference(value) and value in digests else value
+
+    return map_values(marked, affecting_the_model(config))
+
+
+def affecting_the_model(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that affect the trained model, by dotted key, with secrets hidden."""
     callbacks = config.get("callbacks")
     callbacks = {
@@ -118,7 +139,7 @@ def as_typed(value: Any) -> str:
 
 def _fixed_on_resume(config: dict[str, Any]) -> dict[str, Any]:
     counted = "epochs" if "epochs" in config else "steps"
-    return _without(settings(config), _FREE_KEYS) | {"counted in": counted}
+    return _without(affecting_the_model(config), _FREE_KEYS) | {"counted in": counted}
 
 
 def _without(flat: dict[str, Any], patterns: Sequence[str]) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,16 @@ import yaml
 
 from compressai_runner.config import components, defaults, distortion, schema, stages
 from compressai_runner.config.merging import distortion_in, find, merge, with_bases, with_terms
-from compressai_runner.config.reading import Layer, read_file, read_override
+from compressai_runner.config.reading import Layer, Reference, read_file, read_override
 from compressai_runner.config.schema import Schema, loader_kind, validate
 from compressai_runner.support.errors import InputError, blaming, from_newer_release, suggest
 from compressai_runner.support.files import typed_path
-from compressai_runner.support.secrets import redact_tree
+from compressai_runner.support.secrets import REFERENCE, redact_tree
 
-FORMAT_VERSION = 1
+#: A config is written as version 2 only if it has `DIGESTS`, so that earlier releases read others.
+FORMAT_VERSION = 2
+#: The key under which a stored config has the digests of the values that it refers to.
+DIGESTS = "env_digests"
 DEFAULT_STEPS = 100_000
 DRY_RUN_STEPS = 3
 DRY_RUN_BATCH = 2
@@ -47,26 +50,34 @@ class Config:
     data: dict[str, Any]
     origins: dict[str, str]
     file: Path
+    _references: Sequence[Reference] = field(default=(), repr=False)
 
     @property
     def folder(self) -> Path:
         return typed_path(self.data["root"]) / self.data["name"]
 
 
-def to_yaml(data: dict[str, Any]) -> str:
-    """Return YAML that loads as the same settings, except that secrets are hidden."""
-    data = {"format_version": FORMAT_VERSION, **redact_tree(data)}
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+def to_yaml(data: dict[str, Any], unquoted: Collection[str] = ()) -> str:
+    """Return YAML that loads as the same settings, except that secrets are hidden.
+
+    `unquoted` has the references that stand for numbers or flags, which quotes would make text.
+    """
+    data = {"format_version": FORMAT_VERSION if DIGESTS in data else 1, **redact_tree(data)}
+    dumper = type("Dumper", (_Dumper,), {"unquoted": unquoted})
+    return yaml.dump(data, Dumper=dumper, sort_keys=False, allow_unicode=True)
 
 
 class _Dumper(yaml.SafeDumper):
     """Quotes strings such as `1e-4` and `None`, which our reader would not read back as text."""
+
+    unquoted: Collection[str] = ()
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         plain = data[:1].isalpha() and data.lower() not in ("none", "null", "true", "false")
+        plain = (plain and not REFERENCE.search(data)) or data in self.unquoted
         return self.represent_scalar("tag:yaml.org,2002:str", data, None if plain else "'")
 
 
@@ -108,13 +119,25 @@ def load_config(
     return as_dry_run(config, int(os.environ.get("WORLD_SIZE", "1"))) if dry_run else config
 
 
+def load_stored(file: Path) -> Config:
+    """Read a run's `config.yaml` as it was recorded, whatever the environment holds now."""
+    own = read_file(file, expand=False)
+    config = resolve(file, _layers_of(file, own))
+    digests = {DIGESTS: own.data[DIGESTS]} if isinstance(own.data.get(DIGESTS), dict) else {}
+    return replace(config, data=config.data | digests)
+
+
+def _layers_of(file: Path, own: Layer) -> list[Layer]:
+    lowest = Layer({"name": file.stem, **defaults.CONFIG}, {"": str(file)})
+    return [lowest, *with_bases(own, file.parent, (file.resolve(),))]
+
+
 def read_layers(
     source: str | Path, overrides: Iterable[str]
 ) -> tuple[Path, list[Layer], list[Layer]]:
     """Return the config's path, its layers (defaults, bases, the file) and the override layers."""
     file = find(str(source), Path())
-    layers = [Layer({"name": file.stem, **defaults.CONFIG}, {"": str(file)})]
-    layers += with_bases(read_file(file), file.parent, (file.resolve(),))
+    layers = _layers_of(file, read_file(file))
     changes = [layer for text in overrides for layer in with_bases(read_override(text), Path())]
     return file, layers, changes
 
@@ -128,6 +151,7 @@ def stack(layers: Iterable[Layer]) -> Layer:
             task = merge(with_terms(task, layer.key, None), {"task": layer.data["task"]})
     for layer in layers:
         whole.origins |= layer.origins
+        whole.references += layer.references
         with located(whole.origins):
             _check_removals(whole.data, layer.data)
         whole.data = merge(with_terms(whole.data, layer.key, distortion_in(task)), layer.data)
@@ -138,7 +162,7 @@ def resolve(file: Path, layers: Iterable[Layer]) -> Config:
     """Merge the layers, fill in the defaults, and check the config and each of its stages."""
     whole = stack(layers)
     with located(whole.origins):
-        config = Config(_complete(whole.data), whole.origins, file)
+        config = Config(_complete(whole.data), whole.origins, file, whole.references)
     stages_of(config)
     return config
 
@@ -161,7 +185,7 @@ def as_dry_run(config: Config, ranks: int) -> Config:
     parts = {name: _dry_run_limits(each.data, ranks) for name, each in stages_of(config).items()}
     if parts:
         data = merge(data, {"stages": parts}) | {"steps": sum(p["steps"] for p in parts.values())}
-    return Config(data, config.origins, config.file)
+    return replace(config, data=data)
 
 
 @contextlib.contextmanager
@@ -197,7 +221,7 @@ def _check_removals(low: dict[str, Any], high: dict[str, Any]) -> None:
 
 
 def _complete(raw: dict[str, Any]) -> dict[str, Any]:
-    if raw.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+    if raw.pop("format_version", 1) not in range(1, FORMAT_VERSION + 1):
         raise InputError(from_newer_release("it"), "format_version")
     if raw.pop("sweep", None):
         raise InputError(
@@ -206,6 +230,7 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
             "sweep",
         )
     raw.pop("study", None)
+    raw.pop(DIGESTS, None)
     data = validate(Schema, raw).model_dump()
     if data["steps"] and data["epochs"]:
         raise InputError("give `steps` or `epochs`, not both.", "epochs")
@@ -216,6 +241,8 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
     if data["init_from"] and data["load_from"]:
         raise InputError("give `init_from` (weights) or `load_from` (all), not both.", "init_from")
     data["init"] = validate(schema.InitConfig, data["init"], "init").model_dump(exclude_unset=True)
+    divergence = validate(schema.DivergenceConfig, data["divergence"], "divergence")
+    data["divergence"] = divergence.model_dump(exclude_unset=True)
     data["engine"] = validate(schema.EngineConfig, data["engine"], "engine").model_dump()
     if not data["loaders"]:
         raise InputError("add one, such as `train: {path: photos}`.", "loaders")

@@ -11,11 +11,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.secrets import REFERENCE
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
@@ -25,13 +26,26 @@ _MAX_CHARACTERS = 10 * MAX_BYTES
 
 # These keys' values stay exactly as typed, so `name: 0.010` and `path: 2020` are not numbers.
 _TEXT_KEYS = {"name", "root", "path", "type", "init_from", "load_from", "experiment"}
+# These are overrides, which are expanded when they are read as such.
+_READ_LATER = ("study", "warm_start", "overrides")
 _NULLS = {"", "~", "null", "Null", "NULL", "None"}  # not `none`, as in `norm: none`
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(?P<exponent>[eE][-+]?\d+)?")
 _LIKE_A_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")
 # Braces would end a flow mapping, so `${env:X}` is masked with private-use characters to parse it.
-_REFERENCE = re.compile(r"\$\{env:(\w+)\}")
 _MASKED = re.compile("\ue000(\\w+)\ue001")
+
+
+class Reference(NamedTuple):
+    """A value that came from the environment.
+
+    It is known by its key's last name, so that it is still found after merging has moved it.
+    """
+
+    key: str
+    value: Any
+    #: What the config says, such as `${env:DATA}/train`.
+    text: str
 
 
 @dataclass
@@ -42,10 +56,14 @@ class Layer:
     origins: dict[str, str] = field(default_factory=dict)
     #: For an override or a swept value, the dotted key that it sets.
     key: str = ""
+    references: list[Reference] = field(default_factory=list)
 
 
-def read_file(path: Path) -> Layer:
-    """Read one YAML config file as a layer, without following its `base`."""
+def read_file(path: Path, expand: bool = True) -> Layer:
+    """Read one YAML config file as a layer, without following its `base`.
+
+    Without `expand`, each `${env:NAME}` stays as it is written, and the variable need not be set.
+    """
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES:,} bytes; is it really a config?")
@@ -54,7 +72,7 @@ def read_file(path: Path) -> Layer:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    reader = _Reader(str(path), numbered=True)
+    reader = _Reader(str(path), numbered=True, expand=expand)
     try:
         if not isinstance(data := reader.read(text, ()), dict):
             raise InputError(f"{path} must hold `key: value` lines, such as `steps: 1000`.")
@@ -103,10 +121,11 @@ def _odd_space_hint(text: str) -> str:
 
 
 def _mask(text: str) -> str:
-    return _REFERENCE.sub("\ue000\\1\ue001", text)
+    return REFERENCE.sub("\ue000\\1\ue001", text)
 
 
-def _parse_scalar(text: str) -> Any:
+def parse_scalar(text: str) -> Any:
+    """Return the number or the flag that unquoted text means, or else the text."""
     word = text.strip().lower()
     if word in ("true", "false"):
         return word == "true"
@@ -140,9 +159,11 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Reader:
-    def __init__(self, source: str, numbered: bool) -> None:
+    def __init__(self, source: str, numbered: bool, expand: bool = True) -> None:
         self.source = source
         self.numbered = numbered
+        self.expand = expand
+        self.references: list[Reference] = []
         self.origins: dict[str, str] = {}
         self.values = self.characters = 0
 
@@ -167,9 +188,15 @@ class _Reader:
             return None
         if "${" in text:
             raise self._error("the only interpolation is ${env:NAME}.", path)
-        text = _MASKED.sub(lambda match: self._variable(match[1], path), text)
-        is_text = ".".join(path).rpartition(".")[2] in _TEXT_KEYS  # a sweep's keys hold dots
-        return _parse_scalar(text) if plain and not is_text else text
+        written = _MASKED.sub(r"${env:\1}", text)
+        if written != text and (not self.expand or path == _READ_LATER):
+            return written
+        expanded = _MASKED.sub(lambda match: self._variable(match[1], path), text)
+        key = ".".join(path).rpartition(".")[2]  # a sweep's keys hold dots
+        value = parse_scalar(expanded) if plain and key not in _TEXT_KEYS else expanded
+        if written != text:
+            self.references.append(Reference(key, value, written))
+        return value
 
     def layer(self, data: dict[str, Any]) -> Layer:
         """Return `data` as a layer, with the keys under `sweep` flattened to dotted keys.
@@ -182,7 +209,7 @@ class _Reader:
             for key, count in Counter(key for key, _ in axes).items():
                 if count > 1:
                     raise self._error("this key is set twice. Keep one.", ("sweep", key))
-        return Layer(data, self.origins)
+        return Layer(data, self.origins, references=self.references)
 
     def _variable(self, name: str, path: tuple[str, ...]) -> str:
         if not os.environ.get(name):

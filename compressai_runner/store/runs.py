@@ -102,7 +102,7 @@ def stored_config(folder: RunFolder) -> dict[str, Any]:
 
     A run that was made from Python has no config, and gives an empty dict.
     """
-    return read_file(folder.config).data if folder.config.exists() else {}
+    return read_file(folder.config, expand=False).data if folder.config.exists() else {}
 
 
 def _summary(name: str, folder: RunFolder) -> RunSummary:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.loading import located
+from compressai_runner.config.recording import recorded
 from compressai_runner.curves.bdrate import BdRate
 from compressai_runner.curves.image_sets import OtherImages
 from compressai_runner.curves.interpolation import Rules
@@ -30,7 +31,6 @@ from compressai_runner.study.table import as_text
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import slug, write_json
-from compressai_runner.support.secrets import redact_tree
 
 
 def check_anchors(study: Study) -> None:
@@ -97,7 +97,10 @@ def _write_curves(
         if not all(result.is_measured_like(results[0]) for result in results):
             raise InputError(f"the points of {name} differ in their settings for video.")
         points = [
-            point.of_run(member.folder.path.absolute(), redact_tree(member.config.data))
+            point.of_run(
+                member.folder.path.absolute(),
+                recorded(member.config.data, member.config._references),
+            )
             for member, result in zip(group, results, strict=True)
             for point in result.points
         ]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from compressai_runner.config.loading import Config, load_config
+from compressai_runner.config.loading import Config, load_stored
 from compressai_runner.curves.result_file import read_result
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.study.grid import Values
@@ -37,7 +37,7 @@ class Member:
         """Return the settings stored in the run's folder, or None if it has no results yet."""
         folder = self.folder
         if folder.read_record() and folder.has_results and folder.config.exists():
-            return load_config(folder.config, dry_run=False).data
+            return load_stored(folder.config).data
         return None
 
     def need(self) -> Need | None:

@@ -11,6 +11,7 @@ from compressai_runner.config.distortion import is_term, lambda_scale, weights_o
 from compressai_runner.config.loading import Config, located
 from compressai_runner.config.merging import with_bases
 from compressai_runner.config.reading import Layer, leaves, read_override
+from compressai_runner.config.references import references_in, with_references
 from compressai_runner.config.schema import StudyConfig, WarmStartConfig, validate
 from compressai_runner.experiment import check_same_run
 from compressai_runner.study import grid, slurm_options
@@ -60,6 +61,8 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
         points = grid.points(sweep)
         baseline = baseline_of(settings, points)
         warm, warm_layers = _warm_start(settings, points, whole.origins)
+    for key in dict(references_in(with_references(sweep, whole.references))):
+        warn(f"sweep.{key} names the members' folders, so its variable's value is recorded there")
     below = [*layers, *changes, Layer({"sweep": None})]
     above = _overrides_inside(sweep, changes)
     members, parents = [], {}

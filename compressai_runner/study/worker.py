@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from compressai_runner.config.loading import Config
+from compressai_runner.config.reading import Reference
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import locked
 from compressai_runner.support.secrets import redact
@@ -27,7 +28,8 @@ _MODULE = "compressai_runner.study.worker"
 
 def packed(config: Config) -> dict[str, str]:
     """Return the environment variable that carries a config to a member's process."""
-    return {VARIABLE: json.dumps([config.data, config.origins, str(config.file)])}
+    parts = [config.data, config.origins, str(config.file), config._references]
+    return {VARIABLE: json.dumps(parts)}
 
 
 def start(log: Path, variables: Mapping[str, str], torchrun: Sequence[str]) -> subprocess.Popen:
@@ -85,9 +87,10 @@ def work(config: Config) -> int:
 
 def _main() -> int:
     threading.Thread(target=_stop_when_alone, daemon=True).start()
-    data, origins, file = json.loads(os.environ.pop(VARIABLE))
+    data, origins, file, *more = json.loads(os.environ.pop(VARIABLE))
     quieten_imports()
-    return work(Config(data, origins, Path(file)))
+    references = [Reference(*each) for part in more for each in part]  # an older job has none
+    return work(Config(data, origins, Path(file), references))
 
 
 if __name__ == "__main__":

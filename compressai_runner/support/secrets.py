@@ -5,40 +5,40 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-HIDDEN = "<hidden>"
+from compressai_runner.support.secret_finder import NAMES, find
 
-_WORDS = r"(?:(?:api|access|secret|private)[_-]?key|secret|password|passwd|token|credentials?)"
-_SECRET_NAME = re.compile(rf"{_WORDS}$", re.IGNORECASE)
-_SECRET_VARIABLE = re.compile(rf"{_WORDS}|_(?:KEY|PASS|PAT)$", re.IGNORECASE)
-_CODE = r"Tensor|Optional|torch\.|nn\.|self\.|args\."
-# The text in group 1 stays. Unquoted values must not look like code: `token = x[0]` is no secret.
-_PATTERNS = [
-    re.compile(r"(://)[^/\s@]{1,500}(?=@)"),
-    re.compile(rf"""(?i)({_WORDS}["']?[ \t]{{0,9}}[:=][ \t]{{0,9}}["'])[^\s"']+(?=["'])"""),
-    re.compile(rf"(?i)({_WORDS}(?:=|: ))(?!{_CODE})[^\s\"'(),<\[\]]{{6,200}}(?=[\s'\"]|$)"),
-    re.compile(rf"(?i)(--[\w-]{{0,40}}{_WORDS} )\S+"),
-    re.compile(r"()\b(?:gh[pousr]_|github_pat_|glpat-|sk-)[\w-]{20,}"),
-    re.compile(r"()\b(?:hf_[A-Za-z0-9]{30,}|AKIA[A-Z0-9]{16})"),
-    re.compile(r"(PRIVATE KEY-----)[\sA-Za-z0-9+/=-]{20,8000}?(?=-----END)"),
-]
+HIDDEN = "<hidden>"
+#: How a config refers to an environment variable, whose name is in group 1.
+REFERENCE = re.compile(r"\$\{env:(\w+)\}")
+
+_SECRET_NAME = re.compile(rf"{NAMES}$", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(rf"{NAMES}|_(?:KEY|PASS|PAT)$", re.IGNORECASE)
+# A shorter value is too likely to occur by chance.
+_LEAST_LENGTH = 8
+_private_variables: set[str] = set()
 
 
 def redact(text: str, settings: Any = None) -> str:
     """Return the text with its secrets replaced by `<hidden>`.
 
-    That covers logins in URLs, patterns such as `password=...`, well-known formats of token, and
-    the values of secret environment variables and of secret keys in `settings`.
+    That covers what `secret_finder` finds, and the values of secret environment variables and of
+    secret keys in `settings`. The value of a variable that is kept private becomes its reference.
     """
-    variables = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
-    for value in [*(v for v in variables if len(v) >= 8), *_secret_values(settings)]:
+    for name in sorted(_private_variables):
+        if len(value := os.environ.get(name, "")) >= _LEAST_LENGTH:
+            text = text.replace(value, f"${{env:{name}}}")
+    for value in _secret_values(settings):
         text = text.replace(value, HIDDEN)
-    for pattern in _PATTERNS:
-        text = pattern.sub(rf"\1{HIDDEN}", text)
-    return text
+    return _without_secrets(text)
+
+
+def keep_private(variable: str) -> None:
+    """Have `redact` hide an environment variable's value from now on, whatever its name is."""
+    _private_variables.add(variable)
 
 
 def redact_tree(value: Any) -> Any:
-    """Apply `redact` to nested settings, and also hide each value whose key names a secret."""
+    """Hide the secrets in nested settings, and also each value whose key names a secret."""
     if isinstance(value, Mapping):
         return {
             key: HIDDEN if _is_secret(key, item) else redact_tree(item)
@@ -46,7 +46,28 @@ def redact_tree(value: Any) -> Any:
         }
     if isinstance(value, list | tuple):
         return [redact_tree(item) for item in value]
-    return redact(value) if isinstance(value, str) else value
+    return _without_secrets(value) if isinstance(value, str) else value
+
+
+def refers_to_secret(key: str, text: str) -> bool:
+    """Return whether a setting that holds `${env:NAME}` is a secret, by its key or the name."""
+    is_all = (found := REFERENCE.fullmatch(text)) and _SECRET_VARIABLE.search(found[1])
+    return bool(is_all or _SECRET_NAME.search(key))
+
+
+def _without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        if len(value) >= _LEAST_LENGTH and value in text and _SECRET_VARIABLE.search(name):
+            text = text.replace(value, HIDDEN)
+    kept: list[str] = []
+    done = 0
+    for start, end in sorted(find(text)):
+        if REFERENCE.search(text, start, end):
+            continue
+        if start > done or not kept:
+            kept += [text[done:start], HIDDEN]
+        done = max(done, end)
+    return "".join(kept) + text[done:]
 
 
 def _secret_values(settings: Any) -> Iterator[str]:
@@ -57,5 +78,7 @@ def _secret_values(settings: Any) -> Iterator[str]:
 
 
 def _is_secret(key: object, value: object) -> bool:
+    if isinstance(value, str) and REFERENCE.search(value):
+        return False
     long_number = isinstance(value, int) and value > 9999
     return (isinstance(value, str) or long_number) and bool(_SECRET_NAME.search(str(key)))

@@ -1,0 +1,127 @@
+"""Finds what looks like a credential in source code, a diff or a message.
+
+The formats of tokens and the names of secrets are those of detect-secrets. Its own matching is not
+used: it knows no annotations, headers or shell lines, takes `tokenizer = "bert"` for a secret, and
+needs quadratic time on a long line. So this module decides how a name may be given its value.
+"""
+
+import functools
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+
+#: The endings of the names that make a setting or an environment variable a secret.
+NAMES = r"(?:(?:api|access|secret|private)[_-]?key|secret|password|passwd|token|credentials?)"
+
+# These detectors need whole lines, or would take any hash of 64 bytes. The names cover their keys.
+_UNUSED = (
+    *("azure_storage_key", "basic_auth", "cloudant", "ibm_cloud_iam", "ibm_cos_hmac"),
+    *("ip_public", "private_key", "softlayer"),
+)
+_MORE_FORMATS = r"\b(?:(?:gh[pousr]_|github_pat_|glpat-|sk-|pypi-)[\w-]{20,}|hf_[A-Za-z0-9]{30,})"
+_WORD = re.compile(r"[\w.:/+=-]{20,2000}")
+
+# Model code has `pad_token`, `first_pass` and `key`, so under these names the value decides.
+_VAGUE = r"token|pass|pwd"
+_VAGUER = r"key|auth|pat"
+_MORE_NAMES = r"(?:access|auth|api|hf|hub)[_-]?token|passphrase|authorization"
+_HARMLESS = re.compile(r"[a-z_]*|[<\[/].*|.{,5}")
+_GENERATED = re.compile(r"(?<![^\W_])(?=[^\W_]{12})[^\W\d_]*\d+[^\W\d_]+\d|[0-9a-f-]{32}")
+_PLACEHOLDER = re.compile(r"\$[{(]?[\w:]+[})]?|\{[^{}]*\}|<[\w -]+>")
+_CODE = re.compile(r"(?:torch|nn|self|args|cfg|config|os)\.|\w*Tensor$|Optional|SecretStr")
+
+_NAME_START = re.compile(r"[\w-]*$")
+_SCHEME = r"(?:(?i:bearer|basic|token) )?"
+_QUOTED = re.compile(
+    rf"""(?P<sign>
+        (?:\\?["']\]?)? [ \t]{{0,9}} (?:[:=!]?=|=>|:|:[\w\[\], |.]{{1,40}}=)  # name: str = "x"
+      | ["'], (?:[^\n()]{{0,80}}?\bdefault=)?                                 # get("NAME", "x")
+      | \(
+    ) (?:[ \t]{{0,9}}\(?\r?\n[+-]?)? [ \t]{{0,40}} [bfru]?(?P<quote>\\?["'])
+    {_SCHEME.replace(" ", "[ ]")} (?P<value>[^\n]{{0,2000}}?) (?P=quote)""",
+    re.VERBOSE,
+)
+_BARE = re.compile(
+    rf"""(?P<sign>=|:[ \t]{{1,9}}|[ \t]{{1,9}}=[ \t]{{1,9}}| ){_SCHEME}"""
+    r"""(?P<value>[^\s"'(),<\[\]]{6,2000})(?![^\s"'])"""
+)
+# The secret is in group 1.
+_PLACES = [
+    re.compile(r"://([^/\s@]{1,500}|[\w.+%-]{0,100}:(?!\d+/)[^\s\"']{1,200}?)@"),
+    re.compile(r"(?i:bearer) ((?=[\w.~+/-]{0,99}\d)[\w.~+/=-]{8,})"),
+    re.compile(r"""login\(\s{0,40}(?:(?:key|token) ?= ?)?["']([^\s"']{8,2000})["']"""),
+    re.compile(r"""(?i:auth)(?: ?= ?)?\(["'][^\n"']{1,99}["'], ?["']([^\n"']{1,200})["']"""),
+    re.compile(r"login (?:--\w+ )?([0-9a-f]{32,})"),
+    re.compile(r"login \S{1,99}\s[+-]?\s{0,9}password (\S+)"),
+    re.compile(r"""curl [^\n]{0,200}?(?:-u|--user) ["']?([^\s:"']{1,99}:[^\s"']+)"""),
+    re.compile(r"""PRIVATE KEY(?: BLOCK)?-----([\s\w+/=:,.\\"'-]{20,8000}?)-----END"""),
+]
+
+
+def find(text: str) -> Iterator[tuple[int, int]]:
+    """Yield the start and the end of each credential. They may overlap, and come in any order."""
+    formats, certain, names = _rules()
+    for word in _WORD.finditer(text):
+        for pattern in formats:
+            if pattern.search(word[0]):
+                spans = (found.span() for found in pattern.finditer(word[0]))
+                yield from ((word.start() + a, word.start() + b) for a, b in spans)
+    for pattern in _PLACES:
+        for found in pattern.finditer(text):
+            if not _PLACEHOLDER.fullmatch(found[1].rpartition(":")[2]):
+                yield found.span(1)
+    for ending in names.finditer(text):
+        start, end = ending.span()
+        if given := _QUOTED.match(text, end) or _BARE.match(text, end):
+            name = _NAME_START.findall(text[max(0, start - 40) : end])[0]
+            if _is_secret(name, bool(certain.search(name)), given):
+                yield given.span("value")
+
+
+def _is_secret(name: str, is_certain: bool, given: re.Match[str]) -> bool:
+    """Return whether the value that follows a suspicious name is a secret, and is not code."""
+    sign, value, is_bare = given["sign"], given["value"], given.re is _BARE
+    if not value or _PLACEHOLDER.fullmatch(value):
+        return False
+    is_vague, is_flag = bool(re.search(rf"(?i)({_VAGUE})$", name)), name.startswith("--")
+    is_variable = name.isupper() and "_" in name and (sign == "=" or "]" in sign)
+    if is_bare and (_CODE.match(value) or value.rpartition(".")[2].lower() == name.lower()):
+        return False
+    if is_bare and sign == " ":  # a flag, or a line of a Dockerfile
+        return (is_flag and (is_certain or is_vague)) or (name.isupper() and _is_generated(value))
+    if is_bare and sign[0] in " \t":  # an INI file, or else code that names a variable
+        return is_certain and "." not in value and not value.replace("_", "").isalpha()
+    if "," in sign[:2] and not (is_flag or name.isupper()):  # the next item of a list
+        return _is_generated(value)
+    if is_certain or is_variable or _is_generated(value):
+        return True
+    is_attribute = is_bare and "." in value
+    return is_vague and not (_HARMLESS.fullmatch(value) or is_attribute or value.isdigit())
+
+
+def _is_generated(value: str) -> bool:
+    return bool(_GENERATED.search(value))
+
+
+@functools.cache
+def _rules() -> tuple[list[re.Pattern[str]], re.Pattern[str], re.Pattern[str]]:
+    """Return the formats of tokens, the names that are surely a secret's, and all suspicious names.
+
+    Only the scanner's patterns are taken. Its checks of a key, which go to the network, never run.
+    """
+    shown = warnings.showwarning
+    from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
+    from detect_secrets.plugins.keyword import DENYLIST
+
+    if warnings.showwarning is not shown:  # its import sends all warnings to a log that nobody sees
+        logging.captureWarnings(False)
+    formats = [re.compile(_MORE_FORMATS)]
+    for detector in get_mapping_from_secret_type_to_class().values():
+        if detector.__module__.rpartition(".")[2] not in _UNUSED:
+            formats += getattr(detector, "denylist", ())
+    theirs = [name for name in DENYLIST if not re.fullmatch(rf"_?({_VAGUE})(\\b)?", name)]
+    theirs = [re.sub(r"_\?", "[_-]?", name).replace(".*", r"\w{0,20}") for name in theirs]
+    certain = "|".join([*theirs, NAMES.replace("|token", ""), _MORE_NAMES])
+    names = rf"(?:{certain}|{_VAGUE}|(?<![a-z])(?:{_VAGUER}))\b"
+    return formats, re.compile(rf"(?i)(?:{certain})$"), re.compile(names, re.IGNORECASE)
