@@ -24,6 +24,7 @@ sources:
   runs/vbr:0,3,7                   only those levels of a variable-rate model
   mbt2018:checkpoint.pth.tar       a bare checkpoint with its architecture
   zoo:mbt2018:1,2,3[:ms-ssim]      CompressAI's pretrained models
+  zoo:mbt2018-vbr[:0,3,7]          its variable-rate ones, at all levels or at those
   jpeg:20,50,80  webp:  avif:  jxl:    qualities from 0 to 100
   jpeg2000:96,48,24                compression ratios; it takes any --channels and --peak
   hevc:22,27,32                    QPs from 0 to 51: intra coding of images by x265

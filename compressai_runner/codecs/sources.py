@@ -15,9 +15,11 @@ from compressai_runner.codecs.learned.model_spec import ModelName
 from compressai_runner.codecs.learned.options import TaskKeys, opening_options
 from compressai_runner.codecs.learned.rate_control import rate_control
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
-from compressai_runner.codecs.learned.zoo import zoo_files
+from compressai_runner.codecs.learned.zoo import variable_rate_file, zoo_files
 from compressai_runner.codecs.standard import CODECS
 from compressai_runner.codecs.standard.registry import numbers_of, standard_codecs
+from compressai_runner.config.schema import Names
+from compressai_runner.config.signatures import convert
 from compressai_runner.media.samples import checked_keys
 from compressai_runner.models.architectures import is_registered
 from compressai_runner.support.errors import InputError, blaming
@@ -146,12 +148,22 @@ def is_standard(source: str | Path) -> bool:
 
 
 def _zoo(text: str, options: dict[str, Any]) -> list[Codec]:
+    """Open `NAME:NUMBERS:METRIC`. The numbers are qualities, or a variable-rate model's levels."""
     name, _, rest = text.partition(":")
-    qualities, _, metric = rest.partition(":")
+    listed, _, metric = rest.partition(":")
     name, metric, codecs = name.replace("_", "-"), metric or "mse", []
-    for quality, file in zoo_files(name, numbers_of(qualities, f"zoo:{text}"), metric).items():
+    numbers = numbers_of(listed, f"zoo:{text}")
+    label = name if metric == "mse" else f"{name} ({metric})"
+    if file := variable_rate_file(name, metric):
+        task = {"type": "variable_rate", **(options.get("task") or {})}
+        # CompressAI's own loader drops this weight, which its models no longer have.
+        skip = [*convert(options.get("weights_skip") or [], Names, "weights_skip"), "QuantOffset"]
+        options = options | {"task": task, "weights_skip": skip}
         codec = load_codec(file, name, **options)
-        label = name if metric == "mse" else f"{name} ({metric})"
+        codec.origin = {**codec.origin, "source": f"zoo:{name}", "label": label}
+        return [_at_levels(codec, listed, f"zoo:{text}") if numbers else codec]
+    for quality, file in zoo_files(name, numbers, metric).items():
+        codec = load_codec(file, name, **options)
         codec.origin = {**codec.origin, "source": f"zoo:{name}:{quality}:{metric}", "label": label}
         codecs.append(codec)
     return codecs

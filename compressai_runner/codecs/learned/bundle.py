@@ -7,10 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
 from compressai_runner.codecs.learned.bundled_code import Code
+from compressai_runner.config.references import references_in
 from compressai_runner.store.checkpoint import read_checkpoint
 from compressai_runner.support.errors import InputError, from_newer_release
 
-VERSION = 3
+VERSION = 4
 _TASKS = ("image", "variable_rate", "video")
 _SINCE_VERSION_2 = ("task_keys", "code")
 
@@ -35,8 +36,10 @@ class Bundle(BaseModel):
     def content(self) -> dict[str, Any]:
         """Return what to save, in the lowest version that will do, for earlier releases to open."""
         content = dict(self) | {"code": self.code and self.code.content()}
+        if any(references_in(self.model)):
+            return {"bundle_version": 4, **content}
         if self.task_keys or self.code:
-            return {"bundle_version": VERSION if "peak" in self.task_keys else 2, **content}
+            return {"bundle_version": 3 if "peak" in self.task_keys else 2, **content}
         return {"bundle_version": 1} | {k: content[k] for k in content if k not in _SINCE_VERSION_2}
 
 

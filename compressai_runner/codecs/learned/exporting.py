@@ -14,7 +14,9 @@ from compressai_runner.codecs.learned.model_spec import option
 from compressai_runner.codecs.learned.second_process import try_bundle
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
-from compressai_runner.models.architectures import is_registered, stock_models
+from compressai_runner.config.loading import DIGESTS
+from compressai_runner.config.references import digests_of, expanded, references_in
+from compressai_runner.models.architectures import Spec, is_registered, stock_models
 from compressai_runner.store.checkpoint import storable
 from compressai_runner.support.console import plural, say, warn
 from compressai_runner.support.errors import InputError
@@ -40,7 +42,7 @@ def write_bundle(codec: Codec, path: Path, with_code: bool = False) -> None:
     if stock_models().get(spec["type"].lower(), cls) is not cls:  # registered over a stock name
         spec["type"] = f"{cls.__module__}.{cls.__qualname__}"
     is_custom = spec["type"].lower() not in stock_models()
-    known: dict[str, Any] = {key: codec.origin.get(key) for key in ("label", "step", "config")}
+    known: dict[str, Any] = {key: codec.origin.get(key) for key in ("label", "step")}
     video = codec.medium.options if isinstance(codec, LearnedVideoCodec) else {}
     settings = {key: value for key, value in video.items() if key != "frames"}
     bundle = Bundle(
@@ -51,6 +53,7 @@ def write_bundle(codec: Codec, path: Path, with_code: bool = False) -> None:
         state_dict=storable(codec.model.state_dict(), "model"),
         task_keys=storable(codec.task_keys() | settings, "task"),
         code=bundled_code.collect(codec.factory, codec.model) if with_code and is_custom else None,
+        config=_needed_config(codec, spec, is_custom and not with_code),
         **known,
     )
     needs_code = is_custom and not bundle.code
@@ -68,11 +71,28 @@ def write_bundle(codec: Codec, path: Path, with_code: bool = False) -> None:
             f"Without --with-code, a bundle holds no code. Its reader needs that of {cls.__name__},"
             f" and adds {' '.join(options)}"
         )
+    for key, text in dict(references_in(spec)).items():
+        say(f"The bundle holds {text} for model.{key}, and not its value. Its reader sets that")
+
+
+def _needed_config(codec: LearnedCodec, spec: Spec, needs_code: bool) -> dict[str, Any] | None:
+    """Return the little of a run's config that helps a reader to build the model.
+
+    That is the names of the modules to import, and the digests of the model's references.
+    """
+    files = [Path(each) for each in _imports(codec) if needs_code]
+    imports = [file.name if file.is_absolute() else str(file) for file in files]
+    needed = {"imports": imports, DIGESTS: digests_of(spec)}
+    return {key: value for key, value in needed.items() if value} or None
+
+
+def _imports(codec: LearnedCodec) -> list[str]:
+    return (codec.origin.get("config") or {}).get("imports", [])
 
 
 def _readers_options(codec: LearnedCodec, name: str) -> tuple[list[str], str | None]:
     """Return the `--import` and `--model` with which a command in this folder finds the model."""
-    modules = [_located(each) for each in (codec.origin.get("config") or {}).get("imports", [])]
+    modules = [_located(expanded(each)) for each in _imports(codec)]
     if is_registered(name) and not modules:
         modules = [_located(codec.factory.__module__)]
     definition = definition_of(codec.factory)

@@ -20,8 +20,11 @@ from compressai_runner.codecs.learned.model_spec import (
 )
 from compressai_runner.codecs.learned.options import built_in_codec
 from compressai_runner.codecs.learned.sizes import check_model
+from compressai_runner.codecs.learned.variables import Variables
+from compressai_runner.codecs.learned.worse_than_best import warn_if_far_worse
 from compressai_runner.config.components import MODELS, TASKS
 from compressai_runner.config.merging import merge
+from compressai_runner.config.references import references_in
 from compressai_runner.config.schema import Names
 from compressai_runner.config.signatures import convert
 from compressai_runner.models.architectures import Spec, build_model, is_registered, is_video_model
@@ -110,20 +113,23 @@ def load_codec(
     spec = choose_spec(config.get("model"), model, path, trusted, config)
     weights_key = None if is_ours(checkpoint) else weights_key
     skip = convert(weights_skip or [], Names, "weights_skip")
-    network, spec = _build(
-        spec, Candidates(states[main], str(path), weights_key, skip=skip), target
-    )
+    variables = Variables(path, config, trusted or bool(run_code), model)
+    saved = Candidates(states[main], str(path), weights_key, skip=skip)
+    network, built = _build(variables.filled(spec, "model"), saved, target)
+    spec = {**built, **{key: spec[key] for key in built if any(references_in(spec.get(key)))}}
     stored: Spec = {"type": "video" if is_video_model(network) else "image"}
     stage = checkpoint.get("stage", {}).get("name") if config else None
     stored = task_in(config, stage) if config else stored
     changed = _changed(stored, task or {}, path)
     if TASKS._is_built_in(changed["type"]):
-        codec = built_in_codec(changed, network, trained_so=changed["type"] == stored["type"])
+        coding = variables.filled({k: v for k, v in changed.items() if k != "loss"}, "task")
+        codec = built_in_codec(coding, network, trained_so=changed["type"] == stored["type"])
     elif trusted or changed["type"] != stored["type"]:  # the user has named that code
         models = {main: network}
         for name, other in models_in(config, stage).items() if trusted else ():
+            other = variables.filled(other, f"models.{name}")
             models[name], _ = _build(other, Candidates(states[name], str(path)), target)
-        codec = _codec_of(changed, models, path)
+        codec = _codec_of(variables.filled(changed, "task"), models, path)
     else:
         raise InputError(
             f"{path} was trained by the task {stored['type']!r}, whose code a checkpoint alone may "
@@ -144,6 +150,8 @@ def load_codec(
         **({"step": checkpoint["step"]} if is_ours(checkpoint) else {}),
         **({"config": redact_tree(config)} if config else {}),
     }
+    if is_ours(checkpoint):
+        warn_if_far_worse(path, checkpoint)
     return codec
 
 
@@ -171,6 +179,7 @@ def _from_bundle(
         )
     else:
         spec = choose_spec(found.model, model, path, False, found.config or {})
+    spec = Variables(path, found.config or {}, run_code, model).filled(spec, "model")
     network, _ = build_model(spec, Candidates(found.state_dict, str(path)))
     freeze_tables(network, found.state_dict, str(path))
     task = {"type": found.task, "levels": found.levels, "pad_multiple": found.pad_multiple}

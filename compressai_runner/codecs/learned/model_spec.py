@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.components import TASKS
-from compressai_runner.config.loading import load_config
+from compressai_runner.config.loading import DIGESTS, load_stored
 from compressai_runner.config.merging import merge
 from compressai_runner.config.reading import read_override
+from compressai_runner.config.references import agrees, expanded, references_in, with_references
 from compressai_runner.config.schema import as_spec
 from compressai_runner.models.architectures import Spec, is_registered, stock_models
 from compressai_runner.store.checkpoint import is_ours
@@ -38,18 +39,24 @@ def config_of(path: Path, checkpoint: Any, run_code: bool) -> tuple[dict[str, An
         return config, False
     if not run_code and _names_code(stored_config(folder)):
         raise UntrustedCode(f"{folder.config} names code to load. If you trust it, add --run-code.")
-    own = load_config(folder.config, dry_run=False).data
-    if own["model"] != config["model"]:  # a file that was copied in from another run
+    own = load_stored(folder.config).data
+    if not _has_model_of(own, config):  # a file that was copied in from another run
         return config, False
     search_in(Path.cwd())
     if _names_code(own):
         search_in(*map(Path, folder.read_record().get("code_folders", [])))
     for module in own.get("imports", []):
         try:
-            import_object(module, "imports")
+            import_object(expanded(module), "imports")
         except InputError as error:  # the model need not depend on it
             warn(f"{folder.config}: {error}")
     return own, True
+
+
+def _has_model_of(own: Spec, other: Spec) -> bool:
+    """Return whether two configs name one model. Either may have a value for a reference."""
+    pairs = (own, other), (other, own)
+    return any(agrees(a["model"], b["model"], a.get(DIGESTS, {})) for a, b in pairs)
 
 
 def task_in(config: Spec, stage: str | None) -> Spec:
@@ -79,7 +86,7 @@ def choose_spec(
 
     A registered architecture in the file wins, because one `--model` applies to all sources.
     """
-    named = _as_spec(given)
+    named = as_named(given)
     if named:
         search_in(Path.cwd())
     if stored is None:
@@ -92,7 +99,12 @@ def choose_spec(
     if is_registered(stored["type"]):
         if named and named["type"].lower() != stored["type"].lower():
             warn(f"{path} says that it is a {stored['type']}, so --model does not apply to it")
-        return stored
+            return stored
+        referring = {path.partition(".")[0] for path, _ in references_in(stored)}
+        return {
+            **stored,
+            **{key: value for key, value in (named or {}).items() if key in referring},
+        }
     if named and named["type"].lower() not in stock_models():
         return {**stored, **named}
     if not trusted:
@@ -118,10 +130,13 @@ def option(flag: str, value: str) -> str:
     return f"{flag} {shlex.quote(printable)}"
 
 
-def _as_spec(given: ModelName) -> Spec | None:
-    if isinstance(given, str):
-        is_mapping = given.lstrip().startswith("{")
-        given = read_override(f"model={given}").data["model"] if is_mapping else {"type": given}
+def as_named(given: ModelName) -> Spec | None:
+    """Return the model that the user names as a spec, in which `${env:NAME}` stays a reference."""
+    if isinstance(given, str) and given.lstrip().startswith("{"):
+        layer = read_override(f"model={given}")
+        given = with_references(layer.data, layer.references)["model"]
+    elif isinstance(given, str):
+        given = {"type": given}
     has_type = isinstance(given, Mapping) and isinstance(given.get("type"), str)
     if given is not None and not has_type:
         raise InputError("give a name, or a mapping such as {type: my.Codec, N: 64}.", "model")

@@ -1,7 +1,9 @@
 """Finds CompressAI's pretrained models in torch's hub cache, and downloads missing ones."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,27 +15,46 @@ def zoo_files(name: str, qualities: Sequence[float], metric: str) -> dict[int, P
 
     No qualities means all. Unlike CompressAI's loader, this leaves unpickling to our safe reader.
     """
-    from compressai.zoo import image, video
-
-    model_urls = image.model_urls | video.model_urls
-    if name not in model_urls:
-        raise InputError(f"the zoo has no '{name}'. {suggest(name, model_urls)}")
-    if metric not in model_urls[name]:
-        raise InputError(f"the zoo has no metric '{metric}'. {suggest(metric, model_urls[name])}")
-    urls = model_urls[name][metric]
+    urls = _urls(name, metric)
     if unknown := [quality for quality in qualities if quality not in urls]:
         raise InputError(f"{name} has the qualities {min(urls)} to {max(urls)}, not {unknown[0]}.")
     return {int(quality): _fetch(urls[quality]) for quality in qualities or urls}
 
 
+def variable_rate_file(name: str, metric: str) -> Path | None:
+    """Return the one file of a variable-rate zoo model, or None if it has one for each quality."""
+    url = _urls(name, metric)
+    return _fetch(url) if isinstance(url, str) else None
+
+
+def _urls(name: str, metric: str) -> Any:
+    from compressai.zoo import image, image_vbr, video
+
+    model_urls = image.model_urls | image_vbr.model_urls | video.model_urls
+    if name not in model_urls:
+        raise InputError(f"the zoo has no '{name}'. {suggest(name, model_urls)}")
+    if metric not in model_urls[name]:
+        raise InputError(f"the zoo has no metric '{metric}'. {suggest(metric, model_urls[name])}")
+    return model_urls[name][metric]
+
+
 def _fetch(url: str) -> Path:
+    """Return the file in the cache, once its SHA-256 is seen to start as its name says."""
     file = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
-    if not file.exists():
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            torch.hub.download_url_to_file(url, str(file))
-        except OSError as error:
+    named = torch.hub.HASH_REGEX.search(file.name)
+    prefix = named[1] if named else ""
+    if file.exists():
+        if not hashlib.sha256(file.read_bytes()).hexdigest().startswith(prefix):
             raise InputError(
-                f"cannot download {url}: {error}. Fetch it elsewhere, and put it in {file.parent}."
-            ) from None
+                f"{file} is damaged, or is not the zoo's: its SHA-256 does not start with "
+                f"{prefix}. Delete it to download it again, or name it as ARCHITECTURE:FILE."
+            )
+        return file
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(url, str(file), hash_prefix=prefix or None)
+    except (OSError, RuntimeError) as error:  # the latter is for a wrong hash
+        raise InputError(
+            f"cannot download {url}: {error}. Fetch it elsewhere, and put it in {file.parent}."
+        ) from None
     return file
