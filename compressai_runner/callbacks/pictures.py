@@ -1,32 +1,41 @@
 """Shows what the codec does to the first images of each inference loader."""
 
+from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
 from torch import Tensor
 
 from compressai_runner.callbacks.base import Callback, only_warning
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.config.schema import Count
+from compressai_runner.config.schema import Count, Names
 from compressai_runner.media.item import Picture
 from compressai_runner.models.entropy import bottlenecks
+from compressai_runner.support.console import listed, warn
 from compressai_runner.visuals import figures, maps
 from compressai_runner.visuals.inspection import inspect_model
+
+Outputs = Annotated[bool | Names, Field(union_mode="left_to_right")]
 
 
 class Pictures(Callback):
     """Logs pictures of what the codec does to the first images of each inference loader.
 
     They show the original, the reconstruction and the error and, where the model allows, the bits,
-    latents and entropy models.
+    latents and entropy models. Their captions give the image's rate and PSNR.
 
     Args:
         count: How many images of each loader to show.
+        outputs: Further tensors that the model's `forward` returns, to log as histograms and maps.
+            It is `true` for all, or names and patterns such as `[mask, "para.*"]`.
     """
 
-    def __init__(self, count: Count = 2) -> None:
+    def __init__(self, count: Count = 2, outputs: Outputs = False) -> None:
         super().__init__()
         self.count = count
+        self.outputs = outputs
+        self._missing: set[str] = set()
         self._labels: list[str] = []
         self._rates: dict[str, Tensor] = {}
 
@@ -38,7 +47,8 @@ class Pictures(Callback):
             if len(self._labels) < self.count:
                 label = PurePosixPath(picture.name).with_suffix("").as_posix()
                 self._labels.append(picture.name if label in self._labels else label)
-                with only_warning(f"some pictures of {picture.name} are"):
+                captioned = runner._log.captioned(runner._inference.captions.get(picture.name, ""))
+                with only_warning(f"some pictures of {picture.name} are"), captioned:
                     self._show(runner, self._labels[-1], picture, decoded)
 
     def _show(self, runner: Any, label: str, picture: Picture, decoded: Tensor) -> None:
@@ -49,15 +59,30 @@ class Pictures(Callback):
         runner.log_image(f"{label}/error", maps.error_map(picture.pixels, decoded, medium.samples))
         codec = runner._inference.scorer.codecs[runner._inference.shown]
         if not isinstance(codec, LearnedCodec) or not codec.codes_in_one_call:
+            self._show_outputs(runner, label, {})
             return
         seen = inspect_model(codec, picture.pixels)
         if seen.bits:  # likelihoods without a spatial layout would draw as zero bits
-            runner.log_image(f"{label}/bits", maps.bit_map(seen.bits_per_pixel))
+            runner.log_image(f"{label}/bits", maps.bit_map(seen.bits_per_pixel, medium.samples))
         for name, bits in seen.bits.items():
             self._rates[name] = self._rates.get(name, 0) + bits.sum((1, 2)) / decoded[0].numel()
         for name, latent in seen.latents.items():
             runner.log_image(f"{label}/latent_{name}", maps.feature_maps(latent, seen.bits[name]))
             runner.log_distribution(f"{label}/latent_{name}", latent)
+        self._show_outputs(runner, label, seen.extras)
+
+    def _show_outputs(self, runner: Any, label: str, extras: dict[str, Tensor]) -> None:
+        patterns = ["*"] if self.outputs is True else self.outputs or []
+        for pattern in patterns:
+            if not any(_matches(name, pattern) for name in extras) and pattern not in self._missing:
+                self._missing.add(pattern)
+                found = listed(list(extras)) or "none, and only image models' are looked at"
+                warn(f"callbacks.pictures.outputs: no '{pattern}' among the model's: {found}")
+        for name, tensor in extras.items():
+            if any(_matches(name, pattern) for pattern in patterns):
+                runner.log_distribution(f"{label}/output_{name}", tensor)
+                if (drawn := maps.tensor_map(tensor)) is not None:
+                    runner.log_image(f"{label}/output_{name}", drawn)
 
     def on_loader_end(self, runner: Any) -> None:
         if not self._rates:
@@ -68,3 +93,8 @@ class Pictures(Callback):
             runner.log_figure("rate_by_channel", figures.rate_by_channel(rates, images))
             for name, bottleneck in bottlenecks(runner.model_module).items():
                 runner.log_figure(f"densities/{name}", figures.densities(name, bottleneck))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Return whether a pattern names a tensor, or a dict or list that holds it."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

@@ -63,7 +63,8 @@ class RdPlot(Callback):
             return
         if (result := runner._inference.results.get(loader)) is None:
             return  # a user's own step has made the result
-        history = self._extend_history(loader, result, runner.step)
+        logged_as = runner._log.aliases.get(loader, loader)  # each set of images has its own
+        history = self._extend_history(logged_as, result, runner.step)
         # MS-SSIM costs several times more than the reference codecs themselves.
         scale = lambda_scale(getattr(runner.task, "distortion", ""))
         by_ssim = scale == "ms-ssim" and result.has("ms-ssim-rgb")
@@ -71,7 +72,7 @@ class RdPlot(Callback):
         # On a CPU, a network would take an hour for the usual references' many points.
         metrics += result.networks if isinstance(self.references, list) else ()
         curves = self._reference_curves(runner, result, metrics)
-        title = f"{loader}, {result.images.counted}, at step {runner.step}"
+        title = f"{logged_as}, {result.images.counted}, at step {runner.step}"
         tags = {"rate_distortion": "ms-ssim-db-rgb" if by_ssim else "psnr-rgb"}
         further = *added_metrics(), *result.networks
         tags |= {f"rate_distortion_{name}": standard_name(name) for name in further}

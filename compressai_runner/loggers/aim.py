@@ -1,25 +1,30 @@
 """A Catalyst logger that writes to Aim from a background thread."""
 
-import itertools
+import contextlib
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from compressai_runner.loggers.aim_history import replay
 from compressai_runner.loggers.aim_run import AimRun, text_of
-from compressai_runner.loggers.base import Logger, Place, place_of
+from compressai_runner.loggers.base import Logger, Place, caption_of, place_of
 from compressai_runner.loggers.media import figure_data, histogram
-from compressai_runner.support.console import warn
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import describe
 from compressai_runner.support.secrets import redact_tree
 from compressai_runner.training.meters import to_floats
 from compressai_runner.training.superlogger import as_image, plain
 
 # How long training waits for Aim, which may be stuck on a lock or a network disk.
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 10
+# Opening may wait for other runs, and for Aim to be imported.
+_OPENING_SECONDS = 120
+_MAX_JOBS = 1000
 
 _Job = Callable[[AimRun], None]
 
@@ -45,7 +50,12 @@ class AimLogger(Logger):
         self.name = name
         self._run: AimRun | None = None
         self._thread: threading.Thread | None = None
-        self._jobs: queue.Queue[_Job | None] = queue.Queue(maxsize=1000)
+        self._jobs: queue.Queue[_Job] = queue.Queue(_MAX_JOBS)
+        self._closing = threading.Event()
+        self._hash: str | None = None
+        #: The step that the run goes back to, if it did so before Aim was open.
+        self._last_step: int | None = None
+        self._is_stuck = False
         self._warned = False
 
     @property
@@ -73,8 +83,8 @@ class AimLogger(Logger):
         self._send(None, lambda run: run.metrics(values, per, place))
 
     def log_image(self, tag: str, image: Any, runner: Any, scope: str | None = None) -> None:
-        pixels, place = as_image(image), place_of(runner)
-        self._send(runner, lambda run: run.image(tag, pixels, place))
+        pixels, place, caption = as_image(image), place_of(runner), caption_of(runner)
+        self._send(runner, lambda run: run.image(tag, pixels, place, caption))
 
     def log_figure(self, tag: str, figure: Any, runner: Any, scope: str | None = None) -> None:
         """Track a figure.
@@ -114,23 +124,56 @@ class AimLogger(Logger):
         place = place_of(runner)
         self._send(runner, lambda run: run.text(tag, text, place))
 
+    def log_status(self, status: dict[str, Any], runner: Any) -> None:
+        """Show the run's status as tags and fields, and `train.log` in its Logs tab.
+
+        Args:
+            status: The keys `status`, `error`, `rollbacks` and `source_changes` of `run.json`.
+            runner: The runner.
+        """
+        self._send(runner, lambda run: run.status(status))
+        self._put(AimRun.log_lines)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"hash": self._hash} if self._hash else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Do nothing. The hash is needed before this is called, and never goes back."""
+
+    def flush_log(self) -> None:
+        self._put(AimRun.log_lines)
+
     def close_log(self) -> None:
-        if self._thread is not None:
-            self._put(None)
-            self._thread.join(PATIENCE_SECONDS)
-            self._thread = None
+        if (thread := self._thread) is None:
+            return
+        self._closing.set()
+        with contextlib.suppress(queue.Full):  # this only wakes the thread
+            self._jobs.put_nowait(lambda run: None)
+        thread.join(0 if self._is_stuck else PATIENCE_SECONDS)
+        if thread.is_alive():
+            self._warn_once(TimeoutError("it did not take the last rows in time"))
+        self._thread = None
+
+    def _join_run(self, runner: Any, state: dict[str, Any]) -> None:
+        self._hash = state.get("hash")
+
+    def _drop_after(self, step: int) -> None:
+        self._last_step = None if self._thread else step
+        self._put(lambda run: run.drop_after(step))
 
     def _send(self, runner: Any, job: _Job) -> None:
         self._open(runner)
         self._put(job)
 
-    def _put(self, job: _Job | None) -> None:
-        if self._run is not None:
+    def _put(self, job: _Job) -> None:
+        """Queue a job. While Aim is stuck, jobs are dropped, so that training does not wait."""
+        if self._run is not None and self._thread is not None:
             try:
-                self._jobs.put(job, timeout=PATIENCE_SECONDS)
-            except queue.Full as error:
-                self._run = None
-                self._warn_once(error)
+                self._jobs.put(job, timeout=0 if self._is_stuck else PATIENCE_SECONDS)
+                self._is_stuck = False
+            except queue.Full:
+                self._is_stuck = True
+                self._warn_once(TimeoutError("it takes no more rows"))
 
     def _open(self, runner: Any) -> None:
         if self._thread is not None:
@@ -138,32 +181,63 @@ class AimLogger(Logger):
         folder = getattr(runner, "folder", None)
         repo = str(self.repo or (folder.path.parent if folder else "."))
         record = folder.record if folder else {}
-        names = (self.experiment, self.name or record.get("name"), record.get("aim_hash"))
-        opened = threading.Event()
-        self._run = None
+        name, run_hash = self.name or record.get("name"), record.get("aim_hash") or self._hash
+        opened, self._closing = threading.Event(), threading.Event()
+        self._run, self._jobs, self._is_stuck = None, queue.Queue(_MAX_JOBS), False
         # Aim's database sessions belong to the thread that opened them, so one thread does it all.
-        self._thread = threading.Thread(target=self._work, args=(opened, repo, *names), daemon=True)
+        arguments = opened, repo, name, folder, run_hash if folder else None
+        self._thread = threading.Thread(target=self._work, args=arguments, daemon=True)
         self._thread.start()
-        if not opened.wait(PATIENCE_SECONDS):
+        if not self._wait_for(opened):
             self._warn_once(TimeoutError(f"{repo} did not open"))
         elif self._run is not None and folder is not None:
-            folder.note(
-                aim_hash=self._run.run.hash, aim_experiment=self.experiment, aim_name=names[1]
-            )
+            self._hash = self._run.run.hash
+            names = {"aim_experiment": self.experiment, "aim_name": name}
+            folder.note(aim_hash=self._hash, aim_folder=self._run.location, **names)
+            self._put(AimRun.mark_predecessors)
 
-    def _work(self, opened: threading.Event, repo: str, *names: str | None) -> None:
+    def _wait_for(self, opened: threading.Event) -> bool:
+        """Wait until the run is open, for as long as a history is being written to it."""
+        writes = 0
+        while not opened.wait(_OPENING_SECONDS):
+            if self._run is None or self._run.writes == writes:
+                return False
+            writes = self._run.writes
+        return True
+
+    def _work(
+        self,
+        opened: threading.Event,
+        repo: str,
+        name: str | None,
+        folder: RunFolder | None,
+        run_hash: str | None,
+    ) -> None:
+        jobs, closing, run = self._jobs, self._closing, None
+        with self._only_warning():
+            self._run = run = AimRun(repo, self.experiment, name, folder, run_hash)
+            if folder and run.is_new and folder.has_results:
+                say("Aim does not have this folder's run yet, so it gets the history first.")
+                replay(folder, run)
+            elif self._last_step is not None:
+                run.drop_after(self._last_step)
+        self._last_step = None
+        opened.set()
+        if run is None:
+            return
+        while not (closing.is_set() and jobs.empty()):
+            with self._only_warning():
+                jobs.get()(run)
+        for last_job in (run.log_lines, run.close):
+            with self._only_warning():
+                last_job()
+
+    @contextlib.contextmanager
+    def _only_warning(self) -> Iterator[None]:
         try:
-            self._run = run = AimRun(repo, *names)
+            yield
         except Exception as error:
             self._warn_once(error)
-            return
-        finally:
-            opened.set()
-        for job in itertools.chain(iter(self._jobs.get, None), [AimRun.close]):
-            try:
-                job(run)
-            except Exception as error:
-                self._warn_once(error)
 
     def _warn_once(self, error: Exception) -> None:
         if not self._warned:

@@ -1,44 +1,74 @@
 """Writes one run into an Aim repo. All calls here are synchronous."""
 
-import atexit
-import functools
-import sys
+import contextlib
+import itertools
+import os
 import tempfile
+from collections.abc import Mapping
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from compressai_runner.loggers import aim_status
+from compressai_runner.loggers.aim_exit import limit_exit_handler
+from compressai_runner.loggers.aim_repo import disconnect, is_server, record_at, root_of, valid_hash
+from compressai_runner.loggers.aim_rewind import drop_after
 from compressai_runner.loggers.base import Place
-from compressai_runner.support.files import locked, typed_path
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.support.files import locked
 
 MAX_TEXT_BYTES = 4_000_000
 
 
 class AimRun:
-    """Resumes the Aim run `run_hash` if the repo has it, and otherwise starts a new one."""
+    """The Aim run of a run folder, or of a runner that has none.
+
+    A folder keeps the run with its hash, which is made if the repo lacks it. But if the folder that
+    last wrote to that run is still there, this one is a copy, and gets a run of its own.
+
+    Args:
+        repo: A folder, or the address of a server.
+        experiment: The experiment that it belongs to.
+        name: The name that Aim shows.
+        folder: The run's folder, whose record has been read.
+        run_hash: The hash that the folder knows its run by.
+    """
 
     def __init__(
-        self, repo: str, experiment: str | None, name: str | None, run_hash: str | None
+        self,
+        repo: str,
+        experiment: str | None,
+        name: str | None,
+        folder: RunFolder | None = None,
+        run_hash: str | None = None,
     ) -> None:
         import aim
 
-        self._aim = aim
-        if "://" in repo:
-            self._open(repo, experiment, run_hash)
+        limit_exit_handler()
+        self._aim, self._folder = aim, folder
+        self._root = None if is_server(repo) else root_of(repo)
+        #: The folder's path, from the repo's if that is on this machine, so that both can move.
+        self.location = folder and _location(folder.path, self._root)
+        #: Whether the repo did not have this run.
+        self.is_new = True
+        #: How many values have been written, which shows that a long job is getting on.
+        self.writes = 0
+        if self._root is None:
+            self._open(repo, experiment, valid_hash(run_hash))
         else:
-            root = typed_path(repo).resolve()
-            root = root.parent if root.name == ".aim" else root
             # With only Aim's own locks, processes that open a new repo at the same time can crash.
-            with locked(root / ".aim.lock", wait=True):
-                self._create(root)
+            with locked(self._root / ".aim.lock", wait=True):
+                self._create(self._root)
                 # We hold the real lock, so only a killed process can have left this soft lock.
-                (root / ".aim" / "locks" / "structured_db_lock").unlink(missing_ok=True)
-                self._open(str(root), experiment, run_hash)
+                (self._root / ".aim" / "locks" / "structured_db_lock").unlink(missing_ok=True)
+                self._open(str(self._root), experiment, valid_hash(run_hash))
         if name:
             self.run.name = name
-        if (3, 12) <= sys.version_info < (3, 12, 3):
-            _clean_up_without_a_thread()
+        if folder:
+            self.run["folder"] = self.location
+            aim_status.set_tags(self.run.props, [], [aim_status.REPLACED])
 
     def _create(self, root: Path) -> None:
         """Create the repo in a temporary folder and move it in, so a kill cannot leave half."""
@@ -49,27 +79,110 @@ class AimRun:
             Path(aside, ".aim").rename(root / ".aim")
 
     def _open(self, path: str, experiment: str | None, run_hash: str | None) -> None:
-        repo = self._aim.Repo(path)
-        known = run_hash if run_hash and repo.run_exists(run_hash) else None
-        if known:  # kill -9 leaves Aim's lock behind, and the run folder's lock guards the run
-            repo._lock_manager.release_locks(known, force=True)
+        from aim.sdk.utils import generate_run_hash
+
+        self._repo = repo = self._aim.Repo(path)
+        repo._all_run_hashes.cache_clear()  # which is shared by all repos of this path
+        if run_hash is None or self._is_copy(run_hash):
+            run_hash = generate_run_hash()
+        self.is_new = not repo.run_exists(run_hash)
+        if self.is_new:  # Aim takes a hash or a date from us only if it finds the run there already
+            _tree = repo.request_tree("meta", run_hash, read_only=False)
+            repo.request_props(run_hash, read_only=False, created_at=self._created())
+            repo._all_run_hashes.cache_clear()
+        elif self._root:  # kill -9 leaves Aim's lock behind, and the folder's lock guards the run
+            repo._lock_manager.release_locks(run_hash, force=True)
         self.run = self._aim.Run(
-            known,
+            run_hash,
             repo=repo,
             experiment=experiment,
+            force_resume=not self._root and not self.is_new,
             system_tracking_interval=None,
             capture_terminal_logs=False,
             log_system_params=False,  # it would record passwords
         )
 
+    def _created(self) -> datetime | None:
+        """Return when a folder with a history was made, in UTC without a zone as Aim keeps it."""
+        if not (self._folder and self._folder.record.get("created")):
+            return None
+        if not self._folder.has_results and self._folder.record.get("status") == "running":
+            return None  # now is more exact, and keeps the order of runs that start together
+        created = datetime.fromisoformat(self._folder.record["created"])
+        return created.astimezone(timezone.utc).replace(tzinfo=None) if self._root else created
+
+    def _is_copy(self, run_hash: str) -> bool:
+        if self._folder is None:
+            return False
+        record = self._folder.record
+        # A run from before folders were recorded lies where its name says.
+        former = self._location_of(run_hash) or record.get("aim_folder") or record.get("aim_name")
+        path = (self._root or self._folder.path.parent) / str(former or record.get("name"))
+        return record_at(path).get("aim_hash") == run_hash and not path.samefile(self._folder.path)
+
+    def _location_of(self, run_hash: str) -> str | None:
+        """Return the folder that last wrote to a run, if the repo knows it."""
+        with contextlib.suppress(Exception):  # another process may be writing to it
+            if self._repo.run_exists(run_hash):
+                tree = self._repo.request_tree(
+                    "meta", run_hash, read_only=True, skip_read_optimization=True
+                )
+                return tree["meta", "chunks", run_hash, "attrs", "folder"]
+        return None
+
+    def mark_predecessors(self) -> None:
+        """Tag and rename the runs of this name whose folder lay where this one's is now."""
+        repo, name = self._repo, self.run.name
+        if self._root:
+            others = {run.hash: run for run in repo.structured_db.search_runs(name)}
+        else:
+            others = {}
+            for run_hash in repo.list_all_runs():
+                with contextlib.suppress(Exception):  # it is just being made or deleted
+                    others[run_hash] = repo.request_props(run_hash, read_only=True)
+        for run_hash, props in others.items():
+            if run_hash == self.run.hash or props.name != name:
+                continue
+            if self._location_of(run_hash) in (self.location, None if self._root else ""):
+                started = datetime.fromtimestamp(props.creation_time).astimezone()
+                props.name = f"{name} (of {started:%Y-%m-%d %H:%M})"
+                aim_status.set_tags(props, [aim_status.REPLACED])
+
     def hparams(self, hparams: dict[str, Any]) -> None:
         self.run["hparams"] = hparams
 
-    def metrics(self, metrics: dict[str, float], per: str, place: Place) -> None:
-        self._track({name: float(value) for name, value in metrics.items()}, None, place, per=per)
+    def status(self, status: Mapping[str, Any]) -> None:
+        fields, description = aim_status.fields_of(status), aim_status.description_of(status)
+        if description or self.run.get("error"):  # else a user's own description stays
+            self.run.description = description
+        aim_status.show_tags(self.run.props, fields)
+        for key, value in fields.items():
+            self.run[key] = value
 
-    def image(self, tag: str, image: np.ndarray | str, place: Place) -> None:
-        self._track(self._aim.Image(image, caption=tag), tag, place, kind="image")
+    def log_lines(self) -> None:
+        """Add the lines of `train.log` that the run's Logs tab does not have yet."""
+        from aim.ext.resource.log import LogLine
+        from aim.storage.context import Context
+
+        if self._folder and (path := self._folder.path / "train.log").exists():
+            known = self.run._tracker.sequence_infos.get((Context({}).idx, "logs"))
+            with path.open("rb") as file:
+                for number, line in itertools.islice(enumerate(file), known and known.count, None):
+                    self.run.track(LogLine(line.decode(errors="replace").rstrip()), "logs", number)
+                    self.writes += 1
+
+    def metrics(self, metrics: dict[str, float], per: str, place: Place) -> None:
+        values = {name: float(value) for name, value in metrics.items()}
+        self._track(values, None, place, per=per)
+        if per == "epoch" and (place.loader or "").startswith(("valid", "infer")):
+            names = ("bpp" if "bpp" in values else "bpp_estimate", "psnr")
+            headlines = {f"{place.loader}.{name}": values[name] for name in names if name in values}
+            # The runs table orders columns by their context's hash, and this one's is very low.
+            self._track(headlines, None, Place(place.step, place.epoch, None), per="headline")
+
+    def image(self, tag: str, image: np.ndarray | str, place: Place, caption: str) -> None:
+        caption = f"{caption}, {tag}" if caption else tag  # the UI cuts a long one's end
+        self._track(self._aim.Image(image, caption=caption), tag, place, kind="image")
 
     def figure(self, tag: str, data: dict[str, Any], place: Place) -> None:
         import plotly.graph_objects as go
@@ -84,15 +197,26 @@ class AimRun:
     def text(self, tag: str, text: str, place: Place) -> None:
         self._track(self._aim.Text(text), tag, place, kind="text")
 
-    def close(self) -> None:
-        repo = self.run.repo
+    def drop_after(self, step: int) -> None:
+        drop_after(self.run, step)
+
+    def close(self, ended: datetime | None = None) -> None:
+        """Close the run and its repo. The run is said to have ended now, or at `ended`."""
+        repo, tree = self._repo, self.run.meta_run_tree
         # Left to the garbage collector, the databases would keep this process from resuming.
-        databases = list(repo.container_pool.values())
-        for resource in (self.run, *databases, repo):
-            resource.close()
-        if repo.structured_db is not None:  # or a rebuilt repo at this path would get the old file
-            repo.structured_db.session_cls.remove()
-            repo.structured_db.engine.dispose()
+        with contextlib.ExitStack() as closing:
+            if self._root:
+                # Without these two, a rebuilt repo at this path would get the old file.
+                closing.callback(repo.structured_db.engine.dispose)
+                closing.callback(repo.structured_db.session_cls.remove)
+                closing.callback(repo.close)
+                for database in list(repo.container_pool.values()):
+                    closing.callback(database.close)
+            else:
+                closing.callback(disconnect, repo)
+            self.run.close()
+            if ended:
+                tree["end_time"] = ended.timestamp()
 
     def _track(self, value: Any, name: str | None, place: Place, **context: str) -> None:
         """Track a value at `place`, with the loader added to its context.
@@ -101,18 +225,12 @@ class AimRun:
         """
         context = ({"loader": place.loader} if place.loader else {}) | context
         self.run.track(value, name, step=place.step, epoch=place.epoch, context=context)
+        self.writes += 1
 
 
-@functools.cache
-def _clean_up_without_a_thread() -> None:
-    """Replace Aim's exit handler with one that starts no thread.
-
-    Python 3.12.0 to 3.12.2 print a traceback if a thread is started at exit.
-    """
-    from aim.ext.cleanup import AutoClean
-
-    atexit.unregister(AutoClean.cleanup)
-    atexit.register(AutoClean._cleanup)
+def _location(folder: Path, root: Path | None) -> str:
+    path = os.path.relpath(folder.resolve(), root) if root else str(folder.resolve())
+    return path.encode(errors="backslashreplace").decode()
 
 
 def text_of(path: Path) -> str:

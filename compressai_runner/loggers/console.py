@@ -24,3 +24,6 @@ class ConsoleLogger(Logger):
         elif per == "epoch" and metrics.get("skipped_steps", 0) > self._skipped:
             self._skipped = metrics["skipped_steps"]
             warn(f"{self._skipped:.0f} steps skipped so far: NaN or infinite loss or gradient")
+
+    def _drop_after(self, step: int) -> None:
+        self._skipped = 0.0  # the run's own count has gone back too

@@ -7,13 +7,21 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
-from compressai_runner.loggers.base import Logger, place_of
+from compressai_runner.loggers.base import Logger, caption_of, place_of
 from compressai_runner.support.files import atomic_writer, relative_name, write_json, write_text
 
 FIGURE = ".figure.json"
 HISTOGRAM = ".histogram.json"
 NO_LOADER = "run"
+#: The keyword under which a PNG holds its caption.
+CAPTION = "Description"
+
+
+def step_folders(run: Path) -> list[Path]:
+    """Return the folders of a run that each hold what one loader showed at one step."""
+    return sorted(path for path in run.glob("images/*/*") if path.name.isdecimal())
 
 
 def histogram(values: np.ndarray) -> dict[str, list[float]]:
@@ -51,8 +59,11 @@ class MediaLogger(Logger):
         write_json(self._folder / "hparams.json", hparams)
 
     def log_image(self, tag: str, image: np.ndarray, runner: Any, scope: str | None = None) -> None:
+        texts = PngInfo()
+        if caption := caption_of(runner):
+            texts.add_text(CAPTION, caption)
         with atomic_writer(self._path(tag, ".png", runner)) as file:
-            Image.fromarray(image).save(file, "PNG", compress_level=3)
+            Image.fromarray(image).save(file, "PNG", compress_level=3, pnginfo=texts)
 
     def log_figure(self, tag: str, figure: Any, runner: Any, scope: str | None = None) -> None:
         write_text(self._path(tag, FIGURE, runner), json.dumps(figure_data(figure)))
@@ -79,6 +90,11 @@ class MediaLogger(Logger):
                     shutil.copyfileobj(content, file)
             else:
                 file.write(artifact if isinstance(artifact, bytes) else str(artifact).encode())
+
+    def _drop_after(self, step: int) -> None:
+        for folder in step_folders(self._folder):
+            if int(folder.name) > step:
+                shutil.rmtree(folder)
 
     def _path(self, tag: str, suffix: str, runner: Any) -> Path:
         place = place_of(runner)

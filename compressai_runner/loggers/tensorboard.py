@@ -1,5 +1,6 @@
 """A TensorBoard logger. Catalyst's own uses samples as its x axis, and has no histograms."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,18 @@ class TensorBoardLogger(Logger):
     def __init__(self, logdir: Path) -> None:
         super().__init__()
         self._folder = Path(logdir) / "tensorboard"
-        self._step = 0
         self._purge_from: int | None = None
         self._writer: SummaryWriter | None = None
 
     @property
     def logger(self) -> SummaryWriter:
         if self._writer is None:
-            # `purge_step` hides what a killed attempt logged after its last checkpoint.
-            self._writer = SummaryWriter(str(self._folder), purge_step=self._purge_from)
+            # `purge_step` hides what was logged after the checkpoint that the run went back to.
+            # Without a suffix, a file would replace another from the same second.
+            self._writer = SummaryWriter(
+                str(self._folder), purge_step=self._purge_from, filename_suffix=f".{time.time_ns()}"
+            )
+            self._purge_from = None
         return self._writer
 
     def log_hparams(self, hparams: dict[str, Any], runner: Any = None) -> None:
@@ -35,7 +39,6 @@ class TensorBoardLogger(Logger):
         self.logger.add_text("hparams", "\n".join(lines), place_of(runner).step)
 
     def log_row(self, metrics: dict[str, float], per: str, place: Place) -> None:
-        self._step = place.step
         for name, value in metrics.items():
             self.logger.add_scalar(f"{place.loader}_per_{per}/{name}", value, place.step)
 
@@ -49,11 +52,9 @@ class TensorBoardLogger(Logger):
         place = place_of(runner)
         self.logger.add_histogram(f"{place.loader}/{tag}", values, place.step, bins=64)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"step": self._step}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._step, self._purge_from = state["step"], state["step"] + 1
+    def _drop_after(self, step: int) -> None:
+        self.close_log()  # only a new file can hide earlier events
+        self._purge_from = step + 1
 
     def flush_log(self) -> None:
         if self._writer is not None:

@@ -1,7 +1,7 @@
 """Reads what a model's `forward` returns: a picture and a rate, a loss of its own, or both."""
 
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -39,6 +39,20 @@ def scalars(output: Mapping[str, Any], x: Tensor) -> dict[str, Tensor]:
         if isinstance(value, numbers.Real)
         or (isinstance(value, Tensor) and (value.numel() == 1 or value.shape == x.shape[:1]))
     }
+
+
+def extra_tensors(output: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return the tensors of several values beside the picture and the rate, by dotted name."""
+    extra = {key: value for key, value in output.items() if key not in ("x_hat", "likelihoods")}
+    return {name: value for name, value in _tensors(extra, "") if value.numel() > 1}
+
+
+def _tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _tensors(item, f"{name}.{key}" if name else str(key))
 
 
 def _mean(value: Any, device: torch.device) -> Tensor:

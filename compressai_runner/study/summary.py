@@ -1,9 +1,11 @@
 """Logs a study's summary as a run in Aim. It has a run folder too, so that `rebuild` keeps it."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from compressai_runner.config.reading import leaves
 from compressai_runner.curves.bdrate import BdRate
+from compressai_runner.curves.measures import Measure
 from compressai_runner.loggers.aim import AimLogger
 from compressai_runner.loggers.media import MediaLogger
 from compressai_runner.reports import charts
@@ -11,7 +13,9 @@ from compressai_runner.reports.sections import Comparison, Section
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.study.plan import Study
 from compressai_runner.support.console import say
-from compressai_runner.visuals.charts import logged_figure
+from compressai_runner.visuals.charts import Chart, logged_figure, logged_table
+
+_HEADER = ("Curve", "Anchor", "Metric", "BD-rate", "95% interval", "Range")
 
 
 @dataclass
@@ -34,6 +38,30 @@ def _once(section: Section) -> list[Comparison]:
     return section.comparisons + ([] if with_baseline else section.ablation)
 
 
+def _row(each: Comparison) -> list[str]:
+    """Return a comparison's cells in the table of BD-rates."""
+    names, found = [each.test.label, each.anchor.label, Measure(each.metric).title], each.outcome
+    if not isinstance(found, BdRate):
+        return [*names, "no BD-rate", "", str(found)]
+    interval = "{:+.2f}% to {:+.2f}%".format(*found.rate_interval) if found.rate_interval else ""
+    low, high = (f"{value:.{Measure(each.metric).decimals}f}" for value in found.interval)
+    return [*names, f"{found.rate:+.2f}%", interval, f"{low} to {high} {found.unit}".rstrip()]
+
+
+def _curves(section: Section, metric: str, rate_key: str) -> Chart:
+    """Chart a section's curves, with each member's lambda or other rate setting shown on hover."""
+    chart, texts = charts.curves(section, metric), {}
+    for curve in section.curves:
+        for point in curve.points:
+            settings = dict(leaves(point.config)) | dict(point.settings)
+            key = "level" if settings.get("level") is not None else rate_key
+            if settings.get(key) is not None:
+                texts[curve.label, point.means.get(metric)] = f"{key} = {settings[key]}"
+    hovers = ([texts.get((s.label, y), "") for _, y in s.points] for s in chart.series)
+    pairs = zip(chart.series, hovers, strict=True)
+    return replace(chart, series=[replace(s, texts=t) if any(t) else s for s, t in pairs])
+
+
 def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
     """Log the study's curves and BD-rates to its `summary` folder, and to Aim if it is on."""
     folder = RunFolder(study.folder / "summary")
@@ -52,20 +80,29 @@ def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
         if isinstance(each.outcome, BdRate)
     ]
     figures = {
-        (loader, f"{metric}-{number}" if number > 1 else metric): logged_figure(
-            charts.curves(section, metric), f"{study.name}: {loader}"
+        (loader, f"curves/{metric}-{number}" if number > 1 else f"curves/{metric}"): logged_figure(
+            _curves(section, metric, study.settings.rate), f"{study.name}: {loader}"
         )
         for loader, found in sections.items()
         for number, section in enumerate(found, 1)
         for metric in section.metrics
     }
+    headlines = []
+    for loader, found in sections.items():
+        if rows := [_row(each) for section in found for each in _once(section)]:
+            title = f"{study.name}: {loader}. A BD-rate below 0 saves bits"
+            figures[loader, "bd_rates"] = logged_table(title, _HEADER, rows)
+            main = (row for row in rows if row[2] == rows[0][2])
+            headlines += [f"{loader}, {r[2]}: {r[0]} against {r[1]}: {r[3]}" for r in main]
     with folder.claimed():
-        folder.note(status="finished")
+        folder.note(status="finished", description="\n".join(headlines))
         for logger in loggers:
             try:
                 logger.log_hparams({"sweep": study.sweep, "bd_rates": rates}, _Place(folder))
-                for (loader, name), figure in figures.items():
-                    logger.log_figure(f"curves/{name}", figure, _Place(folder, loader))
+                for (loader, tag), figure in figures.items():
+                    logger.log_figure(tag, figure, _Place(folder, loader))
+                if isinstance(logger, AimLogger):
+                    logger.log_status(folder.record, _Place(folder))
             finally:
                 logger.close_log()
     if len(loggers) > 1:

@@ -18,8 +18,8 @@ from compressai_runner.scoring.means import means
 from compressai_runner.scoring.metrics import CLASSIC, METRICS, is_perceptual
 from compressai_runner.scoring.scorer import Scorer, largest
 from compressai_runner.support.console import warn
-from compressai_runner.support.files import write_json
 from compressai_runner.tasks.image import ImageTask
+from compressai_runner.training.image_sets import logged_name, write_result
 from compressai_runner.training.runner_type import Runner
 
 # The names under which a run logs its standard scores, and their names in result files.
@@ -64,6 +64,8 @@ class Inference:
         self._runner = runner
         #: The latest result of each loader.
         self.results: dict[str, Result] = {}
+        #: The rate and the PSNR of each picture in `runner.coded`, as text, by its name.
+        self.captions: dict[str, str] = {}
         self._largest: list[Item] = []
         self._complexities: dict[str, list[dict[str, Any]]] = {}
         self._warned: set[str] = set()
@@ -78,6 +80,8 @@ class Inference:
         folder, medium = self._runner.folder, getattr(self._runner.loader, "medium", codec.medium)
         if folder:
             codec.origin = {**codec.origin, "source": str(folder.path.absolute())}
+            name, loader = self._runner.loader_key, self._runner.loader
+            self._runner._log.aliases[name] = logged_name(folder, name, loader)
         frames = medium.options.get("frames") if medium.noun == codec.medium.noun else None
         metrics = metrics_of(getattr(self._runner, "task", None), self._runner.loader)
         self.scorer = Scorer(codec.points(), metrics, self._runner.engine.device, frames=frames)
@@ -87,11 +91,13 @@ class Inference:
         """Score a batch at every rate point, and leave its pictures in `runner.coded`."""
         runner, engine, rows = self._runner, self._runner.engine, []
         number = (runner.loader_batch_step - 1) * engine.num_processes + engine.process_index
+        self.captions = {}
         for item in items_in([batch], number, self.scorer.medium.samples):
             self._largest = [largest([*self._largest, item])]
             scored = self.scorer.add(item)
             rows += [each.row for each in scored]
             runner.coded.append((self.scorer.medium.show(item), scored[self.shown].decoded))
+            self.captions[runner.coded[-1][0].name] = _caption(scored[self.shown].row)
         runner.batch_metrics.update(_logged(rows, self.scorer.metrics))
         return rows
 
@@ -111,7 +117,7 @@ class Inference:
         self.results[loader] = scorer.result(name, folder_of(runner.loader))
         runner.results[loader] = self.results[loader].as_json()
         if runner.folder:
-            write_json(runner.folder.result(loader), runner.results[loader])
+            write_result(runner.folder, loader, self.results[loader])
         for problem in (f"{loader}: {each}" for each in scorer.problems()):
             if problem not in self._warned and runner.engine.is_main_process:
                 self._warned.add(problem)
@@ -133,6 +139,13 @@ class Inference:
             ranks = itertools.chain(*runner.engine.from_all_ranks(own))
             self._complexities[runner.loader_key] = max(ranks, key=lambda rank: rank[0])[1]
         return self._complexities[runner.loader_key]
+
+
+def _caption(row: Row) -> str:
+    scores = _logged([row], ())
+    forms = {"bpp": "{:.3f} bpp", "bpp_estimate": "{:.3f} bpp (estimate)", "psnr": "{:.2f} dB"}
+    names = ("bpp" if "bpp" in scores else "bpp_estimate", "psnr")
+    return ", ".join(forms[name].format(scores[name]) for name in names if name in scores)
 
 
 def _logged(rows: list[Row], metrics: Sequence[str]) -> dict[str, float]:

@@ -1,34 +1,59 @@
 """Passes each logging call on to all loggers. A logger's failure warns and never stops a run."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from compressai_runner.config.reading import Reference
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import describe
+from compressai_runner.support.secrets import redact_tree
+from compressai_runner.support.time_limit import OutOfTime, time_limit
 from compressai_runner.training.runner_type import Runner
+
+#: How long a logger may take to flush or to close, so that none keeps a run from ending.
+PATIENCE_SECONDS = 12
+# The entry among the loggers' states that holds the step at which they were taken.
+_STEP = "_step"
 
 
 class Superlogger:
-    """The runner's part that opens its loggers, calls them, and keeps their state."""
+    """The runner's part that opens its loggers, calls them, and keeps their state.
+
+    Built-in loggers may have three private members beside Catalyst's methods. `_join_run(runner,
+    state)` comes first, `_drop_after(step)` forgets what was logged at later steps, and
+    `_never_waits` lifts the time limit.
+    """
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         #: All the hyperparameters that have been logged, without secrets.
         self.hparams: dict[str, Any] = {}
+        #: The config's values that came from the environment, which are logged as `${env:NAME}`.
+        self.references: Sequence[Reference] = ()
+        #: The names under which loaders are logged, where those are not their own.
+        self.aliases: dict[str, str] = {}
+        #: What to say about the images that are being logged, beside their tags.
+        self.caption = ""
         self._states: dict[str, Any] = {}
         self._failures: set[tuple[str, str]] = set()
+        self._stuck: set[tuple[str, str]] = set()
 
     def open(self, builders: Mapping[str, Callable[..., Any]], states: Mapping[str, Any]) -> None:
         """Start the loggers. `states` are theirs in the checkpoint that the run resumes from."""
         runner, self._states, self.hparams = self._runner, dict(states), {}
+        self.aliases, self._stuck = {}, set()
         for name, build in builders.items():
             try:
-                runner.loggers[name] = build(logdir=runner.folder and str(runner.folder.path))
+                logger = build(logdir=runner.folder and str(runner.folder.path))
+                if hasattr(logger, "_join_run"):
+                    logger._join_run(runner, states.get(name) or {})
+                runner.loggers[name] = logger
             except Exception as error:
                 warn(f"logger '{name}' cannot start, and the run goes on: {describe(error)}")
         if runner._trains:  # a run that only scores adds rows and drops none
@@ -44,21 +69,47 @@ class Superlogger:
         for name in self._runner.loggers:
             if state := states.get(name) or self._call(name, "state_dict"):
                 self._call(name, "load_state_dict", state)
+            self._call(name, "_drop_after", states.get(_STEP, self._runner.step))
 
     def state_dict(self) -> dict[str, Any]:
         """Return each logger's state. One that is absent from this attempt keeps its last."""
         states = {name: self._call(name, "state_dict") for name in self._runner.loggers}
         self._states |= {name: state for name, state in states.items() if state}
-        return self._states
+        return self._states | {_STEP: self._runner.step}
 
     def log_status(self, status: Mapping[str, Any]) -> None:
         """Tell the loggers the run's `status`, `error`, `rollbacks` and `source_changes`."""
-        self.call("log_status", status=plain(status), runner=self._runner)
+        self.call("log_status", status=redact_tree(plain(status)), runner=self._runner)
+
+    @contextlib.contextmanager
+    def captioned(self, caption: str) -> Iterator[None]:
+        """Give this caption to the images that are logged inside the block."""
+        self.caption = caption
+        try:
+            yield
+        finally:
+            self.caption = ""
 
     def call(self, method: str, **arguments: Any) -> None:
         """Call a method of every logger that has it."""
-        for name in self._runner.loggers:
-            self._call(name, method, **arguments)
+        for name, logger in self._runner.loggers.items():
+            if method in ("flush_log", "close_log") and not getattr(logger, "_never_waits", False):
+                self._call_in_time(name, method)
+            else:
+                self._call(name, method, **arguments)
+
+    def _call_in_time(self, name: str, method: str) -> None:
+        """Call a method that may wait for a server. If it is too slow, it is not called again."""
+        try:
+            if (name, method) not in self._stuck:
+                with time_limit(PATIENCE_SECONDS):
+                    self._call(name, method)
+        except OutOfTime:
+            self._stuck.add((name, method))
+            warn(
+                f"logger '{name}' did not finish {method} in {PATIENCE_SECONDS} s, so it may lack "
+                "the latest rows. The run does not wait for it."
+            )
 
     def _call(self, name: str, method: str, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -138,6 +138,21 @@ def logged_figure(chart: Chart, title: str) -> go.Figure:
     return go.Figure(figure).update_layout(**layout)
 
 
+def logged_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> go.Figure:
+    """Return a table of text as a figure for the loggers, since Aim has no tables of its own."""
+    columns = [[*map(_text, column)] for column in zip(*rows, strict=True)]
+    widths = [4 + max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    style = {"align": "left", "line": {"color": "#e9ebef"}, "height": 26}
+    table = go.Table(
+        columnwidth=widths,
+        header={"values": [f"<b>{_text(each)}</b>" for each in header], **style},
+        cells={"values": columns, **style},
+    )
+    margin = {"t": 50, "r": 14, "b": 14, "l": 14}
+    layout = {"title": _text(title), "margin": margin, "width": 900, "height": 150 + 30 * len(rows)}
+    return go.Figure(table, layout | {"template": "none"})
+
+
 def _trace(series: Series, chart: Chart) -> dict[str, Any]:
     line, size = series.dash and chart.ranges, 7 if chart.ranges else 12
     markers = series.marker and (chart.has_markers or not line)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.models.entropy import entropy_models, likelihood_tensors
+from compressai_runner.models.outputs import extra_tensors
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,13 @@ class Inspection:
 
     `bits` and `latents` hold tensors of (channels, height, width), by the latent's name.
     `bits_per_pixel` is the cost of all latents, spread over the image's (height, width).
+    `extras` holds the other tensors that the model returned, as they are.
     """
 
     bits: dict[str, Tensor]
     latents: dict[str, Tensor]
     bits_per_pixel: Tensor
+    extras: dict[str, Tensor]
 
 
 @torch.no_grad()
@@ -36,7 +39,8 @@ def inspect_model(codec: LearnedCodec, pixels: Tensor) -> Inspection:
             hooks.enter_context(model.g_a.register_forward_hook(lambda m, i, out: seen.append(out)))
         for module in entropy_models(model).values():
             hooks.enter_context(module.register_forward_pre_hook(lambda m, i: seen.extend(i[:1])))
-        likelihoods = likelihood_tensors(codec.forward(x).get("likelihoods", {}))
+        output = codec.forward(x)
+    likelihoods = likelihood_tensors(output.get("likelihoods", {}))
     bits, latents = {}, {}
     area = torch.zeros(x.shape[-2:])
     for name, likelihood in likelihoods.items():
@@ -48,4 +52,5 @@ def inspect_model(codec: LearnedCodec, pixels: Tensor) -> Inspection:
         matches = [t for t in seen if isinstance(t, Tensor) and t.shape == likelihood.shape]
         if matches:
             latents[name] = matches[0][0].cpu()
-    return Inspection(bits, latents, codec.padding.crop(area, *pixels.shape[1:]))
+    area = codec.padding.crop(area, *pixels.shape[1:])
+    return Inspection(bits, latents, area, extra_tensors(output))

@@ -13,15 +13,21 @@ from compressai_runner.media.images import stretching
 from compressai_runner.media.samples import RGB8, SampleFormat
 
 _ERROR_LEVELS = 48
+_MOST_BITS = 10
 _LEGEND_HEIGHT = 34
 _LEGEND_MIN_WIDTH = 256
 
 
-def heat_map(values: Tensor, low: float, high: float, unit: str, colours: str) -> np.ndarray:
+def heat_map(
+    values: Tensor, low: float, high: float, unit: str, colours: str, logarithmic: bool = False
+) -> np.ndarray:
     """Draw `values` as an RGB heat map, above a bar that shows the scale. NaN is white."""
     colour_map = matplotlib.colormaps[colours].with_extremes(bad="white")
     height, width = values.shape
-    scaled = ((values.float() - low) / max(high - low, 1e-12)).numpy()
+    if logarithmic:
+        scaled = ((values.float().clamp(min=low) / low).log() / math.log(high / low)).numpy()
+    else:
+        scaled = ((values.float() - low) / max(high - low, 1e-12)).numpy()
     full = max(width, _LEGEND_MIN_WIDTH)
     picture = Image.new("RGB", (full, height + _LEGEND_HEIGHT), "white")
     picture.paste(Image.fromarray(colour_map(scaled, bytes=True)))
@@ -59,19 +65,48 @@ def captioned(pixels: Tensor, text: str) -> Tensor:
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
 
 
-def bit_map(bits_per_pixel: Tensor) -> np.ndarray:
-    """Draw the bits that each pixel costs, on a scale from 0 to the highest cost."""
-    return heat_map(bits_per_pixel, 0, float(bits_per_pixel.max()), "bits per pixel", "viridis")
+def bit_map(bits_per_pixel: Tensor, samples: SampleFormat = RGB8) -> np.ndarray:
+    """Draw the bits that each pixel costs, on a fixed scale so that steps and runs can be compared.
+
+    The scale is logarithmic, so that it suits low and high rates alike. It reaches further for
+    imagery with more bits than photos.
+    """
+    high = _MOST_BITS * max(1, round(samples.channels * samples.depth / 24))
+    unit = "bits per pixel, log scale"
+    return heat_map(bits_per_pixel, high / 1000, high, unit, "viridis", logarithmic=True)
 
 
 def feature_maps(latent: Tensor, bits: Tensor, count: int = 16) -> np.ndarray:
     """Draw a latent's costliest channels as a grid, each scaled by its own largest magnitude."""
     chosen = latent[bits.sum((1, 2)).argsort(descending=True)[:count]]
     chosen = chosen / chosen.abs().amax((1, 2), keepdim=True).clamp(min=1e-9)
-    zoom = max(1, 192 // max(chosen.shape[1:]))
-    tiles = F.pad(F.interpolate(chosen[None], scale_factor=zoom)[0], (0, 3, 0, 3), value=math.nan)
+    unit = f"{len(chosen)} costliest channels, each to its own scale"
+    return heat_map(_grid(chosen), -1, 1, unit, "coolwarm")
+
+
+def tensor_map(tensor: Tensor, count: int = 16) -> np.ndarray | None:
+    """Draw the channels of one image's tensor that vary most, on one scale. NaN is white.
+
+    It takes (1, channels, height, width) or (1, height, width), and gives None for other shapes.
+    """
+    if tensor.ndim not in (3, 4) or len(tensor) != 1 or math.prod(tensor.shape[-2:]) == 1:
+        return None
+    planes = tensor.detach().float().cpu().reshape(-1, *tensor.shape[-2:])
+    planes = planes.nan_to_num(math.nan, math.nan, math.nan)
+    variance = planes.nan_to_num().var((1, 2))
+    chosen = planes[variance.argsort(descending=True)[:count].sort().values]
+    known = chosen[~chosen.isnan()]
+    low, high = map(float, known.aminmax()) if len(known) else (0.0, 0.0)
+    unit = f"{count} of {len(planes)} channels" if len(planes) > count else "value"
+    if low < 0 < high:
+        return heat_map(_grid(chosen), -max(-low, high), max(-low, high), unit, "coolwarm")
+    return heat_map(_grid(chosen), low, high, unit, "viridis")
+
+
+def _grid(planes: Tensor) -> Tensor:
+    """Lay out planes in a square with NaN between them, and enlarge small ones."""
+    zoom = max(1, 192 // max(planes.shape[1:]))
+    tiles = F.pad(F.interpolate(planes[None], scale_factor=zoom)[0], (0, 3, 0, 3), value=math.nan)
     columns = math.ceil(math.sqrt(len(tiles)))
     tiles = F.pad(tiles, (0, 0, 0, 0, 0, -len(tiles) % columns), value=math.nan)
-    grid = torch.cat([torch.cat(list(row), dim=1) for row in tiles.split(columns)])
-    unit = f"{len(chosen)} costliest channels, each to its own scale"
-    return heat_map(grid, -1, 1, unit, "coolwarm")
+    return torch.cat([torch.cat(list(row), dim=1) for row in tiles.split(columns)])

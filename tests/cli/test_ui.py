@@ -24,7 +24,7 @@ def listens(port):
 
 
 def sockets_below(process):
-    family = psutil.Process(process.pid).children(recursive=True)
+    family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
     return [c for p in family for c in p.net_connections() if c.status == "LISTEN"]
 
 

@@ -82,8 +82,7 @@ def test_everything_reaches_every_logger_and_aim_can_be_rebuilt_from_the_folder(
 
     assert main(["rebuild", "runs"]) == 0
     rebuilt = read_aim("runs")["a"]
-    assert rebuilt == live | {"hash": record("runs/a")["aim_hash"]}
-    assert rebuilt["hash"] != live["hash"] and list(Path("runs").glob(".aim-until-*"))
+    assert rebuilt == live and list(Path("runs").glob(".aim-until-*"))
 
 
 def test_the_aim_logger_serves_a_stock_catalyst_runner():

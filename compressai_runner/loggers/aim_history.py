@@ -1,0 +1,72 @@
+"""Sends all that a run's folder has recorded to a new Aim run."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+from PIL import Image
+
+from compressai_runner.loggers.aim_run import AimRun, text_of
+from compressai_runner.loggers.base import Place
+from compressai_runner.loggers.media import CAPTION, FIGURE, HISTOGRAM, NO_LOADER, step_folders
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.support.console import warn
+
+
+def replay(folder: RunFolder, run: AimRun) -> None:
+    """Send the folder's settings, status, metrics, pictures, texts and log to the run."""
+    file = folder.path / "hparams.json"
+    run.hparams(json.loads(file.read_bytes()) if file.exists() else {})
+    run.status(folder.record)
+    epochs = _replay_metrics(folder, run)
+    for step_folder in step_folders(folder.path):
+        loader, step = unquote(step_folder.parent.name), int(step_folder.name)
+        place = Place(step, epochs.get(step, 0), None if loader == NO_LOADER else loader)
+        _replay_media(step_folder, run, place)
+    for attempt in sorted(folder.path.glob("provenance/[0-9]*"), key=lambda path: int(path.name)):
+        system = attempt / "system.json"
+        start = json.loads(system.read_bytes()) if system.exists() else {}
+        _replay_texts(attempt, run, Place(start.get("step", 0), start.get("epoch", 0), None))
+    _replay_texts(folder.path / "artifacts", run, Place(0, 0, None))
+    run.log_lines()
+
+
+def _replay_metrics(folder: RunFolder, run: AimRun) -> dict[int, int]:
+    """Send the rows of `metrics.jsonl` to Aim, and return the epoch of each step."""
+    epochs = {}
+    lines = folder.metrics.read_bytes().split(b"\n")[:-1] if folder.metrics.exists() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            row = json.loads(line)
+        except ValueError:
+            warn(f"{folder.metrics}:{number} is damaged, and left out")
+            continue
+        place, per = Place(row.pop("step"), row.pop("epoch"), row.pop("loader")), row.pop("per")
+        run.metrics({k: math.nan if v is None else v for k, v in row.items()}, per, place)
+        epochs[place.step] = place.epoch
+    return epochs
+
+
+def _files(folder: Path) -> Iterator[tuple[str, Path]]:
+    for path in sorted(folder.rglob("[!.]*")):
+        if path.is_file():
+            yield unquote(path.relative_to(folder).as_posix()), path
+
+
+def _replay_media(folder: Path, run: AimRun, place: Place) -> None:
+    for name, path in _files(folder):
+        if name.endswith(".png"):
+            with Image.open(path) as picture:
+                caption = picture.info.get(CAPTION, "")
+            run.image(name.removesuffix(".png"), str(path), place, caption)
+        elif name.endswith(FIGURE):
+            run.figure(name.removesuffix(FIGURE), json.loads(path.read_bytes()), place)
+        elif name.endswith(HISTOGRAM):
+            run.histogram(name.removesuffix(HISTOGRAM), json.loads(path.read_bytes()), place)
+
+
+def _replay_texts(folder: Path, run: AimRun, place: Place) -> None:
+    for name, path in _files(folder):
+        run.text(name, text_of(path), place)

@@ -1,0 +1,49 @@
+"""Keeps apart what one inference loader's name has been used to score."""
+
+import contextlib
+import itertools
+from typing import Any
+
+from compressai_runner.curves.result import Result
+from compressai_runner.curves.result_file import read_result
+from compressai_runner.data.loaders import folder_of
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import duplicate, slug, write_json
+
+
+def logged_name(folder: RunFolder, name: str, loader: Any) -> str:
+    """Return the name under which a loader is logged, and record it in the run's folder.
+
+    The first set of images keeps the loader's own name, and others get one such as `infer@kodak`.
+    """
+    if not hasattr(loader, "fingerprint"):
+        return name
+    images, root = loader.fingerprint(), folder_of(loader)
+    sets = dict(folder.record.get("image_sets", {}))
+    for known in sets:
+        if sets[known] == images and (known == name or known.startswith(f"{name}@")):
+            return known
+    if name not in sets and (earlier := _result(folder, name)):  # from before sets were recorded
+        is_same = earlier.images.path in (None, root and str(root))
+        sets |= {} if is_same else {name: earlier.images.fingerprint}
+    first = f"{name}@{(root and slug(root.name)) or 'other'}"
+    offers = itertools.chain([name, first], (f"{first}-{n}" for n in itertools.count(2)))
+    chosen = next(offer for offer in offers if offer not in sets)
+    folder.note(image_sets=sets | {chosen: images})
+    return chosen
+
+
+def write_result(folder: RunFolder, name: str, result: Result) -> None:
+    """Write a loader's result. If the last one was of other images, it goes to `eval/earlier/`."""
+    file, earlier = folder.result(name), _result(folder, name)
+    if earlier and (images := earlier.images.fingerprint) != result.images.fingerprint:
+        duplicate(file, file.parent / "earlier" / f"{name}-{str(images)[:12]}.json")
+    write_json(file, result.as_json())
+
+
+def _result(folder: RunFolder, name: str) -> Result | None:
+    with contextlib.suppress(InputError):
+        if folder.result(name).exists():
+            return read_result(folder.result(name))
+    return None
