@@ -32,3 +32,4 @@ from .support.errors import InputError as InputError
 from .support.errors import RunError as RunError
 from .tasks.image import ImageTask as ImageTask
 from .tasks.task import Task as Task
+from .training.engine import Engine as Engine

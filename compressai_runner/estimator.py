@@ -13,11 +13,13 @@ from compressai_runner.data.sources import pictures_in
 from compressai_runner.models.updating import update_tables
 from compressai_runner.runners.base import BaseRunner
 from compressai_runner.runners.compression import CompressionRunner
+from compressai_runner.support.errors import InputError
 from compressai_runner.support.extras import lacking
 from compressai_runner.training.batches import to_device
 
 try:
     from sklearn.base import BaseEstimator
+    from sklearn.model_selection import train_test_split
     from sklearn.utils.validation import check_is_fitted
 except ImportError as error:
     raise ImportError(lacking("Estimator", "sklearn")) from error
@@ -48,6 +50,8 @@ class Estimator(BaseEstimator):
     Attributes:
         model_: The trained model, after `fit`.
         classes_: The sorted labels, after a `fit` whose targets were not floats.
+        validation_scores_: Each epoch's `score` on the held-out samples, after a `fit` with
+            `val_size`.
     """
 
     model: Any
@@ -60,13 +64,15 @@ class Estimator(BaseEstimator):
     seed: int | None = 0
     device: str = "auto"
 
-    def fit(self, X: Any, y: Any = None) -> "Estimator":
+    def fit(self, X: Any, y: Any = None, val_size: float | None = None) -> "Estimator":
         """Train a copy of `model`, and keep it as `model_`.
 
         Args:
             X: The inputs, as an array with the samples on its first axis.
             y: The targets. Floats are used as they are, and anything else, such as integers or
                 text, is taken as class labels. A codec needs none.
+            val_size: The share of the samples, or as an integer their number, to hold out at
+                random. They are not trained on, and are scored after each epoch.
 
         Returns:
             This estimator.
@@ -74,18 +80,22 @@ class Estimator(BaseEstimator):
         Raises:
             InputError: If a setting is not valid, or the model does not fit the task.
         """
-        self.__dict__.pop("classes_", None)
+        for fitted in ("classes_", "validation_scores_"):
+            self.__dict__.pop(fitted, None)
         if y is not None and np.asarray(y).dtype.kind != "f":
             self.classes_ = np.unique(y)
         runner, own = self._runner()
         runner.train(
             model=copy.deepcopy(self.model),  # fitting must leave the parameters as they were given
             optimizer={"type": self.optimizer, "lr": float(self.lr)},
-            loaders={"train": self._loader(X, y, shuffle=True)},
+            loaders=self._split(X, y, val_size),
             num_epochs=int(self.epochs),
             **own,
         )
         self.model_ = runner.model_module
+        if val_size:
+            epochs = runner.experiment_metrics.values()
+            self.validation_scores_ = [-each["valid"]["loss"] for each in epochs]
         return self
 
     def score(self, X: Any, y: Any = None) -> float:
@@ -145,6 +155,21 @@ class Estimator(BaseEstimator):
         if self.criterion is None:
             return CompressionRunner(), shared | {"task": self.task}
         return BaseRunner(), shared | {"criterion": self.criterion}
+
+    def _split(self, X: Any, y: Any, val_size: float | None) -> dict[str, DataLoader]:
+        if not val_size:
+            return {"train": self._loader(X, y, shuffle=True)}
+        X, y = np.asarray(X), None if y is None else np.asarray(y)
+        seed = None if self.seed is None else self.seed % 2**32
+        try:
+            parts = train_test_split(np.arange(len(X)), test_size=val_size, random_state=seed)
+        except ValueError:
+            cure = f"a share between 0 and 1, or a number of samples below {len(X)}"
+            raise InputError(f"expected {cure}, got {val_size!r}.", "val_size") from None
+        return {
+            name: self._loader(X[rows], None if y is None else y[rows], shuffle=name == "train")
+            for name, rows in zip(("train", "valid"), parts, strict=True)
+        }
 
     def _loader(self, X: Any, y: Any = None, shuffle: bool = False) -> DataLoader:
         columns = [np.asarray(X)]

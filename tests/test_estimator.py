@@ -6,10 +6,10 @@ from sklearn.base import clone
 from sklearn.datasets import load_iris
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import mean_squared_error
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, train_test_split
 from torch import nn
 
-from compressai_runner import Estimator
+from compressai_runner import Estimator, InputError
 
 
 def test_grid_search_finds_the_rate_that_learns():
@@ -34,6 +34,19 @@ def test_the_score_is_the_negated_mean_loss():
     linear = {"type": "torch.nn.Linear", "in_features": 2, "out_features": 1}
     estimator = Estimator(linear, nn.MSELoss(), epochs=2).fit(X, y)
     assert estimator.score(X, y) == pytest.approx(-mean_squared_error(y, estimator.predict(X)))
+
+
+def test_val_size_holds_samples_out_and_scores_them_after_each_epoch():
+    X = np.random.default_rng(0).normal(size=(20, 2))
+    y = X @ [[1.0], [2.0]]
+    _, X_held, _, y_held = train_test_split(X, y, test_size=0.25, random_state=0)
+    estimator = Estimator(nn.Linear(2, 1), nn.MSELoss(), epochs=3).fit(X, y, val_size=0.25)
+    assert len(scores := estimator.validation_scores_) == 3
+    assert scores[-1] == pytest.approx(-mean_squared_error(y_held, estimator.predict(X_held)))
+    spoilt = np.where(np.isin(y, y_held), 1e3, y)
+    assert (clone(estimator).fit(X, spoilt, val_size=5).predict(X) == estimator.predict(X)).all()
+    with pytest.raises(InputError, match="val_size: expected a share"):
+        estimator.fit(X, y, val_size=20)
 
 
 def test_without_a_criterion_it_is_a_codec():

@@ -54,6 +54,7 @@ def page() -> str:
         keys("The run", schema.Schema, run | {"loaders": "required", "engine": "", "name": ""}),
         keys("`loaders.*`", schema.LoaderConfig, by_kind),
         keys("`init`", schema.InitConfig, {}),
+        keys("`divergence`", schema.DivergenceConfig, {}),
         keys("`engine`", schema.EngineConfig, {}),
         keys("`study`", schema.StudyConfig, {}),
         keys("`study.warm_start`", schema.WarmStartConfig, {}),

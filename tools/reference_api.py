@@ -22,6 +22,8 @@ Catalyst's events, which are not repeated here.
 """
 # Subclasses are meant to call it.
 PROTECTED = ["_update_batch_metrics"]
+# The other methods of these classes are for the runner's parts, and may change.
+ONLY = {"Engine": ["wrap"]}
 
 
 def parsed(value: Any) -> docstring_parser.Docstring:
@@ -36,6 +38,7 @@ def public_methods(cls: type) -> dict[str, Any]:
     for name, member in vars(cls).items():
         is_method = inspect.isfunction(member) or isinstance(member, property)
         is_named = not name.startswith("_") or name in PROTECTED
+        is_named &= name in ONLY.get(cls.__name__, [name])
         inherited = any(hasattr(base, name) for base in foreign) and not member.__doc__
         if is_method and is_named and not inherited and not name.startswith("on_"):
             found[name] = member

@@ -23,7 +23,8 @@ class KeepBest(Callback):
         mode: `min` if a lower value is better, or `max`. By default, the metric's name decides.
         top_k: How many of the best epochs to keep. If over 1, each is also `<name>-<step>.pt`.
         keep_if: A condition such as `valid.psnr >= 30`. Each epoch that meets it is kept as
-            `kept-<step>.pt`.
+            `kept-<step>.pt`. It compares with `<`, `<=`, `>`, `>=`, `==` or `!=`.
+        keep_every: Keeps the checkpoint of every so many epochs, also as `kept-<step>.pt`.
     """
 
     def __init__(
@@ -32,16 +33,20 @@ class KeepBest(Callback):
         mode: Literal["min", "max"] | None = None,
         top_k: Count = 1,
         keep_if: str | None = None,
+        keep_every: Count | None = None,
     ) -> None:
         super().__init__()
         self._given = monitor, mode, keep_if
         self.top_k = top_k
+        self.keep_every = keep_every
         self.name = "best"
         self.on_reset()
 
     def on_reset(self) -> None:
         #: (value, step) of the best epochs, best first.
         self.ranking: list[tuple[float, int]] = []
+        #: The steps in the ranking that the files were last made to match.
+        self._on_disk: list[int] = []
         self._kept_step: int | None = None
         self._metrics: dict[str, Any] | None = None
 
@@ -70,7 +75,8 @@ class KeepBest(Callback):
         metrics, self._metrics = self._metrics, None
         if metrics is None:
             return
-        if self.condition and self.condition.holds(metrics):
+        is_due = self.keep_every and runner.epoch_step % self.keep_every == 0
+        if is_due or (self.condition and self.condition.holds(metrics)):
             self._kept_step = runner.step
         value = metrics.get(self.monitor.loader, {}).get(self.monitor.name, math.nan)
         if not math.isnan(value):
@@ -78,7 +84,7 @@ class KeepBest(Callback):
             self.ranking = sorted(ranking, key=lambda r: self.monitor.badness(r[0]))[: self.top_k]
 
     def after_checkpoint(self, runner: Runner, path: Path) -> None:
-        steps = [step for _, step in self.ranking]
+        self._on_disk = steps = [step for _, step in self.ranking]
         if steps[:1] == [runner.step]:
             duplicate(path, path.with_name(f"{self.name}.pt"))
         if self._kept_step == runner.step:
@@ -104,6 +110,17 @@ class KeepBest(Callback):
             self.ranking, self._kept_step = [], None  # the other run's files are not here
         elif not runner.epoch_is_open:
             self.after_checkpoint(runner, source)  # a kill may have come before the links
+        self._on_disk = [step for _, step in self.ranking]
+
+    def on_rollback(self, runner: Runner) -> None:
+        """Rank the restored epoch in place of those whose files the abandoned ones replaced."""
+        restored, self._metrics = self.ranking, None
+        self.ranking = [entry for entry in restored if entry[1] in self._on_disk]
+        if self.ranking != restored and runner.step not in [step for _, step in self.ranking]:
+            self._metrics = runner.epoch_metrics
+        if self._on_disk and not restored and runner.folder:
+            (runner.folder.checkpoints / f"{self.name}.pt").unlink(missing_ok=True)
+            runner.folder.note(**{"best": None} if self.name == "best" else {})
 
     def state_dict(self) -> dict[str, Any]:
         judged = {"metric": self.monitor.text, "mode": self.monitor.mode}

@@ -50,7 +50,7 @@ class Progress(Callback):
         metrics = {n: runner.step_metrics[n] for n in _SHOWN if n in runner.step_metrics}
         if self._bar is not None:
             self._bar.set_postfix_str(format_metrics(metrics), refresh=False)
-            self._bar.update()
+            self._bar.update(runner.step - self._bar.n)  # a rollback takes steps away
             return
         now = time.monotonic()
         since, step = self._shown or self._start

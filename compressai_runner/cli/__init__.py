@@ -7,6 +7,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
+from compressai_runner.support.console import surviving_closed_output
 from compressai_runner.support.errors import InputError, RunError, is_out_of_memory
 from compressai_runner.support.secrets import redact
 from compressai_runner.support.startup import quieten_imports
@@ -41,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     quieten_imports()
     try:
-        _COMMANDS[words[0]].run(arguments)
+        with surviving_closed_output():
+            _COMMANDS[words[0]].run(arguments)
     except InputError as error:
         return _fail(error, 2)
     except (RunError, OSError) as error:
@@ -58,5 +60,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(error: Exception, status: int) -> int:
-    print(redact(f"error: {str(error) or type(error).__name__}"), file=sys.stderr)
+    with surviving_closed_output():
+        print(redact(f"error: {str(error) or type(error).__name__}"), file=sys.stderr)
     return status

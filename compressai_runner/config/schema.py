@@ -231,6 +231,23 @@ class InitConfig(ConfigSection):
     """Maps modules or keys in the file to their names in the model."""
 
 
+class DivergenceConfig(ConfigSection):
+    """The settings under `divergence`, which say when a run has blown up, and what it then does."""
+
+    factor: Annotated[float, Number, Field(gt=1, allow_inf_nan=False)] | None = None
+    """Counts a loss as bad at this many times its usual level. The default is 3, or 10 for a task
+    that reports neither `mse` nor `psnr`. A `BaseRunner` judges its loss only if this is set.
+    """
+    patience: Count = 50
+    """Sets by how many the bad steps must outnumber the good ones."""
+    rollback: bool = True
+    """Sets whether the run goes back to a healthy checkpoint. Otherwise it warns of a high loss,
+    and stops for one that is not finite.
+    """
+    tries: Whole = 3
+    """Sets how often the run goes back and trains on. After that, it goes back and stops."""
+
+
 class Settings(ConfigSection):
     """The options that `BaseRunner.train` takes beyond Catalyst's, under their config names."""
 
@@ -262,6 +279,8 @@ class Settings(ConfigSection):
     """Saves a checkpoint once this many minutes have passed since the last one, in addition to the
     one after each epoch.
     """
+    divergence: dict[str, Any] = {}
+    """Sets when the run counts as diverged, and whether it then goes back to a checkpoint."""
 
 
 class RunConfig(ConfigSection):

@@ -21,6 +21,7 @@ from compressai_runner.training.preflight.dry_run import shrink
 from compressai_runner.training.resumable_loader import length
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.updater import Updater
+from compressai_runner.training.wrapping import wrappers_of
 
 _NOT_COMPILED = (
     "engine.compile compiles only CompressionRunner's own train_step, which this run does not have "
@@ -66,7 +67,8 @@ class Assembly:
         given = runner._optimizer_specs()
         runner.optimizer = slots.build_optimizers(given, runner.models)
         clips = slots.clip_norms(given, runner._default_clip if self.clip is None else self.clip)
-        runner.updater = Updater(engine, runner.models.values(), runner.optimizers, clips)
+        wrappers = wrappers_of(engine, runner.models) if runner._trains else {}
+        runner.updater = Updater(engine, runner.models.values(), runner.optimizers, clips, wrappers)
         self._scheduler_specs = runner.get_scheduler(optimizer=runner.optimizer)
         total = runner.total_steps if runner._trains else 1
         runner.scheduler = slots.build_schedulers(self._scheduler_specs, runner.optimizers, total)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from compressai_runner.config import components, defaults
+from compressai_runner.config.recording import recorded
 from compressai_runner.config.schema import Settings, loader_kind, validate
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.models import weights
@@ -27,7 +28,6 @@ from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support import rng
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, suggest
-from compressai_runner.support.secrets import redact_tree
 from compressai_runner.tasks.task import Task
 from compressai_runner.training import state
 from compressai_runner.training.batches import batch_size, to_device
@@ -36,11 +36,15 @@ from compressai_runner.training.hooks import Extensions
 from compressai_runner.training.loop import Loop
 from compressai_runner.training.meters import Meter, is_scalar, to_floats
 from compressai_runner.training.preflight.checks import check_callback, check_run
+from compressai_runner.training.recovery import Recovery
 from compressai_runner.training.resumable_loader import length
 from compressai_runner.training.run_weights import RunWeights
+from compressai_runner.training.saver import Saver
 from compressai_runner.training.session import Session
+from compressai_runner.training.status import Status
 from compressai_runner.training.superlogger import Superlogger, as_image, plain
 from compressai_runner.training.updater import Updater
+from compressai_runner.training.watchdog import Watchdog
 
 
 class BaseRunner(dl.Runner):
@@ -48,7 +52,8 @@ class BaseRunner(dl.Runner):
 
     Use it as it is for supervised training, or override `train_step`, `valid_step` and
     `infer_step`, or Catalyst's `handle_batch`. As a context manager, it keeps the loggers open
-    until the block ends, and saves a checkpoint if an error leaves the loop.
+    until the block ends, saves a checkpoint if an error leaves the loop, and gives `last.pt` to
+    the loggers as the artifact `checkpoint`.
 
     Args:
         model: The model, or several by name. `train` can give it instead.
@@ -77,6 +82,8 @@ class BaseRunner(dl.Runner):
     _default_callbacks: ClassVar[dict[str, Any]] = defaults.CALLBACKS
     _default_clip = 0.0
     _has_built_in_step: Any = False
+    #: Whether a finite loss is judged for divergence even without `divergence.factor`.
+    _watches_loss = False
 
     engine: Engine
     updater: Updater
@@ -95,7 +102,11 @@ class BaseRunner(dl.Runner):
         self.extensions = Extensions(self, self.memo)
         super().__init__(model=model, engine=engine)
         self._assembly = Assembly(self)  # builds the components
-        self._session = Session(self)  # starts the run, saves it and ends it
+        self._session = Session(self)  # starts the run and ends it
+        self._saver = Saver(self)  # writes checkpoints
+        self._status = Status(self)  # says how the run is doing
+        self._watchdog = Watchdog(self)  # judges the loss
+        self._recovery = Recovery(self)  # goes back to a healthy checkpoint
         self._loop = Loop(self)  # runs the epochs, steps and batches
         self._weights = RunWeights(self)  # freezes and swaps weights
         self._log = Superlogger(self)  # calls the loggers
@@ -136,7 +147,7 @@ class BaseRunner(dl.Runner):
                 default, the variable `DRY_RUN` decides.
             **arguments: Those of Catalyst's `Runner.train`, and the config keys `steps`,
                 `steps_per_epoch`, `accumulate`, `phase`, `freeze`, `init_from`, `init`,
-                `load_from`, `log_every` and `checkpoint_minutes`.
+                `load_from`, `log_every`, `checkpoint_minutes` and `divergence`.
 
         Raises:
             InputError: If a setting, the data or the checkpoint to start from cannot be used.
@@ -167,6 +178,16 @@ class BaseRunner(dl.Runner):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._session.close(error)
 
+    def __repr__(self) -> str:
+        models = by_name(self.model, "model")
+        facts = [f"{name}={type(weights.unwrap(model)).__name__}" for name, model in models.items()]
+        total = self.settings.steps or self.total_steps
+        facts += [f"step={self.step}" + (f"/{total}" if total else ""), f"epoch={self.epoch_step}"]
+        facts += [f"loaders={list(self.loaders)}"] if self.loaders else []
+        facts += [f"device={self.engine.device}"] if isinstance(self.engine, Engine) else []
+        facts += [f"logdir={str(self._logdir)!r}"] if self._logdir else []
+        return f"{type(self).__name__}({', '.join(facts)})"
+
     def stop(self) -> None:
         """End the run early. The current epoch is validated, coded and saved first."""
         self.need_early_stop = True
@@ -178,12 +199,13 @@ class BaseRunner(dl.Runner):
         self.loader_key = self.exception = None
         self.epoch_metrics, self.experiment_metrics = {}, {}
         self._loop.reset()
+        self._recovery.reset()
         self.memo.clear()
         self.extensions.call("on_reset")
 
     def save_checkpoint(self) -> None:
         """Write `last.pt`, as the loop does by itself. Under torchrun, call it on every rank."""
-        self._session.save()
+        self._saver.save()
 
     @property
     def is_finished(self) -> bool:
@@ -222,12 +244,16 @@ class BaseRunner(dl.Runner):
     #: As `train_step`, for the batches of the other loaders. They run without gradients.
     valid_step = infer_step = train_step
 
-    def train_end(self, outputs: list[Any]) -> None:
+    def train_end(self, outputs: list[Any]) -> Mapping[str, Any] | None:
         """Override it to get the outputs of a training loader's steps. Otherwise none is kept.
 
         Args:
             outputs: What `train_step` returned for each batch.
+
+        Returns:
+            Scalars by name, which join the loader's metrics, or None. Several ranks' are averaged.
         """
+        return None
 
     #: As `train_end`, for the other loaders.
     valid_end = infer_end = train_end
@@ -441,7 +467,7 @@ class BaseRunner(dl.Runner):
         Args:
             hparams: Any nested mapping. Values under keys that look like secrets are hidden.
         """
-        self._log.hparams = self._log.hparams | redact_tree(plain(hparams))
+        self._log.hparams = self._log.hparams | recorded(plain(hparams), self._log.references)
         self._log.call("log_hparams", hparams=self._log.hparams, runner=self)
 
     def log_image(self, tag: str, image: Any, scope: str | None = None) -> None:

@@ -45,6 +45,7 @@ class CompressionRunner(BaseRunner):
 
     _default_callbacks: ClassVar[dict[str, Any]] = defaults.COMPRESSION_CALLBACKS
     _default_clip = 1.0
+    _watches_loss = True
 
     task: Task
 

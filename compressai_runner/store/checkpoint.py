@@ -54,20 +54,19 @@ def storable(value: Any, key: str) -> Any:
     )
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path) -> None:
+def write_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path | None = None) -> None:
     """Write a checkpoint to `path` atomically, and keep the file it replaces as `keep_as`."""
     try:
         with atomic_writer(path) as file:
             torch.save(checkpoint, file)
-            if path.exists():
+            if keep_as and path.exists():
                 duplicate(path, keep_as)
     except (OSError, RuntimeError) as error:
         # torch reports a failed write as a RuntimeError about its zip writer.
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise RunError(
-            f"cannot write {path}: {cause}. The checkpoint before is intact: "
-            "make room, and run the same command again."
-        ) from error
+        left = " The checkpoint before is intact." if path.exists() else ""
+        cure = "Make room, and run the same command again."
+        raise RunError(f"cannot write {path}: {cause}.{left} {cure}") from error
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

@@ -6,13 +6,28 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from compressai_runner.store.lost_record import facts_in
+from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import claimed, read_versioned, slug, typed_path, write_json
+from compressai_runner.support.files import (
+    DamagedRecord,
+    claimed,
+    duplicate,
+    is_blank,
+    read_versioned,
+    slug,
+    typed_path,
+    write_json,
+)
 
 FORMAT_VERSION = 1
 
 _CHECKPOINTS = ("checkpoints/last.pt", "checkpoints/best.pt")
 _RUN_FILES = ("config.yaml", "metrics.jsonl", "train.log", *_CHECKPOINTS)
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 class RunFolder:
@@ -24,17 +39,27 @@ class RunFolder:
         self.last = self.checkpoints / "last.pt"
         self.previous = self.checkpoints / "previous.pt"
         self.best = self.checkpoints / "best.pt"
+        self.healthy = self.checkpoints / "healthy"
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         #: The content of run.json; empty for a new run.
         self.record: dict[str, Any] = {}
+        self._is_rebuilt = False
 
     def read_record(self) -> dict[str, Any]:
-        if (file := self.path / "run.json").exists():
-            cure = f"Go on under another name, with load_from={self.path}."
-            self.record = read_versioned(file, FORMAT_VERSION, f"{file} is damaged. {cure}")
-        elif taken := [name for name in _RUN_FILES if (self.path / name).exists()]:
-            raise InputError(f"{self.path} holds {taken[0]}, but is not a run. Use another name.")
+        """Read run.json. If it is lost, work it out from the checkpoints, for `note` to write."""
+        file = self.path / "run.json"
+        taken = [name for name in _RUN_FILES if (self.path / name).exists()]
+        if not file.exists() and not taken:
+            return self.record
+        foreign = f"{self.path} holds {[*taken, file.name][0]}, but is not a run. Use another name."
+        try:
+            self.record = read_versioned(file, FORMAT_VERSION, foreign)
+        except (FileNotFoundError, DamagedRecord):
+            facts = facts_in(self.path, self.checkpoints_to_resume())
+            if not facts and not is_blank(file):
+                raise InputError(foreign) from None
+            self.record, self._is_rebuilt = self._first_facts() | facts, True
         return self.record
 
     @contextlib.contextmanager
@@ -46,10 +71,18 @@ class RunFolder:
             yield
 
     def note(self, **facts: Any) -> None:
-        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        first = {"format_version": FORMAT_VERSION, "name": self.path.resolve().name, "created": now}
-        self.record = first | self.record | facts | {"updated": now}
-        write_json(self.path / "run.json", self.record)
+        file = self.path / "run.json"
+        if self._is_rebuilt:
+            self._is_rebuilt = False
+            warn(f"{file} was damaged or missing, and is rebuilt from the run's other files")
+            if file.exists() and not is_blank(file):
+                duplicate(file, file.with_name("run.json.damaged"))
+        self.record = self._first_facts() | self.record | facts | {"updated": _now()}
+        write_json(file, self.record)
+
+    def _first_facts(self) -> dict[str, Any]:
+        name = self.path.resolve().name
+        return {"format_version": FORMAT_VERSION, "name": name, "created": _now()}
 
     @property
     def has_results(self) -> bool:
@@ -63,6 +96,13 @@ class RunFolder:
     @property
     def provenance(self) -> Path:
         return self.path / "provenance" / str(self.record["attempt"])
+
+    def checkpoints_to_resume(self) -> list[Path]:
+        """Return the checkpoints that the run may go on from, in the order in which to try them."""
+        return [self.last, self.previous, self.best]
+
+    def healthy_at(self, step: int) -> Path:
+        return self.healthy / f"{step}.pt"
 
     def result(self, loader: str) -> Path:
         return self.path / "eval" / f"{loader}.json"

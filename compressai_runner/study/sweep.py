@@ -6,9 +6,15 @@ from pathlib import Path
 from compressai_runner.config.loading import dry_run_requested
 from compressai_runner.study.launcher import Launcher
 from compressai_runner.study.plan import Study, load_study
-from compressai_runner.support.console import say
+from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError, RunError
-from compressai_runner.support.files import claimed, read_versioned, write_json
+from compressai_runner.support.files import (
+    DamagedRecord,
+    claimed,
+    is_blank,
+    read_versioned,
+    write_json,
+)
 
 FORMAT_VERSION = 1
 
@@ -81,6 +87,13 @@ def _check_folder(folder: Path) -> None:
     if (folder / "run.json").exists():
         raise InputError(f"{folder} holds a single run. Give the study another name (name=...).")
     if (file := folder / "study.json").exists():
-        read_versioned(file, FORMAT_VERSION, f"{file} is not a study's record. Use another name.")
+        try:
+            read_versioned(
+                file, FORMAT_VERSION, f"{file} is not a study's record. Use another name."
+            )
+        except DamagedRecord:
+            if not is_blank(file) and not any(folder.glob("*/run.json")):
+                raise
+            warn(f"{file} is damaged, and is written again from the config")
     elif taken := [name for name in _OURS if (folder / name).exists()]:
         raise InputError(f"{folder} holds {taken[0]}, but is not a study. Use another name.")

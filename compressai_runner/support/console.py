@@ -1,12 +1,14 @@
 """Messages for the user, on the terminal and in the run's `train.log`."""
 
 import contextlib
+import errno
 import logging
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -65,6 +67,45 @@ def record(message: str) -> None:
 def warn(message: str) -> None:
     """Print a warning to stderr on any rank, and copy it to `train.log` if one is open."""
     _log.warning(_printable(f"warning: {message}"))
+
+
+class _Forgiving:
+    """An output stream that drops what is written once nobody reads it any more."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, call: Callable[..., Any], *arguments: str) -> None:
+        try:
+            call(*arguments)
+        except OSError as error:
+            if error.errno not in (
+                errno.EPIPE,
+                errno.EIO,
+            ):  # a closed pipe, a terminal that hung up
+                raise
+            # As Python's manual advises for SIGPIPE, so that the flush at exit does not fail too.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextlib.contextmanager
+def surviving_closed_output() -> Iterator[None]:
+    """Let anybody's `print` go on inside the block, even if stdout or stderr is closed."""
+    out: Any = sys.stdout and _Forgiving(sys.stdout)
+    err: Any = sys.stderr and _Forgiving(sys.stderr)
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        yield
 
 
 @contextlib.contextmanager

@@ -126,13 +126,22 @@ def slug(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
 
 
+class DamagedRecord(InputError):
+    """A file is not the JSON record that it should be."""
+
+
+def is_blank(file: Path) -> bool:
+    """Return whether a file is there but empty or all zeros, as a power cut can leave it."""
+    return file.is_file() and not file.read_bytes().strip(b"\0 \r\n")
+
+
 def read_versioned(file: Path, version: int, if_damaged: str) -> dict[str, Any]:
     """Read one of our own JSON records, and refuse one whose format is later than `version`."""
     try:
         record = json.loads(file.read_bytes())
         is_newer = record["format_version"] > version
     except (ValueError, KeyError, TypeError):
-        raise InputError(if_damaged) from None
+        raise DamagedRecord(if_damaged) from None
     if is_newer:
         raise InputError(from_newer_release(file.parent))
     return record

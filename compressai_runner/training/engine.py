@@ -2,8 +2,8 @@
 
 Catalyst's engines break on current Accelerate, whose precision is also process-wide and whose
 `prepare` pads validation sets with duplicates. So Accelerate only starts the process group here.
-Models are not wrapped in DDP either. Instead, gradients are averaged once for each optimiser step,
-which also works with several models, parameters without a gradient, and accumulation.
+By default models are not wrapped in DDP either. Instead, gradients are averaged once for each
+optimiser step, which also works with several models, unused parameters, and accumulation.
 """
 
 import atexit
@@ -22,7 +22,7 @@ from torch.nn.utils import parameters_to_vector
 from compressai_runner.config.schema import EngineConfig, validate
 from compressai_runner.models.weights import unwrap
 from compressai_runner.support.devices import choose_device
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, RunError, describe
 from compressai_runner.training.meters import reduce_totals
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -45,7 +45,14 @@ def _close_at_exit(group: Any) -> Callable[[], Any]:
 
 
 class Engine(dl.Engine):
-    """A Catalyst engine that holds the device and precision, and joins the ranks under torchrun."""
+    """A Catalyst engine that holds the device and precision, and joins the ranks under torchrun.
+
+    To change how models are spread over the ranks, override `wrap`, and give `train` your engine.
+
+    Args:
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        **settings: The other keys under `engine` in a config, such as `precision`.
+    """
 
     def __init__(self, device: str = "auto", **settings: Any) -> None:
         self.config = config = validate(EngineConfig, {"device": device, **settings}, "engine")
@@ -94,6 +101,21 @@ class Engine(dl.Engine):
         """Move the modules among `objects` to the device. Unlike Accelerate, this wraps nothing."""
         ready = [o.to(self.device) if isinstance(o, nn.Module) else o for o in objects]
         return ready[0] if len(ready) == 1 else tuple(ready)
+
+    def wrap(self, model: nn.Module, name: str) -> nn.Module:
+        """Return what training steps call in place of a model. By default, the model itself.
+
+        A wrapper, such as `DistributedDataParallel`, must average the model's gradients over the
+        ranks, since the runner then leaves them alone. It must keep the model's own parameters.
+
+        Args:
+            model: A model that has parameters to train, on the device.
+            name: Its name among the run's models.
+
+        Returns:
+            A module that calls `model`, or `model` itself.
+        """
+        return model
 
     def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         return unwrap(model)
@@ -146,16 +168,18 @@ class Engine(dl.Engine):
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """Raise an `InputError` from the block on all ranks, so that none is left waiting."""
-        message = None
+        """If the block raises on any rank, raise on all, so that none is left waiting."""
         try:
             yield
-        except InputError as error:
-            if self.num_processes == 1:
-                raise
-            message = str(error)
-        if messages := [m for m in self.from_all_ranks(message) if m]:
-            raise InputError(messages[0])
+        except Exception as error:
+            is_input = isinstance(error, InputError)
+            text = str(error) if is_input or isinstance(error, RunError) else describe(error)
+            self.any_rank(True)
+            self.from_all_ranks((is_input, text))
+            raise
+        if self.any_rank(False):
+            is_input, text = next(filter(None, self.from_all_ranks(None)))
+            raise InputError(text) if is_input else RunError(text)
 
     def mean_reduce_ddp_metrics(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """Average metrics over the ranks, weighted by each rank's `metric_weight`."""
@@ -205,7 +229,9 @@ def build_engine(spec: Any, cpu: bool = False, fp16: bool = False) -> Engine:
         return spec
     if isinstance(spec, dl.DistributedDataParallelEngine | dl.DataParallelEngine):
         raise InputError(
-            "for several GPUs, leave it out and start the script by torchrun.", "engine"
+            "for several GPUs, leave it out and start the script by torchrun. To wrap the models "
+            "yourself, override `wrap` in a subclass of compressai_runner.Engine.",
+            "engine",
         )
     if isinstance(spec, dl.Engine):
         spec = {"device": spec.device.type, "precision": spec.mixed_precision.replace("no", "fp32")}

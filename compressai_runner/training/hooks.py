@@ -14,6 +14,7 @@ from compressai_runner.support.errors import InputError, suggest
 HOOKS: dict[str, str | None] = {
     "on_reset": None,
     "on_resume": None,
+    "on_rollback": None,
     "before_run": None,
     "after_run": None,
     "before_step": None,

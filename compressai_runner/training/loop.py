@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,15 +16,15 @@ from catalyst import dl
 
 from compressai_runner.config.schema import loader_kind
 from compressai_runner.support import rng
-from compressai_runner.support.errors import RunError
+from compressai_runner.support.console import warn
 from compressai_runner.training import resumable_loader, state
 from compressai_runner.training.batches import to_device
 from compressai_runner.training.meters import Totals, mean, meter_totals, reduce_totals, to_floats
 from compressai_runner.training.resumable_loader import ResumableLoader
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.signals import Signals
-
-MAX_SKIPPED_IN_A_ROW = 50
+from compressai_runner.training.watchdog import Diverged, Places
+from compressai_runner.training.wrapping import called_through
 
 
 class Interrupted(Exception):
@@ -46,21 +46,21 @@ class Loop:
         #: What the steps of this loader returned, if `train_end` or its like wants that.
         self.outputs: list[Any] = []
         self._resumables: dict[str, ResumableLoader] = {}
-        #: While a step is open: where its loader stood before it.
+        self._step_is_open = False
+        #: While a step's batches are drawn or run: where its loader stood before them.
         self._place_before_step: dict[str, Any] | None = None
+        #: Whether an error has left the loop at a point where a checkpoint can be taken.
+        self.left_whole = False
         self._saved_at, self._has_unsaved_steps = time.monotonic(), False
 
     def train(self) -> None:
         """Run epochs until the run is finished, and save a checkpoint after each."""
         runner = self._runner
         while runner.epoch_is_open or not runner.is_finished:
-            step, resumed = runner.step, runner.epoch_is_open
-            self._start("on_epoch_start", again=resumed)
-            self._run_epoch()
-            runner.epoch_is_open = False
-            stuck = runner.settings.steps is not None and runner.step == step and not resumed
-            runner.need_early_stop = runner.engine.any_rank(runner.need_early_stop or stuck)
-            self._checkpoint_if_due(always=True)
+            try:
+                self._train_epoch()
+            except Diverged as found:
+                runner._recovery.go_back(found)
 
     def evaluate(self, epochs: int) -> None:
         """Run every loader of a run that does not train. No checkpoint is written."""
@@ -70,6 +70,17 @@ class Loop:
             runner.epoch_is_open = runner.step > 0  # a checkpoint's scores belong to its own epoch
             runner._run_event("on_epoch_start")
             self._run_epoch()
+
+    def _train_epoch(self) -> None:
+        runner = self._runner
+        step, resumed = runner.step, runner.epoch_is_open
+        self._start("on_epoch_start", again=resumed)
+        self._run_epoch()
+        runner.epoch_is_open = False
+        stuck = runner.settings.steps is not None and runner.step == step and not resumed
+        runner.need_early_stop = runner.engine.any_rank(runner.need_early_stop or stuck)
+        runner._recovery.end_epoch()
+        self._checkpoint_if_due(always=True)
 
     def _run_epoch(self) -> None:
         runner = self._runner
@@ -83,6 +94,8 @@ class Loop:
                 self._run_training_loader()
             else:
                 self._run_held_out_loader()
+            if runner._trains:
+                runner._watchdog.check(at_end=runner.is_finished)
         runner._run_event("on_epoch_end")
 
     def _run_training_loader(self) -> None:
@@ -94,16 +107,18 @@ class Loop:
         if self.resumable(runner.loader_key).loader is not runner.loader:  # a callback replaced it
             self._resumables.pop(runner.loader_key).close()
         data = self.resumable(runner.loader_key)
-        batches = self._on_device(data.endless() if settings.steps else data.one_pass())
+        batches = self._on_device(
+            self._drawn(data.endless() if settings.steps else data.one_pass())
+        )
         with torch.enable_grad():
             while runner.step < last_step and not self._should_break():
-                place = data.state_dict()
+                self._place_before_step = data.state_dict()
                 if not (group := list(itertools.islice(batches, settings.accumulate))):
                     break
-                self._place_before_step = place
                 self._run_step(group, ends_turn=runner.step + 1 == last_step)
                 self._checkpoint_if_due()
-        self._check_skipped_steps()
+        self._place_before_step = None
+        runner._watchdog.check()
         runner.engine.copy_from_main(b for m in runner.models.values() for b in m.buffers())
         self._end_loader()
         if not settings.steps:
@@ -113,6 +128,7 @@ class Loop:
     def _run_step(self, batches: list[Any], ends_turn: bool) -> None:
         runner = self._runner
         runner.step += 1
+        self._step_is_open = True
         self._has_unsaved_steps = True
         runner.extensions.call("before_step")
         # Reading a metric waits for the GPU, so it is done only in the steps that are logged.
@@ -124,19 +140,26 @@ class Loop:
             self._run_batch(batch)
             logged += [to_floats(runner.batch_metrics)] if is_logged else []
         runner.updater.end_step()
-        self._place_before_step = None
+        self._step_is_open, self._place_before_step = False, None
+        runner._watchdog.note_step()
         if is_logged:
             totals = reduce_totals({k: (v, 1.0) for k, v in each.items()} for each in logged)
             runner.step_metrics = rates | self._means(totals)
             runner.log_metrics(runner.step_metrics, scope="batch")
-            self._check_skipped_steps()
         runner.extensions.call("after_step")  # in which `Schedule` steps a scheduler
+        if is_logged:
+            runner._watchdog.check()
 
     def _run_batch(self, batch: Any) -> None:
         runner, extensions = self._runner, self._runner.extensions
         runner.batch = extensions.pipe("input_proc", batch)
         runner._run_event("on_batch_start")
-        with extensions.around(runner.batch), runner.engine.autocast(runner.is_train_loader):
+        wrapped = called_through(runner.updater.wrappers if runner.is_train_loader else {})
+        with (
+            extensions.around(runner.batch),
+            runner.engine.autocast(runner.is_train_loader),
+            wrapped,
+        ):
             output = runner.handle_batch(batch=runner.batch)  # `train_step`, or its like
         runner.output = extensions.pipe("output_proc", output)
         if runner._overrides(f"{loader_kind(runner.loader_key)}_end"):
@@ -151,7 +174,7 @@ class Loop:
             rng.seed_all(rng.derive(runner.run_seed, name))
             runner._run_event("on_loader_start")
             engine.metric_weight = None  # ranks have unequal numbers of batches here
-            with torch.no_grad():
+            with torch.no_grad(), self._changing_nothing():
                 for batch in self._on_device(batches):
                     if self.signals.received or self._should_break():
                         break
@@ -162,6 +185,8 @@ class Loop:
             self._raise_if_signalled()  # the resumed run scores this loader from its start
             self._end_loader()
             engine.metric_weight = 1.0
+        if runner._trains and name.startswith("valid"):
+            runner._watchdog.note_validation()
 
     def _end_loader(self) -> None:
         runner = self._runner
@@ -169,8 +194,12 @@ class Loop:
         # Fill in the metrics before `on_loader_end`, where callbacks run first and read them.
         runner.loader_metrics.update(runner._loader_scores())
         runner.loader_metrics.update(self._means(meter_totals(runner.batch_meters)))
-        outputs, self.outputs = self.outputs, []
-        getattr(runner, f"{loader_kind(runner.loader_key)}_end")(outputs)
+        outputs, self.outputs, end = self.outputs, [], f"{loader_kind(runner.loader_key)}_end"
+        returned = getattr(runner, end)(outputs)
+        if returned is not None and not isinstance(returned, Mapping):
+            warn(f"{end} must return metrics by name, in a dict, or None. Its result is dropped")
+        own = to_floats(returned) if isinstance(returned, Mapping) else {}
+        runner.loader_metrics.update(self._mean_over_ranks(own, len(outputs)))
         runner._run_event("on_loader_end")
         runner.extensions.call("after_loader")
         runner.need_early_stop = runner.engine.any_rank(runner.need_early_stop)
@@ -186,14 +215,24 @@ class Loop:
         self._raise_if_signalled()
         minutes = (time.monotonic() - self._saved_at) / 60
         if always or runner.engine.any_rank(minutes >= runner.settings.checkpoint_minutes):
-            # Weights that keep giving NaN must not take the place of the last good ones.
-            if (always and runner.is_finished) or int(runner.updater.skipped_in_a_row) < 2:
-                runner.save_checkpoint()
+            runner._watchdog.check()
+            runner.save_checkpoint()
             self._saved_at, self._has_unsaved_steps = time.monotonic(), False
 
     def _raise_if_signalled(self) -> None:
         if self._runner.engine.any_rank(self.signals.received is not None):
             raise Interrupted
+
+    @contextlib.contextmanager
+    def _changing_nothing(self) -> Iterator[None]:
+        """Run a block that leaves the state whole, so that a failure on any rank loses no step."""
+        try:
+            with self._runner.engine.failing_together():
+                yield
+        except Exception:
+            self.undo_open_step()
+            self.left_whole = True
+            raise
 
     def _start(self, event: str, again: bool) -> None:
         """Fire a start event. With `again`, for a resume in mid-epoch, undo its effects on state.
@@ -217,8 +256,20 @@ class Loop:
     def undo_open_step(self) -> None:
         """After an error, go back to before the current step, unless it has moved the weights."""
         if self._place_before_step is not None and not self._runner.updater.in_mid_step:
-            self._runner.step -= 1
+            self._runner.step -= self._step_is_open
             self.resumable(self._runner.loader_key).load_state_dict(self._place_before_step)
+            self._place_before_step = None
+
+    def places(self) -> Places:
+        """Return where each training loader stands."""
+        names = [name for name in self._runner.loaders if name.startswith("train")]
+        return {name: self.resumable(name).state_dict() for name in names}
+
+    def go_on_from(self, places: Places) -> None:
+        """After a rollback, put the training loaders past the batches that led to it."""
+        self.outputs, self._has_unsaved_steps = [], False
+        for name, place in places.items():
+            self.resumable(name).pass_over(place, by_epochs=not self._runner.settings.steps)
 
     def close_loaders(self) -> None:
         for loader in self._resumables.values():
@@ -236,6 +287,15 @@ class Loop:
         if name.startswith("train"):
             return runner.step < (runner.settings.steps or math.inf) and not runner.need_early_stop
         return runner.is_finished or runner.epoch_step % getattr(loader, "every", 1) == 0
+
+    def _drawn(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Yield the training batches, each once all ranks have theirs."""
+        while True:
+            with self._changing_nothing():
+                drawn = list(itertools.islice(batches, 1))
+            if not drawn:
+                return
+            yield drawn[0]
 
     def _on_device(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Move the batches to the device, and leave out those that `should_continue` skips."""
@@ -270,6 +330,11 @@ class Loop:
         summed = reduce_totals(self._runner.engine.from_all_ranks(totals))
         return {name: mean(*pair) for name, pair in summed.items()}
 
+    def _mean_over_ranks(self, metrics: dict[str, float], weight: int) -> dict[str, float]:
+        if self._runner.engine.num_processes == 1:
+            return metrics
+        return self._means({k: (v * weight, weight) for k, v in metrics.items() if weight})
+
     def _learning_rates(self) -> dict[str, float]:
         """Return each optimiser's rate, and that of each of its `param_groups`."""
         rates = {}
@@ -277,12 +342,4 @@ class Loop:
             key, groups = "lr" if name == "net" else f"lr_{name}", optimizer.param_groups
             rates[key] = float(groups[0]["lr"])
             rates |= {f"{key}_{g['pattern']}": float(g["lr"]) for g in groups if "pattern" in g}
-        return rates
-
-    def _check_skipped_steps(self) -> None:
-        if (count := int(self._runner.updater.skipped_in_a_row)) >= MAX_SKIPPED_IN_A_ROW:
-            raise RunError(
-                f"the loss or a gradient was NaN or infinite in {count} steps in a row, up to step "
-                f"{self._runner.step}. The checkpoints from before are intact. Go on under another "
-                "name with init_from, and a lower learning rate or engine.precision=fp32."
-            )
+        return {key: rate * self._runner.updater.lr_factor for key, rate in rates.items()}

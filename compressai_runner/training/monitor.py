@@ -11,7 +11,9 @@ from compressai_runner.support.errors import InputError, closest, suggest
 from compressai_runner.training.runner_type import Runner
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
-_CONDITION = re.compile(r"([^<>=]+)(>=|<=|>|<)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
+_COMPARISONS |= {"==": operator.eq, "!=": operator.ne}
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_CONDITION = re.compile(rf"([^<>=!]+)({'|'.join(_COMPARISONS)})\s*({_NUMBER})\s*")
 # Unless a metric was registered with a direction, the first of these words in its name decides.
 _DIRECTIONS = {
     "min": ("loss", "bpp", "mse", "mae", "error", "time", "lpips", "distortion"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -72,6 +73,12 @@ class ResumableLoader:
         self.passes += 1
         self.position = 0
 
+    def pass_over(self, place: dict[str, Any], by_epochs: bool) -> None:
+        """Go on from a later place. `by_epochs`, the next epoch is the rest of that pass."""
+        self.load_state_dict(place)
+        if by_epochs and self.position >= (length(self.loader) or math.inf):
+            self.end_pass()
+
     def close(self) -> None:
         if self._batches is not None:
             self._batches.close()
@@ -123,8 +130,12 @@ class ResumableStream(ResumableLoader):
         self.passes += 1
         self.position = 0
 
+    def pass_over(self, place: dict[str, Any], by_epochs: bool) -> None:
+        """Go on from a later sample. A pass may start at any, so epochs keep their length."""
+        self.load_state_dict(self.state_dict() | {"samples": place["samples"]})
+
     def _next(self) -> Any:
-        if self.position >= (length(self.loader) or float("inf")):
+        if self.position >= (length(self.loader) or math.inf):
             return _END
         if self._batches is None:
             self._batches = self.loader.batches(self.seed, self.samples, self.rank, self.ranks)

@@ -1,4 +1,4 @@
-"""Manages a run around its loop: claims the folder, starts, opens the loggers, saves and closes."""
+"""Manages a run around its loop: claims the folder, starts, opens the loggers, and ends."""
 
 import contextlib
 from collections.abc import Callable
@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.data.streams.stream import Stream
-from compressai_runner.store.checkpoint import write_checkpoint
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support import console, rng
 from compressai_runner.support.console import say, warn
-from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
+from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import duplicate
-from compressai_runner.training import state
+from compressai_runner.training import source_changes, state
 from compressai_runner.training.engine import build_engine
 from compressai_runner.training.first_weights import FirstWeights, load_first_weights
 from compressai_runner.training.loop import Interrupted
@@ -23,17 +22,9 @@ from compressai_runner.training.stage import Stage
 from compressai_runner.training.start import Start, decide_start
 from compressai_runner.user_code import sources
 
-_TRAINING_ADVICE = (
-    "Lower the training loader's batch_size and raise `accumulate` by the same factor, lower its "
-    "crop, or set engine.precision=bf16."
-)
-_HELD_OUT_ADVICE = (
-    "Give validation loaders a crop, or use smaller images: inference codes them whole."
-)
-
 
 class Session:
-    """The runner's part that starts, saves and ends a run, and holds its folder and loggers."""
+    """The runner's part that starts and ends a run, and holds its folder and loggers."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -46,7 +37,6 @@ class Session:
         self.stays_open = False
         self.start = Start()
         self._open = contextlib.ExitStack()
-        self._fingerprints: dict[str, str] = {}
         self._first: FirstWeights | None = None
 
     def run(self) -> None:
@@ -54,6 +44,8 @@ class Session:
         runner = self._runner
         self._open.close()
         runner.loggers, runner.folder, self.in_loop = {}, None, False
+        runner._status.facts = {}
+        self._open.enter_context(console.surviving_closed_output())
         try:
             runner.engine = build_engine(runner.get_engine())
             runner.on_experiment_start(runner)  # builds and checks everything, and calls `begin`
@@ -70,7 +62,7 @@ class Session:
             runner._after_run()
         except (Exception, KeyboardInterrupt, SystemExit) as error:
             runner.exception = error
-            self._record_failure(error)
+            runner._status.note_failure(error)
             runner._run_event("on_exception")
         finally:
             self.start = replace(self.start, checkpoint={})
@@ -79,16 +71,14 @@ class Session:
                 self._open.close()
 
     def close(self, error: BaseException | None) -> None:
-        """End a `with` block. If an error other than `RunError` left the loop, save first."""
-        self.stays_open = False
+        """End a `with` block: save if an error left the loop, and give the loggers last.pt."""
+        runner, self.stays_open = self._runner, False
         with self._open:
-            if self.in_loop and self._runner.folder and not isinstance(error, RunError):
+            if self.in_loop and runner.folder and not isinstance(error, RunError):
                 self.in_loop = False
-                self._runner._loop.undo_open_step()
-                try:
-                    self._write([state.rank_state(self._runner)], after_error=True)
-                except Exception as failure:
-                    warn(f"no checkpoint could be saved after the error: {describe(failure)}")
+                runner._saver.save_after_error(is_whole=False)
+            if runner.folder and runner.folder.last.exists():
+                runner.log_artifact("checkpoint", path_to_artifact=runner.folder.last)
 
     # Starting.
 
@@ -126,6 +116,10 @@ class Session:
             self._open.callback(runner.close_log)
             self._open.callback(runner.flush_log)
             runner._log.open(loggers, start.checkpoint["loggers"] if start.kind == "resume" else {})
+            runner._status.update()
+            if start.has_state:
+                then = start.checkpoint.get("sources", {})
+                source_changes.report_changes(runner, then, runner._saver.facts["sources"])
         return True
 
     def _claim(self, folder: RunFolder | None) -> Start:
@@ -149,12 +143,14 @@ class Session:
         runner = self._runner
         runner.started_from = start.path
         runner.settings.steps = runner.settings.steps and runner.settings.steps + start.steps_before
-        self._fingerprints = {
+        fingerprints = {
             name: loader.fingerprint()
             for name, loader in runner.loaders.items()
             if hasattr(loader, "fingerprint") and not name.startswith("infer")
         }
-        for name, now in self._fingerprints.items() if start.kind in ("resume", "finished") else ():
+        runner._saver.facts = {"data": fingerprints, "sources": source_changes.digests(runner)}
+        runner._saver.facts |= self.stage.facts(start.steps_before)
+        for name, now in fingerprints.items() if start.kind in ("resume", "finished") else ():
             if (then := start.checkpoint["data"].get(name, now)) != now:
                 raise InputError(
                     f"these are other images than the run had (then: {then}; now: {now}). "
@@ -177,16 +173,18 @@ class Session:
             facts |= self._first.record() if self._first else {}
             adapted = sources.adaptations(sources.source_files(*runner.models.values()).values())
             facts |= {"code": adapted} if adapted else {}
-            status = "running" if runner._trains else folder.record.get("status", "finished")
-            folder.note(status=status, **facts)
+            folder.note(**facts)
             self._open.enter_context(console.copied_to(folder.path / "train.log"))
             for line in sources.described(adapted):  # which was printed as the code was imported
                 console.record(line)
             for path in start.damaged:
                 warn(f"{path} is damaged; falling back to an earlier checkpoint")
                 path.replace(path.with_suffix(".damaged"))
-            if start.path and start.damaged:
+            if start.path and start.fell_back:
+                if folder.last not in start.damaged:
+                    warn(f"{folder.last} is missing; falling back to {start.path.name}")
                 duplicate(start.path, folder.last)
+        runner._status.begin()
         if stage := self.stage.name:
             say(f"Stage {stage}: steps {start.steps_before + 1} to {runner.settings.steps}.")
         if start.kind == "init_from":
@@ -216,12 +214,19 @@ class Session:
             self.in_loop = runner._trains
             try:
                 if runner._trains:
+                    runner._status.update(rollbacks=runner._recovery.rollbacks)
+                    runner._recovery.begin(self.start.path if self.start.kind == "resume" else None)
                     loop.train()
                 else:
                     as_in_catalyst = self.start.kind == "fresh" and runner.settings.phase == "all"
                     loop.evaluate(runner.num_epochs if as_in_catalyst else 1)
             except Interrupted:
                 self._obey_signal()
+            except Exception:
+                if self.in_loop and loop.left_whole:
+                    self.in_loop = False
+                    runner._saver.save_after_error(is_whole=True)
+                raise
             self.in_loop = False
         runner._load_evaluation_weights()  # the models end as last.pt has them
         runner.extensions.call("after_run")
@@ -240,49 +245,22 @@ class Session:
             rng.seed_all(rng.derive(runner.run_seed, rank) if rank else runner.run_seed)
         self.start = replace(start, checkpoint={})  # to free its memory
 
-    # Saving and ending.
-
-    def save(self) -> None:
-        """Write `last.pt`. Every rank calls this, and the main one writes."""
-        if self._runner._logdir is not None:
-            self._write(self._runner.engine.from_all_ranks(state.rank_state(self._runner)))
-
-    def _write(self, ranks: list[dict[str, Any]], **facts: Any) -> None:
-        runner, folder = self._runner, self._runner.folder
-        if folder is None:
-            return
-        runner.flush_log()
-        facts |= {"loggers": runner._log.state_dict(), "data": self._fingerprints}
-        checkpoint, speedups = state.capture(runner, ranks), runner._speedup_record()
-        checkpoint |= facts | self.stage.facts(self.start.steps_before) | speedups
-        write_checkpoint(folder.last, checkpoint, keep_as=folder.previous)
-        runner.extensions.call("after_checkpoint", folder.last)
-        stage = {"stage": self.stage.name} if self.stage.name else {}
-        folder.note(step=runner.step, epoch=runner.epoch_step, **stage, **speedups)
+    # Ending.
 
     def record_end(self) -> None:
-        """Mark the run as finished in its folder, or the stage if another one follows."""
-        if (folder := self._runner.folder) and self._runner._trains:
-            self.stage.keep_checkpoints(folder)
-            folder.note(status="finished" if self.stage.is_last else "running")
+        """Mark the run as finished, or the stage if another one follows."""
+        runner = self._runner
+        if not runner._trains:
+            return
+        if runner.folder:
+            self.stage.keep_checkpoints(runner.folder)
+        runner._recovery.end()
+        runner._status.update(status="finished" if self.stage.is_last else "running")
 
     def _obey_signal(self) -> None:
         runner = self._runner
         number = next(filter(None, runner.engine.from_all_ranks(runner._loop.signals.received)))
-        if self.in_loop and runner._logdir is not None:
-            runner.save_checkpoint()
-            runner.engine.any_rank(False)  # torchrun ends all ranks as soon as one has left
-            say(f"Stopped by a signal, and saved at step {runner.step}. Run it again to go on.")
+        if self.in_loop:
+            runner._saver.save_before_leaving("a signal")
         self.in_loop = False
         raise exit_for(number)
-
-    def _record_failure(self, error: BaseException) -> None:
-        runner, failed = self._runner, isinstance(error, Exception)
-        if is_out_of_memory(error):
-            in_training = runner.is_train_loader or runner.loader_key is None
-            warn(f"out of memory. {_TRAINING_ADVICE if in_training else _HELD_OUT_ADVICE}")
-        if runner.folder and runner.folder.record.get("status") == "running":
-            with contextlib.suppress(OSError):
-                runner.folder.note(status="failed" if failed else "interrupted")
-                if failed:
-                    console.record(f"failed: {describe(error)}")

@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# These are caught only where they would end the process: nohup ignores the first, and job
+# launchers have handlers of their own for the second.
+_UNLESS_HANDLED = (signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
 
 
 class Signals:
-    """Records SIGTERM, SIGUSR1 and SIGINT in `received`, instead of letting them end the process.
+    """Records a signal in `received`, instead of letting it end the process.
 
     With `impatient`, a second Ctrl-C raises `KeyboardInterrupt` at once.
     """
@@ -26,7 +29,8 @@ class Signals:
         if threading.current_thread() is not threading.main_thread():  # only it can have handlers
             yield
             return
-        previous = {number: signal.signal(number, self._note) for number in _SIGNALS}
+        fatal = [each for each in _UNLESS_HANDLED if signal.getsignal(each) == signal.SIG_DFL]
+        previous = {number: signal.signal(number, self._note) for number in (*_SIGNALS, *fatal)}
         try:
             yield
         finally:

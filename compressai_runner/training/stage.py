@@ -52,13 +52,18 @@ def _number(checkpoint: dict[str, Any]) -> int:
 def _handed_on(checkpoint: dict[str, Any], new_parts: tuple[str, ...]) -> dict[str, Any]:
     """Return what a new stage inherits: scored weights, counters, random state and data position.
 
-    Everything that depends on the objective starts afresh, including the ranking behind best.pt.
+    Everything that depends on the objective starts afresh, including the ranking behind best.pt,
+    the loss's history and a learning rate that a rollback lowered.
     """
+    parts = {k: state for k, state in checkpoint["parts"].items() if k not in new_parts}
+    parts.pop("watchdog", None)
+    parts["updater"] = parts["updater"] | {"lr_factor": 1.0}
+    parts["recovery"] = {"rollbacks": parts.get("recovery", {}).get("rollbacks", [])}
     fresh = "training_weights optimizers optimizer_settings schedulers criteria data"
     cleared = {"frozen": [], "frozen_at_start": [], "stopped": False, "engine": None}
     return checkpoint | {
         **cleared,
         **{key: {} for key in fresh.split()},
         "callbacks": {k: state for k, state in checkpoint["callbacks"].items() if k == "timer"},
-        "parts": {k: state for k, state in checkpoint["parts"].items() if k not in new_parts},
+        "parts": parts,
     }

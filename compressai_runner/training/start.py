@@ -37,6 +37,8 @@ class Start:
     checkpoint: Checkpoint = field(default_factory=dict)
     #: Later checkpoints of this run that could not be read.
     damaged: tuple[Path, ...] = ()
+    #: Whether it is an earlier checkpoint of this run, since last.pt is damaged or missing.
+    fell_back: bool = False
     #: The steps that earlier stages took.
     steps_before: int = 0
 
@@ -104,10 +106,11 @@ def _own_start(folder: RunFolder, resume: str | Path | None, trains: bool) -> St
 
 def _latest(folder: RunFolder) -> Start | None:
     damaged: list[Path] = []
-    for path in (folder.last, folder.previous, folder.best):
+    for path in folder.checkpoints_to_resume():
         try:
             if path.exists():
-                return Start("resume", path, read_checkpoint(path), tuple(damaged))
+                checkpoint = read_checkpoint(path)
+                return Start("resume", path, checkpoint, tuple(damaged), path != folder.last)
         except DamagedCheckpoint:
             damaged.append(path)
     if damaged or folder.record.get("step"):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from catalyst import dl
+from torch.nn.parameter import is_lazy
 
 from compressai_runner.models import weights
 from compressai_runner.store.checkpoint import FORMAT_VERSION, Checkpoint, storable, weights_in
@@ -49,7 +50,8 @@ def _stateful(runner: Runner) -> dict[str, Mapping[Any, Any]]:
             name: _StockPatience(each) if type(each) is dl.EarlyStoppingCallback else each
             for name, each in runner.callbacks.items()
         },
-        "parts": {"updater": runner.updater, "task": task, "runner": runner},
+        "parts": {"updater": runner.updater, "task": task, "runner": runner}
+        | {"watchdog": runner._watchdog, "recovery": runner._recovery},
         "feeds": {n: runner._loop.resumable(n) for n in runner.loaders if n.startswith("train")},
     }
     return {
@@ -71,7 +73,12 @@ def rank_state(runner: Runner) -> dict[str, Any]:
     return {"rng": rng.get_state(runner.engine.device), "meters": meter_totals(runner.batch_meters)}
 
 
-def capture(runner: Runner, ranks: list[dict[str, Any]]) -> Checkpoint:
+def has_all_weights(runner: Runner) -> bool:
+    """Return whether there is no lazy layer that still waits for its first batch."""
+    return not any(map(is_lazy, runner.named_parameters().values()))
+
+
+def capture(runner: Runner, ranks: list[dict[str, Any]], with_hooks: bool) -> Checkpoint:
     """Gather the state for a checkpoint. `ranks` holds each rank's `rank_state`."""
     training = {name: weights.export_weights(model) for name, model in runner.models.items()}
     with rng.preserved(runner.engine.device), runner.evaluation_weights():
@@ -87,7 +94,8 @@ def capture(runner: Runner, ranks: list[dict[str, Any]]) -> Checkpoint:
     recent = itertools.islice(reversed(runner.experiment_metrics.items()), MAX_EPOCHS_REMEMBERED)
     counters["experiment_metrics"] = dict(reversed(list(recent)))
     known = set(checkpoint)
-    runner.extensions.call("on_checkpoint", checkpoint)
+    if with_hooks:
+        runner.extensions.call("on_checkpoint", checkpoint)
     checkpoint |= {key: storable(checkpoint[key], key) for key in checkpoint.keys() - known}
     return checkpoint | {
         "training_weights": {

@@ -27,6 +27,7 @@ class Updater:
         models: Iterable[nn.Module],
         optimizers: Mapping[str, Optimizer],
         clips: Mapping[str, float],
+        wrappers: Mapping[nn.Module, nn.Module],
     ) -> None:
         # A forward pass changes norm layers' statistics, so a skipped step must restore those too.
         self._norms = [m for model in models for m in model.modules() if hasattr(m, "running_mean")]
@@ -34,10 +35,15 @@ class Updater:
         self.engine = engine
         self.optimizers = optimizers
         self.clips = clips
+        #: The engine's wrappers, by model. They average their models' gradients themselves.
+        self.wrappers = wrappers
+        self._wrapped = {p for model in wrappers for p in model.parameters()}
         #: Counters stay on the device, so that keeping them never waits for it.
         self.skipped = torch.zeros((), dtype=torch.int64, device=engine.device)
         self.skipped_in_a_row = torch.zeros_like(self.skipped)
         self.has_ever_stepped = False
+        #: What rollbacks have made of the learning rates. Schedulers never see it.
+        self.lr_factor = 1.0
         self._true = torch.ones((), dtype=torch.bool, device=engine.device)
         self._step_was_good: Tensor | None = None
         self._unscaled: set[str] = set()  # since the scaler's last update
@@ -64,6 +70,7 @@ class Updater:
                     message = "the optimiser is stepped at every batch. Call runner.update(loss)"
                     raise InputError(f"{message}, or accumulate in your own code.", "accumulate")
                 undo.enter_context(self._guard(self._prepare([name]), [name]))
+                undo.enter_context(self._with_lr_factor([name]))
 
         hooks.enter_context(self.optimizers[name].register_step_pre_hook(before))
         hooks.enter_context(self.optimizers[name].register_step_post_hook(lambda *_: undo.close()))
@@ -106,7 +113,7 @@ class Updater:
         """
         if not self._last_batch:
             return
-        with self.engine.autocast(enabled=False):
+        with self.engine.autocast(enabled=False), self._with_lr_factor(names):
             finite = self._finish_gradients(names)
             self._conclude(replay(finite) if replay else self.clip_and_step(finite, names), names)
         for name in names:  # a CUDA graph needs the gradients at fixed addresses
@@ -139,6 +146,20 @@ class Updater:
             self.skipped_in_a_row.add_(1).mul_(bad)
             self.has_ever_stepped = True
 
+    @contextlib.contextmanager
+    def _with_lr_factor(self, names: list[str]) -> Iterator[None]:
+        groups = [group for name in names for group in self.optimizers[name].param_groups]
+        rates = [
+            (group, group["lr"]) for group in groups if self.lr_factor != 1 and group.get("lr")
+        ]
+        for group, rate in rates:
+            group["lr"] = rate * self.lr_factor
+        try:
+            yield
+        finally:
+            for group, rate in rates:
+                group["lr"] = rate
+
     def _parameters(self, names: list[str]) -> list[Tensor]:
         return [p for p in held([self.optimizers[name] for name in names]) if p.requires_grad]
 
@@ -151,7 +172,8 @@ class Updater:
         finite = self.engine.loss_is_finite
         scaled = finite is not None and self.engine.grad_scaler.is_enabled()
         good = self._true if finite is None else finite
-        good = self.engine.average_gradients(self._parameters(names), good)
+        ours = [p for p in self._parameters(names) if p not in self._wrapped]
+        good = self.engine.average_gradients(ours, good)
         waiting = [name for name in names if name not in self._ready and self._dense([name])]
         if self._unscaled.intersection(waiting):
             self._update_scale()
@@ -194,11 +216,13 @@ class Updater:
         return {
             "skipped": int(self.skipped),
             "skipped_in_a_row": int(self.skipped_in_a_row),
+            "lr_factor": self.lr_factor,
             "scaler": self.engine.grad_scaler.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.skipped.fill_(state["skipped"])
         self.skipped_in_a_row.fill_(state["skipped_in_a_row"])
+        self.lr_factor = state.get("lr_factor", 1.0)
         if state["scaler"]:
             self.engine.grad_scaler.load_state_dict(state["scaler"])

@@ -20,10 +20,11 @@ _NAMES_CUDA = re.compile(
 )
 
 
-def modules_of(*objects: Any) -> dict[str, Path]:
+def modules_of(*objects: Any, also: Iterable[str] = ()) -> dict[str, Path]:
     """Return the files, by module name, that define these objects, their layers and base classes.
 
-    Those of Python, torch, CompressAI, Catalyst and this package are left out.
+    Those of Python, torch, CompressAI, Catalyst and this package are left out, unless `also` names
+    them.
     """
     parts = [p for o in objects for p in (o.modules() if "_modules" in _vars(o) else [o])]
     parts = [part.func if isinstance(part, functools.partial) else part for part in parts]
@@ -33,7 +34,7 @@ def modules_of(*objects: Any) -> dict[str, Path]:
     files = {
         name: _vars(sys.modules.get(name)).get("__file__") or ""
         for name in sorted(names)
-        if name.partition(".")[0] not in _LIBRARIES
+        if name.partition(".")[0] not in _LIBRARIES.difference(also)
     }
     return {
         name: Path(file).resolve()

@@ -27,6 +27,20 @@ def test_the_best_k_and_those_that_meet_a_condition_are_kept():
     assert_identical(checkpoint("run", "best")["models"]["model"], runner["script"].weights[2])
 
 
+@pytest.mark.parametrize(
+    ("keys", "epochs"),
+    [
+        ({"keep_every": 2}, [2, 4]),
+        ({"keep_if": "valid.score == 3"}, [1, 4]),
+        ({"keep_if": "valid.score!=3e0"}, [2, 3, 5]),
+    ],
+)
+def test_epochs_are_kept_at_an_interval_or_by_equality(keys, epochs):
+    train([3, 9, 1, 3, 2], best=keys)
+    kept = {file.stem for file in Path("run/checkpoints").glob("kept-*")}
+    assert kept == {f"kept-{6 * epoch}" for epoch in epochs}
+
+
 def test_a_second_monitor_has_a_file_of_its_own_and_the_best_can_be_loaded_at_the_end():
     lowest = {"type": "best", "monitor": "valid.score", "mode": "min"}
     runner = train([2, 9, 1, 5], {"load_best_on_end": True}, best=SCORE, lowest=lowest)

@@ -214,6 +214,44 @@ def test_outputs_are_kept_only_for_an_end_method_that_wants_them():
     assert kept == {"train": [], "valid": [4, 4, 2]}
 
 
+def test_what_an_end_method_returns_joins_its_loaders_metrics(capsys):
+    class Mine(BaseRunner):
+        def valid_end(self, outputs):
+            return {"samples": torch.tensor(sum(map(len, outputs))), "loss": 7, "note": "text"}
+
+        def train_end(self, outputs):
+            return len(outputs)
+
+    runner = Mine()
+    runner.train(**classification(), logdir="run")
+    assert runner.epoch_metrics["valid"] == {"samples": 10, "loss": 7}
+    assert checkpoint("run")["callbacks"]["best"]["ranking"] == [(7, 6)]
+    assert "train_end must return metrics by name" in capsys.readouterr().err
+
+
+def test_leaving_a_with_block_gives_the_loggers_the_checkpoint_and_a_runner_describes_itself():
+    heard = []
+
+    class Keeper(dl.ILogger):
+        def log_artifact(self, tag, path_to_artifact, **more):
+            heard.append((tag, torch.load(path_to_artifact)["step"]))
+
+        def close_log(self):
+            heard.append("closed")
+
+    given = classification() | {"loggers": {"keeper": Keeper(False, False)}}
+    given["callbacks"]["model_summary"] = None
+    with BaseRunner() as runner:
+        assert repr(runner) == "BaseRunner(step=0, epoch=0)"
+        runner.train(**given, logdir="run")
+        assert not heard
+    assert heard == [("checkpoint", 6), "closed"]
+    assert repr(runner) == (
+        "BaseRunner(model=Sequential, step=6/6, epoch=1, loaders=['train', 'valid'], device=cpu, "
+        "logdir='run')"
+    )
+
+
 def test_a_train_step_that_never_updates_gets_a_warning(capsys):
     class Forgetful(BaseRunner):
         def train_step(self, batch):

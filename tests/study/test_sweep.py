@@ -224,6 +224,14 @@ def test_a_study_takes_no_folder_that_holds_something_else(train, capsys):
     assert sweep("name=mine") == 2 and "is not a study" in capsys.readouterr().err
 
 
+def test_an_empty_record_does_not_block_a_study(started, capsys):
+    Path("runs/mine").mkdir(parents=True)
+    Path("runs/mine/study.json").touch()
+    assert sweep("name=mine", "sweep.task.lmbda=[0.01]") == 0
+    assert "study.json is damaged, and is written again" in capsys.readouterr().err
+    assert json.loads(Path("runs/mine/study.json").read_text())["sweep"]
+
+
 def test_a_killed_sweeps_member_saves_and_ends_and_the_next_sweep_finishes(
     failing, request, capsys
 ):

@@ -24,7 +24,7 @@ from compressai_runner.training.step.distance import Finding
 from compressai_runner.training.step.passes import Metrics, Passes
 from compressai_runner.training.step.replay import Replayed
 from compressai_runner.training.step.replayed_update import ReplayedUpdate, addresses
-from compressai_runner.training.step.speedup_check import CHECKED, check_speedups
+from compressai_runner.training.step.speedup_check import CHECKED, Verdict, check_speedups
 from compressai_runner.training.step.speedups import choose_speedups, named_speedups
 
 #: A check costs one step without the graph. It falls on the step after an epoch of the usual
@@ -65,7 +65,9 @@ class Step:
         self._kept = kept = self._unchanged_since(self._earlier)
         self._built_in = built_in
         self.speedups = named_speedups(self.engine)
-        if built_in:
+        if self.updater.wrappers:  # the check's extra passes would put the wrappers out of step
+            self._kept = {}
+        elif built_in:
             self.speedups = choose_speedups(self.engine, batches, kept)
         #: By `engine` key, for the speed-ups that were checked. None before the check.
         self.findings: dict[str, dict[str, Any]] | None = None
@@ -146,7 +148,9 @@ class Step:
         if wanted.compile:
             say("Compiling the step, which can take minutes.")
         parameters = self.updater.trained_by(self._names)
-        verdict = check_speedups(self.passes, parameters, batch, wanted, fixed)
+        verdict: Verdict | None = Verdict(wanted)
+        if not self.updater.wrappers:
+            verdict = check_speedups(self.passes, parameters, batch, wanted, fixed)
         if verdict is None and not fixed.issuperset(CHECKED):
             self.passes.use(named_speedups(self.engine).without("compile"))
             return  # this step will be skipped; the next batch gets the check

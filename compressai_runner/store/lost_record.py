@@ -1,0 +1,55 @@
+"""Works out what a run's `run.json` said, from the run's other files."""
+
+import importlib
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from compressai_runner.support.errors import InputError
+
+
+def facts_in(folder: Path, checkpoints: list[Path]) -> dict[str, Any]:
+    """Return what the first readable checkpoint and the folder tell. Without one, nothing."""
+    # By name, since commands that list runs must not wait for torch.
+    module = importlib.import_module("compressai_runner.store.checkpoint")
+    for path in filter(Path.exists, checkpoints):
+        try:
+            checkpoint = module.read_checkpoint(path)
+        except InputError:
+            continue
+        if module.is_ours(checkpoint):
+            return _from_checkpoint(checkpoint) | _from_folder(folder, path)
+    return {}
+
+
+def _from_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    facts = {key: checkpoint[key] for key in ("step", "epoch", "engine") if checkpoint.get(key)}
+    facts["status"] = "finished" if _is_final(checkpoint) else "interrupted"
+    facts["rollbacks"] = checkpoint["parts"].get("recovery", {}).get("rollbacks", [])
+    if stage := checkpoint.get("stage"):
+        facts["stage"] = stage["name"]
+    if (best := checkpoint["callbacks"].get("best", {})).get("ranking"):
+        value, step = best["ranking"][0]
+        facts["best"] = {"metric": best["metric"], "value": value, "step": step}
+    return facts
+
+
+def _is_final(checkpoint: dict[str, Any]) -> bool:
+    """Return whether it ends a run from a config. One from Python is told when it is resumed."""
+    config = checkpoint["hparams"]
+    stages, stage = list(config.get("stages") or ()), checkpoint.get("stage", {}).get("name")
+    if not config.keys() & {"steps", "epochs"} or (stages and stage != stages[-1]):
+        return False
+    reached = checkpoint["step" if config.get("steps") else "epoch"] >= checkpoint["duration"]
+    return (reached or checkpoint["stopped"]) and not checkpoint["counters"]["epoch_is_open"]
+
+
+def _from_folder(folder: Path, checkpoint: Path) -> dict[str, Any]:
+    attempts = [each for each in folder.glob("provenance/*") if each.name.isdigit()]
+    times = [each.stat().st_mtime for each in (*attempts, checkpoint)]
+    created, updated = (
+        datetime.fromtimestamp(time, timezone.utc).isoformat(timespec="seconds")
+        for time in (min(times), max(times))
+    )
+    attempt = max((int(each.name) for each in attempts), default=1)
+    return {"created": created, "updated": updated, "attempt": attempt}

@@ -1,0 +1,132 @@
+"""Tells from a loader's history whether its loss has blown up. docs/divergence.md gives the rule.
+
+It works on plain numbers, one reading after the other, so what it finds does not depend on when the
+readings are fetched from the device.
+"""
+
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+_RATES = ("bpp_noisy", "bpp_estimate", "bpp_loss", "bpp")
+#: The metrics that a reading is made of.
+WATCHED = ("loss", "mse", "psnr", *_RATES)
+
+#: By default, a loss is too high at this many times its level. The second is for a loss that comes
+#: without a distortion to confirm it.
+FACTOR, FACTOR_ALONE = 3.0, 10.0
+_CONFIRMING_FACTOR = 2.0
+_BLOCK = 50
+# Until a block is complete the level is the first loss times this, since one step says little.
+_FIRST_LEEWAY = 30.0
+
+#: The loss and, if they are known, the distortion and its product with the rate.
+Reading = list[float]
+
+
+def reading_of(metrics: Mapping[str, float]) -> Reading:
+    """Return what the rule needs of a step's or an epoch's metrics.
+
+    Another lambda changes the loss, but raises neither the distortion nor the product. A ruined
+    transform raises the first of those, and a ruined entropy model the second.
+    """
+    if "loss" not in metrics:
+        return []
+    if "mse" not in metrics and "psnr" not in metrics:
+        return [metrics["loss"]]
+    distortion = metrics["mse"] if "mse" in metrics else 10 ** -max(metrics["psnr"] / 10, -300)
+    rate = next((metrics[name] for name in _RATES if name in metrics), 1.0)
+    return [metrics["loss"], distortion, distortion * rate]
+
+
+@dataclass
+class History:
+    """What one loader's readings have been. Its fields are plain data, for checkpoints."""
+
+    #: What a reading is compared with. It is empty while there is nothing to compare with.
+    level: Reading = field(default_factory=list)
+    is_provisional: bool = False
+    #: The good training steps since the level was last looked at.
+    block: list[Reading] = field(default_factory=list)
+    #: By how many the bad readings outnumber the good ones, since the step `onset`.
+    excess: int = 0
+    onset: int = 0
+    #: The highest loss since then, which is NaN while all the bad readings were not finite.
+    peak: float = math.nan
+    last_good: int = 0
+
+    def add_skipped(self, step: int) -> None:
+        """Count a step that was skipped because its loss or a gradient was not finite."""
+        self._count(step, True, math.nan)
+
+    def add_unjudged(self, step: int) -> None:
+        """Count a step that was taken, in a run that only watches for skipped ones."""
+        self.excess, self.last_good = 0, step
+
+    def add_step(self, step: int, reading: Reading, factor: float | None) -> None:
+        """Judge a training step against the best block of steps so far."""
+        if not self.last_good and reading[0] > 0:
+            self.level, self.is_provisional = [reading[0] * _FIRST_LEEWAY, *reading[1:]], True
+        is_bad = self._is_bad(reading, factor)
+        self._count(step, is_bad, reading[0])
+        if not is_bad and all(map(math.isfinite, reading)):
+            self.block.append(reading)
+        if len(self.block) == _BLOCK:
+            self._end_block(factor)
+
+    def add_validation(self, step: int, reading: Reading, factor: float | None) -> None:
+        """Judge a validation against the last good one, since overfitting is slow and no fault."""
+        is_bad = self._is_bad(reading, factor)
+        self._count(step, is_bad, reading[0])
+        if not is_bad:
+            self.level = reading if 0 < reading[0] < math.inf else []
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the bad readings were all not finite, so that the weights have not moved."""
+        return math.isnan(self.peak)
+
+    def describe(self, loader: str, step: int) -> str:
+        """Say what has happened since the onset."""
+        span = f"at step {step}" if step == self.onset else f"in steps {self.onset} to {step}"
+        if not self.is_stuck:
+            usual = self.level[0] / (_FIRST_LEEWAY if self.is_provisional else 1)
+            return f"{loader}.loss rose from {usual:.4g} to {self.peak:.4g} {span}"
+        what = "the loss or a gradient" if loader.startswith("train") else f"{loader}.loss"
+        return f"{what} was NaN or infinite {span}"
+
+    def _is_bad(self, reading: Reading, factor: float | None) -> bool:
+        if not self.level:
+            return False
+        if not math.isfinite(reading[0]):
+            return True
+        pairs = list(zip(reading[1:], self.level[1:], strict=False))
+        is_confirmed = not pairs or any(now > _CONFIRMING_FACTOR * then for now, then in pairs)
+        return is_confirmed and self._is_high(reading[0], factor)
+
+    def _is_high(self, loss: float, factor: float | None) -> bool:
+        return loss > (factor or (FACTOR if self.level[1:] else FACTOR_ALONE)) * self.level[0]
+
+    def _count(self, step: int, is_bad: bool, loss: float) -> None:
+        if not is_bad:
+            self.excess, self.last_good = max(0, self.excess - 1), step
+            return
+        if not self.excess:
+            self.onset, self.peak = step, math.nan
+        self.excess += 1
+        if math.isfinite(loss) and not loss <= self.peak:
+            self.peak = loss
+
+    def _end_block(self, factor: float | None) -> None:
+        """Take the block's level if it is the best so far, or if the objective has changed."""
+        columns: list[Any] = list(zip(*self.block, strict=False))
+        level = [statistics.quantiles(column, n=10)[-1] for column in columns]
+        self.block = []
+        is_best = not self.level or self.is_provisional or level[0] < self.level[0]
+        if min(columns[0]) <= 0:  # a ratio means nothing for such a loss
+            self.level = []
+        elif is_best or self._is_high(statistics.median(columns[0]), factor):
+            self.level = level
+        self.is_provisional = False

@@ -1,0 +1,130 @@
+"""Collects each step's loss without waiting for the device, and raises `Diverged` if it blew up."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import Tensor
+
+from compressai_runner.config.schema import DivergenceConfig
+from compressai_runner.support.console import warn
+from compressai_runner.training.divergence import WATCHED, History, reading_of
+from compressai_runner.training.meters import is_scalar, to_floats
+from compressai_runner.training.runner_type import Runner
+
+#: A checkpoint is trusted once this many steps after it were good, since a blow-up has a run-up.
+_STEPS_OF_PROOF = 10
+_VALIDATION_PATIENCE = 2
+#: A run cannot wait at its end, so there this many bad steps are enough, or one bad validation.
+_PATIENCE_AT_THE_END = 5
+
+Places = dict[str, dict[str, Any]]
+
+
+@dataclass
+class Diverged(Exception):
+    """Leaves the loop, for the run to go back to a healthy checkpoint."""
+
+    step: int
+    reason: str
+    #: The last step whose checkpoint can be trusted.
+    healthy_until: int
+    #: Where each training loader stood after `step`.
+    places: Places
+
+
+class Watchdog:
+    """The runner's part that judges the loss. All ranks call it alike, and find the same."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self.reset(DivergenceConfig(), may_go_back=False)
+
+    def reset(self, config: DivergenceConfig, may_go_back: bool) -> None:
+        """Forget the history. Unless `may_go_back`, a loss that is finite only gives a warning."""
+        self._config, self._may_go_back = config, may_go_back
+        self._histories: dict[str, History] = defaultdict(History)
+        self._unread: list[tuple[int, str, Places, dict[str, Any]]] = []
+        self._found: Diverged | None = None
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether no loader's latest readings are in doubt."""
+        return not any(history.excess for history in self._histories.values())
+
+    def note_step(self) -> None:
+        """Keep copies of the step's metrics where they are, until `read`."""
+        runner, names = self._runner, WATCHED if self._watches_loss else ()
+        metrics = {n: value for n in names if is_scalar(value := runner.batch_metrics.get(n))}
+        metrics["skipped"] = runner.updater.skipped_in_a_row
+        copies = {n: v.detach().clone() if isinstance(v, Tensor) else v for n, v in metrics.items()}
+        self._unread.append((runner.step, runner.loader_key, runner._loop.places(), copies))
+
+    def note_validation(self) -> None:
+        """Judge the validation loader that has just run."""
+        runner, name = self._runner, self._runner.loader_key
+        reading = runner.engine.from_main(reading_of(runner.epoch_metrics.get(name, {})))
+        if self._watches_loss and reading:
+            self._histories[name].add_validation(runner.step, reading, self._config.factor)
+            self._judge(name, _VALIDATION_PATIENCE, runner.step, runner._loop.places())
+
+    def read(self) -> None:
+        """Judge the steps that were noted. It waits for the device, and all ranks must call it."""
+        unread, self._unread = self._unread, []
+        if not unread:
+            return
+        flat = {f"{step} {n}": v for step, _, _, copies in unread for n, v in copies.items()}
+        ranks = self._runner.engine.from_all_ranks(to_floats(flat))
+        for step, loader, places, _ in unread:
+            keys = {name: f"{step} {name}" for name in (*WATCHED, "skipped")}
+            known = {name: key for name, key in keys.items() if all(key in each for each in ranks)}
+            means = {n: sum(each[key] for each in ranks) / len(ranks) for n, key in known.items()}
+            self._add_step(self._histories[loader], step, means)
+            self._judge(loader, self._config.patience, step, places)
+
+    def check(self, at_end: bool = False) -> None:
+        """Read, and raise `Diverged` if the run has. `at_end` says that no step will follow."""
+        self.read()
+        for name, history in list(self._histories.items()) if at_end else ():
+            if history.level:
+                patience = _PATIENCE_AT_THE_END if name.startswith("train") else 1
+                self._judge(name, patience, self._runner.step, self._runner._loop.places())
+        if self._found:
+            raise self._found
+
+    @property
+    def _watches_loss(self) -> bool:
+        return self._config.factor is not None or self._runner._watches_loss
+
+    def _add_step(self, history: History, step: int, metrics: Mapping[str, float]) -> None:
+        if metrics["skipped"]:
+            history.add_skipped(step)
+        elif reading := reading_of(metrics):
+            history.add_step(step, reading, self._config.factor)
+        else:
+            history.add_unjudged(step)
+
+    def _judge(self, loader: str, patience: int, step: int, places: Places) -> None:
+        history, trains = self._histories[loader], loader.startswith("train")
+        if self._found or history.excess < patience:
+            return
+        reason = history.describe(loader, step)
+        is_stuck = trains and history.is_stuck and patience == self._config.patience
+        if self._may_go_back or is_stuck:
+            until = history.onset - 1 - _STEPS_OF_PROOF if trains else history.last_good
+            self._found = Diverged(step, reason, until, places)
+            return
+        del self._histories[loader]
+        if self._runner.engine.is_main_process:
+            why = "it has no logdir" if self._config.rollback else "divergence.rollback is false"
+            warn(f"{reason}. The run goes on from there, since {why}")
+
+    def state_dict(self) -> dict[str, Any]:
+        histories = {name: asdict(history) for name, history in self._histories.items()}
+        return {"histories": histories, "found": self._found and asdict(self._found)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved = {name: History(**fields) for name, fields in state["histories"].items()}
+        self._histories, self._unread = defaultdict(History, saved), []
+        self._found = state["found"] and Diverged(**state["found"])

@@ -1,0 +1,19 @@
+"""Callbacks that do to a run what long runs meet. Configs name them as `faults.Ruin`."""
+
+import math
+
+import torch
+
+
+class Ruin:
+    """Multiplies the decoder's weights when the run meets one of these batches of its stream."""
+
+    def __init__(self, batches, by: float | None = 4.0):
+        self.batches, self.by = batches, by or math.nan
+
+    def before_step(self, runner):
+        stream = runner._loop.resumable("train")
+        if stream.samples // stream.loader.batch_size in self.batches:
+            with torch.no_grad():
+                for parameter in runner.model_module.g_s.parameters():
+                    parameter.mul_(self.by)
