@@ -10,6 +10,7 @@ from compressai_runner.config.components import RUNNERS
 from compressai_runner.config.difference import differences
 from compressai_runner.config.loading import Config, load_stored, located, stages_of
 from compressai_runner.config.recording import keep_out_of_messages, recorded_yaml
+from compressai_runner.config.references import is_reference
 from compressai_runner.config.schema import Settings
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.allocator import without_collecting
@@ -150,6 +151,8 @@ def check_same_run(config: Config, cure: str) -> None:
     stored = load_stored(folder.config)
     if changes := differences(stored, config, folder.record.get("stage")):
         heading = f"{config.folder} holds a run with other settings:"
+        if any(map(is_reference, changes)):
+            cure += "\nThat run needs its variables to be set as they were then."
         raise InputError("\n  ".join([heading, *changes]) + f"\n{cure}")
 
 

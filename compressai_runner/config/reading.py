@@ -124,6 +124,10 @@ def _mask(text: str) -> str:
     return REFERENCE.sub("\ue000\\1\ue001", text)
 
 
+def _unmask(text: str) -> str:
+    return _MASKED.sub(r"${env:\1}", text)
+
+
 def parse_scalar(text: str) -> Any:
     """Return the number or the flag that unquoted text means, or else the text."""
     word = text.strip().lower()
@@ -188,7 +192,7 @@ class _Reader:
             return None
         if "${" in text:
             raise self._error("the only interpolation is ${env:NAME}.", path)
-        written = _MASKED.sub(r"${env:\1}", text)
+        written = _unmask(text)
         if written != text and (not self.expand or path == _READ_LATER):
             return written
         expanded = _MASKED.sub(lambda match: self._variable(match[1], path), text)
@@ -244,11 +248,12 @@ class _Reader:
                         raise InputError(f"{where}: `<<` takes mappings only.")
                     inherited = mapping | inherited
                 continue
-            child = (*path, key.value)
+            name = _unmask(key.value)
+            child = (*path, name)
             self.origins[".".join(child)] = where
-            if key.value in own:
+            if name in own:
                 raise self._error("this key is set twice. Keep one.", child)
-            own[key.value] = self._convert(value, child, depth + 1)
+            own[name] = self._convert(value, child, depth + 1)
             if isinstance(value, yaml.ScalarNode) and not value.value and value.style is None:
                 # A forgotten value or a wrong indent must not remove an entry unnoticed.
                 raise self._error("no value. Write one, or {} for the defaults, or null.", child)

@@ -25,7 +25,8 @@ def with_references(data: Mapping[str, Any], references: Sequence[Reference]) ->
         if (text := texts.get((key, str(value)))) is None or _is_open(path):
             return value
         is_secret = redact_tree({key: value}) != {key: value}
-        return text if isinstance(value, str) or is_secret or is_private(path) else value
+        is_text = isinstance(parse_scalar(str(value)), str)  # a number may have been quoted
+        return text if is_text or is_secret or is_private(path) else value
 
     return map_values(restored, data)
 

@@ -78,7 +78,7 @@ def _secret_values(settings: Any) -> Iterator[str]:
 
 
 def _is_secret(key: object, value: object) -> bool:
-    if isinstance(value, str) and REFERENCE.search(value):
+    if isinstance(value, str) and REFERENCE.search(f"{key} {value}"):
         return False
     long_number = isinstance(value, int) and value > 9999
     return (isinstance(value, str) or long_number) and bool(_SECRET_NAME.search(str(key)))

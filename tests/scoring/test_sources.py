@@ -1,4 +1,5 @@
 import argparse
+import hashlib
 import json
 import re
 import shutil
@@ -10,6 +11,7 @@ import pytest
 import torch
 from coding import lively, photo, save, stock_round_trip
 from compressai.models import FactorizedPrior
+from compressai.zoo import image_vbr
 from compressai.zoo.image import model_urls
 from helpers import checkpoint
 
@@ -45,8 +47,12 @@ WRAPPERS = {
 
 @pytest.fixture(autouse=True)
 def no_downloads(monkeypatch, tmp_path):
-    def offline(*_):
-        raise OSError("no network")
+    download = torch.hub.download_url_to_file
+
+    def offline(url, *arguments, **options):
+        if not url.startswith("file:"):
+            raise OSError("no network")
+        download(url, *arguments, **options)
 
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
     monkeypatch.setattr(torch.hub, "download_url_to_file", offline)
@@ -67,7 +73,8 @@ def test_a_run_its_checkpoint_and_its_bundle_score_as_its_inference_loader_did(t
         assert result["results"][key] == 3 * own["results"][key]
     assert result["data"] == own["data"] | {"path": str(photos / "test")}
     assert result["name"] == "tiny"
-    assert [(p["step"], p["config"]["model"]["N"]) for p in result["points"]] == 3 * [(6, 8)]
+    assert [(p["step"], p["model"]["N"]) for p in result["points"]] == 3 * [(6, 8)]
+    assert ["config" in point for point in result["points"]] == [True, True, False]
     assert result["points"][0]["source"] == str(Path("runs/tiny/checkpoints/last.pt").absolute())
 
 
@@ -129,21 +136,57 @@ def test_a_pad_multiple_that_does_not_fit_is_named_and_the_right_one_recorded(mo
     assert result["points"][0]["pad_multiple"] == 256
 
 
-def test_the_zoo_comes_from_torchs_cache_and_codes_with_compressais_own_bytes():
+def in_the_zoo(weights, urls, key, monkeypatch):
+    """Makes a file of these weights the zoo's, under a name with its hash."""
+    torch.save(weights, "weights")
+    digest = hashlib.sha256(Path("weights").read_bytes()).hexdigest()
+    file = Path("weights").rename(f"model-{digest[:8]}.pth.tar").absolute()
+    monkeypatch.setitem(urls, key, file.as_uri())
+    return file, Path(torch.hub.get_dir(), "checkpoints", file.name)
+
+
+def test_the_zoo_comes_from_torchs_cache_and_codes_with_compressais_own_bytes(monkeypatch):
     from compressai.zoo import bmshj2018_hyperprior
 
     model = lively()
     model.update(update_quantiles=True)
-    cache = Path(torch.hub.get_dir(), "checkpoints")
-    cache.mkdir(parents=True)
-    torch.save(model.state_dict(), cache / Path(model_urls[HYPERPRIOR]["ms-ssim"][2]).name)
+    file, cached = in_the_zoo(model.state_dict(), model_urls[HYPERPRIOR]["ms-ssim"], 2, monkeypatch)
+    cached.parent.mkdir(parents=True)
+    file.rename(cached)
     [codec] = open_source(f"zoo:{HYPERPRIOR}:2:ms-ssim")
     theirs = bmshj2018_hyperprior(2, "ms-ssim", pretrained=True).eval()
     size, pixels = stock_round_trip(theirs, photo())
     assert codec.encode(photo()).payload_bytes == size
     assert torch.equal(decoded_by(codec, photo()), pixels)
-    with pytest.raises(InputError, match=f"cannot download .* put it in {cache}"):
+    cached.unlink()
+    with pytest.raises(InputError, match=f"cannot download .* put it in {cached.parent}"):
+        open_source(f"zoo:{HYPERPRIOR}:2:ms-ssim")
+
+
+def test_a_zoo_file_with_another_hash_is_refused_and_not_kept(monkeypatch):
+    file, cached = in_the_zoo(lively().state_dict(), model_urls[HYPERPRIOR]["mse"], 1, monkeypatch)
+    open_source(f"zoo:{HYPERPRIOR}:1")
+    for each in (file, cached):
+        torch.save(lively(seed=1).state_dict(), each)
+    with pytest.raises(InputError, match=r"SHA-256 does not start with .* Delete it"):
         open_source(f"zoo:{HYPERPRIOR}:1")
+    cached.unlink()
+    with pytest.raises(InputError, match="invalid hash value"):
+        open_source(f"zoo:{HYPERPRIOR}:1")
+    assert not list(cached.parent.iterdir())
+
+
+@pytest.mark.usefixtures("untried_exports")
+def test_a_variable_rate_zoo_model_has_its_levels(monkeypatch):
+    for name, urls in reversed(image_vbr.model_urls.items()):
+        model = lively(name, **({} if name == "mbt2018-vbr" else {"vr_entbttlnck": True}))
+        in_the_zoo(model.state_dict() | {"QuantOffset": torch.zeros(8)}, urls, "mse", monkeypatch)
+        assert [codec.level for codec in open_source(f"zoo:{name}")] == list(range(8))
+    low, high = open_source(f"zoo:{name}:0,7")
+    [again] = open_source(high.origin["source"], **high.origin["options"])
+    data = again.encode(photo(60, 60)).data
+    assert data == high.encode(photo(60, 60)).data != low.encode(photo(60, 60)).data
+    assert len(open_source(export(f"zoo:{name}", "codec.bundle"))) == 8
 
 
 @pytest.mark.parametrize(
@@ -154,6 +197,7 @@ def test_the_zoo_comes_from_torchs_cache_and_codes_with_compressais_own_bytes():
         ("jpeg:nan", "from 0 to 100"),
         ("jpeg:50.5", "whole number"),
         ("zoo:mbt2018:9", "qualities 1 to 8"),
+        ("zoo:mbt2018-vbr::ms-ssim", "no metric 'ms-ssim'"),
         ("zoo:mbt208:1", "Did you mean 'mbt2018'"),
         ("runs/absent", "no run or file runs/absent"),
         (".", "has no checkpoints/last.pt"),
