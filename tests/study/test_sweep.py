@@ -144,7 +144,7 @@ def test_a_child_waits_for_its_parent_starts_from_its_weights_and_may_be_moved(s
 def test_a_failure_leaves_the_rest_reported_and_is_tried_again(started, failing, photos):
     overrides = [failing, f"loaders.infer.path={photos}/test/0.png"]
     with pytest.raises(
-        RunError, match=r"(?s)1 of 2 members .*ConnectionError: <hidden> was refused"
+        RunError, match=r"(?s)1 of 2 members .*ConnectionError: \${env:MY_KEY} was refused"
     ):
         run_sweep("s.yaml", [*overrides, "sweep.task.lmbda=[0.02, 0.01]"])
     assert len(read("runs/tiny/results/infer/curve.json")["points"]) == 1
