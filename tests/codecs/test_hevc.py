@@ -1,8 +1,6 @@
-import json
 from pathlib import Path
 
 import av
-import bjontegaard
 import numpy as np
 import pytest
 from coding import photo
@@ -12,13 +10,12 @@ from compressai_runner import evaluate
 from compressai_runner.codecs.sources import open_source
 
 
-def test_it_is_within_1_4_percent_of_the_published_bpg_on_kodak(outside_data):
-    """These QPs span 0.11 to 1.53 bpp. Above that, its 10 bits put it further ahead of BPG."""
-    bpg = json.loads((outside_data / "curves/kodak/bpg_444_x265_ycbcr.json").read_text())["results"]
-    ours = evaluate("hevc:22,32,42", outside_data / "kodak", metrics=["psnr-rgb"], workers=1)
-    curves = [sorted(each[key]) for each in (bpg, ours["results"]) for key in ("bpp", "psnr-rgb")]
-    gap = bjontegaard.bd_rate(*curves, "pchip", require_matching_points=False, min_overlap=0)
-    assert abs(gap) < 1.4
+def test_a_kodak_image_gets_the_points_with_which_the_set_matches_bpg(outside_data):
+    """tools/bpg_test.py compares the whole set with the published curve, and takes a minute."""
+    image = outside_data / "kodak/kodim23.png"
+    ours = evaluate("hevc:22,32,42", image, metrics=["psnr-rgb"], workers=1)["results"]
+    assert ours["bpp"] == pytest.approx([0.06573, 0.2308, 0.7149], rel=0.01)
+    assert ours["psnr-rgb"] == pytest.approx([30.50, 36.04, 41.27], abs=0.03)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 70), (65, 67)])
