@@ -1,3 +1,4 @@
+import compileall
 import contextlib
 import gc
 import importlib.util
@@ -22,6 +23,11 @@ if importlib.util.find_spec("hypothesis"):  # the GPU tests must run without it
     settings.load_profile("quick")
 
 
+def pytest_sessionstart():
+    """Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package."""
+    compileall.compile_dir(Path(__file__).parents[1] / "compressai_runner", quiet=2)
+
+
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` reads tests/gpu alone, which imports nothing but what the product needs."""
     elsewhere = collection_path.is_file() and collection_path.parent.name != "gpu"
@@ -39,6 +45,15 @@ def untried_exports(monkeypatch):
     from compressai_runner.codecs.learned import exporting
 
     monkeypatch.setattr(exporting, "try_bundle", lambda *_: None)
+
+
+@pytest.fixture
+def warm():
+    """Spares the Python processes that a test starts their slow imports: see warm.py."""
+    from warm import warm_starts
+
+    with warm_starts():
+        yield
 
 
 @pytest.fixture

@@ -25,14 +25,14 @@ def headings(page):
     return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
-def test_the_pipeline_pages_examples_run():
+def test_the_pipeline_pages_examples_run(warm):
     Path("page.py").write_text("\n".join(blocks(REPO / "docs/pipelines.md", "python")))
     done = run([sys.executable, "page.py"])
     assert done.returncode == 0, done.stderr
     assert rows("runs/autoencoder", loader="valid")
 
 
-def test_the_tutorials_commands_lead_from_its_model_to_its_table(capsys):
+def test_the_tutorials_commands_lead_from_its_model_to_its_table(warm, capsys):
     write_files_of("tutorial.md")
     page = (REPO / "docs/tutorial.md").read_text()
     # Runs this short make a rising curve only if their lambdas lie far apart, so two are enough.
@@ -50,7 +50,7 @@ def test_the_tutorials_commands_lead_from_its_model_to_its_table(capsys):
     assert re.search(r"MyCodec \| JPEG \| [-+]\d", Path(table).read_text())
 
 
-def test_the_commands_for_a_papers_repository_lead_from_its_checkpoint_to_an_ablation(forget):
+def test_the_commands_for_a_papers_repository_lead_from_its_checkpoint_to_an_ablation(warm, forget):
     shutil.copytree(REPO / "tests/papers/repository", "paper")
     for name, size in {"photos/a.png": (270, 280), "kodak/a.png": (100, 300)}.items():
         Path(name).parent.mkdir()

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 from helpers import REPO, TRAIN, assert_same_run, checkpoint, record, rows, run, wait_for
+from warm import warm_starts
 
 from compressai_runner.cli import main
 
@@ -47,7 +48,7 @@ def test_the_resolved_config_is_printed_on_request(capsys):
     assert not Path("runs").exists()
 
 
-def test_bad_input_found_late_is_still_short_and_exit_2(tiny):
+def test_bad_input_found_late_is_still_short_and_exit_2(tiny, warm):
     done = run([*TRAIN, "--config", tiny, "loaders.train.crop=100"])
     cure, models_own_error = done.stderr.splitlines()
     assert done.returncode == 2 and cure.endswith("Use a multiple of 64, such as 128.")
@@ -82,12 +83,15 @@ def last_step(folder="runs/tiny"):
 
 
 def test_real_signals_and_a_kill_leave_the_weights_of_an_unbroken_run(tiny, train):
-    length = ["steps=240", "steps_per_epoch=25"]
+    length = ["steps=140", "steps_per_epoch=14"]
     command = [*TRAIN, "--config", tiny, *length, "loggers.aim={}", "loaders.train.workers=1"]
     hashes = set()
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGKILL):
-        target = last_step() + 30
-        with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
+        target = last_step() + 16
+        with (
+            warm_starts(),
+            subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process,
+        ):
             try:
                 wait_for(lambda target=target: last_step() >= target, process)
                 if number == signal.SIGTERM:
@@ -130,7 +134,7 @@ sys.exit(any(process.exitcode for process in processes))
 """
 
 
-def test_six_runs_that_start_together_on_a_fresh_aim_repo_all_start(tiny):
+def test_six_runs_that_start_together_on_a_fresh_aim_repo_all_start(tiny, warm):
     done = run([sys.executable, "-c", TOGETHER, tiny])
     assert done.returncode == 0 and "warning: " not in done.stderr, done.stderr
     hashes = {record(f"runs/r{n}")["aim_hash"] for n in range(6)}

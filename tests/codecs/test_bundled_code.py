@@ -81,7 +81,7 @@ def test_a_bundle_does_not_run_on_other_code_of_the_same_name(sent):
         load_bundle(sent, run_code=True)
 
 
-def test_a_model_that_needs_more_than_its_source_is_not_exported_with_it(capsys):
+def test_a_model_that_needs_more_than_its_source_is_not_exported_with_it(warm, capsys):
     Path("my code/parts/sizes.txt").write_text("4, 6")
     sizes = "password = 'hunter22'\nSIZES = eval(open(__file__.replace('.py', '.txt')).read())"
     write_tree({"my code/parts/sizes.py": sizes})

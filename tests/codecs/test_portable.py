@@ -325,7 +325,7 @@ class Outside(ScaleHyperprior):
 """
 
 
-def test_export_finds_errors_beyond_the_margin_even_where_its_trial_decodes(forget, capsys):
+def test_export_finds_errors_beyond_the_margin_even_where_its_trial_decodes(warm, forget, capsys):
     write_tree({"outside.py": OUTSIDE_TORCH})
     torch.save(lively().state_dict(), "w.pth")
     export("w.pth", "b", model="outside.py:Outside")

@@ -200,7 +200,7 @@ build_loader("train", {"path": "p", "crop": 32, "workers": 0}).prepare(torch.dev
 """
 
 
-def test_a_second_run_waits_for_the_builder_and_finishes_after_its_kill(decoded, monkeypatch):
+def test_a_second_run_waits_for_the_builder_and_finishes_after_its_kill(warm, decoded, monkeypatch):
     with subprocess.Popen([sys.executable, "-c", BUILD]) as builder:
         try:
             wait_for(Path("stalled").exists, builder)

@@ -105,7 +105,7 @@ def test_the_command_tries_everything_and_leaves_nothing_behind(config):
     assert max(map(len, text.splitlines())) <= 100 and text.endswith("No problem was found.")
 
 
-def test_a_crash_is_reported_and_the_other_checks_go_on(config, capsys, monkeypatch):
+def test_a_crash_is_reported_and_the_other_checks_go_on(config, warm, capsys, monkeypatch):
     monkeypatch.setenv("DOCTOR_TOKEN", "not-for-a-bug-report")
     assert main(["doctor", "--config", config, model("Crashing"), "--json"]) == 1
     said = capsys.readouterr()
@@ -116,7 +116,7 @@ def test_a_crash_is_reported_and_the_other_checks_go_on(config, capsys, monkeypa
     assert "no kernel for " in said.out and "not-for-a-bug-report" not in said.out
 
 
-def test_a_hang_ends_at_the_deadline(config, capsys, monkeypatch):
+def test_a_hang_ends_at_the_deadline(config, warm, capsys, monkeypatch):
     def once_it_hangs(self, given, timeout):
         self.stdin.write(given)
         self.stdin.close()
@@ -139,7 +139,7 @@ def test_a_hang_ends_at_the_deadline(config, capsys, monkeypatch):
         (["loaders.train.crop=100"], "loaders.train.crop: ScaleHyperprior cannot take 100x100"),
     ],
 )
-def test_a_fault_in_the_config_is_bad_input(config, capsys, overrides, message):
+def test_a_fault_in_the_config_is_bad_input(config, warm, capsys, overrides, message):
     assert main(["doctor", "--config", config, *overrides]) == 2
     said = capsys.readouterr()
     assert message in said.err and not said.out

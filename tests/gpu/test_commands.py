@@ -31,7 +31,9 @@ class Preempt:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def test_train_resume_evaluate_export_encode_and_decode(tiny, photos, capsys):
+def test_train_resume_evaluate_export_encode_and_decode(tiny, photos, gpu, request, capsys):
+    if gpu == "stand-in":
+        request.getfixturevalue("untried_exports")
     train = ["train", "--config", str(tiny), "engine.device=auto", "steps=24", "steps_per_epoch=12"]
     train += ["callbacks={preempt: {}, ema: {}}", "loaders.train={batch_size: 2, workers: 0}"]
     train += [f"loaders.infer={{path: {photos}, every: 1, limit: 1}}", "loaders.valid.limit=1"]

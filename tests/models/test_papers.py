@@ -132,7 +132,7 @@ def test_a_model_that_needs_multiples_of_256_is_told_so_in_training_and_evaluati
 
 
 @pytest.mark.usefixtures("untried_exports")
-def test_a_new_process_in_another_folder_exports_and_decodes(home, photos):
+def test_a_new_process_in_another_folder_exports_and_decodes(home, photos, warm):
     image, commands, expected = photos / "test/1.png", [], {}
     for name in CODERS:
         model = f"{home}/papers/{FILES[name]}"

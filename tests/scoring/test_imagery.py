@@ -195,7 +195,7 @@ def test_a_one_channel_model_and_its_bare_weights_name_the_key_that_they_need(fi
     assert results["bits-per-sample"] == results["bpp"] and "spectral-angle" not in results
 
 
-def test_a_variable_rate_codec_of_the_runners_own_takes_other_bands(train):
+def test_a_variable_rate_codec_of_the_runners_own_takes_other_bands(train, warm):
     held = write_set()
     model = "model={type: lapped-dct-vbr, N: 4, M: 1536}"
     task = "task={type: variable_rate, channels: 6, peak: 4095, levels: [0, 7]}"

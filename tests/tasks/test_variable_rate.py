@@ -6,6 +6,7 @@ import pytest
 import torch
 from coding import lively, photo, save
 from helpers import Crash, CrashAfter, assert_identical, checkpoint, rows
+from warm import warm_starts
 
 from compressai_runner import load_bundle, load_config, run_config
 from compressai_runner.cli import main
@@ -37,7 +38,8 @@ def trained(tiny, tmp_path_factory):
     ]
     config = load_config(tiny, settings)
     run_config(config)
-    return config, image, export(root / "tiny", root / "codec.bundle")
+    with warm_starts():
+        return config, image, export(root / "tiny", root / "codec.bundle")
 
 
 def test_one_run_gives_one_curve_to_its_loader_to_evaluate_and_to_the_report(trained, capsys):
