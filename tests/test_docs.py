@@ -32,14 +32,15 @@ def test_the_pipeline_pages_examples_run(warm):
     assert rows("runs/autoencoder", loader="valid")
 
 
-def test_the_tutorials_commands_lead_from_its_model_to_its_table(warm, capsys):
+def test_the_tutorials_commands_lead_from_its_model_to_its_table(capsys):
     write_files_of("tutorial.md")
     page = (REPO / "docs/tutorial.md").read_text()
     # Runs this short make a rising curve only if their lambdas lie far apart, so two are enough.
+    small = ["steps=100", "loaders.valid.limit=1", "loaders.infer.limit=1"]
     shorter = {
-        "name=low": ["steps=100", "task.lmbda=1e-5"],
+        "name=low": [*small, "task.lmbda=1e-5"],
         "name=mid": ["--print-config"],
-        "name=high": ["steps=100"],
+        "name=high": small,
     }
     for command in re.findall(r"^\$ compressai-runner (.*)", page, re.MULTILINE):
         words = shlex.split(command)

@@ -26,7 +26,7 @@ LIGHT = """\
 optimizers: {net: {type: adam, lr: 3e-3}}
 callbacks: {pictures: null, rd_plot: null}
 sweep: {task.lmbda: [0.01, 0.02]}
-engine: {compile: false}
+engine: {compile: false, fast_layers: false}
 study: {anchors: [], jobs: 1}
 """
 LOW, HIGH = Path("runs/tiny/task.lmbda=0.01"), Path("runs/tiny/task.lmbda=0.02")
@@ -135,7 +135,7 @@ def test_a_child_waits_for_its_parent_starts_from_its_weights_and_may_be_moved(s
     assert sweep(warm, "study.jobs=2") == 0
     assert [label for label, _ in started] == [HIGH.name, LOW.name]
     by_hand = ["steps=2", "task.lmbda=0.01", "optimizers.net={type: adam, lr: 1e-4}"]
-    train("name=by-hand", f"init_from={HIGH}", *by_hand)
+    train("name=by-hand", f"init_from={HIGH}", "engine.fast_layers=false", *by_hand)
     assert_same_run(LOW, "runs/by-hand")
     Path("runs").rename("moved")
     assert sweep(warm, "root=moved") == 0 and len(started) == 2
@@ -191,6 +191,10 @@ def test_a_study_ends_with_curves_bd_rates_and_one_aim_run(started, photos, caps
     (figure,) = Path("runs/tiny/summary/images").rglob("psnr-rgb.figure.json")
     names = [trace["name"] for trace in read(figure)["data"]]
     assert names == ["model.N=4", "model.N=8", "JPEG", "WebP"]
+    assert read(figure)["data"][0]["text"] == ["task.lmbda = 0.01", "task.lmbda = 0.02"]
+    (table,) = Path("runs/tiny/summary/images").rglob("bd_rates.figure.json")
+    cells = zip(*read(table)["data"][0]["cells"]["values"][:4], strict=True)
+    assert ("model.N=8", "WebP", "PSNR", f"{expected:+.2f}%") in cells
     rebuild(Path("runs"))
     assert len(list(Path("runs/.aim/meta/chunks").iterdir())) == 5
 
@@ -198,7 +202,7 @@ def test_a_study_ends_with_curves_bd_rates_and_one_aim_run(started, photos, caps
 def test_a_study_with_seeds_ends_with_its_ablation_table(started, photos, capsys, monkeypatch):
     monkeypatch.setattr(conclusion, "write_report", lambda *_, **__: None)
     overrides = [f"loaders.infer.path={photos}/test/0.png", "steps=1", "sweep.model.N=[4, 8]"]
-    overrides += ["sweep.seed=[0, 1]", "study.baseline=8"]
+    overrides += ["sweep.seed=[0, 1]", "study.baseline=8", "loaders.valid=null"]
     factors = {(8, 0): 0.98, (8, 1): 1.02, (4, 0): 0.97, (4, 1): 1.01}
     for member in load_study("s.yaml", overrides).members:
         run_config(member.config)
