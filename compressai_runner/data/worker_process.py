@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._utils import ExceptionWrapper
+from tqdm import tqdm
 
 from compressai_runner.support.errors import InputError, RunError
 
@@ -106,6 +107,7 @@ def _serve(
 ) -> None:
     connection.setblocking(True)
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # its own lock is shared, so a kill could leave it locked
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     for number in () if interruptible else _GROUP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
