@@ -1,15 +1,17 @@
 """A Catalyst logger that writes to Aim from a background thread."""
 
 import contextlib
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from compressai_runner.loggers.aim_history import replay
+from compressai_runner.loggers.aim_history import catch_up, replay
 from compressai_runner.loggers.aim_run import AimRun, text_of
 from compressai_runner.loggers.base import Logger, Place, caption_of, place_of
 from compressai_runner.loggers.media import figure_data, histogram
@@ -21,7 +23,9 @@ from compressai_runner.training.meters import to_floats
 from compressai_runner.training.superlogger import as_image, plain
 
 # How long training waits for Aim, which may be stuck on a lock or a network disk.
-PATIENCE_SECONDS = 10
+PATIENCE_SECONDS = 8
+# How long the end of a run waits for an Aim that is slow, but still takes rows.
+_CLOSING_SECONDS = 30
 # Opening may wait for other runs, and for Aim to be imported.
 _OPENING_SECONDS = 120
 _MAX_JOBS = 1000
@@ -41,6 +45,8 @@ class AimLogger(Logger):
         name: The run's name in Aim. The default is the name in the run folder's record, if any.
     """
 
+    _needs_no_time_limit = True  # it has its own
+
     def __init__(
         self, repo: str | Path | None = None, experiment: str | None = None, name: str | None = None
     ) -> None:
@@ -51,7 +57,7 @@ class AimLogger(Logger):
         self._run: AimRun | None = None
         self._thread: threading.Thread | None = None
         self._jobs: queue.Queue[_Job] = queue.Queue(_MAX_JOBS)
-        self._closing = threading.Event()
+        self._closing, self._closed = threading.Event(), threading.Event()
         self._hash: str | None = None
         #: The step that the run goes back to, if it did so before Aim was open.
         self._last_step: int | None = None
@@ -144,13 +150,12 @@ class AimLogger(Logger):
         self._put(AimRun.log_lines)
 
     def close_log(self) -> None:
-        if (thread := self._thread) is None:
+        if self._thread is None:
             return
         self._closing.set()
         with contextlib.suppress(queue.Full):  # this only wakes the thread
             self._jobs.put_nowait(lambda run: None)
-        thread.join(0 if self._is_stuck else PATIENCE_SECONDS)
-        if thread.is_alive():
+        if self._is_stuck or not self._wait_for(self._closed, PATIENCE_SECONDS, _CLOSING_SECONDS):
             self._warn_once(TimeoutError("it did not take the last rows in time"))
         self._thread = None
 
@@ -182,13 +187,13 @@ class AimLogger(Logger):
         repo = str(self.repo or (folder.path.parent if folder else "."))
         record = folder.record if folder else {}
         name, run_hash = self.name or record.get("name"), record.get("aim_hash") or self._hash
-        opened, self._closing = threading.Event(), threading.Event()
+        opened, self._closing, self._closed = (threading.Event() for _ in range(3))
         self._run, self._jobs, self._is_stuck = None, queue.Queue(_MAX_JOBS), False
         # Aim's database sessions belong to the thread that opened them, so one thread does it all.
         arguments = opened, repo, name, folder, run_hash if folder else None
         self._thread = threading.Thread(target=self._work, args=arguments, daemon=True)
         self._thread.start()
-        if not self._wait_for(opened):
+        if not self._wait_for(opened, _OPENING_SECONDS):
             self._warn_once(TimeoutError(f"{repo} did not open"))
         elif self._run is not None and folder is not None:
             self._hash = self._run.run.hash
@@ -196,13 +201,15 @@ class AimLogger(Logger):
             folder.note(aim_hash=self._hash, aim_folder=self._run.location, **names)
             self._put(AimRun.mark_predecessors)
 
-    def _wait_for(self, opened: threading.Event) -> bool:
-        """Wait until the run is open, for as long as a history is being written to it."""
-        writes = 0
-        while not opened.wait(_OPENING_SECONDS):
-            if self._run is None or self._run.writes == writes:
+    def _wait_for(self, event: threading.Event, silence: float, most: float = math.inf) -> bool:
+        """Wait for an event, but give up after `silence` seconds without a write, or `most`."""
+        began = changed = time.monotonic()
+        progress = None
+        while not event.wait(0.1):
+            now, before, progress = time.monotonic(), progress, self._run and self._run.progress
+            changed = changed if progress == before else now
+            if now - changed > silence or now - began > most:
                 return False
-            writes = self._run.writes
         return True
 
     def _work(
@@ -213,24 +220,25 @@ class AimLogger(Logger):
         folder: RunFolder | None,
         run_hash: str | None,
     ) -> None:
-        jobs, closing, run = self._jobs, self._closing, None
+        jobs, closing, closed, run = self._jobs, self._closing, self._closed, None
         with self._only_warning():
             self._run = run = AimRun(repo, self.experiment, name, folder, run_hash)
             if folder and run.is_new and folder.has_results:
                 say("Aim does not have this folder's run yet, so it gets the history first.")
                 replay(folder, run)
-            elif self._last_step is not None:
-                run.drop_after(self._last_step)
+            elif folder and not run.is_new:
+                if self._last_step is not None:
+                    run.drop_after(self._last_step)
+                catch_up(folder, run)
         self._last_step = None
         opened.set()
-        if run is None:
-            return
-        while not (closing.is_set() and jobs.empty()):
+        while run and not (closing.is_set() and jobs.empty()):
             with self._only_warning():
                 jobs.get()(run)
-        for last_job in (run.log_lines, run.close):
+        for last_job in (run.log_lines, run.close) if run else ():
             with self._only_warning():
                 last_job()
+        closed.set()
 
     @contextlib.contextmanager
     def _only_warning(self) -> Iterator[None]:

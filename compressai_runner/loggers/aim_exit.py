@@ -17,7 +17,7 @@ def limit_exit_handler() -> None:
 
     def close_all() -> None:
         exiting.wait()
-        entries = sorted(AutoClean._finalizers.values(), key=lambda entry: entry[0])
+        entries = sorted(vars(AutoClean)["_finalizers"].values(), key=lambda entry: entry[0])
         for _, close in reversed(entries):  # by falling priority, as in Aim
             with contextlib.suppress(Exception):
                 close()

@@ -1,4 +1,4 @@
-"""Sends all that a run's folder has recorded to a new Aim run."""
+"""Sends what a run's folder has recorded to its Aim run."""
 
 import json
 import math
@@ -14,17 +14,15 @@ from compressai_runner.loggers.media import CAPTION, FIGURE, HISTOGRAM, NO_LOADE
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import warn
 
+_Row = tuple[dict[str, float], str, Place]
+
 
 def replay(folder: RunFolder, run: AimRun) -> None:
     """Send the folder's settings, status, metrics, pictures, texts and log to the run."""
     file = folder.path / "hparams.json"
     run.hparams(json.loads(file.read_bytes()) if file.exists() else {})
     run.status(folder.record)
-    epochs = _replay_metrics(folder, run)
-    for step_folder in step_folders(folder.path):
-        loader, step = unquote(step_folder.parent.name), int(step_folder.name)
-        place = Place(step, epochs.get(step, 0), None if loader == NO_LOADER else loader)
-        _replay_media(step_folder, run, place)
+    _replay_steps(folder, run, list(_rows(folder)), first=0)
     for attempt in sorted(folder.path.glob("provenance/[0-9]*"), key=lambda path: int(path.name)):
         system = attempt / "system.json"
         start = json.loads(system.read_bytes()) if system.exists() else {}
@@ -33,9 +31,26 @@ def replay(folder: RunFolder, run: AimRun) -> None:
     run.log_lines()
 
 
-def _replay_metrics(folder: RunFolder, run: AimRun) -> dict[int, int]:
-    """Send the rows of `metrics.jsonl` to Aim, and return the epoch of each step."""
-    epochs = {}
+def catch_up(folder: RunFolder, run: AimRun) -> None:
+    """Send the metrics and pictures that the run lacks at its end, as after a kill or an outage."""
+    rows, last = list(_rows(folder)), run.last_step
+    if any(place.step > last for _, _, place in rows):
+        _replay_steps(folder, run, rows, first=last)
+
+
+def _replay_steps(folder: RunFolder, run: AimRun, rows: list[_Row], first: int) -> None:
+    for metrics, per, place in rows:
+        if place.step >= first:
+            run.metrics(metrics, per, place)
+    epochs = {place.step: place.epoch for _, _, place in rows}
+    for step_folder in step_folders(folder.path):
+        loader, step = unquote(step_folder.parent.name), int(step_folder.name)
+        if step >= first:
+            place = Place(step, epochs.get(step, 0), None if loader == NO_LOADER else loader)
+            _replay_media(step_folder, run, place)
+
+
+def _rows(folder: RunFolder) -> Iterator[_Row]:
     lines = folder.metrics.read_bytes().split(b"\n")[:-1] if folder.metrics.exists() else []
     for number, line in enumerate(lines, 1):
         try:
@@ -44,9 +59,7 @@ def _replay_metrics(folder: RunFolder, run: AimRun) -> dict[int, int]:
             warn(f"{folder.metrics}:{number} is damaged, and left out")
             continue
         place, per = Place(row.pop("step"), row.pop("epoch"), row.pop("loader")), row.pop("per")
-        run.metrics({k: math.nan if v is None else v for k, v in row.items()}, per, place)
-        epochs[place.step] = place.epoch
-    return epochs
+        yield {name: math.nan if v is None else v for name, v in row.items()}, per, place
 
 
 def _files(folder: Path) -> Iterator[tuple[str, Path]]:

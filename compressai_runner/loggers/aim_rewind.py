@@ -17,7 +17,7 @@ def drop_after(run: Any, step: int) -> None:
         if is_metric:
             steps = dict(sequence.step_view.items())
         else:
-            steps = {key: key for key in sequence.time_view.indices()}
+            steps = {key: key for key, _ in sequence.time_view.items()}
         views = [sequence.val_view, sequence.epoch_view, sequence.time_view]
         for key in [key for key in steps if steps[key] > step]:
             del steps[key]

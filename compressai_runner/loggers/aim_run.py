@@ -1,9 +1,12 @@
 """Writes one run into an Aim repo. All calls here are synchronous."""
 
 import contextlib
+import html
 import itertools
+import math
 import os
 import tempfile
+import time
 from collections.abc import Mapping
 from datetime import datetime, timezone
 from pathlib import Path
@@ -20,6 +23,10 @@ from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.files import locked
 
 MAX_TEXT_BYTES = 4_000_000
+# How long a server may go on saying that it lacks a run.
+_SERVERS_CACHE_SECONDS = 0.6
+# The runs table orders its columns by their context's hash, and this one's is very low.
+_HEADLINE = {"per": "headline"}
 
 
 class AimRun:
@@ -53,8 +60,7 @@ class AimRun:
         self.location = folder and _location(folder.path, self._root)
         #: Whether the repo did not have this run.
         self.is_new = True
-        #: How many values have been written, which shows that a long job is getting on.
-        self.writes = 0
+        self._writes = 0
         if self._root is None:
             self._open(repo, experiment, valid_hash(run_hash))
         else:
@@ -81,7 +87,8 @@ class AimRun:
     def _open(self, path: str, experiment: str | None, run_hash: str | None) -> None:
         from aim.sdk.utils import generate_run_hash
 
-        self._repo = repo = self._aim.Repo(path)
+        self._repo: Any = self._aim.Repo(path)
+        repo: Any = self._repo
         repo._all_run_hashes.cache_clear()  # which is shared by all repos of this path
         if run_hash is None or self._is_copy(run_hash):
             run_hash = generate_run_hash()
@@ -89,6 +96,7 @@ class AimRun:
         if self.is_new:  # Aim takes a hash or a date from us only if it finds the run there already
             _tree = repo.request_tree("meta", run_hash, read_only=False)
             repo.request_props(run_hash, read_only=False, created_at=self._created())
+            time.sleep(0 if self._root else _SERVERS_CACHE_SECONDS)
             repo._all_run_hashes.cache_clear()
         elif self._root:  # kill -9 leaves Aim's lock behind, and the folder's lock guards the run
             repo._lock_manager.release_locks(run_hash, force=True)
@@ -143,13 +151,32 @@ class AimRun:
         for run_hash, props in others.items():
             if run_hash == self.run.hash or props.name != name:
                 continue
-            if self._location_of(run_hash) in (self.location, None if self._root else ""):
+            # A run from before folders were recorded lay where its name says.
+            if (self._location_of(run_hash) or name) == self.location:
                 started = datetime.fromtimestamp(props.creation_time).astimezone()
                 props.name = f"{name} (of {started:%Y-%m-%d %H:%M})"
                 aim_status.set_tags(props, [aim_status.REPLACED])
 
+    @property
+    def last_step(self) -> int:
+        """The latest step of any metric, or -1."""
+        sequences = self.run._tracker.sequence_infos.values()
+        return max((s.count or 0 for s in sequences if s.step_view is not None), default=0) - 1
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """Counts that change for as long as writes succeed. Any thread may read them."""
+        waiting = 0 if self._root else self._repo._client.get_queue()._queue.unfinished_tasks
+        return self._writes, waiting
+
     def hparams(self, hparams: dict[str, Any]) -> None:
         self.run["hparams"] = hparams
+        # The newest run decides the order of the table's columns, so it needs them from its start.
+        loaders = hparams.get("loaders")
+        for loader, settings in loaders.items() if isinstance(loaders, dict) else ():
+            for name in (f"{loader}.bpp", f"{loader}.psnr"):
+                if loader.startswith("infer") and settings and not self._sequence(name, _HEADLINE):
+                    self._track(math.nan, name, Place(0, 0, None), **_HEADLINE)
 
     def status(self, status: Mapping[str, Any]) -> None:
         fields, description = aim_status.fields_of(status), aim_status.description_of(status)
@@ -162,14 +189,15 @@ class AimRun:
     def log_lines(self) -> None:
         """Add the lines of `train.log` that the run's Logs tab does not have yet."""
         from aim.ext.resource.log import LogLine
-        from aim.storage.context import Context
 
         if self._folder and (path := self._folder.path / "train.log").exists():
-            known = self.run._tracker.sequence_infos.get((Context({}).idx, "logs"))
+            known = self._sequence("logs", {})
             with path.open("rb") as file:
                 for number, line in itertools.islice(enumerate(file), known and known.count, None):
-                    self.run.track(LogLine(line.decode(errors="replace").rstrip()), "logs", number)
-                    self.writes += 1
+                    # That tab takes each line as HTML.
+                    text = html.escape(line.decode(errors="replace").rstrip(), quote=False)
+                    self.run.track(LogLine(text), "logs", number)
+                    self._writes += 1
 
     def metrics(self, metrics: dict[str, float], per: str, place: Place) -> None:
         values = {name: float(value) for name, value in metrics.items()}
@@ -177,8 +205,7 @@ class AimRun:
         if per == "epoch" and (place.loader or "").startswith(("valid", "infer")):
             names = ("bpp" if "bpp" in values else "bpp_estimate", "psnr")
             headlines = {f"{place.loader}.{name}": values[name] for name in names if name in values}
-            # The runs table orders columns by their context's hash, and this one's is very low.
-            self._track(headlines, None, Place(place.step, place.epoch, None), per="headline")
+            self._track(headlines, None, Place(place.step, place.epoch, None), **_HEADLINE)
 
     def image(self, tag: str, image: np.ndarray | str, place: Place, caption: str) -> None:
         caption = f"{caption}, {tag}" if caption else tag  # the UI cuts a long one's end
@@ -218,14 +245,23 @@ class AimRun:
             if ended:
                 tree["end_time"] = ended.timestamp()
 
+    def _sequence(self, name: str, context: Any) -> Any:
+        """Return what Aim's tracker knows of a sequence, or None if the run lacks it."""
+        from aim.storage.context import Context
+
+        return self.run._tracker.sequence_infos.get((Context(context).idx, name))
+
     def _track(self, value: Any, name: str | None, place: Place, **context: str) -> None:
         """Track a value at `place`, with the loader added to its context.
 
         In Aim, one name and context hold one type of value, so callers add `kind` to the context.
         """
         context = ({"loader": place.loader} if place.loader else {}) | context
+        for each in value if name is None else [name]:
+            if (known := self._sequence(each, context)) and known.count == place.step + 1:
+                known.count -= 1  # or the runs table would keep the value that this one replaces
         self.run.track(value, name, step=place.step, epoch=place.epoch, context=context)
-        self.writes += 1
+        self._writes += 1
 
 
 def _location(folder: Path, root: Path | None) -> str:

@@ -25,7 +25,7 @@ def description_of(status: Mapping[str, Any]) -> str:
         lines.append(f"Went back from step {each['step']} to {each['back_to']}: {each['reason']}")
     for each in status.get("source_changes") or ():
         lines.append(f"Changed at step {each['step']}: {', '.join(each['files'])}")
-    return "\n".join(filter(None, lines))
+    return "\n".join(f"{line.rstrip('.')}." for line in lines if line)  # the UI joins the lines
 
 
 def show_tags(props: Any, fields: Mapping[str, Any]) -> None:

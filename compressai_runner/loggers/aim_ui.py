@@ -18,7 +18,7 @@ import uvicorn
 from aim.cli.utils import build_db_upgrade_command
 from aim.sdk.index_manager import RepoIndexManager
 from aim.sdk.run_status_manager import RunStatusManager
-from aim.storage.encoding import encode_path
+from aim.storage.encoding import encode_path  # type: ignore[attr-defined]
 from aim.web.configs import AIM_ENV_MODE_KEY, AIM_UI_MOUNTED_REPO_PATH
 
 from compressai_runner.loggers.aim_exit import limit_exit_handler
@@ -53,13 +53,22 @@ def serve(root: Path, listener: socket.socket) -> None:
 class Upkeep(RunStatusManager):
     """Keeps a repo's index up to date, and marks the runs whose heartbeat has stopped."""
 
+    repo: Any
+
     def __init__(self, root: Path) -> None:
         super().__init__(aim.Repo(str(root)))
         self._root = root
         self._checksum = RepoIndexManager(self.repo)._get_run_checksum
         self._indexed: dict[str, str] = {}
+        #: The runs without an end. One whose last write failed is not among Aim's active ones.
+        self._unended: set[str] = set()
         with contextlib.suppress(Exception):  # then every run is indexed again
-            self._indexed = self.repo.request_tree("meta", read_only=True)["index_cache"]
+            index = self.repo.request_tree("meta", read_only=True)
+            self._indexed = {
+                run_hash: checksum
+                for run_hash, checksum in index["index_cache"].items()
+                if index.get(("meta", "chunks", run_hash, "end_time"))
+            }
 
     def keep_up(self) -> None:
         while True:
@@ -80,8 +89,9 @@ class Upkeep(RunStatusManager):
         source = self.repo.request_container(
             "meta", run_hash, read_only=True, skip_read_optimization=True
         )
-        if "end_time" not in source.tree().subtree(("meta", "chunks", run_hash)).keys_eager():
-            return  # it is still being made
+        # This raises while the run is still being made.
+        ended = source.tree()["meta", "chunks", run_hash, "end_time"]
+        self._unended = self._unended - {run_hash} if ended else self._unended | {run_hash}
         index = self.repo._get_index_container("meta", timeout=0)
         with contextlib.closing(index):
             batch, prefix = index.batch(), encode_path(("meta", "chunks", run_hash))
@@ -90,6 +100,10 @@ class Upkeep(RunStatusManager):
                 index.set(key, value, store_batch=batch)
             index.commit(batch)
             index.tree()["index_cache", run_hash] = self._indexed[run_hash] = checksum
+
+    def _runs_with_progress(self) -> set[str]:
+        present = set(os.listdir(chunks_of(self._root)))
+        return present & {*super()._runs_with_progress(), *self._unended}
 
     def _mark_run_as_terminated(self, run_hash: str) -> None:
         """End a silent run, and take back its `running`. Aim alone would call it finished."""

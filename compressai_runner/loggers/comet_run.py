@@ -21,7 +21,7 @@ class CometRun(CometLogger):
         self._folder: RunFolder | None = None
         self._key: str | None = None
         # Offline, closing writes the archive, and all is lost if that is cut short.
-        self._is_offline = self._never_waits = arguments.get("comet_mode") == "offline"
+        self._is_offline = self._needs_no_time_limit = arguments.get("comet_mode") == "offline"
 
     def _join_run(self, runner: Any, state: dict[str, Any]) -> None:
         self._folder = runner.folder

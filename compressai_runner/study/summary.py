@@ -95,7 +95,7 @@ def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
             main = (row for row in rows if row[2] == rows[0][2])
             headlines += [f"{loader}, {r[2]}: {r[0]} against {r[1]}: {r[3]}" for r in main]
     with folder.claimed():
-        folder.note(status="finished", description="\n".join(headlines))
+        folder.note(status="finished", description=".\n".join(headlines))
         for logger in loggers:
             try:
                 logger.log_hparams({"sweep": study.sweep, "bd_rates": rates}, _Place(folder))

@@ -27,7 +27,7 @@ class Superlogger:
 
     Built-in loggers may have three private members beside Catalyst's methods. `_join_run(runner,
     state)` comes first, `_drop_after(step)` forgets what was logged at later steps, and
-    `_never_waits` lifts the time limit.
+    `_needs_no_time_limit` lifts the time limit.
     """
 
     def __init__(self, runner: Runner) -> None:
@@ -93,7 +93,8 @@ class Superlogger:
     def call(self, method: str, **arguments: Any) -> None:
         """Call a method of every logger that has it."""
         for name, logger in self._runner.loggers.items():
-            if method in ("flush_log", "close_log") and not getattr(logger, "_never_waits", False):
+            may_wait = method in ("flush_log", "close_log")
+            if may_wait and not getattr(logger, "_needs_no_time_limit", False):
                 self._call_in_time(name, method)
             else:
                 self._call(name, method, **arguments)

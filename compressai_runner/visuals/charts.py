@@ -135,13 +135,14 @@ def logged_figure(chart: Chart, title: str) -> go.Figure:
     figure = plotly_json(chart)
     del figure["layout"]["legend"]  # Aim's older Plotly would draw it over the curves
     layout = {"template": "none", "title": _text(title), "margin_t": 50}
+    layout |= {"hoverlabel": {"bgcolor": "white"}}
     return go.Figure(figure).update_layout(**layout)
 
 
 def logged_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> go.Figure:
     """Return a table of text as a figure for the loggers, since Aim has no tables of its own."""
     columns = [[*map(_text, column)] for column in zip(*rows, strict=True)]
-    widths = [4 + max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    widths = [4 + min(40, max(map(len, column))) for column in zip(header, *rows, strict=True)]
     style = {"align": "left", "line": {"color": "#e9ebef"}, "height": 26}
     table = go.Table(
         columnwidth=widths,
@@ -149,7 +150,7 @@ def logged_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]
         cells={"values": columns, **style},
     )
     margin = {"t": 50, "r": 14, "b": 14, "l": 14}
-    layout = {"title": _text(title), "margin": margin, "width": 900, "height": 150 + 30 * len(rows)}
+    layout = {"title": _text(title), "margin": margin, "width": 900, "height": 150 + 45 * len(rows)}
     return go.Figure(table, layout | {"template": "none"})
 
 

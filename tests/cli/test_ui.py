@@ -1,11 +1,11 @@
 """The real Aim UI, in a real browser."""
 
-import os
+import re
 import shutil
-import signal
 import socket
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 import psutil
@@ -14,6 +14,7 @@ from helpers import git, record, wait_for
 from playwright.sync_api import expect, sync_playwright
 
 from compressai_runner.cli import main
+from compressai_runner.support.processes import kill_group
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
@@ -41,13 +42,17 @@ def ui(tiny, photos):
     command = [sys.executable, "-m", "compressai_runner", "ui", "--port", str(port)]
     with subprocess.Popen(command, start_new_session=True) as server:
         try:
-            # `ui` itself listens for a moment, to see whether the port is free.
-            wait_for(lambda: listens(port) and sockets_below(server), server)
+            wait_for(lambda: listens(port), server)
             assert {connection.laddr.ip for connection in sockets_below(server)} == {"127.0.0.1"}
             assert main(["ui", "--port", str(port)]) == 2  # taken
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/api/projects", timeout=180).close()
+            assert main(["rebuild"]) == 2
             yield f"http://127.0.0.1:{port}"
+            server.kill()
+            server.wait()
+            assert not listens(port)
         finally:
-            os.killpg(server.pid, signal.SIGKILL)
+            kill_group(server)
 
 
 @pytest.fixture
@@ -56,7 +61,7 @@ def page():
         pytest.skip("install Chromium to test the UI")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page = browser.new_page(viewport={"width": 1500, "height": 1200})
+        page = browser.new_page(viewport={"width": 1800, "height": 1200})
         # The page asks for outside fonts and scripts, and works without them.
         page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
         expect.set_options(timeout=60_000)
@@ -69,8 +74,11 @@ def test_the_ui_shows_a_chart_an_image_a_drawn_figure_and_the_diff(page, ui):
 
     page.goto(f"{ui}/runs")
     expect(page.get_by_text("tiny", exact=True).first).to_be_visible()
-    for query, found in [("task.lmbda == 0.013", True), ("stats.num_params < 99", False)]:
-        answer = page.request.get(f"{ui}/api/runs/search/run", params={"q": f"run.hparams.{query}"})
+    expect(page.get_by_text("infer.psnr", exact=True)).to_be_in_viewport()
+    queries = {"run.hparams.task.lmbda == 0.013": True, "run.hparams.stats.num_params < 99": False}
+    queries |= {"run.status == 'finished'": True, "'rolled back' in run.tags": False}
+    for query, found in queries.items():
+        answer = page.request.get(f"{ui}/api/runs/search/run", params={"q": query})
         assert answer.ok and (run[-24:].encode() in answer.body()) == found
 
     page.goto(f"{run}/metrics")
@@ -80,6 +88,7 @@ def test_the_ui_shows_a_chart_an_image_a_drawn_figure_and_the_diff(page, ui):
     image = page.locator("img[src^='data:image/png']").first
     expect(image).to_be_visible()
     assert image.evaluate("image => image.naturalWidth") >= 165
+    expect(page.get_by_text(re.compile(r"\d bpp, [\d.]+ dB, 0/bits"))).to_be_visible()
 
     page.goto(f"{run}/figures")
     page.get_by_text("rate_distortion").click()

@@ -119,10 +119,24 @@ def test_the_console_shows_significant_digits():
     assert format_metrics({"mse": 4.1234e-4, "psnr": 33.8471}) == "mse 0.0004123  psnr 33.85"
 
 
-def test_comet_works_offline(tiny):
+TWO_ATTEMPTS = """
+import sys
+from compressai_runner.cli import main
+sys.exit(main(sys.argv[1:]) or main([*sys.argv[1:], "steps=9"]))
+"""
+
+
+def test_a_resumed_run_goes_on_in_its_comet_experiment_by_optimiser_step(tiny):
     quiet = "log_env_details: false, log_code: false, log_git_metadata: false, log_git_patch: false"
+    quiet += ", log_env_network: false"  # which Comet's class for resuming does not take
     comet = f"loggers.comet={{comet_mode: offline, offline_directory: comet, {quiet}}}"
-    done = run([sys.executable, "-m", "compressai_runner", "train", "--config", tiny, comet])
+    done = run([sys.executable, "-c", TWO_ATTEMPTS, "train", "--config", tiny, comet])
     assert done.returncode == 0 and "warning: logger" not in done.stderr, done.stderr
-    with zipfile.ZipFile(next(Path("comet").glob("*.zip"))) as archive:
-        assert b"valid_loader_psnr" in archive.read("messages.json")
+    keys, steps = [], []
+    for file in Path("comet").glob("*.zip"):
+        with zipfile.ZipFile(file) as archive:
+            keys.append(json.loads(archive.read("experiment.json"))["offline_id"])
+            for line in archive.read("messages.json").splitlines():
+                metric = json.loads(line)["payload"].get("metric") or {}
+                steps += [metric["step"]] if metric.get("metricName") == "valid_loader_psnr" else []
+    assert keys == [record("runs/tiny")["comet"]["key"]] * 2 and sorted(steps) == [3, 6, 9]
