@@ -49,7 +49,7 @@ def like(name, cls):
     return model
 
 
-def test_each_family_decodes_with_other_vector_instructions(untried_exports, monkeypatch):
+def test_each_family_decodes_with_other_vector_instructions(untried_exports, warm, monkeypatch):
     wide = {"N": 32, "M": 48}
     families = {
         "bmshj2018-hyperprior": wide,

@@ -83,7 +83,7 @@ def model(name):
     return f"model={{type: patients.{name}, N: 4, M: 6}}"
 
 
-def test_the_command_tries_everything_and_leaves_nothing_behind(config):
+def test_the_command_tries_everything_and_leaves_nothing_behind(config, warm):
     before = set(os.listdir()) | {"inductor"}
     done = run([sys.executable, "-m", "compressai_runner", "doctor", "--config", config, "--json"])
     assert done.returncode == 0, done.stderr
@@ -117,7 +117,11 @@ def test_a_crash_is_reported_and_the_other_checks_go_on(config, warm, capsys, mo
 
 
 def test_a_hang_ends_at_the_deadline(config, warm, capsys, monkeypatch):
-    def once_it_hangs(self, given, timeout):
+    communicate = supervisor.subprocess.Popen.communicate
+
+    def once_it_hangs(self, given=None, timeout=None):
+        if given is None:  # not the worker, but a tool such as `uname`
+            return communicate(self, given, timeout)
         self.stdin.write(given)
         self.stdin.close()
         while not Path("pid").exists() or not Path("pid").read_text():

@@ -37,6 +37,7 @@ import os, pathlib
 class Needs:
     def __init__(self, api_key):
         assert api_key == os.environ["MY_KEY"]
+        pathlib.Path("member.pid").write_text(str(os.getpid()))
         self.api_key = api_key
 
     def before_step(self, runner):
@@ -237,7 +238,7 @@ def test_an_empty_record_does_not_block_a_study(started, capsys):
 
 
 def test_a_killed_sweeps_member_saves_and_ends_and_the_next_sweep_finishes(
-    failing, request, capsys
+    failing, warm, request, capsys
 ):
     overrides = [failing, "sweep.task.lmbda=[0.01]", "log_every=1", "steps_per_epoch=1e6"]
     process = multiprocessing.get_context("fork").Process(
@@ -248,7 +249,7 @@ def test_a_killed_sweeps_member_saves_and_ends_and_the_next_sweep_finishes(
         while not (LOW / "metrics.jsonl").exists():  # so the secret has reached the member
             process.join(0.05)
             assert process.is_alive()
-        children = psutil.Process(process.pid).children()
+        children = [psutil.Process(int(Path("member.pid").read_text()))]
         assert sweep(*overrides) == 2 and "another sweep" in capsys.readouterr().err
     finally:
         process.kill()
