@@ -1,101 +1,298 @@
-"""Kills a real training process at random moments, and compares the end with an unbroken run.
+"""Puts a real run through kills and other faults, and compares its end with an unbroken run's.
 
-    python tools/kill_test.py [--kills 50] [--seed 0]
+    python tools/kill_test.py [--kills 50] [--ranks 1] [--seed 0]
 
-Half of the kills are SIGKILL. A checkpoint is due after every step, so many land inside a write.
-One in five comes during start-up, while the folder, the checkpoint and Aim are being opened.
+Each start of the run meets one fault, at a random moment. In half of them a checkpoint is due after
+every step, so many kills land inside a write. Both runs also diverge, at the same batches.
 """
 
 import argparse
 import collections
+import contextlib
 import json
 import os
 import random
+import resource
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import psutil
+import skimage.data
 import torch
+from PIL import Image
 
-SIGNALS = [signal.SIGKILL] * 3 + [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+MOST_SECONDS_TO_END = 60
 SETTINGS = [
-    *("model={N: 8, M: 12}", "loaders.train.crop=64", "steps_per_epoch=20", "log_every=1"),
-    *("loaders.valid.crop=192", "loaders.infer={every: 4, limit: 1}", "engine.device=cpu"),
-    "callbacks.ema={}",
+    *("model={type: net.Net, N: 8, M: 12}", "steps_per_epoch=20", "log_every=1"),
+    *("loaders.train={path: train, crop: 64, batch_size: 4}", "loaders.valid={path: valid}"),
+    *("loaders.infer={path: valid, every: 10, limit: 1}", "engine.device=cpu", "callbacks.ema={}"),
+    *("callbacks.troubles=troubles.Troubles", "divergence={patience: 20, tries: 1000}"),
 ]
+NET = "from compressai.models import ScaleHyperprior\n\nclass Net(ScaleHyperprior):\n    pass\n"
+TROUBLES = '''
+import math, os
+
+class Troubles:
+    """Ruins the decoder at certain batches, and tells the tool where the run is."""
+
+    def on_reset(self, runner):
+        self.tell(runner)
+
+    def before_step(self, runner):
+        batch = runner._loop.places()["train"]["samples"] // 4
+        if factor := {70: 4, 150: math.nan}.get(batch % 430):
+            for parameter in runner.model_module.g_s.parameters():
+                parameter.data.mul_(factor)
+
+    def tell(self, runner):
+        with open(f"rank{runner.engine.process_index}.txt", "a") as file:
+            print(os.getpid(), runner.step, file=file)
+
+    after_step = on_rollback = tell
+'''
 
 
-def start(folder: Path, *overrides: str) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", "compressai_runner.train", "--config", "quickstart"]
-    command += [*SETTINGS, f"root={folder.parent}", f"name={folder.name}", *overrides]
-    with (folder.parent / "output.txt").open("ab") as output:
-        return subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+class Attempt:
+    """One start of a run, in the current folder."""
+
+    def __init__(self, name: str, ranks: int, *overrides: str, is_read: bool = False) -> None:
+        self.folder, self.ranks = Path("runs", name), ranks
+        for file in Path().glob("rank*.txt"):
+            file.unlink()
+        command = [sys.executable, *launcher(ranks), "-m", "compressai_runner.train"]
+        command += ["--config", "quickstart", *SETTINGS, f"name={name}", *overrides]
+        reader, writer = os.pipe()  # a start prints far less than a pipe holds
+        self.stdout = os.fdopen(reader, "rb")
+        with open("errors.txt", "wb") as errors:
+            stdout = writer if is_read else subprocess.DEVNULL
+            self.process = subprocess.Popen(
+                command, stdout=stdout, stderr=errors, start_new_session=True
+            )
+        os.close(writer)
+
+    def told(self, rank: int = 0) -> list[list[int]]:
+        """Return the process id and the step, for the start and for each step since."""
+        file = Path(f"rank{rank}.txt")
+        lines = file.read_text().split("\n")[:-1] if file.exists() else []
+        return [[*map(int, line.split())] for line in lines]
+
+    def wait_for_steps(self, count: int) -> None:
+        """Wait for that many more steps, or with 0 until the run's folder is about to be opened."""
+        goal = max(1, len(self.told())) + count
+        while any(len(self.told(rank)) < goal for rank in range(self.ranks)):
+            require(self.process.poll() is None, f"it ended by itself: {self.process.returncode}")
+            time.sleep(0.005)
+
+    def rank(self, chance: random.Random) -> psutil.Process:
+        return psutil.Process(self.told(chance.randrange(self.ranks))[0][0])
+
+    def kill(self) -> None:
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        self.process.kill()
+        for each in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+        psutil.wait_procs(family, timeout=2)
+
+    def end(self, saves: bool = False, says: str = "") -> None:
+        """Wait for the end. With `saves`, no step may be lost."""
+        try:
+            require(self.process.wait(MOST_SECONDS_TO_END) != 0, "it ended with status 0")
+        except subprocess.TimeoutExpired:
+            self.kill()
+            require(False, "it did not end")
+        self.stdout.close()
+        errors = Path("errors.txt").read_text()
+        require(says in errors, f"it did not say '{says}'")
+        require("warning: Aim" not in errors or says == "error:", "Aim failed")
+        require("Traceback" not in errors or self.ranks > 1, "it gave a traceback")  # torchrun's
+        if (last := self.folder / "checkpoints/last.pt").exists() or saves:
+            step = torch.load(last, weights_only=True)["step"]
+            require(not saves or step == self.told()[-1][1], "it lost steps")
 
 
-def rows(folder: Path) -> list[dict[str, object]]:
-    file = folder / "metrics.jsonl"
-    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-    return [{k: v for k, v in json.loads(line).items() if "time" not in k} for line in lines]
+def launcher(ranks: int) -> list[str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address] * (ranks > 1)
 
 
-def record(folder: Path) -> dict[str, object]:
-    file = folder / "run.json"
-    return json.loads(file.read_bytes()) if file.exists() else {}
+def require(holds: bool, problem: str) -> None:
+    if not holds:
+        sys.exit(f"{problem}; see {Path('errors.txt').resolve()}")
 
 
-def kill_once(folder: Path, steps: str, chance: random.Random) -> str:
-    number, early = chance.choice(SIGNALS), chance.random() < 0.2
-    awaited = "attempt" if early else "step"
-    before = record(folder).get(awaited)
-    workers = f"loaders.train.workers={chance.randrange(3)}"
-    process = start(folder, steps, workers, "checkpoint_minutes=1e-9")
-    while record(folder).get(awaited) == before and process.poll() is None:
-        time.sleep(0.005)
-    time.sleep(chance.uniform(0, 1.5))
-    if process.poll() is not None:
-        sys.exit(f"the run ended by itself with {process.returncode}; see {folder.parent}")
-    os.killpg(process.pid, number)
-    process.wait()
-    if (last := folder / "checkpoints/last.pt").exists():
-        torch.load(last, weights_only=True)
-    return number.name
+# Faults that meet a running attempt, and see it to its end.
+
+
+def killed(attempt: Attempt, chance: random.Random) -> None:
+    attempt.kill()
+    attempt.end()
+
+
+def one_rank_killed(attempt: Attempt, chance: random.Random) -> None:
+    attempt.rank(chance).kill()
+    attempt.end()
+
+
+def signalled(attempt: Attempt, chance: random.Random) -> None:
+    number = chance.choice([signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
+    to_rank = number == signal.SIGUSR1  # which torchrun does not pass on
+    os.killpg(os.getpgid(attempt.rank(chance).pid if to_rank else attempt.process.pid), number)
+    attempt.end(saves=True)
+
+
+def stdout_closed(attempt: Attempt, chance: random.Random) -> None:
+    attempt.stdout.close()
+    attempt.wait_for_steps(21)  # each epoch prints
+    signalled(attempt, chance)
+
+
+def worker_killed(attempt: Attempt, chance: random.Random) -> None:
+    chance.choice(attempt.rank(chance).children()).kill()
+    attempt.wait_for_steps(10)
+    signalled(attempt, chance)
+
+
+def folder_gone(name: str) -> Callable[[Attempt, random.Random], None]:
+    def fault(attempt: Attempt, chance: random.Random) -> None:
+        os.rename(name, "away")
+        attempt.end(saves=True, says="error: ")
+        os.rename("away", name)
+
+    return fault
+
+
+def disk_full(attempt: Attempt, chance: random.Random) -> None:
+    resource.prlimit(attempt.told()[0][0], resource.RLIMIT_FSIZE, (100_000, 100_000))
+    attempt.end(says="error:")
+
+
+WHILE_RUNNING = {
+    **dict.fromkeys(["kill -9", "kill -9 while starting"], killed),
+    "kill -9 of one rank": one_rank_killed,
+    "a signal": signalled,
+    "stdout closed": stdout_closed,
+    "a worker killed": worker_killed,
+    "validation images gone": folder_gone("valid"),
+    "training images gone": folder_gone("train"),
+    "disk full": disk_full,
+}
+
+
+# Faults that come between two attempts, each with what the second must say.
+
+
+def zero_cache(folder: Path) -> None:
+    for file in Path("cache").rglob("*.pixels"):
+        file.write_bytes(bytes(file.stat().st_size))
+
+
+def edit_source(folder: Path) -> None:
+    Path("net.py").write_text(f"{Path('net.py').read_text()}    pass\n")
+
+
+def cut_checkpoint(folder: Path) -> None:
+    content = (last := folder / "checkpoints/last.pt").read_bytes()
+    last.unlink()  # other checkpoints are links to it
+    last.write_bytes(content[:1000])
+
+
+BETWEEN: dict[str, tuple[Callable[[Path], Any], str]] = {
+    "cache zeroed": (zero_cache, "cache"),
+    "source edited": (edit_source, "net.py has changed"),
+    "run.json emptied": (lambda folder: (folder / "run.json").write_text(""), "is rebuilt"),
+    "last.pt deleted": (lambda folder: (folder / "checkpoints/last.pt").unlink(), "is missing"),
+    "last.pt cut short": (cut_checkpoint, "is damaged"),
+}
+MIX = [*WHILE_RUNNING, *BETWEEN, *["kill -9"] * 3, *["a signal"] * 2]
+
+
+def suffer(name: str, ranks: int, steps: str, chance: random.Random) -> None:
+    """Start the run, and let it meet one fault."""
+    said = ""
+    if name in BETWEEN:
+        damage, said = BETWEEN[name]
+        damage(Path("runs/broken"))
+    reads_files = name in ("a worker killed", "training images gone")
+    cache = name in ("cache zeroed", "stdout closed") or (not reads_files and chance.random() < 0.5)
+    workers = 2 if name == "a worker killed" else chance.randrange(3)
+    minutes = chance.choice([1e-9, 10])
+    loader = f"loaders.train={{workers: {workers}, cache: {cache}}}"
+    attempt = Attempt("broken", ranks, steps, loader, f"checkpoint_minutes={minutes}", is_read=True)
+    is_early = name == "kill -9 while starting"
+    attempt.wait_for_steps(0 if is_early else chance.randint(1, 8))
+    time.sleep(chance.uniform(0, 1.5 if is_early else 0.2))
+    WHILE_RUNNING.get(name, signalled)(attempt, chance)
+    require(said in Path("errors.txt").read_text(), f"it did not say '{said}'")
+
+
+def prepare(root: Path) -> None:
+    os.chdir(root)
+    os.environ |= {"COMPRESSAI_RUNNER_CACHE": str(root / "cache"), "OMP_NUM_THREADS": "1"}
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    Path("net.py").write_text(NET)
+    Path("troubles.py").write_text(TROUBLES)
+    photos = {"train": (skimage.data.coffee(), 12), "valid": (skimage.data.astronaut(), 2)}
+    for name, (photo, count) in photos.items():
+        Path(name).mkdir()
+        for n in range(count):
+            Image.fromarray(photo[16 * n :, 32 * n :][:192, :192]).save(f"{name}/{n}.png")
+
+
+def outcome(folder: Path) -> dict[str, Any]:
+    """Return all that must not depend on the faults."""
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    found = {"metric rows": [{k: v for k, v in row.items() if "time" not in k} for row in rows]}
+    record = json.loads((folder / "run.json").read_text())
+    found |= {key: record[key] for key in ("status", "rollbacks", "best")}
+    for name in ("last.pt", "best.pt"):
+        weights = torch.load(folder / "checkpoints" / name, weights_only=True)["models"]["model"]
+        found[name] = [value.tolist() for value in weights.values()]
+    return found
+
+
+def problems_at_the_end() -> list[str]:
+    ours, theirs = outcome(Path("runs/broken")), outcome(Path("runs/unbroken"))
+    problems = [f"the runs differ in {key}" for key in ours if ours[key] != theirs[key]]
+    psnr = [row["psnr"] for row in ours["metric rows"] if row["loader"] == "valid"]
+    print(f"{len(ours['rollbacks'])} rollbacks; valid.psnr {psnr[-1]:.2f}, at best {max(psnr):.2f}")
+    if psnr[-1] < max(psnr) - 1 or not ours["rollbacks"]:
+        problems.append("a divergence was not undone")
+    if (aim_runs := len(os.listdir("runs/.aim/meta/chunks"))) != 2:
+        problems.append(f"two runs made {aim_runs} Aim runs")
+    return problems
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=50, help="how many faults of all kinds")
+    parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    # A background job ignores SIGINT, and would hand that down to a run that is still starting.
+    # A background job ignores these, and would hand that down to the run.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    chance, root = random.Random(arguments.seed), Path(tempfile.mkdtemp(prefix="kill-test-"))
-    broken, unbroken = root / "broken", root / "unbroken"
-    steps = f"steps={20 * arguments.kills + 40}"
-    sent: collections.Counter[str] = collections.Counter()
-    for count in range(1, arguments.kills + 1):
-        sent[name := kill_once(broken, steps, chance)] += 1
-        print(f"kill {count}: {name}, saved step {record(broken).get('step')}", flush=True)
-    for folder in (broken, unbroken):
-        if start(folder, steps).wait():
-            sys.exit(f"{folder} did not finish; see {root}/output.txt")
-
-    problems = [] if rows(broken) == rows(unbroken) else ["the metric rows differ"]
-    for name in ("last.pt", "best.pt"):
-        ours, theirs = (
-            torch.load(folder / "checkpoints" / name, weights_only=True)["models"]["model"]
-            for folder in (broken, unbroken)
-        )
-        if not all(torch.equal(ours[key], theirs[key]) for key in theirs):
-            problems.append(f"the weights in {name} differ")
-    if "warning: Aim" in (root / "output.txt").read_text():
-        problems.append("Aim failed")
-    if (aim_runs := len(os.listdir(root / ".aim/meta/chunks"))) != 2:
-        problems.append(f"two runs made {aim_runs} Aim runs")
-    print(f"{arguments.kills} kills ({dict(sent)}); the runs are in {root}")
-    print("; ".join(problems) or "Weights and metric rows are identical to the unbroken run's.")
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    prepare(root := Path(tempfile.mkdtemp(prefix="kill-test-")))
+    chance, steps = random.Random(arguments.seed), f"steps={20 * arguments.kills + 100}"
+    rounds = (chance.sample(MIX, len(MIX)) for _ in range(arguments.kills))
+    # The first two leave a cache, and a checkpoint to fall back to.
+    faults = ["a signal", "stdout closed", *(name for each in rounds for name in each)]
+    for count, name in enumerate(faults := faults[: arguments.kills], 1):
+        print(f"fault {count}: {name}", flush=True)
+        suffer(name, arguments.ranks, steps, chance)
+    for name in ("broken", "unbroken"):
+        require(not Attempt(name, arguments.ranks, steps).process.wait(), f"{name} did not finish")
+    problems = problems_at_the_end()
+    print(f"{dict(collections.Counter(faults))}; the runs are in {root}")
+    print("; ".join(problems) or "Weights, rollbacks and metric rows equal the unbroken run's.")
     sys.exit(bool(problems))
 
 

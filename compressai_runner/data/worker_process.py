@@ -23,9 +23,10 @@ from torch._utils import ExceptionWrapper
 from tqdm import tqdm
 
 from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.support.processes import STOP_SIGNALS, STOP_SIGNALS_UNLESS_HANDLED
 
 # A terminal or a cluster sends these to every process of a run.
-_GROUP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+_GROUP_SIGNALS = (*STOP_SIGNALS, *STOP_SIGNALS_UNLESS_HANDLED)
 _LENGTH_BYTES = 8
 
 

@@ -6,10 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-# These are caught only where they would end the process: nohup ignores the first, and job
-# launchers have handlers of their own for the second.
-_UNLESS_HANDLED = (signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
+from compressai_runner.support.processes import STOP_SIGNALS, STOP_SIGNALS_UNLESS_HANDLED
 
 
 class Signals:
@@ -29,8 +26,8 @@ class Signals:
         if threading.current_thread() is not threading.main_thread():  # only it can have handlers
             yield
             return
-        fatal = [each for each in _UNLESS_HANDLED if signal.getsignal(each) == signal.SIG_DFL]
-        previous = {number: signal.signal(number, self._note) for number in (*_SIGNALS, *fatal)}
+        fatal = [n for n in STOP_SIGNALS_UNLESS_HANDLED if signal.getsignal(n) == signal.SIG_DFL]
+        previous = {number: signal.signal(number, self._note) for number in (*STOP_SIGNALS, *fatal)}
         try:
             yield
         finally:

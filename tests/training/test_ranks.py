@@ -1,28 +1,16 @@
 """Two real processes, joined by gloo on loopback."""
 
 import json
-import os
-import socket
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import REPO, assert_identical, checkpoint, classification, rows, run
+from helpers import assert_identical, checkpoint, classification, rows, run
+from ranks import torchrun
 
 from compressai_runner import BaseRunner
-
-
-def torchrun(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    interface = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {"GLOO_SOCKET_IFNAME": interface, "PYTHONPATH": str(REPO / "tests")}
-    return run([*launcher, *address, *arguments], env=os.environ | environment, timeout=300)
-
 
 WITNESS = """
     import os, signal, torch
@@ -49,7 +37,7 @@ def test_torchrun_keeps_ranks_identical_scores_each_image_once_and_resumes(tiny,
         *("steps=9", f"loaders.infer.path={photos}", "callbacks.rd_plot=null"),
     ]
     command = ["-m", "compressai_runner.train", "--config", tiny, *settings]
-    whole = torchrun(*command, "name=whole")
+    whole = torchrun(*command, "name=whole", cold=True)
     assert whole.returncode == 0, whole.stderr
     assert whole.stdout.count("step 9 valid") == 1
     assert_identical(torch.load("rank0.pt"), torch.load("rank1.pt"))

@@ -1,0 +1,119 @@
+"""Trains healthy runs whose loss is restless, and shows how near each came to a rollback.
+
+    python tools/false_alarms.py TRAINING_PHOTOS VALIDATION_PHOTOS [--steps 2000] [--only WORD]
+
+Small batches of small crops make the loss noisier than in a real run. The last rows ruin the
+decoder by degrees instead, to show what is found.
+"""
+
+import argparse
+import contextlib
+import io
+import sys
+import tempfile
+from typing import Any
+
+import torch
+
+from compressai_runner import CALLBACKS, RunError, load_config, run_config
+from compressai_runner.store.run_folder import RunFolder
+
+
+@CALLBACKS.register("nearness")
+class Nearness:
+    """Keeps the highest count of bad readings, of training and of validation."""
+
+    most = {"train": 0, "valid": 0}  # noqa: RUF012
+
+    def after_step(self, runner: Any) -> None:
+        for name, history in runner._watchdog._histories.items():
+            self.most[name] = max(self.most[name], history.excess)
+
+    after_run = after_step
+
+
+@CALLBACKS.register("hard_batches")
+class HardBatches:
+    """Makes every 97th batch, and five in a row at each 500th, pure noise."""
+
+    def input_proc(self, batch: Any, runner: Any) -> Any:
+        if runner.is_train_loader and (runner.step % 97 == 0 or runner.step % 500 > 494):
+            return torch.rand_like(batch.float())
+        return None
+
+
+@CALLBACKS.register("raise_lambda")
+class RaiseLambda:
+    def before_step(self, runner: Any) -> None:
+        if runner.step == runner.total_steps // 2:
+            runner.task.criterion.lmbda *= 50
+
+
+@CALLBACKS.register("ruin")
+class Ruin:
+    def __init__(self, by: float) -> None:
+        self.by = by
+
+    def before_step(self, runner: Any) -> None:
+        if runner.step == runner.total_steps * 3 // 4 + 20 and not runner._recovery.rollbacks:
+            for parameter in runner.model_module.g_s.parameters():
+                parameter.data.mul_(self.by)
+
+
+def cases(steps: int, root: str) -> dict[str, list[str]]:
+    vbr = ["model={type: bmshj2018-hyperprior-vbr, N: 16, M: 24}", "task={type: variable_rate}"]
+    trained, third = f"init_from={root}/0", steps // 3
+    stages = f"a: {{steps: {third}}}, b: {{steps: {third}, task: {{lmbda: 0.18}}}}"
+    stages += f", c: {{steps: {third}, task: {{type: adversarial}}}}"
+    return {
+        "The default recipe": [],
+        "Batches of one crop": ["loaders.train.batch_size=1"],
+        "Adam at 1e-3, no schedule": [
+            "optimizers.net={type: adam, lr: 1e-3}",
+            "schedulers.net=null",
+        ],
+        "Batches of pure noise now and then": ["callbacks.hard_batches={}"],
+        "Stages: lambda times 50, then adversarial": ["steps=null", f"stages={{{stages}}}"],
+        "Lambda times 50 in mid-run": ["callbacks.raise_lambda={}"],
+        "Variable rate, all levels": vbr,
+        "Variable rate, the two end levels": [*vbr, "task.levels=[0,7]"],
+        "Adversarial, from scratch": ["task={type: adversarial}"],
+        "Adversarial fine-tuning, weight 1": [trained, "task={type: adversarial, weight: 1}"],
+        "Fine-tuning to a target of 2 bpp": [trained, "task.target_bpp=2"],
+        "Fine-tuning to a target of 0.05 bpp": [trained, "task.target_bpp=0.05"],
+        "Overfitting one photo": ["loaders.train.limit=1"],
+        **{f"Ruined: g_s times {by}": [f"callbacks.ruin.by={by}"] for by in (1.1, 1.5, 2, 4)},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("train")
+    parser.add_argument("valid")
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--only", default="", help="a word in the names of the rows to run")
+    given = parser.parse_args()
+    root, false_alarms = tempfile.mkdtemp(prefix="false-alarms-"), 0
+    usual = [f"root={root}", f"steps={given.steps}", "steps_per_epoch=100", "log_every=1"]
+    usual += ["model={type: bmshj2018-hyperprior, N: 16, M: 24}", "callbacks.nearness={}"]
+    usual += [f"loaders.train={{path: {given.train}, crop: 64, batch_size: 4}}"]
+    usual += [f"loaders.valid={{path: {given.valid}, crop: 128, limit: 4}}", "loaders.infer=null"]
+    usual += ["loggers={aim: null, tensorboard: null, csv: null}"]
+    print("| Run | Most bad steps, of 50 | Bad validations, of 2 | Rollbacks | Last PSNR |")
+    print("|---|---|---|---|---|")
+    for number, (name, keys) in enumerate(cases(given.steps, root).items()):
+        if number and given.only not in name:
+            continue
+        Nearness.most, psnr = {"train": 0, "valid": 0}, "stopped"
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(RunError):
+            runner = run_config(load_config("quickstart", [*usual, f"name={number}", *keys]))
+            psnr = f"{runner.epoch_metrics['valid']['psnr']:.1f}"
+        rollbacks = len(RunFolder(f"{root}/{number}").read_record()["rollbacks"])
+        false_alarms += 0 if name.startswith("Ruined") else rollbacks
+        most = " | ".join(map(str, Nearness.most.values()))
+        print(f"| {name} | {most} | {rollbacks} | {psnr} |", flush=True)
+    sys.exit(f"{false_alarms} false alarms; the runs are in {root}" if false_alarms else 0)
+
+
+if __name__ == "__main__":
+    main()
