@@ -4,9 +4,10 @@ import contextlib
 import itertools
 from typing import Any
 
+from compressai_runner.curves.image_sets import fingerprint
 from compressai_runner.curves.result import Result
 from compressai_runner.curves.result_file import read_result
-from compressai_runner.data.loaders import folder_of
+from compressai_runner.data.loaders import folder_of, items_in
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import duplicate, slug, write_json
@@ -17,7 +18,7 @@ def logged_name(folder: RunFolder, name: str, loader: Any) -> str:
 
     The first set of images keeps the loader's own name, and others get one such as `infer@kodak`.
     """
-    if not hasattr(loader, "fingerprint"):
+    if not (hasattr(loader, "fingerprint") and hasattr(loader, "medium")):
         return name
     images, root = loader.fingerprint(), folder_of(loader)
     sets = dict(folder.record.get("image_sets", {}))
@@ -25,8 +26,8 @@ def logged_name(folder: RunFolder, name: str, loader: Any) -> str:
         if sets[known] == images and (known == name or known.startswith(f"{name}@")):
             return known
     if name not in sets and (earlier := _result(folder, name)):  # from before sets were recorded
-        is_same = earlier.images.path in (None, root and str(root))
-        sets |= {} if is_same else {name: earlier.images.fingerprint}
+        pixels = fingerprint(i.digest for i in items_in(loader, samples=loader.medium.samples))
+        sets |= {} if pixels == earlier.images.fingerprint else {name: earlier.images.fingerprint}
     first = f"{name}@{(root and slug(root.name)) or 'other'}"
     offers = itertools.chain([name, first], (f"{first}-{n}" for n in itertools.count(2)))
     chosen = next(offer for offer in offers if offer not in sets)
