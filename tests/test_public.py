@@ -16,6 +16,7 @@ SECTIONS = {
     "a run": schema.Schema,
     "loaders.*": schema.LoaderConfig,
     "init": schema.InitConfig,
+    "divergence": schema.DivergenceConfig,
     "engine": schema.EngineConfig,
     "study": schema.StudyConfig,
     "study.warm_start": schema.WarmStartConfig,

@@ -12,6 +12,7 @@ from compressai_runner.curves.bdrate import rate_at
 from compressai_runner.curves.result import Result
 from compressai_runner.curves.result_file import read_result
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.support.console import listed, plural
 
 
 def print_summary(config: Config) -> None:
@@ -25,6 +26,9 @@ def print_summary(config: Config) -> None:
     print(f"\nThe run is in {folder.path}")
     if best := folder.read_record().get("best"):
         print(f"best.pt is from step {best['step']}, with {best['metric']} {best['value']:.4g}")
+    if rollbacks := folder.record.get("rollbacks"):
+        steps = listed([str(each["step"]) for each in rollbacks])
+        print(f"It diverged and went back {plural(len(rollbacks), 'time')}, from step {steps}")
     if aim := config.data["loggers"].get("aim"):
         root = str(aim.get("repo", config.data["root"]))
         print(f"Browse it with: {_program()} ui {shlex.quote(root)}")

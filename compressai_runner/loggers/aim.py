@@ -141,10 +141,19 @@ class AimLogger(Logger):
         self._put(AimRun.log_lines)
 
     def state_dict(self) -> dict[str, Any]:
+        """Give checkpoints what finds this Aim run again if `run.json` is lost.
+
+        Returns:
+            The run's `hash`, once it has one.
+        """
         return {"hash": self._hash} if self._hash else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Do nothing. The hash is needed before this is called, and never goes back."""
+        """Do nothing. The hash is needed before this is called, and never goes back.
+
+        Args:
+            state: What `state_dict` returned.
+        """
 
     def flush_log(self) -> None:
         self._put(AimRun.log_lines)

@@ -25,7 +25,7 @@ class Scheduler:
 
     def run(self) -> dict[Member, str]:
         """Run the members until all have ended, and return why each one that failed did so."""
-        signals, stopping = Signals(), False
+        signals, stopping = Signals(more=()), False  # a closed terminal must not cancel jobs
         try:
             with signals.caught(), MemberTable() as table:
                 self._running = dict.fromkeys(self._launcher.adopt())

@@ -7,11 +7,14 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data._utils import signal_handling
 
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.support import rng
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.console import warn
+from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.support.patching import patched
 from compressai_runner.training.batches import batch_size, take
 
 _END = object()
@@ -28,6 +31,14 @@ def length(loader: Any) -> int | None:
 def iterate_loader(loader: Any) -> Iterator[Any]:
     """Start one pass over a loader, which is an iterable or a function that returns one."""
     return iter(loader if hasattr(loader, "__iter__") or not callable(loader) else loader())
+
+
+def deaths_noticed_between_steps() -> contextlib.AbstractContextManager[None]:
+    """Keep torch's SIGCHLD handler from raising in mid-step when a DataLoader's worker dies.
+
+    The DataLoader still finds the death by itself, once it has waited five seconds for a batch.
+    """
+    return patched(signal_handling, "_error_if_any_worker_fails", lambda: None)
 
 
 def _empty(name: str) -> InputError:
@@ -85,8 +96,23 @@ class ResumableLoader:
             self._batches = None
 
     def _next(self) -> Any:
-        self._batches = self._batches or self._read()
-        return next(self._batches, _END)
+        """Return the next batch. If a DataLoader's worker has died, read the pass again, once."""
+        for is_second_try in (False, True):
+            self._batches = self._batches or self._read()
+            try:
+                return next(self._batches, _END)
+            except RuntimeError as error:
+                if not str(error).startswith(
+                    "DataLoader worker (pid"
+                ):  # it has no class of its own
+                    raise
+                if is_second_try:
+                    cure = "If memory ran out, lower its num_workers or prefetch_factor."
+                    raise RunError(f"loaders.{self.name}: {error}, again. {cure}") from None
+                warn(f"{self.name}: {error}. The pass is read again up to this batch")
+            self.close()
+            if getattr(self.loader, "persistent_workers", False):
+                self.loader._iterator = None
 
     def _read(self) -> Generator[Any, None, None]:
         sampler: Any = getattr(self.loader, "sampler", None)

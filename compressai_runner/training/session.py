@@ -16,6 +16,7 @@ from compressai_runner.training import source_changes, state
 from compressai_runner.training.engine import build_engine
 from compressai_runner.training.first_weights import FirstWeights, load_first_weights
 from compressai_runner.training.loop import Interrupted
+from compressai_runner.training.resumable_loader import deaths_noticed_between_steps
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.signals import Signals, exit_for
 from compressai_runner.training.stage import Stage
@@ -209,7 +210,12 @@ class Session:
         speedups = runner._speedups(batches, earlier)
         # torchrun passes a Ctrl-C on to ranks that have had it already.
         loop.signals = Signals(impatient=runner.engine.num_processes == 1)
-        with loop.signals.caught(), runner.updater.guarding_optimizers(), speedups:
+        with (
+            loop.signals.caught(),
+            deaths_noticed_between_steps(),
+            runner.updater.guarding_optimizers(),
+            speedups,
+        ):
             self._start_callbacks()
             self.in_loop = runner._trains
             try:

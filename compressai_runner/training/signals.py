@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from compressai_runner.support.processes import STOP_SIGNALS, STOP_SIGNALS_UNLESS_HANDLED
@@ -12,10 +12,14 @@ from compressai_runner.support.processes import STOP_SIGNALS, STOP_SIGNALS_UNLES
 class Signals:
     """Records a signal in `received`, instead of letting it end the process.
 
-    With `impatient`, a second Ctrl-C raises `KeyboardInterrupt` at once.
+    With `impatient`, a second Ctrl-C raises `KeyboardInterrupt` at once. `more` are caught
+    besides the usual ones, where they would otherwise end the process.
     """
 
-    def __init__(self, impatient: bool = True) -> None:
+    def __init__(
+        self, impatient: bool = True, more: Iterable[int] = STOP_SIGNALS_UNLESS_HANDLED
+    ) -> None:
+        self._more = more
         self.received: int | None = None
         self._impatient = impatient
         self._interrupts = 0
@@ -26,7 +30,7 @@ class Signals:
         if threading.current_thread() is not threading.main_thread():  # only it can have handlers
             yield
             return
-        fatal = [n for n in STOP_SIGNALS_UNLESS_HANDLED if signal.getsignal(n) == signal.SIG_DFL]
+        fatal = [n for n in self._more if signal.getsignal(n) == signal.SIG_DFL]
         previous = {number: signal.signal(number, self._note) for number in (*STOP_SIGNALS, *fatal)}
         try:
             yield

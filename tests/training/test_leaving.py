@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import pty
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import (
     Crash,
     CrashAfter,
@@ -92,6 +95,27 @@ def test_a_loader_that_fails_costs_no_step(name, batch, step, capsys):
     assert record("broken")["status"] == "failed" and "Crash" in record("broken")["error"]
     run("broken", 0)
     run("whole", 0)
+    assert_same_run("broken", "whole")
+
+
+def test_a_killed_worker_of_ones_own_dataloader_does_not_end_the_run(monkeypatch, capsys):
+    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.2)
+
+    def kill_workers():
+        for worker in set(multiprocessing.active_children()) - earlier:
+            worker.kill()
+        time.sleep(0.2)  # SIGCHLD comes while the step is open
+
+    def run(logdir, action):
+        given = with_callbacks(classification(0.3), kill=After(8, action))
+        data = given["loaders"]["train"].dataset
+        given["loaders"]["train"] = torch.utils.data.DataLoader(data, 4, True, num_workers=1)
+        BaseRunner().train(**given, logdir=logdir, **QUICK)
+
+    earlier = set(multiprocessing.active_children())
+    run("broken", kill_workers)
+    assert "exited unexpectedly. The pass is read again" in capsys.readouterr().err
+    run("whole", lambda: None)
     assert_same_run("broken", "whole")
 
 
