@@ -6,9 +6,12 @@ import torch
 
 
 class Ruin:
-    """Multiplies the decoder's weights when the run meets one of these batches of its stream."""
+    """Multiplies the decoder's weights when the run meets one of these batches of its stream.
 
-    def __init__(self, batches, by: float | None = 4.0):
+    A factor of 0 stands for NaN, which a config cannot hold.
+    """
+
+    def __init__(self, batches, by=4.0):
         self.batches, self.by = batches, by or math.nan
 
     def before_step(self, runner):

@@ -99,7 +99,7 @@ def main() -> None:
     usual += [f"loaders.train={{path: {given.train}, crop: 64, batch_size: 4}}"]
     usual += [f"loaders.valid={{path: {given.valid}, crop: 128, limit: 4}}", "loaders.infer=null"]
     usual += ["loggers={aim: null, tensorboard: null, csv: null}"]
-    print("| Run | Most bad steps, of 50 | Bad validations, of 2 | Rollbacks | Last PSNR |")
+    print("| Run | Most bad steps, of 20 | Bad validations, of 2 | Rollbacks | Last PSNR |")
     print("|---|---|---|---|---|")
     for number, (name, keys) in enumerate(cases(given.steps, root).items()):
         if number and given.only not in name:

@@ -33,7 +33,7 @@ SETTINGS = [
     *("model={type: net.Net, N: 8, M: 12}", "steps_per_epoch=20", "log_every=1"),
     *("loaders.train={path: train, crop: 64, batch_size: 4}", "loaders.valid={path: valid}"),
     *("loaders.infer={path: valid, every: 10, limit: 1}", "engine.device=cpu", "callbacks.ema={}"),
-    *("callbacks.troubles=troubles.Troubles", "divergence={patience: 20, tries: 1000}"),
+    *("callbacks.troubles=troubles.Troubles", "divergence.tries=1000"),
 ]
 NET = "from compressai.models import ScaleHyperprior\n\nclass Net(ScaleHyperprior):\n    pass\n"
 TROUBLES = '''

@@ -238,8 +238,10 @@ class DivergenceConfig(ConfigSection):
     """Counts a loss as bad at this many times its usual level. The default is 3, or 10 for a task
     that reports neither `mse` nor `psnr`. A `BaseRunner` judges its loss only if this is set.
     """
-    patience: Count = 50
-    """Sets by how many the bad steps must outnumber the good ones."""
+    patience: Count | None = None
+    """Sets by how many the bad steps must outnumber the good ones. The default is 20, or 50 if all
+    of them were skipped for NaN.
+    """
     rollback: bool = True
     """Sets whether the run goes back to a healthy checkpoint. Otherwise it warns of a high loss,
     and stops for one that is not finite.

@@ -21,6 +21,8 @@ MODEL = "vmaf_v0.6.1"
 MIN_SIDE = 33
 # In wider frames, the columns that libvmaf gets wrong are in the border that it leaves out.
 _MAX_FAULTY_WIDTH = 384
+# At these widths it reads memory that it has not written, which moves a score by up to 5 points.
+_UNREPEATABLE_WIDTHS = (*range(49, 53), *range(81, 85))
 
 
 def size_problem(width: int, height: int) -> str | None:
@@ -32,7 +34,8 @@ def size_problem(width: int, height: int) -> str | None:
     if min(width, height) < MIN_SIDE:
         return f"there is no VMAF for frames with a side under {MIN_SIDE} pixels"
     bands = [math.ceil(width / step) for step in (4, 8, 16)]
-    if width <= _MAX_FAULTY_WIDTH and any(band % 8 == 1 for band in bands):
+    has_wrong_edge = width <= _MAX_FAULTY_WIDTH and any(band % 8 == 1 for band in bands)
+    if has_wrong_edge or width in _UNREPEATABLE_WIDTHS:
         return f"there is no VMAF, since libvmaf miscalculates frames {width} pixels wide"
     return None
 

@@ -31,6 +31,7 @@ _GENERATED = re.compile(r"(?<![^\W_])(?=[^\W_]{12})[^\W\d_]*\d+[^\W\d_]+\d|[0-9a
 _PLACEHOLDER = re.compile(r"\$[{(]?[\w:]+[})]?|\{[^{}]*\}|<[\w -]+>")
 _CODE = re.compile(r"(?:torch|nn|self|args|cfg|config|os)\.|\w*Tensor$|Optional|SecretStr")
 
+_PROSE = re.compile(r"[a-z] ")
 _NAME_START = re.compile(r"[\w-]*$")
 _SCHEME = r"(?:(?i:bearer|basic|token) )?"
 _QUOTED = re.compile(
@@ -75,7 +76,11 @@ def find(text: str) -> Iterator[tuple[int, int]]:
         start, end = ending.span()
         if given := _QUOTED.match(text, end) or _BARE.match(text, end):
             name = _NAME_START.findall(text[max(0, start - 40) : end])[0]
-            if _is_secret(name, bool(certain.search(name)), given):
+            is_certain, head = bool(certain.search(name)), end - len(name)
+            in_a_sentence = _PROSE.fullmatch(text, max(0, head - 2), head) and given["sign"] == ": "
+            if in_a_sentence and not is_certain and given["value"].isalpha():
+                continue  # as in "the backward pass: RuntimeError"
+            if _is_secret(name, is_certain, given):
                 yield given.span("value")
 
 

@@ -16,7 +16,7 @@ from catalyst import dl
 
 from compressai_runner.config.schema import loader_kind
 from compressai_runner.support import rng
-from compressai_runner.support.console import warn
+from compressai_runner.support.console import say, warn
 from compressai_runner.training import resumable_loader, state
 from compressai_runner.training.batches import to_device
 from compressai_runner.training.meters import Totals, mean, meter_totals, reduce_totals, to_floats
@@ -87,6 +87,9 @@ class Loop:
         for name, loader in list(runner.loaders.items()):
             if not self._is_due(name, loader):
                 continue
+            if name.startswith("infer") and not (runner._watchdog.is_calm or runner.is_finished):
+                say(f"{name} is left out in this epoch, since the loss may be diverging.")
+                continue  # ruined weights may not code at all
             if name.startswith("infer") and self._has_unsaved_steps:
                 self._checkpoint_if_due(always=True)  # so that a crash in coding loses no steps
             runner.loader_key, runner.loader = name, loader

@@ -55,6 +55,8 @@ class Recovery:
     def begin(self, resumed_from: Path | None) -> None:
         """Make sure that there is a checkpoint to go back to, before the first step."""
         runner, folder = self._runner, self._runner.folder
+        if not resumed_from:  # the history in `load_from` may be of other data
+            runner._watchdog.reset(self._config, self._may_go_back)
         if not self._may_go_back or runner.is_finished:
             return
         present: list[int] = []

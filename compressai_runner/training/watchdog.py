@@ -15,6 +15,8 @@ from compressai_runner.training.runner_type import Runner
 
 #: A checkpoint is trusted once this many steps after it were good, since a blow-up has a run-up.
 _STEPS_OF_PROOF = 10
+#: The default patience. Skipped steps do no harm, and fp16 starts with some, so they get more.
+_PATIENCE, _PATIENCE_IF_SKIPPED = 20, 50
 _VALIDATION_PATIENCE = 2
 #: A run cannot wait at its end, so there this many bad steps are enough, or one bad validation.
 _PATIENCE_AT_THE_END = 5
@@ -67,7 +69,7 @@ class Watchdog:
         reading = runner.engine.from_main(reading_of(runner.epoch_metrics.get(name, {})))
         if self._watches_loss and reading:
             self._histories[name].add_validation(runner.step, reading, self._config.factor)
-            self._judge(name, _VALIDATION_PATIENCE, runner.step, runner._loop.places())
+            self._judge(name, runner.step, runner._loop.places())
 
     def read(self) -> None:
         """Judge the steps that were noted. It waits for the device, and all ranks must call it."""
@@ -81,15 +83,14 @@ class Watchdog:
             known = {name: key for name, key in keys.items() if all(key in each for each in ranks)}
             means = {n: sum(each[key] for each in ranks) / len(ranks) for n, key in known.items()}
             self._add_step(self._histories[loader], step, means)
-            self._judge(loader, self._config.patience, step, places)
+            self._judge(loader, step, places)
 
     def check(self, at_end: bool = False) -> None:
         """Read, and raise `Diverged` if the run has. `at_end` says that no step will follow."""
         self.read()
         for name, history in list(self._histories.items()) if at_end else ():
             if history.level:
-                patience = _PATIENCE_AT_THE_END if name.startswith("train") else 1
-                self._judge(name, patience, self._runner.step, self._runner._loop.places())
+                self._judge(name, self._runner.step, self._runner._loop.places(), at_end)
         if self._found:
             raise self._found
 
@@ -105,13 +106,18 @@ class Watchdog:
         else:
             history.add_unjudged(step)
 
-    def _judge(self, loader: str, patience: int, step: int, places: Places) -> None:
+    def _patience(self, loader: str, at_end: bool) -> int:
+        if not loader.startswith("train"):
+            return 1 if at_end else _VALIDATION_PATIENCE
+        usual = _PATIENCE_IF_SKIPPED if self._histories[loader].is_stuck else _PATIENCE
+        return _PATIENCE_AT_THE_END if at_end else self._config.patience or usual
+
+    def _judge(self, loader: str, step: int, places: Places, at_end: bool = False) -> None:
         history, trains = self._histories[loader], loader.startswith("train")
-        if self._found or history.excess < patience:
+        if self._found or history.excess < self._patience(loader, at_end):
             return
         reason = history.describe(loader, step)
-        is_stuck = trains and history.is_stuck and patience == self._config.patience
-        if self._may_go_back or is_stuck:
+        if self._may_go_back or (trains and history.is_stuck and not at_end):
             until = history.onset - 1 - _STEPS_OF_PROOF if trains else history.last_good
             self._found = Diverged(step, reason, until, places)
             return

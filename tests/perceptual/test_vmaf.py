@@ -43,15 +43,17 @@ def test_each_frame_scores_as_in_another_implementation_and_nothing_is_printed(
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize(("height", "width"), [(16, 64), (64, MIN_SIDE - 1), (64, 72), (64, 131)])
+@pytest.mark.parametrize(
+    ("height", "width"), [(16, 64), (64, MIN_SIDE - 1), (64, 72), (64, 81), (64, 131)]
+)
 def test_sizes_that_libvmaf_gets_wrong_have_no_score_and_a_reason(height, width):
     assert scores(height, width) == [None] * 3
     assert "no VMAF" in size_problem(width, height)
 
 
 def test_odd_sides_and_the_usual_widths_have_a_score():
-    found = scores(MIN_SIDE, 81)
-    assert found == scores(MIN_SIDE, 81, "444") and all(0 < score < 100 for score in found)
+    found = scores(MIN_SIDE, 87)
+    assert found == scores(MIN_SIDE, 87, "444") and all(0 < score < 100 for score in found)
     for width in (128, 176, 256, 320, 352, 416, 448, 832, 1366, 1920):
         assert size_problem(width, 144) is None
 

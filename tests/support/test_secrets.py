@@ -64,6 +64,7 @@ def test_a_credential_is_hidden(text):
     "code",
     [
         "token = tokens[0]",
+        "no graph for the backward pass: RuntimeError at net.py:3",
         "self.cls_token = nn.Parameter(x)",
         "f(mask_token=mask_token, n=1)",
         "f(\n    mask_token=learned_token\n)",

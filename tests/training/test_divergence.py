@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from compressai_runner.training.divergence import History, reading_of
 
-PATIENCE = 50
+PATIENCE = 20
 
 
 def alarm(steps, factor=None):
@@ -56,13 +56,13 @@ def test_levels_whose_lambdas_are_a_hundred_times_apart_are_no_divergence(levels
 
 
 def test_a_ruined_entropy_model_and_a_slow_rise_are_found_too():
-    assert alarm(steady(200) + steady(100, bpp=20)) == 250
+    assert alarm(steady(200) + steady(100, bpp=20)) == 220
     assert alarm(steady(200) + [(0.01, 1e-3 * 1.002**n, 0.5) for n in range(2000)]) is not None
 
 
 def test_the_factor_sets_what_counts():
     steps = steady(200) + [(0.01, 0.03, 0.5)] * 100
-    assert alarm(steps) == 250 and alarm(steps, factor=30) is None
+    assert alarm(steps) == 220 and alarm(steps, factor=30) is None
 
 
 def test_a_loss_that_is_not_positive_is_not_judged_by_ratios():

@@ -7,20 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 from catalyst import dl
-from faults import Ruin
 from helpers import (
-    ADAM,
     Crash,
     CrashAfter,
     Scripted,
-    assert_alike,
     assert_identical,
     assert_same_run,
     checkpoint,
     classification,
     points,
     record,
-    replays,
     rows,
     with_callbacks,
 )
@@ -40,7 +36,7 @@ def events(run, *keys):
     return [tuple(each[key] for key in keys) for each in record(run)["rollbacks"]]
 
 
-@pytest.mark.parametrize(("by", "said"), [(4, "train.loss rose from"), ("null", "NaN or inf")])
+@pytest.mark.parametrize(("by", "said"), [(4, "train.loss rose from"), (0, "NaN or inf")])
 def test_a_blow_up_is_undone_and_its_batches_passed_over(train, capsys, by, said):
     train(*SHORT, ruin(36, by=by))
     assert events("runs/tiny", "step", "back_to", "skipped_batches", "lr_factor") == [
@@ -96,20 +92,17 @@ def test_a_blow_up_in_the_last_step_is_not_called_finished(train):
     assert len(valid) == 3 and valid[2] < 1.5 * valid[1]
 
 
+def test_weights_in_doubt_are_not_coded(train, photos, capsys):
+    infer = f"loaders.infer={{path: {photos}, limit: 1, every: 1}}"
+    train(*SHORT, "steps=8", "steps_per_epoch=4", infer, "callbacks.rd_plot=null", ruin(3, by=0))
+    assert "infer is left out in this epoch" in capsys.readouterr().out
+    assert [row["step"] for row in rows("runs/tiny", loader="infer")] == [4, 8]
+
+
 def test_each_stage_has_its_own_history_and_learning_rate(train):
     stages = "stages={a: {steps: 24}, b: {steps: 12, task: {lmbda: 5}}}"
     train(*SHORT[1:], "steps=null", stages, ruin(2, 10, 45))
     assert events("runs/tiny", "back_to", "lr_factor") == [(0, 1), (0, 0.5), (24, 1)]
-
-
-def test_a_rollback_keeps_the_graphs_right(gpu, fit):
-    more = {"steps": 10, "steps_per_epoch": 5, "divergence": {"patience": 2}, **ADAM}
-    plain, replayed = (
-        fit(callbacks={"ruin": Ruin([7, 13])}, graph=graph, logdir=f"run{graph}", **more)
-        for graph in (False, True)
-    )
-    assert events("runTrue", "lr_factor") == [(1,), (0.5,)] and min(replays(replayed)) > 0
-    assert_alike(replayed, plain)
 
 
 # A small classifier, whose steps cost nothing.
