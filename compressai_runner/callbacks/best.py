@@ -1,6 +1,7 @@
 """Keeps the best checkpoints, and those that meet a condition."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -92,10 +93,7 @@ class KeepBest(Callback):
         if self.top_k > 1:
             if runner.step in steps:
                 duplicate(path, path.with_name(f"{self.name}-{runner.step}.pt"))
-            for file in path.parent.glob(f"{self.name}-*.pt"):
-                step = file.stem.removeprefix(f"{self.name}-")
-                if step.isdigit() and int(step) not in steps:
-                    file.unlink()
+            _delete_numbered(path.parent, self.name, lambda step: step not in steps)
         if self.ranking and runner.folder and self.name == "best":
             value, best_step = self.ranking[0]
             runner.folder.note(
@@ -118,6 +116,8 @@ class KeepBest(Callback):
         self.ranking = [entry for entry in restored if entry[1] in self._on_disk]
         if self.ranking != restored and runner.step not in [step for _, step in self.ranking]:
             self._metrics = runner.epoch_metrics
+        if runner.folder:
+            _delete_numbered(runner.folder.checkpoints, "kept", lambda step: step > runner.step)
         if self._on_disk and not restored and runner.folder:
             (runner.folder.checkpoints / f"{self.name}.pt").unlink(missing_ok=True)
             runner.folder.note(**{"best": None} if self.name == "best" else {})
@@ -132,3 +132,11 @@ class KeepBest(Callback):
             self.monitor = Monitor(state["metric"], state["mode"])
         if state["metric"] == self.monitor.text:
             self.ranking, self._kept_step = state["ranking"], state["kept_step"]
+
+
+def _delete_numbered(folder: Path, name: str, is_unwanted: Callable[[int], bool]) -> None:
+    """Delete each `<name>-<step>.pt` whose step is unwanted."""
+    for file in folder.glob(f"{name}-*.pt"):
+        step = file.stem.removeprefix(f"{name}-")
+        if step.isdigit() and is_unwanted(int(step)):
+            file.unlink()

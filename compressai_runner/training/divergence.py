@@ -67,8 +67,10 @@ class History:
 
     def add_step(self, step: int, reading: Reading, factor: float | None) -> None:
         """Judge a training step against the best block of steps so far."""
-        if not self.last_good and reading[0] > 0:
-            self.level, self.is_provisional = [reading[0] * _FIRST_LEEWAY, *reading[1:]], True
+        if not self.last_good:
+            self.excess = 0  # fp16 starts with skipped steps, which say nothing of the weights
+            if reading[0] > 0:
+                self.level, self.is_provisional = [reading[0] * _FIRST_LEEWAY, *reading[1:]], True
         is_bad = self._is_bad(reading, factor)
         self._count(step, is_bad, reading[0])
         if not is_bad and all(map(math.isfinite, reading)):

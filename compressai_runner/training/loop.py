@@ -79,6 +79,7 @@ class Loop:
         runner.epoch_is_open = False
         stuck = runner.settings.steps is not None and runner.step == step and not resumed
         runner.need_early_stop = runner.engine.any_rank(runner.need_early_stop or stuck)
+        runner._watchdog.check(at_end=runner.is_finished)  # a callback may have just stopped it
         runner._recovery.end_epoch()
         self._checkpoint_if_due(always=True)
 
@@ -119,7 +120,11 @@ class Loop:
                 if not (group := list(itertools.islice(batches, settings.accumulate))):
                     break
                 self._run_step(group, ends_turn=runner.step + 1 == last_step)
-                self._checkpoint_if_due()
+                ends_pass = not settings.steps and data.position == resumable_loader.length(
+                    data.loader
+                )
+                if not (self.outputs and (runner.step == last_step or ends_pass)):
+                    self._checkpoint_if_due()  # not just before `train_end`, which needs them
         self._place_before_step = None
         runner._watchdog.check()
         runner.engine.copy_from_main(b for m in runner.models.values() for b in m.buffers())
@@ -198,7 +203,7 @@ class Loop:
         runner.loader_metrics.update(runner._loader_scores())
         runner.loader_metrics.update(self._means(meter_totals(runner.batch_meters)))
         outputs, self.outputs, end = self.outputs, [], f"{loader_kind(runner.loader_key)}_end"
-        returned = getattr(runner, end)(outputs)
+        returned = getattr(runner, end)(outputs) if outputs or not runner.is_train_loader else None
         if returned is not None and not isinstance(returned, Mapping):
             warn(f"{end} must return metrics by name, in a dict, or None. Its result is dropped")
         own = to_floats(returned) if isinstance(returned, Mapping) else {}
@@ -219,7 +224,8 @@ class Loop:
         minutes = (time.monotonic() - self._saved_at) / 60
         if always or runner.engine.any_rank(minutes >= runner.settings.checkpoint_minutes):
             runner._watchdog.check()
-            runner.save_checkpoint()
+            if (always and runner.is_finished) or runner._recovery.may_replace_last:
+                runner.save_checkpoint()
             self._saved_at, self._has_unsaved_steps = time.monotonic(), False
 
     def _raise_if_signalled(self) -> None:
@@ -268,11 +274,18 @@ class Loop:
         names = [name for name in self._runner.loaders if name.startswith("train")]
         return {name: self.resumable(name).state_dict() for name in names}
 
-    def go_on_from(self, places: Places) -> None:
-        """After a rollback, put the training loaders past the batches that led to it."""
+    def pass_over(self, found: Diverged) -> int:
+        """After a rollback, have the loaders leave out the batches that led to it. Count those."""
+        runner = self._runner
         self.outputs, self._has_unsaved_steps = [], False
-        for name, place in places.items():
-            self.resumable(name).pass_over(place, by_epochs=not self._runner.settings.steps)
+        count = (found.step - runner.step) * runner.settings.accumulate
+        for name, place in found.places.items():
+            suspects = None if runner.settings.steps else found.suspects.get(name)
+            if found.suspects and name not in found.suspects and not runner.settings.steps:
+                continue  # it had no part in the trouble
+            fewer = self.resumable(name).pass_over(place, suspects)
+            count = count if fewer is None else fewer
+        return count
 
     def close_loaders(self) -> None:
         for loader in self._resumables.values():

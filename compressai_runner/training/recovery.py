@@ -7,7 +7,7 @@ from typing import Any
 
 from compressai_runner.config.schema import DivergenceConfig, validate
 from compressai_runner.store.checkpoint import Checkpoint, read_checkpoint
-from compressai_runner.support.console import plural, warn
+from compressai_runner.support.console import plural, say, warn
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import duplicate
 from compressai_runner.training import state
@@ -20,7 +20,7 @@ _LR_FACTOR = 0.5
 _TRIES_BEFORE_GOING_FURTHER = 2
 #: After this many healthy epochs beyond the trouble, the count of tries starts afresh.
 _EPOCHS_TO_FORGIVE = 10
-_ADVICE = "Start under another name, with a lower learning rate or engine.precision=fp32."
+_ADVICE = "with a lower learning rate or engine.precision=fp32."
 
 
 class Recovery:
@@ -50,13 +50,20 @@ class Recovery:
     def _may_go_back(self) -> bool:
         return self._config.rollback and self._runner._logdir is not None
 
+    @property
+    def may_replace_last(self) -> bool:
+        """Whether last.pt may be written. NaN must not replace the only good weights."""
+        return bool(self._healthy) or int(self._runner.updater.skipped_in_a_row) < 2
+
     # The healthy checkpoints.
 
     def begin(self, resumed_from: Path | None) -> None:
         """Make sure that there is a checkpoint to go back to, before the first step."""
         runner, folder = self._runner, self._runner.folder
-        if not resumed_from:  # the history in `load_from` may be of other data
-            runner._watchdog.reset(self._config, self._may_go_back)
+        if not resumed_from:  # the history in `load_from` is another run's, perhaps on other data
+            self.reset()
+        if (factor := runner.updater.lr_factor) != 1:
+            say(f"The learning rates stay at {factor:g} times their values, after a divergence.")
         if not self._may_go_back or runner.is_finished:
             return
         present: list[int] = []
@@ -108,17 +115,22 @@ class Recovery:
         """
         runner, engine = self._runner, self._runner.engine
         if (checkpoint := engine.from_main(self._read_healthy(found))) is None:
-            raise RunError(f"{found.reason}. {self._why_not_back()} {_ADVICE}") from None
+            cure = f"Start it under another name, {_ADVICE}"
+            raise RunError(f"{found.reason}. {self._why_not_back()} {cure}") from None
         back_to, tries = checkpoint["step"], self._tries + 1
         event = {"step": found.step, "back_to": back_to, "reason": found.reason}
         event["lr_factor"] = runner.updater.lr_factor * (_LR_FACTOR if tries > 1 else 1)
-        event["skipped_batches"] = (found.step - back_to) * runner.settings.accumulate
         own = {"rollbacks": [*self.rollbacks, event], "tries": tries}
         own["healthy"] = [step for step in self._healthy if step <= back_to]
-        checkpoint["parts"]["recovery"] = own
-        checkpoint["parts"]["updater"]["lr_factor"] = event["lr_factor"]
-        self._restore(checkpoint, found)
+        self._restore(checkpoint)
+        self.load_state_dict(own)
+        runner.updater.lr_factor = event["lr_factor"]
+        event["skipped_batches"] = runner._loop.pass_over(found)
+        self._save_restored(checkpoint["loggers"])
         if tries > self._config.tries:
+            if runner.folder and not back_to:  # so that nobody exports weights that never trained
+                runner.folder.previous.unlink(missing_ok=True)
+                runner.folder.last.unlink()
             raise RunError(self._giving_up(event)) from None
         if engine.is_main_process:
             warn(f"{found.reason}. {_described(event)}")
@@ -138,13 +150,17 @@ class Recovery:
                 warn(str(error))
         return None
 
-    def _restore(self, checkpoint: Checkpoint, found: Diverged) -> None:
+    def _restore(self, checkpoint: Checkpoint) -> None:
         runner, folder = self._runner, self._runner.folder
+        for name, parameter in runner.named_parameters().items():  # as a resumed run finds them
+            parameter.requires_grad_(name not in runner._weights.frozen_at_start)
         state.preview(runner, checkpoint)
-        state.restore(runner, checkpoint, folder.healthy_at(checkpoint["step"]) if folder else None)
-        runner._loop.go_on_from(found.places)
+        state.restore(runner, checkpoint, folder.healthy_at(runner.step) if folder else None)
+
+    def _save_restored(self, loggers: Mapping[str, Any]) -> None:
+        runner, folder = self._runner, self._runner.folder
         runner.extensions.call("on_rollback")
-        runner._log.rewind(checkpoint["loggers"])
+        runner._log.rewind(loggers)
         runner.save_checkpoint()
         runner._status.update(rollbacks=self.rollbacks)
         runner.started_from = runner.engine.from_main(folder and folder.last)
@@ -161,7 +177,7 @@ class Recovery:
         gone_back = f", after going back {plural(self._tries - 1, 'time')}" * (self._tries > 1)
         said = f"the run has diverged{gone_back}: {event['reason']}."
         if not event["back_to"]:
-            return f"{said} No epoch of it was healthy. {_ADVICE}"
+            return f"{said} It has no healthy checkpoint. Start it again {_ADVICE}"
         last = self._runner.started_from
         return (
             f"{said} {last} now holds the last healthy state, of step {event['back_to']}. The same "

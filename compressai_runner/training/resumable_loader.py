@@ -63,6 +63,8 @@ class ResumableLoader:
         self.passes = 0
         self.position = 0  # batches into this pass
         self.samples = 0  # since the run began
+        #: The batches that rollbacks have passed over, each as a pass and a range in it.
+        self._left_out: list[list[int]] = []
         self._batches: Generator[Any, None, None] | None = None
 
     def one_pass(self) -> Iterator[Any]:
@@ -84,11 +86,19 @@ class ResumableLoader:
         self.passes += 1
         self.position = 0
 
-    def pass_over(self, place: dict[str, Any], by_epochs: bool) -> None:
-        """Go on from a later place. `by_epochs`, the next epoch is the rest of that pass."""
-        self.load_state_dict(place)
-        if by_epochs and self.position >= (length(self.loader) or math.inf):
-            self.end_pass()
+    def pass_over(self, place: dict[str, Any], suspects: list[int] | None) -> int | None:
+        """After a rollback, go on from a later `place`, or leave out only the `suspects`.
+
+        The second is for a run whose epochs are passes, which would otherwise lose most of one.
+        It returns the number of those batches.
+        """
+        if suspects is None:
+            self.load_state_dict(place)
+            return None
+        number, first, end = suspects
+        first, end = max(first, 1), min(end, length(self.loader) or end)  # no epoch may be empty
+        self._left_out = [*place.get("left_out", []), [number, first, end]]
+        return max(0, end - first)
 
     def close(self) -> None:
         if self._batches is not None:
@@ -131,6 +141,8 @@ class ResumableLoader:
             if index < self.position:
                 continue
             self.position += 1
+            if any(n == self.passes and first <= index < end for n, first, end in self._left_out):
+                continue
             if self.ranks == 1 or sharded:
                 yield batch
             elif batch_size(batch) >= self.ranks:
@@ -141,12 +153,13 @@ class ResumableLoader:
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"passes": self.passes, "position": self.position, "samples": self.samples}
+        place = {"passes": self.passes, "position": self.position, "samples": self.samples}
+        return place | ({"left_out": self._left_out} if self._left_out else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.close()
         self.passes, self.position = state["passes"], state["position"]
-        self.samples = state["samples"]
+        self.samples, self._left_out = state["samples"], state.get("left_out", [])
 
 
 class ResumableStream(ResumableLoader):
@@ -156,7 +169,7 @@ class ResumableStream(ResumableLoader):
         self.passes += 1
         self.position = 0
 
-    def pass_over(self, place: dict[str, Any], by_epochs: bool) -> None:
+    def pass_over(self, place: dict[str, Any], suspects: list[int] | None) -> None:
         """Go on from a later sample. A pass may start at any, so epochs keep their length."""
         self.load_state_dict(self.state_dict() | {"samples": place["samples"]})
 

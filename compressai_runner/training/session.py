@@ -40,13 +40,13 @@ class Session:
         self._open = contextlib.ExitStack()
         self._first: FirstWeights | None = None
 
+    @console.surviving_closed_output()
     def run(self) -> None:
         """Run from set-up to the end, and record how it ended."""
         runner = self._runner
         self._open.close()
         runner.loggers, runner.folder, self.in_loop = {}, None, False
         runner._status.facts = {}
-        self._open.enter_context(console.surviving_closed_output())
         try:
             runner.engine = build_engine(runner.get_engine())
             runner.on_experiment_start(runner)  # builds and checks everything, and calls `begin`
@@ -71,6 +71,7 @@ class Session:
             if not self.stays_open:
                 self._open.close()
 
+    @console.surviving_closed_output()
     def close(self, error: BaseException | None) -> None:
         """End a `with` block: save if an error left the loop, and give the loggers last.pt."""
         runner, self.stays_open = self._runner, False
@@ -220,8 +221,8 @@ class Session:
             self.in_loop = runner._trains
             try:
                 if runner._trains:
-                    runner._status.update(rollbacks=runner._recovery.rollbacks)
                     runner._recovery.begin(self.start.path if self.start.kind == "resume" else None)
+                    runner._status.update(rollbacks=runner._recovery.rollbacks)
                     loop.train()
                 else:
                     as_in_catalyst = self.start.kind == "fresh" and runner.settings.phase == "all"

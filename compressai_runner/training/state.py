@@ -75,7 +75,8 @@ def rank_state(runner: Runner) -> dict[str, Any]:
 
 def has_all_weights(runner: Runner) -> bool:
     """Return whether there is no lazy layer that still waits for its first batch."""
-    return not any(map(is_lazy, runner.named_parameters().values()))
+    states = (model.state_dict(keep_vars=True) for model in runner.models.values())
+    return not any(is_lazy(value) for state in states for value in state.values())
 
 
 def capture(runner: Runner, ranks: list[dict[str, Any]], with_hooks: bool) -> Checkpoint:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from compressai_runner.config.schema import DivergenceConfig
 from compressai_runner.support.console import warn
@@ -34,6 +35,9 @@ class Diverged(Exception):
     healthy_until: int
     #: Where each training loader stood after `step`.
     places: Places
+    #: For the training loader in trouble, the batches around the onset: their pass, the first of
+    #: them, and the one after the last.
+    suspects: dict[str, list[int]]
 
 
 class Watchdog:
@@ -48,6 +52,8 @@ class Watchdog:
         self._config, self._may_go_back = config, may_go_back
         self._histories: dict[str, History] = defaultdict(History)
         self._unread: list[tuple[int, str, Places, dict[str, Any]]] = []
+        #: Where each training loader stood after the first bad step of its present trouble.
+        self._onsets: Places = {}
         self._found: Diverged | None = None
 
     @property
@@ -82,14 +88,16 @@ class Watchdog:
             keys = {name: f"{step} {name}" for name in (*WATCHED, "skipped")}
             known = {name: key for name, key in keys.items() if all(key in each for each in ranks)}
             means = {n: sum(each[key] for each in ranks) / len(ranks) for n, key in known.items()}
-            self._add_step(self._histories[loader], step, means)
+            self._add_step(history := self._histories[loader], step, means)
+            if history.onset == step:
+                self._onsets[loader] = places[loader]
             self._judge(loader, step, places)
 
     def check(self, at_end: bool = False) -> None:
         """Read, and raise `Diverged` if the run has. `at_end` says that no step will follow."""
         self.read()
         for name, history in list(self._histories.items()) if at_end else ():
-            if history.level:
+            if history.excess and (history.last_good or self._has_nan_weights()):
                 self._judge(name, self._runner.step, self._runner._loop.places(), at_end)
         if self._found:
             raise self._found
@@ -97,6 +105,10 @@ class Watchdog:
     @property
     def _watches_loss(self) -> bool:
         return self._config.factor is not None or self._runner._watches_loss
+
+    def _has_nan_weights(self) -> bool:
+        parameters = [p for p in self._runner.named_parameters().values() if not is_lazy(p)]
+        return self._runner.engine.any_rank(any(bool(p.isnan().any()) for p in parameters))
 
     def _add_step(self, history: History, step: int, metrics: Mapping[str, float]) -> None:
         if metrics["skipped"]:
@@ -110,7 +122,9 @@ class Watchdog:
         if not loader.startswith("train"):
             return 1 if at_end else _VALIDATION_PATIENCE
         usual = _PATIENCE_IF_SKIPPED if self._histories[loader].is_stuck else _PATIENCE
-        return _PATIENCE_AT_THE_END if at_end else self._config.patience or usual
+        if at_end:
+            return 1 if self._has_nan_weights() else _PATIENCE_AT_THE_END
+        return self._config.patience or usual
 
     def _judge(self, loader: str, step: int, places: Places, at_end: bool = False) -> None:
         history, trains = self._histories[loader], loader.startswith("train")
@@ -119,18 +133,27 @@ class Watchdog:
         reason = history.describe(loader, step)
         if self._may_go_back or (trains and history.is_stuck and not at_end):
             until = history.onset - 1 - _STEPS_OF_PROOF if trains else history.last_good
-            self._found = Diverged(step, reason, until, places)
+            suspects = {loader: self._suspects(loader, step)} if trains else {}
+            self._found = Diverged(step, reason, until, places, suspects)
             return
         del self._histories[loader]
         if self._runner.engine.is_main_process:
             why = "it has no logdir" if self._config.rollback else "divergence.rollback is false"
             warn(f"{reason}. The run goes on from there, since {why}")
 
+    def _suspects(self, loader: str, step: int) -> list[int]:
+        place, per_step = self._onsets[loader], self._runner.settings.accumulate
+        first = place["position"] - (1 + _STEPS_OF_PROOF) * per_step
+        end = place["position"] + (step - self._histories[loader].onset) * per_step
+        return [place["passes"], first, end]
+
     def state_dict(self) -> dict[str, Any]:
         histories = {name: asdict(history) for name, history in self._histories.items()}
-        return {"histories": histories, "found": self._found and asdict(self._found)}
+        found = self._found and asdict(self._found)
+        return {"histories": histories, "onsets": self._onsets, "found": found}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = {name: History(**fields) for name, fields in state["histories"].items()}
         self._histories, self._unread = defaultdict(History, saved), []
+        self._onsets = state.get("onsets", {})
         self._found = state["found"] and Diverged(**state["found"])

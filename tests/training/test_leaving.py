@@ -68,6 +68,17 @@ def test_a_run_goes_on_when_nobody_reads_its_output(connect):
     assert "epoch 3 step 18 valid" in Path("run/train.log").read_text()
 
 
+def test_a_stop_at_an_epochs_last_step_leaves_train_end_its_outputs():
+    class Counting(BaseRunner):
+        def train_end(self, outputs):
+            return {"batches": len(outputs)}
+
+    stop = After(6, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        Counting().train(**with_callbacks(classification(), stop=stop), logdir="run", **QUICK)
+    assert checkpoint("run")["counters"]["epoch_metrics"]["train"]["batches"] == 6
+
+
 class Flaky:
     """A loader that fails once, at its nth batch in all."""
 

@@ -145,11 +145,13 @@ def test_after_a_few_tries_it_stops_at_the_healthy_state_and_names_it():
 
 @pytest.mark.parametrize(
     ("more", "said"),
-    [({}, "No epoch of it was healthy"), ({"logdir": None}, "no logdir, and so no checkpoint")],
+    [({}, "It has no healthy checkpoint"), ({"logdir": None}, "no logdir, and so no checkpoint")],
 )
 def test_no_checkpoint_is_promised_where_there_is_none(more, said):
     with pytest.raises(RunError, match=said):
         classify(Spoil(3), **more)
+    assert not [*Path().glob("run/checkpoints/*.pt")]
+    assert classify(Spoil(), **more).started_from is None
 
 
 @pytest.mark.parametrize("stock", [False, True], ids=["ours", "stock"])
@@ -186,12 +188,62 @@ def test_best_pt_is_never_of_an_abandoned_epoch():
     assert_identical(checkpoint("run", "best")["models"]["model"], scores.weights[2])
 
 
-def test_a_loader_of_ones_own_goes_on_after_the_bad_batches():
+@pytest.mark.parametrize("is_sized", [True, False])
+def test_an_epoch_of_ones_own_loader_loses_only_the_batches_around_the_trouble(is_sized):
     x, y = points(4)
-    batches = [(x * (math.nan if 10 <= n < 15 else 1), y) for n in range(30)]
-    runner = classify(Spoil(), loaders={"train": batches}, steps=None, num_epochs=1)
-    assert events("run", "step", "back_to") == [(15, 0)] and runner.step == 15
-    assert "skipped_steps" not in runner.epoch_metrics["_epoch_"]
+    batches = [(x * (math.nan if 80 <= n < 85 else 1), y) for n in range(90)]
+    loaders = {"train": batches if is_sized else lambda: iter(batches)}
+    with pytest.raises(ZeroDivisionError):  # what is left out must outlast a resume
+        crash = {"crash": After(30, lambda runner: runner._recovery.rollbacks and 1 / 0)}
+        classify(Spoil(), callbacks=crash, loaders=loaders, steps=None, checkpoint_minutes=1e-9)
+    runner = classify(Spoil(), loaders=loaders, steps=None)
+    assert events("run", "step", "back_to", "skipped_batches") == [(85, 0, 15)]
+    assert runner.step == 75 and "skipped_steps" not in runner.epoch_metrics["_epoch_"]
+
+
+class After:
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def after_step(self, runner):
+        if runner.step == self.step:
+            self.action(runner)
+
+
+class StopAtTheEpochsEnd:
+    def on_epoch_end(self, runner):
+        if runner.step == 60:
+            runner.stop()
+
+
+@pytest.mark.parametrize("more", [{"steps": 60}, {"callbacks": {"stop": StopAtTheEpochsEnd()}}])
+def test_no_run_ends_with_weights_that_have_just_become_nan(more):
+    runner = classify(Spoil(59, times=1), **more)
+    assert events("run", "step", "back_to") == [(60, 40)] and runner.step == 60
+    assert runner.model[0].weight.isfinite().all()
+
+
+def test_what_the_abandoned_steps_froze_or_kept_is_undone():
+    spoil, seen = Spoil(59, times=1), []
+    spoil.on_resume = lambda runner: seen.extend(
+        [runner.frozen_names(), sorted(f.name for f in runner.folder.checkpoints.glob("kept*"))]
+    )
+    freeze = After(55, lambda runner: runner.freeze("3"))
+    classify(spoil, callbacks={"freeze": freeze, "best": {"keep_every": 1}})
+    assert seen == [[], ["kept-20.pt", "kept-40.pt"]]
+
+
+def test_a_branch_has_its_own_tries_and_says_that_its_rate_is_lower(capsys):
+    classify(Spoil(55, times=3))
+    classify(Spoil(95, times=1), load_from="run", logdir="branch", steps=100)
+    assert events("branch", "back_to", "lr_factor") == [(80, 0.25)]
+    assert "stay at 0.25 times their values" in capsys.readouterr().out
+
+
+def test_a_lazy_layer_is_no_obstacle():
+    model = nn.Sequential(nn.Linear(4, 2), nn.LazyBatchNorm1d(affine=False))
+    classify(Spoil(55, times=1), model=model, optimizer="adam")
+    assert events("run", "back_to") == [(40,)]
 
 
 class Scale(nn.CrossEntropyLoss):

@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 from catalyst import dl
-from helpers import assert_identical, classification, points, record, rows
+from helpers import assert_identical, checkpoint, classification, points, record, rows
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -57,13 +57,13 @@ def test_either_a_bad_loss_or_a_bad_gradient_skips_the_step(criterion):
     assert_identical(runner.model.state_dict(), classification()["model"].state_dict())
 
 
-def test_many_skips_in_a_row_stop_a_run_that_may_not_go_back():
+def test_many_skips_in_a_row_stop_a_run_that_may_not_go_back_and_spare_its_checkpoint():
     x, y = points()
     batches = [(x, y)] * 10 + [(x * math.nan, y)] * 99
     with pytest.raises(RunError, match="NaN or infinite in steps 11 to 60"), BaseRunner() as runner:
         runner.train(**classification() | {"loaders": {"train": batches}}, steps=99,
                      steps_per_epoch=10, logdir="run", divergence={"rollback": False})  # fmt: skip
-    assert record("run")["status"] == "failed"
+    assert checkpoint("run")["step"] == 10 and record("run")["status"] == "failed"
     assert rows("run", per="step")[-1]["loss"] is None
 
 
