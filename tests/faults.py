@@ -3,6 +3,7 @@
 import math
 
 import torch
+from helpers import Crash
 
 
 class Ruin:
@@ -20,3 +21,28 @@ class Ruin:
             with torch.no_grad():
                 for parameter in runner.model_module.g_s.parameters():
                     parameter.mul_(self.by)
+
+
+class After:
+    """Calls `action(runner)` after this step."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def after_step(self, runner):
+        if runner.step == self.step:
+            self.action(runner)
+
+
+class Flaky:
+    """A loader that fails once, at its nth batch in all. With 0 it never does."""
+
+    def __init__(self, loader, batch, *message):
+        self.loader, self.left, self.message = loader, batch, message
+
+    def __iter__(self):
+        for batch in self.loader:
+            self.left -= 1
+            if not self.left:
+                raise Crash(*self.message)
+            yield batch

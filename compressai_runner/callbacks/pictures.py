@@ -1,6 +1,5 @@
 """Shows what the codec does to the first images of each inference loader."""
 
-from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
@@ -12,6 +11,7 @@ from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.config.schema import Count, Names
 from compressai_runner.media.item import Picture
 from compressai_runner.models.entropy import bottlenecks
+from compressai_runner.models.weights import matching
 from compressai_runner.support.console import listed, warn
 from compressai_runner.visuals import figures, maps
 from compressai_runner.visuals.inspection import inspect_model
@@ -74,12 +74,12 @@ class Pictures(Callback):
     def _show_outputs(self, runner: Any, label: str, extras: dict[str, Tensor]) -> None:
         patterns = ["*"] if self.outputs is True else self.outputs or []
         for pattern in patterns:
-            if not any(_matches(name, pattern) for name in extras) and pattern not in self._missing:
+            if not matching(extras, pattern) and pattern not in self._missing:
                 self._missing.add(pattern)
                 found = listed(list(extras)) or "none, and only image models' are looked at"
                 warn(f"callbacks.pictures.outputs: no '{pattern}' among the model's: {found}")
         for name, tensor in extras.items():
-            if any(_matches(name, pattern) for pattern in patterns):
+            if any(matching([name], pattern) for pattern in patterns):
                 runner.log_distribution(f"{label}/output_{name}", tensor)
                 if (drawn := maps.tensor_map(tensor)) is not None:
                     runner.log_image(f"{label}/output_{name}", drawn)
@@ -93,8 +93,3 @@ class Pictures(Callback):
             runner.log_figure("rate_by_channel", figures.rate_by_channel(rates, images))
             for name, bottleneck in bottlenecks(runner.model_module).items():
                 runner.log_figure(f"densities/{name}", figures.densities(name, bottleneck))
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """Return whether a pattern names a tensor, or a dict or list that holds it."""
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

@@ -86,6 +86,11 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}{place}" + (f": {text}" if text else "")
 
 
+def cause_of(error: BaseException) -> str:
+    """Return the text of one of our own errors, which says it all, or else `describe` the error."""
+    return str(error) if isinstance(error, InputError | RunError) else describe(error)
+
+
 def is_users_file(name: str) -> bool:
     """Return whether a source file is the user's, and not Python's, ours or an installed one's."""
     ours_or_installed = ("/compressai_runner/", "site-packages", "dist-packages")

@@ -22,7 +22,7 @@ from torch.nn.utils import parameters_to_vector
 from compressai_runner.config.schema import EngineConfig, validate
 from compressai_runner.models.weights import unwrap
 from compressai_runner.support.devices import choose_device
-from compressai_runner.support.errors import InputError, RunError, describe
+from compressai_runner.support.errors import InputError, RunError, cause_of
 from compressai_runner.training.meters import reduce_totals
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -172,10 +172,8 @@ class Engine(dl.Engine):
         try:
             yield
         except Exception as error:
-            is_input = isinstance(error, InputError)
-            text = str(error) if is_input or isinstance(error, RunError) else describe(error)
             self.any_rank(True)
-            self.from_all_ranks((is_input, text))
+            self.from_all_ranks((isinstance(error, InputError), cause_of(error)))
             raise
         if self.any_rank(False):
             is_input, text = next(filter(None, self.from_all_ranks(None)))

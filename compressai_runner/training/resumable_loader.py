@@ -112,9 +112,8 @@ class ResumableLoader:
             try:
                 return next(self._batches, _END)
             except RuntimeError as error:
-                if not str(error).startswith(
-                    "DataLoader worker (pid"
-                ):  # it has no class of its own
+                # torch gives this error no class of its own.
+                if not str(error).startswith("DataLoader worker (pid"):
                     raise
                 if is_second_try:
                     cure = "If memory ran out, lower its num_workers or prefetch_factor."

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from compressai_runner.support import console
-from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
+from compressai_runner.support.errors import cause_of, is_out_of_memory
 from compressai_runner.support.secrets import redact
 from compressai_runner.training.runner_type import Runner
 
@@ -56,6 +56,6 @@ class Status:
             if not isinstance(error, Exception):
                 self.update(status="interrupted")
                 return
-            text = str(error) if isinstance(error, InputError | RunError) else describe(error)
+            text = cause_of(error)
             console.record(f"failed: {text}")
             self.update(status="failed", error=redact(text))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from faults import After, Flaky
 from helpers import (
     Crash,
     CrashAfter,
@@ -29,15 +30,6 @@ from compressai_runner.store.run_folder import RunFolder
 QUICK = {"loggers": {"tensorboard": None}, "num_epochs": 3}
 
 
-class After:
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def after_step(self, runner):
-        if runner.step == self.step:
-            self.action()
-
-
 def classify(logdir="run", **callbacks):
     runner = BaseRunner()
     runner.train(**with_callbacks(classification(0.3), **callbacks), logdir=logdir, **QUICK)
@@ -49,10 +41,10 @@ def test_a_signal_that_would_end_the_process_saves_unless_it_is_ignored(number):
     before = signal.signal(number, signal.SIG_DFL)
     try:
         with pytest.raises(SystemExit, match=str(128 + number)):
-            classify(stop=After(8, lambda: signal.raise_signal(number)))
+            classify(stop=After(8, lambda _: signal.raise_signal(number)))
         assert checkpoint("run")["step"] == 8 and record("run")["status"] == "interrupted"
         signal.signal(number, signal.SIG_IGN)  # as under nohup
-        assert classify(stop=After(9, lambda: signal.raise_signal(number))).step == 18
+        assert classify(stop=After(9, lambda _: signal.raise_signal(number))).step == 18
     finally:
         signal.signal(number, before)
 
@@ -62,7 +54,9 @@ def test_a_run_goes_on_when_nobody_reads_its_output(connect):
     reader, writer = connect()
     with open(writer, "w", buffering=1) as stream:
         with contextlib.redirect_stdout(stream):
-            classify(close=After(4, lambda: os.close(reader)), talk=After(5, lambda: print("mine")))
+            classify(
+                close=After(4, lambda _: os.close(reader)), talk=After(5, lambda _: print("mine"))
+            )
         print("and the flush at exit", file=stream)
     assert record("run")["status"] == "finished"
     assert "epoch 3 step 18 valid" in Path("run/train.log").read_text()
@@ -73,24 +67,10 @@ def test_a_stop_at_an_epochs_last_step_leaves_train_end_its_outputs():
         def train_end(self, outputs):
             return {"batches": len(outputs)}
 
-    stop = After(6, lambda: signal.raise_signal(signal.SIGTERM))
+    stop = After(6, lambda _: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):
         Counting().train(**with_callbacks(classification(), stop=stop), logdir="run", **QUICK)
     assert checkpoint("run")["counters"]["epoch_metrics"]["train"]["batches"] == 6
-
-
-class Flaky:
-    """A loader that fails once, at its nth batch in all."""
-
-    def __init__(self, loader, batch):
-        self.loader, self.left = loader, batch
-
-    def __iter__(self):
-        for batch in self.loader:
-            self.left -= 1
-            if not self.left:
-                raise Crash
-            yield batch
 
 
 @pytest.mark.parametrize(("name", "batch", "step"), [("train", 10, 4), ("valid", 5, 6)])
@@ -112,7 +92,7 @@ def test_a_loader_that_fails_costs_no_step(name, batch, step, capsys):
 def test_a_killed_worker_of_ones_own_dataloader_does_not_end_the_run(monkeypatch, capsys):
     monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.2)
 
-    def kill_workers():
+    def kill_workers(runner):
         for worker in set(multiprocessing.active_children()) - earlier:
             worker.kill()
         time.sleep(0.2)  # SIGCHLD comes while the step is open
@@ -126,7 +106,7 @@ def test_a_killed_worker_of_ones_own_dataloader_does_not_end_the_run(monkeypatch
     earlier = set(multiprocessing.active_children())
     run("broken", kill_workers)
     assert "exited unexpectedly. The pass is read again" in capsys.readouterr().err
-    run("whole", lambda: None)
+    run("whole", lambda _: None)
     assert_same_run("broken", "whole")
 
 

@@ -10,6 +10,7 @@ from ranks import torchrun
 
 SCRIPT = """
     import contextlib, math, os
+    from faults import Flaky
     from helpers import QUIET, Crash, classification, with_callbacks
     from compressai_runner import BaseRunner, CompressionRunner, RunError
 
@@ -20,24 +21,13 @@ SCRIPT = """
             if RANK and runner._loop.places()["train"] == dict(passes=5, position=3, samples=0):
                 runner.model[0].weight.data.fill_(math.nan)
 
-    class Flaky:
-        def __init__(self, loader, batch):
-            self.loader, self.left = loader, batch * RANK
-
-        def __iter__(self):
-            for batch in self.loader:
-                self.left -= 1
-                if not self.left:
-                    raise Crash("of rank 1")
-                yield batch
-
     class Counting(BaseRunner):
         def valid_end(self, outputs):
             return {{"rank": RANK}}
 
     def classify(logdir, name="train", batch=0):
         given, runner = with_callbacks(classification(0.3), spoil=Spoil()), Counting()
-        given["loaders"][name] = Flaky(given["loaders"][name], batch)
+        given["loaders"][name] = Flaky(given["loaders"][name], batch * RANK, "of rank 1")
         more = {{"divergence": {{"patience": 4}}, "loggers": {{"tensorboard": None}}}}
         runner.train(**given, steps=48, steps_per_epoch=16, logdir=logdir, **more)
         return runner.model.state_dict()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from catalyst import dl
+from faults import After
 from helpers import (
     Crash,
     CrashAfter,
@@ -199,15 +200,6 @@ def test_an_epoch_of_ones_own_loader_loses_only_the_batches_around_the_trouble(i
     runner = classify(Spoil(), loaders=loaders, steps=None)
     assert events("run", "step", "back_to", "skipped_batches") == [(85, 0, 15)]
     assert runner.step == 75 and "skipped_steps" not in runner.epoch_metrics["_epoch_"]
-
-
-class After:
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def after_step(self, runner):
-        if runner.step == self.step:
-            self.action(runner)
 
 
 class StopAtTheEpochsEnd:

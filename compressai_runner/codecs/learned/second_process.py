@@ -20,7 +20,7 @@ from compressai_runner.codecs.learned.margin import MARGIN
 from compressai_runner.media.folders import list_images
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.support.console import say, warn
-from compressai_runner.support.errors import InputError, RunError, describe
+from compressai_runner.support.errors import InputError, RunError, cause_of
 from compressai_runner.user_code.importing import import_object, search_in
 
 #: Keeps torch, oneDNN and MKL from the vector instructions and threads that they would choose.
@@ -150,6 +150,6 @@ def main() -> None:
             with contextlib.suppress(UndecodableError):
                 outcome = _decoded(codec, list(map(bytes, job["files"])))
     except Exception as error:
-        cause = str(error) if isinstance(error, InputError | RunError) else describe(error)
+        cause = cause_of(error)
         sys.exit(cause.replace("\n", " "))
     torch.save(outcome, folder / "outcome.pt")
