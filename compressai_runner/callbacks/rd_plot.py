@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -14,8 +15,9 @@ from compressai_runner.curves.measures import comparable, standard_name
 from compressai_runner.curves.result import Result, measure_in
 from compressai_runner.data.loaders import items_in
 from compressai_runner.media.kinds import medium_of
+from compressai_runner.reports.measuring import Resources, keep_copy, measured
 from compressai_runner.scoring.metrics import added_metrics
-from compressai_runner.scoring.references import reference_codecs, reference_curve
+from compressai_runner.scoring.references import reference_codecs
 from compressai_runner.support.errors import blaming
 from compressai_runner.training.resumable_loader import held_out_batches
 from compressai_runner.training.runner_type import Runner
@@ -50,7 +52,7 @@ class RdPlot(Callback):
 
     def on_reset(self) -> None:
         self._history: dict[str, list[dict[str, Any]]] = {}
-        self._curves: dict[tuple[str, str], Result | None] = {}
+        self._curves: dict[str, Result] = {}
 
     def check_settings(self, runner: Runner) -> None:
         for source in self.references if isinstance(self.references, list) else ():
@@ -96,17 +98,23 @@ class RdPlot(Callback):
 
     def _reference_curves(self, runner: Runner, result: Result, metrics: list[str]) -> list[Result]:
         loader, curves = runner.loader_key, []
-        medium = medium_of(result)
+        medium, runs = medium_of(result), (runner.folder.path,) if runner.folder else ()
+        like = replace(result, runs=runs, images=replace(result.images, loader=loader))
         sources = medium.references if self.references is True else self.references
+
+        def items() -> Iterable[Any]:
+            batches = held_out_batches(loader, runner.loader, rank=0, ranks=1)
+            return items_in(batches, samples=medium.samples)
+
+        # One worker, since this process may hold a GPU and the other ranks hold the cores.
+        resources = Resources(items, workers=1, device=runner.engine.device)
         for source in sources or ():
             with only_warning(f"the reference curve of {source} is"):
-                batches = held_out_batches(loader, runner.loader, rank=0, ranks=1)
-                items = items_in(batches, samples=medium.samples)
-                file = runner.folder.reference(loader, source) if runner.folder else None
-                known = self._curves.get((loader, source))
-                device = runner.engine.device
-                curves.append(reference_curve(source, result, items, metrics, file, known, device))
-                self._curves[loader, source] = curves[-1]
+                if (key := repr((loader, source, metrics, result.conditions))) not in self._curves:
+                    self._curves[key] = measured(source, like, metrics, resources)
+                    if runner.folder:
+                        keep_copy(self._curves[key], runner.folder.reference(loader, source))
+                curves.append(self._curves[key])
         return curves
 
     def state_dict(self) -> dict[str, Any]:
@@ -116,7 +124,7 @@ class RdPlot(Callback):
         self._history = state["history"]
 
 
-def _published(result: Result, metric: str, measured: list[Result]) -> dict[str, Result]:
+def _published(result: Result, metric: str, references: list[Result]) -> dict[str, Result]:
     """Choose the standard codecs not measured here, and the models trained for this metric."""
     found = anchors_on(result.images)
     for name in [name for name in found if f"{name}-ms-ssim" in found]:
@@ -125,7 +133,7 @@ def _published(result: Result, metric: str, measured: list[Result]) -> dict[str,
     return {
         name: curve
         for name, curve in found.items()
-        if name not in (str(each.points[0].source).partition(":")[0] for each in measured)
+        if name not in (str(each.points[0].source).partition(":")[0] for each in references)
         and all(curve.video.get(key) == result.video.get(key) for key in keys)
         and metric in curve.metrics
         and result.has(curve.rate_key)
@@ -146,7 +154,7 @@ def _chart(
         return [(row[rate], row[metric]) for row in rows if metric in row and rate in row]
 
     series = [
-        Series(curve.name, curve.pairs(metric, rate), colour, "circle", "solid")
+        Series(curve.label, curve.pairs(metric, rate), colour, "circle", "solid")
         for curve, colour in zip(references, itertools.cycle(_REFERENCES))
         if metric in curve.metrics
     ]
@@ -166,8 +174,8 @@ def _chart(
         now = pairs(point.means for point in result.points)
         series.append(Series(result.label, now, _OURS, "diamond", "solid", levels))
     for name, curve in published.items():
-        label, colour = f"{curve.name}, published", _SHOWN.get(name)
-        series.append(Series(label, curve.pairs(metric), colour, None, "dash", hidden=not colour))
+        colour, points = _SHOWN.get(name), curve.pairs(metric)
+        series.append(Series(curve.label, points, colour, None, "dash", hidden=not colour))
     reached = (row[rate] for row in rows or [point.means for point in result.points])
     right = max(medium_of(result).usual_bpp, 1.3 * max(reached))
     return rate_distortion(series, measure_in([result], metric), rate, right)

@@ -53,7 +53,7 @@ def _bd_rate(found: Any) -> Iterator[tuple[str, str]]:
     if found.per_image_mean is not None:
         text = f"mean {found.per_image_mean:+.2f}% over {len(found.per_image)} images"
         if found.confidence:
-            text += "; 95% bootstrap interval {:+.2f}% to {:+.2f}%".format(*found.confidence)
+            text += "; 95% interval {:+.2f}% to {:+.2f}%".format(*found.confidence)
         yield "Per image", text
     if found.quality is not None:
         yield f"BD-{title}", f"{found.quality:+.4f}{unit}"

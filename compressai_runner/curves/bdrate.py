@@ -1,22 +1,21 @@
 """Compares two curves: by their Bjøntegaard deltas or, for a single point, by its gap in rate."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from compressai_runner.curves import interpolation, rates, tuning
 from compressai_runner.curves.image_sets import check_same
 from compressai_runner.curves.interpolation import NoBdRate, Pairs, Rules, TurnsBack
 from compressai_runner.curves.measures import Measure, axis_of
+from compressai_runner.curves.remarks import remarks
 from compressai_runner.curves.result import RATES, Result, measure_in, shared_rate_key
 from compressai_runner.curves.settings import check_networks, check_settings
-from compressai_runner.curves.uncertainty import Side, interval
+from compressai_runner.curves.uncertainty import MIN_IMAGES, Side, interval, margin_of_mean
 from compressai_runner.support.console import listed
 
-RESAMPLES = 10_000
 _USUAL_POINTS = 4
 
 
@@ -32,19 +31,19 @@ class BdRate:
         method: How the curves were interpolated: `pchip`, `akima` or `cubic`.
         interval: The lowest and the highest quality that both curves cover.
         points: The number of rate points of the anchor and of the test curve.
-        names: The names of the anchor and of the test curve.
+        names: The labels of the anchor and of the test curve, such as `JPEG (measured)`.
         counted: What the anchor's rate and the test curve's rate count, such as `whole files`.
         images: A description of the images or clips, such as `Kodak`.
         per_image: Each image's own BD-rate in percent, by name. It is empty unless both curves have
             a row for each image, and it leaves out images that have no BD-rate.
         per_image_mean: The mean of `per_image`, or None if that is empty.
-        confidence: The 95% bootstrap interval of that mean, over the choice of images. It is None
-            with fewer than two images.
-        notes: Sentences on what could not be checked, and on what weakens the figure.
+        confidence: The 95% interval of that mean, over the choice of images. It is None unless
+            `rate_interval` is over the images alone.
+        notes: Sentences on what is left out or could not be checked, and what weakens the figure.
         unit: The unit of `quality` and `interval`, such as `dB`. It is empty if there is none.
         seeds: The number of seeds of which the anchor and the test curve are the means.
         rate_interval: The 95% interval of `rate`, in percent. It is None unless a curve has several
-            seeds, or both have rows for several images.
+            seeds, or both have rows for four images or more. Two trained curves need seeds.
         rate_interval_over: What that interval accounts for: `seeds`, `images` or both, as in `seeds
             and images`.
         left_out: For each image that has no BD-rate of its own, by name, the reason.
@@ -97,6 +96,7 @@ def compare(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate |
     measure = measure_in(curves, axis_of(metric))
     of_settings = check_settings(anchor, test)  # first, since another range gives other pixels
     notes = check_same([(curve.name, curve.images) for curve in curves]) + of_settings
+    notes += remarks(curves)
     sides = _sides(curves, measure, rules, notes)
     notes += [*check_networks(curves, measure), *_caveats(curves, measure)]
     a, b = (side.pairs for side in sides)
@@ -120,28 +120,26 @@ def compare(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate |
     if covered[1] - covered[0] < abs(b[-1][1] - b[0][1]) / 2:
         notes.append(f"{anchor.name} covers under half of the range of {test.name}.")
     per_image, left_out = _per_image(sides, measure, rules, notes)
-    values = np.array(list(per_image.values()))
     gain = interpolation.quality_change(a, b, rules.method)
     if gain and measure.sign * rate * gain > 0:
         notes.append(
             f"{test.name} and {anchor.name} cross: the BD-rate favours one, and the gain in "
             "quality the other."
         )
-    if bool(anchor.seeds) != bool(test.seeds) and anchor.is_trained and test.is_trained:
-        lone, other = (test, anchor) if anchor.seeds else (anchor, test)
-        notes.append(
-            f"{lone.name} has one seed, which is taken to vary like those of {other.name}."
-        )
-    spread, over = interval(sides, measure.name, rules.method) or (None, "")
+    spread, over = _interval(sides, measure, rules, notes)
+    mean, confidence = statistics.fmean(per_image.values()) if per_image else None, None
+    # With seeds, a narrower interval over the images alone would only mislead.
+    if mean is not None and spread and "seeds" not in over:
+        margin = margin_of_mean([*per_image.values()])
+        confidence = None if margin is None else (mean - margin, mean + margin)
     return BdRate(
         rate=rate,
         quality=gain,
         method=rules.method,
         interval=covered,
         per_image=per_image,
-        per_image_mean=float(values.mean()) if per_image else None,
-        # With seeds, a narrower interval over the images alone would only mislead.
-        confidence=_bootstrap(values) if len(values) > 1 and "seeds" not in over else None,
+        per_image_mean=mean,
+        confidence=confidence,
         notes=tuple(notes),
         seeds=(len(anchor.seeds) or 1, len(test.seeds) or 1),
         rate_interval=spread,
@@ -152,14 +150,13 @@ def compare(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate |
 
 
 def verdict(found: BdRate) -> str:
-    """Say in a few words whether a BD-rate's interval tells it from zero, or "" without one."""
-    if not found.rate_interval:
-        return ""
+    """Say in a few words whether a BD-rate's interval over seeds tells it from zero."""
+    if not (found.rate_interval and "seeds" in found.rate_interval_over):
+        return "needs seeds"
     low, high = found.rate_interval
     if low <= 0 <= high:
         return "not shown: interval holds 0"
-    said = "fewer bits" if high < 0 else "more bits"
-    return said if "seeds" in found.rate_interval_over else f"{said}, on one seed"
+    return "fewer bits" if high < 0 else "more bits"
 
 
 def rate_at(curve: Result, psnr: float) -> float | None:
@@ -196,6 +193,32 @@ def _sides(
                 f"{listed(dropped)}."
             )
     return list(map(Side, curves, keys, kept))
+
+
+def _interval(
+    sides: Sequence[Side], measure: Measure, rules: Rules, notes: list[str]
+) -> tuple[tuple[float, float] | None, str]:
+    """Return the BD-rate's interval and what it is over, and add notes on what it cannot cover."""
+    curves = anchor, test = [side.curve for side in sides]
+    if anchor.is_trained and test.is_trained:
+        if not (anchor.seeds or test.seeds):
+            notes.append(
+                "With one seed each, there is no interval or verdict: another seed may undo the "
+                "difference. Train each variant with several seeds."
+            )
+            return None, ""
+        if not (anchor.seeds and test.seeds):
+            lone, other = (test, anchor) if anchor.seeds else (anchor, test)
+            notes.append(
+                f"{lone.name} has one seed, which is taken to vary like those of {other.name}."
+            )
+    if 0 < min(len(curve.points[0].rows) for curve in curves) < MIN_IMAGES:
+        notes.append(
+            f"There is no interval over the {test.images.noun}s, since that takes at least "
+            f"{MIN_IMAGES}, and there {'are' if test.points[0].rows[1:] else 'is'} only "
+            f"{len(test.points[0].rows)}."
+        )
+    return interval(sides, measure.name, rules.method) or (None, "")
 
 
 def _has_header(curve: Result) -> bool:
@@ -267,11 +290,3 @@ def _per_image(
             f"for {curves[1]} against {curves[0]}, and are left out of the per-{noun} mean."
         )
     return found, left_out
-
-
-def _bootstrap(values: np.ndarray) -> tuple[float, float]:
-    """Return the mean's 95% bootstrap interval, seeded and drawn in pieces to save memory."""
-    generator, values = np.random.default_rng(0), np.sort(values)
-    means = [generator.choice(values, (100, len(values))).mean(1) for _ in range(RESAMPLES // 100)]
-    low, high = np.percentile(means, [2.5, 97.5])
-    return float(low), float(high)

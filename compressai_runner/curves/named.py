@@ -1,7 +1,7 @@
 """Reads the curves that a user names: a file, a run, a folder of runs or a published anchor.
 
 A name may end in `@SET`, which chooses a standard set, or says which one a file was measured on. It
-may also end in `@LOADER` or `@CURVE`, which choose among a run's results or a file's curves.
+may also end in `@LOADER`, `@FOLDER` or `@CURVE`, which choose among the curves of runs or a file.
 """
 
 import os
@@ -14,18 +14,30 @@ from compressai_runner.curves.curve_files import read_curve_file
 from compressai_runner.curves.headings import Columns
 from compressai_runner.curves.image_sets import ImageSet, OtherImages, may_be
 from compressai_runner.curves.result import Result
-from compressai_runner.curves.runs import joined, run_curves
+from compressai_runner.curves.runs import run_curves
 from compressai_runner.curves.seeds import over_seeds
 from compressai_runner.curves.sets import SETS, set_called, set_named_in
-from compressai_runner.store.runs import find_runs, is_summary
-from compressai_runner.support.console import listed, warn
+from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, closest
 from compressai_runner.support.files import typed_path
 
 
 def read_curves(names: Sequence[str | Path], columns: Columns | None = None) -> list[Result]:
-    """Read the named curves in order, and join those that differ only in lambda or seed."""
-    return _joined([curve for name in names for curve in _read(name, columns or Columns())])
+    """Read the named curves in order, and join those that differ only in lambda or seed.
+
+    Folders with the same `@` ending are read together, since their runs may be of one curve.
+    """
+    groups: dict[object, tuple[list[str | Path], str | None]] = {}
+    for place, name in enumerate(names):
+        base, tag = _without_tag(name)
+        groups.setdefault(("runs", tag) if _is_folder(base) else place, ([], tag))[0].append(base)
+    curves = [curve for group in groups.values() for curve in _read(*group, columns or Columns())]
+    places: dict[str, int] = {}
+    for place, curve in enumerate(curves):
+        places.setdefault(curve.origin, place)
+    of_runs = [curve for curve in curves if curve.runs]
+    found = of_runs + over_seeds([curve for curve in curves if not curve.runs])
+    return sorted(found, key=lambda c: places[(c if c.runs or not c.seeds else c.seeds[0]).origin])
 
 
 def called(curves: Sequence[Result], name: str) -> list[Result]:
@@ -45,48 +57,43 @@ def bare_anchor(name: str | Path) -> str | None:
     )
 
 
-def _joined(curves: list[Result]) -> list[Result]:
-    places: dict[object, int] = {}
-    for place, curve in enumerate(curves):
-        places.setdefault(curve.runs[:1] or curve.origin, place)
-    found = [curve for curve in curves if curve.is_joined]
-    found += joined([curve for curve in curves if curve.runs and not curve.is_joined])
-    found += over_seeds([curve for curve in curves if not curve.runs])
-    return sorted(found, key=lambda c: places[c.runs[:1] or (c.seeds or [c])[0].origin])
+def _is_folder(name: str | Path) -> bool:
+    return not bare_anchor(name) and os.path.isdir(typed_path(name))
 
 
-def _read(name: str | Path, columns: Columns) -> list[Result]:
+def _without_tag(name: str | Path) -> tuple[str | Path, str | None]:
+    """Split a name at its last `@`, unless it is a path as it stands."""
+    base, _, tag = str(name).rpartition("@")
+    if not base or os.path.exists(typed_path(name)):
+        return name, None
+    return (base, tag) if os.path.exists(typed_path(base)) or "/" not in tag else (name, None)
+
+
+def _read(names: list[str | Path], tag: str | None, columns: Columns) -> list[Result]:
+    """Read one name or several folders, and choose among their curves by the tag."""
+    name, path = names[0], typed_path(names[0])
     if anchor := bare_anchor(name):
-        return anchors.anchors_called(anchor)
-    path = typed_path(name)
-    if os.path.isdir(path):
-        return _runs_in(path)
-    if os.path.exists(path):
-        return read_curve_file(path, anchors.published_sets(), columns)
-    base, at, tag = str(name).rpartition("@")
-    if at and base and (os.path.exists(typed_path(base)) or "/" not in tag):
-        return _chosen(_read(base, columns), tag, base)
-    near = closest(str(name), anchors.anchor_names())
-    cure = f"Did you mean '{near}'?" if near else "`bdrate --list` shows the anchors."
-    raise InputError(f"there is no file, run or anchor '{name}'. {cure}")
-
-
-def _runs_in(path: Path) -> list[Result]:
-    found = {f.path: run_curves(f) for f in find_runs(path) if not is_summary(f)}
-    if not found:
-        raise InputError(f"{path} holds no runs. Name result files or run folders.")
-    if not any(found.values()):
-        raise InputError(f"{path} has no results yet. Add an `infer` loader, or use `evaluate`.")
-    for run in (run for run, curves in found.items() if not curves):
-        warn(f"{run} has no results yet, and is left out")
-    return [curve for curves in found.values() for curve in curves]
+        curves = anchors.anchors_called(anchor)
+    elif _is_folder(name):
+        curves = run_curves([*map(typed_path, names)], tag)
+    elif os.path.exists(path):
+        curves = read_curve_file(path, anchors.published_sets(), columns)
+    elif (parts := _without_tag(name))[1]:
+        curves = _read([parts[0]], parts[1], columns)
+    else:
+        near = closest(str(name), anchors.anchor_names())
+        cure = f"Did you mean '{near}'?" if near else "`bdrate --list` shows the anchors."
+        raise InputError(f"there is no file, run or anchor '{name}'. {cure}")
+    return curves if tag is None else _chosen(curves, tag, listed([*map(str, names)]))
 
 
 def _chosen(curves: list[Result], tag: str, base: str) -> list[Result]:
     """Return the curves that the word after an `@` means: a loader's, one by name, or a set's."""
     if by_loader := [curve for curve in curves if curve.images.loader == tag]:
         return by_loader
-    whole = _joined(curves)
+    if by_folder := [curve for curve in curves if curve.runs and curve.images.title == tag]:
+        return by_folder
+    whole = curves if curves[0].runs else over_seeds(curves)
     is_set = set_named_in(tag)
     if (by_name := called(whole, tag)) and not (is_set and len(whole) == 1):
         return by_name

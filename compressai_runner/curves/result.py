@@ -24,7 +24,6 @@ RATES = {
     "estimate": "an estimate from the model's likelihoods",
     "unstated": "not stated",
 }
-
 #: The size and scores of one image or clip at one rate point. docs/evaluation.md lists the keys.
 Row = dict[str, Any]
 
@@ -64,6 +63,11 @@ class RatePoint:
         return self.settings.get("config") or {}
 
     @property
+    def code(self) -> str | None:
+        """A digest of the user's code behind it, if there is any."""
+        return self.settings.get("code")
+
+    @property
     def complexity(self) -> dict[str, float]:
         return measures.numbers_in(self.settings.get("complexity") or {})
 
@@ -92,10 +96,15 @@ class Result:
     rate: str = "unstated"
     #: How it was measured, as in the result file.
     protocol: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether it is one of the built-in published curves.
     published: bool = False
+    #: Whether it is of a standard codec that was measured to compare other curves with.
+    is_anchor: bool = False
     runs: tuple[Path, ...] = ()
-    #: Whether its runs are joined and named already.
-    is_joined: bool = False
+    #: Whether it is the variant that its study compares the others with.
+    is_baseline: bool = False
+    #: Sentences on how it was put together, such as which runs are left out.
+    notes: tuple[str, ...] = ()
     #: The seed that a table gives for it. That of a trained point is in its config.
     seed: str | None = None
     #: If it is the mean of curves that differ only in their seed: those curves.
@@ -120,6 +129,7 @@ class Result:
             "name": self.name,
             "description": self.description,
             "format_version": FORMAT_VERSION,
+            **({"notes": self.notes} if self.notes else {}),
             "results": {key: [point.scores.get(key) for point in self.points] for key in keys},
             "points": [point.settings for point in self.points],
             "data": {
@@ -142,8 +152,19 @@ class Result:
 
     @property
     def label(self) -> str:
-        """The name for display, which says so if the rate is only an estimate."""
-        return f"{self.name} (estimate)" if self.rate == "estimate" else self.name
+        """The name for display, which says where an anchor is from, or that it is an estimate."""
+        mark = self.kind if self.is_anchor or self.kind == "published" else None
+        if self.is_anchor and self.name.endswith(")"):  # after its tuning, as in `AVIF (psnr)`
+            return f"{self.name[:-1]}, {mark})"
+        marks = ", ".join(filter(None, [mark, "estimate" if self.rate == "estimate" else None]))
+        return f"{self.name} ({marks})" if marks else self.name
+
+    @property
+    def kind(self) -> str:
+        """Where its figures are from: `measured`, `published`, or only `stated` by some file."""
+        if self.points[0].rows:
+            return "measured"
+        return "published" if self.images.grounds == "published" else "stated"
 
     @property
     def is_trained(self) -> bool:
@@ -180,6 +201,18 @@ class Result:
         found = {(p.settings.get("coder"), p.settings.get("arithmetic")) for p in self.points}
         names = sorted(f"the {name} coder, in {arithmetic}" for name, arithmetic in found if name)
         return "; ".join(names).replace("the own", "the model's own")
+
+    @property
+    def machine(self) -> str:
+        """What its times were taken on. Somebody else's curve has a machine of its own."""
+        if not self.points[0].rows:
+            return f"the machine of {self.label}"
+        unknown = "an unrecorded machine ({})"
+        found = (
+            p.settings.get("machine") or unknown.format(p.settings.get("device") or "cpu")
+            for p in self.points
+        )
+        return "; ".join(sorted({*found}))
 
     @property
     def video(self) -> dict[str, Any]:

@@ -30,6 +30,9 @@ class _Row(BaseModel):
 class _Point(BaseModel):
     source: str | None = None
     device: str | None = None
+    machine: str | None = None
+    code: str | None = None
+    trained_on: list[str] = []
     config: dict[str, Any] | None = None
     complexity: dict[str, Any] | None = None
 
@@ -65,6 +68,7 @@ class _Ours(BaseModel):
     """The types in our files, which have CompressAI's format with further keys."""
 
     format_version: int
+    notes: list[str] = []
     results: dict[str, Any]
     data: _Data = _Data()
     protocol: _Protocol = _Protocol()
@@ -142,7 +146,7 @@ def our_result(file: dict[str, Any], path: Path) -> Result:
     rate = "estimate" if protocol.get("rate") == "estimate" else "file"
     images = recognise(ImageSet(**ours.data.model_dump()), rows[0])
     name = str(file.get("name") or path.stem).encode(errors="backslashreplace").decode()
-    return Result(name, str(path), points, images, rate, protocol)
+    return Result(name, str(path), points, images, rate, protocol, notes=tuple(ours.notes))
 
 
 def _scores(results: dict[str, Any], path: Path) -> list[dict[str, Any]]:

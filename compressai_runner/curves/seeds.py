@@ -67,7 +67,8 @@ def _seed(curve: Result) -> str:
 def _identity(point: RatePoint) -> str:
     """Return what a point shares with the same point under another seed."""
     own = {k: _without_seed(str(v)) for k, v in settings(point.config).items() if k != "seed"}
-    return repr((sorted(own.items()), point.settings.get("level"), point.settings.get("setting")))
+    facts = [point.settings.get(key) for key in ("level", "setting", "code")]
+    return repr((sorted(own.items()), facts))
 
 
 def _by_seed(curve: Result) -> list[Result]:

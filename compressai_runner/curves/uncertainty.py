@@ -17,6 +17,8 @@ from scipy.special import stdtrit
 from compressai_runner.curves.interpolation import Pairs, Range, by_quality, mean_gap, percent
 from compressai_runner.curves.result import Result
 
+#: Fewer images say too little of their spread for an interval over them.
+MIN_IMAGES = 4
 _MAX_POINTS = 200
 
 
@@ -32,7 +34,7 @@ class Side:
 def interval(sides: Sequence[Side], metric: str, method: str) -> tuple[Range, str] | None:
     """Return the 95% interval of the second curve's BD-rate, and what it is over.
 
-    It is None if there is neither a second seed nor a second image in common, and for curves so
+    It is None if there is neither a second seed nor enough images in common, and for curves so
     dense that their gradient would take long.
     """
     has_rows = all(side.curve.points[0].rows for side in sides)
@@ -101,8 +103,14 @@ def _over_seeds(pulls: Sequence[_Pulls]) -> float | None:
 def _over_images(pulls: Sequence[_Pulls]) -> float | None:
     """Return the margin by the paired t-test, since both curves are of the same images."""
     a, b = (each.of_images() for each in pulls)
-    both = np.array([a[image] + b[image] for image in a if image in b])
-    return _margin(both.var(ddof=1) / len(both), len(both) - 1) if len(both) > 1 else None
+    return margin_of_mean([a[image] + b[image] for image in a if image in b])
+
+
+def margin_of_mean(values: Sequence[float]) -> float | None:
+    """Return the 95% margin of a mean over images, by Student's t, or None if they are too few."""
+    if len(values) < MIN_IMAGES:
+        return None
+    return _margin(float(np.var(values, ddof=1)) / len(values), len(values) - 1)
 
 
 def _margin(variance: float, freedom: float) -> float:

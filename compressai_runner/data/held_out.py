@@ -25,6 +25,9 @@ class HeldOut:
     at the start, so that a bad one stops the run before it has trained.
     """
 
+    #: The names of its images that a training loader has too.
+    trained_on: frozenset[str] = frozenset()
+
     def __init__(self, source: Source, config: LoaderConfig, named: bool) -> None:
         self.source, self.named = source, named
         #: The metrics that it is scored in, beside the registered ones.

@@ -9,14 +9,17 @@ import hashlib
 import itertools
 import math
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from compressai_runner.config.references import expanded
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.streams.stream import Stream
+from compressai_runner.media.folders import list_images
 from compressai_runner.media.images.reading import read_header, read_image
+from compressai_runner.media.samples import RGB8
 from compressai_runner.support.errors import InputError
 
 #: How many pixels to decode of each set, to find a copy in another format. Kodak has 9.4 million.
@@ -30,7 +33,7 @@ Side = tuple[FileSource, dict[str, Any]]
 
 
 def note_overlaps(loaders: Mapping[str, Any]) -> None:
-    """Add to the `notes` of each held-out loader what it shares with a training loader."""
+    """Tell each held-out loader what it shares with a training loader, also in its notes."""
     files = {name: found for name, loader in loaders.items() if (found := _files_of(loader))}
     for trained, held in itertools.permutations(files, 2):
         if not (isinstance(loaders[trained], Stream) and isinstance(loaders[held], HeldOut)):
@@ -38,12 +41,37 @@ def note_overlaps(loaders: Mapping[str, Any]) -> None:
         train, test = files[trained], files[held]
         if pairs := copies(train, test):
             first = min(pairs)
+            loaders[held].trained_on |= pairs.keys()
             own, other = test.path(first), train.path(pairs[first])
             example = own if own == other else f"{own}, which is {other}"
             loaders[held].notes.append(
                 f"{len(pairs):,} of its {len(test):,} images are in `{trained}` too, such as "
                 f"{example}. Scores on them flatter the model; keep the folders apart"
             )
+
+
+def trained_on(config: Mapping[str, Any], test: FileSource, homes: Sequence[str] = ()) -> list[str]:
+    """Return the names of the test images that a config's training loaders have, in any stage.
+
+    A relative path starts at one of `homes`, or else here. A folder that is gone has none.
+    """
+    shared, found = config.get("loaders") or {}, set[str]()
+    changes = [stage.get("loaders") or {} for stage in (config.get("stages") or {}).values()]
+    places = set()
+    for loaders in changes or [{}]:
+        for name in (name for name in {*shared, *loaders} if name.startswith("train")):
+            spec = {**(shared.get(name) or {}), **(loaders.get(name) or {})}
+            if spec.get("path") and loaders.get(name, spec) is not None:
+                places.add((spec["path"], spec.get("split"), spec.get("limit")))
+    for path, split, limit in places:
+        with contextlib.suppress(InputError):
+            path = expanded(path)
+            path = next(filter(os.path.exists, (os.path.join(home, path) for home in homes)), path)
+            root, names, _ = list_images(path, "train", split, test.samples != RGB8)
+            found |= copies(
+                FileSource(root, names[:limit], path, samples=test.samples), test
+            ).keys()
+    return sorted(found)
 
 
 def copies(train: FileSource, test: FileSource) -> dict[str, str]:

@@ -1,23 +1,19 @@
 """Finds what a name means on a result's images: a file's curve, a published one, or a codec's."""
 
-import contextlib
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 from compressai_runner.curves import anchors
 from compressai_runner.curves.headings import Columns
-from compressai_runner.curves.image_sets import OtherImages, check_same, may_match
+from compressai_runner.curves.image_sets import check_same, may_match
 from compressai_runner.curves.named import bare_anchor, read_curves
 from compressai_runner.curves.result import Result
-from compressai_runner.curves.result_file import read_result
-from compressai_runner.reports.measuring import QUICK, NotAtHand, measured
-from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.support.errors import InputError
+from compressai_runner.reports.measuring import QUICK, NotAtHand, Resources, measured
 from compressai_runner.support.files import typed_path
 
 # The published curves whose codecs are built in. `vtm` is measured only if QPs or options follow.
-_ALSO_CODECS = (*QUICK, "jpeg2000", "x264", "x265")
+_ALSO_CODECS = (*QUICK, "jpeg2000")
 
 
 def is_codec(name: str | Path) -> bool:
@@ -35,34 +31,26 @@ def is_codec(name: str | Path) -> bool:
 
 
 class Named:
-    """A curve that the user has named, whose meaning depends on the images of the other curves."""
+    """A curve that the user has named, whose meaning depends on the images of the other curves.
+
+    `on` is how every command finds or measures an anchor, so each gets the same one for a curve.
+    """
 
     def __init__(self, name: str | Path, columns: Columns | None = None) -> None:
         self.name = name
-        self._is_codec, self._published = is_codec(name), bare_anchor(name)
-        self._read = [] if self._is_codec or self._published else read_curves([name], columns)
+        self.is_codec, self._published = is_codec(name), bare_anchor(name)
+        self._read = [] if self.is_codec or self._published else read_curves([name], columns)
+        self._measured: dict[str, Result] = {}
 
-    def on_each(
-        self, tests: Sequence[Result], metrics: Collection[str] = ()
-    ) -> list[list[Result] | OtherImages]:
-        """For each test curve, return the curves that the name means on its images, or why none.
+    def on(
+        self, test: Result, metrics: Collection[str], resources: Resources | None = None
+    ) -> list[Result]:
+        """Return the curves that the name means on the images of `test`, or raise OtherImages.
 
-        A codec is measured in `metrics`, or else in the test's. If the name fits none of the tests,
-        the first reason is raised.
+        A codec is measured in at least these metrics.
         """
-        found: list[list[Result] | OtherImages] = []
-        for test in tests:
-            try:
-                found.append(self._on(test, metrics or test.metrics))
-            except OtherImages as refusal:
-                found.append(refusal)
-        if isinstance(first := found[0], OtherImages) and not any(type(f) is list for f in found):
-            raise first
-        return found
-
-    def _on(self, test: Result, metrics: Collection[str]) -> list[Result]:
-        if self._is_codec:
-            return [self._codec_on(test, metrics)]
+        if self.is_codec:
+            return [self._codec_on(test, metrics, resources)]
         if self._published:
             return [anchors.anchor_for(self._published, test)]
         fitting = [curve for curve in self._read if may_match(curve.images, test.images)]
@@ -70,19 +58,21 @@ class Named:
             check_same([(str(self.name), self._read[0].images), (test.origin, test.images)])
         return fitting
 
-    def _codec_on(self, test: Result, metrics: Collection[str]) -> Result:
-        """Return the codec's curve: a run's own, or else one measured now, or else published."""
+    def _codec_on(
+        self, test: Result, metrics: Collection[str], resources: Resources | None
+    ) -> Result:
+        """Return the codec's curve as measured on these images, or else as published."""
         name, published = self._published or str(self.name), anchors.anchors_on(test.images)
-        if name in published and name not in QUICK:  # x264 on UVG would take hours
+        if name in published and name not in QUICK:
             return published[name]
-        own = _references(name, test)
-        if complete := [curve for curve in own if {*metrics} <= {*curve.metrics}]:
-            return complete[0]
+        key = repr((test.conditions, sorted(metrics)))
         try:
-            return measured(name, test, metrics)
+            if key not in self._measured:
+                self._measured[key] = measured(name, test, metrics, resources)
+            return self._measured[key]
         except NotAtHand as reason:
-            if own or name in published:
-                return own[0] if own else published[name]
+            if name in published:
+                return published[name]
             if self._published and not (test.images.standard or test.images.fingerprint):
                 return anchors.anchor_for(name, test)  # which asks for the set
             raise NotAtHand(
@@ -90,14 +80,3 @@ class Named:
                 f"Measure it where they are, and name its file: compressai-runner evaluate {name} "
                 "--data FOLDER --out anchor.json"
             ) from None
-
-
-def _references(name: str, test: Result) -> list[Result]:
-    """Return the curves of JPEG, WebP or x264 that the test's runs measured on these images."""
-    found = []
-    for run in test.runs if name in _ALSO_CODECS else ():
-        with contextlib.suppress(InputError):
-            found.append(read_result(RunFolder(run).reference(str(test.images.loader), name)))
-            if may_match(found[-1].images, test.images):
-                return found[-1:]
-    return []

@@ -10,7 +10,7 @@ from compressai_runner.curves.result import Result, shared_rate_key
 from compressai_runner.curves.seeds import band
 from compressai_runner.reports.sections import Section
 from compressai_runner.reports.styles import styles
-from compressai_runner.reports.tables import COSTS, cost
+from compressai_runner.reports.tables import COSTS, cost, timed_alike
 from compressai_runner.reports.view import View
 from compressai_runner.visuals.charts import Chart, Series, rate_distortion
 
@@ -64,9 +64,15 @@ def _frames(row: dict[str, Any]) -> list[tuple[float, float]]:
 
 
 def trade_off(section: Section, key: str) -> Chart:
-    """Chart each curve's BD-rate against the cost `key` of `COSTS`. The first anchor is at 0%."""
+    """Chart each curve's BD-rate against the cost `key` of `COSTS`. The first anchor is at 0%.
+
+    A chart of times has only the curves of one machine.
+    """
     gains = [(c, found.rate) for c in section.tests if (found := section.main_figure(c))]
     gains += [(section.anchors[0], 0.0)] if gains else []
+    if key.endswith("_time"):
+        alike = timed_alike(section)
+        gains = [(curve, gain) for curve, gain in gains if curve.label in alike]
     costs = [(curve, cost(curve, key) or 0, gain) for curve, gain in gains]
     series = [_series(section, curve, [(x, y)]) for curve, x, y in costs if x > 0]
     title = f"BD-rate against {section.anchors[0].label}" if series else ""

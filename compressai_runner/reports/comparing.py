@@ -5,6 +5,7 @@ from pathlib import Path
 
 from compressai_runner.curves.bdrate import BdRate, RateGap, compare
 from compressai_runner.curves.headings import Columns
+from compressai_runner.curves.image_sets import OtherImages
 from compressai_runner.curves.interpolation import NoBdRate, Rules
 from compressai_runner.curves.measures import axis_of
 from compressai_runner.curves.named import bare_anchor, read_curves
@@ -70,8 +71,8 @@ def compare_named(
     if len(pairs) > 1:
         some = listed([f"{b.name} against {a.name} on {b.images}" for a, b in pairs], 4)
         raise InputError(
-            f"that gives {len(pairs)} comparisons ({some}). Choose with FILE@CURVE, NAME@SET or "
-            "RUNS@LOADER, or use `report` for all of them."
+            f"that gives {len(pairs)} comparisons ({some}). Choose with FILE@CURVE, NAME@SET, "
+            "RUNS@LOADER or RUNS@FOLDER, or use `report` for all of them."
         )
     return compare(*pairs[0], metric, rules)
 
@@ -82,6 +83,13 @@ def _paired(
     """Pair each curve of `other` with each one that `name` means on its images."""
     if is_codec(other) and not bare_anchor(other):
         raise InputError(f"there are no images to measure {other} on. Name a result or a run too.")
-    curves = read_curves([other], columns)
-    fitting = zip(Named(name, columns).on_each(curves, [axis_of(metric)]), curves, strict=True)
-    return [(a, b) for found, b in fitting if isinstance(found, list) for a in found]
+    curves, named = read_curves([other], columns), Named(name, columns)
+    pairs, refusals = [], []
+    for curve in curves:
+        try:
+            pairs += [(found, curve) for found in named.on(curve, [axis_of(metric)])]
+        except OtherImages as refusal:
+            refusals.append(refusal)
+    if not pairs:
+        raise refusals[0]
+    return pairs

@@ -1,5 +1,6 @@
 """Groups curves by the images they were measured on, and compares each group with its anchors."""
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -14,10 +15,12 @@ from compressai_runner.curves.interpolation import NoBdRate, Rules
 from compressai_runner.curves.measures import Measure, is_of_a_band
 from compressai_runner.curves.named import bare_anchor, called, read_curves
 from compressai_runner.curves.rates import in_one_unit
+from compressai_runner.curves.remarks import remarks
 from compressai_runner.curves.result import Result, measure_in, shared_rate_key
 from compressai_runner.curves.runs import shared_settings
 from compressai_runner.curves.settings import check_settings
 from compressai_runner.reports.anchoring import Named, is_codec
+from compressai_runner.reports.measuring import Resources
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError
 
@@ -43,6 +46,8 @@ class Section:
 
     tests: list[Result]
     anchors: list[Result] = field(default_factory=list)
+    #: Each anchor with each of its tests. `jpeg` may be measured for one and published for another.
+    pairs: list[tuple[Result, Result]] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     #: The variant that the others are compared with, and those comparisons.
@@ -70,6 +75,11 @@ class Section:
         )
         return sorted(found, key=lambda name: (name != "psnr-rgb", not name.startswith("psnr")))
 
+    @property
+    def remarks(self) -> list[str]:
+        """What every table of these curves must say."""
+        return remarks(self.curves)
+
     def measure(self, metric: str) -> Measure:
         """Return a metric's title, unit and direction, as the curves declare them."""
         return measure_in(self.curves, metric)
@@ -90,53 +100,116 @@ def build_sections(
     columns: Columns | None = None,
     baseline: str | None = None,
 ) -> list[Section]:
-    """Read the curves, group them by their images, and compare them with anchors and baseline.
-
-    `baseline` is a curve's name. By default it is the first trained anchor or, else, result.
-    """
+    """Read the curves, group them by their images, and compare them with anchors and baseline."""
     columns = columns or Columns()
     codecs = [name for name in results if is_codec(name)]
     if len(codecs) == len(results):  # there are no images, so these can only be published
         codecs = [name for name in codecs if not bare_anchor(name)]
         if codecs:
             raise InputError(f"there are no images to measure {codecs[0]} on. Name a result too.")
-    sections = _by_images(read_curves([name for name in results if name not in codecs], columns))
+    sections = by_images(read_curves([name for name in results if name not in codecs], columns))
     named = [Named(name, columns) for name in (*codecs, *anchors)]
     columns.check_used()
     for number, each in enumerate(named):
-        tests = [max(section.tests, key=_is_at_hand) for section in sections]
-        metrics = {metric for section in sections for metric in section.metrics}
-        for section, found in zip(sections, each.on_each(tests, metrics), strict=True):
-            if isinstance(found, OtherImages):
-                section.notes.append(f"{each.name} is left out here: {found}")
-            else:
-                (section.tests if number < len(codecs) else section.anchors).extend(found)
+        refusals = [add(section, each, as_anchor=number >= len(codecs)) for section in sections]
+        if refusals[0] and all(refusals):
+            raise refusals[0]
     for section in sections:
         if not anchors and len(section.tests) > 1:
             is_codec_first = codecs[:1] == [results[0]] and not section.notes
             first = section.tests[-len(codecs) if is_codec_first else 0]
-            section.anchors = called(section.tests, baseline or "")[:1] or [first]
-        _settle_curves(section)
-        _compare(section, rules, baseline)
+            if baseline or first.is_trained:
+                first = _baseline(section.tests, baseline) or first
+            section.anchors, section.pairs = [first], [(first, test) for test in section.tests]
+        conclude(section, rules, baseline)
     if baseline and not any(called(section.curves, baseline) for section in sections):
         names = listed(list(dict.fromkeys(f"'{c.name}'" for s in sections for c in s.curves)))
         raise InputError(f"there is no curve '{baseline}' to be the baseline. There are: {names}.")
     return sections
 
 
-def _is_at_hand(curve: Result) -> tuple[bool, bool]:
-    return bool(curve.images.key), bool(curve.images.path)
+def add(
+    section: Section, named: Named, as_anchor: bool = True, resources: Resources | None = None
+) -> OtherImages | None:
+    """Add what a name means on a section's images. If it means nothing, note and return why.
+
+    Each test gets the anchor that `bdrate` would give it. One for which there is none, since it
+    says too little of its images, gets that of the test which says most.
+    """
+    lead = max(section.tests, key=lambda curve: (bool(curve.images.key), bool(curve.images.path)))
+    try:
+        usual = named.on(lead, section.metrics, resources)
+    except OtherImages as refusal:
+        section.notes.append(f"{named.name} is left out here: {refusal}")
+        return refusal
+    if not as_anchor:
+        section.tests += usual
+        return None
+    section.anchors += usual
+    for test in section.tests:
+        own = usual
+        if named.is_codec and test.images.key:
+            with contextlib.suppress(OtherImages):
+                own = named.on(test, section.metrics, resources)
+        if own[0].published != usual[0].published:
+            section.notes.append(
+                f"{test.name} is compared with {own[0].label}, and {lead.name} with "
+                f"{usual[0].label}. For one anchor, write {named.name}@{test.images.standard}."
+            )
+        section.anchors += own
+        section.pairs += [(anchor, test) for anchor in own]
+    return None
+
+
+def conclude(section: Section, rules: Rules, baseline: str | None = None) -> None:
+    """Compare a section's tests with their anchors, and its variants with the baseline.
+
+    `baseline` is a curve's name. By default it is the first trained anchor, or a study's own
+    baseline, or else the first trained result.
+    """
+    _settle_curves(section)
+    paired = {(id(anchor), id(test)) for anchor, test in section.pairs}
+    pairs = itertools.product(section.anchors, section.tests)
+    section.comparisons = _compared(section, [p for p in pairs if (*map(id, p),) in paired], rules)
+    trained = [curve for curve in (*section.anchors, *section.tests) if curve.is_trained]
+    chosen = _baseline([curve for curve in section.anchors if curve.is_trained] or trained, None)
+    if baseline:
+        chosen = _baseline(section.curves, baseline) or chosen
+    if chosen:
+        variants = trained if chosen.is_trained else section.tests
+        others = [(chosen, curve) for curve in variants if curve is not chosen]
+        section.ablation = _compared(section, others, rules)
+        section.baseline = chosen if section.ablation else None
+
+
+def _baseline(curves: list[Result], name: str | None) -> Result | None:
+    """Return the curve of this name or, without one, a study's baseline or else the first curve."""
+    if name:
+        return next(iter(called(curves, name)), None)
+    return next((curve for curve in curves if curve.is_baseline), curves[0] if curves else None)
 
 
 def _settle_curves(section: Section) -> None:
-    """Drop repeated curves, bring the rest into one unit, and give each a name of its own."""
-    count = len(_once(section.anchors))
-    curves = _told_apart(in_one_unit(_once(section.anchors + section.tests)))
+    """Drop repeated curves, bring the rest into one unit, and give each a name of its own.
+
+    A curve repeats if a file is named twice, or as both a result and an anchor.
+    """
+
+    def key(curve: Result) -> str:
+        return repr((curve.name, [point.means for point in curve.points]))
+
+    once: dict[str, Result] = {}
+    for curve in section.anchors + section.tests:
+        once.setdefault(key(curve), curve)
+    curves = _told_apart(in_one_unit([*once.values()]))
     if section.images.key:
         curves = [
             c if c.images.key else replace(c, name=f"{c.name} (images unknown)") for c in curves
         ]
+    settled, count = dict(zip(once, curves, strict=True)), len({*map(key, section.anchors)})
+    section.pairs = [(settled[key(anchor)], settled[key(test)]) for anchor, test in section.pairs]
     section.anchors, section.tests = curves[:count], curves[count:]
+    section.notes += section.remarks
     for curve, other in itertools.combinations(curves, 2):
         section.notes += [n for n in check_settings(curve, other) if n not in section.notes]
     for curve in section.curves:
@@ -149,25 +222,19 @@ def _settle_curves(section: Section) -> None:
             section.notes.append(f"{curve.label} is in no chart, since its rate has another unit.")
 
 
-def _compare(section: Section, rules: Rules, baseline: str | None) -> None:
-    def compared(anchors: list[Result], tests: list[Result]) -> list[Comparison]:
-        return [
-            Comparison(anchor, test, metric, _outcome(anchor, test, metric, rules))
-            for metric in section.metrics
-            for anchor in anchors
-            for test in tests
-            if metric in anchor.metrics
-        ]
-
-    section.comparisons = compared(section.anchors, section.tests)
-    trained = [curve for curve in (*section.anchors, *section.tests) if curve.is_trained]
-    if chosen := called(section.curves, baseline or "") or trained:
-        variants = trained if chosen[0].is_trained else section.tests
-        section.ablation = compared(chosen[:1], [c for c in variants if c is not chosen[0]])
-        section.baseline = chosen[0] if section.ablation else None
+def _compared(
+    section: Section, pairs: list[tuple[Result, Result]], rules: Rules
+) -> list[Comparison]:
+    return [
+        Comparison(anchor, test, metric, _outcome(anchor, test, metric, rules))
+        for metric in section.metrics
+        for anchor, test in pairs
+        if metric in anchor.metrics
+    ]
 
 
-def _by_images(curves: list[Result]) -> list[Section]:
+def by_images(curves: list[Result]) -> list[Section]:
+    """Group curves into one section for each set of images, with no anchors yet."""
     # `vtm` among the results means the one on the results' images, not one for each set.
     sets = {curve.images.standard for curve in curves if not curve.published}
     placed = {c.name for c in curves if c.published and c.images.standard in sets}
@@ -190,29 +257,21 @@ def _by_images(curves: list[Result]) -> list[Section]:
     return sections
 
 
-def _once(curves: list[Result]) -> list[Result]:
-    """Drop repeated curves, as when a file is named twice, or as both a result and an anchor."""
-    found: dict[str, Result] = {}
-    for curve in curves:
-        found.setdefault(repr((curve.name, [point.means for point in curve.points])), curve)
-    return list(found.values())
-
-
 def _told_apart(curves: list[Result]) -> list[Result]:
-    """Rename curves that share a name, by adding the settings that differ or else their origin."""
+    """Rename curves that share a label, by adding the settings that differ or else their origin."""
     curves = list(curves)
-    for name, count in Counter(curve.name for curve in curves).items():
-        places = [n for n, curve in enumerate(curves) if curve.name == name and count > 1]
+    for shown, count in Counter(curve.label for curve in curves).items():
+        places = [n for n, curve in enumerate(curves) if curve.label == shown and count > 1]
         twins = [curves[n] for n in places]
         choices = (
             [label(keys) for keys in distinctions([shared_settings(curve) for curve in twins])],
             [label(keys) for keys in distinctions([curve.video for curve in twins])],
-            ["published" if curve.published else Path(curve.origin).name for curve in twins],
+            [Path(curve.origin).name for curve in twins],
             [curve.origin for curve in twins],
         )
         extras = next((c for c in choices if all(c) and len(set(c)) == count), choices[-1])
         for place, extra in zip(places, extras, strict=True):
-            curves[place] = replace(curves[place], name=f"{name} ({extra})")
+            curves[place] = replace(curves[place], name=f"{curves[place].name} ({extra})")
     return curves
 
 

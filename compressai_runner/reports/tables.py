@@ -66,6 +66,7 @@ class Table:
 
 
 def _table(
+    section: Section,
     name: str,
     title: str,
     columns: list[Column],
@@ -73,11 +74,12 @@ def _table(
     notes: Sequence[str] = (),
     keys: int = 1,
 ) -> Table:
-    """Make a table, and drop its empty columns other than the BD-rate's."""
+    """Make a table with the curves' remarks, and drop its empty columns but for the BD-rate's."""
     rows = [row + [None] * (len(columns) - len(row)) for row in rows]
     kept = [n for n, c in enumerate(columns) if c is BD_RATE or any(r[n] is not None for r in rows)]
     rows = [[row[n] for n in kept] for row in rows]
-    return Table(name, title, [columns[n] for n in kept], rows, list(dict.fromkeys(notes)), keys)
+    notes = list(dict.fromkeys([*section.remarks, *notes]))
+    return Table(name, title, [columns[n] for n in kept], rows, notes, keys)
 
 
 def bd_rates(section: Section, metric: str) -> Table:
@@ -104,7 +106,7 @@ def bd_rates(section: Section, metric: str) -> Table:
             rows[-1] += [found.confidence, len(found.per_image) or None, found.interval]
             rows[-1] += [f"{found.points[1]} and {found.points[0]}", found.method]
     title, notes = f"BD-rate in {measure.title}", _notes(section, comparisons)
-    return _table(f"bd-rate-{metric}", title, columns, rows, notes, keys=2)
+    return _table(section, f"bd-rate-{metric}", title, columns, rows, notes, keys=2)
 
 
 def ablation(section: Section, metric: str) -> Table:
@@ -121,17 +123,13 @@ def ablation(section: Section, metric: str) -> Table:
     rows = [row(each.anchor, None, None, "baseline") for each in comparisons[:1]]
     for each in comparisons:
         if isinstance(found := each.outcome, BdRate):
-            rows.append(row(each.test, found.rate, found.rate_interval, verdict(found) or None))
+            rows.append(row(each.test, found.rate, found.rate_interval, verdict(found)))
         else:
             said = str(found) if isinstance(found, RateGap) else "no BD-rate"
             rows.append(row(each.test, None, None, said))
     notes = _notes(section, comparisons) + _cost_notes(section)[:1]
-    if any(not (each.test.seeds or each.anchor.seeds) for each in comparisons):
-        notes.insert(
-            0, "One seed cannot show that a gain is real. Train each variant with several."
-        )
     title = f"Ablation in {section.measure(metric).title}"
-    return _table(f"ablation-{metric}", title, columns, rows, notes)
+    return _table(section, f"ablation-{metric}", title, columns, rows, notes)
 
 
 def _notes(section: Section, comparisons: list[Comparison]) -> list[str]:
@@ -159,25 +157,40 @@ def cost(curve: Result, key: str) -> float | None:
     return statistics.fmean(known) / COSTS[key][2] if known else None
 
 
+def timed_alike(section: Section) -> dict[str, Result]:
+    """Return, by label, the curves that were timed on the machine of the first measured one.
+
+    A machine is its CPU and then any GPU, so a codec that ran on that CPU alone is among them.
+    """
+    timed = sorted(filter(_is_timed, section.curves), key=lambda curve: curve.kind != "measured")
+    own = [timed[0].machine, timed[0].machine.partition(", ")[0]] if timed else []
+    return {curve.label: curve for curve in timed if curve.machine in own}
+
+
+def _is_timed(curve: Result) -> bool:
+    return cost(curve, "decoding_time") is not None
+
+
 def complexity(section: Section) -> Table:
     """Tabulate each curve's parameters, operations, memory and coding times."""
     columns = [CURVE]
     for key, (title, spec, _) in COSTS.items():
         columns.append(Column(title, spec, "compact" if key in _MAIN_COSTS else "full"))
-    columns.append(Column("Device"))
+    columns.append(Column("Timed on"))
     rows: list[list[Any]] = []
     for curve in section.curves:
         costs = [cost(curve, key) for key in COSTS]
         if any(value is not None for value in costs):
-            devices = sorted({p.settings.get("device") or "not stated" for p in curve.points})
-            rows.append([curve.label, *costs, ", ".join(devices)])
-    return _table("complexity", "Complexity", columns, rows, _cost_notes(section))
+            rows.append([curve.label, *costs, curve.machine])
+    return _table(section, "complexity", "Complexity", columns, rows, _cost_notes(section))
 
 
 def _cost_notes(section: Section) -> list[str]:
     timed = "frame" if section.images.noun == "clip" else "image"
-    note = f"Costs are means over each curve's points. Times are for one {timed}, and compare only "
-    note += "on one machine."
+    note = f"Costs are means over each curve's points. Times are for one {timed}."
+    alike = timed_alike(section)
+    if others := [c.label for c in section.curves if _is_timed(c) and c.label not in alike]:
+        note += f" Those of {listed(others)} are from another machine, and do not compare."
     coders = [f"{c.label} was timed with {c.coders}." for c in section.curves if c.coders]
     return [note, *coders]
 
@@ -197,8 +210,9 @@ def origins(section: Section) -> Table:
         shown = [as_typed(values[key]) if key in values else None for key in keys]
         shown = [*(described_settings(curve) if curve.video else [None] * 3), *shown]
         counts = len(curve.points), len(curve.seeds) or None
-        rows.append([curve.label, *counts, RATES[curve.rate], *shown, curve.origin])
-    return _table("curves", "Curves", [*columns, *map(Column, keys), Column("Source")], rows)
+        rows.append([curve.label, *counts, RATES[curve.rate], *shown, curve.kind, curve.origin])
+    columns += [*map(Column, keys), Column("Figures"), Column("Source")]
+    return _table(section, "curves", "Curves", columns, rows)
 
 
 def clips(section: Section) -> Table:
@@ -242,7 +256,9 @@ def _measures(
     for n, metric in enumerate(section.metrics):
         columns.append(Column(section.measure(metric).heading(), ".4f", "full" if n else "compact"))
     cells = [[*first, *map(row.get, keys)] for first, row in rows]
-    return _table(name, title, columns, cells, _protocol_notes(section), keys=len(headings))
+    return _table(
+        section, name, title, columns, cells, _protocol_notes(section), keys=len(headings)
+    )
 
 
 def _protocol_notes(section: Section) -> list[str]:

@@ -1,6 +1,7 @@
 """Scores sources on a folder of images or clips, as one rate-distortion curve."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.model_spec import ModelName
 from compressai_runner.codecs.learned.options import TaskKeys, opening_options
 from compressai_runner.codecs.sources import open_source
+from compressai_runner.curves.remarks import remarks
+from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.workers import cores, progress
 from compressai_runner.media.folders import check_data
 from compressai_runner.media.medium import tally
@@ -18,6 +21,11 @@ from compressai_runner.scoring.jobs import score_files
 from compressai_runner.scoring.journal import Journal
 from compressai_runner.scoring.keeping import check_folder
 from compressai_runner.scoring.metrics import METRICS, is_perceptual
+from compressai_runner.scoring.run_sources import (
+    check_one_curve,
+    chosen_sources,
+    note_training_images,
+)
 from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.devices import choose_device
@@ -62,7 +70,8 @@ def evaluate(
 
     Args:
         sources: One source, or several. Each is a run's folder, a checkpoint, a bundle, text such
-            as `zoo:mbt2018:1,2` or `jpeg:20,50`, or a `Codec`.
+            as `zoo:mbt2018:1,2` or `jpeg:20,50`, or a `Codec`. Runs that would not be on the
+            others' curve in a report, such as unfinished ones, are left out and named.
         data: A folder of images or clips, one such file, or a set such as `sample:test` or
             `data:kodak`.
         out: The JSON file to write the result to, if any. Rows that it holds already are not
@@ -131,20 +140,24 @@ def evaluate(
         pad_mode=pad_mode,
         **samples,
     )
-    codecs = _open(sources, model=model, device=device, **opening)
+    codecs, of_runs = _open(sources, model=model, device=device, **opening)
     codecs = [c.using(coder) if isinstance(c, LearnedCodec) else c for c in codecs]
     options = {"frames": frames, "intra_period": intra_period, **samples}
     target = choose_device(device) if any(map(is_perceptual, chosen)) else None
     scorer = Scorer(codecs, chosen, target, **options, matrix=matrix, colour_range=colour_range)
     root, names, notes = scorer.medium.find(str(data))
     items = [scorer.medium.open(root / n, n) for n in progress(names, "reading", unit=" files")]
+    if scorer.medium.noun == "image":
+        test = FileSource(root, names, str(root), samples=scorer.medium.samples)
+        note_training_images(codecs, test, [item.digest for item in items])
     score_files(scorer, items, journal, workers or cores(), _say_finished, keep)
-    content = scorer.result(name or _name(codecs, out), root.resolve()).as_json()
+    result = scorer.result(name or _name(codecs, out), root.resolve())
+    content = (result := replace(result, notes=tuple(of_runs))).as_json()
     if out:
         write_json(out, content)
     journal.discard()
     converted = tally((item.conversions for item in items), f"{scorer.medium.noun}s")
-    for note in (*notes, *converted, *scorer.problems()):
+    for note in (*notes, *converted, *scorer.problems(), *remarks([result])):
         warn(note)
     return content
 
@@ -154,15 +167,18 @@ def _say_finished(done: int, total: int) -> None:
         say(f"{done} of {total} rows are finished already.")
 
 
-def _open(sources: Source | Iterable[Source], **options: Any) -> list[Codec]:
+def _open(sources: Source | Iterable[Source], **options: Any) -> tuple[list[Codec], list[str]]:
+    """Open the sources as the points of one curve, and return them with notes on their runs."""
     codecs: list[Codec] = []
-    for source in [sources] if isinstance(sources, str | Path | Codec) else sources:
+    given = [sources] if isinstance(sources, str | Path | Codec) else [*sources]
+    chosen, notes = chosen_sources(given)
+    for source in chosen:
         if not isinstance(source, str | Path | Codec):
             raise InputError(f"a source is text, a path or a Codec, not a {type(source).__name__}.")
         codecs += source.points() if isinstance(source, Codec) else open_source(source, **options)
     if not codecs:
         raise InputError("there is no source to evaluate. Give one.")
-    return codecs
+    return codecs, [*notes, *check_one_curve(codecs)]
 
 
 def _name(codecs: Sequence[Codec], out: Path | None) -> str:

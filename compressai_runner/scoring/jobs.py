@@ -67,7 +67,7 @@ def score_files(
 
     left = [job for job in jobs.values() if not is_done(job)]
     for point, item, _ in left:
-        with blaming(item.path):
+        with blaming(getattr(item, "path", item.name)):
             scorer.medium.check_size(scorer.codecs[point], item)
             require_memory(_scoring_memory(scorer, item), "scoring")
             needed = perceptual.memory_for([*scorer.networks], item.width * item.height)

@@ -107,5 +107,15 @@ class RunFolder:
     def result(self, loader: str) -> Path:
         return self.path / "eval" / f"{loader}.json"
 
+    def earlier_result(self, loader: str, fingerprint: str) -> Path:
+        return self.path / "eval" / "earlier" / f"{loader}-{fingerprint[:12]}.json"
+
+    def results(self) -> Iterator[tuple[str, Path]]:
+        """Yield the loader and file of each latest result, then of those on earlier images."""
+        for file in sorted(self.path.glob("eval/[!.]*.json")):
+            yield file.stem, file
+        for file in sorted(self.path.glob("eval/earlier/[!.]*.json")):
+            yield file.stem.rpartition("-")[0], file
+
     def reference(self, loader: str, codec: str) -> Path:
         return self.path / "eval" / "references" / loader / f"{slug(codec)}.json"

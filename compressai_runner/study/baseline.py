@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from compressai_runner.config import grid
 from compressai_runner.config.reading import leaves, read_override
 from compressai_runner.config.schema import StudyConfig
-from compressai_runner.study import grid
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, blaming
 

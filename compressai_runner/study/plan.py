@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.config import loading
+from compressai_runner.config import grid, loading
 from compressai_runner.config.distortion import is_term, lambda_scale, weights_of
 from compressai_runner.config.loading import Config, located
 from compressai_runner.config.merging import with_bases
@@ -14,7 +14,7 @@ from compressai_runner.config.reading import Layer, leaves, read_override
 from compressai_runner.config.references import references_in, with_references
 from compressai_runner.config.schema import StudyConfig, WarmStartConfig, validate
 from compressai_runner.experiment import check_same_run
-from compressai_runner.study import grid, slurm_options
+from compressai_runner.study import slurm_options
 from compressai_runner.study.baseline import baseline_of
 from compressai_runner.study.member import Member, changed
 from compressai_runner.support.console import warn

@@ -72,7 +72,7 @@ def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
         loggers.append(AimLogger(repo, aim["experiment"], study.name))
     rates = [
         {"loader": loader, "curve": each.test.label, "anchor": each.anchor.label}
-        | {"metric": each.metric, "percent": each.outcome.rate}
+        | {"images": section.images.title, "metric": each.metric, "percent": each.outcome.rate}
         | ({"interval": list(each.outcome.rate_interval)} if each.outcome.rate_interval else {})
         for loader, found in sections.items()
         for section in found
@@ -81,7 +81,8 @@ def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
     ]
     figures = {
         (loader, f"curves/{metric}-{number}" if number > 1 else f"curves/{metric}"): logged_figure(
-            _curves(section, metric, study.settings.rate), f"{study.name}: {loader}"
+            _curves(section, metric, study.settings.rate),
+            f"{study.name}: {loader}, {section.images.title}",
         )
         for loader, found in sections.items()
         for number, section in enumerate(found, 1)
@@ -89,13 +90,17 @@ def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
     }
     headlines = []
     for loader, found in sections.items():
-        if rows := [_row(each) for section in found for each in _once(section)]:
-            title = f"{study.name}: {loader}. A BD-rate below 0 saves bits"
-            figures[loader, "bd_rates"] = logged_table(title, _HEADER, rows)
-            main = (row for row in rows if row[2] == rows[0][2])
-            headlines += [f"{loader}, {r[2]}: {r[0]} against {r[1]}: {r[3]}" for r in main]
+        for number, section in enumerate(found, 1):
+            place = f"{loader}, {section.images.title}"
+            if rows := [_row(each) for each in _once(section)]:
+                title = f"{study.name}: {place}. A BD-rate below 0 saves bits"
+                tag = f"bd_rates-{number}" if number > 1 else "bd_rates"
+                figures[loader, tag] = logged_table(title, _HEADER, rows, section.remarks)
+                main = (row for row in rows if row[2] == rows[0][2])
+                headlines += [f"{place}, {r[2]}: {r[0]} against {r[1]}: {r[3]}." for r in main]
+            headlines += section.remarks
     with folder.claimed():
-        folder.note(status="finished", description=".\n".join(headlines))
+        folder.note(status="finished", description="\n".join(dict.fromkeys(headlines)))
         for logger in loggers:
             try:
                 logger.log_hparams({"sweep": study.sweep, "bd_rates": rates}, _Place(folder))

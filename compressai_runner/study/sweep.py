@@ -4,19 +4,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from compressai_runner.config.loading import dry_run_requested
+from compressai_runner.store.study_record import StudyRecord, length_of, read_study
 from compressai_runner.study.launcher import Launcher
 from compressai_runner.study.plan import Study, load_study
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError, RunError
-from compressai_runner.support.files import (
-    DamagedRecord,
-    claimed,
-    is_blank,
-    read_versioned,
-    write_json,
-)
-
-FORMAT_VERSION = 1
+from compressai_runner.support.files import DamagedRecord, claimed, is_blank
 
 _OURS = ("logs", "results", "report", "summary")
 
@@ -48,21 +41,20 @@ def run_sweep(
     launcher = _launcher(study)
     # These import torch, so all that can be checked without it has come first.
     from compressai_runner.study.checking import check_study
-    from compressai_runner.study.conclusion import check_anchors, conclude
+    from compressai_runner.study.conclusion import conclude, named_anchors
     from compressai_runner.study.scheduling import Scheduler
 
     count = len(study.members)
     say(f"Checking every member of {study.folder}.")
     loaders = check_study(study)
-    check_anchors(study)
+    anchors = named_anchors(study)
     with claimed(study.folder, "sweep"):
-        record = {"sweep": study.sweep, "members": [member.label for member in study.members]}
-        write_json(study.folder / "study.json", {"format_version": FORMAT_VERSION, **record})
+        lengths = {member.label: length_of(member.config.data) for member in study.members}
+        StudyRecord(study.folder, study.sweep, study.settings.rate, study.baseline, lengths).write()
         failures = Scheduler(study.members, launcher).run()
         causes = [f"{member.label}: {cause}" for member, cause in failures.items()]
         try:
-            finished = [member for member in study.members if member not in failures]
-            results = conclude(study, finished, loaders)
+            results = conclude(study, anchors, loaders)
         except InputError as error:
             if not failures:
                 raise
@@ -88,12 +80,10 @@ def _check_folder(folder: Path) -> None:
         raise InputError(f"{folder} holds a single run. Give the study another name (name=...).")
     if (file := folder / "study.json").exists():
         try:
-            read_versioned(
-                file, FORMAT_VERSION, f"{file} is not a study's record. Use another name."
-            )
+            read_study(folder)
         except DamagedRecord:
             if not is_blank(file) and not any(folder.glob("*/run.json")):
-                raise
+                raise InputError(f"{file} is not a study's record. Use another name.") from None
             warn(f"{file} is damaged, and is written again from the config")
     elif taken := [name for name in _OURS if (folder / name).exists()]:
         raise InputError(f"{folder} holds {taken[0]}, but is not a study. Use another name.")

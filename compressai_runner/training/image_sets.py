@@ -39,7 +39,7 @@ def write_result(folder: RunFolder, name: str, result: Result) -> None:
     """Write a loader's result. If the last one was of other images, it goes to `eval/earlier/`."""
     file, earlier = folder.result(name), _result(folder, name)
     if earlier and (images := earlier.images.fingerprint) != result.images.fingerprint:
-        duplicate(file, file.parent / "earlier" / f"{name}-{str(images)[:12]}.json")
+        duplicate(file, folder.earlier_result(name, str(images)))
     write_json(file, result.as_json())
 
 

@@ -10,8 +10,10 @@ from compressai_runner.config.distortion import weights_of
 from compressai_runner.config.signatures import PACKAGE
 from compressai_runner.curves.measures import standard_name
 from compressai_runner.curves.result import Result, Row
+from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.loaders import folder_of, items_in
+from compressai_runner.data.overlap import trained_on
 from compressai_runner.media.item import Item
 from compressai_runner.media.samples import RGB8
 from compressai_runner.scoring.means import means
@@ -68,6 +70,7 @@ class Inference:
         self.captions: dict[str, str] = {}
         self._largest: list[Item] = []
         self._complexities: dict[str, list[dict[str, Any]]] = {}
+        self._overlaps: dict[str, list[str]] = {}
         self._warned: set[str] = set()
 
     @property
@@ -112,7 +115,10 @@ class Inference:
             runner.engine.from_all_ranks(scorer.sets.features) if scorer.sets.names else ()
         ):
             scorer.sets.features |= features
-        scorer.settings = [{"step": runner.step, **each} for each in self._complexity()]
+        facts: dict[str, Any] = {"step": runner.step}
+        if seen := self._trained_on():
+            facts["trained_on"] = seen
+        scorer.settings = [facts | each for each in self._complexity()]
         name = runner.folder.record["name"] if runner.folder else type(runner.model_module).__name__
         self.results[loader] = scorer.result(name, folder_of(runner.loader))
         runner.results[loader] = self.results[loader].as_json()
@@ -127,6 +133,17 @@ class Inference:
             values = [point.scores[name] for point in self.results[loader].points]
             logged |= {} if None in values else {name: statistics.fmean(values)}
         return logged
+
+    def _trained_on(self) -> list[str]:
+        """Name the loader's images that the run has trained on, in this stage or an earlier one."""
+        runner, source = self._runner, getattr(self._runner.loader, "source", None)
+        if runner.loader_key not in self._overlaps:
+            found = {*getattr(runner.loader, "trained_on", ())}
+            has_others = not runner._trains or "stages" in runner.hparams
+            if isinstance(source, FileSource) and has_others and runner.step:
+                found |= {*trained_on(runner.hparams, source)}
+            self._overlaps[runner.loader_key] = sorted(found)
+        return self._overlaps[runner.loader_key]
 
     def _complexity(self) -> list[dict[str, Any]]:
         """Count each point's cost on the largest item of any rank, once: counting is slow."""

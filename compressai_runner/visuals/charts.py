@@ -139,7 +139,9 @@ def logged_figure(chart: Chart, title: str) -> go.Figure:
     return go.Figure(figure).update_layout(**layout)
 
 
-def logged_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> go.Figure:
+def logged_table(
+    title: str, header: Sequence[str], rows: Sequence[Sequence[str]], notes: Sequence[str] = ()
+) -> go.Figure:
     """Return a table of text as a figure for the loggers, since Aim has no tables of its own."""
     columns = [[*map(_text, column)] for column in zip(*rows, strict=True)]
     widths = [4 + min(40, max(map(len, column))) for column in zip(header, *rows, strict=True)]
@@ -149,9 +151,14 @@ def logged_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]
         header={"values": [f"<b>{_text(each)}</b>" for each in header], **style},
         cells={"values": columns, **style},
     )
-    margin = {"t": 50, "r": 14, "b": 14, "l": 14}
-    layout = {"title": _text(title), "margin": margin, "width": 900, "height": 150 + 45 * len(rows)}
-    return go.Figure(table, layout | {"template": "none"})
+    lines = [_text(line) for note in notes for line in textwrap.wrap(note, 130)]
+    margin = {"t": 50, "r": 14, "b": 14 + 18 * len(lines), "l": 14}
+    size = {"width": 900, "height": 136 + 45 * len(rows) + margin["b"]}
+    figure = go.Figure(table, {"title": _text(title), "margin": margin, "template": "none"} | size)
+    if lines:
+        place = {"x": 0, "y": 0, "xref": "paper", "yref": "paper", "yanchor": "top"}
+        figure.add_annotation(text="<br>".join(lines), showarrow=False, align="left", **place)
+    return figure
 
 
 def _trace(series: Series, chart: Chart) -> dict[str, Any]:

@@ -15,16 +15,16 @@ def figure(run):
 def test_the_figure_shows_published_curves_only_on_a_standard_set(train, photos, monkeypatch):
     settings = ["steps=1", f"loaders.infer.path={photos}", "callbacks.pictures=null"]
     fingerprint = train("name=own", *settings).results["infer"]["data"]["fingerprint"]
-    assert list(figure("runs/own")) == ["JPEG", "WebP", "each image", "own"]
+    assert list(figure("runs/own")) == ["JPEG (measured)", "WebP (measured)", "each image", "own"]
 
     stand_in = sets.StandardSet("Kodak", "kodak", 3, fingerprint)
     monkeypatch.setitem(sets.SETS, "kodak", stand_in)
     train("name=standard", *settings)
     traces = figure("runs/standard")
-    assert traces["ELIC, published"]["y"][0] == 29.113
-    assert traces["VTM, published"]["visible"] is True
-    assert traces["mbt2018, published"]["visible"] == "legendonly"
-    assert not [name for name in traces if "MS-SSIM" in name or name == "JPEG, published"]
+    assert traces["ELIC (published)"]["y"][0] == 29.113
+    assert traces["VTM (published)"]["visible"] is True
+    assert traces["mbt2018 (published)"]["visible"] == "legendonly"
+    assert not [name for name in traces if "MS-SSIM" in name or name == "JPEG (published)"]
 
 
 def test_a_stage_that_turns_to_ms_ssim_measures_the_references_by_it(train, photos, capsys):

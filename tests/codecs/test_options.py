@@ -22,8 +22,8 @@ from compressai_runner.codecs.standard.registry import runs_programs
 from compressai_runner.curves.result_file import read_result
 from compressai_runner.curves.tuning import caveats, source_of
 from compressai_runner.media.clips.reading import open_clip
-from compressai_runner.media.images.reading import read_image
-from compressai_runner.scoring.references import reference_codecs, reference_curve
+from compressai_runner.reports.measuring import measured
+from compressai_runner.scoring.references import is_of, reference_codecs
 
 PSNR = {"metrics": ["psnr-rgb"], "workers": 1}
 
@@ -169,12 +169,12 @@ def test_an_early_avif_result_keeps_its_meaning_and_is_not_reused():
     (codec,) = open_source(source_of(point))
     assert len(codec.encode(photo()).data) == early["images"][0]["bytes"]
 
-    kept, pictures = Path("kept.json"), [read_image(Path("a.png"))]
+    kept = Path("kept.json")
     kept.write_text(json.dumps(early))
-    assert reference_curve("avif:30:tune=perceptual", read_result(like), [], [], kept)
-    curve = reference_curve("avif:30", read_result(like), pictures, ["psnr-rgb"], kept)
-    assert curve.name == read_result(kept).name == "AVIF (psnr)"
-    assert reference_curve("AVIF:30", read_result(like), [], [], kept).name == curve.name
+    assert is_of(read_result(kept), reference_codecs("avif:30:tune=perceptual"))
+    assert not is_of(read_result(kept), reference_codecs("avif:30"))
+    curve = measured("avif:30", read_result(like), ["psnr-rgb"])
+    assert curve.name == "AVIF (psnr)"
 
     kept.write_text(json.dumps(early))
     (row,) = evaluate("avif:30", "a.png", kept, **PSNR)["images"]

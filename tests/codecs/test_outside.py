@@ -19,10 +19,8 @@ from compressai_runner.cli import main
 from compressai_runner.codecs.sources import open_source
 from compressai_runner.codecs.standard.registry import runs_programs
 from compressai_runner.curves.result_file import read_result
-from compressai_runner.media.images.reading import read_image
 from compressai_runner.reports.measuring import NotAtHand, measured
 from compressai_runner.scoring.matching import matched
-from compressai_runner.scoring.references import reference_curve
 
 AOM = Path(__file__).parents[2] / "examples/aom.yaml"
 PSNR = {"metrics": ["psnr-rgb"], "workers": 1}
@@ -174,9 +172,8 @@ def test_nothing_is_reused_once_a_file_that_the_template_names_has_changed(capsy
         Path("c").write_text(content)
         evaluate(source, "a.png", "out.json", **PSNR)
         assert ("finished already" in capsys.readouterr().out) == reused
-        pictures = iter([read_image(Path("a.png"))])
-        reference_curve(source, read_result(Path("out.json")), pictures, [], Path("kept.json"))
-        assert bool([*pictures]) == reused
+        measured(source, read_result(Path("out.json")), ["psnr-rgb"])
+        assert ("Measuring" not in capsys.readouterr().out) == reused
 
 
 def test_vtm_gets_compressais_arguments_and_planes(vtm):

@@ -35,7 +35,7 @@ def test_elic_needs_7_024_percent_fewer_bits_than_vtm_on_kodak(capsys):
     assert main(["bdrate", "vtm", "elic"]) == 0
     *above, last = capsys.readouterr().out.splitlines()
     assert float(re.search(r"(-\d+\.\d{4})%$", last)[1]) == pytest.approx(-7.024, abs=5e-4)
-    for fact in ("Kodak", "pchip", "29.11 to 37.62 dB", "VTM, 8 points", "ELIC, 6 points"):
+    for fact in ("Kodak", "pchip", "29.11 to 37.62 dB", "VTM (published), 8 points", "6 points"):
         assert fact in "\n".join(above)
 
 
@@ -171,15 +171,14 @@ def test_a_measure_that_some_images_lack_is_pointed_out():
     assert "PSNR is the mean of only 2 of the 3 images, but the rate is of all." in notes
 
 
-def test_the_per_image_mean_has_the_interval_of_scipys_bootstrap():
+def test_the_per_image_mean_has_the_interval_of_scipys_t_test():
     factors = np.random.default_rng(1).normal(0.995, 0.02, 24)
     found = bd_rate(ours("a.json", [1] * 24), ours("b.json", factors.tolist()))
     each = 100 * (factors - 1)
     assert found.per_image == pytest.approx({f"{n}.png": rate for n, rate in enumerate(each)})
     assert found.per_image_mean == pytest.approx(each.mean())
-    expected = stats.bootstrap([each], np.mean, method="percentile", random_state=5)
-    assert found.confidence == pytest.approx(tuple(expected.confidence_interval), abs=0.04)
-    assert found.confidence == bd_rate("a.json", "b.json").confidence
+    expected = stats.ttest_1samp(each, 0).confidence_interval()
+    assert found.confidence == pytest.approx(tuple(expected))
 
 
 def test_images_are_paired_by_their_pixels_and_those_without_a_figure_are_counted():
@@ -189,7 +188,7 @@ def test_images_are_paired_by_their_pixels_and_those_without_a_figure_are_counte
     content["images"].reverse()
     found = bd_rate(ours("a.json"), save("b.json", content))
     assert found.per_image == pytest.approx({"y": -20, "x": -10})
-    assert "1 of 3 images have no BD-rate" in found.notes[-1]
+    assert "1 of 3 images have no BD-rate" in " ".join(found.notes)
 
 
 @pytest.mark.parametrize(

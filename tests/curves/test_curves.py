@@ -77,7 +77,7 @@ def test_a_curve_of_runs_is_named_after_its_study_or_its_runs_and_never_like_a_p
     for k, rate in enumerate(RATES):
         stored_run(f"runs/deep/task.lmbda={k}", config(k), rate)
         stored_run(f"other/wide-q{k}", config(k, n=16), rate)
-    save("runs/deep/study.json", {"format_version": 1})
+    save("runs/deep/study.json", {"format_version": 1, "sweep": {"task.lmbda": [0, 1, 2, 3]}})
     assert [curve.name for curve in read_curves(["runs"])] == ["deep"]
     assert [curve.name for curve in read_curves(["runs", "other"])] == ["deep", "wide-q"]
 

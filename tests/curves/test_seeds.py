@@ -46,7 +46,7 @@ def test_over_seeds_the_interval_is_welchs():
     test = stats.ttest_ind(b / b.mean(), a / a.mean(), equal_var=False)
     expected = 100 * (b.mean() / a.mean() * np.exp(test.confidence_interval()) - 1)
     assert found.rate_interval == pytest.approx(tuple(expected), abs=1e-3)
-    assert (found.seeds, found.rate_interval_over) == ((3, 2), "seeds and images")
+    assert (found.seeds, found.rate_interval_over) == ((3, 2), "seeds")
     assert found.per_image and not found.confidence, "no second interval, which ignores the seeds"
 
 

@@ -187,7 +187,8 @@ def test_each_set_of_images_gets_a_section_with_its_own_anchors(capsys):
     assert main(["report", *results, "--anchor", "vtm", "--anchor", "bpg", "--out", "out"]) == 0
     assert "bpg is left out" in capsys.readouterr().err
     kodak, tecnick = (table(f"out/tables/{s}-bd-rate-psnr-rgb.csv") for s in ("kodak", "tecnick"))
-    pairs = [(row["Curve"], row["Anchor"]) for row in (*kodak, *tecnick)]
+    pairs = [(r["Curve"].split()[0], r["Anchor"].split()[0]) for r in (*kodak, *tecnick)]
+    assert (kodak[1]["Curve"], kodak[1]["Anchor"]) == ("ELIC (published)", "VTM (published)")
     assert pairs == [("a", "VTM"), ("ELIC", "VTM"), ("a", "BPG"), ("ELIC", "BPG"), ("a", "VTM")]
     assert float(kodak[1]["BD-rate (%)"]) == pytest.approx(-7.024, abs=5e-4)
     assert kodak[0]["BD-rate (%)"] != tecnick[0]["BD-rate (%)"]

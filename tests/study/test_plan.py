@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compressai_runner.cli import main
+from compressai_runner.config import grid
 from compressai_runner.config.merging import preset_names
-from compressai_runner.study import grid
 from compressai_runner.study.local import gpus_of
 from compressai_runner.study.plan import load_study
 from compressai_runner.support.errors import InputError

@@ -149,7 +149,9 @@ def test_a_failure_leaves_the_rest_reported_and_is_tried_again(started, failing,
     ):
         run_sweep("s.yaml", [*overrides, "sweep.task.lmbda=[0.02, 0.01]"])
     assert len(read("runs/tiny/results/infer/curve.json")["points"]) == 1
-    assert Path("runs/tiny/report/infer/index.html").exists()
+    said = f"{HIGH} is left out: failed at step 0 of 6."
+    assert said in Path("runs/tiny/report/infer/index.html").read_text()
+    assert said in record("runs/tiny/summary")["description"]
     Path("mended").touch()
     (file,) = run_sweep("s.yaml", overrides)["infer"]
     assert len(read(file)["points"]) == 2
@@ -185,17 +187,17 @@ def test_a_study_ends_with_curves_bd_rates_and_one_aim_run(started, photos, caps
         theirs = anchor["results"]["bpp"], anchor["results"]["psnr-rgb"]
         options = {"method": "pchip", "require_matching_points": False, "min_overlap": 0}
         expected = bjontegaard.bd_rate(*theirs, [0.4, 1], [29, 34], **options)
-        assert f"model.N=8 against {codec}, PSNR: {expected:+.2f}%" in said.out
+        assert f"model.N=8 against {codec} (measured), PSNR: {expected:+.2f}%" in said.out
     assert sweep(*overrides) == 0 and started == []
     runs = [path.name for path in Path("runs/.aim/meta/chunks").iterdir()]
     assert runs == [record("runs/tiny/summary")["aim_hash"]]
     (figure,) = Path("runs/tiny/summary/images").rglob("psnr-rgb.figure.json")
     names = [trace["name"] for trace in read(figure)["data"]]
-    assert names == ["model.N=4", "model.N=8", "JPEG", "WebP"]
+    assert names == ["model.N=4", "model.N=8", "JPEG (measured)", "WebP (measured)"]
     assert read(figure)["data"][0]["text"] == ["task.lmbda = 0.01", "task.lmbda = 0.02"]
     (table,) = Path("runs/tiny/summary/images").rglob("bd_rates.figure.json")
     cells = zip(*read(table)["data"][0]["cells"]["values"][:4], strict=True)
-    assert ("model.N=8", "WebP", "PSNR", f"{expected:+.2f}%") in cells
+    assert ("model.N=8", "WebP (measured)", "PSNR", f"{expected:+.2f}%") in cells
     rebuild(Path("runs"))
     assert len(list(Path("runs/.aim/meta/chunks").iterdir())) == 5
 

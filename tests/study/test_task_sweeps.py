@@ -72,7 +72,7 @@ def test_a_sweep_over_video_is_reported_beside_x264_with_the_same_settings(sweep
     assert sweep(VIDEO) == 0
     curve, (file,) = read("infer/curve.json"), Path("runs/tiny/results/anchors").iterdir()
     assert [row["frame_count"] for row in curve["images"]] == [3, 3]
-    assert crops() == ["Original", "tiny", "x264 (psy)"]
+    assert crops() == ["Original", "tiny", "x264 (psy, measured)"]
     assert "Decoder (kMACs/pixel)" in Path("runs/tiny/report/infer/index.html").read_text()
     by_hand = evaluate("x264:27", "clips", frames=3, intra_period=2)
     assert by_hand["results"]["bpp"][0] in json.loads(file.read_text())["results"]["bpp"]
@@ -90,4 +90,4 @@ def test_each_variable_rate_member_is_a_curve_whose_points_open_again(sweep):
     assert sorted(point["level"] for point in curve["points"]) == [0, 7]
     again = evaluate(curve["points"][1]["source"], "photo.png")
     assert again["results"]["bpp"] == curve["results"]["bpp"][1:]
-    assert crops() == ["Original", "model.M=6", "model.M=8", "JPEG"]
+    assert crops() == ["Original", "model.M=6", "model.M=8", "JPEG (measured)"]

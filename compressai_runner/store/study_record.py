@@ -1,0 +1,84 @@
+"""A study's `study.json`, which says what its folder's runs were last asked to be."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import multimode
+from typing import Any
+
+from compressai_runner.config import grid
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.runs import stored_config
+from compressai_runner.support.files import DamagedRecord, read_versioned, write_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class StudyRecord:
+    """Holds a study's grid as its last sweep had it."""
+
+    folder: Path
+    sweep: dict[str, Any]
+    #: The swept key that varies along a curve.
+    rate: str
+    #: The swept values of the variant that the others are compared with, without the seed.
+    baseline: grid.Values
+    #: The steps or epochs that each member is to train for, by its label, in the grid's order.
+    lengths: dict[str, int]
+
+    def variants(self) -> dict[str, grid.Values]:
+        """Return each member's swept values other than the rate and the seed, by its label."""
+        return _variants(self.sweep, self.rate)
+
+    def write(self) -> None:
+        facts = {"sweep": self.sweep, "members": [*self.lengths], "rate": self.rate}
+        facts |= {"baseline": self.baseline, "lengths": self.lengths}
+        write_json(self.folder / "study.json", {"format_version": FORMAT_VERSION, **facts})
+
+
+def read_study(folder: Path) -> StudyRecord | None:
+    """Read the record of a study's folder, or return None if the folder is no study."""
+    if not (file := folder / "study.json").exists():
+        return None
+    damaged = f"{file} is not a study's record. If it is damaged, `sweep` writes it again."
+    record = read_versioned(file, FORMAT_VERSION, damaged)
+    try:
+        record = record if "lengths" in record else _completed(record["sweep"], folder)
+        keys = ("sweep", "rate", "baseline", "lengths")
+        return StudyRecord(folder, *(record[key] for key in keys))
+    except (KeyError, TypeError, AttributeError):
+        raise DamagedRecord(damaged) from None
+
+
+def length_of(config: Mapping[str, Any]) -> int:
+    """Return the steps or epochs for which a config trains."""
+    return config.get("steps") or config.get("epochs") or 1
+
+
+def _variants(sweep: dict[str, Any], rate: str) -> dict[str, grid.Values]:
+    return {
+        grid.label(values): {key: values[key] for key in values if key not in (rate, "seed")}
+        for values in grid.points(sweep)
+    }
+
+
+def _completed(sweep: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Work out what a record that holds only the grid leaves unsaid.
+
+    A member's length is the commonest among those of its variant that start as it does, since a
+    warm start is shorter than its parent.
+    """
+    rate = next((key for key in ("task.lmbda", "task.target_bpp") if key in sweep), "task.lmbda")
+    variants = _variants(sweep, rate)
+    alike: dict[tuple[str, str | None], dict[str, int]] = defaultdict(dict)
+    for label, variant in variants.items():
+        config = stored_config(RunFolder(folder / label))
+        alike[grid.label(variant), config.get("init_from")][label] = length_of(config)
+    lengths = dict.fromkeys(variants, 1)
+    for found in alike.values():
+        trained = [length for label, length in found.items() if (folder / label).exists()]
+        lengths |= dict.fromkeys(found, min(multimode(trained), default=1))
+    baseline = next(iter(variants.values()))
+    return {"sweep": sweep, "rate": rate, "baseline": baseline, "lengths": lengths}
