@@ -13,6 +13,7 @@ from compressai_runner.config.recording import keep_out_of_messages, recorded_ya
 from compressai_runner.config.references import is_reference
 from compressai_runner.config.schema import Settings
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.stored_defaults import with_stored_defaults
 from compressai_runner.support.allocator import without_collecting
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, blaming
@@ -39,6 +40,7 @@ def run_config(config: Config) -> Any:
         f"Give this one another name (name=...); init_from={config.folder} takes the weights.\n"
         f"To go on with that run as it was, use --config {config.folder}/config.yaml."
     )
+    config = with_stored_defaults(config)
     check_same_run(config, cure)
     _check_weights(config)
     optimizers = [name for name, spec in config.data["optimizers"].items() if spec]

@@ -78,7 +78,10 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--frames": {"type": positive, "metavar": "N", "help": "of each clip (default: all)"},
     "--intra-period": {"type": int, "metavar": "N", "help": "default: 0, for the first frame only"},
     "--matrix": {"help": "bt709 (default), bt601 or bt2020"},
-    "--colour-range": {"metavar": "RANGE", "help": "full (default) or limited"},
+    "--colour-range": {
+        "metavar": "RANGE",
+        "help": "full, limited, or auto (default): as each clip states, else full",
+    },
 }
 VIDEO_FLAGS = ("--frames", "--intra-period", "--matrix", "--colour-range")
 

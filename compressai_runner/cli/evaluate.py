@@ -32,7 +32,7 @@ sources:
   command:1,2,3:template=FILE      any other outside encoder of images
   x264:22,27,32  x265:             CRFs from 1 to 51, for .yuv and .y4m clips
   avif:20,50:speed=4,tune=ssim     a standard codec with options
-  x265:tune=psnr                   the same, at the codec's usual numbers
+  x265:preset=slow                 the same, at the codec's usual numbers
   mycodec:1,2,3                    a codec that a module in --import registers"""
 
 

@@ -58,7 +58,7 @@ def anchor_for(name: str, test: Result) -> Result:
             f"know, write {choices}."
         )
     sets = ", ".join(SETS[each].title for each in found)
-    codec = "x265:tune=psnr" if test.images.clips else "hevc or vtm:22,27,32,37"
+    codec = "x265" if test.images.clips else "hevc or vtm:22,27,32,37"
     guess = " If its title or path misleads, write FILE@SET." * test.images.is_guessed
     raise OtherImages(
         f"the anchor {name} was measured on {sets}, and {test.origin} on other images "

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from compressai_runner.curves import interpolation, rates, tuning
+from compressai_runner.curves import exact, interpolation, rates, tuning
 from compressai_runner.curves.image_sets import check_same
 from compressai_runner.curves.interpolation import NoBdRate, Pairs, Rules, TurnsBack
 from compressai_runner.curves.measures import Measure, axis_of
 from compressai_runner.curves.remarks import remarks
 from compressai_runner.curves.result import RATES, Result, measure_in, shared_rate_key
-from compressai_runner.curves.settings import check_networks, check_settings
+from compressai_runner.curves.settings import check_measure, check_settings
 from compressai_runner.curves.uncertainty import MIN_IMAGES, Side, interval, margin_of_mean
 from compressai_runner.support.console import listed
 
@@ -98,7 +98,7 @@ def compare(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate |
     notes = check_same([(curve.name, curve.images) for curve in curves]) + of_settings
     notes += remarks(curves)
     sides = _sides(curves, measure, rules, notes)
-    notes += [*check_networks(curves, measure), *_caveats(curves, measure)]
+    notes += [*check_measure(curves, measure), *_caveats(curves, measure)]
     a, b = (side.pairs for side in sides)
     counted = [RATES["payload" if s.key == "bpp-payload" else s.curve.rate] for s in sides]
     facts: dict[str, Any] = {
@@ -271,9 +271,8 @@ def _per_image(
         for point in side.curve.points:
             for image, row in point.by_image.items():
                 names[image] = row["name"]
-                own[image].update(
-                    [(row[side.key], row[metric])] if {metric, side.key} <= {*row} else []
-                )
+                is_in_mean = {metric, side.key} <= {*row} and exact.counts(row, metric)
+                own[image].update([(row[side.key], row[metric])] if is_in_mean else [])
     if not all(any(own.values()) for own in points):  # as for FID, which is of the whole set
         return {}, {}
     found, left_out, curves = {}, {}, [side.curve.name for side in sides]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from compressai_runner.curves import exact
 from compressai_runner.curves.result import Result
 from compressai_runner.support.console import listed
 
@@ -14,6 +15,8 @@ def remarks(curves: Iterable[Result]) -> list[str]:
 def _of(curve: Result) -> Iterator[str]:
     points = [point for each in curve.seeds or [curve] for point in each.points]
     yield from (note for each in (curve, *curve.seeds) for note in each.notes)
+    if counted := exact.note(curve):
+        yield counted
     if seen := sorted({str(name) for p in points for name in p.settings.get("trained_on") or ()}):
         yield (
             f"{curve.name} was trained on {len(seen)} of the {curve.images.counted} that score it "

@@ -51,7 +51,7 @@ class RatePoint:
         found, seen = {}, Counter[str]()
         for row in self.rows:
             image = row.get("digest") or row["name"]
-            facts = {key: row.get(key) for key in ("name", "width", "height", "digest")}
+            facts = {key: row.get(key) for key in ("name", "width", "height", "digest", "left_out")}
             if row.get("frames"):
                 facts["frames"] = [measures.numbers_in(frame) for frame in row["frames"]]
             found[f"{image}/{seen[image]}"] = measures.comparable(row) | facts

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from compressai_runner.curves.exact import migrated
 from compressai_runner.curves.image_sets import ImageSet, recognise
 from compressai_runner.curves.measures import comparable, is_quality
 from compressai_runner.curves.result import FORMAT_VERSION, RatePoint, Result, Row
@@ -141,7 +142,7 @@ def our_result(file: dict[str, Any], path: Path) -> Result:
         rows[number].append({key: value for key, value in whole.items() if key != "point"})
         seen[row.name] += 1
     settings = file["points"] if len(ours.points) == len(scores) else [{}] * len(scores)
-    points = tuple(map(RatePoint, scores, rows.values(), settings))
+    points = tuple(map(migrated, map(RatePoint, scores, rows.values(), settings)))
     protocol = file.get("protocol", {})
     rate = "estimate" if protocol.get("rate") == "estimate" else "file"
     images = recognise(ImageSet(**ours.data.model_dump()), rows[0])

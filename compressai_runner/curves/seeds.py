@@ -128,7 +128,7 @@ def _mean_point(points: Sequence[RatePoint]) -> RatePoint:
 
 def _mean_row(rows: Sequence[Row]) -> Row:
     frames = zip(*(row.get("frames", ()) for row in rows), strict=False)
-    own = {key: rows[0].get(key) for key in ("name", "width", "height", "digest")}
+    own = {key: rows[0].get(key) for key in ("name", "width", "height", "digest", "left_out")}
     return _averaged(rows) | own | {"frames": [*map(_averaged, frames)]}
 
 

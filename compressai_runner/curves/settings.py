@@ -1,21 +1,24 @@
-"""Checks that two curves were measured with the same peak, networks and settings for video."""
+"""Checks that two curves were measured alike, so that their figures can be compared."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from compressai_runner.curves.exact import check_same_pictures
 from compressai_runner.curves.interpolation import NoBdRate
 from compressai_runner.curves.measures import Measure
 from compressai_runner.curves.result import Result
+from compressai_runner.curves.tuning import check_tuned_for_psnr
 from compressai_runner.support.errors import InputError
 
 
 def described_settings(curve: Result) -> tuple[str, str, str]:
     """Return a curve's intra period, frame count and colour conversion, as text."""
     video = curve.video
+    used = "each clip's own" if video.get("colour_range") == "auto" else video.get("colour_range")
     return (
         str(video.get("intra_period") or "first frame only"),
         f"up to {video['frames']}" if video.get("frames") else "all",
-        f"{video.get('matrix')}, {video.get('colour_range')} range",
+        f"{video.get('matrix')}, {used} range",
     )
 
 
@@ -35,6 +38,12 @@ def check_settings(a: Result, b: Result) -> list[str]:
             f"{a.name} was measured with the colour matrix {colours[0]}, and {b.name} with "
             f"{colours[1]}. Evaluate both with the same --matrix and --colour-range."
         )
+    ranges = _clip_ranges(a), _clip_ranges(b)
+    if a.video.get("colour_range") == "auto" and ranges[0] != ranges[1]:
+        raise InputError(
+            f"the clips of {a.name} stated other colour ranges than those of {b.name}. Evaluate "
+            "both on the same files, or with the same --colour-range."
+        )
     return [
         f"The {title} differs: {first} for {a.name}, and {second} for {b.name}."
         for title, (first, second) in zip(("intra period", "frame count"), others, strict=True)
@@ -42,7 +51,17 @@ def check_settings(a: Result, b: Result) -> list[str]:
     ]
 
 
-def check_networks(curves: Sequence[Result], measure: Measure) -> list[str]:
+def check_measure(curves: Sequence[Result], measure: Measure) -> list[str]:
+    """Raise NoBdRate if a comparison in this measure would mislead, and return its caveats."""
+    if not measure.name.startswith("psnr"):
+        return _check_networks(curves, measure)
+    for curve in curves:
+        check_tuned_for_psnr(curve.name, curve.points[0].settings)
+    check_same_pictures(curves, measure)
+    return []
+
+
+def _check_networks(curves: Sequence[Result], measure: Measure) -> list[str]:
     """Raise NoBdRate if a perceptual metric came from different weights, and return its caveats."""
     stated = {c.name: c.networks[measure.name] for c in curves if measure.name in c.networks}
     # The same file may have two names, so only the hash at the end counts.
@@ -66,6 +85,11 @@ def described_samples(curve: Result) -> str:
     """Return a curve's `channels` and `peak` as text."""
     keys = curve.samples
     return f"channels={keys['channels']} and peak={keys['peak']}" if keys else "8-bit RGB"
+
+
+def _clip_ranges(curve: Result) -> set[tuple[str, str]]:
+    rows = (row for each in curve.seeds or [curve] for point in each.points for row in point.rows)
+    return {(str(row.get("digest")), str(row.get("colour_range"))) for row in rows}
 
 
 def _check_samples(a: Result, b: Result) -> list[str]:

@@ -8,6 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from compressai_runner.curves.interpolation import NoBdRate
+
 # The tuning of each codec's points from before their sources named one, by the point's `codec`.
 _EARLY_TUNING = {"AVIF": "perceptual", "JPEG 2000": "psnr", "x264": "psy", "x265": "psy"}
 _NUMBER = r"\d+(?:\.\d+)?"
@@ -25,6 +27,21 @@ def source_of(settings: Mapping[str, Any]) -> str | None:
     return source or None
 
 
+def tune_of(settings: Mapping[str, Any]) -> str | None:
+    """Return what a stored point's codec was tuned for, or None if it has no such choice."""
+    found = re.search(r"[:,]tune=(\w+)", source_of(settings) or "")
+    return found[1] if found else None
+
+
+def check_tuned_for_psnr(name: str, settings: Mapping[str, Any]) -> None:
+    """Raise NoBdRate for a codec that cannot be tuned for PSNR, unless its source accepts that."""
+    if _text(settings, "codec") == "JPEG XL" and "untuned=true" not in _text(settings, "source"):
+        raise NoBdRate(
+            f"{name} cannot be tuned for PSNR here, which flatters what is compared with it. "
+            "Compare in another metric, or measure jxl:untuned=true to have a BD-rate all the same."
+        )
+
+
 def caveats(name: str, settings: Mapping[str, Any]) -> list[str]:
     """Return what the reader of a PSNR comparison should know about a curve, as sentences.
 
@@ -32,10 +49,9 @@ def caveats(name: str, settings: Mapping[str, Any]) -> list[str]:
         name: The curve's name, with which each sentence starts.
         settings: Those of one of its points.
     """
-    codec, found = _text(settings, "codec"), re.search(r"[:,]tune=(\w+)", source_of(settings) or "")
-    tune = found[1] if found else None
+    codec, tune = _text(settings, "codec"), tune_of(settings)
     if codec == "JPEG XL":
-        return [f"{name} is not tuned for PSNR, and its encoder has no such setting."]
+        return [f"{name} is not tuned for PSNR, which flatters what is compared with it."]
     if codec == "JPEG 2000" and "bits" in settings:  # not a photo
         apart = settings.get("band_transform") == "none"
         cure = "which flatters what is compared with it. jpeg2000:klt=true does not."
@@ -46,8 +62,7 @@ def caveats(name: str, settings: Mapping[str, Any]) -> list[str]:
             "the published JPEG 2000 curve. jpeg2000:tune=ffmpeg codes as that curve did."
         ]
     if codec in _WORDS and tune not in (None, "psnr"):
-        why = ", like its published curve" if codec in ("x264", "x265") and tune == "psy" else ""
-        return [_untuned(name, _WORDS[codec], why)]
+        return [_untuned(name, _WORDS[codec])]
     return []
 
 
@@ -57,9 +72,9 @@ def published_caveats(name: str) -> list[str]:
     return [_untuned(name, word)] if word in ("x264", "x265") else []
 
 
-def _untuned(name: str, word: str, why: str = "") -> str:
+def _untuned(name: str, word: str) -> str:
     return (
-        f"{name} is not tuned for PSNR{why}, which flatters what is compared with it. "
+        f"{name} is not tuned for PSNR, which flatters what is compared with it. "
         f"{word}:tune=psnr is."
     )
 

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from compressai_runner.curves.exact import counts
 from compressai_runner.curves.interpolation import Pairs, Range, by_quality, mean_gap, percent
-from compressai_runner.curves.result import Result
+from compressai_runner.curves.result import Result, Row
 
 #: Fewer images say too little of their spread for an interval over them.
 MIN_IMAGES = 4
@@ -73,8 +74,11 @@ class _Pulls:
         if self._keys[1] == "max-error":  # which is no mean over them
             return {}
         rows = [self.curve.points[n].by_image for n in self._places]
-        whole = (i for i in rows[0] if all(r.get(i, {}).keys() >= {*self._keys} for r in rows))
+        whole = (i for i in rows[0] if all(self._is_in_mean(r.get(i, {})) for r in rows))
         return {image: self._of([row[image] for row in rows], True) for image in whole}
+
+    def _is_in_mean(self, row: Row) -> bool:
+        return row.keys() >= {*self._keys} and counts(row, self._keys[1])
 
     def _of(self, values: Sequence[Mapping[str, Any]], is_image: bool = False) -> float:
         key, metric = self._keys

@@ -94,6 +94,10 @@ class Medium:
         """Raise InputError if the codec cannot take an item of this size."""
         codec.check_size(item.width, item.height)
 
+    def subject(self, item: Any) -> str:
+        """Return what `subject_of` will give for this item's row."""
+        return item.digest
+
     def score(
         self,
         codec: Any,
@@ -126,13 +130,18 @@ class Medium:
         """Return the part of a row that describes the picture which `show` gives."""
         return row
 
-    def protocol(self) -> dict[str, Any]:
-        """Return the rules of measurement, for the result file."""
+    def protocol(self, rows: Sequence[Row] = ()) -> dict[str, Any]:
+        """Return the rules by which these rows were measured, for the result file."""
         raise NotImplementedError
 
     def problems(self, rows: Sequence[Row]) -> list[str]:
         """Return warnings about the means of these rows."""
         return []
+
+
+def subject_of(row: Row) -> str:
+    """Return all that a row depends on in its item: the samples, and the range that they state."""
+    return " ".join(filter(None, [row["digest"], row.get("stated_range")]))
 
 
 def rate_columns(total: int, payload: int, pixels: int) -> Row:

@@ -33,6 +33,11 @@ def psnr(original: Tensor, decoded: Tensor, peak: int = RGB8.peak) -> float:
     return decibels(squares / original.numel() / peak**2)
 
 
+def is_blank(plane: Tensor) -> bool:
+    """Return whether all samples of a plane are equal."""
+    return bool((plane == plane[0, 0]).all())
+
+
 def largest_error(original: Tensor, decoded: Tensor) -> int:
     """Return the largest difference of any sample."""
     return max(int((a.int() - b).abs().max()) for a, b in zip(original, decoded, strict=True))

@@ -71,12 +71,14 @@ class Named:
                 self._measured[key] = measured(name, test, metrics, resources)
             return self._measured[key]
         except NotAtHand as reason:
-            if name in published:
+            # The published x264 and x265 are tuned for the eye, and would flatter our own curve.
+            if name in published and not (test.kind == "measured" and test.images.clips):
                 return published[name]
             if self._published and not (test.images.standard or test.images.fingerprint):
                 return anchors.anchor_for(name, test)  # which asks for the set
+            other = f"\n{name}@{test.images.standard} is the published curve."
             raise NotAtHand(
                 f"{name} cannot be measured on the {test.images.noun}s of {test.name}: {reason} "
                 f"Measure it where they are, and name its file: compressai-runner evaluate {name} "
-                "--data FOLDER --out anchor.json"
+                f"--data FOLDER --out anchor.json{other if name in published else ''}"
             ) from None

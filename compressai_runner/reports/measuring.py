@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from compressai_runner.curves import exact
 from compressai_runner.curves.image_sets import OtherImages
 from compressai_runner.curves.measures import axis_of
 from compressai_runner.curves.result import Result
@@ -58,7 +59,7 @@ def measured(
     wanted, resources = {*map(axis_of, metrics)}, resources or Resources()
     kept = list(_kept(source, like, [file, *_copies(source, like)]))
     found = next((curve for curve in kept if wanted <= {*curve.metrics}), None)
-    if not (found and _needs_no_work(found, source, wanted)):
+    if not (found and _needs_no_work(found, source, like, wanted)):
         try:
             items = _items(like, resources)
         except NotAtHand:
@@ -107,8 +108,10 @@ def _is_of(kept: Result, source: str) -> bool:
     return is_of(kept, reference_codecs(source, medium_of(kept)))
 
 
-def _needs_no_work(kept: Result, source: str, wanted: set[str]) -> bool:
+def _needs_no_work(kept: Result, source: str, like: Result, wanted: set[str]) -> bool:
     if not all(metric.startswith(_FIXED_METRICS) for metric in wanted):
+        return False
+    if "left_out" not in kept.protocol and exact.note(like):  # it counts blank pictures
         return False
     if source in _FIXED_CODECS:
         return True

@@ -92,7 +92,8 @@ def evaluate(
         intra_period: For video, the frames from one intra frame to the next. With 0, the default,
             only the first frame is intra.
         matrix: For video, the colour matrix: `bt709` (the default), `bt601` or `bt2020`.
-        colour_range: For video, `full` (the default) or `limited`.
+        colour_range: For video, `full`, `limited`, or `auto`, the default, which is what each clip
+            states, or else `full`.
         pad_min: The least length of a padded side. By default, the run's own, or else the least
             that the model takes.
         pad_side: `centre` or `bottom-right`. By default, the run's own, or else `centre`.

@@ -15,7 +15,7 @@ from compressai_runner.curves.result import Row
 from compressai_runner.data.workers import prefetched, progress
 from compressai_runner.media import quality
 from compressai_runner.media.item import Item
-from compressai_runner.media.medium import Kept
+from compressai_runner.media.medium import Kept, subject_of
 from compressai_runner.scoring import perceptual
 from compressai_runner.scoring.journal import Journal, set_subject, work_key
 from compressai_runner.scoring.keeping import KeptFiles
@@ -53,7 +53,7 @@ def score_files(
     jobs: dict[tuple[str, str, Kept | None], Job] = {}
     for (point, key), item in itertools.product(enumerate(keys), items):
         kept = folder.of(item) if (folder := files[point]) else None
-        jobs.setdefault((key, item.digest, kept), Job(point, item, kept))
+        jobs.setdefault((key, scorer.medium.subject(item), kept), Job(point, item, kept))
 
     digests = [item.digest for item in items]
     subject = set_subject(fingerprint(digests))
@@ -61,7 +61,8 @@ def score_files(
     unconcluded = {key for key in keys if scorer.sets.names and not journal.get(key, subject)}
 
     def is_done(job: Job) -> bool:
-        folder, row = files[job.point], journal.get(keys[job.point], job.item.digest)
+        folder = files[job.point]
+        row = journal.get(keys[job.point], scorer.medium.subject(job.item))
         is_there = bool(row) and (not folder or folder.has(job.item))
         return is_there and keys[job.point] not in unconcluded
 
@@ -84,7 +85,7 @@ def score_files(
     waiting = Counter(job.point for job in left)
     with progress(None, total=len(jobs), initial=done, unit=scorer.medium.noun) as bar:
         for point, row in _rows(scorer, left, workers):
-            journal.add(keys[point], row["digest"], row)
+            journal.add(keys[point], subject_of(row), row)
             bar.update()
             waiting[point] -= 1
             if keys[point] in unconcluded and not waiting[point]:
@@ -95,7 +96,7 @@ def score_files(
         settings |= {"key": key} | ({"kept": folder.folder.name} if folder else {})
         for item in items:
             own = {"name": item.name, "conversions": [*item.conversions]}
-            rows.append(journal.get(key, item.digest) | own)
+            rows.append(journal.get(key, scorer.medium.subject(item)) | own)
 
 
 def _rows(scorer: Scorer, jobs: list[Job], workers: int) -> Iterator[tuple[int, Row]]:

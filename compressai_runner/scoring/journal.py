@@ -12,8 +12,7 @@ from typing import Any
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.standard import CODECS
 from compressai_runner.curves.result_file import read_json
-from compressai_runner.media.clips.medium import add_jvet_psnr
-from compressai_runner.media.samples import RGB8
+from compressai_runner.media.medium import subject_of
 from compressai_runner.perceptual.description import describe
 from compressai_runner.perceptual.sets import SET_NAMES
 from compressai_runner.scoring.metrics import CLASSIC, METRICS, is_perceptual
@@ -31,8 +30,7 @@ def work_key(codec: Codec, metrics: Sequence[str]) -> str:
     facts = [identity, type(codec).__name__, codec.describe(), task, code, versions()]
     if (source := str(codec.origin.get("source"))) in CODECS and "=" in source:
         facts.append(source)  # a user's `identity` may leave out the options
-    if codec.medium.samples != RGB8:  # the same pixels score otherwise under another peak
-        facts.append(codec.medium.samples)
+    facts.append(codec.medium.protocol())  # the same pixels score otherwise under other rules
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
@@ -55,7 +53,7 @@ def _code_of(name: str) -> str:
 class Journal:
     """Stores an evaluation's finished values, each under a rate point's key and a subject.
 
-    The subject is an item's digest for a row, the profiled size for a complexity, or a
+    The subject is `subject_of` a row, the profiled size for a complexity, or a
     `set_subject`. The values are read from the result file `out`, and from a hidden file beside it
     to which new ones are added.
     """
@@ -74,9 +72,7 @@ class Journal:
                     self._values[key, subject] = value
 
     def get(self, key: str, subject: str) -> Any:
-        if isinstance(value := self._values.get((key, subject)), dict):
-            add_jvet_psnr(value)  # which the rows of earlier releases lack
-        return value
+        return self._values.get((key, subject))
 
     def add(self, key: str, subject: str, value: Any) -> None:
         line = to_json([key, subject, value])
@@ -107,7 +103,7 @@ class Journal:
                 raise ValueError
             keys = [point.get("key") for point in result["points"]]
             for row in result["images"]:
-                self._values[keys[row.pop("point")], row["digest"]] = row
+                self._values[keys[row.pop("point")], subject_of(row)] = row
             for key, point in zip(keys, result["points"], strict=True):
                 self._values[key, point.get("complexity_size")] = point.get("complexity")
             subject, means = set_subject(result["data"]["fingerprint"]), result["results"]

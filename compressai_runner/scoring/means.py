@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
+from compressai_runner.curves.exact import psnr_means
 from compressai_runner.curves.measures import is_of_a_band
 from compressai_runner.curves.result import Row
 from compressai_runner.media.quality import decibels
@@ -17,7 +18,7 @@ _GAP_SHARE, _GAP_BYTES = 0.1, 64
 
 
 def means(rows: Sequence[Row]) -> dict[str, float | None]:
-    """Average each column over the rows that have it. Each image or clip counts once."""
+    """Average each column over the rows that have it, and PSNR over those that count for it."""
     found: dict[str, float | None] = {}
     rgb = _ending(rows[0])
     always = ["bpp", f"psnr{rgb}", f"ms-ssim{rgb}", "encoding_time", "decoding_time"]
@@ -29,7 +30,7 @@ def means(rows: Sequence[Row]) -> dict[str, float | None]:
         if values or key in always:
             combine = max if key == "max-error" else statistics.fmean
             found[key] = combine(values) if values else None
-    return with_decibels(found)
+    return with_decibels(found | psnr_means(rows))
 
 
 def with_decibels(scores: Row) -> Row:

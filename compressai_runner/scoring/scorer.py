@@ -14,6 +14,7 @@ import torch
 from compressai_runner.codecs.codec import Codec, OtherSymbolsError, UndecodableError
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.standard.outside import OutsideCodec
+from compressai_runner.curves.exact import tally
 from compressai_runner.curves.measures import Measure
 from compressai_runner.curves.result import RatePoint, Result, Row
 from compressai_runner.media.item import Item
@@ -117,12 +118,12 @@ class Scorer:
         """Return the rows so far as a curve. The items' names start from `folder`."""
         points = []
         for point, (codec, rows) in enumerate(zip(self.codecs, self.rows, strict=True)):
-            settings = {**codec.describe(), **codec.origin, **self.settings[point]}
+            settings = {**codec.describe(), **codec.origin, **self.settings[point], **tally(rows)}
             settings.pop("label", None)
             of_set = self.sets.conclude(point, [row["digest"] for row in rows])
             points.append(RatePoint(means(rows) | of_set, rows, settings))
         rate = "bytes" if self.codecs[0].writes_bytes else "estimate"
-        protocol = {"rate": rate, **self.medium.protocol(), "versions": versions()}
+        protocol = {"rate": rate, **self.medium.protocol(self.rows[0]), "versions": versions()}
         # So that `bdrate` and `report` know units and directions without the metrics' code.
         if own := [m for m in map(declared, self.metrics) if m != Measure.named(m.name)]:
             protocol["metrics"] = {m.name: {"unit": m.unit, "better": m.better} for m in own}

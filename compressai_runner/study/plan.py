@@ -14,6 +14,7 @@ from compressai_runner.config.reading import Layer, leaves, read_override
 from compressai_runner.config.references import references_in, with_references
 from compressai_runner.config.schema import StudyConfig, WarmStartConfig, validate
 from compressai_runner.experiment import check_same_run
+from compressai_runner.store.stored_defaults import with_stored_defaults
 from compressai_runner.study import slurm_options
 from compressai_runner.study.baseline import baseline_of
 from compressai_runner.study.member import Member, changed
@@ -97,6 +98,7 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
         with blaming(f"member {member.label}"):
             if member.label in parents:
                 _start_from(member, by_label[parents[member.label]])
+            member.config = with_stored_defaults(member.config)
             check_same_run(member.config, "Give this study another name (name=...).")
     root = typed_path(members[0].config.data["root"])
     return Study(name, root, settings, sweep, members, whole.origins, ranks, nodes, baseline)

@@ -9,7 +9,7 @@ from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.config.distortion import Distortion
 from compressai_runner.config.schema import Count, Positive, Whole
 from compressai_runner.media.clips.medium import CLIPS, ClipMedium
-from compressai_runner.media.clips.settings import ColourRange, Matrix
+from compressai_runner.media.clips.settings import Matrix, RangeSetting
 from compressai_runner.media.padding import Least, Mode, Side
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.image import ImageTask
@@ -31,7 +31,8 @@ class VideoTask(ImageTask):
         intra_period: For inference, the frames from one intra frame to the next. With 0, only the
             first frame is intra.
         matrix: For inference, the colour matrix between YUV and RGB: `bt709`, `bt601` or `bt2020`.
-        colour_range: For inference, the range of the clips' samples: `full` or `limited`.
+        colour_range: For inference, the range of the clips' samples: `full`, `limited`, or `auto`,
+            which is what each clip states, or else `full`.
         pad_min: The least length of a padded side. By default, `pad_multiple`.
         pad_side: Where the padding goes: `centre`, the default, which splits it evenly between the
             sides, or `bottom-right`.
@@ -50,7 +51,7 @@ class VideoTask(ImageTask):
         pad_multiple: Count = 128,
         intra_period: Whole = 0,
         matrix: Matrix = "bt709",
-        colour_range: ColourRange = "full",
+        colour_range: RangeSetting = "auto",
         pad_min: Least | None = None,
         pad_side: Side | None = None,
         pad_mode: Mode | None = None,

@@ -149,6 +149,21 @@ def test_ffmpeg_reads_a_decoded_y4m_as_the_source_and_finds_the_yuvs_samples(cli
     assert len(frames) == 2 and b"".join(frames) == Path("out.yuv").read_bytes()
 
 
+def test_encode_believes_a_stated_range_and_decode_states_it_again(clip):
+    write("stated.y4m", moving(1), "W80 H64 F25:1 XCOLORRANGE=LIMITED")
+    write("silent.y4m", moving(1), "W80 H64 F25:1")
+
+    def coded(name, *flags):
+        assert main(["encode", "v", f"{name}.y4m", "b.bin", *flags, *SMALL]) == 0
+        return Path("b.bin").read_bytes()
+
+    assert coded("stated", "--colour-range", "full") == coded("silent") != coded("stated")
+    assert coded("silent", "--colour-range", "limited") == coded("stated")
+    assert main(["decode", "v", "b.bin", "out.y4m", *SMALL]) == 0
+    with av.open("out.y4m") as decoded:
+        assert decoded.streams.video[0].color_range == av.video.reformatter.ColorRange.MPEG
+
+
 def test_a_coded_clip_has_the_documented_layout():
     form, file = ClipFormat(96, 80, "420", 10, Fraction(30000, 1001)), io.BytesIO()
     with clip_file.writing(file, clip_file.Header(form, "bt601", "full", None)) as add:
@@ -182,6 +197,7 @@ def rewritten(change=lambda packets: packets, **fields):
         ({"change": lambda packets: [*packets, b"junk"]}, "cut or altered"),
         ({"change": lambda packets: []}, "header is not valid"),
         ({"matrix": "bt1"}, "header is not valid"),
+        ({"colour_range": "auto"}, "header is not valid"),
         ({"padding": (1, 0, 0)}, "padded in another way"),
     ],
 )

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 from clips import moving, write
 from coding import photo, save
+from curve_files import stored_run
 from PIL import Image
 from pydantic import Field
 
-from compressai_runner import CODECS, InputError, evaluate
+from compressai_runner import CODECS, InputError, bd_rate, evaluate
 from compressai_runner.codecs.sources import open_source
 from compressai_runner.codecs.standard.pillow import PillowCodec
 from compressai_runner.codecs.standard.registry import runs_programs
@@ -47,7 +48,8 @@ def register(monkeypatch):
         ("avif:20", "avif:20:tune=psnr", "AVIF (psnr)"),
         ("AVIF:SPEED=4,TUNE=SSIM", "avif:10:tune=ssim,speed=4", "AVIF (ssim, speed 4)"),
         ("j2k:24.5", "jpeg2000:24.5:tune=psnr", "JPEG 2000 (psnr)"),
-        ("x264:30", "x264:30:tune=psy", "x264 (psy)"),
+        ("x264:30", "x264:30:tune=psnr", "x264 (psnr)"),
+        ("x265:30:tune=psy", "x265:30:tune=psy", "x265 (psy)"),
         ("x265:30:preset=slow,tune=psnr", "x265:30:tune=psnr,preset=slow", "x265 (psnr, slow)"),
         ("hevc:depth=8", "hevc:17:tune=psnr,depth=8", "HEVC (psnr, depth 8)"),
     ],
@@ -181,6 +183,44 @@ def test_an_early_avif_result_keeps_its_meaning_and_is_not_reused():
     assert row["bytes"] == curve.points[0].rows[0]["bytes"] != early["images"][0]["bytes"]
 
 
+def test_x264_tuned_for_psnr_gains_nothing_on_the_default_and_much_on_psy(outside_data):
+    clip = outside_data / "video/raw/carphone_176x144_24f.y4m"
+    evaluate("x264:22,27,32,37:tune=psnr", clip, "tuned.json", frames=8, **PSNR)
+    assert bd_rate("x264:22,27,32,37", "tuned.json").rate == pytest.approx(0, abs=1e-9)
+    found = bd_rate("x264:22,27,32,37:tune=psy", "tuned.json")
+    assert found.names == ("x264 (psy)", "x264 (psnr)") and found.rate < -3
+
+
+def test_x264_as_it_was_tuned_before_is_not_reused_for_the_default():
+    clip = write("a.y4m", moving(2), "W80 H64 F25:1")
+    crfs = "17,22,27,32,37,42,47,51"
+    stored_run("run", {}, 1)
+    tuned = evaluate(f"x264:{crfs}:tune=psnr", clip, "like.json", **PSNR)["results"]["bpp"]
+    Path("run/eval/infer.json").write_bytes(Path("like.json").read_bytes())
+    kept = Path("run/eval/references/infer/x264.json")
+    assert evaluate(f"x264:{crfs}:tune=psy", clip, kept, **PSNR)["results"]["bpp"] != tuned
+    Path("rows.json").write_bytes(kept.read_bytes())
+    assert evaluate(f"x264:{crfs}", clip, "rows.json", **PSNR)["results"]["bpp"] == tuned
+    assert bd_rate("x264", "run").rate == pytest.approx(0, abs=1e-9)
+    curve = reference_curve(
+        "x264", read_result(Path("like.json")), [open_clip(clip, "a")], [], kept
+    )
+    assert [point.scores["bpp"] for point in curve.points] == tuned
+
+
+def test_jpeg_xl_has_a_bd_rate_in_psnr_only_on_purpose():
+    pytest.importorskip("pillow_jxl")
+    evaluate("jpeg:20,90", save(photo(164, 164), "a.png"), "jpeg.json", workers=1)
+    plain = evaluate("jxl:30,80:effort=3", "a.png", "jxl.json", workers=1)
+    for pair in (("jxl.json", "jpeg.json"), ("jpeg.json", "jxl.json")):
+        with pytest.raises(InputError, match="measure jxl:untuned=true"):
+            bd_rate(*pair)
+    assert bd_rate("jxl.json", "jpeg.json", "ms-ssim").names[0] == "JPEG XL (effort 3)"
+    meant = evaluate("jxl:30,80:effort=3,untuned=true", "a.png", "jxl.json", **PSNR)
+    assert meant["results"]["bpp"] == plain["results"]["bpp"]
+    assert bd_rate("jxl.json", "jpeg.json").names[0] == "JPEG XL (effort 3, untuned)"
+
+
 def test_a_reference_with_options_gets_the_wide_settings():
     assert [codec.crf for codec in reference_codecs("X264:tune=psnr")][-2:] == [47, 51]
     assert [codec.crf for codec in reference_codecs("x264:30:tune=psnr")] == [30]
@@ -204,18 +244,3 @@ def test_a_reference_with_options_gets_the_wide_settings():
 def test_stored_settings_give_their_source_and_caveats(settings, source, said):
     assert source_of(settings) == source
     assert [said in text for text in caveats("It", settings)] == [True] * bool(said)
-
-
-def test_jvets_psnr_is_added_to_the_rows_of_an_earlier_result(capsys):
-    write("data/a_80x64_50fps_420_8bit.yuv", moving(2))
-    early = evaluate("x264:30", "data", **PSNR)
-    for scores in (early["results"], *early["images"], *early["images"][0]["frames"]):
-        del scores["psnr-yuv-611"]
-    Path("out.json").write_text(json.dumps(early))
-    write("data/b_80x64_50fps_420_8bit.yuv", moving(2, top=300))
-    result = evaluate("x264:30", "data", "out.json", **PSNR)
-    assert "1 of 2 rows are finished" in capsys.readouterr().out
-    means = {key: values[0] for key, values in result["results"].items()}
-    for scores in (means, *result["images"], *(f for r in result["images"] for f in r["frames"])):
-        jvet = np.average([scores[f"psnr-{plane}"] for plane in "yuv"], weights=[6, 1, 1])
-        assert scores["psnr-yuv-611"] == pytest.approx(jvet)

@@ -13,6 +13,7 @@ from compressai_runner.data.frames import runs_of
 from compressai_runner.data.loaders import build_loader
 from compressai_runner.media.clips.colour import Colour
 from compressai_runner.media.clips.formats import ClipFormat, form_in_name
+from compressai_runner.media.clips.medium import CLIPS
 from compressai_runner.media.clips.reading import open_clip
 from compressai_runner.support.errors import InputError
 
@@ -79,10 +80,16 @@ def test_raw_and_y4m_files_give_the_frames_that_ffmpeg_reads(chroma, depth):
     assert torch.equal(next(y4m.frames(2))[2], list(raw.frames())[2][2])
 
 
-def test_a_header_that_says_limited_range_is_not_passed_over_in_silence():
-    for word, count in (("LIMITED", 1), ("FULL", 0)):
-        clip = open_clip(write("a.y4m", moving(), f"W80 H64 F25:1 XCOLORRANGE={word}"), "a")
-        assert sum("colour_range decides" in note for note in clip.conversions) == count
+@pytest.mark.parametrize("word", ["LIMITED", "FULL"])
+def test_a_clip_that_states_its_range_has_the_colours_that_ffmpeg_reads_from_it(word):
+    path = write("a.y4m", moving(1, chroma="444"), f"W80 H64 F25:1 C444 XCOLORRANGE={word}")
+    with av.open(path) as file:
+        frame = next(file.decode())
+        expected = frame.to_ndarray(
+            format="rgb24", src_colorspace="ITU709", src_color_range=frame.color_range
+        )
+    found = CLIPS.show(open_clip(path, "a")).pixels.permute(1, 2, 0).numpy()
+    assert np.abs(found.astype(int) - expected).max() <= (1 if word == "LIMITED" else 2)
 
 
 def test_a_cut_or_changed_clip_is_refused():
@@ -97,7 +104,7 @@ def test_a_cut_or_changed_clip_is_refused():
 
 
 @pytest.mark.parametrize("depth", [8, 10])
-def test_the_default_conversion_is_compressais_in_both_directions(depth):
+def test_the_full_range_conversion_is_compressais_in_both_directions(depth):
     (frame,), colour = (
         moving(1, depth=depth),
         Colour(ClipFormat(80, 64, "420", depth), "bt709", False),

@@ -20,6 +20,7 @@ from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support.errors import InputError
 
 NAME = "data/a_80x64_50fps_420_8bit.yuv"
+PSNR = {"metrics": ["psnr-rgb"], "workers": 1}
 UVG = ["Beauty", "Bosphorus", "HoneyBee", "Jockey", "ReadySteadyGo", "ShakeNDry", "YachtRide"]
 
 
@@ -121,6 +122,56 @@ def test_two_matrices_are_refused_and_other_differences_are_said(capsys):
     notes = " ".join(bd_rate("a.json", "c.json").notes)
     assert "intra period differs: first frame only for a, and 2 for c" in notes
     assert "frame count differs: all for a, and up to 3 for c" in notes
+
+
+def stating(path, word, top=100):
+    return write(
+        path, moving(2, top=top), "W80 H64 F25:1" + (f" XCOLORRANGE={word}" if word else "")
+    )
+
+
+def test_each_clip_is_scored_in_the_range_that_it_states_unless_one_is_given(capsys):
+    for name, word in (("a", "LIMITED"), ("b", "FULL"), ("c", None)):  # the very same samples
+        stating(f"data/{name}.y4m", word)
+    result = evaluate("x264:30", "data", "out.json", keep="kept", **PSNR)
+    assert "header" not in capsys.readouterr().err
+    assert result["protocol"]["video"]["colour_range"] == "auto"
+    assert [row["colour_range"] for row in result["images"]] == ["limited", "full", "full"]
+    for row, tag in zip(result["images"], (1, 2, 0), strict=True):
+        given = evaluate("x264:30", "data/c.y4m", colour_range=row["colour_range"], **PSNR)
+        assert [row["psnr-rgb"]] == given["results"]["psnr-rgb"]
+        with av.open(next(Path("kept").rglob(row["name"]))) as kept:
+            assert kept.streams.video[0].color_range == tag
+    limited, full, _ = (row["psnr-rgb"] for row in result["images"])
+    assert full - limited == pytest.approx(20 * np.log10(255 / 219), abs=0.3)
+    as_compressai = evaluate("x264:30", "data", "out.json", colour_range="full", **PSNR)
+    assert {row["psnr-rgb"] for row in as_compressai["images"]} == {full}
+    assert "against the header of a.y4m" in capsys.readouterr().err
+
+
+def test_a_row_is_not_reused_once_its_clip_states_another_range():
+    before = evaluate("x264:30", stating("a.y4m", None), "out.json", **PSNR)
+    after = evaluate("x264:30", stating("a.y4m", "LIMITED"), "out.json", **PSNR)
+    assert [r["protocol"]["video"]["colour_range"] for r in (before, after)] == ["full", "limited"]
+    assert after["results"]["psnr-rgb"] < before["results"]["psnr-rgb"]
+
+
+def test_curves_are_compared_by_the_ranges_that_were_used_and_reopened_with_them():
+    def measure(name, first, second, **options):
+        stating("data/a.y4m", first), stating("data/b.y4m", second, top=300)
+        evaluate("x264:24,36", "data", f"{name}.json", name, **PSNR, **options)
+
+    measure("silent", None, None)
+    measure("mixed", "LIMITED", None)
+    assert bd_rate("x264:24,36", "mixed.json").rate == pytest.approx(0, abs=1e-9)
+    measure("swapped", None, "LIMITED")
+    measure("stated", "LIMITED", "LIMITED")
+    measure("overruled", "LIMITED", "LIMITED", colour_range="full")
+    for anchor in ("silent.json", "x264:24,36"):
+        assert bd_rate(anchor, "overruled.json").rate == pytest.approx(0, abs=1e-9)
+    for pair in (("stated", "overruled"), ("mixed", "stated"), ("mixed", "swapped")):
+        with pytest.raises(InputError, match="--colour-range"):
+            bd_rate(*(f"{name}.json" for name in pair))
 
 
 @pytest.mark.parametrize("fps", [120, 30])

@@ -72,14 +72,14 @@ def test_a_sweep_over_video_is_reported_beside_x264_with_the_same_settings(sweep
     assert sweep(VIDEO) == 0
     curve, (file,) = read("infer/curve.json"), Path("runs/tiny/results/anchors").iterdir()
     assert [row["frame_count"] for row in curve["images"]] == [3, 3]
-    assert crops() == ["Original", "tiny", "x264 (psy, measured)"]
+    assert crops() == ["Original", "tiny", "x264 (psnr, measured)"]
     assert "Decoder (kMACs/pixel)" in Path("runs/tiny/report/infer/index.html").read_text()
     by_hand = evaluate("x264:27", "clips", frames=3, intra_period=2)
     assert by_hand["results"]["bpp"][0] in json.loads(file.read_text())["results"]["bpp"]
 
     assert sweep(VIDEO, "loaders.infer.frames=1", "study.anchors=[jpeg, x265]") == 0
     assert [row["frame_count"] for row in read("infer/curve.json")["images"]] == [1, 1]
-    assert crops() == ["Original", "tiny", "x265 (psy)"]
+    assert crops() == ["Original", "tiny", "x265 (psnr)"]
     assert "jpeg is left out: it does not code video" in capsys.readouterr().err
 
 

@@ -80,8 +80,26 @@ def test_evaluate_repeats_the_runs_result_and_the_report_shows_it(trained):
     page = Path("report/index.html").read_text()
     assert "1 clip<" in page and "By frame" in page and f"{CLIP}, frame 3" in page
     titles = re.findall(r'<img src="data:image/png[^"]*" alt="([^"]*)"', page)
-    assert titles == ["Original", "ssf", "x264 (psy)"]
+    assert titles == ["Original", "ssf", "x264 (psnr)"]
     assert CLIP in Path("report/tables/clips-clips.csv").read_text()
+
+
+def test_a_run_believes_a_stated_range_unless_it_was_stored_with_full(trained):
+    root, runner = trained
+    clip = write("a.y4m", moving(1), "W80 H64 F25:1 XCOLORRANGE=LIMITED")
+    row, _ = Scorer([runner.task.codec()]).score(0, open_clip(clip, "a"), warm_up=False)
+    assert row["colour_range"] == "limited"
+    Path("old/checkpoints").mkdir(parents=True)
+    Path("old/checkpoints/last.pt").symlink_to(root / "ssf/checkpoints/last.pt")
+    Path("old/run.json").write_bytes((root / "ssf/run.json").read_bytes())
+    config = (root / "ssf/config.yaml").read_text()
+    Path("old/config.yaml").write_text(config.replace("colour_range: auto", "colour_range: full"))
+    assert evaluate("old", clip)["protocol"]["video"]["colour_range"] == "full"
+    again = ["root=.", "name=old", "phase=infer", f"loaders.infer.path={clip}"]
+    result = run_config(load_config(root / "run.yaml", again)).results["infer"]
+    assert result["protocol"]["video"]["colour_range"] == "full"
+    with pytest.raises(InputError, match="colour_range: full -> auto"):
+        run_config(load_config(root / "run.yaml", [*again, "task.colour_range=auto"]))
 
 
 def test_a_clips_figures_are_those_of_compressais_eval_model(trained, monkeypatch):

@@ -4,7 +4,7 @@ import contextlib
 import os
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import IO
 
@@ -13,8 +13,8 @@ import msgpack
 from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.learned import container
 from compressai_runner.media.clips.colour import Colour
-from compressai_runner.media.clips.formats import CHROMA_STEPS, ClipFormat
-from compressai_runner.media.clips.settings import ColourRange, Matrix, VideoSettings
+from compressai_runner.media.clips.formats import CHROMA_STEPS, ClipFormat, ColourRange
+from compressai_runner.media.clips.settings import Matrix, VideoSettings
 from compressai_runner.support.errors import InputError
 
 
@@ -64,13 +64,15 @@ def read(file: IO[bytes]) -> tuple[Header, int, Iterator[bytes]]:
         fields = msgpack.unpackb(next(records, b""), use_list=False)
         width, height, chroma, depth, rate, matrix, colour_range, padding = fields
         whole = all(type(n) is int and n > 0 for n in (width, height, depth, count, *(rate or ())))
-        if not whole or chroma not in CHROMA_STEPS:
+        if not whole or chroma not in CHROMA_STEPS or colour_range not in ("full", "limited"):
             raise ValueError
         form = ClipFormat(width, height, chroma, depth, Fraction(*rate) if rate else None)
-        colour = VideoSettings(matrix=matrix, colour_range=colour_range)
+        if colour_range == "limited":  # `full` may have been a guess, which a player would trust
+            form = replace(form, stated_range="limited")
+        matrix = VideoSettings(matrix=matrix).matrix
     except (ValueError, TypeError, InputError, msgpack.UnpackException):
         raise UndecodableError(container.INVALID) from None
-    return Header(form, colour.matrix, colour.colour_range, padding), count, records
+    return Header(form, matrix, colour_range, padding), count, records
 
 
 def _records(file: IO[bytes]) -> Iterator[bytes]:

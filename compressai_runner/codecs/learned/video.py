@@ -127,7 +127,7 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
         """Return what the decoder of a clip of this format needs beside its packets."""
         settings, note = self.medium.settings, container.padding_note
         padding = note(self.padding, form.height, form.width)
-        return clip_file.Header(form, settings.matrix, settings.colour_range, padding)
+        return clip_file.Header(form, settings.matrix, settings.range_of(form), padding)
 
     def forward(self, x: Tensor) -> dict[str, Any]:
         """Run the model on two copies of a frame, for the trials of size and memory."""

@@ -13,7 +13,8 @@ from compressai_runner.codecs.standard.planes import Depth, Subsampling
 from compressai_runner.codecs.standard.registry import CODECS
 from compressai_runner.config.reading import read_file
 from compressai_runner.config.schema import ConfigSection, Word, validate
-from compressai_runner.media.clips.settings import ColourRange, Matrix
+from compressai_runner.media.clips.formats import ColourRange
+from compressai_runner.media.clips.settings import Matrix
 from compressai_runner.support.errors import InputError, blaming, suggest
 from compressai_runner.support.files import typed_path
 

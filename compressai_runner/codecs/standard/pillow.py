@@ -131,6 +131,9 @@ def _avif(
     return PillowCodec("AVIF", quality, arguments)
 
 
+# `untuned` changes no byte. It goes into the source and the label, and so admits a PSNR BD-rate.
 @CODECS.register("jxl", settings=_USUAL, title="JPEG XL", aliases=["jpegxl"])
-def _jxl(quality: float, *, effort: Annotated[int, Field(ge=1, le=9)] = 7) -> Codec:
+def _jxl(
+    quality: float, *, effort: Annotated[int, Field(ge=1, le=9)] = 7, untuned: bool = False
+) -> Codec:
     return PillowCodec("JPEG XL", quality, {"effort": effort, "num_threads": 0})

@@ -1,4 +1,4 @@
-"""x264 and x265 through PyAV, on one thread, by default as for CompressAI's published curves."""
+"""x264 and x265 through PyAV, on one thread and in low delay, by default tuned for PSNR."""
 
 import functools
 import itertools
@@ -45,7 +45,7 @@ class X26xCodec(VideoCodec):
         name: str,
         crf: float,
         *,
-        tune: Literal["psy", "psnr", "ssim"] = "psy",
+        tune: Literal["psnr", "psy", "ssim"] = "psnr",
         preset: pyav.Preset = "medium",
     ) -> None:
         _CRF.check(name, crf)

@@ -4,10 +4,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeVar
+from typing import Annotated, Literal, TypeVar
 
+from compressai_runner.config.schema import Word
 from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support.errors import InputError
+
+ColourRange = Annotated[Literal["full", "limited"], Word]
 
 #: The luma samples that share a chroma sample, down and across.
 CHROMA_STEPS = {"420": (2, 2), "422": (1, 2), "444": (1, 1)}
@@ -15,7 +18,7 @@ DEPTHS = (8, 10)
 MAX_SIDE = 16384
 
 _RENAME = "Name it like Beauty_1920x1080_120fps_420_8bit.yuv, or convert it to .y4m"
-_LIMITED = "the header says limited range, but the setting colour_range decides (by default: full)"
+_RANGE_TAGS: dict[str, ColourRange] = {"XCOLORRANGE=FULL": "full", "XCOLORRANGE=LIMITED": "limited"}
 _SIZES = {"qcif": (176, 144), "cif": (352, 288), "4cif": (704, 576)}
 # 480p and 576p come in several widths.
 _LINES = {"720": (1280, 720), "1080": (1920, 1080), "2160": (3840, 2160)}
@@ -42,6 +45,8 @@ class ClipFormat:
     rate: Fraction | None = None
     #: Whether the planes stand for 8-bit RGB frames, which 10-bit 4:4:4 holds without loss.
     is_from_rgb: bool = False
+    #: The colour range that its file states, if any.
+    stated_range: ColourRange | None = None
 
     def __post_init__(self) -> None:
         if not (min(self.width, self.height) > 0 and max(self.width, self.height) <= MAX_SIDE):
@@ -119,11 +124,8 @@ def _as_size(lines: re.Match[str]) -> str:
     return "{}x{}_".format(*_LINES[lines[1]])
 
 
-def form_in_header(line: bytes) -> tuple[ClipFormat, tuple[str, ...]]:
-    """Parse a clip's format from its `.y4m` header, and return it with notes on what is ignored.
-
-    A limited colour range in the header is ignored, since a result has one range for all its clips.
-    """
+def form_in_header(line: bytes) -> ClipFormat:
+    """Parse a clip's format from its `.y4m` header."""
     magic, *words = line.decode("latin-1").split() or [""]
     tags = {word[0]: word[1:] for word in words}
     layout = re.fullmatch(r"(420|422|444)(?:jpeg|mpeg2|paldv|p(\d\d?))?", tags.get("C", "420"))
@@ -137,8 +139,8 @@ def form_in_header(line: bytes) -> tuple[ClipFormat, tuple[str, ...]]:
     if layout is None:
         raise InputError(f"it is C{tags['C']:.20}. Convert it to 4:2:0, 4:2:2 or 4:4:4")
     rate = Fraction(frames, seconds) if min(frames, seconds) > 0 else None
-    notes = (_LIMITED,) if "XCOLORRANGE=LIMITED" in words else ()
-    return ClipFormat(*size, layout[1], int(layout[2] or 8), rate), notes
+    stated = next((_RANGE_TAGS[word] for word in words if word in _RANGE_TAGS), None)
+    return ClipFormat(*size, layout[1], int(layout[2] or 8), rate, stated_range=stated)
 
 
 def _one(values: Iterable[T], what: str) -> T | None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from compressai_runner.config.schema import validate
+from compressai_runner.curves import exact
 from compressai_runner.curves.result import Row
 from compressai_runner.media.clips.colour import Colour
 from compressai_runner.media.clips.formats import ClipFormat
@@ -29,9 +30,11 @@ from compressai_runner.media.medium import (
     Scored,
     coding_clock,
     rate_columns,
+    subject_of,
 )
-from compressai_runner.media.quality import ms_ssim, psnr
+from compressai_runner.media.quality import is_blank, ms_ssim, psnr
 from compressai_runner.media.samples import RGB8
+from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import atomic_writer
 
@@ -93,6 +96,9 @@ class ClipMedium(Medium):
     def check_size(self, codec: Any, item: Clip) -> None:
         codec.check_form(item.form)
 
+    def subject(self, item: Clip) -> str:
+        return subject_of({"digest": item.digest, "stated_range": item.form.stated_range})
+
     def score(
         self,
         codec: Any,
@@ -105,7 +111,10 @@ class ClipMedium(Medium):
         colour = self.settings.colour(form)
         if warm_up:
             list(_round_trips(codec, form, self.planes(item, stop=2)))
-        with _keeping(codec, form, keep) as save, contextlib.ExitStack() as stack:
+        used = self.settings.range_of(form)
+        # Planes that were made of RGB are in that range. Others are in whatever their file says.
+        kept_form = replace(form, stated_range=used) if form.is_from_rgb else form
+        with _keeping(codec, kept_form, keep) as save, contextlib.ExitStack() as stack:
             whole = {
                 name: stack.enter_context(metric.start(form))
                 for name, metric in metrics.items()
@@ -121,7 +130,8 @@ class ClipMedium(Medium):
                 planes = colour.to_planes(decoded) if isinstance(decoded, Tensor) else decoded
                 save(packet.data, planes)
                 measured = _quality(original, planes, rgb, colour, metrics) | times
-                frames.append({"intra": packet.intra, "bytes": size, **measured})
+                frame = {"intra": packet.intra, "bytes": size, **measured}
+                frames.append(exact.marked(frame, _blank(original)))
                 for metric in whole.values():
                     metric.add(original, planes)
             for name, metric in whole.items():
@@ -133,6 +143,8 @@ class ClipMedium(Medium):
             "height": form.height,
             "chroma": "rgb" if form.is_from_rgb else form.chroma,
             "bit_depth": colour.rgb_peak.bit_length(),
+            "colour_range": used,
+            "stated_range": form.stated_range,
             "frame_count": count,
             "frame_rate": form.rate and float(form.rate),
             **rate_columns(total, payload, form.width * form.height * count),
@@ -141,6 +153,7 @@ class ClipMedium(Medium):
         for key in (*measured, *whole):
             values = [frame[key] for frame in frames if frame[key] is not None]
             row[key] = statistics.fmean(values) if values else None
+        row |= exact.psnr_means(frames) | exact.tally(frames)
         row |= {"digest": item.digest, "conversions": [*item.conversions], "frames": frames}
         return Scored(row, RGB8.quantize(rgb))
 
@@ -161,29 +174,28 @@ class ClipMedium(Medium):
     def shown_scores(self, row: Row) -> Row:
         return row["frames"][: self.settings.frames][-1]
 
-    def protocol(self) -> dict[str, Any]:
-        return PROTOCOL | _VIDEO_PROTOCOL | {"video": self.options}
+    def protocol(self, rows: Sequence[Row] = ()) -> dict[str, Any]:
+        """Return the rules. The range is the one that was used, and `auto` only if both were."""
+        video, used = self.options, {row["colour_range"] for row in rows}
+        if len(used) == 1:
+            video["colour_range"] = used.pop()
+        return PROTOCOL | _VIDEO_PROTOCOL | {"video": video}
 
     def problems(self, rows: Sequence[Row]) -> list[str]:
         unrated = [row["name"] for row in rows if not row["frame_rate"]][:1]
-        return [
+        found = [
             f"there is no bitrate, since {n} gives no frame rate, such as _30fps" for n in unrated
         ]
+        overruled = [r["name"] for r in rows if r["stated_range"] not in (None, r["colour_range"])]
+        if overruled:
+            found.append(
+                f"colour_range is {self.settings.colour_range}, against the header of "
+                f"{listed(overruled)}. With auto, a header is believed"
+            )
+        return found
 
 
 CLIPS = ClipMedium()
-
-
-def add_jvet_psnr(scores: Row) -> None:
-    """Add `psnr-yuv-611` to a clip's or a frame's scores, if they have the planes' PSNRs only.
-
-    It is linear in those, so it comes out the same from a clip's means as from its frames.
-    """
-    if "psnr-y" in scores and "psnr-yuv-611" not in scores:
-        y, u, v = (scores[f"psnr-{plane}"] for plane in "yuv")
-        scores["psnr-yuv-611"] = (6 * y + u + v) / 8
-    for frame in scores.get("frames", ()):
-        add_jvet_psnr(frame)
 
 
 @contextlib.contextmanager
@@ -217,16 +229,22 @@ def _round_trips(codec: Any, form: ClipFormat, frames: Iterator[Planes]) -> Iter
         yield original, packet, decoded, times
 
 
+def _blank(source: Planes) -> list[str]:
+    """Return the PSNRs of a frame whose planes have a single value."""
+    keys = [key for key, plane in zip(exact.PLANES, source, strict=True) if is_blank(plane)]
+    return [*keys, "psnr-rgb"] if len(keys) == len(source) else keys
+
+
 def _quality(
     source: Planes, planes: Planes, rgb: Tensor, colour: Colour, metrics: MetricFunctions
 ) -> Row:
     """Measure PSNR and MS-SSIM at the clip's own depth, and the other metrics on 8-bit RGB."""
     peak, source_rgb = colour.form.peak, colour.to_rgb(source)
     original, decoded = colour.rounded(source_rgb), colour.rounded(rgb)
-    y, u, v = (psnr(a, b, peak) for a, b in zip(source, planes, strict=True))
     found: Row = {"psnr-rgb": psnr(original, decoded, colour.rgb_peak)}
-    found |= {"psnr-y": y, "psnr-u": u, "psnr-v": v, "psnr-yuv": (4 * y + u + v) / 6}
-    add_jvet_psnr(found)
+    for key, ours, theirs in zip(exact.PLANES, source, planes, strict=True):
+        found[key] = psnr(ours, theirs, peak)
+    found |= exact.yuv_psnrs(found)
     if "ms-ssim-rgb" in metrics:
         found["ms-ssim-rgb"] = ms_ssim(original, decoded, colour.rgb_peak)
         found["ms-ssim-y"] = ms_ssim(source[0][None], planes[0][None], peak)

@@ -58,8 +58,9 @@ def open_clip(path: Path, name: str) -> Clip:
     try:
         stamp = _stamp(path)
         with path.open("rb") as file:
+            notes: tuple[str, ...] = ()
             if is_y4m(path):
-                form, notes = form_in_header(file.readline(MAX_LINE))
+                form = form_in_header(file.readline(MAX_LINE))
             elif file.peek().startswith(b"YUV4MPEG2 "):
                 raise InputError("it has a YUV4MPEG2 header. Call it .y4m")
             else:

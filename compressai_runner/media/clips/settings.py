@@ -6,7 +6,7 @@ from pydantic import BeforeValidator
 
 from compressai_runner.config.schema import ConfigSection, Count, Whole, Word
 from compressai_runner.media.clips.colour import Colour
-from compressai_runner.media.clips.formats import ClipFormat
+from compressai_runner.media.clips.formats import ClipFormat, ColourRange
 
 
 def _spelling(value: Any) -> str:
@@ -15,21 +15,26 @@ def _spelling(value: Any) -> str:
 
 
 Matrix = Annotated[Literal["bt709", "bt601", "bt2020"], BeforeValidator(_spelling)]
-
-
-ColourRange = Annotated[Literal["full", "limited"], Word]
+#: `auto` is the range that each clip states, or else `full`.
+RangeSetting = Annotated[Literal["auto", "full", "limited"], Word]
 
 
 class VideoSettings(ConfigSection):
-    """How clips are coded and scored. The defaults are those of CompressAI's `eval_model`."""
+    """How clips are coded and scored. The defaults are CompressAI's, but for a stated range."""
 
     #: Frames from one intra frame to the next. With 0, only the first is one.
     intra_period: Whole = 0
     #: The most frames to take of each clip. None means all.
     frames: Count | None = None
     matrix: Matrix = "bt709"
-    colour_range: ColourRange = "full"
+    colour_range: RangeSetting = "auto"
+
+    def range_of(self, form: ClipFormat) -> ColourRange:
+        """Return the colour range in which clips of this format are converted."""
+        if self.colour_range == "auto":
+            return form.stated_range or "full"
+        return self.colour_range
 
     def colour(self, form: ClipFormat) -> Colour:
         """Return the converter between YUV and RGB for clips of this format."""
-        return Colour(form, self.matrix, self.colour_range == "limited")
+        return Colour(form, self.matrix, self.range_of(form) == "limited")

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from compressai_runner.media.clips.formats import ClipFormat, form_in_name
@@ -22,7 +21,7 @@ def check_clip_name(path: Path, form: ClipFormat) -> None:
         named = form if is_y4m(path) else form_in_name(path.stem)[0]
     except InputError:  # it names no format, so no reader will take it for another
         return
-    if replace(named, rate=form.rate) != form:
+    if str(named) != str(form):
         fitting = f"{form.width}x{form.height}_{form.chroma}_{form.depth}bit"
         raise InputError(
             f"{path} would be read as {named}, and is {form}. Put {fitting} in its name."
@@ -37,6 +36,8 @@ def clip_writer(path: Path, form: ClipFormat) -> Iterator[Callable[[Planes], Non
             frames, seconds = form.rate.as_integer_ratio() if form.rate else (0, 0)
             layout = form.chroma + f"p{form.depth}" * (form.depth > 8)
             header = f"YUV4MPEG2 W{form.width} H{form.height} F{frames}:{seconds} Ip C{layout}"
+            if form.stated_range:
+                header += f" XCOLORRANGE={form.stated_range.upper()}"
             file.write(header.encode() + _MARK)
 
         def write(planes: Planes) -> None:

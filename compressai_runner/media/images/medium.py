@@ -1,13 +1,14 @@
 """Still images as a medium: photos, and imagery with other bands or samples."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor
 
+from compressai_runner.curves.exact import marked
 from compressai_runner.curves.measures import MAX_DB
 from compressai_runner.curves.result import Row
 from compressai_runner.media.folders import Listing, holds_clips, list_images
@@ -24,7 +25,13 @@ from compressai_runner.media.medium import (
     coding_clock,
     rate_columns,
 )
-from compressai_runner.media.quality import MS_SSIM_MIN_SIDE, largest_error, psnr, spectral_angle
+from compressai_runner.media.quality import (
+    MS_SSIM_MIN_SIDE,
+    is_blank,
+    largest_error,
+    psnr,
+    spectral_angle,
+)
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import atomic_writer
@@ -35,6 +42,7 @@ PROTOCOL = {
     "psnr": f"from the squared error over all three channels; at most {MAX_DB:g} dB",
     "ms-ssim": f"pytorch-msssim on RGB; null for an image with a side under {MS_SSIM_MIN_SIDE}",
     "means": "each image counts once; MS-SSIM in dB is -10 log10(1 - mean)",
+    "left_out": "a mean PSNR leaves out exact pictures, and those whose original has one colour",
     "times": "seconds from pixels on the host to bytes and back, after one untimed round trip",
 }
 _IMAGERY_PROTOCOL = {
@@ -132,13 +140,13 @@ class ImageMedium(Medium):
         if keep and data is not None:
             with atomic_writer(keep.bitstream) as file:
                 file.write(data)
-        row |= self._quality(row, pixels, decoded, metrics)
+        row = marked(row | self._quality(row, pixels, decoded, metrics), _blank(pixels))
         return Scored(row | {"digest": item.digest, "conversions": [*item.conversions]}, decoded)
 
     def show(self, item: Any) -> Picture:
         return Picture(item.name, item.pixels)
 
-    def protocol(self) -> dict[str, Any]:
+    def protocol(self, rows: Sequence[Row] = ()) -> dict[str, Any]:
         return PROTOCOL
 
     def _quality(self, row: Row, pixels: Tensor, decoded: Tensor, metrics: MetricFunctions) -> Row:
@@ -158,7 +166,7 @@ class ImageryMedium(ImageMedium):
     def picture_note(self) -> str:
         return stretching.description(self.samples.channels)
 
-    def protocol(self) -> dict[str, Any]:
+    def protocol(self, rows: Sequence[Row] = ()) -> dict[str, Any]:
         return PROTOCOL | _IMAGERY_PROTOCOL | {"samples": self.options}
 
     def _quality(self, row: Row, pixels: Tensor, decoded: Tensor, metrics: MetricFunctions) -> Row:
@@ -181,6 +189,12 @@ IMAGES = ImageMedium()
 def images_of(samples: SampleFormat) -> ImageMedium:
     """Return the medium of still images in this format."""
     return IMAGES if samples == RGB8 else ImageryMedium(samples)
+
+
+def _blank(pixels: Tensor) -> list[str]:
+    """Return the PSNRs of an image whose bands have a single value."""
+    keys = [f"psnr-band-{number}" for number, band in enumerate(pixels, 1) if is_blank(band)]
+    return [*keys, "psnr", "psnr-rgb"] if len(keys) == len(pixels) else keys
 
 
 def _round_trip(codec: Any, pixels: Tensor) -> tuple[Row, bytes, Tensor]:
