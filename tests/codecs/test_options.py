@@ -188,7 +188,7 @@ def test_x264_tuned_for_psnr_gains_nothing_on_the_default_and_much_on_psy(outsid
     evaluate("x264:22,27,32,37:tune=psnr", clip, "tuned.json", frames=8, **PSNR)
     assert bd_rate("x264:22,27,32,37", "tuned.json").rate == pytest.approx(0, abs=1e-9)
     found = bd_rate("x264:22,27,32,37:tune=psy", "tuned.json")
-    assert found.names == ("x264 (psy)", "x264 (psnr)") and found.rate < -3
+    assert found.names == ("x264 (psy, measured)", "x264 (psnr)") and found.rate < -3
 
 
 def test_x264_as_it_was_tuned_before_is_not_reused_for_the_default():
@@ -202,10 +202,6 @@ def test_x264_as_it_was_tuned_before_is_not_reused_for_the_default():
     Path("rows.json").write_bytes(kept.read_bytes())
     assert evaluate(f"x264:{crfs}", clip, "rows.json", **PSNR)["results"]["bpp"] == tuned
     assert bd_rate("x264", "run").rate == pytest.approx(0, abs=1e-9)
-    curve = reference_curve(
-        "x264", read_result(Path("like.json")), [open_clip(clip, "a")], [], kept
-    )
-    assert [point.scores["bpp"] for point in curve.points] == tuned
 
 
 def test_jpeg_xl_has_a_bd_rate_in_psnr_only_on_purpose():

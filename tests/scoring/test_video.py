@@ -187,7 +187,9 @@ def test_a_result_on_uvg_meets_the_published_curves_whatever_its_frame_rate(fps)
     result["results"]["psnr-rgb"] = [32.1239, 34.1377, 35.9926, 37.8497]
     video = {"intra_period": 0, "frames": None, "matrix": "bt709", "colour_range": "full"}
     Path("a.json").write_text(json.dumps(result | {"protocol": {"video": video}}))
-    found = bd_rate("x264", "a.json")
+    with pytest.raises(InputError, match="x264@uvg is the published curve"):
+        bd_rate("x264", "a.json")
+    found = bd_rate("x264@uvg", "a.json")
     assert found.images == "UVG" and found.rate == pytest.approx(-50, abs=0.5)
     assert "intra period differs: 250 for x264" in " ".join(found.notes)
     assert "does not state its colour matrix" in " ".join(bd_rate("vtm", "a.json").notes)
