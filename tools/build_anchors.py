@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.curves import anchors
-from compressai_runner.curves.curve_files import figures_digest, read_curve_file
+from compressai_runner.curves.read.curve_files import figures_digest, read_curve_file
 from compressai_runner.curves.result import Result
 
 FORMAT_VERSION = 1

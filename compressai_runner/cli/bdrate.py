@@ -25,8 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.test is None:
         raise InputError("name two curves, as in `bdrate vtm mine.json`.")
     from compressai_runner.curves.bdrate import BdRate
-    from compressai_runner.curves.headings import Columns
     from compressai_runner.curves.interpolation import Rules
+    from compressai_runner.curves.read.headings import Columns
     from compressai_runner.reports.comparing import compare_named
 
     rules = Rules.checked(arguments.method, arguments.rising_part)

@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from compressai_runner.curves import anchors
-from compressai_runner.curves.curve_files import read_curve_file
-from compressai_runner.curves.headings import Columns
 from compressai_runner.curves.image_sets import ImageSet, OtherImages, may_be
+from compressai_runner.curves.read.curve_files import read_curve_file
+from compressai_runner.curves.read.headings import Columns
 from compressai_runner.curves.result import Result
 from compressai_runner.curves.runs import run_curves
 from compressai_runner.curves.seeds import over_seeds
@@ -89,8 +89,8 @@ def _read(names: list[str | Path], tag: str | None, columns: Columns) -> list[Re
 
 def _chosen(curves: list[Result], tag: str, base: str) -> list[Result]:
     """Return the curves that the word after an `@` means: a loader's, one by name, or a set's."""
-    if by_loader := [curve for curve in curves if curve.images.loader == tag]:
-        return by_loader
+    if by_images := [c for c in curves if tag in (c.images.loader, c.images.claim)]:
+        return by_images
     if by_folder := [curve for curve in curves if curve.runs and curve.images.title == tag]:
         return by_folder
     whole = curves if curves[0].runs else over_seeds(curves)

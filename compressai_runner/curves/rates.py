@@ -61,10 +61,10 @@ def unit_doubt(curves: Sequence[Result], ratio: float) -> tuple[bool, str]:
     if ratio < _IMPOSSIBLE_RATIO:
         return False, f"{said}. Check that neither counts bytes."
     lowest = min(foreign, key=lambda curve: curve.by_rate[0].means[_stated(curve)])
-    change = "bitrate=bpp" if _stated(lowest) == "bitrate" else "bpp=kbps"
+    flag = _flag(lowest, f"{_stated(lowest)}=UNIT")
     return True, (
-        f"{said}, so their units differ. Say what a column holds, as in {_flag(lowest, change)}. "
-        "The units are bpp, kbps and mbps."
+        f"{said}, so their units differ. Say what a column holds, as in {flag}, where UNIT is bpp, "
+        "kbps or mbps."
     )
 
 

@@ -18,7 +18,7 @@ def listed_paths(file: Path, base: Path | None = None) -> list[str]:
     """
     if file.stat().st_size > MAX_BYTES:
         raise InputError(f"{file} is too large for a list of files, which has up to 1 GiB.")
-    lines = enumerate(decoded_text(file.read_bytes()).splitlines(), 1)
+    lines = enumerate(decoded_text(file.read_bytes(), file).splitlines(), 1)
     entries = {n: _path_in(line) for n, line in lines if line.strip()[:1] not in ("", "#")}
     if not entries:
         raise InputError(f"{file} lists nothing. Write the path of one image on each line.")

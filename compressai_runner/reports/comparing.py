@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from compressai_runner.curves.bdrate import BdRate, RateGap, compare
-from compressai_runner.curves.headings import Columns
 from compressai_runner.curves.image_sets import OtherImages
 from compressai_runner.curves.interpolation import NoBdRate, Rules
 from compressai_runner.curves.measures import axis_of
 from compressai_runner.curves.named import bare_anchor, read_curves
+from compressai_runner.curves.read.headings import Columns
 from compressai_runner.curves.result import Result
 from compressai_runner.reports.anchoring import Named, is_codec
 from compressai_runner.support.console import listed

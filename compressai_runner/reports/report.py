@@ -7,8 +7,8 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from compressai_runner.curves.headings import Columns
 from compressai_runner.curves.interpolation import Rules
+from compressai_runner.curves.read.headings import Columns
 from compressai_runner.curves.result import Result
 from compressai_runner.reports import charts, tables
 from compressai_runner.reports.folder import earlier_files, write_folder

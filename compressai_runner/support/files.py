@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from urllib.parse import quote
 
-import charset_normalizer
+import chardet
 import platformdirs
 
 from compressai_runner.support.errors import InputError, from_newer_release
@@ -19,6 +19,9 @@ from compressai_runner.support.errors import InputError, from_newer_release
 #: The mark by which a command knows a picture or clip that it wrote, and may replace.
 SOFTWARE = "compressai-runner"
 CACHE_VARIABLE = "COMPRESSAI_RUNNER_CACHE"
+# Unicode, and Windows' codes for Western, Japanese and Chinese text. With every code to
+# choose from, a short table is often taken for a rare one.
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252", "cp932", "gb18030"]
 
 
 def typed_path(text: str | Path) -> Path:
@@ -147,9 +150,9 @@ def read_versioned(file: Path, version: int, if_damaged: str) -> dict[str, Any]:
     return record
 
 
-def decoded_text(content: bytes) -> str:
-    """Return the text of a file that a user has saved, in Unicode or in Windows' Western code."""
-    encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]
-    return str(
-        charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=1).best() or ""
-    )
+def decoded_text(content: bytes, path: Path) -> str:
+    """Return the text of a file that a user has saved, or raise InputError if it holds none."""
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    if found["encoding"] is None:
+        raise InputError(f"{path} is not text in an encoding that we know. Save it as UTF-8.")
+    return content.decode(found["encoding"], "replace")

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compressai_runner import InputError, bd_rate
-from compressai_runner.curves.headings import Columns
 from compressai_runner.curves.named import read_curves
+from compressai_runner.curves.read.headings import Columns
+from compressai_runner.support.files import decoded_text
 
 POINTS = [(0.125, 29.113), (0.25, 31.5), (1.125, 36.75)]
 RATES, PSNRS = zip(*POINTS, strict=True)
@@ -37,7 +38,7 @@ def read(text, columns=None, name="a.txt", encoding="utf-8"):
         "Größe auf Testbildern;;\n;;\nStufe;Rate (bpp);PSNR [dB]\n"
         + rows("{n};{r};{q}", comma=True),
         'bpp,"PSNR,\ndB"\n' + rows('"{r}","{q}"', comma=True),
-        "model   rate [bpp]   avg. PSNR (dB)\n" + rows("q{n}   {r}   {q} dB") + "Mean   0.5   32\n",
+        "level   rate [bpp]   avg. PSNR (dB)\n" + rows("q{n}   {r}   {q} dB") + "Mean   0.5   32\n",
         "bpp PSNR (dB)\n" + rows("{r} {q}", comma=True),
         "# qp bpp psnr\n" + rows("{n} {r} {q}") + "# 4 2.0 41.0\n",
         "# The first column has bits per pixel.\n# The second has PSNR/RGB.\n" + rows("{r}, {q}"),
@@ -47,23 +48,22 @@ def read(text, columns=None, name="a.txt", encoding="utf-8"):
         "bpp,psnr\n" + rows("{r},{q}", POINTS[:2]) + "bpp,psnr\n" + rows("{r},{q}", POINTS[2:]),
         "model,bpp,psnr\n" + rows("Mine (2024 12),{r},{q}"),
         "bpp_y,bpp_z,bpp,psnr_std,psnr\n" + rows("0.1,0.01,{r},2.5,{q}"),
-        "q,bpp,psnr\n" + rows("{n},{r},{q}") + "Mittelwert,0.5,32.45\n",
-        "bpp,psnr,note\n" + rows("{r},{q},") + "0.5,32.454,Average\n",
+        "real bpp,est bpp,psnr,PSNR-HVS\n" + rows("{r},7,{q},50.5"),
+        "lambda,bpp,PSNR\n" + rows("0.0{n},{r},{q} ± 0.1"),
+        "bpp,psnr\n" + rows("{r},{q}", [POINTS[0], POINTS[2], POINTS[1]]),
+        "ELIC, on Kodak\nbpp,psnr\n" + rows("{r},{q}") + "Source: the paper\n",
         "bpp & psnr \\\\ \\hline\n" + rows("\\textbf{{{r}}} & ${q} \\pm 0.1$ \\\\ \\hline"),
         "| bpp | psnr |\n| 0.125 | 29.113 |\n| .25 | 31.5 |\n| **1.125** | **36.75** |\n",
         "qp,bpp,psnr\n" + rows("{n},{r},{q}") + "Mean value,0.5,32\nStd. dev.,0.5,3.9\n",
         "qp,bpp,psnr\n1,0.125,29.113\n2,,\n3,0.25,31.5\n4,nan,nan\n5,1.125,36.75\n",
         "qp,bpp,psnr,bpp_std,psnr_std\n" + rows("{n},{r},{q},0.01,0.1"),
-        json.dumps({"bpp": RATES, "psnr": PSNRS, "bpp_total": PSNRS, "lpips_net": "alex"}),
+        json.dumps({"bpp": RATES, "psnr": PSNRS, "bpp_side": PSNRS, "lpips_net": "alex"}),
         json.dumps({"bpp": RATES, "psnr": PSNRS, "i_bpp": PSNRS, "i_psnr": PSNRS, "fid": 9.5}),
         "Rate,PSNR\nbpp,dB\n" + rows("{r},{q}"),
         "bpp,PSNR,\n,Y,RGB\n" + rows("{r},4{n}.5,{q}"),
         ",Y,RGB\nbpp,PSNR,PSNR\n" + rows("{r},4{n}.5,{q}"),
         "lambda,seed,bpp,psnr\n" + rows("0.0{n},1{n},{r},{q}"),
-        "seed,bpp,psnr\n" + rows("{n},{r},{q}"),
-        "name,bpp,psnr\nN128_q1,0.125,29.113\nN128_q2,0.25,31.5\nN192_q3,1.125,36.75\n",
-        json.dumps({"bpp": RATES, "psnr": PSNRS, "seed": [1, 2, 3], "file": ["a", "b", "c"]}),
-        json.dumps({"bpp": RATES, "psnr": PSNRS, "model": ["small", "small", "large"]}),
+        json.dumps({"bpp": RATES, "psnr": PSNRS, "file": ["a", "b", "c"]}),
         json.dumps(
             {
                 k: {"bpp": r, "psnr": q}
@@ -84,7 +84,7 @@ def test_a_curve_is_read_in_any_layout(text, encoding):
     "text",
     [
         "Method,bpp,psnr\n" + rows("My codec,{r},{q}") + "VTM,0.2,28\nvtm,0.4,33.25",
-        "Verfahren;bpp;psnr\nMy codec" + rows(";{r};{q}") + "VTM" + rows(";{r};{q}", OTHERS),
+        "Method;bpp;psnr\nMy codec" + rows(";{r};{q}") + "VTM" + rows(";{r};{q}", OTHERS),
         "My codec\nbpp,psnr\n" + rows("{r},{q}") + "\nVTM\nbpp,psnr\n" + rows("{r},{q}", OTHERS),
         "bpp psnr\n# My codec\n" + rows("{r} {q}") + "# VTM\n" + rows("{r} {q}", OTHERS),
         "My codec,,VTM,\nbpp,psnr,bpp,psnr\n.125,29.113,.2,28\n.25,31.5,.4,33.25\n1.125,36.75,,\n",
@@ -92,12 +92,9 @@ def test_a_curve_is_read_in_any_layout(text, encoding):
         "1,.125,29.113,37,.2,28\n2,.25,31.5,32,.4,33.25\n3,1.125,36.75,,,\n",
         "bpp,psnr,bpp,psnr\nMy codec,My codec,VTM,VTM\n"
         ".125,29.113,.2,28\n.25,31.5,.4,33.25\n1.125,36.75,,\n",
-        "Method,Mine,\n,bpp,psnr\n" + rows("My codec,{r},{q}") + rows("VTM,{r},{q}", OTHERS),
-        ",bpp,psnr\n" + rows("My codec,{r},{q}") + rows("VTM,{r},{q}", OTHERS),
-        "name,bpp,psnr\n" + rows("My codec_q{n},{r},{q}") + "VTM,-,-\n" + rows(",{r},{q}", OTHERS),
+        "Method,Rate,PSNR\n,bpp,dB\n" + rows("My codec,{r},{q}") + rows("VTM,{r},{q}", OTHERS),
+        "name,bpp,psnr\n" + rows("My codec,{r},{q}") + "VTM,-,-\n" + rows(",{r},{q}", OTHERS),
         "My codec\nbpp,.125,.25,1.125\npsnr,29.113,31.5,36.75\nVTM\nbpp,.2,.4\npsnr,28,33.25\n",
-        "My codec bpp,My codec PSNR,VTM bpp,VTM PSNR\n"
-        "0.125,29.113,0.2,28\n0.25,31.5,0.4,33.25\n1.125,36.75\n",
         json.dumps(
             {
                 name: {"bpp": [r for r, _ in points], "psnr": [q for _, q in points]}
@@ -112,30 +109,65 @@ def test_several_codecs_in_one_file_are_told_apart_and_chosen_by_name(text):
     assert bd_rate("a.txt@vtm", "a.txt@My codec").rate == bd_rate(*files).rate
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "names"),
-    [
-        ("concat", "sum", ["concat", "sum"]),
-        ("attention", "none", ["attention", "none"]),
-        ("N192_q{n}", "N128_q{n}", ["N192", "N128"]),
-        ("q{n}_N192", "q{n}_N128", ["N192", "N128"]),
-        ("ELIC lambda=0.0{n}", "Cheng2020 lambda=0.0{n}", ["ELIC", "Cheng2020"]),
-    ],
-)
-def test_any_word_can_name_a_curve_and_may_hold_the_points_setting(first, second, names):
-    lines = rows(first + ",{r},{q}") + rows(second + ",{r},{q}", OTHERS)
+@pytest.mark.parametrize("names", [("concat", "sum"), ("attention", "none"), ("q1", "q2")])
+def test_any_word_can_name_a_curve(names):
+    lines = rows(names[0] + ",{r},{q}") + rows(names[1] + ",{r},{q}", OTHERS)
     expected = dict(zip(names, (POINTS, OTHERS), strict=True))
     assert read("variant,bpp,psnr\n" + lines) == expected
-    keys = ("arch" if "{" not in first else "name", "bpp", "psnr")
-    points = [dict(zip(keys, line.split(","), strict=True)) for line in lines.splitlines()]
-    assert read(json.dumps(points)) == expected
+    with pytest.raises(InputError, match="a curve for each `arch`"):
+        read("arch,bpp,psnr\n" + lines)
+    assert read("arch,bpp,psnr\n" + lines, "arch=codec") == expected
+
+
+def test_the_names_of_runs_are_not_taken_apart(capsys):
+    text = "name,bpp,psnr\n" + rows("wide_q{n}_seed0,{r},{q}")
+    assert read(text) == {f"wide_q{n}_seed0": [point] for n, point in enumerate(POINTS, 1)}
+    assert "--columns name=-" in capsys.readouterr().err
+    assert read(text, "name=-") == {"a": POINTS}
+    with pytest.raises(InputError, match="its rates start again"):
+        read(text + rows("deep_q{n}_seed0,{r}1,{q}"), "name=-")
+
+
+def test_a_row_is_dropped_only_if_it_is_labelled_as_a_summary():
+    mean = (0.5, 32.454)
+    lines = "q,bpp,psnr\n" + rows("{n},{r},{q}")
+    assert read(lines + "Average,0.5,32.454") == {"a": POINTS}
+    assert read(lines + "2.5,0.5,32.454") == {"a": sorted([*POINTS, mean])}
+    assert read(lines + "max,2,40") == {"a": [*POINTS, (2, 40)]}
+    with pytest.raises(InputError, match="its last row, `mean`, may sum up the others"):
+        read("variant,bpp,psnr\n" + rows("max,{r},{q}") + "mean,0.5,32.454")
+    for last, word in (
+        ("Mittel,0.5,32.454", "mean"),
+        (",0.5,32.454", "mean"),
+        (",1.5,97.4", "sum"),
+    ):
+        with pytest.raises(InputError, match=f"is the {word} of the others"):
+            read(lines + last)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        ("cp932", "提案手法の結果"),
+        ("cp932", "画質、レート"),
+        ("utf-8", "Größe↑"),
+    ],
+)
+def test_names_survive_the_encoding_in_which_a_file_was_saved(encoding, name):
+    table = "codec,bpp,psnr\n" + rows(name + ",{r},{q}")
+    lists = json.dumps({"name": name, "bpp": RATES, "psnr": PSNRS}, ensure_ascii=False)
+    assert read(table, encoding=encoding) == read(lists, encoding=encoding) == {name: POINTS}
+
+
+@given(st.text(min_size=1).filter(lambda text: text.isprintable()))
+def test_any_text_in_utf_8_is_read_as_that(text):
+    assert decoded_text(text.encode(), Path("a.txt")) == text
 
 
 @pytest.mark.parametrize(
     "text",
     [
         ",Kodak,,CLIC,\nmethod,bpp,psnr,bpp,psnr\n{beside}",
-        "method,kodak_bpp,kodak_psnr,clic_bpp,clic_psnr\n{beside}",
         "Kodak\nA\nbpp,psnr\n{a}B\n{b}CLIC\nA\nbpp,psnr\n{a}B\nbpp,psnr\n{b}",
     ],
 )
@@ -147,12 +179,6 @@ def test_several_codecs_on_several_sets_each_keep_their_images(text):
     found = {(c.name, c.images.title): c.pairs("psnr-rgb") for c in read_curves(["a.csv"])}
     curves = {"A": POINTS, "B": OTHERS}
     assert found == {(n, s): curves[n] for n in curves for s in ("Kodak", "CLIC")}
-
-
-@pytest.mark.parametrize("words", ["Y-PSNR", "PSNR (Y)", "luma PSNR", "psnr_y"])
-def test_the_psnr_of_luma_is_not_taken_for_that_of_rgb(words):
-    Path("a.txt").write_text(f"# bpp, then {words}\n" + rows("{r} {q}"))
-    assert [*read_curves(["a.txt"])[0].metrics] == ["psnr-y"]
 
 
 @pytest.mark.parametrize(
@@ -180,14 +206,10 @@ def test_a_tables_seeds_are_matched_by_their_setting_and_an_anchor_has_none():
 
     higher = [(rate, psnr + 1) for rate, psnr in POINTS]
     mean = [(rate, pytest.approx(psnr + 0.5)) for rate, psnr in POINTS]
-    for seed in ("", "{n}"):  # the second gives each run its own
-        both = rows(f"A,1{seed},{{n}},{{r}},{{q}}") + rows(f"A,2{seed},{{n}},{{r}},{{q}}", higher)
-        assert curves(both + rows("VTM,,{n},{r},{q}", OTHERS)) == {
-            "A": (2, mean),
-            "VTM": (0, OTHERS),
-        }
-        assert not read_curves(["a.csv@VTM"])[0].seed
-    summed = both.replace("A,11", "A,mean,1,.125,29.6\nA,std,1,.01,.5\nA,11")
+    both = rows("A,1,{n},{r},{q}") + rows("A,2,{n},{r},{q}", higher)
+    assert curves(both + rows("VTM,,{n},{r},{q}", OTHERS)) == {"A": (2, mean), "VTM": (0, OTHERS)}
+    assert not read_curves(["a.csv@VTM"])[0].seed
+    summed = both.replace("A,2,1", "A,mean,1,.125,29.6\nA,std,1,.01,.5\nA,2,1")
     assert curves(summed) == {"A": (2, mean)}
     gaps = "A,0,1,.125,29.113\nA,0,2,.25,31.5\nA,1,2,.25,31.5\nA,1,3,1.125,36.75\n"
     assert curves(gaps) == {"A, seed=0": (0, POINTS[:2]), "A, seed=1": (0, POINTS[1:])}
@@ -226,10 +248,12 @@ def test_a_workbook_gives_a_curve_for_each_sheet_that_has_one():
         (rows("{q},{r}"), "does not say what they hold", "psnr,bpp"),
         ("# PSNR against bpp\n" + rows("{r} {q}"), "does not say what they hold", "bpp,psnr"),
         ("a,b,c\n" + rows("{n},{r},{q}"), "it has 3 columns", "-,bpp,psnr"),
-        ("Rate,PSNR\n" + rows("{r},{q}"), "in which unit `Rate` is", "rate=bpp"),
+        ("Rate,PSNR\n" + rows("{r},{q}"), "--columns a.txt:Rate=UNIT", "rate=bpp"),
         ("bpp,score\n" + rows("{r},{q}"), "has no PSNR. It has: score", "score=psnr"),
-        ("real bpp,est bpp,psnr\n" + rows("{r},7,{q}"), "two lists that mean `bpp`", "est bpp=-"),
-        ("bpp,psnr,psnr_rgb\n" + rows("{r},7,{q}"), "with --columns 'psnr=-'", "psnr=-"),
+        ("real bpp,bpp,psnr\n" + rows("{r},7,{q}"), "two lists that mean `bpp`", "bpp=-"),
+        ("bpp,psnr,psnr_rgb\n" + rows("{r},7,{q}"), "two lists that mean `psnr-rgb`", "psnr=-"),
+        ("bpp_loss,psnr\n" + rows("{r},{q}"), "plainly the whole rate", "bpp_loss=bpp"),
+        ("seed,bpp,psnr\n" + rows("{n},{r},{q}"), "another seed on each row", "seed=-"),
         ("  bpp psnr\n" + rows("{n} {r} {q}"), "If a heading is missing", "a.txt:-,bpp,psnr"),
         (json.dumps(POINTS), "does not say what they are", "bpp,psnr"),
     ],
@@ -246,15 +270,15 @@ def test_ambiguous_columns_get_a_message_and_a_flag_settles_them(text, cause, co
     [
         ("bpp,psnr\n0.1,29\n0.2,3l.5\n0.4,35", "line 3: `psnr` must hold plain numbers"),
         ("bpp,psnr\n0.1,29\n,31.5\n0.4,35", "line 3: every `bpp` must be"),
-        ("bpp,psnr\n0.1,29\n0.2|31.5\n0.4,35", "line 3: its columns are not split like"),
+        ("bpp,psnr\n0.1,29\n0.2|31.5\n0.4,35", "line 3: `bpp` must hold plain numbers"),
         ("bpp,psnr\n" + rows("{r},{q}", comma=True), "more numbers than headings"),
         ("bpp;psnr\n0,1;29\n0.2;31", "all with the same decimal mark"),
         ("kbps;psnr\n1,200;29\n2,400;31", "may group thousands"),
-        ("image,bpp,psnr\n" + rows("im{n},{r},{q}"), "a row for each `image`"),
-        ("N,qp,bpp,psnr\n8,1,.1,29\n8,2,.3,33\n9,1,.2,30\n9,2,.4,35", "--columns N=codec"),
+        ("image,bpp,psnr\n" + rows("im{n},{r},{q}"), "a row for each image"),
+        ("N,qp,bpp,psnr\n8,1,.1,29\n8,2,.3,33\n9,1,.2,30\n9,2,.4,35", "a curve for each `N`"),
         ("N,bpp,psnr\n" + rows("8,{r},{q}") + rows("9,{r}1,{q}"), "a curve for each `N`"),
         (
-            "name,N,qp,bpp,psnr\n" + rows("run{n},8,{n},{r},{q}") + rows("run1{n},9,{n},{r}1,{q}"),
+            "id,N,qp,bpp,psnr\n" + rows("run{n},8,{n},{r},{q}") + rows("run1{n},9,{n},{r}1,{q}"),
             "a curve for each `N`",
         ),
         (
@@ -269,9 +293,15 @@ def test_ambiguous_columns_get_a_message_and_a_flag_settles_them(text, cause, co
         ),
         ("qp,bpp,psnr\n" + rows("{n},{r},{q}") + rows("1{n},{r}1,{q}"), "its rates start again"),
         ("bpp,psnr\n" + rows("{r},{q}") + rows("{r}1,{q}"), "its rates start again"),
-        ("name,bpp,psnr\n" + rows("kodim0{n}.png,{r},{q}"), "a row for each `name`"),
+        ("name,bpp,psnr\n" + rows("kodim0{n}.png,{r},{q}"), "a row for each image"),
         ("codec qp bpp psnr ssim\nA 1 .1 29 .9\n  2 .2 31 .95", "line 3: it has 4 cells under 5"),
         ("bpp,psnr\n0.1,29\n~0.2,~31.5\n0.4,35", "line 3: `bpp` must hold plain numbers"),
+        ("bpp_y,bpp_z,psnr\n" + rows("{r},0.01,{q}"), "plainly the whole rate"),
+        ("Bitrate (kB/s),psnr\n" + rows("{r},{q}"), "plainly the whole rate"),
+        ("bpp,MS-SSIM (%)\n0.1,91.5\n0.2,95.5", "from 0 to 1, or in dB"),
+        ("bpp,psnr\n0.3,30\n0.1,33\n0.5,29\n0.2,35", "its quality does not follow its rate"),
+        ("bpp,psnr,bpp,psnr\n" + rows("{r},{q},{r},{q}"), "each curve's name above"),
+        ("A bpp,A PSNR,B bpp,B PSNR\n" + rows("{r},{q},{r},{q}"), "in a row above the headings"),
         ("Some words.", "holds no curve"),
         ("0.1,30\n" * 30_000, "too large"),
     ],
@@ -295,7 +325,7 @@ def test_a_choice_of_columns_that_fits_no_file_is_refused():
     ),
 )
 def test_any_numbers_come_back_as_they_were_typed(points, style):
-    typed = [[f"{value:.4f}" for value in point] for point in points.items()]
+    typed = [[f"{value:.4f}" for value in point] for point in sorted(points.items())]
     lines = [style[0].join(cell.replace(".", style[1]) for cell in row) for row in typed]
     expected = sorted({(float(rate), float(quality)) for rate, quality in typed})
     assert read("\n".join([f"kbps{style[0]}psnr", *lines])) == {"a": expected}

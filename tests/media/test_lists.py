@@ -37,6 +37,12 @@ def test_a_list_gives_its_images_in_its_order_however_it_was_saved(encoding, for
     assert found("lists/Train.TXT") == [f"p/{name}" for name in NAMES]
 
 
+def test_a_list_in_shift_jis_gives_its_images():
+    put("写真/東京の夜景.png")
+    Path("a.txt").write_text("写真/東京の夜景.png\n", "cp932")
+    assert found("a.txt") == ["写真/東京の夜景.png"]
+
+
 def test_a_list_serves_training_scoring_and_anchors_as_a_folder_of_its_images_would():
     put(*(f"p/{name}" for name in NAMES))
     Path("all.txt").write_text("p/b\np/a/2.PNG\np/a/1.png\np/a/1.png\n")

@@ -10,9 +10,10 @@ _NUMBER = re.compile(r"[-+]?(\d[\d.,' ]{0,40}|[.,]\d{1,40})(e[-+]?\d{1,3})?")
 _SIMPLE = {mark: re.compile(rf" *[0-9]{{1,20}}(\{mark}[0-9]{{1,20}})? *") for mark in ".,"}
 _MAX_LENGTH = 150
 _UNIT = re.compile(r"\s*(db|bpp)$")
-# The emphasis of Markdown and LaTeX, and a spread after the figure.
+# The emphasis of Markdown and LaTeX, and a spread after the figure. U+FF71 is Windows' ± in a file
+# that was taken for Shift-JIS, where that byte is a letter.
 _MARKUP = re.compile(
-    r"\\(textbf|mathbf|textit|emph|underline|bfseries|bf|bm)|[*${}]|(±|\\pm|\+/-).*"
+    r"\\(textbf|mathbf|textit|emph|underline|bfseries|bf|bm)|[*${}]|(±|\uff71|\\pm|\+/-).*"
 )
 _BLANKS = {"", "-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "null", "none"}
 # With 1 to 3 digits before it and 3 after, a mark may be a decimal one or group thousands.

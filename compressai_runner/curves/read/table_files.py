@@ -9,12 +9,10 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from compressai_runner.curves.grids import Cells, is_header, measure_places, sheets_in, texts_of
-from compressai_runner.curves.headings import Columns
-from compressai_runner.curves.numbers import is_blank, is_number
-from compressai_runner.curves.sheets import MAX_COLUMNS, MAX_POINTS, Sheet, cell_at
+from compressai_runner.curves.read.grids import Cells, GridReader
+from compressai_runner.curves.read.numbers import is_blank, is_number
+from compressai_runner.curves.read.sheets import MAX_COLUMNS, MAX_POINTS, Sheet, cell_at
 from compressai_runner.support.errors import InputError, describe
-from compressai_runner.support.files import decoded_text
 
 MAX_ROWS = 2 * MAX_POINTS
 MAX_CELLS = 500_000
@@ -29,11 +27,10 @@ _WORDS = (
 )
 
 
-def text_sheets(content: bytes, path: Path, columns: Columns) -> list[Sheet]:
+def text_sheets(text: str, reader: GridReader) -> list[Sheet]:
     """Return the tables in a text file, split by whichever delimiter gives the most numbers."""
-    _check_size(path, 0, len(content) // 8)
-    lines = decoded_text(content).splitlines()
-    _check_size(path, len(lines), 0)
+    path, lines = reader.path, text.splitlines()
+    _check_size(path, len(lines), len(text) // 8)
     comments = {n: line[m.end() :] for n, line in enumerate(lines) if (m := _COMMENT.match(line))}
     lines = [comments.get(n, line) for n, line in enumerate(lines)]
     try:
@@ -42,23 +39,24 @@ def text_sheets(content: bytes, path: Path, columns: Columns) -> list[Sheet]:
         raise InputError(f"{path} is not a table: {error}.") from None
     spaced = [[pattern.findall(line) for line in lines] for pattern in _WORDS]
     plain = [n for n in range(len(lines)) if n not in comments]
-    rows = max(splits + spaced, key=lambda rows: _fit([rows[n] for n in plain], path, columns))
+    rows = max(splits + spaced, key=lambda rows: _fit([rows[n] for n in plain], reader))
     # A comment counts only as a title or, where there is no other, as the header.
-    has_header = any(is_header(rows[n], path, columns) for n in plain)
+    has_header = any(reader.is_header(rows[n]) for n in plain)
     widths = {len(rows[n]) for n in plain if any(map(is_number, rows[n]))}
-    for n, text in comments.items():
-        if has_header or len(rows[n]) not in widths or not is_header(rows[n], path, columns):
-            rows[n] = [f"# {text}"] * (not any(map(is_number, rows[n])))
+    for n, comment in comments.items():
+        if has_header or len(rows[n]) not in widths or not reader.is_header(rows[n]):
+            is_point = sum(map(is_number, rows[n])) > 1  # which somebody has commented out
+            rows[n] = [] if is_point else [f"# {comment}"]
     if any(rows is each for each in spaced):
-        _check_complete(rows, path, columns)
-    return list(sheets_in(rows, path, columns))
+        _check_complete(rows, reader)
+    return list(reader.sheets(rows))
 
 
-def workbook_sheets(content: bytes, path: Path, columns: Columns) -> list[Sheet]:
+def workbook_sheets(content: bytes, reader: GridReader) -> list[Sheet]:
     """Return the tables on all of an Excel file's sheets. A formula gives its saved value."""
     import openpyxl
 
-    grids: dict[str, list[Cells]] = {}
+    path, grids = reader.path, dict[str, list[Cells]]()
     try:
         with zipfile.ZipFile(file := io.BytesIO(content)) as archive:
             size = sum(each.file_size for each in archive.infolist() if ".xml" in each.filename)
@@ -75,12 +73,12 @@ def workbook_sheets(content: bytes, path: Path, columns: Columns) -> list[Sheet]
     except Exception as error:  # a damaged archive or XML part raises many kinds
         raise InputError(f"{path} is not an .xlsx workbook ({describe(error)}).") from None
     # Beside a sheet with a curve, others hold notes and sums.
-    headed = {t: g for t, g in grids.items() if any(is_header(r, path, columns) for r in g)}
+    headed = {t: g for t, g in grids.items() if any(map(reader.is_header, g))}
     chosen = headed or {t: g for t, g in grids.items() if _digits(g)}
     return [
         sheet
         for title, grid in chosen.items()
-        for sheet in sheets_in(grid, path, columns, title, len(chosen) > 1)
+        for sheet in reader.sheets(grid, title, len(chosen) > 1)
     ]
 
 
@@ -92,16 +90,16 @@ def _check_size(path: Path, rows: int, cells: int) -> None:
         )
 
 
-def _check_complete(rows: Sequence[Cells], path: Path, columns: Columns) -> None:
+def _check_complete(rows: Sequence[Cells], reader: GridReader) -> None:
     """Refuse a short row among columns that only spaces divide, since its cells would shift."""
     width = 0
     for line, row in enumerate(rows, 1):
-        if is_header(row, path, columns):
-            width = 0 if columns.listed(path, has_header=True) else len(row)
+        if reader.is_header(row):
+            width = 0 if reader.columns.listed(reader.path, has_header=True) else len(row)
         elif len(row) < width and sum(map(is_number, row)) > 1:
             raise InputError(
-                f"{path}, line {line}: it has {len(row)} cells under {width} headings, and spaces "
-                "do not show which is empty. Fill each cell, or put commas between the columns."
+                f"{reader.path}, line {line}: it has {len(row)} cells under {width} headings, and "
+                "spaces do not show which is empty. Fill each cell, or put commas between them."
             )
 
 
@@ -116,14 +114,14 @@ def _split(lines: list[str], delimiter: str) -> list[list[str]]:
     return rows
 
 
-def _fit(rows: Sequence[Cells], path: Path, columns: Columns) -> tuple[int, int]:
+def _fit(rows: Sequence[Cells], reader: GridReader) -> tuple[int, int]:
     """Score a way to split lines: by the numbers that stand under measures, or else by all."""
-    header: list[str] = []
+    header: Cells = []
     aligned = []
     for row in rows:
-        if is_header(row, path, columns):
-            header = texts_of(row)
-            measured = measure_places(header, path, columns)
+        if reader.is_header(row):
+            header = row
+            measured = reader.measure_places(header)
         elif header and all(map(is_blank, row[len(header) :])):
             aligned.append([cell_at(row, place) for place in measured])
     return (digits, 0) if (digits := _digits(aligned)) else (0, _digits(rows))

@@ -1,0 +1,1 @@
+"""Reads other people's curves: bytes to grids or JSON, those to sheets, rows and curves."""
