@@ -2,7 +2,7 @@
 base: quickstart
 name: variable-rate
 model: {type: lapped-dct-vbr, N: 32, M: 512}
-task: {type: variable_rate, pad_mode: edge} # a black border would cost bits
+task: {type: variable_rate, pad_mode: edge}
 loaders:
   train: {batch_size: 4, augment: [hflip, vflip, transpose, shuffle_channels]}
 optimizers:

@@ -52,7 +52,7 @@ _SHARED: dict[str, dict[str, Any]] = {
         "help": "the least padded side (default: found)",
     },
     "--pad-side": {"metavar": "SIDE", "help": "centre (default) or bottom-right"},
-    "--pad-mode": {"metavar": "MODE", "help": "zeros (default), edge or reflect"},
+    "--pad-mode": {"metavar": "MODE", "help": "zeros, edge or reflect; default: a run's own"},
     "--channels": {
         "type": positive,
         "metavar": "N",

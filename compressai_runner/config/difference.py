@@ -3,21 +3,26 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from compressai_runner.config import distortion
 from compressai_runner.config.components import MODELS, TASKS
-from compressai_runner.config.loading import DIGESTS, Config, stages_of
+from compressai_runner.config.loading import DIGESTS, Config, located, stages_of
+from compressai_runner.config.objective import INHERITED
 from compressai_runner.config.reading import leaves
 from compressai_runner.config.references import agrees, is_reference, map_values
+from compressai_runner.config.signatures import parameters
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.secrets import redact_tree
+from compressai_runner.user_code.importing import import_listed, search_in
 
 # These keys do not affect the trained model.
 _INCIDENTAL_KEYS = (
     *("format_version", "name", "root", "phase", "log_every", "checkpoint_minutes", "imports"),
     *("loggers.*", "engine.device", "engine.compile", "engine.graph", "engine.fast_layers"),
     *("loaders.infer*", "loaders.*.workers", "loaders.*.cache", f"{DIGESTS}*"),
+    f"*task.{INHERITED}",
 )
 # These may also change on resume. Data may move, because its content is checked instead.
 _FREE_KEYS = ("steps", "epochs", "loaders.*.path", "divergence.*")
@@ -35,15 +40,16 @@ def differences(old: Config, new: Config, stage: str | None) -> list[str]:
     then, now = stages_of(old), stages_of(new)
     digests = old.data.get(DIGESTS, {})
     if not then and not now:
-        return _changed_lines(_fixed_on_resume(old.data), _fixed_on_resume(new.data), digests)
+        return _changed_lines(*_fixed_on_resume(old, new), digests)
     stage = stage if stage in then else next(iter(then), None)
     begun = list(then)[: list(then).index(stage) + 1] if stage else []
     if not begun or list(now)[: len(begun)] != begun:
         return [f"stages: {as_typed(begun or None)} -> {as_typed(list(now) or None)}"]
     lines = []
     for name in begun:
-        pair = then[name].data, now[name].data
-        before, after = (_fixed_on_resume(d) | {"steps": name == stage or d["steps"]} for d in pair)
+        before, after = _fixed_on_resume(then[name], now[name])
+        if name != stage:
+            before["steps"], after["steps"] = then[name].data["steps"], now[name].data["steps"]
         lines += [f"stage {name}: {line}" for line in _changed_lines(before, after, digests)]
     return lines
 
@@ -137,9 +143,26 @@ def as_typed(value: Any) -> str:
     return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
 
 
-def _fixed_on_resume(config: dict[str, Any]) -> dict[str, Any]:
-    counted = "epochs" if "epochs" in config else "steps"
-    return _without(affecting_the_model(config), _FREE_KEYS) | {"counted in": counted}
+def _fixed_on_resume(old: Config, new: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+    free = [*_FREE_KEYS, *(f"task.{key}" for key in _not_taken(new))]
+
+    def fixed(config: dict[str, Any]) -> dict[str, Any]:
+        counted = "epochs" if "epochs" in config else "steps"
+        return _without(affecting_the_model(config), free) | {"counted in": counted}
+
+    return fixed(old.data), fixed(new.data)
+
+
+def _not_taken(config: Config) -> list[str]:
+    """Return the keys that a user's task inherits and does not take, which only its code tells."""
+    task = config.data.get("task")
+    if not isinstance(task, dict) or INHERITED not in task:
+        return []
+    search_in(Path.cwd(), config.file.parent)
+    with located(config.origins):
+        import_listed(config.data)
+        taken = parameters(TASKS._resolve(task["type"], "task.type"))[0]
+    return [key for key in task[INHERITED] if key not in taken]
 
 
 def _without(flat: dict[str, Any], patterns: Sequence[str]) -> dict[str, Any]:

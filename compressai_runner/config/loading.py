@@ -10,16 +10,16 @@ from typing import Any
 
 import yaml
 
-from compressai_runner.config import components, defaults, distortion, schema, stages
+from compressai_runner.config import components, defaults, distortion, objective, schema, stages
 from compressai_runner.config.merging import distortion_in, find, merge, with_bases, with_terms
 from compressai_runner.config.reading import Layer, Reference, read_file, read_override
 from compressai_runner.config.schema import Schema, loader_kind, validate
+from compressai_runner.config.upgrading import upgraded
 from compressai_runner.support.errors import InputError, blaming, from_newer_release, suggest
 from compressai_runner.support.files import typed_path
 from compressai_runner.support.secrets import REFERENCE, redact_tree
 
-#: A config is written as version 2 only if it has `DIGESTS`, so that earlier releases read others.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 #: The key under which a stored config has the digests of the values that it refers to.
 DIGESTS = "env_digests"
 DEFAULT_STEPS = 100_000
@@ -62,7 +62,9 @@ def to_yaml(data: dict[str, Any], unquoted: Collection[str] = ()) -> str:
 
     `unquoted` has the references that stand for numbers or flags, which quotes would make text.
     """
-    data = {"format_version": FORMAT_VERSION if DIGESTS in data else 1, **redact_tree(data)}
+    # The lowest version that has the same meaning, so that earlier releases read what they can.
+    version = 3 if upgraded(data) != data else 2 if DIGESTS in data else 1
+    data = {"format_version": version, **redact_tree(data)}
     dumper = type("Dumper", (_Dumper,), {"unquoted": unquoted})
     return yaml.dump(data, Dumper=dumper, sort_keys=False, allow_unicode=True)
 
@@ -248,9 +250,15 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
         raise InputError("add one, such as `train: {path: photos}`.", "loaders")
     for name, loader in data["loaders"].items():
         data["loaders"][name] = schema.complete_loader(name, loader).model_dump(exclude_none=True)
+    if taken := components.TASKS._defaults(data["task"].get("type")):
+        objective.check_inherited(data["task"], taken)
     for key, registry in _SINGLES.items():
         data[key] = registry.complete(data[key], key)
     task = data["task"]
+    if "distortion" in task:
+        lmbdas = task.get("lmbdas")
+        lmbda = lmbdas[0] if lmbdas and isinstance(lmbdas, list) else task.get("lmbda")
+        task["distortion"] = distortion.fitting(task["distortion"], lmbda)
     if task["type"] in ("image", "variable_rate", "video") and "loss" not in task:
         distortion.checked(task["distortion"])  # now, so that a typo does not wait for torch
     for key, registry in _COLLECTIONS.items():

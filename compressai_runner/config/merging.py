@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from compressai_runner.config import objective
 from compressai_runner.config.components import TASKS
-from compressai_runner.config.distortion import is_respelt, is_term, weights_of
+from compressai_runner.config.distortion import SCALE, is_respelt, is_term, lambda_scale, weights_of
 from compressai_runner.config.reading import Layer, read_file
 from compressai_runner.config.schema import as_spec
-from compressai_runner.config.signatures import read_defaults
 from compressai_runner.support.errors import InputError, blaming, suggest
 from compressai_runner.support.files import typed_path
 
@@ -92,38 +92,39 @@ def _is_task(path: tuple[str, ...]) -> bool:
     return path == ("task",) or (len(path) == 3 and path[::2] == ("stages", "task"))
 
 
-def _kept_by_task(task: dict[str, Any], new_type: Any) -> dict[str, Any]:
-    """Return the keys that a built-in task hands to another built-in one that takes its place.
+def _with_type(task: dict[str, Any], new_type: Any) -> dict[str, Any]:
+    """Return the keys that a task hands to one of another type, which takes its place.
 
-    The sample format describes the data, and the adversarial task only adds to the image task.
+    Those are the keys of the objective, and any that two built-in tasks have in common.
     """
-    old, new = str(task.get("type")).lower(), str(new_type).lower()
-    if old == new or not {old, new} <= TASKS._builtins.keys():
-        return {}
-    shared = task.keys() if {old, new} == {"image", "adversarial"} else {"channels", "peak"}
-    taken = read_defaults(TASKS._builtins[new]) or {}
-    return {key: value for key, value in task.items() if key in shared and key in taken}
+    old, new = TASKS._defaults(task["type"]) or {}, TASKS._defaults(new_type) or {}
+    shared = [key for key in old.keys() & new.keys() if old[key] == new[key]]
+    kept = {key: value for key, value in task.items() if key in (*objective.KEYS, *shared)}
+    return kept | {objective.INHERITED: [key for key in kept if key not in new]}
 
 
 def merge(low: dict[str, Any], high: dict[str, Any], path: tuple[str, ...] = ()) -> dict[str, Any]:
     """Return `low` with `high` merged over it.
 
     Mappings are merged, lists are replaced, null removes a key, and a new `type` drops the
-    inherited arguments, except those that two built-in tasks share.
+    inherited arguments. But a task keeps its objective, and a distortion the scale of its lambda.
     """
     if "type" in high and "type" in low and str(high["type"]).lower() != str(low["type"]).lower():
-        low = _kept_by_task(low, high["type"]) if _is_task(path) else {}
+        low = _with_type(low, high["type"]) if _is_task(path) else {}
     in_loader = len(path) == 2 and path[0] == "loaders"
     rivals = _LOADER_CONFLICTS if in_loader else {} if path else _CONFLICTS
     beaten = {rival for key in rivals if high.get(key) is not None for rival in rivals[key]}
-    if path[-1:] == ("distortion",) and _is_task(path[:-1]):
+    is_distortion = path[-1:] == ("distortion",) and _is_task(path[:-1])
+    if is_distortion:
         beaten = {term for term in low if is_respelt(term, high)}
     merged = {key: value for key, value in low.items() if key not in beaten}
+    inherited = merged.pop(objective.INHERITED, ()) if _is_task(path) else ()
+    if inherited := [key for key in inherited if key not in high]:
+        merged[objective.INHERITED] = inherited
     for key, value in high.items():
         below = merged.get(key)
-        if _is_task((*path, key)) and isinstance(value, str) and isinstance(below, dict):
-            kept = _kept_by_task(below, value)
-            value = {"type": value} if kept else value
+        if _is_task((*path, key)) and below is not None:
+            value = as_spec(value)
         if value is None and path[:1] == ("stages",) and path[1:]:
             merged[key] = None  # kept until the stage is merged over the run's settings
         elif value is None:
@@ -135,4 +136,6 @@ def merge(low: dict[str, Any], high: dict[str, Any], path: tuple[str, ...] = ())
             merged[key] = merge(below if isinstance(below, dict) else {}, value, (*path, key))
         else:
             merged[key] = value
+    if is_distortion and low and SCALE not in high and lambda_scale(merged) != lambda_scale(low):
+        merged[SCALE] = lambda_scale(low)
     return merged

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from compressai_runner.config.upgrading import upgraded
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.secrets import REFERENCE
 
@@ -78,7 +79,7 @@ def read_file(path: Path, expand: bool = True) -> Layer:
             raise InputError(f"{path} must hold `key: value` lines, such as `steps: 1000`.")
     except InputError as error:
         raise InputError(f"{error}{_odd_space_hint(text)}") from None
-    return reader.layer(data)
+    return reader.layer(upgraded(data) if data.get("format_version") in (1, 2) else data)
 
 
 def read_override(argument: str) -> Layer:

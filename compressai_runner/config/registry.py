@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from compressai_runner.config import signatures
+from compressai_runner.config import objective, signatures
 from compressai_runner.config.schema import as_spec
 from compressai_runner.support.errors import InputError, describe, suggest
 from compressai_runner.user_code.importing import import_object
@@ -87,15 +87,20 @@ class Registry:
         Raises:
             InputError: If `type` is missing, or a built-in component is given an unknown argument.
         """
-        name, arguments = self._split(spec, key)
+        name, _ = self._split(spec, key)
         # Whose a replaceable name is, is not known until the config's code has been imported.
         if name.lower() not in self._builtins or name.lower() in self._replaceable:
             return dict(spec)
-        defaults = signatures.read_defaults(self._builtins[name.lower()])
-        if defaults is not None:
+        if (defaults := self._defaults(name)) is not None:
+            spec = objective.without_inherited(spec, defaults)
             own = [n for n in defaults if n not in self._supplied]
-            signatures.check_names(arguments, [*own, *self._slot_keys], name, key)
+            signatures.check_names(self._split(spec, key)[1], [*own, *self._slot_keys], name, key)
         return self._with_defaults(spec)
+
+    def _defaults(self, name: Any) -> Mapping[str, Any] | None:
+        """Return the parameters of the built-in component of this name, if they are known."""
+        target = self._builtins.get(str(name).lower())
+        return signatures.read_defaults(target) if target else None
 
     def _with_defaults(self, spec: Mapping[str, Any]) -> dict[str, Any]:
         """Return a spec with the defaults of the built-in component of its name, if any."""
@@ -103,7 +108,7 @@ class Registry:
             return dict(spec)
         filled = {
             n: list(value) if isinstance(value, tuple) else value
-            for n, value in (signatures.read_defaults(self._builtins[name]) or {}).items()
+            for n, value in (self._defaults(name) or {}).items()
             if value is not None and value is not signatures.REQUIRED and n not in self._supplied
         }
         return {"type": "", **filled, **spec} | {"type": name}
@@ -131,6 +136,10 @@ class Registry:
             return lambda *args, **context: spec
         name, given = self._split(as_spec(spec), key)
         factory = self._resolve(name, f"{key}.type")
+        if objective.INHERITED in given:
+            taken = signatures.parameters(factory)[0]
+            objective.check_inherited(as_spec(spec), taken)
+            given = objective.without_inherited(given, taken)
         arguments = signatures.check_arguments(factory, given, self._supplied, key)
 
         def construct(*args: Any, **context: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from compressai_runner.config import signatures
+from compressai_runner.models.pixel_range import Limits, PixelRange
 from compressai_runner.support.errors import InputError
 
 #: The task's keys that hold arguments, each with the model's method that gets them.
@@ -38,6 +39,9 @@ class Arguments:
             for key in METHODS
         }
         self._checked = {key: _checked(model, key, given) for key, given in self._given.items()}
+        limits = 1 if keys.get("pixel_range") is None else keys["pixel_range"]
+        #: The range of the pictures that the methods take and return.
+        self.pixel_range = PixelRange(*signatures.convert(limits, Limits, "task.pixel_range"))
 
     def of(self, method: str, training: bool = False) -> dict[str, Any]:
         """Return the keyword arguments of one of the three methods."""
@@ -47,7 +51,8 @@ class Arguments:
     def task_keys(self) -> dict[str, Any]:
         """Return the keys of a task that codes with these arguments, without the empty ones."""
         keys = {**self._given, "forward": self._given["forward"] | self._given["eval_forward"]}
-        return {key: given for key, given in keys.items() if given and key != "eval_forward"}
+        keys = {key: given for key, given in keys.items() if given and key != "eval_forward"}
+        return keys | self.pixel_range.task_keys()
 
 
 def _checked(model: Any, key: str, given: dict[str, Any]) -> dict[str, Any]:

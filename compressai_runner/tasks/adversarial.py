@@ -14,6 +14,7 @@ from compressai_runner.media.padding import Least, Mode, Side
 from compressai_runner.media.samples import Channels, Peak
 from compressai_runner.models.arguments import further_parameters
 from compressai_runner.models.entropy import in_float32
+from compressai_runner.models.pixel_range import Limits
 from compressai_runner.support.errors import InputError, describe, is_out_of_memory
 from compressai_runner.tasks.criteria import DEFAULT_LAMBDA
 from compressai_runner.tasks.image import ImageTask
@@ -49,6 +50,7 @@ class AdversarialTask(ImageTask):
         peak: The largest sample or a range, for samples not of 8 bits, as in the image task.
         loss: The criterion, to which the adversarial term is added, as in the image task.
         own_loss: Whether that term is added to the `loss` that the model's `forward` returns.
+        pixel_range: The model's values for black and white, as in the image task.
     """
 
     _minimised = (*ImageTask._minimised, "discriminator_loss")
@@ -73,6 +75,7 @@ class AdversarialTask(ImageTask):
         peak: Peak | None = None,
         loss: Any = None,
         own_loss: bool | None = None,
+        pixel_range: Limits | None = None,
     ) -> None:
         super().__init__(
             model,
@@ -91,6 +94,7 @@ class AdversarialTask(ImageTask):
             channels=channels,
             peak=peak,
             target_bpp=target_bpp,
+            pixel_range=pixel_range,
         )
         self.weight = weight
         if own_loss:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from compressai_runner.config.components import LOSSES
-from compressai_runner.config.distortion import KEY, lambda_scale, weights_of
+from compressai_runner.config.distortion import KEY, lambda_scale, scale_of, weights_of
 from compressai_runner.media.padding import Padding
 from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.media.samples import SampleFormat
@@ -17,8 +17,6 @@ from compressai_runner.tasks.losses import RateDistortion, loss_of_model
 from compressai_runner.tasks.rate_target import RateTarget
 
 DEFAULT_LAMBDA = 0.013
-# CompressAI's lambdas for MSE all lie below this, and those for MS-SSIM above it.
-_BETWEEN_SCALES = 0.5
 _MIN_SIDES = {"ms-ssim": MS_SSIM_MIN_SIDE} | dict.fromkeys(distances.NAMES, distances.MIN_SIDE)
 
 
@@ -35,9 +33,9 @@ def build(loss: Any, own_loss: bool, lmbda: float, distortion: Any) -> Any:
     if callable(loss) and not isinstance(loss, type):
         return loss
     if loss is None and lambda_scale(distortion) == "ms-ssim":
-        if lmbda < _BETWEEN_SCALES:
+        if scale_of(lmbda) == "mse":
             warn(f"lmbda {lmbda} is on the scale for MSE; for MS-SSIM, 2.4 to 220 is usual")
-    elif loss is None and distortion != "mse" and lmbda > _BETWEEN_SCALES:
+    elif loss is None and distortion != "mse" and scale_of(lmbda) == "ms-ssim":
         warn(f"lmbda {lmbda} is on the scale for MS-SSIM; here, 0.0018 to 0.18 is usual")
     # CompressAI's criteria call it `metric`.
     context = {"lmbda": lmbda, "distortion": distortion, "metric": distortion}

@@ -1,6 +1,6 @@
 """Image compression, for models with CompressAI's interface."""
 
-from collections.abc import Collection, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.own_keys import own_keys
 from compressai_runner.config.distortion import Distortion, checked
 from compressai_runner.config.schema import Count, Positive
 from compressai_runner.curves.measures import MAX_DB
@@ -22,6 +23,7 @@ from compressai_runner.models.architectures import is_video_model
 from compressai_runner.models.arguments import Arguments
 from compressai_runner.models.entropy import in_float32
 from compressai_runner.models.outputs import as_dict
+from compressai_runner.models.pixel_range import Limits
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks import criteria, trials
 from compressai_runner.tasks.losses import bits_per_pixel
@@ -49,7 +51,8 @@ class ImageTask(Task):
             which is found by trying it.
         pad_side: Where the padding goes: `centre`, the default, which splits it evenly between the
             sides, or `bottom-right`.
-        pad_mode: What it holds: `zeros`, the default, `edge` or `reflect`.
+        pad_mode: What it holds: `zeros`, `edge` or `reflect`. By default, `edge` for weights that
+            are trained here, and `zeros` for those from other code.
         forward: Further keyword arguments for the model's `forward`.
         eval_forward: Arguments that are merged over those of `forward` outside training.
         compress: Further keyword arguments for the model's `compress`.
@@ -63,6 +66,9 @@ class ImageTask(Task):
             `[0.0, 1.0]`. The model sees this range as 0 to 1, and PSNR is measured against it.
         target_bpp: A rate in bits per pixel, to which lambda is steered from `lmbda` on. It is the
             rate of the training batches, with rounding in place of noise.
+        pixel_range: The values in which the model takes and returns pixels, if those are not 0 to
+            1: the value of white, such as 255, or black and white, such as `[-1, 1]`. The loss and
+            the metrics still get pictures from 0 to 1.
     """
 
     #: What it codes, and in which sample format.
@@ -87,6 +93,7 @@ class ImageTask(Task):
         channels: Channels | None = None,
         peak: Peak | None = None,
         target_bpp: Positive | None = None,
+        pixel_range: Limits | None = None,
     ) -> None:
         self.model = model
         if (channels, peak) != (None, None):
@@ -94,8 +101,12 @@ class ImageTask(Task):
         # A criterion of the user's may know other distortions.
         self.distortion = distortion = checked(distortion) if loss is None else distortion
         sizes = {"pad_multiple": pad_multiple, "pad_min": pad_min}
-        self._padding = Padding.from_keys(sizes | {"pad_side": pad_side, "pad_mode": pad_mode})
-        coding = {"compress": compress, "decompress": decompress}
+        given = self._given_padding = Padding.from_keys(
+            sizes | {"pad_side": pad_side, "pad_mode": pad_mode}
+        )
+        self._pad_side = pad_side and given.side
+        self._pad_mode = pad_mode and given.mode
+        coding = {"compress": compress, "decompress": decompress, "pixel_range": pixel_range}
         self._arguments = Arguments(
             model, coding | {"forward": forward, "eval_forward": eval_forward}
         )
@@ -117,11 +128,24 @@ class ImageTask(Task):
     @property
     def pad_multiple(self) -> int:
         """The multiple to which the sides of held-out images are padded."""
-        return self._padding.multiple
+        return self._given_padding.multiple
 
     @pad_multiple.setter
     def pad_multiple(self, multiple: int) -> None:
-        self._padding = replace(self._padding, multiple=multiple)
+        self._given_padding = replace(self._given_padding, multiple=multiple)
+
+    @property
+    def _padding(self) -> Padding:
+        """The padding for the model's present weights, which a run loads after it has its task."""
+        given, own = self._given_padding, own_keys(self.model)
+        side = self._pad_side or own.get("pad_side", given.side)
+        mode = self._pad_mode or own.get("pad_mode", given.mode)
+        return Padding(given.multiple, given.least, side, mode)
+
+    def _keys_of_weights(self) -> dict[str, Any]:
+        """Return the keys that a checkpoint records, since a run from Python has no config."""
+        padding = {"pad_side": self._padding.side, "pad_mode": self._padding.mode}
+        return padding | self._arguments.pixel_range.task_keys()
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
         """Run the model on a batch of images, and compute the loss and the other metrics.
@@ -150,14 +174,22 @@ class ImageTask(Task):
     def _forward(self, x: Tensor, of_level: dict[str, Any]) -> dict[str, Any]:
         arguments = self._arguments.of("forward", self.model.training) | of_level
         if self.model.training:
-            return as_dict(self.model(x, **arguments))
+            return self._in_its_range(self.model, x, arguments)
         padded = self._padding.pad(x)
-        output = dict(as_dict(self.model(padded, **arguments)))
+        output = dict(self._in_its_range(self.model, padded, arguments))
         if "x_hat" in output:
             output["x_hat"] = self._padding.crop(output["x_hat"], *x.shape[-2:])
         if "bpp" in output and "likelihoods" not in output:  # it has counted the padding's pixels
             output["bpp"] = output["bpp"] * (padded.numel() / x.numel())
         return output
+
+    def _in_its_range(self, model: Callable[..., Any], x: Tensor, arguments: dict[str, Any]) -> Any:
+        """Call the model with pixels in its own range, and return an `x_hat` from 0 to 1."""
+        pixel_range = self._arguments.pixel_range
+        output = as_dict(model(pixel_range.to_model(x), **arguments))
+        if pixel_range.is_usual or "x_hat" not in output:
+            return output
+        return {**output, "x_hat": pixel_range.from_model(output["x_hat"])}
 
     def score(self, output: dict[str, Any], x: Tensor) -> dict[str, Tensor]:
         """Compute the loss and the other metrics of an output, in float32 at any precision.
@@ -277,7 +309,8 @@ class ImageTask(Task):
         return ImageTask.codec(self)
 
     def _check_padding(self) -> None:
-        self._padding = trials.checked_padding(self._trial_codec(), self._remarks)
+        found = trials.checked_padding(self._trial_codec(), self._remarks)
+        self._given_padding = replace(self._given_padding, least=found.least)
 
     def _check_crop(self, side: int, key: str) -> None:
         trials.check_crop(self._trial_codec(), side, key)

@@ -21,6 +21,7 @@ from compressai_runner.data.sources import image_in
 from compressai_runner.media.padding import Least, Mode, Side
 from compressai_runner.media.samples import Channels, Peak
 from compressai_runner.models.entropy import bottlenecks
+from compressai_runner.models.pixel_range import Limits
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.patching import patched
@@ -44,7 +45,7 @@ class VariableRateTask(ImageTask):
             which is found by trying it.
         pad_side: Where the padding goes: `centre`, the default, which splits it evenly between the
             sides, or `bottom-right`.
-        pad_mode: What it holds: `zeros`, the default, `edge` or `reflect`.
+        pad_mode: What it holds, as in the image task.
         forward: Further keyword arguments for the model's `forward`.
         eval_forward: Arguments that are merged over those of `forward` outside training.
         compress: Further keyword arguments for the model's `compress`.
@@ -60,6 +61,7 @@ class VariableRateTask(ImageTask):
             instead of as a number.
         channels: The number of bands, for images that are not RGB, as in the image task.
         peak: The largest sample or a range, for samples not of 8 bits, as in the image task.
+        pixel_range: The model's values for black and white, as in the image task.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class VariableRateTask(ImageTask):
         rate_tensor: bool | None = None,
         channels: Channels | None = None,
         peak: Peak | None = None,
+        pixel_range: Limits | None = None,
     ) -> None:
         distortion = checked(distortion)
         self._rate_distortion = RateDistortion(distortion=distortion)
@@ -100,6 +103,7 @@ class VariableRateTask(ImageTask):
             own_loss=own_loss,
             channels=channels,
             peak=peak,
+            pixel_range=pixel_range,
         )
         self._rate_keys = {
             "distortion": lambda_scale(distortion),
@@ -165,9 +169,12 @@ class VariableRateTask(ImageTask):
     def _at_gain(self, x: Tensor, gain: Tensor) -> dict[str, Any]:
         """Run the model with `gain` as its only level, since it takes no tensor as a level."""
         arguments = self._arguments.of("forward", training=True) | {"stage": STAGE, "s": 0}
-        return torch.func.functional_call(
-            self.model, {"Gain": gain}, (x,), arguments, tie_weights=False
-        )
+
+        def model(x: Tensor, **given: Any) -> Any:
+            weights = {"Gain": gain}
+            return torch.func.functional_call(self.model, weights, (x,), given, tie_weights=False)
+
+        return self._in_its_range(model, x, arguments)
 
     def _held_out(self, x: Tensor, level: int) -> dict[str, Any]:
         if isinstance(self._control, Gains):

@@ -36,7 +36,7 @@ class VideoTask(ImageTask):
         pad_min: The least length of a padded side. By default, `pad_multiple`.
         pad_side: Where the padding goes: `centre`, the default, which splits it evenly between the
             sides, or `bottom-right`.
-        pad_mode: What it holds: `zeros`, the default, `edge` or `reflect`.
+        pad_mode: What it holds, as in the image task.
         target_bpp: A rate to steer lambda to, as in the image task. It is that of the training
             sequences, whose first frame is intra.
     """

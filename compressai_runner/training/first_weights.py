@@ -4,12 +4,18 @@ from dataclasses import asdict, dataclass, replace
 
 from torch import nn
 
+from compressai_runner.codecs.learned.own_keys import keys_in
+from compressai_runner.codecs.learned.range_check import check_range
 from compressai_runner.config.schema import InitConfig, validate
+from compressai_runner.config.signatures import PACKAGE
 from compressai_runner.models.choosing import Candidates, Choice
+from compressai_runner.models.restoring import restored
 from compressai_runner.models.transfer import Transfer, old_names, transfer
 from compressai_runner.models.weights import load_weights
+from compressai_runner.support import rng
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
+from compressai_runner.tasks.image import ImageTask
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.start import Start
 from compressai_runner.training.state import saved_weights
@@ -48,7 +54,22 @@ def load_first_weights(runner: Runner, start: Start) -> FirstWeights | None:
         choice = Candidates(saved, source, init.key, "init.key=").choose(wanted)
         done = transfer(model, choice.weights, init, source)
         found = FirstWeights(replace(choice, weights={}), done)
+    _check_pixel_range(runner, start)
     return found
+
+
+def _check_pixel_range(runner: Runner, start: Start) -> None:
+    task = getattr(runner, "task", None)
+    # A user's task or runner may scale the pixels by itself.
+    is_built_in = all(type(each).__module__.startswith(f"{PACKAGE}.") for each in (task, runner))
+    if not (is_built_in and isinstance(task, ImageTask)):
+        return
+    recorded = keys_in(start.checkpoint).get("pixel_range")
+    if recorded and task._arguments.pixel_range.is_usual:
+        message = f"the weights in {start.path} were trained on another. Set it to {recorded}."
+        raise InputError(message, "task.pixel_range")
+    with rng.preserved(runner.engine.device), restored([task.model], keep_new=True):
+        check_range(task._trial_codec(), str(start.path), "Add 'task.pixel_range={}'.")
 
 
 def _load_further_model(name: str, model: nn.Module, saved: Candidates, source: str) -> None:

@@ -17,6 +17,7 @@ from compressai_runner.training.engine import build_engine
 from compressai_runner.training.first_weights import FirstWeights, load_first_weights
 from compressai_runner.training.loop import Interrupted
 from compressai_runner.training.resumable_loader import deaths_noticed_between_steps
+from compressai_runner.training.run_padding import settle_padding
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.signals import Signals, exit_for
 from compressai_runner.training.stage import Stage
@@ -151,7 +152,7 @@ class Session:
             if hasattr(loader, "fingerprint") and not name.startswith("infer")
         }
         runner._saver.facts = {"data": fingerprints, "sources": source_changes.digests(runner)}
-        runner._saver.facts |= self.stage.facts(start.steps_before)
+        runner._saver.facts |= self.stage.facts(start.steps_before) | settle_padding(runner, start)
         for name, now in fingerprints.items() if start.kind in ("resume", "finished") else ():
             if (then := start.checkpoint["data"].get(name, now)) != now:
                 raise InputError(

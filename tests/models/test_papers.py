@@ -109,6 +109,7 @@ def test_a_run_and_its_bare_weights_score_as_the_inference_loader_did(home, phot
     torch.save({"state_dict": checkpoint(home / "runs" / name)["models"]["model"]}, "bare.pth")
     model = f'{{type: "{home}/papers/{FILES[name]}"{ARGUMENTS[name]}}}'
     bare = ["bare.pth", "--model", model, "--pad-multiple", str(MULTIPLES[name])]
+    bare += ["--pad-mode", "edge"]
     assert main(["evaluate", str(home / "runs" / name), *bare, *data, "--out", "r.json"]) == 0
     own, found = result(home / "runs" / name / "eval/infer.json"), result("r.json")
     for key in ("bpp", "psnr-rgb"):

@@ -73,7 +73,7 @@ def test_stock_compressai_loads_our_checkpoint_and_gets_our_numbers(train, photo
 
     shape = f"model={{type: {model}, N: 8, M: 12}}"
     train(shape, "steps=30", "steps_per_epoch=30", "optimizers.net.lr=1e-2", "callbacks.ema={}",
-          f"loaders.infer.path={photos}", *PLAIN)  # fmt: skip
+          f"loaders.infer.path={photos}", "task.pad_mode=zeros", *PLAIN)  # fmt: skip
     torch.save(checkpoint("runs/tiny")["models"]["model"], "weights.pt")
     capsys.readouterr()
     eval_model(["checkpoint", str(photos / "test"), "-a", model, "-p", "weights.pt"])

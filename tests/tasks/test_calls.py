@@ -92,7 +92,8 @@ def test_a_model_with_a_qp_trains_and_codes_at_each_of_its_values(train, photos)
         evaluate("w.pth", **bare)
     with pytest.raises(InputError, match="list the values of `lmbda`"):
         evaluate("w.pth", task="variable_rate", **bare | {"model": "habits.WithLambda"})
-    found = evaluate("w.pth", task="{type: variable_rate, rate_values: [2, 0]}", **bare)
+    task = "{type: variable_rate, rate_values: [2, 0], pad_mode: edge}"
+    found = evaluate("w.pth", task=task, **bare)
     assert found["results"]["bpp"] == runner.results["infer"]["results"]["bpp"][::2]
 
 

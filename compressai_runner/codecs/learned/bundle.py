@@ -11,7 +11,7 @@ from compressai_runner.config.references import references_in
 from compressai_runner.store.checkpoint import read_checkpoint
 from compressai_runner.support.errors import InputError, from_newer_release
 
-VERSION = 4
+VERSION = 5
 _TASKS = ("image", "variable_rate", "video")
 _SINCE_VERSION_2 = ("task_keys", "code")
 
@@ -36,6 +36,8 @@ class Bundle(BaseModel):
     def content(self) -> dict[str, Any]:
         """Return what to save, in the lowest version that will do, for earlier releases to open."""
         content = dict(self) | {"code": self.code and self.code.content()}
+        if "pixel_range" in self.task_keys:
+            return {"bundle_version": 5, **content}
         if any(references_in(self.model)):
             return {"bundle_version": 4, **content}
         if self.task_keys or self.code:

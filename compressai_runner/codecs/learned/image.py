@@ -35,7 +35,15 @@ from compressai_runner.support.devices import device_name
 from compressai_runner.support.errors import InputError, describe, is_out_of_memory
 
 # The task's keys that change what a model's strings mean.
-_KEYS_IN_DIGEST = ("compress", "decompress", "rate_argument", "rate_values", "channels", "peak")
+_KEYS_IN_DIGEST = (
+    "compress",
+    "decompress",
+    "rate_argument",
+    "rate_values",
+    "channels",
+    "peak",
+    "pixel_range",
+)
 
 
 class LearnedCodec(ModelCodec):
@@ -262,7 +270,7 @@ class LearnedCodec(ModelCodec):
     def _runs_in_float64(self) -> bool:
         """Whether float64 gives the trial picture and size that float32 does. If not, it warns."""
         side = self.padding.length(64)
-        pixels = self.medium.samples.quantize(self.trial_input(side, side)[0]).cpu()
+        pixels = self._rounded(self.trial_input(side, side)[0])
         fronts = bool(self._path.loops)
         # A portable codec would ask for this trial again while it decodes at a level.
         trial = copy.copy(self)

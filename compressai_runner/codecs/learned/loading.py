@@ -19,6 +19,8 @@ from compressai_runner.codecs.learned.model_spec import (
     task_in,
 )
 from compressai_runner.codecs.learned.options import built_in_codec
+from compressai_runner.codecs.learned.own_keys import keys_in, set_own_keys
+from compressai_runner.codecs.learned.range_check import check_range
 from compressai_runner.codecs.learned.sizes import check_model
 from compressai_runner.codecs.learned.variables import Variables
 from compressai_runner.codecs.learned.worse_than_best import warn_if_far_worse
@@ -116,6 +118,7 @@ def load_codec(
     variables = Variables(path, config, trusted or bool(run_code), model)
     saved = Candidates(states[main], str(path), weights_key, skip=skip)
     network, built = _build(variables.filled(spec, "model"), saved, target)
+    set_own_keys(network, keys_in(checkpoint))
     spec = {**built, **{key: spec[key] for key in built if any(references_in(spec.get(key)))}}
     stored: Spec = {"type": "video" if is_video_model(network) else "image"}
     stage = checkpoint.get("stage", {}).get("name") if config else None
@@ -137,6 +140,8 @@ def load_codec(
         )
     if isinstance(codec, LearnedCodec):
         check_model(codec, str(path))
+        if not config:  # which says how its weights were trained
+            check_range(codec, str(path), "Add --task '{{pixel_range: {}}}'.")
         codec.factory = MODELS._resolve(spec["type"], "model")
     bare = not config and is_registered(spec["type"])
     given = {"task": task, "weights_key": weights_key, "weights_skip": skip}

@@ -123,7 +123,8 @@ class ModelCodec(Codec):
 
     def model_input(self, pixels: Tensor) -> Tensor:
         """Convert an image to a padded float batch of one, on the model's device."""
-        return self.medium.samples.to_float(self.padding.pad(pixels[None].to(self.device)))
+        x = self.medium.samples.to_float(self.padding.pad(pixels[None].to(self.device)))
+        return self.arguments.pixel_range.to_model(x)
 
     def pixels_of(self, output: dict[str, Any], height: int, width: int) -> Tensor:
         """Crop the output's `x_hat` to the image's size, and round it to pixels on the CPU."""
@@ -133,12 +134,13 @@ class ModelCodec(Codec):
         """Return a batch of one faint noise image, without touching the global random state."""
         shape = 1, self.medium.samples.channels, height, width
         noise = torch.rand(shape, generator=torch.Generator().manual_seed(width))
-        return (0.4 + 0.2 * noise).to(self.device)
+        return self.arguments.pixel_range.to_model(0.4 + 0.2 * noise).to(self.device)
 
     def _rounded(self, x_hat: Tensor) -> Tensor:
         # The copy to the host also waits for the GPU, which is what makes coding times true.
         strips = x_hat.split(_STRIP_ROWS, dim=1)  # so that no second copy in floats is held
-        return torch.cat([self.medium.samples.quantize(strip) for strip in strips], dim=1).cpu()
+        scaled = map(self.arguments.pixel_range.from_model, strips)
+        return torch.cat([self.medium.samples.quantize(strip) for strip in scaled], dim=1).cpu()
 
     def _extras(self, output: Mapping[str, Any]) -> dict[str, Any]:
         """Return what `compress` gave beside strings and shape, for `decompress` to take."""
@@ -181,7 +183,8 @@ class ModelCodec(Codec):
     def _checking(self, size: tuple[int, int]) -> Iterator[SymbolChecker]:
         most = MAX_SYMBOLS_PER_PIXEL * self.medium.samples.rgb_images * math.prod(size)
         symbols = SymbolChecker(most, self.checks, trims_tables=self.coder != "own")
-        with symbols.installed(), self.exact():
+        clamping = self.arguments.pixel_range.clamping((self.medium.samples.channels, *size))
+        with symbols.installed(), self.exact(), clamping:
             yield symbols
 
     def _at_level(self) -> contextlib.AbstractContextManager[None]:

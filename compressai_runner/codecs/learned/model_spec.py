@@ -11,6 +11,7 @@ from compressai_runner.config.merging import merge
 from compressai_runner.config.reading import read_override
 from compressai_runner.config.references import agrees, expanded, references_in, with_references
 from compressai_runner.config.schema import as_spec
+from compressai_runner.config.upgrading import upgraded
 from compressai_runner.models.architectures import Spec, is_registered, stock_models
 from compressai_runner.store.checkpoint import is_ours
 from compressai_runner.store.run_folder import RunFolder
@@ -35,6 +36,8 @@ def config_of(path: Path, checkpoint: Any, run_code: bool) -> tuple[dict[str, An
     config = checkpoint.get("hparams", {})
     if not all(isinstance(config.get(k), dict) and "type" in config[k] for k in ("model", "task")):
         return {}, False  # it was trained from Python
+    if "task_keys" not in checkpoint:  # it is older than version 3 of a config
+        config = upgraded(config)
     if path.absolute().parent != folder.checkpoints or not folder.config.is_file():
         return config, False
     if not run_code and _names_code(stored_config(folder)):

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.own_keys import own_keys
 from compressai_runner.codecs.learned.rate_control import rate_control
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
@@ -53,6 +54,7 @@ def built_in_codec(task: Spec, network: nn.Module, trained_so: bool = True) -> L
 
     Unless the model was `trained_so`, the task's default lambdas say nothing about it.
     """
+    task = {**own_keys(network), **task}
     medium = medium_of_task(task)
     padding = Padding.from_keys({"pad_multiple": medium.pad_multiple, **task})
     if task["type"] == "video":
