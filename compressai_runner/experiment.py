@@ -19,7 +19,9 @@ from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import write_text
 from compressai_runner.tasks.sample_keys import samples_in
+from compressai_runner.training.source_changes import parts_of
 from compressai_runner.training.stage import Stage
+from compressai_runner.user_code.identity import Parts
 from compressai_runner.user_code.importing import import_listed, search_in
 
 
@@ -36,6 +38,11 @@ def run_config(config: Config) -> Any:
         InputError: If a setting cannot be used, or the folder holds a run with other settings.
         RunError: If the run has started and cannot go on.
     """
+    return run_checked(config, {})
+
+
+def run_checked(config: Config, code: Mapping[str, str | None]) -> Any:
+    """As `run_config`, but refuse a stage whose code has another digest than the one in `code`."""
     cure = (
         f"Give this one another name (name=...); init_from={config.folder} takes the weights.\n"
         f"To go on with that run as it was, use --config {config.folder}/config.yaml."
@@ -47,17 +54,20 @@ def run_config(config: Config) -> Any:
     if optimizers == ["aux"] and "stages" not in config.data:
         warn("the only optimiser is `aux`, so nothing but the quantiles is trained")
     _check_one_format(config)
-    check_config(config, first_stage=1)  # find a later stage's faults before the first trains
+    for stage, part in _stages(config)[1:]:  # find a later stage's faults before the first trains
+        run_stage(config, part, stage, check_only=True)
     for stage, part in _stages(config):
         runner = None  # the stage before may hold most of a GPU
-        runner = run_stage(config, part, stage)
+        runner = run_stage(config, part, stage, code=code)
     return runner
 
 
-def check_config(config: Config, first_stage: int = 0) -> None:
-    """Build each stage and put it through the preflight checks, without writing anything."""
-    for stage, part in _stages(config)[first_stage:]:
-        run_stage(config, part, stage, check_only=True)
+def check_config(config: Config) -> dict[str, Parts]:
+    """Put each stage through the preflight checks, and return its parts. Nothing is written."""
+    return {
+        stage.name or "": parts_of(run_stage(config, part, stage, check_only=True))
+        for stage, part in _stages(config)
+    }
 
 
 def _stages(config: Config) -> list[tuple[Stage, Config]]:
@@ -79,11 +89,12 @@ def run_stage(
     stage: Stage,
     callbacks: Mapping[str, Any] | None = None,
     check_only: bool = False,
+    code: Mapping[str, str | None] | None = None,
 ) -> Any:
     """Run one stage of the config `whole`, and return its runner.
 
     `part` holds the stage's settings, and `callbacks` are added to its own. With `check_only`, it
-    stops after the preflight checks.
+    stops after the preflight checks. `code` is that of `run_checked`.
     """
     data = part.data
     keep_out_of_messages(whole)
@@ -100,6 +111,7 @@ def run_stage(
         if loggers.get("aim") and loggers["aim"]["type"] == "aim":
             loggers["aim"] = {"repo": data["root"], "name": data["name"]} | loggers["aim"]
         runner._session.stage, runner._session.check_only = stage, check_only
+        runner._session.has_config, runner._session.checked_code = True, code or {}
         runner._log.references = whole._references
         runner.train(
             model={"model": data["model"], **data["models"]} if "models" in data else data["model"],

@@ -196,7 +196,7 @@ def zero_cache(folder: Path) -> None:
 
 
 def edit_source(folder: Path) -> None:
-    Path("net.py").write_text(f"{Path('net.py').read_text()}    pass\n")
+    Path("net.py").write_text(f"{Path('net.py').read_text()}    edited = True\n")
 
 
 def cut_checkpoint(folder: Path) -> None:

@@ -16,14 +16,14 @@ import torch
 from compressai_runner.callbacks.base import Callback, only_warning
 from compressai_runner.config.recording import recorded_yaml
 from compressai_runner.config.schema import Names
+from compressai_runner.store.kept_code import copy_name
 from compressai_runner.support import git
 from compressai_runner.support.console import warn
-from compressai_runner.support.errors import is_users_file
 from compressai_runner.support.files import relative_name, typed_path, write_text
 from compressai_runner.support.secrets import redact
 from compressai_runner.training.runner_type import Runner
+from compressai_runner.training.source_changes import source_texts
 from compressai_runner.training.superlogger import plain
-from compressai_runner.user_code.sources import modules_of, source_files
 
 _PACKAGES = ("compressai_runner", "compressai")
 
@@ -136,12 +136,5 @@ def _requirement(name: str, version: str, origin: dict) -> str:
 
 def _sources(runner: Runner) -> Iterator[tuple[str, str]]:
     """Yield the user's own source files for the models, task, loss, callbacks and runner."""
-    task = getattr(runner, "task", None)
-    parts = [runner, task, getattr(task, "criterion", None), *runner.callbacks.values()]
-    parts += runner.models.values()
-    files = {name: file for name, file in modules_of(*parts).items() if is_users_file(str(file))}
-    for path, file in source_files(*parts).items():
-        if file not in files.values():
-            files[path.removesuffix(".py").replace("/", ".")] = file
-    for name, file in files.items():
-        yield f"source/{name}.py", importlib.util.decode_source(file.read_bytes())
+    for path, text in source_texts(runner, *runner.callbacks.values()).items():
+        yield f"source/{copy_name(path)}", importlib.util.decode_source(text)

@@ -70,6 +70,10 @@ _SHARED: dict[str, dict[str, Any]] = {
         "help": "a module or glob in a checkpoint that the model lacks; can be repeated",
     },
     "--run-code": {"action": "store_true", "help": "run the code in a bundle, if you trust it"},
+    "--edited-code": {
+        "action": "store_true",
+        "help": "take a model's code as it is now, although it was edited after training",
+    },
     "--device": {"default": "auto", "help": "auto (default), cpu, cuda or cuda:N"},
     "--coder": {
         "metavar": "NAME",
@@ -90,6 +94,7 @@ VIDEO_FLAGS = ("--frames", "--intra-period", "--matrix", "--colour-range")
 SOURCE_FLAGS = (
     *("--model", "--import", "--pad-multiple", "--pad-min", "--pad-side", "--pad-mode"),
     *("--channels", "--peak", "--task", "--weights-key", "--weights-skip", "--run-code"),
+    "--edited-code",
 )
 
 

@@ -70,6 +70,7 @@ def export(
     with_code: bool = False,
     channels: int | None = None,
     peak: float | Sequence[float] | str | None = None,
+    edited_code: bool = False,
 ) -> Path:
     """Write a trained codec to a bundle: one file, which `load_bundle` opens.
 
@@ -100,13 +101,16 @@ def export(
         channels: The number of bands, for images that are not RGB. By default, the run's own.
         peak: The largest sample, such as 4095, or the range of signed or float samples, such as
             `[-2000, 3000]` or `[0.0, 1.0]`. By default, the run's own, or else 255.
+        edited_code: Whether to take the model's code as it is now, although it was edited after
+            the weights were trained. The bundle's label then says so.
 
     Returns:
         The path of the bundle.
 
     Raises:
         InputError: If the source cannot be opened or is not one learned model, if `out` is
-            some other file, or if the model does not work from its source files alone.
+            some other file, if the model's code is not the one that trained it, or if the model
+            does not work from its source files alone.
     """
     out = typed_path(out)
     bundle.check_target(out)
@@ -121,7 +125,7 @@ def export(
         pad_mode=pad_mode,
         **checked_keys(channels=channels, peak=peak),
     )
-    codecs = _open(source, model, device="cpu", **opening)
+    codecs = _open(source, model, device="cpu", edited_code=edited_code, **opening)
     if len(codecs) > 1:
         raise InputError(f"{source} is {len(codecs)} codecs, and a bundle holds one. Choose one.")
     write_bundle(codecs[0], out, with_code)

@@ -17,6 +17,8 @@ def _of(curve: Result) -> Iterator[str]:
     yield from (note for each in (curve, *curve.seeds) for note in each.notes)
     if counted := exact.note(curve):
         yield counted
+    if edited := sorted({str(file) for p in points for file in p.settings.get("edited_code", ())}):
+        yield f"{curve.name} is scored with other code than trained it, in {listed(edited)}."
     if seen := sorted({str(name) for p in points for name in p.settings.get("trained_on") or ()}):
         yield (
             f"{curve.name} was trained on {len(seen)} of the {curve.images.counted} that score it "

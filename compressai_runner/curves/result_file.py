@@ -33,6 +33,7 @@ class _Point(BaseModel):
     device: str | None = None
     machine: str | None = None
     code: str | None = None
+    edited_code: list[str] = []
     trained_on: list[str] = []
     config: dict[str, Any] | None = None
     complexity: dict[str, Any] | None = None

@@ -11,7 +11,7 @@ from typing import Any
 from compressai_runner.config import grid
 from compressai_runner.config.difference import settings
 from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.store.runs import find_runs, is_summary, stored_config
+from compressai_runner.store.runs import find_runs, is_summary, stored_settings
 from compressai_runner.store.study_record import StudyRecord, length_of, read_study
 
 #: The keys that move a run along its curve, and those that say which weights it started from.
@@ -90,7 +90,7 @@ def runs_under(paths: Iterable[Path]) -> list[Run]:
             folder.read_record()
             study, variants = study_in(place.parent)
             found[place] = Run(
-                folder, stored_config(folder), is_named, study, variants.get(place.name)
+                folder, stored_settings(folder), is_named, study, variants.get(place.name)
             )
 
     for path in paths:

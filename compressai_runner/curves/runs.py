@@ -17,6 +17,7 @@ from compressai_runner.curves.result import Result
 from compressai_runner.curves.result_file import read_result
 from compressai_runner.curves.run_choice import RATES, STARTS, Run, choose, runs_under, sentences
 from compressai_runner.curves.seeds import over_seeds
+from compressai_runner.store.kept_code import trained_code
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError
@@ -80,7 +81,10 @@ def _results_of(run: Run) -> Iterator[Result]:
             is_sample = str(spec.get("path")).startswith("sample:")
             path = spec["path"] if is_sample else images.path or spec.get("path")
             images = replace(images, path=path, split=spec.get("split"))
-        sized = (replace(p, settings={"complexity": size, **p.settings}) for p in curve.points)
+        known: dict[str, Any] = {"complexity": size}
+        if not curve.points[0].code and (code := trained_code(folder)):  # from an earlier release
+            known["code"] = code
+        sized = (replace(p, settings={**known, **p.settings}) for p in curve.points)
         points = tuple(point.of_run(folder.path.absolute(), run.config) for point in sized)
         origin = str(folder.path)
         yield replace(curve, origin=origin, points=points, images=images, runs=(folder.path,))

@@ -119,7 +119,7 @@ class Pixels:
         if not self.run_code and ("model" in given or not TASKS._is_built_in(kind)):
             raise InputError(f"{point.source} needs code to load. If you trust it, add --run-code.")
         known = {key: given.get(key) for key in ("model", "task", "weights_key", "weights_skip")}
-        return known | {"run_code": self.run_code}
+        return known | {"run_code": self.run_code, "edited_code": bool(given.get("edited_code"))}
 
     def _excerpt(self, curve: Result, image: str) -> tuple[Any, str]:
         from compressai_runner.media.kinds import medium_of

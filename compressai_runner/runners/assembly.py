@@ -1,7 +1,7 @@
 """Builds a runner's loaders, models, optimisers, callbacks and loggers from what `train` got."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from catalyst import dl
@@ -12,6 +12,7 @@ from compressai_runner.callbacks.early_stop import EarlyStop
 from compressai_runner.callbacks.schedule import Schedule
 from compressai_runner.config import components, defaults
 from compressai_runner.config.loading import dry_run_requested
+from compressai_runner.config.schema import as_spec
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.runners import slots, supervised
 from compressai_runner.runners.slots import by_name
@@ -40,7 +41,10 @@ class Assembly:
         #: What `add_loader` and `extend` have added, which lasts from one run to the next.
         self.added_loaders: dict[str, Any] = {}
         self.added_callbacks: dict[str, Any] = {}
-        self._scheduler_specs: Any = None
+        #: The `models`, `optimizers` and `schedulers` as they were given, each by name.
+        self.specs: dict[str, dict[str, Any]] = {}
+        #: The class or function that the main model was built by, or else the model.
+        self.factory: Any = None
 
     def loaders(self) -> None:
         """Build the loaders, shrink them for a dry run, and set `runner.total_steps`."""
@@ -58,7 +62,8 @@ class Assembly:
     def components(self) -> None:
         """Build the models, the criterion, the optimisers and the schedulers."""
         runner, engine = self._runner, self._runner.engine
-        runner.model = slots.build_models(runner._model_specs(), runner._samples)
+        models = runner._model_specs()
+        runner.model = slots.build_models(models, runner._samples)
         runner.criterion = slots.build_criteria(runner.get_criterion())
         engine.prepare(*runner.models.values(), *by_name(runner.criterion, "loss").values())
         for model in runner.models.values():
@@ -69,9 +74,15 @@ class Assembly:
         clips = slots.clip_norms(given, runner._default_clip if self.clip is None else self.clip)
         wrappers = wrappers_of(engine, runner.models) if runner._trains else {}
         runner.updater = Updater(engine, runner.models.values(), runner.optimizers, clips, wrappers)
-        self._scheduler_specs = runner.get_scheduler(optimizer=runner.optimizer)
+        schedulers = runner.get_scheduler(optimizer=runner.optimizer)
         total = runner.total_steps if runner._trains else 1
-        runner.scheduler = slots.build_schedulers(self._scheduler_specs, runner.optimizers, total)
+        runner.scheduler = slots.build_schedulers(schedulers, runner.optimizers, total)
+        self.specs = {"models": by_name(models, "model"), "optimizers": by_name(given, "net")}
+        self.specs["schedulers"] = by_name(schedulers, "net")
+        named = self.specs["models"]
+        main = as_spec(named["model"] if "model" in named else next(iter(named.values())))
+        is_named = isinstance(main, Mapping)
+        self.factory = components.MODELS._resolve(main["type"], "model") if is_named else main
 
     def callbacks(self) -> None:
         """Build the default and given callbacks, and those that the step and schedulers need."""
@@ -91,7 +102,7 @@ class Assembly:
         if not runner._overrides("train_step") and not runner._has_built_in_step:
             runner.callbacks |= supervised.missing_callbacks(runner)
         if runner._trains and not runner.extensions.include(ISchedulerCallback):
-            for name, spec in by_name(self._scheduler_specs, "net").items():
+            for name, spec in self.specs["schedulers"].items():
                 keys = slots.slot_key(spec, "interval"), slots.slot_key(spec, "monitor")
                 runner.callbacks |= {f"_schedule_{name}": Schedule(name, *keys)}
 

@@ -22,6 +22,7 @@ from compressai_runner.models.entropy import float32_entropy_models
 from compressai_runner.models.updating import update_tables
 from compressai_runner.runners import slots, supervised
 from compressai_runner.runners.assembly import Assembly
+from compressai_runner.runners.given import Given
 from compressai_runner.runners.slots import by_name
 from compressai_runner.store.checkpoint import read_checkpoint
 from compressai_runner.store.run_folder import RunFolder
@@ -150,7 +151,8 @@ class BaseRunner(dl.Runner):
                 `load_from`, `log_every`, `checkpoint_minutes` and `divergence`.
 
         Raises:
-            InputError: If a setting, the data or the checkpoint to start from cannot be used.
+            InputError: If a setting, the data or the checkpoint to start from cannot be used, or
+                `logdir` holds a run with other settings.
             RunError: If the run has started and cannot go on.
         """
         own = {key: arguments.pop(key) for key in Settings.model_fields if key in arguments}
@@ -555,6 +557,8 @@ class BaseRunner(dl.Runner):
         task = self._build_components()
         self._session.guard_device(task, getattr(task, "criterion", None))
         self._assembly.callbacks()
+        if self._logdir and self._trains and not self._session.has_config:
+            self._session.given = Given(self)  # before the checks have used its objects
         warnings = check_run(self, task)
         loggers = self._assembly.logger_builders()
         if self._session.begin(Path(self._logdir) if self._logdir else None, loggers):

@@ -8,6 +8,7 @@ from typing import Any
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned.coders import coder_named
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.loading import EDITED
 from compressai_runner.codecs.learned.model_spec import ModelName
 from compressai_runner.codecs.learned.options import TaskKeys, opening_options
 from compressai_runner.codecs.sources import open_source
@@ -61,6 +62,7 @@ def evaluate(
     keep: str | Path | None = None,
     channels: int | None = None,
     peak: float | Sequence[float] | str | None = None,
+    edited_code: bool = False,
 ) -> dict[str, Any]:
     """Measure the rate and quality of codecs on images or clips, as one rate-distortion curve.
 
@@ -112,6 +114,8 @@ def evaluate(
         channels: The number of bands, for images that are not RGB. By default, the run's own.
         peak: The largest sample, such as 4095, or the range of signed or float samples, such as
             `[-2000, 3000]` or `[0.0, 1.0]`. By default, the run's own, or else 255.
+        edited_code: Whether to score weights with their code as it is now, although it was edited
+            after they were trained. Such a point says so, in its settings and its label.
 
     Returns:
         The content of the result file. Its `results` has a list for each measure, with one mean for
@@ -141,7 +145,7 @@ def evaluate(
         pad_mode=pad_mode,
         **samples,
     )
-    codecs, of_runs = _open(sources, model=model, device=device, **opening)
+    codecs, of_runs = _open(sources, model=model, device=device, edited_code=edited_code, **opening)
     codecs = [c.using(coder) if isinstance(c, LearnedCodec) else c for c in codecs]
     options = {"frames": frames, "intra_period": intra_period, **samples}
     target = choose_device(device) if any(map(is_perceptual, chosen)) else None
@@ -184,4 +188,6 @@ def _open(sources: Source | Iterable[Source], **options: Any) -> tuple[list[Code
 
 def _name(codecs: Sequence[Codec], out: Path | None) -> str:
     labels = list(dict.fromkeys(c.origin.get("label", type(c).__name__) for c in codecs))
-    return out.stem if out and len(labels) > 1 else " + ".join(labels)
+    if not (out and len(labels) > 1):
+        return " + ".join(labels)
+    return out.stem + (EDITED if any(label.endswith(EDITED) for label in labels) else "")

@@ -30,6 +30,8 @@ def work_key(codec: Codec, metrics: Sequence[str]) -> str:
     facts = [identity, type(codec).__name__, codec.describe(), task, code, versions()]
     if (source := str(codec.origin.get("source"))) in CODECS and "=" in source:
         facts.append(source)  # a user's `identity` may leave out the options
+    if "code" in codec.origin:  # `identity` misses the files that only hold functions
+        facts.append(codec.origin["code"])
     facts.append(codec.medium.protocol())  # the same pixels score otherwise under other rules
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.support.errors import InputError
+from compressai_runner.user_code.identity import CodeId
 
 
 def facts_in(folder: Path, checkpoints: list[Path]) -> dict[str, Any]:
@@ -23,9 +24,12 @@ def facts_in(folder: Path, checkpoints: list[Path]) -> dict[str, Any]:
 
 
 def _from_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    facts = {key: checkpoint[key] for key in ("step", "epoch", "engine") if checkpoint.get(key)}
+    kept = ("step", "epoch", "engine", "given")
+    facts = {key: checkpoint[key] for key in kept if checkpoint.get(key)}
     facts["status"] = "finished" if _is_final(checkpoint) else "interrupted"
     facts["rollbacks"] = checkpoint["parts"].get("recovery", {}).get("rollbacks", [])
+    if code := checkpoint.get("trained_code"):
+        facts["trained_code"] = CodeId.model_validate(code).digest
     if stage := checkpoint.get("stage"):
         facts["stage"] = stage["name"]
     if (best := checkpoint["callbacks"].get("best", {})).get("ranking"):

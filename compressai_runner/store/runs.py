@@ -67,7 +67,7 @@ def list_runs(root: str | Path = "runs") -> list[RunSummary]:
             continue
         name = str(folder.path.relative_to(root)) if folder.path != root else root.resolve().name
         try:
-            config = stored_config(folder)
+            config = stored_settings(folder)
             runs.append(_summary(name, folder))
         except (InputError, OSError) as error:  # one bad run must not hide the others
             warn(str(error))
@@ -103,6 +103,11 @@ def stored_config(folder: RunFolder) -> dict[str, Any]:
     A run that was made from Python has no config, and gives an empty dict.
     """
     return read_file(folder.config, expand=False).data if folder.config.exists() else {}
+
+
+def stored_settings(folder: RunFolder) -> dict[str, Any]:
+    """Return the run's config or, for a run from Python, what it was given, in a config's keys."""
+    return stored_config(folder) or folder.read_record().get("given", {})
 
 
 def _summary(name: str, folder: RunFolder) -> RunSummary:

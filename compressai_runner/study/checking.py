@@ -1,4 +1,4 @@
-"""Checks every member's model, data, crops and weights before any member is started."""
+"""Checks every member's model, code, data, crops and weights before any member is started."""
 
 import contextlib
 import functools
@@ -15,21 +15,55 @@ from compressai_runner.data.loaders import build_loader, items_in
 from compressai_runner.experiment import check_config
 from compressai_runner.media.kinds import medium_of_task
 from compressai_runner.media.samples import SampleFormat
+from compressai_runner.store import kept_code
+from compressai_runner.store.checkpoint import DamagedCheckpoint, read_checkpoint
 from compressai_runner.study.member import Member, changed
 from compressai_runner.study.plan import Study
 from compressai_runner.support.errors import InputError, blaming, needed_a_gpu
 from compressai_runner.tasks.sample_keys import samples_of
+from compressai_runner.user_code.identity import CodeId, Parts, code_of
 from compressai_runner.user_code.importing import import_listed, search_in
 
 
 def check_study(study: Study) -> dict[str, Any]:
     """Check every member and fill in its `images`. Return the inference loaders by fingerprint."""
-    checker = _Checker()
+    checker, compared = _Checker(), set[Any]()
     for member in tqdm(study.members, "checking", unit=" members", leave=False, disable=None):
         with blaming(f"member {member.label}"):
-            checker.check(member, study.ranks * study.nodes)
+            stages = checker.check(member, study.ranks * study.nodes)
+            _check_code(member, stages, study, compared)
     _check_comparable(study)
     return checker.by_fingerprint
+
+
+def _check_code(member: Member, stages: dict[str, Parts], study: Study, done: set[Any]) -> None:
+    """Refuse to score a member with edited code, or to train it with other than its variant's.
+
+    `done` collects what has been compared, since reading a checkpoint is slow.
+    """
+    trains, named = member.need() == "train", kept_code.code_named_in(member.config.data)
+    others = [each for each in study.members if each.variant == member.variant] if trains else []
+    others = [each for each in others if kept_code.code_named_in(each.config.data) == named]
+    for stage, parts in stages.items():
+        now = code_of(parts)
+        member.code[stage] = now.digest
+        for folder in (each.folder for each in others or [member]):
+            record = folder.read_record()
+            ended = folder.checkpoints / f"{stage}.last.pt"
+            path = folder.last if record.get("stage", "") in (stage, "") else ended
+            is_same = record.get(kept_code.KEY, "unknown") == now.digest
+            if not is_same and path.exists() and (path, now.digest, trains) not in done:
+                done.add((path, now.digest, trains))
+                with contextlib.suppress(DamagedCheckpoint):  # the member sees to that itself
+                    _check_unchanged(path, parts, now, trains)
+
+
+def _check_unchanged(path: Path, parts: Parts, now: CodeId, trains: bool) -> None:
+    checkpoint = read_checkpoint(path)
+    then = kept_code.code_in(checkpoint, path, parts)
+    if files := then.changed_files(now, None if trains else kept_code.SCORING):
+        cure = "train the new code in a study of another name (name=...)"
+        raise kept_code.refusal(checkpoint, path, files, cure if trains else kept_code.USE_THE_FLAG)
 
 
 def _check_comparable(study: Study) -> None:
@@ -53,7 +87,8 @@ class _Checker:
         self._loaders: dict[str, Any] = {}
         self._fingerprints: dict[int, str] = {}
 
-    def check(self, member: Member, ranks: int) -> None:
+    def check(self, member: Member, ranks: int) -> dict[str, Parts]:
+        """Check a member. If it has work to do, return the parts of each of its stages."""
         config, data = member.config, member.config.data
         search_in(Path.cwd(), config.file.parent)
         with located(config.origins):
@@ -66,9 +101,9 @@ class _Checker:
                     message = f"{ranks} ranks cannot share it equally. Use a multiple of {ranks}."
                     raise InputError(message, f"loaders.{name}.batch_size")
             if member.need() is None:
-                return
+                return {}
             loaders = {name: load(name, spec) for name, spec in data["loaders"].items()}
-        _preflight(member, loaders)
+        return _preflight(member, loaders)
 
     def _loader(self, name: str, spec: dict[str, Any], samples: SampleFormat) -> Any:
         key = json.dumps([name, spec, samples.keys()], sort_keys=True)
@@ -83,7 +118,7 @@ class _Checker:
         return self._fingerprints[id(loader)]
 
 
-def _preflight(member: Member, loaders: dict[str, Any]) -> None:
+def _preflight(member: Member, loaders: dict[str, Any]) -> dict[str, Parts]:
     """Run a member's preflight checks on the CPU, since a login node has no GPU."""
     data = member.config.data
     config = changed(member.config, engine={"device": "cpu", "compile": False})
@@ -99,7 +134,8 @@ def _preflight(member: Member, loaders: dict[str, Any]) -> None:
     with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
         try:
             # A parent's weights do not exist yet.
-            check_config(changed(config, init_from=None) if member.parent else config)
+            return check_config(changed(config, init_from=None) if member.parent else config)
         except InputError as error:  # a model's `.cuda()` may be right where the member trains
             if not needed_a_gpu(error) or data["engine"]["device"] == "cpu":
                 raise
+    return {}

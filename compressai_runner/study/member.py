@@ -13,6 +13,13 @@ from compressai_runner.support.errors import InputError
 Need = Literal["train", "score"]
 
 
+@dataclass(frozen=True)
+class CheckedConfig(Config):
+    """A member's config, with the digest that each stage's code had when the sweep checked it."""
+
+    code: dict[str, str | None] = field(default_factory=dict)
+
+
 @dataclass(eq=False)
 class Member:
     """One run of a study, at one point of its grid."""
@@ -24,6 +31,8 @@ class Member:
     parent: "Member | None" = None
     #: The fingerprint of each inference loader's images, known once the member has been checked.
     images: dict[str, str] = field(default_factory=dict)
+    #: The digest of each stage's code, known once a member that is to train has been checked.
+    code: dict[str, str | None] = field(default_factory=dict)
 
     @property
     def folder(self) -> RunFolder:
@@ -52,7 +61,9 @@ class Member:
 
     def config_for(self, need: Need) -> Config:
         """Return the config to start the member with, which for scoring has `phase=infer`."""
-        return changed(self.config, phase="infer") if need == "score" else self.config
+        if need == "score":
+            return changed(self.config, phase="infer")
+        return CheckedConfig(**vars(self.config), code=self.code)
 
     def _is_scored(self, loader: str, record: dict[str, Any]) -> bool:
         try:

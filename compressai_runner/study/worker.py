@@ -17,19 +17,21 @@ from pathlib import Path
 
 from compressai_runner.config.loading import Config
 from compressai_runner.config.reading import Reference
+from compressai_runner.study.member import CheckedConfig
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import locked
 from compressai_runner.support.secrets import redact
 from compressai_runner.support.startup import TORCH_VARIABLES, quieten_imports
 
 VARIABLE = "COMPRESSAI_RUNNER_MEMBER"
+_CODE_VARIABLE = f"{VARIABLE}_CODE"
 _MODULE = "compressai_runner.study.worker"
 
 
 def packed(config: Config) -> dict[str, str]:
-    """Return the environment variable that carries a config to a member's process."""
+    """Return the environment variables that carry a config to a member's process."""
     parts = [config.data, config.origins, str(config.file), config._references]
-    return {VARIABLE: json.dumps(parts)}
+    return {_CODE_VARIABLE: json.dumps(getattr(config, "code", {})), VARIABLE: json.dumps(parts)}
 
 
 def start(log: Path, variables: Mapping[str, str], torchrun: Sequence[str]) -> subprocess.Popen:
@@ -70,12 +72,12 @@ def _stop_when_alone() -> None:
 def work(config: Config) -> int:
     """Run the member, and return an exit status. The sweep reads the line that starts `error:`."""
     try:
-        from compressai_runner.experiment import run_config
+        from compressai_runner.experiment import run_checked
 
         if (lock := config.folder / ".lock").exists():
             with locked(lock, wait=True):  # the process of a killed sweep may still be saving
                 pass
-        run_config(config)
+        run_checked(config, getattr(config, "code", {}))
     except Exception as error:
         known = isinstance(error, InputError | RunError)
         trace = "" if known else traceback.format_exc()
@@ -90,7 +92,8 @@ def _main() -> int:
     data, origins, file, *more = json.loads(os.environ.pop(VARIABLE))
     quieten_imports()
     references = [Reference(*each) for part in more for each in part]  # an older job has none
-    return work(Config(data, origins, Path(file), references))
+    code = json.loads(os.environ.pop(_CODE_VARIABLE, "{}"))
+    return work(CheckedConfig(data, origins, Path(file), references, code))
 
 
 if __name__ == "__main__":

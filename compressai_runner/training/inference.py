@@ -81,6 +81,8 @@ class Inference:
     def start(self, codec: Codec) -> None:
         """Begin scoring a loader with this codec, which holds the current weights."""
         folder, medium = self._runner.folder, getattr(self._runner.loader, "medium", codec.medium)
+        if digest := self._runner._session.start.code.digest:
+            codec.origin = {**codec.origin, "code": digest}
         if folder:
             codec.origin = {**codec.origin, "source": str(folder.path.absolute())}
             name, loader = self._runner.loader_key, self._runner.loader

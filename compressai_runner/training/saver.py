@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.store.checkpoint import Checkpoint, write_checkpoint
+from compressai_runner.store.kept_code import KEY
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import describe
 from compressai_runner.training import state
@@ -15,7 +16,7 @@ class Saver:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        #: What each checkpoint of this attempt says of its stage, its data and its source files.
+        #: What each checkpoint of this attempt says of its stage, its data, settings and code.
         self.facts: dict[str, Any] = {}
 
     def save(self) -> None:
@@ -70,4 +71,5 @@ class Saver:
         runner._recovery.keep_files(folder.last)
         runner.extensions.call("after_checkpoint", folder.last)
         stage = {"stage": self.facts["stage"]["name"]} if "stage" in self.facts else {}
-        folder.note(step=runner.step, epoch=runner.epoch_step, **stage, **runner._speedup_record())
+        noted = stage | runner._speedup_record() | {KEY: runner._session.start.code.digest}
+        folder.note(step=runner.step, epoch=runner.epoch_step, **noted)

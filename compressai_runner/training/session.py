@@ -1,7 +1,7 @@
 """Manages a run around its loop: claims the folder, starts, opens the loggers, and ends."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from compressai_runner.training.run_padding import settle_padding
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.signals import Signals, exit_for
 from compressai_runner.training.stage import Stage
-from compressai_runner.training.start import Start, decide_start
+from compressai_runner.training.start import Start, check_same_settings, decide_start
 from compressai_runner.user_code import sources
 
 
@@ -37,6 +37,11 @@ class Session:
         self.in_loop = False
         #: Whether the folder and the loggers stay open after the run, as in a `with` block.
         self.stays_open = False
+        #: Whether a config describes the run. If none does, `given` has its settings.
+        self.has_config = False
+        self.given: Any = None
+        #: The digests, by stage, that a sweep found the code to have when it checked this run.
+        self.checked_code: Mapping[str, str | None] = {}
         self.start = Start()
         self._open = contextlib.ExitStack()
         self._first: FirstWeights | None = None
@@ -47,7 +52,7 @@ class Session:
         runner = self._runner
         self._open.close()
         runner.loggers, runner.folder, self.in_loop = {}, None, False
-        runner._status.facts = {}
+        runner._status.facts, self.given = {}, None
         try:
             runner.engine = build_engine(runner.get_engine())
             runner.on_experiment_start(runner)  # builds and checks everything, and calls `begin`
@@ -69,6 +74,8 @@ class Session:
         finally:
             self.start = replace(self.start, checkpoint={})
             runner._loop.close_loaders()
+            if self.given:
+                self.given.note_end()
             if not self.stays_open:
                 self._open.close()
 
@@ -120,9 +127,7 @@ class Session:
             self._open.callback(runner.flush_log)
             runner._log.open(loggers, start.checkpoint["loggers"] if start.kind == "resume" else {})
             runner._status.update()
-            if start.has_state:
-                then = start.checkpoint.get("sources", {})
-                source_changes.report_changes(runner, then, runner._saver.facts["sources"])
+            source_changes.report_changes(runner, start.changed_files)
         return True
 
     def _claim(self, folder: RunFolder | None) -> Start:
@@ -131,7 +136,7 @@ class Session:
         Locking makes the folder. So a new run decides first, and a wrong `init_from` leaves none.
         """
         runner, is_new = self._runner, not (folder and folder.last.exists())
-        start_if_new = decide_start(runner, None, self.stage) if is_new else None
+        start_if_new = self._decide(None) if is_new else None
         if folder and start_if_new and start_if_new.kind == "init_from":
             load_first_weights(runner, start_if_new)  # only to find out whether they fit
         if folder:
@@ -139,7 +144,16 @@ class Session:
             runner.folder = folder
         if start_if_new and not (folder and folder.has_results):
             return start_if_new
-        return decide_start(runner, folder, self.stage)
+        return self._decide(folder)
+
+    def _decide(self, folder: RunFolder | None) -> Start:
+        """Decide the start, and refuse it if the settings or the code are not the run's."""
+        start = decide_start(self._runner, folder, self.stage)
+        if start.kind == "finished" and not self.stage.is_last:
+            return start
+        if folder and self.given:
+            check_same_settings(start, folder, self.given.settings)
+        return source_changes.with_code(self._runner, start, self.stage, self.checked_code)
 
     def _load(self, start: Start) -> None:
         """Load the starting weights, and refuse a checkpoint whose data or optimisers differ."""
@@ -151,7 +165,8 @@ class Session:
             for name, loader in runner.loaders.items()
             if hasattr(loader, "fingerprint") and not name.startswith("infer")
         }
-        runner._saver.facts = {"data": fingerprints, "sources": source_changes.digests(runner)}
+        runner._saver.facts = {"data": fingerprints, **source_changes.facts(runner, start)}
+        runner._saver.facts |= {"given": self.given.settings} if self.given else {}
         runner._saver.facts |= self.stage.facts(start.steps_before) | settle_padding(runner, start)
         for name, now in fingerprints.items() if start.kind in ("resume", "finished") else ():
             if (then := start.checkpoint["data"].get(name, now)) != now:
@@ -176,6 +191,7 @@ class Session:
             facts |= self._first.record() if self._first else {}
             adapted = sources.adaptations(sources.source_files(*runner.models.values()).values())
             facts |= {"code": adapted} if adapted else {}
+            facts |= {"given": self.given.settings} if self.given else {}
             folder.note(**facts)
             self._open.enter_context(console.copied_to(folder.path / "train.log"))
             for line in sources.described(adapted):  # which was printed as the code was imported

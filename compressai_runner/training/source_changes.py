@@ -1,36 +1,79 @@
-"""Notices when a run is resumed with other code for its models, its task or its loss."""
+"""Finds a run's code, and compares it with the code that trained the checkpoint it starts from."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+from compressai_runner.config.signatures import PACKAGE
+from compressai_runner.store import kept_code
+from compressai_runner.store.checkpoint import is_ours
 from compressai_runner.support.console import listed, warn
+from compressai_runner.support.errors import InputError
 from compressai_runner.training.runner_type import Runner
-from compressai_runner.user_code.sources import modules_of, source_files
+from compressai_runner.training.stage import Stage
+from compressai_runner.training.start import Start
+from compressai_runner.user_code import identity
+from compressai_runner.user_code.identity import Parts
 
 
-def digests(runner: Runner) -> dict[str, str]:
-    """Return a hash of each source file that decides what a step computes, by its import path.
+def parts_of(runner: Runner) -> Parts:
+    """Return the objects whose code decides what the run computes."""
+    task, criterion, main = getattr(runner, "task", None), runner.criterion, runner.model_module
+    criteria = criterion.values() if isinstance(criterion, dict) else [criterion]
+    parts = identity.model_parts(main, runner._assembly.factory)
+    parts |= {"task": [task], "loss": [*criteria, getattr(task, "criterion", None)]}
+    parts["runner"] = [runner]
+    # A user's task may code with the further models. A built-in one only trains with them.
+    is_built_in = type(task).__module__.startswith(f"{PACKAGE}.")
+    parts["loss" if is_built_in else "task"] += [m for m in runner.models.values() if m is not main]
+    return parts
 
-    CompressAI's own models count too, since researchers edit them in place. Line ends do not.
+
+def source_texts(runner: Runner, *others: Any) -> dict[str, bytes]:
+    """Return the user's files behind the run's parts and these other objects, by import path."""
+    objects = [each for part in parts_of(runner).values() for each in part]
+    return identity.texts_of(identity.own_files(*objects, *others))
+
+
+def facts(runner: Runner, start: Start) -> dict[str, Any]:
+    """Return what a checkpoint says of its code."""
+    hashes = {path: kept_code.file_digest(text) for path, text in source_texts(runner).items()}
+    return {"sources": hashes, kept_code.KEY: start.code.model_dump()}
+
+
+def with_code(
+    runner: Runner, start: Start, stage: Stage, checked: Mapping[str, str | None]
+) -> Start:
+    """Add the run's code to its start. Weights that will not train on must have kept theirs.
+
+    `checked` has the digests that a sweep has compared with those of its other members, by stage.
     """
-    task, criterion = getattr(runner, "task", None), runner.criterion
-    parts = [runner, task, getattr(task, "criterion", None), *runner.models.values()]
-    parts += criterion.values() if isinstance(criterion, dict) else [criterion]
-    files = source_files(*parts)
-    for name, file in modules_of(*parts, also=["compressai"]).items():
-        if file not in files.values():
-            files[f"{name.replace('.', '/')}.py"] = file
-    texts = {name: b"\n".join(file.read_bytes().splitlines()) for name, file in files.items()}
-    return {name: hashlib.sha256(text).hexdigest() for name, text in texts.items()}
+    parts = parts_of(runner)
+    now, checkpoint = identity.code_of(parts), start.checkpoint
+    if checked.get(stage.name or "", now.digest) != now.digest:
+        raise InputError("its code was edited after the sweep had started. Undo that edit.")
+    if not is_ours(checkpoint) or (start.kind == "init_from" and runner._trains):
+        return replace(start, code=now)
+    path = start.path or Path()
+    then = kept_code.code_in(checkpoint, path, parts)
+    if start.kind == "finished" or (not runner._trains and hasattr(runner, "task")):
+        if files := then.changed_files(now, kept_code.SCORING):
+            cure = "train under another name" if runner._trains else kept_code.USE_THE_FLAG
+            raise kept_code.refusal(checkpoint, path, files, cure)
+        return replace(start, code=then)
+    is_new_stage = checkpoint.get("stage", {}).get("name") != stage.name
+    files = then.changed_files(now, ("model", "factory") if is_new_stage else None)
+    return replace(start, code=then.followed_by(now), changed_files=files)
 
 
-def report_changes(runner: Runner, then: Mapping[str, str], now: Mapping[str, str]) -> None:
+def report_changes(runner: Runner, files: Sequence[str]) -> None:
     """Warn of the files that differ from a checkpoint's and, if the run trains, record them."""
-    if not (files := [name for name, digest in now.items() if then.get(name, digest) != digest]):
+    if not (files := list(files)):
         return
     warn(
         f"{listed(files)} {'have' if files[1:] else 'has'} changed since step {runner.step} was "
-        "saved. The run goes on with the new code"
+        "saved. The run goes on with the new code, and shares no curve with runs of one code"
     )
     changes = runner._status.facts["source_changes"]
     is_known = any((each["step"], each["files"]) == (runner.step, files) for each in changes)

@@ -1,12 +1,16 @@
 """Decides how a run starts: afresh, from other weights, from a checkpoint, or not at all.
 
-For a run from a config, `experiment.check_same_run` has refused changed settings before this.
+For a run from a config, `experiment.check_same_run` has refused changed settings before this. For
+one from Python, `check_same_settings` does so after it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from compressai_runner.config.difference import differences
+from compressai_runner.config.loading import Config
 from compressai_runner.config.schema import Settings
 from compressai_runner.store.checkpoint import (
     Checkpoint,
@@ -19,6 +23,7 @@ from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.stage import Stage
+from compressai_runner.user_code.identity import CodeId
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,9 @@ class Start:
     fell_back: bool = False
     #: The steps that earlier stages took.
     steps_before: int = 0
+    #: The code behind the weights from here on, and the files in which it is not the checkpoint's.
+    code: CodeId = field(default_factory=CodeId)
+    changed_files: Sequence[str] = ()
 
     @property
     def has_state(self) -> bool:
@@ -66,6 +74,17 @@ def decide_start(runner: Runner, folder: RunFolder | None, stage: Stage) -> Star
     # A run that was killed just after its last checkpoint resumes, so that its final hooks run.
     closed = folder and start.path == folder.last and folder.record.get("status") == "finished"
     return replace(start, kind="finished") if closed else start
+
+
+def check_same_settings(start: Start, folder: RunFolder, settings: dict[str, Any]) -> None:
+    """Refuse to go on with a run from Python that was given other settings, and list them."""
+    if start.kind not in ("resume", "finished") or "given" not in start.checkpoint:
+        return
+    then, now = (Config(each, {}, folder.path) for each in (start.checkpoint["given"], settings))
+    if changes := differences(then, now, None):
+        heading = f"{folder.path} holds a run with other settings:"
+        cure = f"Give this one another logdir; init_from={str(folder.path)!r} takes the weights."
+        raise InputError("\n  ".join([heading, *changes]) + f"\n{cure}")
 
 
 def _has_ended(runner: Runner, start: Start) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -20,21 +21,24 @@ _NAMES_CUDA = re.compile(
 )
 
 
-def modules_of(*objects: Any, also: Iterable[str] = ()) -> dict[str, Path]:
-    """Return the files, by module name, that define these objects, their layers and base classes.
-
-    Those of Python, torch, CompressAI, Catalyst and this package are left out, unless `also` names
-    them.
-    """
+def definitions_of(*objects: Any) -> list[Any]:
+    """Return the functions among these objects, and the classes of the rest and of their layers."""
     parts = [p for o in objects for p in (o.modules() if "_modules" in _vars(o) else [o])]
     parts = [part.func if isinstance(part, functools.partial) else part for part in parts]
     classes = {part if isinstance(part, type) else type(part) for part in parts}
-    definitions = [*parts, *(base for cls in classes for base in cls.__mro__)]
-    names = {str(getattr(each, "__module__", "")) for each in definitions}
+    return [*filter(inspect.isroutine, parts), *{base for cls in classes for base in cls.__mro__}]
+
+
+def modules_of(*objects: Any) -> dict[str, Path]:
+    """Return the files, by module name, that define these objects, their layers and base classes.
+
+    Those of Python, torch, CompressAI, Catalyst and this package are left out.
+    """
+    names = {str(getattr(each, "__module__", "")) for each in definitions_of(*objects)}
     files = {
         name: _vars(sys.modules.get(name)).get("__file__") or ""
         for name in sorted(names)
-        if name.partition(".")[0] not in _LIBRARIES.difference(also)
+        if name.partition(".")[0] not in _LIBRARIES
     }
     return {
         name: Path(file).resolve()

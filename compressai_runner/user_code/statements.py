@@ -40,18 +40,25 @@ def file_of(module: Path) -> Path | None:
 def imports_in(file: Path) -> tuple[Import, ...]:
     """List a file's imports, including those inside functions."""
     try:
-        return _parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError):  # if the file is needed, importing it reports this
+        return _imports(file.read_bytes())
+    except OSError:
         return ()
 
 
-@functools.lru_cache(maxsize=1024)
-def _parse(source: bytes) -> tuple[Import, ...]:
+def parsed(source: bytes) -> ast.Module:
+    """Return a file's syntax tree, which is empty if it has none. Importing it reports why."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # such as that of an invalid escape, which importing gives
-        tree = ast.parse(source)
+        try:
+            return ast.parse(source)
+        except (SyntaxError, ValueError):
+            return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports(source: bytes) -> tuple[Import, ...]:
     found = []
-    for node in ast.walk(tree):
+    for node in ast.walk(parsed(source)):
         if isinstance(node, ast.Import):
             found += [Import(tuple(alias.name.split("."))) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

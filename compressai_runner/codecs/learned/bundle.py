@@ -10,6 +10,7 @@ from compressai_runner.codecs.learned.bundled_code import Code
 from compressai_runner.config.references import references_in
 from compressai_runner.store.checkpoint import read_checkpoint
 from compressai_runner.support.errors import InputError, from_newer_release
+from compressai_runner.user_code.identity import CodeId
 
 VERSION = 5
 _TASKS = ("image", "variable_rate", "video")
@@ -32,10 +33,17 @@ class Bundle(BaseModel):
     config: dict[str, Any] | None = None
     task_keys: dict[str, Any] = {}
     code: Code | None = None
+    #: What identifies a model's own code, and the `code` of its points. Earlier releases skip them.
+    trained_code: CodeId | None = None
+    code_digest: str | None = None
 
     def content(self) -> dict[str, Any]:
         """Return what to save, in the lowest version that will do, for earlier releases to open."""
         content = dict(self) | {"code": self.code and self.code.content()}
+        if self.trained_code:
+            content["trained_code"] = self.trained_code.model_dump()
+        else:
+            del content["trained_code"], content["code_digest"]
         if "pixel_range" in self.task_keys:
             return {"bundle_version": 5, **content}
         if any(references_in(self.model)):

@@ -15,7 +15,9 @@ from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.secrets import redact
 from compressai_runner.user_code import forks
+from compressai_runner.user_code.identity import code_of, model_parts
 from compressai_runner.user_code.importing import import_file
+from compressai_runner.user_code.reach import module_of
 from compressai_runner.user_code.roots import Layout
 from compressai_runner.user_code.sources import definition_of, source_files
 
@@ -67,6 +69,16 @@ def collect(factory: Any, model: nn.Module) -> Code:
     return Code(files=content, file=path, name=definition[1])
 
 
+def identified(factory: Any, model: nn.Module, digest: str | None) -> dict[str, Any]:
+    """Return the keys by which a bundle's reader notices other code. A stock model needs none."""
+    if digest is None:
+        return {}
+    return {
+        "code_digest": digest,
+        "trained_code": code_of(model_parts(model, factory)).model_dump(),
+    }
+
+
 def load(code: Code, bundle: Path) -> str:
     """Run a bundle's code, and return the `type` by which a config would name its model."""
     for path, source in code.files.items():
@@ -88,7 +100,7 @@ def load(code: Code, bundle: Path) -> str:
 
 
 def _module_of(path: str) -> str:
-    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    return ".".join(module_of(path))
 
 
 @functools.cache

@@ -55,6 +55,7 @@ def write_bundle(codec: Codec, path: Path, with_code: bool = False) -> None:
         code=bundled_code.collect(codec.factory, codec.model) if with_code and is_custom else None,
         config=_needed_config(codec, spec, is_custom and not with_code),
         **known,
+        **bundled_code.identified(codec.factory, codec.model, codec.origin.get("code")),
     )
     needs_code = is_custom and not bundle.code
     imports, model = _readers_options(codec, spec["type"]) if needs_code else ([], None)

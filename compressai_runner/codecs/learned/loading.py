@@ -32,6 +32,7 @@ from compressai_runner.config.signatures import convert
 from compressai_runner.models.architectures import Spec, build_model, is_registered, is_video_model
 from compressai_runner.models.choosing import Candidates
 from compressai_runner.models.tables import freeze_tables, make_tables
+from compressai_runner.store import kept_code
 from compressai_runner.store.checkpoint import is_ours, read_checkpoint, weights_in
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import warn
@@ -39,6 +40,11 @@ from compressai_runner.support.devices import choose_device
 from compressai_runner.support.errors import InputError, UntrustedCode, blaming
 from compressai_runner.support.files import typed_path
 from compressai_runner.support.secrets import redact_tree
+from compressai_runner.user_code.identity import CodeId, Parts, code_of, model_parts
+from compressai_runner.user_code.reach import short_digest
+
+#: What the label of a codec ends in, if its code is not the one that trained it.
+EDITED = " (edited code)"
 
 
 def load_bundle(
@@ -72,7 +78,8 @@ def load_bundle(
 
     Raises:
         InputError: If the file is missing, damaged, from a newer release or not a bundle, if it
-            needs code that `model` does not name, or if the device cannot be used.
+            needs code that `model` does not name or that was edited since the export, or if the
+            device cannot be used.
     """
     path, coder = typed_path(path), coder_named(coder)
     if not path.is_file():
@@ -92,11 +99,13 @@ def load_codec(
     weights_key: str | None = None,
     run_code: bool | None = None,
     weights_skip: Sequence[str] | None = None,
+    edited_code: bool = False,
 ) -> Codec:
     """Open a checkpoint, a bundle, or a run's folder, which means its `last.pt`.
 
     `task` has keys to merge over the source's task. By default, a run's config may name code to
-    import, and a bundle's own code is refused. `run_code` allows both, or refuses both.
+    import, and a bundle's own code is refused. `run_code` allows both, or refuses both. Code that
+    is not the one that trained the weights is refused, unless `edited_code` is set.
     """
     if path.is_dir():
         if not RunFolder(path).last.is_file():
@@ -104,7 +113,7 @@ def load_codec(
         path = RunFolder(path).last
     target, checkpoint = choose_device(device), read_checkpoint(path)
     if bundle.is_bundle(checkpoint):
-        codec: Codec = _from_bundle(path, checkpoint, model, target, bool(run_code))
+        codec: Codec = _from_bundle(path, checkpoint, model, target, bool(run_code), edited_code)
         own = codec.describe()
         if ignored := [key for key, value in (task or {}).items() if own.get(key) != value]:
             warn(f"{path} is a bundle, which keeps its own {', '.join(ignored)}")
@@ -124,6 +133,8 @@ def load_codec(
     stage = checkpoint.get("stage", {}).get("name") if config else None
     stored = task_in(config, stage) if config else stored
     changed = _changed(stored, task or {}, path)
+    factory = MODELS._resolve(spec["type"], "model")
+    parts = model_parts(network, factory)
     if TASKS._is_built_in(changed["type"]):
         coding = variables.filled({k: v for k, v in changed.items() if k != "loss"}, "task")
         codec = built_in_codec(coding, network, trained_so=changed["type"] == stored["type"])
@@ -132,17 +143,23 @@ def load_codec(
         for name, other in models_in(config, stage).items() if trusted else ():
             other = variables.filled(other, f"models.{name}")
             models[name], _ = _build(other, Candidates(states[name], str(path)), target)
-        codec = _codec_of(variables.filled(changed, "task"), models, path)
+        own_task = TASKS.build(
+            variables.filled(changed, "task"), "task", model=network, models=models
+        )
+        codec = _codec_of(own_task, path)
+        parts["task"] = [own_task, *list(models.values())[1:]]
     else:
         raise InputError(
             f"{path} was trained by the task {stored['type']!r}, whose code a checkpoint alone may "
             "not load. Name the file in its run's folder, or export a bundle from there."
         )
+    trained = kept_code.code_in(checkpoint, path, parts) if is_ours(checkpoint) else None
+    of_code = _of_code(trained, parts, checkpoint, path, edited_code)
     if isinstance(codec, LearnedCodec):
         check_model(codec, str(path))
         if not config:  # which says how its weights were trained
             check_range(codec, str(path), "Add --task '{{pixel_range: {}}}'.")
-        codec.factory = MODELS._resolve(spec["type"], "model")
+        codec.factory = factory
     bare = not config and is_registered(spec["type"])
     given = {"task": task, "weights_key": weights_key, "weights_skip": skip}
     given["model"] = spec if model and not (trusted or is_registered(spec["type"])) else None
@@ -155,9 +172,34 @@ def load_codec(
         **({"step": checkpoint["step"]} if is_ours(checkpoint) else {}),
         **({"config": redact_tree(config)} if config else {}),
     }
+    _note_code(codec, of_code)
     if is_ours(checkpoint):
         warn_if_far_worse(path, checkpoint)
     return codec
+
+
+def _of_code(
+    trained: CodeId | None, parts: Parts, content: Any, path: Path, edited_code: bool
+) -> dict[str, Any]:
+    """Return a point's `code`, and its `edited_code` files. Without that flag, they are refused."""
+    now = code_of(parts)
+    if trained is None:
+        return {"code": now.digest}
+    if files := trained.changed_files(now):
+        if not edited_code:
+            raise kept_code.refusal(content, path, files, kept_code.USE_THE_FLAG)
+        digest = short_digest(f"{trained.digest} scored with {now.parts}")
+        return {"code": digest, "edited_code": files}
+    is_new_task = "task" in now.parts and "task" not in trained.parts
+    return {"code": (trained.followed_by(now) if is_new_task else trained).digest}
+
+
+def _note_code(codec: Codec, of_code: dict[str, Any]) -> None:
+    origin = dict(codec.origin) | {key: value for key, value in of_code.items() if value}
+    if "edited_code" in origin:
+        origin["label"] = origin.get("label", type(codec).__name__).removesuffix(EDITED) + EDITED
+        origin["options"] = origin.get("options", {}) | {"edited_code": True}
+    codec.origin = origin
 
 
 def _changed(task: Spec, changes: Spec, path: Path) -> Spec:
@@ -172,7 +214,12 @@ def _changed(task: Spec, changes: Spec, path: Path) -> Spec:
 
 
 def _from_bundle(
-    path: Path, content: Any, model: ModelName, device: torch.device, run_code: bool
+    path: Path,
+    content: Any,
+    model: ModelName,
+    device: torch.device,
+    run_code: bool,
+    edited_code: bool = False,
 ) -> LearnedCodec:
     found = bundle.parse(content, path)
     if found.code and run_code:
@@ -193,6 +240,12 @@ def _from_bundle(
     known = found.model_dump(include={"label", "model", "step", "config"}, exclude_none=True)
     codec.origin = {"source": str(path.absolute()), **known}
     codec.factory = MODELS._resolve(spec["type"], "model")
+    # The code in a bundle is the one that it was exported with.
+    trained = None if found.code and run_code else found.trained_code
+    of_code = _of_code(trained, model_parts(network, codec.factory), content, path, edited_code)
+    if found.code_digest and "edited_code" not in of_code:
+        of_code["code"] = found.code_digest
+    _note_code(codec, of_code)
     return codec
 
 
@@ -202,8 +255,8 @@ def _build(spec: Spec, saved: Candidates, device: torch.device) -> tuple[nn.Modu
     return network.to(device), spec
 
 
-def _codec_of(task: Spec, models: dict[str, nn.Module], path: Path) -> Codec:
+def _codec_of(task: Any, path: Path) -> Codec:
     try:
-        return TASKS.build(task, "task", model=next(iter(models.values())), models=models).codec()
+        return task.codec()
     except NotImplementedError:
         raise InputError(f"the task of {path} has no codec() to score. Add one.") from None
