@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+from compressai_runner.codecs.apart import apart
 from compressai_runner.config.components import TASKS
 from compressai_runner.data.sources import pictures_in
 from compressai_runner.models.updating import update_tables
@@ -143,7 +144,8 @@ class Estimator(BaseEstimator):
 
     def _decoded(self, X: Any) -> np.ndarray:
         update_tables(self.model_)
-        codec = TASKS.build(self.task or "image", "task", model=self.model_).codec()
+        (codec,) = apart([TASKS.build(self.task or "image", "task", model=self.model_).codec()])
+        codec.check()
         samples = codec.medium.samples
         images = [p.pixels for batch in self._loader(X) for p in pictures_in(batch, 0, samples)]
         decoded = torch.stack([codec.decode(codec.encode(image).data) for image in images]).numpy()

@@ -16,7 +16,7 @@ from compressai_runner import MODELS, load_bundle, load_config
 from compressai_runner.cli import main
 from compressai_runner.training.hooks import HOOKS
 
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+PAGES = [REPO / "README.md", REPO / "CHANGELOG.md", *sorted((REPO / "docs").glob("*.md"))]
 
 
 def headings(page):

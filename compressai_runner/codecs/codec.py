@@ -30,6 +30,10 @@ class WrongOutputError(InputError):
     """The model's `compress` or `decompress` returned a value of the wrong form."""
 
 
+class LeakError(InputError):
+    """The decoder uses something that the encoder left in memory, and that is not in the file."""
+
+
 @dataclass(frozen=True)
 class Encoded:
     """Holds the bytes that `Codec.encode` made of one image.
@@ -59,6 +63,8 @@ class Codec:
     `decode`; the other methods are optional. If it sets `writes_bytes` to False, it must write
     `estimate` instead. Pixels are uint8 tensors of shape (3, height, width), on the CPU. Under
     `channels` and `peak` they have that many bands, count from 0 up, and over 8 bits are int32.
+    When it is scored, `decode` runs on a copy that has seen none of the images, and a codec whose
+    `decode` uses anything that `encode` left in memory is refused.
 
     Attributes:
         writes_bytes: Whether `encode` and `decode` work. It is False for a model that cannot write

@@ -16,10 +16,10 @@ from torch.nn.parameter import is_lazy
 
 from compressai_runner.config.components import MODELS
 from compressai_runner.config.signatures import parameters
+from compressai_runner.models import layout
 from compressai_runner.models.channels import FIRST_LAYERS, build_for_channels, channels_in
 from compressai_runner.models.choosing import AmbiguousWeights, Candidates
 from compressai_runner.models.entropy import is_halved
-from compressai_runner.models.layout import is_known
 from compressai_runner.models.weights import MisfitError, grouped, load_weights
 from compressai_runner.support.errors import InputError, describe
 from compressai_runner.user_code.sources import device_guard, modules_of
@@ -39,8 +39,19 @@ def stock_models() -> dict[str, type]:
 
 
 def is_stock(model: nn.Module) -> bool:
-    """Return whether the model is built in or CompressAI's, with no custom layer or hook."""
-    return type(model) in stock_models().values() and all(map(is_known, model.modules()))
+    """Return whether the model is built in or CompressAI's, with no custom layer, hook or coder."""
+    return type(model) in stock_models().values() and all(map(_is_unchanged, model.modules()))
+
+
+def _is_unchanged(module: nn.Module) -> bool:
+    """Return whether a module runs only stock code, or the forms that training patches in."""
+    replaced = (
+        vars(module)[n] for n in vars(module).keys() & {"forward", "compress", "decompress"}
+    )
+    homes = (getattr(getattr(each, "func", each), "__module__", None) or "" for each in replaced)
+    is_ours = all(home.startswith("compressai_runner.") for home in homes)
+    is_hooked = module._forward_hooks or module._forward_pre_hooks
+    return layout.is_stock(module) and is_ours and not is_hooked
 
 
 def is_registered(name: str) -> bool:

@@ -55,12 +55,13 @@ def rescale_activations(model: nn.Module, forward: Callable[[], Any]) -> None:
     for parameter in model.parameters():
         if parameter not in fixed and parameter.is_floating_point() and not parameter.any():
             parameter.normal_(std=0.1)  # a gate that starts at zero would hide its branch
-    waiting = {m for m in model.modules() if isinstance(m, _LINEAR) and "weight" in m._parameters}
+    layers = [m for m in model.modules() if isinstance(m, _LINEAR) and "weight" in m._parameters]
+    waiting = {id(layer.weight) for layer in layers}  # which a twin's layer is known by too
 
     def rescale(layer: nn.Module, inputs: Any, output: Any) -> Any:
-        if layer not in waiting or not isinstance(output, Tensor):
+        if id(layer.weight) not in waiting or not isinstance(output, Tensor):
             return output
-        waiting.remove(layer)
+        waiting.remove(id(layer.weight))
         if not (spread := output.float().std(correction=0).item()) > 0:
             return output
         gain = min(_SPREAD / spread, _MAX_GAIN)
@@ -69,6 +70,6 @@ def rescale_activations(model: nn.Module, forward: Callable[[], Any]) -> None:
         return output * gain
 
     with contextlib.ExitStack() as hooks:
-        for layer in waiting:
+        for layer in layers:
             hooks.enter_context(layer.register_forward_hook(rescale))
         forward()

@@ -20,7 +20,7 @@ from compressai_runner.scoring import perceptual
 from compressai_runner.scoring.journal import Journal, set_subject, work_key
 from compressai_runner.scoring.keeping import KeptFiles
 from compressai_runner.scoring.metrics import CLASSIC
-from compressai_runner.scoring.scorer import Scorer, largest
+from compressai_runner.scoring.scorer import Scorer, largest, machine_of
 from compressai_runner.support.errors import blaming
 from compressai_runner.support.memory import free_memory, require_memory
 
@@ -74,6 +74,10 @@ def score_files(
             needed = perceptual.memory_for([*scorer.networks], item.width * item.height)
             require_memory(needed, "a perceptual metric", scorer.device)
     journal.open()
+    for point in {job.point for job in left}:  # finished rows keep the machine that timed them
+        earlier, here = journal.get(keys[point], "machine"), machine_of(scorer.codecs[point])
+        machines = dict.fromkeys([*(earlier or here).split(" and "), here])
+        journal.add(keys[point], "machine", " and ".join(machines))
     starting(done := len(jobs) - len(left), len(jobs))
     big = largest(items)
     size = f"{big.width}x{big.height}"
@@ -93,7 +97,8 @@ def score_files(
     if scorer.sets.names:
         scorer.sets.scores = {point: journal.get(key, subject) for point, key in enumerate(keys)}
     for key, folder, rows, settings in zip(keys, files, scorer.rows, scorer.settings, strict=True):
-        settings |= {"key": key} | ({"kept": folder.folder.name} if folder else {})
+        settings |= {"key": key, "machine": journal.get(key, "machine")}
+        settings |= {"kept": folder.folder.name} if folder else {}
         for item in items:
             own = {"name": item.name, "conversions": [*item.conversions]}
             rows.append(journal.get(key, scorer.medium.subject(item)) | own)

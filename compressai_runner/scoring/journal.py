@@ -108,6 +108,7 @@ class Journal:
                 self._values[keys[row.pop("point")], subject_of(row)] = row
             for key, point in zip(keys, result["points"], strict=True):
                 self._values[key, point.get("complexity_size")] = point.get("complexity")
+                self._values[key, "machine"] = point.get("machine")
             subject, means = set_subject(result["data"]["fingerprint"]), result["results"]
             for number, key in enumerate(keys):
                 self._values[key, subject] = {n: means[n][number] for n in SET_NAMES if n in means}

@@ -1,7 +1,7 @@
 """Scores codecs on images or clips, and collects the rows into one Result.
 
-Each item is really encoded to bytes and decoded again. All scores come from here: those of
-inference loaders, `evaluate`, the reference curves of runs and studies, and a report's crops.
+Each item is really encoded to bytes and decoded again, by a twin of the codec. All scores come from
+here: those of inference loaders, `evaluate`, runs' and studies' references, and a report's crops.
 """
 
 import functools
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from compressai_runner.codecs.apart import Apart, apart
 from compressai_runner.codecs.codec import Codec, OtherSymbolsError, UndecodableError
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.standard.outside import OutsideCodec
@@ -30,7 +31,7 @@ from compressai_runner.scoring.means import (
 from compressai_runner.scoring.metrics import METRICS, declared, is_perceptual, measure
 from compressai_runner.scoring.whole_sets import SetMeasures
 from compressai_runner.support.console import warn
-from compressai_runner.support.devices import choose_device
+from compressai_runner.support.devices import choose_device, device_name, processor_name
 from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
 from compressai_runner.support.extras import installed_version
 
@@ -63,6 +64,8 @@ class Scorer:
         self.rows: list[list[Row]] = [[] for _ in codecs]
         self.settings: list[dict[str, Any]] = [{} for _ in codecs]
         self._warm: set[int] = set()
+        self._apart: list[Apart] = []
+        self._checked: set[int] = set()
 
     def score(
         self, point: int, item: Item, warm_up: bool = True, keep: Kept | None = None
@@ -73,14 +76,25 @@ class Scorer:
         metrics = self.functions(self.metrics)
         # An outside program starts anew each time, and may take minutes.
         warm_up &= point not in self._warm and not isinstance(self.codecs[point], OutsideCodec)
+        codec = self._checked_apart(point, item)
         try:
-            scored = self.medium.score(self.codecs[point], item, metrics, warm_up, keep)
+            scored = self.medium.score(codec, item, metrics, warm_up, keep)
         except UndecodableError as error:
             cause = error.MODELS_FAULT if isinstance(error, OtherSymbolsError) else error
             raise RunError(f"{item.name} was encoded, but not decoded: {cause}") from error
         self._warm.add(point)
         self.sets.add(point, item, scored.decoded)
         return scored._replace(row=with_decibels(scored.row))
+
+    def _checked_apart(self, point: int, item: Item) -> Apart:
+        """Return a point's codec with its own decoder. The levels of a model are checked once."""
+        self._apart = self._apart or apart(self.codecs)
+        pair = self._apart[point]
+        subject = pair.codec.model if isinstance(pair.codec, LearnedCodec) else pair.codec
+        if id(subject) not in self._checked:
+            pair.check((item.height, item.width))
+            self._checked.add(id(subject))
+        return pair
 
     def functions(self, names: Iterable[str]) -> MetricFunctions:
         """Return the function of each of these metrics that has a value for a single item."""
@@ -103,8 +117,9 @@ class Scorer:
         """Return a learned codec's cost as settings for its point, or {} if it is not counted."""
         if not isinstance(codec := self.codecs[point], LearnedCodec):
             return {}
+        reader = self._checked_apart(point, item).reader
         try:
-            counted = codec.complexity(item)
+            counted = codec.complexity(item, reader)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -118,7 +133,8 @@ class Scorer:
         """Return the rows so far as a curve. The items' names start from `folder`."""
         points = []
         for point, (codec, rows) in enumerate(zip(self.codecs, self.rows, strict=True)):
-            settings = {**codec.describe(), **codec.origin, **self.settings[point], **tally(rows)}
+            stated = {**codec.describe(), **codec.origin, "machine": machine_of(codec)}
+            settings = stated | self.settings[point] | tally(rows)
             settings.pop("label", None)
             of_set = self.sets.conclude(point, [row["digest"] for row in rows])
             points.append(RatePoint(means(rows) | of_set, rows, settings))
@@ -148,6 +164,14 @@ class Scorer:
 def largest(items: Iterable[Item]) -> Item:
     """Return the item with the most pixels, on which a codec's complexity is counted."""
     return max(items, key=lambda item: item.width * item.height)
+
+
+def machine_of(codec: Codec) -> str:
+    """Name the processor that takes a codec's times here, and the GPU if it runs on one."""
+    device = getattr(codec, "device", None)
+    if isinstance(device, torch.device) and device.type == "cuda":
+        return f"{processor_name()}, {device_name(device)}"
+    return processor_name()
 
 
 def versions() -> dict[str, str | None]:

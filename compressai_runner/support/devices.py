@@ -1,8 +1,12 @@
 """Resolves a device's name to a torch device, and checks that the device works."""
 
+import functools
+import platform
 import re
 import shutil
+import subprocess
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -88,3 +92,14 @@ def _explain_cuda_error(message: str, index: int) -> str:
 def device_name(device: torch.device) -> str:
     """Return the GPU's model name, or `cpu`."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+@functools.cache
+def processor_name() -> str:
+    """Return the CPU's model name or, where the system gives none, its architecture."""
+    if platform.system() == "Darwin":
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"^model name\s*: (.+)", info.read_text() if info.exists() else "", re.M)
+    return " ".join(found[1].split()) if found else platform.processor() or platform.machine()

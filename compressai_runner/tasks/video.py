@@ -42,6 +42,7 @@ class VideoTask(ImageTask):
     """
 
     medium: ClipMedium
+    _leftovers: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -75,10 +76,10 @@ class VideoTask(ImageTask):
         return self.score({**output, "x_hat": x_hat}, torch.cat(frames))
 
     def codec(self) -> LearnedVideoCodec:
-        return LearnedVideoCodec(self.model, self._padding, self.medium)
+        return LearnedVideoCodec(self.model, self._padding, self.medium, self._leftovers)
 
     def _check_model(self) -> None:
-        self.codec()  # which refuses another kind of model
+        self._leftovers = VideoTask.codec(self).leftovers()  # it refuses another kind of model
 
     def _wrong_medium(self, loader: str) -> str:
         if loader.startswith("infer"):

@@ -36,14 +36,11 @@ from compressai_runner.support.errors import InputError, describe, is_out_of_mem
 
 # The task's keys that change what a model's strings mean.
 _KEYS_IN_DIGEST = (
-    "compress",
-    "decompress",
-    "rate_argument",
-    "rate_values",
-    "channels",
-    "peak",
-    "pixel_range",
+    *("compress", "decompress", "rate_argument", "rate_values"),
+    *("channels", "peak", "pixel_range"),
 )
+# Bytes beyond these are payload too: a model may send a picture's worth of numbers as its `shape`.
+_MAX_HEADER = 128
 
 
 class LearnedCodec(ModelCodec):
@@ -94,7 +91,8 @@ class LearnedCodec(ModelCodec):
         stream = container.CodedImage(
             width, height, strings, shape, extras, self._model_id, check, self.level, note, scheme
         )
-        return Encoded(container.pack(stream), container.payload_bytes(strings))
+        data = container.pack(stream)
+        return Encoded(data, max(container.payload_bytes(strings), len(data) - _MAX_HEADER))
 
     def decode(self, data: bytes) -> Tensor:
         return self._decode(self._unpacked(data))
@@ -172,15 +170,20 @@ class LearnedCodec(ModelCodec):
     def identity(self) -> str:
         return f"{self._digest.hex()} {code_digest(self.model)}"
 
-    def complexity(self, item: Any) -> dict[str, float]:
-        """Count the parameters, and the work and memory that coding this item really takes."""
+    def complexity(self, item: Any, reader: Any = None) -> dict[str, float]:
+        """Count the parameters, and the work and memory that coding this item really takes.
+
+        `reader` is the twin that decodes, and which this warms up. By default, there is none.
+        """
+        reader, coder = reader or self, "fast" if self.coder == "portable" else None
         self.prepare()
-        counted = self.using("fast" if self.coder == "portable" else None)
-        costs = macs = counted._costs(item)
+        reader.prepare()
+        counted, reader = self.using(coder), reader.using(coder)
+        costs = macs = counted._costs(item, reader)
         area = math.prod(self.padding.size(item.height, item.width))
         if self._is_large(area):  # the overlap of its tiles is no work of the model's
             corner = Picture(item.name, item.pixels[:, : tiles.TILE, : tiles.TILE])
-            macs = counted._costs(corner)
+            macs = counted._costs(corner, reader)
             area = math.prod(self.padding.size(corner.height, corner.width))
         state = [value for value in self.model.state_dict().values() if isinstance(value, Tensor)]
         work = [cost for name, cost in costs.items() if name != "forward"] or [costs["forward"]]
@@ -190,7 +193,7 @@ class LearnedCodec(ModelCodec):
             "peak_memory_bytes": sum(t.nbytes for t in state) + max(c.peak_bytes for c in work),
         }
 
-    def _costs(self, item: Any) -> dict[str, Cost]:
+    def _costs(self, item: Any, reader: Any) -> dict[str, Cost]:
         """Run `compress` and `decompress` themselves, so that context models count as they work."""
         pixels, costs = item.pixels, {}
         with Cost() as costs["forward"]:
@@ -198,15 +201,20 @@ class LearnedCodec(ModelCodec):
         if self.writes_bytes:
             with Cost() as costs["encoder"]:
                 data = self.encode(pixels).data
+            reader.check_size(item.width, item.height)  # so that its trial of tiles is not counted
             with Cost() as costs["decoder"]:
-                self.decode(data)
+                reader.decode(data)
         return costs
 
     def prepare(self) -> None:
         """Run the trials that the first use would run, so that they are not counted as its cost."""
         _ = self._digest, self._bytes_per_pixel
+        self.prepare_coding()
+
+    def prepare_coding(self) -> None:
+        """Run those of the trials that encode, which a twin then need not do."""
         if self.writes_bytes:
-            _ = self._shape_rule, self.scheme
+            _ = self._digest, self._path, self._shape_rule, self.scheme
 
     def encode_trial(self, pixels: Tensor, scheme: Scheme) -> list[bytes]:
         """Code a trial of this medium that is made of one picture, for `decode_trial`."""

@@ -7,11 +7,12 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from compressai_runner.codecs.apart import apart
 from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.learned.bundle import Bundle
 from compressai_runner.codecs.learned.image import LearnedCodec
@@ -40,11 +41,15 @@ def try_bundle(codec: LearnedCodec, bundle: Bundle, imports: list[str], model: s
     """Code a photo here and decode it there, and say whether the bundle's files travel.
 
     `imports` and `model` are the options with which a reader finds the model's code. Raises
-    InputError if the bundle holds code, and does not work with that alone.
+    InputError if `Apart.check` refuses the model, or if the bundle holds code and does not work
+    with that alone.
     """
     codec, name = copy.copy(codec).using("portable"), type(codec.model).__name__
     codec.warns_if_unchecked = True
-    files, here = _code_here(codec) if codec.scheme.float64 else ([], {})
+    (pair,) = apart([codec])
+    pair.check()
+    reader = cast(LearnedCodec, pair.reader)
+    files, here = _code_here(codec, reader) if codec.scheme.float64 else ([], {})
     if not (files or bundle.code):
         return
     there = _in_second_process(bundle, {"files": files, "imports": imports, "model": model})
@@ -63,7 +68,7 @@ def try_bundle(codec: LearnedCodec, bundle: Bundle, imports: list[str], model: s
             f"the files of {name} will not travel. Under other arithmetic, {fault}. "
             "docs/bundles.md lists the causes, under 'Other machines'."
         )
-    elif files and not codec.warns_if_unchecked:  # it has warned of the model's own coder
+    elif files and not reader.warns_if_unchecked:  # it has warned of the model's own coder
         say("One trial decoded under other arithmetic. With that coder, other files may not")
     elif files:
         moved = f"{_largest_difference(here, there):.0e}".replace("0e+00", "0")
@@ -73,12 +78,12 @@ def try_bundle(codec: LearnedCodec, bundle: Bundle, imports: list[str], model: s
         )
 
 
-def _code_here(codec: LearnedCodec) -> tuple[list[bytes], dict[str, Tensor]]:
+def _code_here(codec: LearnedCodec, reader: LearnedCodec) -> tuple[list[bytes], dict[str, Tensor]]:
     root, names, _ = list_images("sample:test", "infer")
     pixels = read_image(root / names[0]).pixels[:, :_SIDE, _SIDE // 2 : _SIDE // 2 + _SIDE]
     try:
         files = codec.encode_trial(codec.medium.samples.from_photo(pixels), codec.scheme)
-        return files, _decoded(codec, files)
+        return files, _decoded(reader, files)
     except (InputError, RunError) as error:
         warn(f"whether its files travel is not known, since a trial fails here: {error}")
         return [], {}
@@ -140,15 +145,15 @@ def main() -> None:
             folder / "trial.bundle", model=job["model"], device="cpu", run_code=True
         )
         assert isinstance(codec, LearnedCodec)
+        if job["files"]:
+            with contextlib.suppress(UndecodableError):
+                outcome = _decoded(codec, list(map(bytes, job["files"])))
         samples = codec.medium.samples
         gray = samples.quantize(torch.full((samples.channels, 64, 64), 0.5))
         if codec.writes_bytes:
             codec.decode_trial(codec.encode_trial(gray, codec.scheme))
         else:
             codec.estimate(gray)
-        if job["files"]:
-            with contextlib.suppress(UndecodableError):
-                outcome = _decoded(codec, list(map(bytes, job["files"])))
     except Exception as error:
         cause = cause_of(error)
         sys.exit(cause.replace("\n", " "))

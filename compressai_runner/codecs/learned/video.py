@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 import torch
@@ -14,12 +14,14 @@ from compressai_runner.codecs.learned.coders import CodingPath
 from compressai_runner.codecs.learned.container import Scheme
 from compressai_runner.codecs.learned.image import LearnedCodec, decoding
 from compressai_runner.codecs.learned.transforms import video_transforms
+from compressai_runner.codecs.twin import twin
 from compressai_runner.codecs.video import Encoder, FileWriter, Packet, VideoCodec
 from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.clips.medium import CLIPS, ClipMedium
 from compressai_runner.media.clips.reading import Planes
 from compressai_runner.media.padding import Padding
-from compressai_runner.models.architectures import is_video_model
+from compressai_runner.models.architectures import is_stock, is_video_model
+from compressai_runner.models.attributes import ABSENT, assign, attributes, watching
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.faults import calling
 from compressai_runner.support.errors import InputError
@@ -33,19 +35,56 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
     """Codes clips with a learned video model.
 
     Each packet has the layout of a coded image. Reference frames are clamped, as in CompressAI.
+    Each clip's encoder and decoder have a twin of the model each, so it may keep state on `self`.
     """
 
     codes_in_one_call = False
 
     def __init__(
-        self, model: Any, padding: Padding | None = None, medium: ClipMedium = CLIPS
+        self,
+        model: Any,
+        padding: Padding | None = None,
+        medium: ClipMedium = CLIPS,
+        leftovers: Mapping[str, Any] | None = None,
     ) -> None:
         if not is_video_model(model):
             raise InputError(f"{type(model).__name__} is no video model. Use ssf2020.", "model")
+        if leftovers:  # as they were before training, and are in a model that was just loaded
+            assign(model := twin(model), leftovers)
         super().__init__(model, padding, medium)
         self.writes_bytes = True
 
+    def unused(self) -> "LearnedVideoCodec":
+        """Return a twin, to run in place of this codec, whose model so never holds a frame."""
+        _ = self._digest, self._path
+        codec = twin(self)
+        codec.decisions = self.decisions
+        return codec
+
+    def leftovers(self) -> dict[str, Any]:
+        """Return the present values of the attributes that each call of `forward` sets anew."""
+        if is_stock(self.model):
+            return {}
+        model, x = twin(self.model).eval(), self.trial_input(*self.padding.size(1, 1))
+        try:
+            with self.exact():
+                model([x, x])  # which may fill a cache, once
+                changed = watching(model)
+                model([x, x])
+        except Exception:  # the model takes no small frame, or its loss will show the same fault
+            return {}
+        present, saved = attributes(twin(self.model)), model.state_dict()
+        return {name: present.get(name, ABSENT) for name in changed() if name not in saved}
+
     def encoder(self, form: ClipFormat, scheme: Scheme | None = None) -> Encoder:
+        scheme = scheme or self.scheme
+        return self.unused().own_encoder(form, scheme)
+
+    def decoder(self, form: ClipFormat) -> Callable[[bytes], Tensor]:
+        return self.unused().own_decoder(form)
+
+    def own_encoder(self, form: ClipFormat, scheme: Scheme | None = None) -> Encoder:
+        """Return an encoder that runs this very model, and may leave its state there."""
         colour, numbers = self.medium.settings.colour(form), itertools.count()
         scheme, reference = scheme or self.scheme, None
 
@@ -80,7 +119,8 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
             strings = [string for part in _PARTS for string in output["strings"][part]]
             return x_hat, strings, output["shape"][_PARTS[0]]
 
-    def decoder(self, form: ClipFormat) -> Callable[[bytes], Tensor]:
+    def own_decoder(self, form: ClipFormat) -> Callable[[bytes], Tensor]:
+        """Return a decoder that runs this very model, and may leave its state there."""
         size, reference = self.padding.size(form.height, form.width), None
 
         def decode(data: bytes) -> Tensor:
@@ -108,12 +148,15 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
     def decode(self, data: bytes) -> Tensor:
         raise InputError("a video codec decodes clips. Use `compressai-runner decode`.")
 
-    def encode_trial(self, pixels: Tensor, scheme: Scheme) -> list[bytes]:
-        """Code three frames, in which the picture moves to the right."""
+    def trial_clip(self, pixels: Tensor) -> tuple[ClipFormat, list[Planes]]:
+        """Return the format and the planes of three frames, in which the picture moves right."""
         form = ClipFormat(pixels.shape[2], pixels.shape[1], "444", 8)
-        colour, encode = self.medium.settings.colour(form), self.encoder(form, scheme)
         frames = (self.medium.samples.to_float(pixels.roll(2 * n, 2)) for n in range(3))
-        return [encode(colour.to_planes(frame)).data for frame in frames]
+        return form, [*map(self.medium.settings.colour(form).to_planes, frames)]
+
+    def encode_trial(self, pixels: Tensor, scheme: Scheme) -> list[bytes]:
+        form, frames = self.trial_clip(pixels)
+        return [packet.data for packet in map(self.encoder(form, scheme), frames)]
 
     def decode_trial(self, files: list[bytes]) -> Tensor:
         first = container.unpack(files[0])
@@ -131,12 +174,12 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
 
     def forward(self, x: Tensor) -> dict[str, Any]:
         """Run the model on two copies of a frame, for the trials of size and memory."""
-        output = self.model([x, x])
+        output = twin(self.model)([x, x])
         return {**output, "x_hat": output["x_hat"][-1]}
 
-    def _costs(self, item: Any) -> dict[str, Cost]:
+    def _costs(self, item: Any, reader: Any) -> dict[str, Cost]:
         """Count the clip's second frame, which is an inter frame unless all are intra."""
-        encode, decode, costs = self.encoder(item.form), self.decoder(item.form), {}
+        encode, decode, costs = self.encoder(item.form), reader.decoder(item.form), {}
         for planes in self.medium.planes(item, stop=2):
             with Cost() as costs["encoder"]:
                 data = encode(planes).data
@@ -145,6 +188,9 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
         return costs
 
     def prepare(self) -> None:
+        self.prepare_coding()
+
+    def prepare_coding(self) -> None:
         _ = self._digest, self.scheme
 
     @functools.cached_property

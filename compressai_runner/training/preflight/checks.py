@@ -6,6 +6,7 @@ import torch
 from catalyst.core.callback import IBackwardCallback, IOptimizerCallback
 
 from compressai_runner.config import distortion
+from compressai_runner.config.signatures import PACKAGE
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.models.restoring import restored
 from compressai_runner.scoring import perceptual
@@ -16,7 +17,7 @@ from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.task import Task, has_codec
 from compressai_runner.training.inference import logged_names, metrics_of
-from compressai_runner.training.preflight.model_check import model_faults
+from compressai_runner.training.preflight.model_check import check_own_codec, model_faults
 from compressai_runner.training.resumable_loader import check_ranks
 from compressai_runner.training.runner_type import Runner
 
@@ -33,7 +34,7 @@ def check_run(runner: Runner, task: Task | None) -> list[str]:
             check_ranks(name, loader, runner.engine.num_processes)
     for callback in runner.callbacks.values():
         check_callback(runner, callback)
-    return _model_warnings(runner, task) if isinstance(task, ImageTask) else []
+    return _model_warnings(runner, task) if task is not None else []
 
 
 def check_callback(runner: Runner, callback: Any) -> None:
@@ -76,10 +77,14 @@ def _scores_of(runner: Runner, task: Task, name: str) -> list[str]:
     return list(logged_names(metrics))
 
 
-def _model_warnings(runner: Runner, task: ImageTask) -> list[str]:
+def _model_warnings(runner: Runner, task: Task) -> list[str]:
     """Run the model check, on all ranks. It is skipped on resume, since it takes seconds."""
     resumes = runner.engine.from_main(runner._logdir and RunFolder(runner._logdir).last.exists())
     if resumes or not runner._trains:
+        return []
+    if _coding_loader(runner) and not type(task).codec.__module__.startswith(f"{PACKAGE}."):
+        check_own_codec(task, runner.models.values(), runner.engine.device)
+    if not isinstance(task, ImageTask):
         return []
     options = runner._has_built_in_step, _coding_loader(runner), runner.engine.config.fast_layers
     return model_faults(task, runner.loaders, *options)

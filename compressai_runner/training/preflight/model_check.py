@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compressai_runner.codecs.apart import apart
+from compressai_runner.codecs.codec import LeakError
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.models.architectures import is_stock
@@ -20,11 +22,13 @@ from compressai_runner.models.fast import fast_forms
 from compressai_runner.models.faults import explain
 from compressai_runner.models.reentrant import gradients_of
 from compressai_runner.models.restoring import rescale_activations, restored
+from compressai_runner.models.updating import update_tables
 from compressai_runner.models.weights import grouped
 from compressai_runner.support import rng
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, is_out_of_memory, is_users_file
 from compressai_runner.tasks.image import ImageTask
+from compressai_runner.tasks.task import Task
 from compressai_runner.training.preflight.round_trip import coding_faults
 
 _MAX_LEVELS = 8
@@ -62,6 +66,19 @@ def model_faults(
         except Exception as error:  # training may need less memory, or give it other batches
             found.append(f"its {subject} could not be checked: {explain(error, task.model)}")
     return [f"{type(task.model).__name__}: {text}" for text in found]
+
+
+def check_own_codec(task: Task, models: Collection[nn.Module], device: torch.device) -> None:
+    """Refuse the codec of a user's own task if its decoder uses what is not in the file."""
+    try:
+        with rng.preserved(device), restored([task, *models]):
+            for model in models:
+                update_tables(model.eval())
+            apart(task.codec().points()[:1])[0].check()
+    except LeakError as error:
+        raise InputError(str(error), "task") from None
+    except Exception:  # its codec may need what the run has yet to make. Scoring checks it again
+        return
 
 
 def _side(task: ImageTask, loaders: Mapping[str, Any]) -> int:
@@ -167,7 +184,7 @@ def _cut_gradient(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str
 
 def _coding_faults(task: ImageTask, loader: str | None) -> list[str]:
     codec = task.codec()
-    if not isinstance(codec, LearnedCodec) or not codec.codes_in_one_call:
+    if not isinstance(codec, LearnedCodec):
         return []
     faults = coding_faults(codec)
     if loader and (fatal := [fault for fault in faults if fault.fatal]):

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compressai_runner.codecs.codec import OtherSymbolsError, WrongOutputError
+from compressai_runner.codecs.apart import Apart, apart
+from compressai_runner.codecs.codec import LeakError, OtherSymbolsError, WrongOutputError
 from compressai_runner.codecs.learned import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.sizes import Fault, forward_failure, with_least
@@ -30,14 +31,16 @@ _BITS_FOR_A_STRING = 96
 def coding_faults(codec: LearnedCodec) -> list[Fault]:
     """Code images of noise, and return the faults found in the model's coding.
 
-    This changes the model's weights and tables, which the caller must restore.
+    This changes the model's weights and tables, which the caller must restore. Of a video model,
+    only the decoder's independence is tried. An estimate that cannot be reached raises InputError.
     """
-    model = codec.model.eval()
-    if not codec.padding.least and isinstance(found := with_least(codec, codec.padding), Padding):
-        codec.padding = found  # a run without held-out images has not looked for it
+    model, is_image = codec.model.eval(), codec.codes_in_one_call
+    if is_image and not codec.padding.least:  # a run without held-out images has not looked for it
+        found = with_least(codec, codec.padding)
+        codec.padding = found if isinstance(found, Padding) else codec.padding
     width = codec.padding.length(128)
     size = width + codec.padding.multiple, width  # not square, like most real images
-    if failure := forward_failure(codec, *size):
+    if is_image and (failure := forward_failure(codec, *size)):
         return [Fault(f"forward() fails on an image of {size[1]}x{size[0]}: {failure.text}")]
     if codec.writes_bytes:
         try:
@@ -54,15 +57,23 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
         return faults
     with codec.exact():
         rescale_activations(model, lambda: codec.forward(codec.model_input(_noise(codec, size, 0))))
-    # Our rescaling may cause an exception, so only a decoder that reads other symbols is fatal.
+    # Our rescaling may cause an exception, so only a decoder that goes its own way is fatal.
     faults = _faults(codec, size, rescaled=True)
-    return [replace(each, fatal=isinstance(each.cause, OtherSymbolsError)) for each in faults]
+    astray = OtherSymbolsError | LeakError
+    return [replace(each, fatal=isinstance(each.cause, astray)) for each in faults]
 
 
 def _faults(codec: LearnedCodec, size: tuple[int, int], rescaled: bool = False) -> list[Fault]:
     """Return faults only if two images both show some, since one may round badly by chance."""
-    first = _attempt(copy.copy(codec), _noise(codec, size, 0), rescaled)
-    return first and _attempt(copy.copy(codec), _noise(codec, size, 1), rescaled)
+    (pair,) = apart([copy.copy(codec)])  # whose trials are of the weights as they are now
+    try:
+        pair.check()
+    except LeakError as error:
+        return [Fault(str(error), True, error)]
+    if not codec.codes_in_one_call:
+        return []
+    first = _attempt(pair, _noise(codec, size, 0), rescaled)
+    return first and _attempt(pair, _noise(codec, size, 1), rescaled)
 
 
 def _noise(codec: LearnedCodec, size: tuple[int, int], seed: int) -> Tensor:
@@ -71,7 +82,7 @@ def _noise(codec: LearnedCodec, size: tuple[int, int], seed: int) -> Tensor:
     return torch.randint(samples.peak + 1, shape, generator=generator, dtype=samples.dtype)
 
 
-def _attempt(codec: LearnedCodec, pixels: Tensor, rescaled: bool) -> list[Fault]:
+def _attempt(codec: Apart, pixels: Tensor, rescaled: bool) -> list[Fault]:
     model, samples = codec.model, codec.medium.samples
     with codec.exact():
         output, again = (codec.forward(codec.model_input(pixels)) for _ in range(2))
@@ -120,13 +131,16 @@ def _distance(samples: SampleFormat, first: Tensor, second: Tensor) -> float:
     return samples.in_8_bit_levels(first.int() - second).abs().mean().item()
 
 
-def _failure(method: str, error: Exception, codec: LearnedCodec) -> Fault:
+def _failure(method: str, error: Exception, codec: Apart) -> Fault:
     if isinstance(error, OtherSymbolsError):
         text = error.MODELS_FAULT
+    elif isinstance(error, LeakError):
+        text = str(error)
     elif isinstance(error, InputError | RunError) and not error.__cause__:
         text = str(error) if isinstance(error, WrongOutputError) else f"{method}() fails: {error}"
     else:
-        text = f"{method}() fails: {explain(error.__cause__ or error, codec.model)}"
+        ran: Any = codec.reader if method == "decompress" else codec
+        text = f"{method}() fails: {explain(error.__cause__ or error, ran.model)}"
     return Fault(text, True, error)
 
 

@@ -1,0 +1,76 @@
+"""Keeps a codec's decoder apart from its encoder, so that it gets nothing but bytes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from compressai_runner.codecs import leaks
+from compressai_runner.codecs.codec import Codec, WrongOutputError
+from compressai_runner.codecs.learned.causality import check_estimate
+from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.twin import twin
+from compressai_runner.config.signatures import PACKAGE
+from compressai_runner.models.architectures import is_stock
+from compressai_runner.support.errors import is_out_of_memory
+
+
+class Apart:
+    """Stands in for `codec`, but decodes with `reader`, a twin that sees none of the images.
+
+    A video codec needs no more than `check`, since it makes twins for each clip.
+    """
+
+    def __init__(self, codec: Codec, reader: Codec) -> None:
+        self.codec, self.reader = codec, reader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.codec, name)
+
+    def decode(self, data: bytes) -> Tensor:
+        if not isinstance(data, bytes | bytearray | memoryview):
+            found = f"{type(self.codec).__name__}.encode() gives a {type(data).__name__}"
+            raise WrongOutputError(f"{found}, whose bits cannot be counted. Return bytes.")
+        data = bytes(memoryview(data))  # without the attributes that a subclass may carry
+        try:
+            return self.reader.decode(data)
+        except Exception as error:
+            if is_out_of_memory(error) or not runs_users_code(self.codec):
+                raise
+            if leaks.attempt(self.codec, self.codec.decode, data) is None:
+                raise
+            raise leaks.refusal(self.codec, fails=True) from error
+
+    def check(self, size: tuple[int, int] | None = None) -> None:
+        """Try the codec on made-up pictures, for ways to a score that no decoder could reach.
+
+        Args:
+            size: A height and a width to try if a user's own codec takes no small picture.
+
+        Raises:
+            InputError: If the decoder uses what is not in the file, or if a latent's estimated
+                distribution depends on that latent.
+        """
+        if not runs_users_code(reader := self.reader):
+            return
+        if not reader.writes_bytes:
+            if isinstance(reader, LearnedCodec):
+                check_estimate(reader)
+        elif not leaks.check(reader) and size and not isinstance(reader, LearnedCodec):
+            leaks.check(reader, size)
+
+
+def apart(codecs: Sequence[Codec]) -> list[Apart]:
+    """Give each codec its reader. Call this before any of them has seen an image to score."""
+    for codec in codecs:
+        if isinstance(codec, LearnedCodec):
+            codec.prepare_coding()
+    # In one call, so that the levels of a model share one twin of it.
+    return [Apart(*pair) for pair in zip(codecs, twin([*codecs]), strict=True)]
+
+
+def runs_users_code(codec: Codec) -> bool:
+    """Return whether the codec, or its model, is neither ours nor CompressAI's."""
+    if not type(codec).__module__.startswith(f"{PACKAGE}."):
+        return True
+    return isinstance(codec, LearnedCodec) and not is_stock(codec.model)
