@@ -141,7 +141,28 @@ def read_layers(
     file = find(str(source), Path())
     layers = _layers_of(file, read_file(file))
     changes = [layer for text in overrides for layer in with_bases(read_override(text), Path())]
-    return file, layers, changes
+    return file, [*layers, *_where_it_lies(file, layers)], changes
+
+
+def _where_it_lies(file: Path, layers: list[Layer]) -> list[Layer]:
+    """Return the layer that points a run's or a study's `config.yaml` at its present folder."""
+    folder = file.resolve().parent
+    has_record = (folder / "run.json").exists() or (folder / "study.json").exists()
+    if file.name != "config.yaml" or not has_record:
+        return []
+    stored = stack(layers).data
+    root, name = typed_path(str(stored.get("root", ""))), Path(str(stored.get("name")))
+    if (root / name).resolve() == folder:
+        return []
+    if root.resolve() in folder.parents:  # it was renamed, and stays in the same Aim repo
+        place = {"name": str(folder.relative_to(root.resolve()))}
+    else:
+        depth = 2 if (folder.parent / "study.json").exists() else 1
+        if folder.parts[-len(name.parts) :] == name.parts:
+            depth = len(name.parts)
+        root = folder.parents[depth - 1]
+        place = {"root": os.path.relpath(root), "name": str(folder.relative_to(root))}
+    return [Layer(place, dict.fromkeys(place, str(file)))]
 
 
 def stack(layers: Iterable[Layer]) -> Layer:

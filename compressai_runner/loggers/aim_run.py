@@ -27,6 +27,8 @@ MAX_TEXT_BYTES = 4_000_000
 _SERVERS_CACHE_SECONDS = 0.6
 # The runs table orders its columns by their context's hash, and this one's is very low.
 _HEADLINE = {"per": "headline"}
+# Beside a run's parameters, where the UI does not show it: our part of the run's description.
+_OUR_LINES = "runner_description"
 
 
 class AimRun:
@@ -70,11 +72,17 @@ class AimRun:
                 # We hold the real lock, so only a killed process can have left this soft lock.
                 (self._root / ".aim" / "locks" / "structured_db_lock").unlink(missing_ok=True)
                 self._open(str(self._root), experiment, valid_hash(run_hash))
-        if name:
+        if name and (self.is_new or self._has_our_name()):
             self.run.name = name
         if folder:
             self.run["folder"] = self.location
             aim_status.set_tags(self.run.props, [], [aim_status.REPLACED])
+
+    def _has_our_name(self) -> bool:
+        """Return whether the run's name is one that we or Aim gave it, and not its owner."""
+        record = self._folder.record if self._folder else {}
+        ours = record.get("aim_name") or record.get("name"), f"Run: {self.run.hash}"
+        return self.run.name in ours or aim_status.REPLACED in self.run.props.tags
 
     def _create(self, root: Path) -> None:
         """Create the repo in a temporary folder and move it in, so a kill cannot leave half."""
@@ -100,6 +108,9 @@ class AimRun:
             repo._all_run_hashes.cache_clear()
         elif self._root:  # kill -9 leaves Aim's lock behind, and the folder's lock guards the run
             repo._lock_manager.release_locks(run_hash, force=True)
+        record = self._folder.record if self._folder else {}
+        if not self.is_new and record.get("aim_experiment") == experiment:
+            experiment = None  # its owner may have moved it to another
         self.run = self._aim.Run(
             run_hash,
             repo=repo,
@@ -179,12 +190,25 @@ class AimRun:
                     self._track(math.nan, name, Place(0, 0, None), **_HEADLINE)
 
     def status(self, status: Mapping[str, Any]) -> None:
-        fields, description = aim_status.fields_of(status), aim_status.description_of(status)
-        if description or self.run.get("error"):  # else a user's own description stays
-            self.run.description = description
+        fields = aim_status.fields_of(status)
+        self._describe(aim_status.description_of(status), is_summary="description" in status)
         aim_status.show_tags(self.run.props, fields)
         for key, value in fields.items():
             self.run[key] = value
+
+    def _describe(self, ours: str, is_summary: bool) -> None:
+        """Put our lines into the description in place of our earlier ones, after its owner's."""
+        if self._root:  # the UI's process may have changed it since it was read
+            self._repo.structured_db.get_session().expire_all()
+        tree, text = self.run.meta_run_tree, self.run.description or ""
+        if (before := tree.get(_OUR_LINES)) is None:  # earlier releases did not note them
+            fields = {key: self.run.get(key) for key in aim_status.fields_of({})}
+            before = text if is_summary else aim_status.description_of(fields)
+        if ours != before:
+            for line in before.splitlines():
+                text = text.replace(line, "")
+            self.run.description = f"{text.strip()}\n{ours}".strip()
+        tree[_OUR_LINES] = ours
 
     def log_lines(self) -> None:
         """Add the lines of `train.log` that the run's Logs tab does not have yet."""

@@ -469,8 +469,7 @@ class BaseRunner(dl.Runner):
         Args:
             hparams: Any nested mapping. Values under keys that look like secrets are hidden.
         """
-        self._log.hparams = self._log.hparams | recorded(plain(hparams), self._log.references)
-        self._log.call("log_hparams", hparams=self._log.hparams, runner=self)
+        self._log.log_hparams(recorded(plain(hparams), self._log.references))
 
     def log_image(self, tag: str, image: Any, scope: str | None = None) -> None:
         """Log a picture.

@@ -1,6 +1,7 @@
 """A run's folder, which holds the complete record of the run. Trackers only mirror it."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from datetime import datetime, timezone
 from pathlib import Path
@@ -24,6 +25,8 @@ FORMAT_VERSION = 1
 
 _CHECKPOINTS = ("checkpoints/last.pt", "checkpoints/best.pt")
 _RUN_FILES = ("config.yaml", "metrics.jsonl", "train.log", *_CHECKPOINTS)
+# The locks that this process holds. A test would not show them, and would end them.
+_held: set[tuple[int, int, int]] = set()
 
 
 def _now() -> str:
@@ -66,9 +69,38 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Lock the folder against other processes inside the block, and read its record."""
         self.read_record()  # refuses a folder that is not a run before a lock file is put in it
+        if self._is_ours():
+            raise InputError(f"this process is working on {self.path} already. Use another name.")
         with claimed(self.path, "process"):
-            self.read_record()
-            yield
+            _held.add(key := self._lock_key())
+            try:
+                self.read_record()
+                yield
+            finally:
+                _held.discard(key)
+
+    def is_claimed(self) -> bool:
+        """Return whether a process holds the folder's lock.
+
+        The lock is only tested, since taking it could make a run that is just starting fail.
+        """
+        try:
+            if self._is_ours():
+                return True
+            with (self.path / ".lock").open("rb") as file:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except FileNotFoundError:
+            return False
+        except OSError:
+            return True
+        return False
+
+    def _is_ours(self) -> bool:
+        return os.path.exists(self.path / ".lock") and self._lock_key() in _held
+
+    def _lock_key(self) -> tuple[int, int, int]:
+        found = (self.path / ".lock").stat()
+        return os.getpid(), found.st_dev, found.st_ino
 
     def note(self, **facts: Any) -> None:
         file = self.path / "run.json"

@@ -113,22 +113,7 @@ def stored_settings(folder: RunFolder) -> dict[str, Any]:
 def _summary(name: str, folder: RunFolder) -> RunSummary:
     record = folder.read_record()
     status = record.get("status", "unreadable")
-    if status == "running" and not _is_claimed(folder):
+    if status == "running" and not folder.is_claimed():
         status = "killed"
     step, best = record.get("step", 0), record.get("best")
     return RunSummary(name, folder.path, status, step, best, record.get("updated"))
-
-
-def _is_claimed(folder: RunFolder) -> bool:
-    """Return whether a process holds the run's lock.
-
-    The lock is only tested, since taking it could make a run that is just starting fail.
-    """
-    try:
-        with (folder.path / ".lock").open("rb") as file:
-            os.lockf(file.fileno(), os.F_TEST, 0)
-    except FileNotFoundError:
-        return False
-    except OSError:
-        return True
-    return False

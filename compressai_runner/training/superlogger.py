@@ -43,6 +43,7 @@ class Superlogger:
         self._states: dict[str, Any] = {}
         self._failures: set[tuple[str, str]] = set()
         self._stuck: set[tuple[str, str]] = set()
+        self._keeps_settings = False
 
     def open(self, builders: Mapping[str, Callable[..., Any]], states: Mapping[str, Any]) -> None:
         """Start the loggers. `states` are theirs in the checkpoint that the run resumes from."""
@@ -58,7 +59,16 @@ class Superlogger:
                 warn(f"logger '{name}' cannot start, and the run goes on: {describe(error)}")
         if runner._trains:  # a run that only scores adds rows and drops none
             self.rewind(states)
+        self._keeps_settings = bool(
+            runner.folder and runner.folder.has_results and not runner._trains
+        )
         runner.log_hparams(runner.hparams)
+
+    def log_hparams(self, hparams: dict[str, Any]) -> None:
+        """Add to the settings that the loggers show. Scoring a run leaves those as they are."""
+        self.hparams = self.hparams | hparams
+        if not self._keeps_settings:
+            self.call("log_hparams", hparams=self.hparams, runner=self._runner)
 
     def rewind(self, states: Mapping[str, Any]) -> None:
         """Put the open loggers back to their states in a checkpoint, which drops later rows.

@@ -1,10 +1,13 @@
 """What Aim knows of runs that fail, go back, are copied or log to a server, in real repos."""
 
+import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -295,3 +298,35 @@ def test_a_logger_that_hangs_holds_up_no_run(monkeypatch, capsys):
 )
 def test_the_ui_says_what_it_lacks(words, said, capsys):
     assert main(["ui", *words.split()]) == 2 and said in capsys.readouterr().err
+
+
+def type_in_the_ui(**columns):
+    """Changes the only run as the UI's process does, in the repo's database."""
+    with contextlib.closing(sqlite3.connect("runs/.aim/run_metadata.sqlite")) as database, database:
+        for column, text in columns.items():
+            database.execute(f"UPDATE run SET {column} = ?", (text,))
+
+
+def test_a_name_and_a_description_typed_in_the_ui_outlast_a_failure_and_a_resume():
+    class Types:
+        def after_step(self, runner):
+            if runner.step == 8:
+                time.sleep(0.5)  # until Aim has the start's status
+                type_in_the_ui(name="Baseline", description="For Table 2")
+
+    with pytest.raises(Crash):
+        attempt(epochs=2, types=Types(), fails=Fails())
+    assert re.fullmatch(r"For Table 2\nError: .*fault.*", in_aim()["Baseline"]["description"])
+    attempt(epochs=2)
+    assert {name: run["description"] for name, run in in_aim().items()} == {
+        "Baseline": "For Table 2"
+    }
+
+
+def test_scoring_a_run_on_other_images_leaves_its_settings(train, photos):
+    quick = ["steps=1", "loggers.aim={}", "callbacks={pictures: null, rd_plot: null}"]
+    train(*quick)
+    before = Path("runs/tiny/hparams.json").read_text(), in_aim()["tiny"]["hparams"]
+    train(*quick, "phase=infer", f"loaders.infer.path={photos}/test/0.png")
+    assert Path("runs/tiny/eval/infer.json").exists()
+    assert (Path("runs/tiny/hparams.json").read_text(), in_aim()["tiny"]["hparams"]) == before

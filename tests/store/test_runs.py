@@ -4,8 +4,9 @@ import sys
 from pathlib import Path
 
 from curve_files import save, stored_run
-from helpers import record
+from helpers import classification, record, run, with_callbacks
 
+from compressai_runner import BaseRunner
 from compressai_runner.cli import main
 from compressai_runner.config.difference import distinctions
 from compressai_runner.store.run_folder import RunFolder
@@ -73,3 +74,17 @@ def test_a_studys_summary_is_not_listed_as_a_run():
 def test_a_tilde_that_names_no_user_is_an_ordinary_folder(capsys):
     RunFolder("~no such user/a").note(status="finished")
     assert main(["runs", "~no such user"]) == 0 and "finished" in capsys.readouterr().out
+
+
+def test_listing_runs_from_a_callback_sees_the_run_alive_and_keeps_its_lock():
+    seen = []
+    other = "from compressai_runner.store.runs import list_runs; print(list_runs('runs')[0].status)"
+
+    class Looks:
+        def after_step(self, runner):
+            if runner.step == 2:
+                seen.append(list_runs("runs")[0].status)
+                seen.append(run([sys.executable, "-c", other]).stdout.strip())
+
+    BaseRunner().train(**with_callbacks(classification(), looks=Looks()), logdir="runs/a")
+    assert seen == ["running", "running"]
