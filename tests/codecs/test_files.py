@@ -157,11 +157,50 @@ def test_encode_believes_a_stated_range_and_decode_states_it_again(clip):
         assert main(["encode", "v", f"{name}.y4m", "b.bin", *flags, *SMALL]) == 0
         return Path("b.bin").read_bytes()
 
-    assert coded("stated", "--colour-range", "full") == coded("silent") != coded("stated")
-    assert coded("silent", "--colour-range", "limited") == coded("stated")
+    def frames(name, *flags):
+        return list(clip_file.read(io.BytesIO(coded(name, *flags)))[2])
+
+    assert frames("stated", "--colour-range", "full") == frames("silent") != frames("stated")
+    assert frames("silent", "--colour-range", "limited") == frames("stated")
+    coded("silent", "--colour-range", "limited")
     assert main(["decode", "v", "b.bin", "out.y4m", *SMALL]) == 0
     with av.open("out.y4m") as decoded:
         assert decoded.streams.video[0].color_range == av.video.reformatter.ColorRange.MPEG
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        "It A16:11 C420mpeg2 XCOLORRANGE=FULL",
+        "Ib A128:117 C420paldv XYSCSS=420PALDV XCOLORRANGE=LIMITED XNOTE=as_long_as_ffmpeg_takes",
+    ],
+)
+def test_a_clip_comes_back_with_its_tags_in_a_header_that_ffmpeg_reads(clip, tags):
+    write("in.y4m", moving(1), f"W80 H64 F25:1 {tags}")
+    assert main(["encode", "v", "in.y4m", "b.bin", *SMALL]) == 0
+    assert main(["decode", "v", "b.bin", "out.y4m", *SMALL]) == 0
+    header = Path("out.y4m").read_bytes().partition(b"\n")[0].decode()
+    assert header.partition(" XSOFTWARE")[0] == f"YUV4MPEG2 W80 H64 F25:1 {tags}"
+    with av.open("in.y4m") as source, av.open("out.y4m") as decoded:
+        ours, theirs = decoded.streams.video[0], source.streams.video[0]
+        assert ours.sample_aspect_ratio == theirs.sample_aspect_ratio != 1
+    assert Path("b.bin").read_bytes()[0] == 20 and Path("a.bin").read_bytes()[0] == 19
+
+
+def test_a_clip_whose_frames_each_say_how_they_are_interlaced_is_refused(clip, capsys):
+    write("in.y4m", moving(1), "W80 H64 F25:1 Im")
+    assert main(["encode", "v", "in.y4m", "b.bin", *SMALL]) == 2
+    assert "Deinterlace it" in capsys.readouterr().err
+
+
+def test_both_kept_files_of_an_rgb_clip_say_full(clip):
+    Path("rgb/one").mkdir(parents=True)
+    for number in (1, 2):
+        save(photo(64, 64, top=number), f"rgb/one/im{number}.png")
+    assert main(["evaluate", "v", "--data", "rgb", "--out", "r.json", "--keep", "k", *SMALL]) == 0
+    assert main(["decode", "v", str(next(Path("k").rglob("*.bin"))), "out.y4m", *SMALL]) == 0
+    for path in (Path("out.y4m"), next(Path("k").rglob("*.y4m"))):
+        assert b" XCOLORRANGE=FULL" in path.read_bytes().partition(b"\n")[0]
 
 
 def test_a_coded_clip_has_the_documented_layout():
@@ -198,6 +237,7 @@ def rewritten(change=lambda packets: packets, **fields):
         ({"change": lambda packets: []}, "header is not valid"),
         ({"matrix": "bt1"}, "header is not valid"),
         ({"colour_range": "auto"}, "header is not valid"),
+        ({"form": ClipFormat(96, 80, "420", 8, tags=("C444",))}, "header is not valid"),
         ({"padding": (1, 0, 0)}, "padded in another way"),
     ],
 )

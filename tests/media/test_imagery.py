@@ -160,7 +160,7 @@ def test_a_fourth_band_that_a_tiff_calls_alpha_is_no_photo_but_a_mask_is():
     for mask in (255 * (four[..., 0] > 150), np.arange(90) + 50):
         four[..., 3] = mask
         tifffile.imwrite("mask.tif", four)
-        assert np.array_equal(read("mask.tif"), four[..., :3])
+        assert (read("mask.tif") == four[..., :3])[tifffile.imread("mask.tif")[..., 3] > 0].all()
 
 
 def test_a_tiffs_padding_and_mask_are_no_bands():

@@ -89,7 +89,8 @@ def test_sixteen_bits_are_scaled_and_rounded_alike_in_each_form(write, options, 
 def test_sixteen_bits_with_alpha_give_the_same_colours(write, channels):
     write("a", DEEP[..., :channels])
     pixels, conversions = read("a")
-    assert (pixels == scaled(DEEP[..., : channels - 1])).all() and "alpha dropped" in conversions
+    same = pixels == scaled(DEEP[..., : channels - 1])
+    assert same[scaled(DEEP[..., channels - 1]) > 0].all() and "alpha dropped" in conversions
 
 
 def test_a_datasets_own_deep_image_is_read_as_its_file_is():
@@ -297,9 +298,12 @@ def test_the_png_suite_is_read_as_pypng_reads_it(outside_data):
         white = 2 ** info["bitdepth"] - 1
         samples = np.array(list(rows)).reshape(height, width, -1)
         pixels, conversions = read(file)
-        assert (pixels == scaled(samples[..., : 1 if info["greyscale"] else 3], white)).all(), file
-        hides = info["alpha"] and samples[..., -1].min() < white
+        alpha = scaled(samples[..., -1], white) if info["alpha"] else np.full((height, width), 255)
+        same = pixels == scaled(samples[..., : 1 if info["greyscale"] else 3], white)
+        assert same[alpha > 0].all(), file
+        hides = alpha.min() < 255
         said = {REDUCED: white > 255, GRAY: info["greyscale"], "alpha dropped": hides}
+        said["hidden pixels filled in"] = not alpha.all()
         assert set(conversions) == {note for note, applies in said.items() if applies}, file
     assert len(files) > 40
 
@@ -316,7 +320,8 @@ def test_other_peoples_files_are_read_as_ffmpeg_reads_them_or_refused(outside_da
             elif file.name != "animated.webp":  # which FFmpeg cannot decode
                 with av.open(str(file)) as opened:
                     theirs = next(opened.decode()).to_ndarray(format="rgb24")
-                error = read(file)[0] - theirs.astype(int)
+                is_visible = np.array(Image.open(file).convert("RGBA"))[..., 3] > 0
+                error = (read(file)[0] - theirs.astype(int))[is_visible]
                 exact = kind == "bmp" or file.name in ("testorig.ppm", "lossless.webp")
                 # It dithers 16 bits and enlarges chroma in another way, which leaves luma alone.
                 assert np.abs(error @ [0.299, 0.587, 0.114]).mean() <= 1.5 * (not exact), file

@@ -13,7 +13,14 @@ import msgpack
 from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.learned import container
 from compressai_runner.media.clips.colour import Colour
-from compressai_runner.media.clips.formats import CHROMA_STEPS, ClipFormat, ColourRange
+from compressai_runner.media.clips.formats import (
+    CHROMA_STEPS,
+    ClipFormat,
+    ColourRange,
+    form_in_header,
+    header_of,
+)
+from compressai_runner.media.clips.reading import MAX_LINE
 from compressai_runner.media.clips.settings import Matrix, VideoSettings
 from compressai_runner.support.errors import InputError
 
@@ -36,7 +43,16 @@ class Header:
 @contextlib.contextmanager
 def writing(file: IO[bytes], header: Header) -> Iterator[Callable[[bytes], None]]:
     """Give a function that adds a packet to a new file. The checksum is filled in at the end."""
-    crc = zlib.crc32(container.CLIP_BYTE)
+    form = header.form
+    rate = form.rate and form.rate.as_integer_ratio()
+    clip = form.width, form.height, form.chroma, form.depth, rate
+    fields: list[object] = [*clip, header.matrix, header.colour_range, header.padding]
+    bare = replace(form, stated_range=None, tags=())
+    line, usual = (header_of(_stating(each, header.colour_range)) for each in (form, bare))
+    first = container.CLIP_BYTE
+    if line != usual:
+        fields, first = [*fields, line], container.TAGGED_CLIP_BYTE
+    crc = zlib.crc32(first)
 
     def write(packet: bytes) -> None:
         nonlocal crc
@@ -44,11 +60,8 @@ def writing(file: IO[bytes], header: Header) -> Iterator[Callable[[bytes], None]
         crc = zlib.crc32(record, crc)
         file.write(record)
 
-    form = header.form
-    rate = form.rate and form.rate.as_integer_ratio()
-    clip = form.width, form.height, form.chroma, form.depth, rate
-    file.write(container.CLIP_BYTE + bytes(4))
-    write(msgpack.packb([*clip, header.matrix, header.colour_range, header.padding]))
+    file.write(first + bytes(4))
+    write(msgpack.packb(fields))
     yield write
     file.seek(1)
     file.write(crc.to_bytes(4, "big"))
@@ -62,17 +75,29 @@ def read(file: IO[bytes]) -> tuple[Header, int, Iterator[bytes]]:
         count = sum(1 for _ in _records(file)) - 1
         records = _records(file)
         fields = msgpack.unpackb(next(records, b""), use_list=False)
-        width, height, chroma, depth, rate, matrix, colour_range, padding = fields
+        width, height, chroma, depth, rate, matrix, colour_range, padding, *lines = fields
         whole = all(type(n) is int and n > 0 for n in (width, height, depth, count, *(rate or ())))
         if not whole or chroma not in CHROMA_STEPS or colour_range not in ("full", "limited"):
             raise ValueError
         form = ClipFormat(width, height, chroma, depth, Fraction(*rate) if rate else None)
-        if colour_range == "limited":  # `full` may have been a guess, which a player would trust
-            form = replace(form, stated_range="limited")
+        form = _with_tags(form, *lines) if lines else _stating(form, colour_range)
         matrix = VideoSettings(matrix=matrix).matrix
     except (ValueError, TypeError, InputError, msgpack.UnpackException):
         raise UndecodableError(container.INVALID) from None
     return Header(form, matrix, colour_range, padding), count, records
+
+
+def _stating(form: ClipFormat, used: ColourRange) -> ClipFormat:
+    """State a limited range. `full` may have been a guess, which a player would trust."""
+    return replace(form, stated_range=form.stated_range or used) if used == "limited" else form
+
+
+def _with_tags(form: ClipFormat, line: bytes) -> ClipFormat:
+    """Return the format in a stored `.y4m` header, or raise ValueError if it is another clip's."""
+    tagged = form_in_header(line[:MAX_LINE] + b"\n")
+    if replace(tagged, stated_range=None) != form:
+        raise ValueError
+    return tagged
 
 
 def _records(file: IO[bytes]) -> Iterator[bytes]:

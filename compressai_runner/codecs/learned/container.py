@@ -2,7 +2,7 @@
 
 import io
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 import msgpack
@@ -12,10 +12,13 @@ from torch import Tensor
 from compressai_runner.codecs.codec import UndecodableError, WrongOutputError
 from compressai_runner.codecs.learned.margin import SHIFTS
 from compressai_runner.media.images.reading import MAX_PIXELS
+from compressai_runner.media.images.sidecar import Sidecar
 from compressai_runner.media.padding import MAX_LEAST, MODES, SIDES, Padding
 from compressai_runner.support.errors import from_newer_release
 
 VERSION = 3
+#: The version of a file with a sidecar, or with a clip's tags.
+_WHOLE_VERSION = 4
 #: The ending that coded files get in a folder, and by which `decode` finds them there.
 SUFFIX = ".bin"
 MODEL_BYTES, SYMBOL_BYTES = 2, 3
@@ -25,7 +28,7 @@ INVALID = "its header is not valid. Get a whole copy."
 # The first byte holds the version, and these flags.
 _HAS_NOTES, _FLOAT64, _FRONTS, _CLIP = 0x80, 0x40, 0x20, 0x10
 #: The first byte of a coded clip, which `clip_file.py` lays out.
-CLIP_BYTE = bytes([VERSION | _CLIP])
+CLIP_BYTE, TAGGED_CLIP_BYTE = bytes([VERSION | _CLIP]), bytes([_WHOLE_VERSION | _CLIP])
 _STRINGS, _SHAPE, _EXTRAS, _LEVEL, _PADDING, _SHIFT = range(6)
 
 
@@ -66,6 +69,8 @@ class CodedImage:
     #: What `padding_note` gave for the image.
     padding: tuple[int, int, int] | None = None
     scheme: Scheme = Scheme()
+    #: What `with_sidecar` added to the file. `pack` leaves it out.
+    sidecar: bytes = b""
 
 
 def padding_note(padding: Padding, height: int, width: int) -> tuple[int, int, int] | None:
@@ -101,8 +106,21 @@ def pack(stream: CodedImage) -> bytes:
         parts += [varint(len(packed)), packed]
     parts += [varint(len(strings)), *(varint(len(s)) for s in strings[:-1]), *strings]
     flags = _FLOAT64 * stream.scheme.float64 | _FRONTS * stream.scheme.fronts
-    first, body = bytes([stream.scheme.version | flags | _HAS_NOTES * bool(notes)]), b"".join(parts)
-    return first + zlib.crc32(first + body).to_bytes(4, "big") + body
+    return _sealed(stream.scheme.version | flags | _HAS_NOTES * bool(notes), b"".join(parts))
+
+
+def with_sidecar(data: bytes, sidecar: bytes) -> bytes:
+    """Wrap a coded image in a file that holds its packed sidecar too, unless that is empty."""
+    return _sealed(_WHOLE_VERSION, varint(len(sidecar)) + sidecar + data) if sidecar else data
+
+
+def is_clip(data: bytes) -> bool:
+    """Return whether a coded file that begins with these bytes holds video."""
+    return data[:1] in (CLIP_BYTE, TAGGED_CLIP_BYTE)
+
+
+def _sealed(first: int, body: bytes) -> bytes:
+    return bytes([first]) + zlib.crc32(bytes([first]) + body).to_bytes(4, "big") + body
 
 
 def is_intact(file: IO[bytes]) -> bool:
@@ -117,10 +135,31 @@ def is_intact(file: IO[bytes]) -> bool:
 
 def unpack(data: bytes) -> CodedImage:
     """Parse a coded file, or raise UndecodableError if `pack` could not have written it."""
+    if data[:1] != bytes([_WHOLE_VERSION]):
+        return _unpack_bare(data)
+    if not is_intact(file := io.BytesIO(data)):
+        raise UndecodableError(DAMAGED)
+    file.seek(5)
+    try:
+        sidecar = _take(file, read_varint(file))
+    except ValueError:
+        raise UndecodableError(INVALID) from None
+    return replace(_unpack_bare(file.read()), sidecar=sidecar)
+
+
+def sidecar_of(stream: CodedImage) -> Sidecar:
+    """Return what a coded file holds beside the pixels, or raise UndecodableError."""
+    try:
+        return Sidecar.unpack(stream.sidecar, stream.width, stream.height)
+    except ValueError:
+        raise UndecodableError(INVALID) from None
+
+
+def _unpack_bare(data: bytes) -> CodedImage:
     intact = is_intact(io.BytesIO(data))
     if not intact and data[:2] not in (b"\x01\x94", b"\x01\x95"):
         raise UndecodableError(DAMAGED)
-    if data[:1] == CLIP_BYTE:
+    if is_clip(data):
         raise UndecodableError("it holds video. Use the bundle that encoded it.")
     is_known = data[0] & ~_HAS_NOTES == 2 or data[0] & ~(_HAS_NOTES | _FLOAT64 | _FRONTS) == VERSION
     if intact and not is_known:

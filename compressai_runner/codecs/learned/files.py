@@ -1,14 +1,13 @@
 """Encodes images or clips to coded files with a bundle, and decodes them again."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from compressai_runner.codecs.codec import Encoded, UndecodableError
+from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.learned import batch, clip_file, container
 from compressai_runner.codecs.learned.batch import Job
 from compressai_runner.codecs.learned.container import SUFFIX
@@ -25,9 +24,13 @@ from compressai_runner.media.folders import (
     list_files,
     list_images,
 )
-from compressai_runner.media.images.reading import MAX_PIXELS, read_image
-from compressai_runner.media.images.refusals import OtherSamples
-from compressai_runner.media.images.writing import check_image_name, is_our_image, write_image
+from compressai_runner.media.images.reading import MAX_PIXELS
+from compressai_runner.media.images.writing import (
+    check_image_name,
+    endings_for,
+    is_our_image,
+    write_image,
+)
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import plural, warn
 from compressai_runner.support.errors import InputError, blaming
@@ -53,17 +56,14 @@ def encode_files(
         raise InputError(
             f"{bundle} has one rate. For --level and --max-bytes, train the task variable_rate."
         )
-    encode: Callable[[Tensor], Encoded] = codec.encode
     if isinstance(codec, VariableRateCodec) and level is not None:
-        encode = codec.at(level).encode
-    elif isinstance(codec, VariableRateCodec) and max_bytes is not None:
-        encode = functools.partial(codec.encode_within, max_bytes=max_bytes)
+        codec = codec.at(level)
     listing: Callable[[Path], Listing]
     if isinstance(codec, LearnedVideoCodec):
         listing, work = _clips_in, functools.partial(_encode_clip, codec)
     else:
         listing = functools.partial(_images_in, arrays=codec.medium.samples != RGB8)
-        work = functools.partial(_encode_image, codec, encode)
+        work = functools.partial(_encode_image, codec, max_bytes)
     jobs = batch.plan(inputs, out, listing, lambda _: SUFFIX)
     batch.check_targets(jobs, bundle, "encode", lambda path: force or _is_coded(path))
     batch.run(jobs, work)
@@ -75,7 +75,7 @@ def decode_files(
     """Decode each coded file among the inputs. `opening` has arguments of `load_bundle`."""
     # A lone file is checked before the model is loaded, which takes seconds.
     load = functools.cache(functools.partial(load_bundle, bundle, **opening))
-    jobs = batch.plan(inputs, out, _coded_in, lambda _: load().medium.suffix)
+    jobs = batch.plan(inputs, out, _coded_in, lambda path: _ending(load().medium, path))
     batch.check_targets(jobs, bundle, "decode", lambda path: force or _is_decoded(path))
     if len(jobs) > 1:
         load()
@@ -89,30 +89,28 @@ def decode_files(
     batch.run(jobs, work)
 
 
-def _encode_image(codec: Any, encode: Callable[[Tensor], Encoded], job: Job) -> str:
+def _encode_image(codec: Any, max_bytes: int | None, job: Job) -> str:
     if job.source.suffix.lower() in CLIP_SUFFIXES:
         raise InputError(f"{job.source} is video, and this bundle codes images.")
-    try:
-        picture = read_image(job.source, samples=codec.medium.samples)
-    except OtherSamples as error:
-        cure = f"This bundle codes {codec.medium.samples}; train another with those keys."
-        raise InputError(f"{error}. {cure}") from None
-    for change in picture.conversions:
-        warn(f"{job.source}: {change}")
-    with blaming(job.source):
-        codec.check_size(picture.width, picture.height)
-        data = encode(picture.pixels).data
+    data = codec.encode_file(job.source, max_bytes).data
     with atomic_writer(job.target) as file:
         file.write(data)
-    level = container.unpack(data).level
-    rate = _rate(len(data), picture.width * picture.height)
-    return rate if level is None else f"{rate}, level {level}"
+    stream = container.unpack(data)
+    rate = _rate(len(data), stream.width * stream.height)
+    if stream.sidecar:
+        rate += f", with {len(stream.sidecar):,} bytes of alpha, profile and tags"
+    return rate if stream.level is None else f"{rate}, level {stream.level}"
 
 
 def _encode_clip(codec: LearnedVideoCodec, job: Job) -> str:
     if job.source.suffix.lower() not in CLIP_SUFFIXES:
         raise InputError(f"{job.source} is no .y4m or .yuv clip, and this bundle codes video.")
     clip = open_clip(job.source, job.source.name)
+    if "Im" in clip.form.tags:
+        raise InputError(
+            f"{job.source} says for each frame whether it is interlaced, which is not kept. "
+            "Deinterlace it, or cut it into clips of one kind."
+        )
     for note in clip.conversions:
         warn(f"{job.source}: {note}")
     with blaming(job.source):
@@ -131,12 +129,12 @@ def _decode_image(load: Callable[[], Any], job: Job) -> str:
         raise UndecodableError("it is no file that can be read. Check its path and permissions.")
     if job.source.stat().st_size > _MAX_BYTES:
         raise UndecodableError("it is larger than any image that `encode` writes.")
-    container.unpack(data := job.source.read_bytes())
+    sidecar = container.sidecar_of(container.unpack(data := job.source.read_bytes()))
     check_image_name(job.target)  # which takes every ending that any format does
     if isinstance(codec := load(), LearnedVideoCodec):
         raise UndecodableError("it holds an image. Use the bundle that encoded it.")
-    check_image_name(job.target, samples := codec.medium.samples)
-    write_image(job.target, pixels := codec.decode(data), samples)
+    check_image_name(job.target, samples := codec.medium.samples, sidecar)
+    write_image(job.target, pixels := codec.decode(data), samples, sidecar)
     return f"{pixels.shape[2]}x{pixels.shape[1]}"
 
 
@@ -154,6 +152,15 @@ def _decode_clip(load: Callable[[], Any], job: Job) -> str:
             for packet in progress(packets, total=count, unit=" frames"):
                 write(colour.to_planes(decode(packet)))
     return f"{form}, {plural(count, 'frame')}"
+
+
+def _ending(medium: Any, coded: Path) -> str:
+    """Return the ending for a folder. Imagery gets PNG's if only that holds its colour space."""
+    with contextlib.suppress(InputError, OSError):  # which decoding it will report
+        if medium.samples != RGB8 and coded.stat().st_size <= _MAX_BYTES:
+            sidecar = container.sidecar_of(container.unpack(coded.read_bytes()))
+            return endings_for(medium.samples, sidecar)[0]
+    return medium.suffix
 
 
 def _rate(size: int, pixels: int) -> str:
@@ -184,7 +191,7 @@ def _is_clip(path: Path) -> bool:
     if not _is_readable(path):  # which reading it will report
         return False
     with path.open("rb") as file:
-        return file.read(1) == container.CLIP_BYTE
+        return container.is_clip(file.read(1))
 
 
 def _is_coded(path: Path) -> bool:

@@ -4,9 +4,11 @@ import contextlib
 import copy
 import functools
 import hashlib
+import io
 import json
 import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +25,9 @@ from compressai_runner.codecs.learned.coders import Outcome, trial_fault
 from compressai_runner.codecs.learned.container import Scheme
 from compressai_runner.codecs.learned.model_codec import ModelCodec
 from compressai_runner.codecs.learned.rans import SymbolChecker
+from compressai_runner.media.images.originals import read_original
+from compressai_runner.media.images.refusals import OtherSamples
+from compressai_runner.media.images.writing import check_image_name, endings_for, save_image
 from compressai_runner.media.item import Picture
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.models.architectures import code_digest
@@ -32,7 +37,7 @@ from compressai_runner.models.statistics import count_parameters
 from compressai_runner.models.weights import weights_digest
 from compressai_runner.support.console import warn
 from compressai_runner.support.devices import device_name
-from compressai_runner.support.errors import InputError, describe, is_out_of_memory
+from compressai_runner.support.errors import InputError, blaming, describe, is_out_of_memory
 
 # The task's keys that change what a model's strings mean.
 _KEYS_IN_DIGEST = (
@@ -64,12 +69,46 @@ class LearnedCodec(ModelCodec):
     def encode(self, pixels: Tensor) -> Encoded:
         channels = self.medium.samples.channels
         if len(found := tuple(pixels.shape)) != 3 or found[0] != channels:
-            raise InputError(f"pixels must be ({channels}, height, width), not {found}.")
+            cure = " For an image with alpha, use encode_file." if found[:1] == (4,) else ""
+            raise InputError(f"pixels must be ({channels}, height, width), not {found}.{cure}")
         if (samples := self.medium.samples) != RGB8 and not samples.holds(pixels):
             wanted = f"{samples.dtype} from 0 to {samples.peak}"
             raise InputError(f"pixels must be {wanted}, which stand for {samples}.")
         self._require_coder()
         return self._encode(pixels, self.scheme)
+
+    def encode_file(self, path: str | Path, max_bytes: int | None = None) -> Encoded:
+        """Compress an image's file as the command `encode` does, with its alpha and profile.
+
+        Args:
+            path: The image file.
+            max_bytes: With a variable-rate codec, the size into which the coded file must fit.
+
+        Returns:
+            The coded file.
+
+        Raises:
+            InputError: If the file cannot be read, or has what a coded file cannot keep.
+        """
+        try:
+            picture, sidecar = read_original(Path(path), self.medium.samples)
+        except OtherSamples as error:
+            cure = f"This bundle codes {self.medium.samples}; train another with those keys."
+            raise InputError(f"{error}. {cure}") from None
+        for change in picture.conversions:
+            warn(f"{path}: {change}")
+        with blaming(path):
+            self.check_size(picture.width, picture.height)
+            packed = sidecar.pack()
+            if max_bytes is None:
+                coded = self.encode(picture.pixels)
+            else:
+                beside = len(container.with_sidecar(b"", packed))
+                coded = self.encode_within(picture.pixels, max_bytes, beside)
+        return Encoded(container.with_sidecar(coded.data, packed), coded.payload_bytes)
+
+    def encode_within(self, pixels: Tensor, max_bytes: int, beside: int = 0) -> Encoded:
+        raise InputError("this codec has one rate. For max_bytes, train the task variable_rate.")
 
     def _encode(self, pixels: Tensor, scheme: Scheme) -> Encoded:
         _, height, width = pixels.shape
@@ -95,7 +134,28 @@ class LearnedCodec(ModelCodec):
         return Encoded(data, max(container.payload_bytes(strings), len(data) - _MAX_HEADER))
 
     def decode(self, data: bytes) -> Tensor:
-        return self._decode(self._unpacked(data))
+        stream = self._unpacked(data)
+        alpha, pixels = container.sidecar_of(stream).alpha, self._decode(stream)
+        return pixels if alpha is None else torch.cat([pixels, torch.from_numpy(alpha)[None]])
+
+    def decode_file(self, data: bytes, ending: str | None = None) -> bytes:
+        """Restore an image's file as the command `decode` does, with its alpha and profile.
+
+        Args:
+            data: The coded file.
+            ending: That of the format to give. The default is what `decode` writes to a folder.
+
+        Returns:
+            The bytes of the image's file.
+
+        Raises:
+            InputError: If the data cannot be decoded, or the format cannot hold all of the image.
+        """
+        samples, sidecar = self.medium.samples, container.sidecar_of(container.unpack(data))
+        name, file = Path(f"image{ending or endings_for(samples, sidecar)[0]}"), io.BytesIO()
+        check_image_name(name, samples, sidecar)
+        save_image(file, name.suffix.lower(), self.decode(data), samples, sidecar)
+        return file.getvalue()
 
     def _unpacked(self, data: bytes) -> container.CodedImage:
         self._require_coder()

@@ -68,10 +68,11 @@ class VariableRateCodec(LearnedCodec):
             point.origin = {**self.origin, "source": f"{source}:{level}"}
         return point
 
-    def encode_within(self, pixels: Tensor, max_bytes: int) -> Encoded:
+    def encode_within(self, pixels: Tensor, max_bytes: int, beside: int = 0) -> Encoded:
         """Encode at the highest level whose file fits into `max_bytes`, found by bisection.
 
-        Where sizes do not rise with the level, a higher one might fit too.
+        Where sizes do not rise with the level, a higher one might fit too. `beside` bytes of
+        the limit are taken already.
         """
         fine = _STEPS_IN_A_LEVEL if self.control.has_fractions else 1
         encode = functools.cache(lambda step: self.at(step / fine).encode(pixels))
@@ -79,13 +80,14 @@ class VariableRateCodec(LearnedCodec):
         if not self.control.has_fractions:  # a higher `qp` may mean more bits, or fewer
             falls = len(encode(steps[0]).data) > len(encode(steps[-1]).data)
             steps = self.levels[::-1] if falls else self.levels
-        fitting = bisect.bisect_right(steps, max_bytes, key=lambda step: len(encode(step).data))
+        room = max_bytes - beside
+        fitting = bisect.bisect_right(steps, room, key=lambda step: len(encode(step).data))
         if not fitting:
-            least = len(encode(steps[0]).data)
+            least = len(encode(steps[0]).data) + beside
             raise InputError(f"no level fits into {max_bytes:,} bytes. The lowest needs {least:,}.")
         found = steps[fitting - 1]
         whole = encode(found + -found % fine)  # the next, whose header is shorter
-        return whole if len(whole.data) <= max_bytes else encode(found)
+        return whole if len(whole.data) <= room else encode(found)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"level": self.level}

@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 from compressai_runner.data.workers import prefetched, progress
-from compressai_runner.media.images.reading import REDUCED, Header, read_image
+from compressai_runner.media.images.reading import FILLED, NO_ALPHA, REDUCED, Header, read_image
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError
@@ -170,7 +170,7 @@ class DecodedCache:
         for name in progress(earlier, "checking the cache"):
             entry, losses = entries.pop(name), wanted[name].losses
             stored = pixels[entry.start : entry.start + self.bytes_of(entry)]
-            differs = REDUCED in losses or name.lower().endswith((".tif", ".tiff"))
+            differs = {REDUCED, FILLED} & {*losses} or name.lower().endswith((".tif", ".tiff"))
             if not (entry.losses is None and differs) and not _has_zeroed_part(stored, entry.start):
                 entries[name] = entry._replace(losses=losses, checksum=_checksum(stored))
         return True
@@ -193,7 +193,12 @@ class DecodedCache:
             entries = {name: CachedImage(*fields) for name, *fields in rows}
             end = max(entry.start + self.bytes_of(entry) for entry in entries.values())
             if end <= (self.folder / file).stat().st_size:
-                return self.folder / file, entries
+                # An earlier release kept the pixels that alpha hides.
+                return self.folder / file, {
+                    name: entry
+                    for name, entry in entries.items()
+                    if NO_ALPHA not in (losses := entry.losses or ()) or FILLED in losses
+                }
         return self.folder, {}
 
     def _without_stale(self, entries: Entries, stamps: Mapping[str, str]) -> Entries:

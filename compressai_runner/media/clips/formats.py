@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Annotated, Literal, TypeVar
 
 from compressai_runner.config.schema import Word
 from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import SOFTWARE
 
 ColourRange = Annotated[Literal["full", "limited"], Word]
 
@@ -16,6 +17,7 @@ ColourRange = Annotated[Literal["full", "limited"], Word]
 CHROMA_STEPS = {"420": (2, 2), "422": (1, 2), "444": (1, 1)}
 DEPTHS = (8, 10)
 MAX_SIDE = 16384
+OUR_TAG = f"XSOFTWARE={SOFTWARE}"
 
 _RENAME = "Name it like Beauty_1920x1080_120fps_420_8bit.yuv, or convert it to .y4m"
 _RANGE_TAGS: dict[str, ColourRange] = {"XCOLORRANGE=FULL": "full", "XCOLORRANGE=LIMITED": "limited"}
@@ -47,6 +49,8 @@ class ClipFormat:
     is_from_rgb: bool = False
     #: The colour range that its file states, if any.
     stated_range: ColourRange | None = None
+    #: Its `.y4m` header's words other than the size and the rate, such as `It` and `A16:11`.
+    tags: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         if not (min(self.width, self.height) > 0 and max(self.width, self.height) <= MAX_SIDE):
@@ -126,7 +130,7 @@ def _as_size(lines: re.Match[str]) -> str:
 
 def form_in_header(line: bytes) -> ClipFormat:
     """Parse a clip's format from its `.y4m` header."""
-    magic, *words = line.decode("latin-1").split() or [""]
+    magic, *words = [word.decode("latin-1") for word in line.split()] or [""]
     tags = {word[0]: word[1:] for word in words}
     layout = re.fullmatch(r"(420|422|444)(?:jpeg|mpeg2|paldv|p(\d\d?))?", tags.get("C", "420"))
     try:
@@ -140,7 +144,19 @@ def form_in_header(line: bytes) -> ClipFormat:
         raise InputError(f"it is C{tags['C']:.20}. Convert it to 4:2:0, 4:2:2 or 4:4:4")
     rate = Fraction(frames, seconds) if min(frames, seconds) > 0 else None
     stated = next((_RANGE_TAGS[word] for word in words if word in _RANGE_TAGS), None)
-    return ClipFormat(*size, layout[1], int(layout[2] or 8), rate, stated_range=stated)
+    kept = tuple(word for word in words if word[0] not in "WHF" and word != OUR_TAG)
+    return ClipFormat(*size, layout[1], int(layout[2] or 8), rate, stated_range=stated, tags=kept)
+
+
+def header_of(form: ClipFormat) -> bytes:
+    """Return a clip's `.y4m` header, without the line's end."""
+    frames, seconds = form.rate.as_integer_ratio() if form.rate else (0, 0)
+    layout = f"C{form.chroma}p{form.depth}" if form.depth > 8 else f"C{form.chroma}"
+    tags = [*form.tags] or ["Ip", layout]
+    if form.stated_range and not _RANGE_TAGS.keys() & tags:
+        tags.append(f"XCOLORRANGE={form.stated_range.upper()}")
+    line = f"YUV4MPEG2 W{form.width} H{form.height} F{frames}:{seconds} {' '.join(tags)}"
+    return line.encode("latin-1")
 
 
 def _one(values: Iterable[T], what: str) -> T | None:

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from compressai_runner.media.clips.formats import ClipFormat, form_in_name
+from compressai_runner.media.clips.formats import OUR_TAG, ClipFormat, form_in_name, header_of
 from compressai_runner.media.clips.reading import MAX_LINE, Planes, is_y4m
 from compressai_runner.media.folders import CLIP_SUFFIXES
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import SOFTWARE, atomic_writer
+from compressai_runner.support.files import atomic_writer
 
-_MARK = f" XSOFTWARE={SOFTWARE}\n".encode()
+_MARK = f" {OUR_TAG}\n".encode()
+_FFMPEG_LINE = 128  # it refuses a longer header
 
 
 def check_clip_name(path: Path, form: ClipFormat) -> None:
@@ -33,12 +34,8 @@ def clip_writer(path: Path, form: ClipFormat) -> Iterator[Callable[[Planes], Non
     """Give a function that adds a frame to a new clip. The file appears when the block ends."""
     with atomic_writer(path) as file:
         if is_y4m(path):
-            frames, seconds = form.rate.as_integer_ratio() if form.rate else (0, 0)
-            layout = form.chroma + f"p{form.depth}" * (form.depth > 8)
-            header = f"YUV4MPEG2 W{form.width} H{form.height} F{frames}:{seconds} Ip C{layout}"
-            if form.stated_range:
-                header += f" XCOLORRANGE={form.stated_range.upper()}"
-            file.write(header.encode() + _MARK)
+            header = header_of(form)
+            file.write(header + (_MARK if len(header + _MARK) <= _FFMPEG_LINE else b"\n"))
 
         def write(planes: Planes) -> None:
             file.write(b"FRAME\n" * is_y4m(path))

@@ -41,7 +41,7 @@ def shape_of(file: IO[bytes], channels: int = 0) -> tuple[int, ...] | None:
     """
     if is_array(file):
         shape, axes = np.load(Path(file.name), mmap_mode="r").shape, ""
-    elif _is_tiff(file):
+    elif is_tiff(file):
         with _tiff(file) as parts:
             shape, axes = (len(parts), *parts[0].shape), _axes(parts, channels)
     elif _start(file).startswith(_JPEG_2000) and (found := _SIZ.search(_start(file, 2**16))):
@@ -57,7 +57,7 @@ def check_photo(file: IO[bytes]) -> None:
     page = None
     try:
         count, *_ = shape_of(file) or (0,)
-        if _is_tiff(file):
+        if is_tiff(file):
             with _tiff(file) as parts:
                 page = parts[0].keyframe
     except (ValueError, LookupError, ArithmeticError, TypeError, struct.error):
@@ -77,12 +77,10 @@ def check_photo(file: IO[bytes]) -> None:
 
 def read_bands(file: IO[bytes], channels: int) -> np.ndarray | None:
     """Return a file's samples as (bands, height, width), or None if it is of another format."""
-    import imagecodecs
-
     start = _start(file, 2**16)
     if is_array(file):
         return _bands_first(np.load(Path(file.name), mmap_mode="r"), "", channels)
-    if _is_tiff(file):
+    if is_tiff(file):
         with _tiff(file) as parts:
             arrays = [part.asarray() for part in parts]
             whole = np.stack(arrays) if len(arrays) > 1 else arrays[0][None]
@@ -97,12 +95,19 @@ def read_bands(file: IO[bytes], channels: int) -> np.ndarray | None:
         return np.moveaxis(np.ndarray(shape, dtype, data), 2, 0)
     if not start.startswith((_PNG, *_JPEG_2000)):
         return None
-    decode: Any = imagecodecs.png_decode if start.startswith(_PNG) else imagecodecs.jpeg2k_decode
-    with patched(logging.getLogger("imagecodecs"), "disabled", True):  # it warns of interlacing
-        bands = np.moveaxis(np.atleast_3d(decode(file.read())), 2, 0)
+    bands = decoded(file.read())
     # libpng makes a band of the one value that is marked as transparent.
     is_added = start.startswith(_PNG) and len(bands) in (2, 4) and not start[25] & _HAS_ALPHA
     return bands[:-1] if is_added else bands
+
+
+def decoded(data: bytes) -> np.ndarray:
+    """Return the samples of a PNG or a JPEG 2000, as (bands, height, width)."""
+    import imagecodecs
+
+    decode: Any = imagecodecs.png_decode if data.startswith(_PNG) else imagecodecs.jpeg2k_decode
+    with patched(logging.getLogger("imagecodecs"), "disabled", True):  # it warns of interlacing
+        return np.moveaxis(np.atleast_3d(decode(data)), 2, 0)
 
 
 def as_pixels(bands: np.ndarray, samples: SampleFormat) -> Tensor:
@@ -157,18 +162,25 @@ def _start(file: IO[bytes], count: int = 32) -> bytes:
     return start
 
 
-def _is_tiff(file: IO[bytes]) -> bool:
+def is_tiff(file: IO[bytes]) -> bool:
     return _start(file)[:4] in TiffImagePlugin.PREFIXES
+
+
+@contextlib.contextmanager
+def tiff_file(file: IO[bytes]) -> Iterator[Any]:
+    """Open a TIFF with tifffile, whose warnings of odd tags are silenced."""
+    import tifffile
+
+    file.seek(0)
+    with patched(logging.getLogger("tifffile"), "disabled", True), tifffile.TiffFile(file) as tiff:
+        yield tiff
 
 
 @contextlib.contextmanager
 def _tiff(file: IO[bytes]) -> Iterator[list[Any]]:
     """Give a TIFF's first series and those like it, as when its bands were saved one by one."""
-    import tifffile
-
     size = file.seek(0, 2)
-    file.seek(0)
-    with patched(logging.getLogger("tifffile"), "disabled", True), tifffile.TiffFile(file) as tiff:
+    with tiff_file(file) as tiff:
         if not tiff.series:
             raise ValueError("it is damaged or truncated. Copy or save it again")
         first = tiff.series[0]

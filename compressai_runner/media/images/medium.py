@@ -37,6 +37,8 @@ from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import atomic_writer
 
 PROTOCOL = {
+    "originals": "the first frame's stored colours, upright, with no profile applied and no alpha; "
+    "pixels of alpha 0 are filled in from the visible ones",
     "bpp": "8 * bytes / (width * height) of the unpadded image; bytes = header + payload",
     "quality": "of the decoded image, cropped back, clamped and rounded to 8-bit RGB",
     "psnr": f"from the squared error over all three channels; at most {MAX_DB:g} dB",
@@ -46,6 +48,7 @@ PROTOCOL = {
     "times": "seconds from pixels on the host to bytes and back, after one untimed round trip",
 }
 _IMAGERY_PROTOCOL = {
+    "originals": "the stored samples of each band",
     "bits-per-sample": "bpp / channels",
     "quality": "of the decoded image, cropped back, clamped to the range and rounded to its type",
     "psnr": f"from the squared error over all bands, against the range; at most {MAX_DB:g} dB",

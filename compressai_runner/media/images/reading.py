@@ -4,7 +4,6 @@ Photos become upright 8-bit RGB. Under any other sample format, a file's samples
 """
 
 import contextlib
-import io
 import os
 import warnings
 from collections.abc import Iterator
@@ -13,11 +12,13 @@ from typing import IO, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageCms, ImageFile, TiffImagePlugin
+from PIL import Image, ImageFile, PngImagePlugin, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 from torch import Tensor
 
 from compressai_runner.media.images import bands, depth, refusals
+from compressai_runner.media.images.alpha import filled, keyed_alpha
+from compressai_runner.media.images.colour_space import is_srgb
 from compressai_runner.media.images.refusals import OtherSamples
 from compressai_runner.media.item import Picture
 from compressai_runner.media.samples import RGB8, SampleFormat
@@ -26,8 +27,9 @@ from compressai_runner.support.patching import patched
 
 MAX_PIXELS = 128_000_000
 REDUCED = "reduced to 8 bits"
-_NO_ALPHA = "alpha dropped"
-_GRAY = "gray repeated as RGB"
+NO_ALPHA, FILLED = "alpha dropped", "hidden pixels filled in"
+NO_PROFILE, ONE_FRAME = "colour profile ignored", "first frame only"
+GRAY = "gray repeated as RGB"
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels. Cut it into pieces"
 # These undo each EXIF orientation. `ImageOps.exif_transpose` is not used, because it also rewrites
 # the tags, which fails on some cameras' files.
@@ -66,11 +68,11 @@ def read_header(path: str | Path, samples: SampleFormat = RGB8) -> Header:
     Raises:
         InputError: If the header shows that the file cannot be read.
     """
-    with _opened(path) as file:
-        if not _is_photo(file, samples):
+    with opened(path) as file:
+        if not is_photo(file, samples):
             return Header(*_checked_size(file, samples))
-        with _identified(file) as image:
-            alpha = [_NO_ALPHA] * image.has_transparency_data
+        with identified(file) as image:
+            alpha = (NO_ALPHA, FILLED) if image.has_transparency_data else ()
             return Header(*image.size, (*_losses(image, depth.white_of(image)), *alpha))
 
 
@@ -90,18 +92,18 @@ def read_image(path: Path, name: str | None = None, samples: SampleFormat = RGB8
             the format would lose a band or most of its precision.
     """
     name = name or path.name
-    with _opened(path) as file:
-        if not _is_photo(file, samples):
+    with opened(path) as file:
+        if not is_photo(file, samples):
             _checked_size(file, samples)
             if (stored := bands.read_bands(file, samples.channels)) is not None:
                 return Picture(name, bands.as_pixels(stored, samples))
-        with _identified(file) as image:
+        with identified(file) as image:
             if samples != RGB8 and depth.white_of(image) > 255:
                 raise ValueError(f"Pillow would scale this {image.format}. Save it as PNG or TIFF")
             pixels, conversions = from_pillow(image)
         if samples == RGB8:
             return Picture(name, pixels, conversions)
-        kept = tuple(change for change in conversions if change != _GRAY)
+        kept = tuple(change for change in conversions if change != GRAY)
         return Picture(name, bands.as_pixels(pixels.numpy(), samples), kept)
 
 
@@ -119,7 +121,12 @@ def from_pillow(image: Image.Image) -> tuple[Tensor, tuple[str, ...]]:
         ValueError: If the samples are floats or signed, or of a kind that Pillow misreads.
         OtherSamples: If 8-bit RGB would lose a band, or most of the precision.
     """
-    white = depth.white_of(image)
+    return taken_apart(image)[:2]
+
+
+def taken_apart(image: Image.Image) -> tuple[Tensor, tuple[str, ...], np.ndarray | None]:
+    """Return what `from_pillow` does, and the upright alpha in 8 bits, unless it is all opaque."""
+    white, alpha = depth.white_of(image), keyed_alpha(image)
     notes = _losses(image, white)
     # Loading turns a TIFF upright and deletes its tag, so that tag is read first. Other formats'
     # tags are read afterwards, because looking for a PNG's tags loads it.
@@ -127,23 +134,27 @@ def from_pillow(image: Image.Image) -> tuple[Tensor, tuple[str, ...]]:
     plain = depth.to_eight_bits(image, white, turn) if white > 255 else image
     plain.load()
     if image.format != "TIFF" and (turn := _upright_turn(image)) is not None:
-        plain = plain.transpose(turn)
+        plain, alpha = plain.transpose(turn), alpha and alpha.transpose(turn)
     if turn is not None:
         notes.append("turned upright by its EXIF tag")
     if plain.mode in ("1", "L", "LA", "La"):
-        notes.append(_GRAY)
-    if "transparency" in image.info and image.mode != "P":  # one colour is marked transparent
-        notes.append(_NO_ALPHA)
-    elif plain.has_transparency_data:
+        notes.append(GRAY)
+    if alpha is None and plain.has_transparency_data:
         plain = (plain.convert("LA") if plain.mode == "La" else plain).convert("RGBA")
-        if np.asarray(plain.getchannel("A")).min() < 255:
-            notes.append(_NO_ALPHA)
+        alpha = plain.getchannel("A")
         if image.format == "TIFF":
             refusals.check_alpha(np.asarray(plain), getattr(image, "tag_v2", {}))
-    if not _is_srgb(image.info.get("icc_profile")):
-        notes.append("colour profile ignored")
     rgb = plain if plain.mode == "RGB" else plain.convert("RGB")
-    return torch.from_numpy(np.array(rgb)).permute(2, 0, 1).contiguous(), tuple(notes)
+    least = 255 if alpha is None else np.asarray(alpha).min()
+    if least < 255:
+        notes.append(NO_ALPHA)
+    if alpha is not None and least == 0:
+        rgb = filled(rgb, alpha)
+        notes.append(FILLED)
+    if not is_srgb(image.info.get("icc_profile")):
+        notes.append(NO_PROFILE)
+    pixels = torch.from_numpy(np.array(rgb)).permute(2, 0, 1).contiguous()
+    return pixels, tuple(notes), np.asarray(alpha) if least < 255 else None
 
 
 def _upright_turn(image: Image.Image) -> Image.Transpose | None:
@@ -155,27 +166,20 @@ def _losses(image: Image.Image, white: int) -> list[str]:
     """List the lossy conversions that the image's header calls for."""
     found = {
         REDUCED: white > 255,
-        "first frame only": getattr(image, "is_animated", False),
+        ONE_FRAME: getattr(image, "is_animated", False),
         f"{image.mode} converted to RGB": image.mode in ("CMYK", "YCbCr", "LAB", "HSV"),
     }
     return [loss for loss, applies in found.items() if applies]
 
 
-def _is_srgb(profile: bytes | None) -> bool:
-    """Tell whether an ICC profile is absent or named sRGB, so that ignoring it is harmless."""
-    with contextlib.suppress(ImageCms.PyCMSError):
-        return not profile or "srgb" in ImageCms.getProfileDescription(io.BytesIO(profile)).lower()
-    return False
-
-
-def _is_photo(file: IO[bytes], samples: SampleFormat) -> bool:
+def is_photo(file: IO[bytes], samples: SampleFormat) -> bool:
     return samples == RGB8 and not bands.is_array(file)
 
 
 def _checked_size(file: IO[bytes], samples: SampleFormat) -> tuple[int, int]:
     """Return the width and height of a file that is no photo, and refuse it if it is too large."""
     if (shape := bands.shape_of(file, samples.channels)) is None:
-        with _identified(file) as image:
+        with identified(file) as image:
             return image.size
     count, height, width = shape
     if count > 4 or count < samples.channels:  # else some bands may prove to hold nothing
@@ -188,7 +192,7 @@ def _checked_size(file: IO[bytes], samples: SampleFormat) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _opened(path: str | Path) -> Iterator[IO[bytes]]:
+def opened(path: str | Path) -> Iterator[IO[bytes]]:
     """Open an image file, and turn any failure to read it into an InputError that names it."""
     try:
         with (
@@ -196,6 +200,8 @@ def _opened(path: str | Path) -> Iterator[IO[bytes]]:
             open(path, "rb") as file,
             # Model code often turns this on, which would let a truncated file be read.
             patched(ImageFile, "LOAD_TRUNCATED_IMAGES", False),
+            # An editor's history in XMP can exceed 1 MB. The limit on all text still stops a bomb.
+            patched(PngImagePlugin, "MAX_TEXT_CHUNK", PngImagePlugin.MAX_TEXT_MEMORY),
             warnings.catch_warnings(),
         ):
             # Pillow warns of odd tags, and of its own size limit, which MAX_PIXELS replaces.
@@ -214,7 +220,7 @@ def _opened(path: str | Path) -> Iterator[IO[bytes]]:
         raise InputError(f"{path} cannot be read: {cause}") from None
 
 
-def _identified(file: IO[bytes]) -> Image.Image:
+def identified(file: IO[bytes]) -> Image.Image:
     """Open a file with Pillow, or raise an error that says why it is no photo that Pillow reads."""
     try:
         image = Image.open(file)
