@@ -115,11 +115,12 @@ def memory(work: Path, images: list[Path]) -> Iterator[Row]:
     for number, place in enumerate(places):
         mosaic.paste(Image.open(images[number % len(images)]), place)
     mosaic.save(photo := work / "large.png", compress_level=1)
-    (result := work / "large.json").unlink(missing_ok=True)
+    for name in ("large.bin", "large-decoded.png", "large.json"):
+        (work / name).unlink(missing_ok=True)
     for words in (
         ["encode", bundle, photo, work / "large.bin"],
         ["decode", bundle, work / "large.bin", work / "large-decoded.png"],
-        ["evaluate", bundle, "--data", photo, "--out", result],
+        ["evaluate", bundle, "--data", photo, "--out", work / "large.json"],
     ):
         start = time.perf_counter()
         process = subprocess.Popen([*COMMAND, *words, "--device", "cpu"], stdout=subprocess.DEVNULL)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from compressai_runner.support.console import surviving_closed_output
-from compressai_runner.support.errors import InputError, RunError, is_out_of_memory
+from compressai_runner.support.errors import InputError, RunError, explained, is_out_of_memory
 from compressai_runner.support.secrets import redact
 from compressai_runner.support.startup import quieten_imports
 
@@ -46,8 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             _COMMANDS[words[0]].run(arguments)
     except InputError as error:
         return _fail(error, 2)
-    except (RunError, OSError) as error:
+    except RunError as error:
         return _fail(error, 1)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        return _fail(RunError(place + explained(error)) if error.strerror else error, 1)
     except KeyboardInterrupt:
         return 130
     except Exception as error:

@@ -25,6 +25,7 @@ _SHARED: dict[str, dict[str, Any]] = {
         "default": None,  # so that DRY_RUN decides
         "help": "try a few small steps, in a folder of their own",
     },
+    "--force": {"action": "store_true", "help": "replace an output, whatever it holds"},
     "--method": {"default": "pchip", "help": "pchip (default), akima or cubic"},
     "--columns": {
         "action": "append",

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("file", type=typed_path, nargs="+", metavar="FILE", help="coded files, or folders of .bin")
     out = "a PNG, PPM, BMP, TIFF, .y4m or .yuv to write, or a folder for NAME.png or NAME.y4m"
     add("image", metavar="OUT", help=out)
-    add("--force", action="store_true", help="replace a file, whatever it holds")
+    add_shared(parser, "--force")
     add_shared(parser, "--model", "--import", "--device", "--run-code")
 
 

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("bundle", type=typed_path, metavar="BUNDLE", help="from `export`")
     add("image", type=typed_path, nargs="+", metavar="IMAGE", help="images, clips or folders")
     add("file", metavar="OUT", help="the file to write, or a folder for NAME.bin of each")
-    add("--force", action="store_true", help="replace a file, whatever it holds")
+    add_shared(parser, "--force")
     rate = parser.add_mutually_exclusive_group()
     level = "such as 3 or 3.5, with a variable-rate bundle"
     rate.add_argument("--level", type=float, metavar="N", help=level)

@@ -1,6 +1,7 @@
 """Score runs, checkpoints, bundles or standard codecs on images or clips, as one curve."""
 
 import argparse
+import json
 from typing import Any
 
 import compressai_runner
@@ -12,10 +13,10 @@ from compressai_runner.cli._options import (
     positive,
 )
 from compressai_runner.curves.measures import is_of_a_band
-from compressai_runner.curves.result_file import read_result
+from compressai_runner.curves.result_file import our_result
 from compressai_runner.curves.settings import described_samples
 from compressai_runner.media.folders import check_data
-from compressai_runner.support.files import typed_path
+from compressai_runner.support.files import to_json, typed_path
 
 _SOURCES = """\
 sources:
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--workers", type=positive, metavar="N", help="for standard codecs (default: all cores)")
     add("--keep", type=typed_path, metavar="FOLDER", help="for each bitstream and decoded picture")
-    add_shared(parser, *SOURCE_FLAGS, "--device", "--coder")
+    add_shared(parser, *SOURCE_FLAGS, "--device", "--coder", "--force")
     video = parser.add_argument_group("video", "A run's own settings come before these defaults.")
     add_shared(video, *VIDEO_FLAGS)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
@@ -60,8 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
     check_data(arguments.data)  # a wrong path need not wait for torch
     options = after_imports(arguments)
     options["metrics"] = (arguments.metrics or "").replace(",", " ").split() or None
-    compressai_runner.evaluate(**options)
-    result = read_result(arguments.out)
+    content = compressai_runner.evaluate(**options)
+    result = our_result(json.loads(to_json(content)), arguments.out)
     print(f"{result.name}: {result.images.counted}. {result.description}.")
     if result.samples:
         print(f"Measured with {described_samples(result)}.")

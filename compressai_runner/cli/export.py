@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, type=typed_path, metavar="BUNDLE")
     code = "add your model's source files, which its reader runs with --run-code"
     parser.add_argument("--with-code", action="store_true", help=code)
-    add_shared(parser, *SOURCE_FLAGS)
+    add_shared(parser, *SOURCE_FLAGS, "--force")
 
 
 def run(arguments: argparse.Namespace) -> None:

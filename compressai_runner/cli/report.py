@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-crops", dest="crops", action="store_false", help=crops)
     code = "for the crops, run the code that the runs and results name, such as your own model"
     parser.add_argument("--run-code", action="store_true", help=code)
-    add_shared(parser, "--import")
+    add_shared(parser, "--import", "--force")
     add: Any = parser.add_argument_group("charts").add_argument
     add("--rate-range", type=_range, metavar="LOW:HIGH", help="the rates to show, as in 0.1:1")
     quality = "the same for the first metric or another, as in ms-ssim=12:20; can be repeated"

@@ -2,12 +2,11 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from compressai_runner.codecs.codec import Codec
-from compressai_runner.codecs.learned import bundle
 from compressai_runner.codecs.learned.exporting import write_bundle
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.loading import load_codec
@@ -24,6 +23,11 @@ from compressai_runner.media.samples import checked_keys
 from compressai_runner.models.architectures import is_registered
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
+from compressai_runner.support.outputs import planned
+
+# Other programs would take a file with such an ending for one of theirs.
+_OTHER_FORMATS = {".onnx", ".ort", ".safetensors", ".pt2", ".pte", ".torchscript", ".engine"}
+_OTHER_FORMATS |= {".tflite", ".pb", ".h5", ".keras", ".gguf", ".mlmodel", ".npy", ".npz", ".json"}
 
 
 def open_source(text: str | Path, model: ModelName = None, **options: Any) -> list[Codec]:
@@ -54,6 +58,14 @@ def _open(text: str | Path, model: ModelName, **options: Any) -> list[Codec]:
     )
 
 
+def files_of(codecs: Iterable[Codec]) -> Iterator[Path]:
+    """Yield the paths of the files that these codecs may have been read from."""
+    for codec in codecs:
+        source = str(codec.origin.get("source", ""))
+        for text in (source, source.partition(":")[2]):  # `ARCHITECTURE:FILE`
+            yield from (Path(text), Path(text.rpartition(":")[0]))  # `FILE:LEVEL`
+
+
 def export(
     source: str | Path,
     out: str | Path,
@@ -71,6 +83,7 @@ def export(
     channels: int | None = None,
     peak: float | Sequence[float] | str | None = None,
     edited_code: bool = False,
+    force: bool = False,
 ) -> Path:
     """Write a trained codec to a bundle: one file, which `load_bundle` opens.
 
@@ -81,7 +94,7 @@ def export(
     Args:
         source: One learned model: a run's folder (which means its `last.pt`), a checkpoint, a
             bundle, `ARCHITECTURE:FILE`, or a zoo model at one quality, as in `zoo:mbt2018:3`.
-        out: The file to write. An existing file is replaced only if it is a bundle or is empty.
+        out: The file to write. It may hold a bundle of the same weights and settings already.
         model: The architecture, for a checkpoint that does not record it or that needs your own
             code. It is a registered name, `module.Class`, `file.py:Class`, or a mapping of `type`
             and arguments.
@@ -103,17 +116,22 @@ def export(
             `[-2000, 3000]` or `[0.0, 1.0]`. By default, the run's own, or else 255.
         edited_code: Whether to take the model's code as it is now, although it was edited after
             the weights were trained. The bundle's label then says so.
+        force: Whether to replace `out`, whatever it holds.
 
     Returns:
         The path of the bundle.
 
     Raises:
-        InputError: If the source cannot be opened or is not one learned model, if `out` is
-            some other file, if the model's code is not the one that trained it, or if the model
+        InputError: If the source cannot be opened or is not one learned model, if `out` holds
+            something else, if the model's code is not the one that trained it, or if the model
             does not work from its source files alone.
     """
     out = typed_path(out)
-    bundle.check_target(out)
+    if out.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(
+            f"a bundle is a torch file, and {out} is the name of another format, which `export` "
+            f"does not write. Name it {out.with_suffix('.bundle')}."
+        )
     opening = opening_options(
         task,
         weights_key,
@@ -128,7 +146,8 @@ def export(
     codecs = _open(source, model, device="cpu", edited_code=edited_code, **opening)
     if len(codecs) > 1:
         raise InputError(f"{source} is {len(codecs)} codecs, and a bundle holds one. Choose one.")
-    write_bundle(codecs[0], out, with_code)
+    (output,) = planned([out], force, files_of(codecs))
+    write_bundle(codecs[0], output, with_code)
     return out
 
 

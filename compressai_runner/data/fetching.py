@@ -1,6 +1,7 @@
 """Downloads a standard set, or takes it from files fetched by hand, and checks and unpacks it."""
 
 import logging
+import os
 import shutil
 import sys
 import zipfile
@@ -16,8 +17,8 @@ from compressai_runner.curves.sets import Download, downloads
 from compressai_runner.media import fetched_sets
 from compressai_runner.media.folders import SUFFIXES
 from compressai_runner.support.console import say
-from compressai_runner.support.errors import InputError, RunError
-from compressai_runner.support.files import locked, typed_path, write_json
+from compressai_runner.support.errors import InputError, RunError, naming
+from compressai_runner.support.files import atomic_writer, json_file, locked, typed_path
 from compressai_runner.support.secrets import redact
 
 FORMAT_VERSION = 1
@@ -31,7 +32,7 @@ def fetch(name: str, source: str | None = None) -> Path:
     """
     entry, home = downloads()[name], fetched_sets.home()
     target, work = home / name, home / f".{name}.partial"
-    with locked(home / f".{name}.lock", wait=True):
+    with naming(target), locked(home / f".{name}.lock", wait=True):
         if fetched_sets.is_fetched(name):
             return target
         if target.exists():
@@ -52,7 +53,8 @@ def fetch(name: str, source: str | None = None) -> Path:
             shutil.rmtree(work)
             raise
         record = {"format_version": FORMAT_VERSION, "source": redact(source)}
-        write_json(images / fetched_sets.RECORD, record)
+        with atomic_writer(images / fetched_sets.RECORD, name=target) as file:
+            file.write(json_file(record))
         images.rename(target)
         shutil.rmtree(work)
     return target
@@ -89,6 +91,8 @@ def _download(name: str, source: str, folder: Path) -> list[Path]:
 
 def _given(entry: Download, source: str) -> list[Path]:
     path = typed_path(source)
+    if os.path.exists(path) and not os.access(path, os.R_OK):
+        raise InputError(f"cannot read {path}. Check its permissions.")
     if path.is_file():
         return [path]
     if not path.is_dir():

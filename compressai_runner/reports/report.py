@@ -11,7 +11,7 @@ from compressai_runner.curves.interpolation import Rules
 from compressai_runner.curves.read.headings import Columns
 from compressai_runner.curves.result import Result
 from compressai_runner.reports import charts, tables
-from compressai_runner.reports.folder import earlier_files, write_folder
+from compressai_runner.reports.folder import check_folder, loss, write_folder
 from compressai_runner.reports.formats import FORMATS, curve_points
 from compressai_runner.reports.gallery import Gallery, build_gallery
 from compressai_runner.reports.paper import pdf
@@ -21,6 +21,7 @@ from compressai_runner.reports.view import View
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import slug, typed_path
+from compressai_runner.support.outputs import Output
 from compressai_runner.visuals.charts import Chart, plotly_json
 
 Names = str | Path | Sequence[str | Path]
@@ -40,6 +41,7 @@ def report(
     rate_range: tuple[float, float] | None = None,
     quality_range: tuple[float, float] | Mapping[str, tuple[float, float]] | None = None,
     inset: tuple[float, float] | None = None,
+    force: bool = False,
 ) -> Path:
     """Write a report that compares rate-distortion curves: a web page, PDF figures and tables.
 
@@ -49,8 +51,8 @@ def report(
             images. Runs that differ only in their seed give one curve, with a band.
         anchor: One or several curves to compute BD-rates against, named as in `results`. With None,
             the first curve on each set of images is the anchor.
-        out: The folder to write. It must be new or empty, or hold an earlier report, which is
-            replaced.
+        out: The folder to write. It must be new or empty, or hold an earlier report whose
+            curves, other than anchors, are all in this one.
         method: How curves are interpolated for BD-rates: `pchip`, `akima` or `cubic`.
         crops: Whether to show zoomed crops, for which some images are coded again.
         run_code: Whether the crops may import the code that a run's config names, such as its own
@@ -62,6 +64,8 @@ def report(
         rate_range: The lowest and the highest rate that the charts show.
         quality_range: The same for the first metric's chart, or a mapping of such ranges by metric.
         inset: A range of rates, which each PDF of the curves also shows enlarged.
+        force: Whether to write into `out`, whatever it holds. Only an earlier report's files, and
+            those with the names of the new one's, are lost.
 
     Returns:
         The path of the page, `index.html` in `out`.
@@ -71,21 +75,22 @@ def report(
             is unknown, or `out` is not a folder that the report may write to.
         RunError: If a standard codec fails while it is measured.
     """
-    out = typed_path(out)
-    earlier_files(out)  # refused before the work, not after
     if not results:
         raise InputError("name at least one result file or run.")
     rules, view = Rules.checked(method, rising_part), View.checked(rate_range, quality_range, inset)
     names = _listed(results), _listed(anchor or [])
+    folder = Output(typed_path(out), force)
+    check_folder(folder, [typed_path(name) for name in (*names[0], *names[1])])
     sections = build_sections(*names, rules, Columns(columns), baseline)
     view.check_metrics([metric for section in sections for metric in section.metrics])
-    return write_report(sections, out, view, crops, run_code)
+    return write_report(sections, folder, view, crops, run_code)
 
 
 def write_report(
-    sections: Sequence[Section], out: Path, view: View, crops: bool, run_code: bool
+    sections: Sequence[Section], out: Output, view: View, crops: bool, run_code: bool
 ) -> Path:
     """Write the report of sections whose curves are compared already, and return its page."""
+    out.check(lambda folder: loss(folder, sections))
     parts: list[Part] = []
     for section in sections:
         prefix = slug(section.images.standard or section.images.title)[:60] or "images"
@@ -96,8 +101,8 @@ def write_report(
         for note in (*section.notes, *parts[-1].gallery.warnings[:1]):
             warn(note)
     files = {name: content for part in parts for name, content in part.files()}
-    write_folder(out, files | {"index.html": _bytes(_page(parts))})
-    return out / "index.html"
+    write_folder(out, files | {"index.html": _bytes(_page(parts))}, sections)
+    return out.path / "index.html"
 
 
 class Part:

@@ -11,8 +11,10 @@ from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.loading import EDITED
 from compressai_runner.codecs.learned.model_spec import ModelName
 from compressai_runner.codecs.learned.options import TaskKeys, opening_options
-from compressai_runner.codecs.sources import open_source
+from compressai_runner.codecs.sources import files_of, open_source
+from compressai_runner.curves.extending import loss
 from compressai_runner.curves.remarks import remarks
+from compressai_runner.curves.result import RatePoint
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.workers import cores, progress
 from compressai_runner.media.folders import check_data
@@ -21,7 +23,7 @@ from compressai_runner.media.samples import checked_keys
 from compressai_runner.scoring.jobs import score_files
 from compressai_runner.scoring.journal import Journal
 from compressai_runner.scoring.keeping import check_folder
-from compressai_runner.scoring.metrics import METRICS, is_perceptual
+from compressai_runner.scoring.metrics import METRICS, is_perceptual, known_metrics
 from compressai_runner.scoring.run_sources import (
     check_one_curve,
     chosen_sources,
@@ -31,7 +33,8 @@ from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.devices import choose_device
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import typed_path, write_json
+from compressai_runner.support.files import json_file, typed_path
+from compressai_runner.support.outputs import Loss, planned
 
 Source = str | Path | Codec
 
@@ -63,6 +66,7 @@ def evaluate(
     channels: int | None = None,
     peak: float | Sequence[float] | str | None = None,
     edited_code: bool = False,
+    force: bool = False,
 ) -> dict[str, Any]:
     """Measure the rate and quality of codecs on images or clips, as one rate-distortion curve.
 
@@ -77,7 +81,8 @@ def evaluate(
         data: A folder of images or clips, one such file, or a set such as `sample:test` or
             `data:kodak`.
         out: The JSON file to write the result to, if any. Rows that it holds already are not
-            measured again, unless something that they depend on has changed.
+            measured again, unless something that they depend on has changed. The new result must
+            have each of its points, images and metrics.
         name: The curve's name in tables and figures. By default, the sources' label, or the stem of
             `out` if they have several.
         model: The architecture, for a checkpoint that does not record it or a file that needs your
@@ -116,6 +121,7 @@ def evaluate(
             `[-2000, 3000]` or `[0.0, 1.0]`. By default, the run's own, or else 255.
         edited_code: Whether to score weights with their code as it is now, although it was edited
             after they were trained. Such a point says so, in its settings and its label.
+        force: Whether to replace `out`, whatever it holds.
 
     Returns:
         The content of the result file. Its `results` has a list for each measure, with one mean for
@@ -123,12 +129,12 @@ def evaluate(
 
     Raises:
         InputError: If a source, a file or a setting cannot be used, the sources do not belong on
-            one curve, an image would not fit into memory, `out` is some other file, or a model's
-            `forward`, `update` or `compress` raises an exception.
+            one curve, an image would not fit into memory, `out` holds something else, or a
+            model's `forward`, `update` or `compress` raises an exception.
         RunError: If a codec cannot code an image or decode its own bytes, or a metric fails.
     """
     out = None if out is None else typed_path(out)
-    chosen, journal = METRICS.chosen(metrics), Journal(out)
+    chosen = METRICS.chosen(metrics)
     check_data(str(data))
     coder, keep = coder_named(coder), None if keep is None else typed_path(keep)
     if keep:
@@ -152,6 +158,10 @@ def evaluate(
     scorer = Scorer(codecs, chosen, target, **options, matrix=matrix, colour_range=colour_range)
     root, names, notes = scorer.medium.find(str(data))
     items = [scorer.medium.open(root / n, n) for n in progress(names, "reading", unit=" files")]
+    if out:
+        (output,) = planned([out], force, [*files_of(codecs), *(root / n for n in names)])
+        output.check(_foreseen_loss(scorer, items))
+    journal = Journal(None if out and out.is_char_device() else out)
     if scorer.medium.noun == "image":
         test = FileSource(root, names, str(root), samples=scorer.medium.samples)
         note_training_images(codecs, test, [item.digest for item in items])
@@ -159,12 +169,20 @@ def evaluate(
     result = scorer.result(name or _name(codecs, out), root.resolve())
     content = (result := replace(result, notes=tuple(of_runs))).as_json()
     if out:
-        write_json(out, content)
+        output.write(json_file(content), lambda file: loss(file, result.points, result.protocol))
     journal.discard()
     converted = tally((item.conversions for item in items), f"{scorer.medium.noun}s")
     for note in (*notes, *converted, *scorer.problems(), *remarks([result])):
         warn(note)
     return content
+
+
+def _foreseen_loss(scorer: Scorer, items: Sequence[Any]) -> Loss:
+    """Return what tells before the work whether the result will extend the one in a file."""
+    rows = [{"digest": item.digest} for item in items]
+    points = [RatePoint({}, rows, {**codec.describe(), **codec.origin}) for codec in scorer.codecs]
+    unasked = {*known_metrics()} - {*scorer.metrics}
+    return lambda file: loss(file, points, scorer.medium.protocol(), unasked)
 
 
 def _say_finished(done: int, total: int) -> None:

@@ -73,7 +73,6 @@ def score_files(
             require_memory(_scoring_memory(scorer, item), "scoring")
             needed = perceptual.memory_for([*scorer.networks], item.width * item.height)
             require_memory(needed, "a perceptual metric", scorer.device)
-    journal.open()
     for point in {job.point for job in left}:  # finished rows keep the machine that timed them
         earlier, here = journal.get(keys[point], "machine"), machine_of(scorer.codecs[point])
         machines = dict.fromkeys([*(earlier or here).split(" and "), here])

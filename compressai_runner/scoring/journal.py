@@ -17,7 +17,7 @@ from compressai_runner.perceptual.description import describe
 from compressai_runner.perceptual.sets import SET_NAMES
 from compressai_runner.scoring.metrics import CLASSIC, METRICS, is_perceptual
 from compressai_runner.scoring.scorer import versions
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import naming
 from compressai_runner.support.files import to_json
 
 
@@ -57,21 +57,18 @@ class Journal:
 
     The subject is `subject_of` a row, the profiled size for a complexity, or a
     `set_subject`. The values are read from the result file `out`, and from a hidden file beside it
-    to which new ones are added.
+    to which new ones are added. Evaluations that share that file cannot take each other's values
+    for their own, since a key stands for all that its values depend on.
     """
 
     def __init__(self, out: Path | None) -> None:
-        if out and out.exists() and not out.is_file():
-            raise InputError(f"{out} is not a plain file. Name one, such as {out / 'result.json'}.")
-        self._file = out and out.with_name(f".{out.name}.rows")
+        self._out = out
+        self._file = out and out.resolve().with_name(f".{out.name}.rows")
         self._values: dict[tuple[str, str], Any] = {}
-        if out and out.exists() and out.stat().st_size:
-            self._read_result(out)
-        if self._file and self._file.exists():
-            for line in self._file.read_bytes().splitlines():
-                with contextlib.suppress(ValueError, TypeError):  # a line that a kill cut short
-                    key, subject, value = json.loads(line)
-                    self._values[key, subject] = value
+        if out:  # whether a file that is no result may be replaced is not decided here
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                self._read_result(out)
+        self._values |= self._added()
 
     def get(self, key: str, subject: str) -> Any:
         return self._values.get((key, subject))
@@ -80,38 +77,34 @@ class Journal:
         line = to_json([key, subject, value])
         self._values[key, subject] = json.loads(line)[2]
         if self._file:
-            with self._file.open("a") as file:
-                file.write(f"\n{line}")
-
-    def open(self) -> None:
-        """Create the journal's file, so that an unwritable folder is found before the work."""
-        if self._file:
-            try:
+            with naming(self._out):
                 self._file.parent.mkdir(parents=True, exist_ok=True)
-                self._file.touch()
-            except OSError as error:
-                message = f"cannot write in {self._file.parent}: {error.strerror}."
-                raise InputError(f"{message} Choose another --out.") from None
+                with self._file.open("a") as file:
+                    file.write(f"\n{line}")
 
     def discard(self) -> None:
-        """Delete the journal's file, once the result holds its rows."""
-        if self._file:
+        """Delete the file once the result holds its rows, unless another evaluation has added."""
+        if self._file and self._added().keys() <= self._values.keys():
             self._file.unlink(missing_ok=True)
 
+    def _added(self) -> dict[tuple[str, str], Any]:
+        found = {}
+        with contextlib.suppress(FileNotFoundError):
+            lines = self._file.read_bytes().splitlines() if self._file else []
+            for line in lines:
+                with contextlib.suppress(ValueError, TypeError):  # a line that a kill cut short
+                    key, subject, value = json.loads(line)
+                    found[key, subject] = value
+        return found
+
     def _read_result(self, out: Path) -> None:
-        try:
-            result = read_json(out)
-            if "format_version" not in result:
-                raise ValueError
-            keys = [point.get("key") for point in result["points"]]
-            for row in result["images"]:
-                self._values[keys[row.pop("point")], subject_of(row)] = row
-            for key, point in zip(keys, result["points"], strict=True):
-                self._values[key, point.get("complexity_size")] = point.get("complexity")
-                self._values[key, "machine"] = point.get("machine")
-            subject, means = set_subject(result["data"]["fingerprint"]), result["results"]
-            for number, key in enumerate(keys):
-                self._values[key, subject] = {n: means[n][number] for n in SET_NAMES if n in means}
-        except (ValueError, LookupError, TypeError, AttributeError):
-            message = f"{out} exists, and is not a result of this release. Choose another --out."
-            raise InputError(message) from None
+        result = read_json(out)
+        keys = [point.get("key") for point in result["points"]]
+        for row in result["images"]:
+            self._values[keys[row.pop("point")], subject_of(row)] = row
+        for key, point in zip(keys, result["points"], strict=True):
+            self._values[key, point.get("complexity_size")] = point.get("complexity")
+            self._values[key, "machine"] = point.get("machine")
+        subject, means = set_subject(result["data"]["fingerprint"]), result["results"]
+        for number, key in enumerate(keys):
+            self._values[key, subject] = {n: means[n][number] for n in SET_NAMES if n in means}

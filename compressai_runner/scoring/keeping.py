@@ -13,6 +13,7 @@ from compressai_runner.media.item import Item
 from compressai_runner.media.medium import Kept
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import slug
+from compressai_runner.support.outputs import check_writable
 
 
 def check_folder(keep: Path, data: Path) -> None:
@@ -21,9 +22,7 @@ def check_folder(keep: Path, data: Path) -> None:
         raise InputError(
             f"{keep} lies in {data}, so its pictures would be scored next. Keep them elsewhere."
         )
-    nearest = next(path for path in (keep, *keep.absolute().parents) if os.path.exists(path))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise InputError(f"{nearest} is no folder that can be written to. Choose another --keep.")
+    check_writable(keep)
 
 
 class KeptFiles:

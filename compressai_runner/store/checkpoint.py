@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from compressai_runner.store.plain_types import stand_ins
-from compressai_runner.support.errors import InputError, RunError, from_newer_release
+from compressai_runner.support.errors import InputError, WriteError, from_newer_release
 from compressai_runner.support.files import atomic_writer, duplicate
 
 FORMAT_VERSION = 1
@@ -61,12 +61,9 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path | None = 
             torch.save(checkpoint, file)
             if keep_as and path.exists():
                 duplicate(path, keep_as)
-    except (OSError, RuntimeError) as error:
-        # torch reports a failed write as a RuntimeError about its zip writer.
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+    except WriteError as error:
         left = " The checkpoint before is intact." if path.exists() else ""
-        cure = "Make room, and run the same command again."
-        raise RunError(f"cannot write {path}: {cause}.{left} {cure}") from error
+        raise WriteError(f"{error}{left}") from error
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

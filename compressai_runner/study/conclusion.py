@@ -1,6 +1,8 @@
 """Ends a sweep: reports the study's curves and BD-rates, as `report` of its folder would."""
 
 import functools
+import itertools
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Any
 
 from compressai_runner.config import grid
 from compressai_runner.config.loading import located
+from compressai_runner.curves import extending
 from compressai_runner.curves.bdrate import BdRate
 from compressai_runner.curves.interpolation import Rules
 from compressai_runner.curves.measures import Measure
@@ -15,6 +18,7 @@ from compressai_runner.curves.result import Result
 from compressai_runner.curves.runs import run_curves
 from compressai_runner.data.loaders import folder_of, items_in
 from compressai_runner.media.kinds import medium_of
+from compressai_runner.reports import folder as report_folder
 from compressai_runner.reports import sections, tables
 from compressai_runner.reports.anchoring import Named
 from compressai_runner.reports.measuring import Resources, keep_copy
@@ -27,7 +31,8 @@ from compressai_runner.study.summary import log_summary
 from compressai_runner.study.table import as_text
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError, blaming
-from compressai_runner.support.files import slug, write_json
+from compressai_runner.support.files import json_file, slug
+from compressai_runner.support.outputs import Loss, Output
 
 
 def named_anchors(study: Study) -> list[Named] | None:
@@ -69,7 +74,8 @@ def conclude(
                 ablations.append(f"\n{heading}: {table.title}\n{as_text(table)}")
         if found[name]:
             # The sweep has imported the config's code already, so the report may too.
-            out = study.folder / "report" / name
+            loss = functools.partial(report_folder.loss, sections=found[name])
+            out = _cleared(study.folder / "report" / name, loss, study)
             page = write_report(found[name], out, View(), crops=True, run_code=True)
             say(f"The report is {page}")
     log_summary(study, found)
@@ -90,7 +96,7 @@ def _sections(
         images, folder = str(section.images.fingerprint), study.folder / "results" / name
         if section is not found[0] or images not in present:
             folder /= f"{slug(section.images.title)}-{images[:12]}"
-        written = list(_write_curves(study, section, folder))
+        written = list(_write_curves(study, section, folder, curves))
         if images in present:
             files += written
         _add_anchors(study, section, anchors, loaders.get(images))
@@ -104,8 +110,16 @@ def _at(curve: Result, loaders: dict[str, Any]) -> Result:
     return replace(curve, images=replace(curve.images, path=str(folder))) if folder else curve
 
 
-def _write_curves(study: Study, section: Section, folder: Path) -> Iterator[Path]:
-    """Write one result file for each variant and seed."""
+def _write_curves(
+    study: Study, section: Section, folder: Path, every: list[Result]
+) -> Iterator[Path]:
+    """Write one result file for each variant and seed. Each of `every` gets a file somewhere."""
+
+    def loss(file: Path) -> str | None:
+        singles = (curve for whole in every for curve in whole.seeds or [whole])
+        is_lost = all(extending.loss(file, curve.points, curve.protocol) for curve in singles)
+        return "holds a curve that the study no longer has" if is_lost else None
+
     variants = {member.label: grid.label(member.variant) for member in study.members}
     written: set[str] = set()
     for whole in section.tests:
@@ -115,8 +129,24 @@ def _write_curves(study: Study, section: Section, folder: Path) -> Iterator[Path
                 stem += f"-{len(written)}"
             written.add(stem)
             curve = replace(curve, points=(*curve.by_rate,), images=whole.images, notes=whole.notes)
-            write_json(folder / f"{stem}.json", curve.as_json())
-            yield folder / f"{stem}.json"
+            out = _cleared(folder / f"{stem}.json", loss, study)
+            out.write(json_file(curve.as_json()), loss)
+            yield out.path
+
+
+def _cleared(path: Path, loss: Loss, study: Study) -> Output:
+    """Return an output, once what it would lose has been moved into `earlier`.
+
+    A refusal would come only after the training, and these names are not the user's choice.
+    """
+    if (out := Output(path)).is_at_stake and (what := loss(path)):
+        kind, *rest = path.relative_to(study.folder).parts
+        places = (study.folder.joinpath(kind, "earlier", str(n), *rest) for n in itertools.count(1))
+        place = next(each for each in places if not os.path.lexists(each))
+        place.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(place)
+        say(f"{path} {what}, so it has moved to {place}")
+    return out
 
 
 def _add_anchors(study: Study, section: Section, anchors: list[Named] | None, loader: Any) -> None:

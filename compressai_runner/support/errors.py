@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import errno
 import glob
 import os
 import sysconfig
@@ -39,6 +40,28 @@ class RunError(RuntimeError):
 
     The command line prints it without a traceback, and exits with status 1.
     """
+
+
+class WriteError(RunError, OSError):
+    """A file cannot be written. The text names it and the cause."""
+
+
+@contextlib.contextmanager
+def naming(path: object) -> Iterator[None]:
+    """Report an `OSError` from the block as a failure to write `path`."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        raise WriteError(f"cannot write {path}: {explained(error)}") from error
+
+
+def explained(error: OSError) -> str:
+    """Return an `OSError`'s cause in words, with the cure if that is known."""
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    cure = " Make room, and run the same command again." if is_full else ""
+    return f"{error.strerror or error}.{cure}"
 
 
 @contextlib.contextmanager

@@ -2,11 +2,13 @@
 
 import contextlib
 import fcntl
+import io
+import itertools
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from urllib.parse import quote
@@ -14,9 +16,8 @@ from urllib.parse import quote
 import chardet
 import platformdirs
 
-from compressai_runner.support.errors import InputError, from_newer_release
+from compressai_runner.support.errors import InputError, from_newer_release, naming
 
-#: The mark by which a command knows a picture or clip that it wrote, and may replace.
 SOFTWARE = "compressai-runner"
 CACHE_VARIABLE = "COMPRESSAI_RUNNER_CACHE"
 # Unicode, and Windows' codes for Western, Japanese and Chinese text. With every code to
@@ -37,25 +38,116 @@ def cache_folder() -> Path:
     return typed_path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir(SOFTWARE))
 
 
+class _Partial(io.FileIO):
+    """Remembers a write that failed, which libraries report in their own ways, or not at all."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.failure = error
+            raise
+
+    def fileno(self) -> int:
+        raise io.UnsupportedOperation  # or Pillow and NumPy would write past `write`
+
+
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def atomic_writer(
+    path: Path, name: Path | None = None, replace: Callable[[Path, Path], None] = os.replace
+) -> Iterator[IO[bytes]]:
+    """Open a file of this writer's own, which replaces `path` once it is whole and synced to disk.
+
+    A failure raises `WriteError`, which calls the file by `name`, if there is one.
+    """
+    with contextlib.ExitStack() as stack:
+        with naming(name or path):
+            partial, descriptor = stack.enter_context(_own_partial(path))
+        raw = stack.enter_context(_Partial(descriptor, "w", closefd=False))
+        raw.name = str(partial)  # tifffile takes no descriptor for a name
+        try:
+            yield (file := io.BufferedWriter(raw))
+        except Exception:
+            if not raw.failure:
+                raise
+        with naming(name or path):
+            if raw.failure:
+                raise raw.failure
+            file.flush()
+            os.fsync(descriptor)
+            replace(partial, path)
+
+
+@contextlib.contextmanager
+def _own_partial(path: Path) -> Iterator[tuple[Path, int]]:
+    """Create a hidden file beside `path` that no other writer has, and delete those of dead ones.
+
+    They are numbered, and not named at random, so that no large folder has to be listed.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.unlink(missing_ok=True)  # left by a kill, and perhaps a hard link to a good file
-    try:
-        yield partial
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    for number in itertools.count():
+        if not os.path.lexists(partial := _numbered(path, number)):
+            break
+        with contextlib.suppress(OSError), _held(partial, 0, fcntl.LOCK_NB):
+            pass
+    for number in itertools.count():
+        partial = _numbered(path, number)
+        with contextlib.ExitStack() as stack:
+            try:
+                descriptor = stack.enter_context(_held(partial, os.O_CREAT | os.O_EXCL))
+            except FileExistsError:
+                continue
+            yield partial, descriptor
+            return
+
+
+def _numbered(path: Path, number: int) -> Path:
+    return path.with_name(f".{path.name}.partial{number or ''}")
 
 
 @contextlib.contextmanager
-def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
-    """Open a temporary file that replaces `path` only once it is complete and synced to disk."""
-    with _replacing(path) as partial, partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+def _held(path: Path, flags: int, lock_flags: int = 0) -> Iterator[int]:
+    """Open and lock a file for the block, and then delete it unless it has been renamed.
+
+    Unlike the lock of `locked`, `flock` holds between threads, and when the file is opened again.
+    """
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o666)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | lock_flags)
+            except OSError:
+                if lock_flags:  # otherwise, a file system without locks must still be of use
+                    raise
+            if _is_at(descriptor, path):  # or else its last holder has deleted it
+                try:
+                    yield descriptor
+                finally:
+                    if _is_at(descriptor, path):
+                        path.unlink()
+                return
+        finally:
+            with contextlib.suppress(OSError):  # a forked worker may have the file open too
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+@contextlib.contextmanager
+def locked_in_passing(path: Path) -> Iterator[None]:
+    """Make other writers of `path` wait for the block, with a lock that leaves no file behind."""
+    with naming(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _held(path.with_name(f".{path.name}.turn"), os.O_CREAT):
+            yield
 
 
 def write_text(path: Path, text: str) -> None:
@@ -66,7 +158,13 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     """Write a value to `path` atomically, as strict JSON."""
-    write_text(path, to_json(value, indent=1) + "\n")
+    with atomic_writer(path) as file:
+        file.write(json_file(value))
+
+
+def json_file(value: Any) -> bytes:
+    """Return the content of a file that holds a value as strict JSON."""
+    return f"{to_json(value, indent=1)}\n".encode()
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -77,11 +175,16 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 def duplicate(source: Path, target: Path) -> None:
     """Copy `source` to `target` atomically, as a hard link if the file system allows it."""
-    with _replacing(target) as partial:
-        try:
-            os.link(source, partial)
-        except OSError:
-            shutil.copyfile(source, partial)
+    link = target.with_name(f".{target.name}.link")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)  # left by a kill
+        os.link(source, link)
+        os.replace(link, target)
+        link.unlink(missing_ok=True)  # which a rename leaves if both are one file already
+    except OSError:
+        with source.open("rb") as content, atomic_writer(target) as file:
+            shutil.copyfileobj(content, file)
 
 
 def relative_name(tag: str) -> PurePosixPath:

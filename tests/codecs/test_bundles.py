@@ -60,8 +60,8 @@ def test_each_architecture_goes_from_bare_weights_to_the_picture_that_compressai
     expected = stock_round_trip(model, pixels)[1].int()
     # Latents from float64 differ in their last bit, which can round a sample the other way.
     for flags, levels in ((["--coder", "own"], 0), ([], 1)):
-        assert main(["encode", bundle, save(pixels, "in.png"), "coded", *flags]) == 0
-        assert main(["decode", bundle, "coded", "out.png"]) == 0
+        assert main(["encode", bundle, save(pixels, "in.png"), "coded", "--force", *flags]) == 0
+        assert main(["decode", bundle, "coded", "out.png", "--force"]) == 0
         assert (read_image(Path("out.png")).pixels - expected).abs().max() <= levels
     assert Path("coded").read_bytes()[0] & 64  # which stands for float64
 
@@ -148,8 +148,8 @@ def test_decoding_says_so_where_a_models_own_coder_escapes_the_symbols_check(
 ):
     monkeypatch.setitem(MODELS, "own-coder", OwnCoder)
     for each, warns in ((bundle, False), (bundle_of(OwnCoder(6, 12), "own-coder", "own"), True)):
-        assert main(["encode", each, "in.png", "coded"]) == 0
-        assert main(["decode", each, "coded", "out.png"]) == 0
+        assert main(["encode", each, "in.png", "coded", "--force"]) == 0
+        assert main(["decode", each, "coded", "out.png", "--force"]) == 0
         assert ("symbols cannot be checked" in capsys.readouterr().err) == warns
 
 

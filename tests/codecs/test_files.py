@@ -20,7 +20,7 @@ from small_ssf import Small
 
 from compressai_runner import export, load_bundle
 from compressai_runner.cli import main
-from compressai_runner.codecs.learned import clip_file
+from compressai_runner.codecs.learned import clip_file, files
 from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.models.restoring import rescale_activations
@@ -74,7 +74,7 @@ def test_the_last_word_is_a_folder_for_several_files_or_if_it_looks_like_one(ima
         (["encode", "in", "new", "--frames", "2"], "frames is a setting for video"),
         (["encode", "in/a.png", "b/c/"], "b is in the way of a folder"),
         (["decode", "in", "new"], "in holds no .bin file"),
-        (["decode", "coded", "in"], "in/a.png exists, and `decode` did not write it"),
+        (["decode", "coded", "in"], "in/a.png holds something else"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_written(images, capsys, words, message):
@@ -119,6 +119,23 @@ def clip(video):
     shutil.copytree(video, ".", dirs_exist_ok=True)
 
 
+def test_another_clips_file_is_refused_at_its_first_frame(clip, monkeypatch, capsys):
+    assert main(["encode", "v", CLIP, "a.bin", *SMALL]) == 0
+    write(Path(f"b{CLIP}"), moving(4, 80, 96)[::-1])
+    seen = []
+
+    def counted(frames, **_):
+        for frame in frames:
+            seen.append(frame)
+            yield frame
+
+    monkeypatch.setattr(files, "progress", counted)
+    for words in (["encode", "v", f"b{CLIP}", "a.bin"], ["decode", "v", "a.bin", CLIP]):
+        seen.clear()
+        assert main([*words, *SMALL]) == 2 and len(seen) == 1
+        assert "holds something else" in capsys.readouterr().err
+
+
 def test_a_clip_decodes_to_the_frames_that_evaluate_scores(clip):
     assert main(["decode", "v", "a.bin", "out.yuv", *SMALL]) == 0
     keeping = ["--keep", "kept", "--coder", "portable"]
@@ -154,7 +171,7 @@ def test_encode_believes_a_stated_range_and_decode_states_it_again(clip):
     write("silent.y4m", moving(1), "W80 H64 F25:1")
 
     def coded(name, *flags):
-        assert main(["encode", "v", f"{name}.y4m", "b.bin", *flags, *SMALL]) == 0
+        assert main(["encode", "v", f"{name}.y4m", "b.bin", "--force", *flags, *SMALL]) == 0
         return Path("b.bin").read_bytes()
 
     def frames(name, *flags):
@@ -262,7 +279,7 @@ def test_a_wrong_bundle_medium_or_name_for_a_clip_is_named(clip, images, capsys,
         (["encode", "other", "in/a.png", "out.bin"], "this bundle codes video"),
         (["decode", "v", "a.bin", "out.png"], "End its name in .y4m or .yuv"),
         (["decode", "v", "a.bin", "out_96x80_10bit.yuv"], "Put 96x80_420_8bit in its name"),
-        (["decode", "v", "a.bin", CLIP], "Add --force"),
+        (["decode", "v", "a.bin", CLIP, *SMALL], "add --force"),
     ):
         assert main(words) == 2
         assert message in capsys.readouterr().err and not list(Path().glob("*out*"))

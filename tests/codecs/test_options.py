@@ -146,7 +146,7 @@ def test_a_users_keyword_only_parameters_are_options(register, capsys):
 
     save(photo(), "a.png")
     plain = evaluate("mine", "a.png", "out.json", **PSNR)
-    result = evaluate("Mine:Gain=1.5,boost=10", "a.png", "out.json", **PSNR)
+    result = evaluate("Mine:Gain=1.5,boost=10", "a.png", "out.json", force=True, **PSNR)
     assert (plain["name"], result["name"]) == ("Mine (eyes)", "Mine (eyes, boost 10, gain 1.5)")
     assert result["points"][0]["source"] == "mine:20:tune=eyes,boost=10,gain=1.5"
     assert result["results"]["bpp"] == evaluate("jpeg:40", "a.png", **PSNR)["results"]["bpp"]
@@ -200,7 +200,9 @@ def test_x264_as_it_was_tuned_before_is_not_reused_for_the_default():
     kept = Path("run/eval/references/infer/x264.json")
     assert evaluate(f"x264:{crfs}:tune=psy", clip, kept, **PSNR)["results"]["bpp"] != tuned
     Path("rows.json").write_bytes(kept.read_bytes())
-    assert evaluate(f"x264:{crfs}", clip, "rows.json", **PSNR)["results"]["bpp"] == tuned
+    assert (
+        evaluate(f"x264:{crfs}", clip, "rows.json", force=True, **PSNR)["results"]["bpp"] == tuned
+    )
     assert bd_rate("x264", "run").rate == pytest.approx(0, abs=1e-9)
 
 
@@ -212,7 +214,7 @@ def test_jpeg_xl_has_a_bd_rate_in_psnr_only_on_purpose():
         with pytest.raises(InputError, match="measure jxl:untuned=true"):
             bd_rate(*pair)
     assert bd_rate("jxl.json", "jpeg.json", "ms-ssim").names[0] == "JPEG XL (effort 3)"
-    meant = evaluate("jxl:30,80:effort=3,untuned=true", "a.png", "jxl.json", **PSNR)
+    meant = evaluate("jxl:30,80:effort=3,untuned=true", "a.png", "jxl.json", force=True, **PSNR)
     assert meant["results"]["bpp"] == plain["results"]["bpp"]
     assert bd_rate("jxl.json", "jpeg.json").names[0] == "JPEG XL (effort 3, untuned)"
 

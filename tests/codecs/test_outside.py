@@ -170,7 +170,7 @@ def test_nothing_is_reused_once_a_file_that_the_template_names_has_changed(capsy
     source = template(encode=["env", "Q={setting}", "C={folder}/c", "cp", "{input}", "{bitstream}"])
     for content, reused in (("a", False), ("a", True), ("b", False)):
         Path("c").write_text(content)
-        evaluate(source, "a.png", "out.json", **PSNR)
+        evaluate(source, "a.png", "out.json", force=True, **PSNR)
         assert ("finished already" in capsys.readouterr().out) == reused
         measured(source, read_result(Path("out.json")), ["psnr-rgb"])
         assert ("Measuring" not in capsys.readouterr().out) == reused

@@ -18,7 +18,7 @@ from compressai_runner import InputError
 from compressai_runner.media.folders import list_images
 from compressai_runner.media.images.reading import read_header, read_image
 from compressai_runner.media.images.stretching import stretched
-from compressai_runner.media.images.writing import is_our_image, write_image
+from compressai_runner.media.images.writing import write_image
 from compressai_runner.media.samples import RGB8, SampleFormat
 
 SIX, GRAY = scene(), scene(1)
@@ -191,7 +191,7 @@ def test_real_sensor_files_need_their_keys_and_are_saved_again_as_they_were(
     write_image(Path("copy.tif"), read_image(file, samples=samples).pixels, samples)
     theirs = np.array(Image.open(file)) if name.endswith("png") else tifffile.imread(file)
     assert np.array_equal(ours := tifffile.imread("copy.tif"), theirs)
-    assert ours.dtype == theirs.dtype and is_our_image(Path("copy.tif")) and not is_our_image(file)
+    assert ours.dtype == theirs.dtype
 
 
 @pytest.mark.parametrize(

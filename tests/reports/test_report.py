@@ -235,15 +235,15 @@ def test_names_in_any_script_or_none_do_not_stop_a_report(recwarn):
 def test_a_report_replaces_an_earlier_report_and_nothing_else(capsys):
     Path("site").mkdir()
     Path("site/index.html").write_text("mine")
-    for out in ("site", "site/index.html"):
+    for out, said in (("site", "is not a report"), ("site/index.html", "in the way of a folder")):
         assert main(["report", "elic", "--out", out]) == 2
-        assert "is not a report" in capsys.readouterr().err
+        assert said in capsys.readouterr().err
     assert [file.read_text() for file in Path("site").iterdir()] == ["mine"]
 
     report("elic", "vtm", "out")
     Path("out/tables/notes.md").write_text("mine")
-    report(foreign("tecnick.json"), "vtm", "out")
+    report(foreign("tecnick.json"), "vtm", "out", force=True)
     assert Path("out/tables/notes.md").exists() and not list(Path("out").rglob("kodak*"))
     Path("out/tables/kodak-points.tex").write_text("mine")
-    assert main(["report", "elic", "--out", "out"]) == 2
+    assert main(["report", "elic", "tecnick.json", "--out", "out"]) == 2
     assert Path("out/tables/kodak-points.tex").read_text() == "mine"

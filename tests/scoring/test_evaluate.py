@@ -105,7 +105,7 @@ def test_workers_are_other_processes_and_give_the_same_rows(monkeypatch):
 def test_finished_rows_are_reused_and_each_kind_of_change_is_noticed(scored):
     def work(*sources, **options):
         scored.clear()
-        result = evaluate(sources, "images", "r.json", workers=1, **options)
+        result = evaluate(sources, "images", "r.json", workers=1, force=True, **options)
         return sorted(scored), result
 
     learned, all_three = "bmshj2018-factorized:w.pth", ["0.png", "1.png", "2.png"]
@@ -172,7 +172,9 @@ class Zipped(Codec):
 
 def test_a_users_own_codec_is_a_source_and_is_never_mistaken_for_an_earlier_one():
     evaluate(Zipped(2), "images", "r.json")
-    result = evaluate([Zipped(1), Zipped(16)], "images", "r.json")
+    with pytest.raises(InputError, match="other weights or settings"):  # as only its figures show
+        evaluate(Zipped(4), "images", "r.json")
+    result = evaluate([Zipped(1), Zipped(16)], "images", "r.json", force=True)
     # A uniform error from 0 to 15 has a mean square of 77.5.
     assert result["results"]["psnr-rgb"] == [pytest.approx(29.24, abs=0.3), 100]
     assert result["name"] == "Zipped"

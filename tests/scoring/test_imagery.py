@@ -224,7 +224,8 @@ def test_jpeg_2000_meets_its_ratio_at_the_full_depth(kind):
 def test_results_compare_under_one_peak_only_and_a_report_says_that_it_stretches():
     write_set()
     for name, peak in (("a", 4095), ("b", 65535)):
-        evaluate("jpeg2000:10,20,40", "scenes", "a.json", channels=6, peak=peak, workers=1)
+        options = {"channels": 6, "peak": peak, "workers": 1, "force": True}
+        evaluate("jpeg2000:10,20,40", "scenes", "a.json", **options)
         Path(f"{name}.keep.json").write_bytes(Path("a.json").read_bytes())
     for compare in (bd_rate, lambda *both: report(both, None, "mixed")):
         with pytest.raises(InputError, match=r"peak=4095, .* peak=65535\. Evaluate both"):

@@ -66,7 +66,8 @@ def test_other_images_of_the_same_names_overwrite_nothing():
 
 
 @pytest.mark.parametrize(
-    ("folder", "message"), [("data/kept", "would be scored next"), ("file/kept", "is no folder")]
+    ("folder", "message"),
+    [("data/kept", "would be scored next"), ("file/kept", "in the way of a folder")],
 )
 def test_a_folder_that_will_not_do_is_refused(folder, message):
     Path("file").touch()

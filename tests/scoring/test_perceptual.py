@@ -64,7 +64,8 @@ def test_fid_and_kid_are_of_the_whole_set_say_that_it_is_small_and_are_kept(caps
     more = evaluate("jpeg:5,50", "photos", "a.json", **arguments)["results"]["fid"]
     assert more[0] == result["results"]["fid"][0] > more[1] and len(calls) == 6
     Path("photos/2.png").unlink()
-    assert evaluate("jpeg:5", "photos", "a.json", **arguments)["results"]["fid"] != more[:1]
+    fewer = evaluate("jpeg:5", "photos", "a.json", force=True, **arguments)
+    assert fewer["results"]["fid"] != more[:1]
 
 
 def test_vmaf_is_measured_for_each_frame_of_a_clip():

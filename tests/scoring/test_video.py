@@ -104,7 +104,7 @@ def test_only_a_few_frames_are_held_at_a_time(monkeypatch):
 def test_finished_clips_are_reused_until_a_setting_changes(capsys):
     write(NAME, moving(4))
     command = ["evaluate", "x264:25,35", "--data", "data", "--out", "a.json"]
-    for more, reused in (([], False), ([], True), (["--frames", "2"], False)):
+    for more, reused in (([], False), ([], True), (["--frames", "2", "--force"], False)):
         assert main([*command, *more]) == 0
         assert ("2 of 2 rows are finished" in capsys.readouterr().out) == reused
     assert {row["frame_count"] for row in json.loads(Path("a.json").read_text())["images"]} == {2}
@@ -144,14 +144,14 @@ def test_each_clip_is_scored_in_the_range_that_it_states_unless_one_is_given(cap
             assert kept.streams.video[0].color_range == tag
     limited, full, _ = (row["psnr-rgb"] for row in result["images"])
     assert full - limited == pytest.approx(20 * np.log10(255 / 219), abs=0.3)
-    as_compressai = evaluate("x264:30", "data", "out.json", colour_range="full", **PSNR)
+    as_compressai = evaluate("x264:30", "data", "out.json", colour_range="full", force=True, **PSNR)
     assert {row["psnr-rgb"] for row in as_compressai["images"]} == {full}
     assert "against the header of a.y4m" in capsys.readouterr().err
 
 
 def test_a_row_is_not_reused_once_its_clip_states_another_range():
     before = evaluate("x264:30", stating("a.y4m", None), "out.json", **PSNR)
-    after = evaluate("x264:30", stating("a.y4m", "LIMITED"), "out.json", **PSNR)
+    after = evaluate("x264:30", stating("a.y4m", "LIMITED"), "out.json", force=True, **PSNR)
     assert [r["protocol"]["video"]["colour_range"] for r in (before, after)] == ["full", "limited"]
     assert after["results"]["psnr-rgb"] < before["results"]["psnr-rgb"]
 

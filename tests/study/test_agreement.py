@@ -81,7 +81,7 @@ def assert_agreement(printed, lambdas, left_out=None):
     found = bd_rate("jpeg", "runs/s@faces@model.M=96")
     assert found.rate == percent and found.points[1] == len(lambdas)
     report("runs", "jpeg", "out")
-    scored = evaluate(sorted(Path("runs/s").glob("model.M=96*")), "faces", "96.json")
+    scored = evaluate(sorted(Path("runs/s").glob("model.M=96*")), "faces", "96.json", force=True)
     assert bd_rate("jpeg", "96.json").rate == percent
     told = [" ".join(found.notes), " ".join(scored.get("notes", ()))]
     for folder in ["out", "runs/s/report/infer"] if printed else ["out"]:

@@ -15,6 +15,7 @@ from helpers import assert_same_run, checkpoint, record, rows
 from compressai_runner.cli import main
 from compressai_runner.experiment import run_config
 from compressai_runner.loggers.rebuild import rebuild
+from compressai_runner.reports import report as reporting
 from compressai_runner.study import conclusion, local
 from compressai_runner.study.checking import check_study
 from compressai_runner.study.member import changed
@@ -129,6 +130,27 @@ def test_a_repeat_does_only_what_is_new(started, photos, capsys, monkeypatch):
         assert read("runs/tiny/results/infer/curve.json")["images"][0]["name"] == image
     assert sweep("seed=1") == 2
     assert "seed: 0 -> 1" in capsys.readouterr().err
+
+
+def test_results_and_tables_of_earlier_images_and_steps_stay(started, photos, monkeypatch):
+    monkeypatch.setattr(reporting, "pdf", lambda chart: b"pdf")
+    monkeypatch.setattr(reporting, "build_gallery", lambda *_: reporting.Gallery())
+
+    def kept(image, steps):
+        where = f"loaders.infer.path={photos}/test/{image}.png"
+        assert sweep("sweep.task.lmbda=[0.01]", "loaders.valid=null", where, f"steps={steps}") == 0
+        curves = map(read, Path("runs/tiny/results").rglob("*.json"))
+        tables = Path("runs/tiny/report").rglob("*-points.csv")
+        found = sorted((c["images"][0]["name"], c["points"][0]["step"]) for c in curves)
+        return found, {file.read_text() for file in tables}
+
+    _, first = kept(0, 1)
+    curves, second = kept(1, 1)
+    assert curves == [("0.png", 1), ("1.png", 1)] and first < second
+    assert not list(Path("runs/tiny").glob("*/earlier"))
+    curves, third = kept(2, 2)
+    assert curves == [("0.png", 1), ("1.png", 1), ("2.png", 2)] and second < third
+    assert kept(2, 2) == (curves, third)
 
 
 def test_a_child_waits_for_its_parent_starts_from_its_weights_and_may_be_moved(started, train):

@@ -67,9 +67,10 @@ def test_encode_takes_a_level_or_a_size_and_decode_needs_neither(trained, capsys
     config, image, bundle = trained
     measured = json.loads((config.folder / "eval/infer.json").read_text())["images"]
     sizes = [row["bytes"] for row in measured]
-    encode = ["encode", str(bundle), str(image), "a.bin"]
+    encode = ["encode", str(bundle), str(image), "a.bin", "--force"]
+    decode = ["decode", str(bundle), "a.bin", "a.png", "--force"]
     for option, point in ((["--level", "7"], 2), ([], 1), (["--level", "0.0"], 0)):
-        assert main([*encode, *option]) == 0 == main(["decode", str(bundle), "a.bin", "a.png"])
+        assert main([*encode, *option]) == 0 == main(decode)
         assert Path("a.bin").stat().st_size == sizes[point]
         error = (read_image(Path("a.png")).pixels.float() - read_image(image).pixels).square()
         psnr = 10 * torch.log10(255**2 / error.mean())

@@ -11,6 +11,7 @@ from compressai_runner.media.folders import Listing
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import typed_path
+from compressai_runner.support.outputs import Output, WouldLose, planned
 
 
 class Job(NamedTuple):
@@ -52,34 +53,23 @@ def plan(
     return list(jobs.values())
 
 
-def check_targets(
-    jobs: Sequence[Job], bundle: Path, command: str, may_replace: Callable[[Path], bool]
+def run(
+    jobs: Sequence[Job], work: Callable[[Path, Output], str], bundle: Path, force: bool
 ) -> None:
-    """Raise InputError if a job would replace an input, or a file that it may not."""
-    inputs = {_identity(path) for path in (bundle, *(job.source for job in jobs)) if path.exists()}
-    for folder in {parent for job in jobs for parent in job.target.parents}:
-        if os.path.lexists(folder) and not folder.is_dir():
-            raise InputError(f"{folder} is in the way of a folder. Move it, or write elsewhere.")
-    for target in (job.target for job in jobs if job.target.exists()):
-        if not target.is_file():
-            raise InputError(f"{target} is not a plain file. Name a file to write.")
-        if _identity(target) in inputs:
-            raise InputError(f"{target} is an input too. Name another file to write.")
-        if target.stat().st_size and not may_replace(target):
-            raise InputError(
-                f"{target} exists, and `{command}` did not write it. Add --force to replace it."
-            )
-
-
-def run(jobs: Sequence[Job], work: Callable[[Job], str]) -> None:
     """Do each job, and print what `work` says of it. One bad file does not hold up the others."""
+    sources = [job.source for job in jobs]
+    outputs = planned([job.target for job in jobs], force, [bundle, *sources])
+    # Only coding a file shows whether it is the one that is there. Those come first, so that a
+    # refusal comes before anything new is written.
+    pairs = sorted(zip(sources, outputs, strict=True), key=lambda pair: not pair[1].is_at_stake)
     failed = 0
     # In a log, the lines show the progress, and each would be followed by a bar.
-    for job in progress(jobs, unit=" files", disable=len(jobs) == 1 or not sys.stderr.isatty()):
+    is_quiet = len(jobs) == 1 or not sys.stderr.isatty()
+    for source, out in progress(pairs, unit=" files", disable=is_quiet):
         try:
-            say(f"{job.target}: {work(job)}")
+            say(f"{out.path}: {work(source, out)}")
         except InputError as error:
-            if len(jobs) == 1:
+            if len(jobs) == 1 or isinstance(error, WouldLose):
                 raise
             failed += 1
             warn(str(error))
@@ -87,8 +77,3 @@ def run(jobs: Sequence[Job], work: Callable[[Job], str]) -> None:
         raise InputError(
             f"{failed:,} of {len(jobs):,} files were not written, for the reasons above."
         )
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_dev, status.st_ino

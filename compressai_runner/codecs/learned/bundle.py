@@ -71,12 +71,19 @@ def parse(content: dict[str, Any], path: Path) -> Bundle:
     return bundle
 
 
-def check_target(path: Path) -> None:
-    """Raise InputError if writing to `path` would replace something other than a bundle."""
+def loss(path: Path, new: Bundle) -> str | None:
+    """Say what is lost if `new` replaces a file: a bundle's weights, settings or code."""
     try:
-        empty = path.is_file() and not path.stat().st_size
-        free = empty or not path.exists() or is_bundle(read_checkpoint(path))
+        earlier = parse(content, path) if is_bundle(content := read_checkpoint(path)) else None
     except InputError:
-        free = False
-    if not free:
-        raise InputError(f"{path} exists and is not a bundle. Choose another --out.")
+        earlier = None
+    if earlier is None:
+        return "is not a bundle of this release"
+    ours, theirs = new.state_dict, earlier.state_dict
+    if ours.keys() != theirs.keys() or not all(ours[key].equal(theirs[key]) for key in ours):
+        return "is a bundle of other weights, without which its coded files cannot be decoded"
+    keys = ["task", "model", "pad_multiple", "levels", "task_keys"]
+    keys += [key for key in ("code_digest", "code") if getattr(earlier, key)]  # these may be added
+    if other := next((key for key in keys if getattr(earlier, key) != getattr(new, key)), None):
+        return f"is a bundle with another '{other}', which its coded files may need"
+    return None

@@ -1,5 +1,6 @@
 """Writes a codec as a bundle, and tells its author what the bundle's reader will need."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned import bundled_code
-from compressai_runner.codecs.learned.bundle import Bundle
+from compressai_runner.codecs.learned.bundle import Bundle, loss
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.model_spec import option
 from compressai_runner.codecs.learned.second_process import try_bundle
@@ -20,7 +21,7 @@ from compressai_runner.models.architectures import Spec, is_registered, stock_mo
 from compressai_runner.store.checkpoint import storable
 from compressai_runner.support.console import plural, say, warn
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import atomic_writer
+from compressai_runner.support.outputs import Output
 from compressai_runner.user_code.importing import loaded_file
 from compressai_runner.user_code.sources import definition_of
 from compressai_runner.user_code.statements import file_of
@@ -28,8 +29,8 @@ from compressai_runner.user_code.statements import file_of
 _TASKS = {LearnedCodec: "image", VariableRateCodec: "variable_rate", LearnedVideoCodec: "video"}
 
 
-def write_bundle(codec: Codec, path: Path, with_code: bool = False) -> None:
-    """Write a learned codec to `path` as a bundle. Other codecs raise InputError."""
+def write_bundle(codec: Codec, out: Output, with_code: bool = False) -> None:
+    """Write a learned codec as a bundle. Other codecs raise InputError."""
     if not isinstance(codec, LearnedCodec) or type(codec) not in _TASKS:
         raise InputError(f"a bundle holds a learned model, not a {type(codec).__name__}.")
     cls = type(codec.model)
@@ -57,10 +58,11 @@ def write_bundle(codec: Codec, path: Path, with_code: bool = False) -> None:
         **known,
         **bundled_code.identified(codec.factory, codec.model, codec.origin.get("code")),
     )
+    out.check(lost := functools.partial(loss, new=bundle))
     needs_code = is_custom and not bundle.code
     imports, model = _readers_options(codec, spec["type"]) if needs_code else ([], None)
     try_bundle(codec, bundle, imports, model)
-    with atomic_writer(path) as file:
+    with out.writer(lost) as file:
         torch.save(bundle.content(), file)
     if bundle.code:
         files = plural(len(bundle.code.files), "source file")

@@ -9,14 +9,13 @@ from typing import Any
 
 from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.learned import batch, clip_file, container
-from compressai_runner.codecs.learned.batch import Job
 from compressai_runner.codecs.learned.container import SUFFIX
 from compressai_runner.codecs.learned.loading import load_bundle
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.data.workers import progress
 from compressai_runner.media.clips.reading import open_clip
-from compressai_runner.media.clips.writing import check_clip_name, clip_writer, is_our_clip
+from compressai_runner.media.clips.writing import check_clip_name, clip_writer
 from compressai_runner.media.folders import (
     CLIP_SUFFIXES,
     Listing,
@@ -28,13 +27,12 @@ from compressai_runner.media.images.reading import MAX_PIXELS
 from compressai_runner.media.images.writing import (
     check_image_name,
     endings_for,
-    is_our_image,
-    write_image,
+    save_image,
 )
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import plural, warn
 from compressai_runner.support.errors import InputError, blaming
-from compressai_runner.support.files import atomic_writer
+from compressai_runner.support.outputs import Output
 
 _MAX_BYTES = 4 * MAX_PIXELS
 
@@ -65,8 +63,7 @@ def encode_files(
         listing = functools.partial(_images_in, arrays=codec.medium.samples != RGB8)
         work = functools.partial(_encode_image, codec, max_bytes)
     jobs = batch.plan(inputs, out, listing, lambda _: SUFFIX)
-    batch.check_targets(jobs, bundle, "encode", lambda path: force or _is_coded(path))
-    batch.run(jobs, work)
+    batch.run(jobs, work, bundle, force)
 
 
 def decode_files(
@@ -76,25 +73,23 @@ def decode_files(
     # A lone file is checked before the model is loaded, which takes seconds.
     load = functools.cache(functools.partial(load_bundle, bundle, **opening))
     jobs = batch.plan(inputs, out, _coded_in, lambda path: _ending(load().medium, path))
-    batch.check_targets(jobs, bundle, "decode", lambda path: force or _is_decoded(path))
     if len(jobs) > 1:
         load()
 
-    def work(job: Job) -> str:
+    def work(source: Path, out: Output) -> str:
         try:
-            return (_decode_clip if _is_clip(job.source) else _decode_image)(load, job)
+            return (_decode_clip if _is_clip(source) else _decode_image)(load, source, out)
         except UndecodableError as error:
-            raise UndecodableError(f"cannot decode {job.source}: {error}") from None
+            raise UndecodableError(f"cannot decode {source}: {error}") from None
 
-    batch.run(jobs, work)
+    batch.run(jobs, work, bundle, force)
 
 
-def _encode_image(codec: Any, max_bytes: int | None, job: Job) -> str:
-    if job.source.suffix.lower() in CLIP_SUFFIXES:
-        raise InputError(f"{job.source} is video, and this bundle codes images.")
-    data = codec.encode_file(job.source, max_bytes).data
-    with atomic_writer(job.target) as file:
-        file.write(data)
+def _encode_image(codec: Any, max_bytes: int | None, source: Path, out: Output) -> str:
+    if source.suffix.lower() in CLIP_SUFFIXES:
+        raise InputError(f"{source} is video, and this bundle codes images.")
+    data = codec.encode_file(source, max_bytes).data
+    out.write(data)
     stream = container.unpack(data)
     rate = _rate(len(data), stream.width * stream.height)
     if stream.sidecar:
@@ -102,53 +97,57 @@ def _encode_image(codec: Any, max_bytes: int | None, job: Job) -> str:
     return rate if stream.level is None else f"{rate}, level {stream.level}"
 
 
-def _encode_clip(codec: LearnedVideoCodec, job: Job) -> str:
-    if job.source.suffix.lower() not in CLIP_SUFFIXES:
-        raise InputError(f"{job.source} is no .y4m or .yuv clip, and this bundle codes video.")
-    clip = open_clip(job.source, job.source.name)
+def _encode_clip(codec: LearnedVideoCodec, source: Path, out: Output) -> str:
+    if source.suffix.lower() not in CLIP_SUFFIXES:
+        raise InputError(f"{source} is no .y4m or .yuv clip, and this bundle codes video.")
+    clip = open_clip(source, source.name)
     if "Im" in clip.form.tags:
         raise InputError(
-            f"{job.source} says for each frame whether it is interlaced, which is not kept. "
+            f"{source} says for each frame whether it is interlaced, which is not kept. "
             "Deinterlace it, or cut it into clips of one kind."
         )
     for note in clip.conversions:
-        warn(f"{job.source}: {note}")
-    with blaming(job.source):
+        warn(f"{source}: {note}")
+    with blaming(source):
         codec.check_form(clip.form)
     count = codec.medium.frame_count(clip)
     encode = codec.encoder(clip.form)
-    with atomic_writer(job.target) as file, codec.file_writer(file, clip.form) as write:
+    with out.writer() as file, codec.file_writer(file, clip.form) as write:
         for planes in progress(clip.frames(stop=count), total=count, unit=" frames"):
-            write(encode(planes).data)
-    rate = _rate(job.target.stat().st_size, clip.width * clip.height * count)
+            write(packet := encode(planes).data)
+            out.check_written(file, packet)
+        size = file.tell()
+    rate = _rate(size, clip.width * clip.height * count)
     return f"{rate}, {plural(count, 'frame')}"
 
 
-def _decode_image(load: Callable[[], Any], job: Job) -> str:
-    if not _is_readable(job.source):
+def _decode_image(load: Callable[[], Any], source: Path, out: Output) -> str:
+    if not _is_readable(source):
         raise UndecodableError("it is no file that can be read. Check its path and permissions.")
-    if job.source.stat().st_size > _MAX_BYTES:
+    if source.stat().st_size > _MAX_BYTES:
         raise UndecodableError("it is larger than any image that `encode` writes.")
-    sidecar = container.sidecar_of(container.unpack(data := job.source.read_bytes()))
-    check_image_name(job.target)  # which takes every ending that any format does
+    sidecar = container.sidecar_of(container.unpack(data := source.read_bytes()))
+    check_image_name(out.path)  # which takes every ending that any format does
     if isinstance(codec := load(), LearnedVideoCodec):
         raise UndecodableError("it holds an image. Use the bundle that encoded it.")
-    check_image_name(job.target, samples := codec.medium.samples, sidecar)
-    write_image(job.target, pixels := codec.decode(data), samples, sidecar)
+    check_image_name(out.path, samples := codec.medium.samples, sidecar)
+    pixels = codec.decode(data)
+    with out.writer() as file:
+        save_image(file, out.path.suffix.lower(), pixels, samples, sidecar)
     return f"{pixels.shape[2]}x{pixels.shape[1]}"
 
 
-def _decode_clip(load: Callable[[], Any], job: Job) -> str:
-    with job.source.open("rb") as file:
+def _decode_clip(load: Callable[[], Any], source: Path, out: Output) -> str:
+    with source.open("rb") as file:
         header, count, packets = clip_file.read(file)
-        check_clip_name(job.target, form := header.form)
+        check_clip_name(out.path, form := header.form)
         if not isinstance(codec := load(), LearnedVideoCodec):
             raise UndecodableError("it holds video. Use the bundle that encoded it.")
         if header.padding != codec.header(form).padding:
             raise UndecodableError("it was padded in another way. Use the bundle that encoded it.")
         codec.check_form(form)
         decode, colour = codec.decoder(form), header.colour
-        with clip_writer(job.target, form) as write:
+        with clip_writer(out, form) as write:
             for packet in progress(packets, total=count, unit=" frames"):
                 write(colour.to_planes(decode(packet)))
     return f"{form}, {plural(count, 'frame')}"
@@ -192,12 +191,3 @@ def _is_clip(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return container.is_clip(file.read(1))
-
-
-def _is_coded(path: Path) -> bool:
-    with path.open("rb") as file:
-        return container.is_intact(file)
-
-
-def _is_decoded(path: Path) -> bool:
-    return is_our_image(path) or is_our_clip(path)

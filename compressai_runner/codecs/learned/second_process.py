@@ -22,6 +22,7 @@ from compressai_runner.media.folders import list_images
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError, RunError, cause_of
+from compressai_runner.support.files import atomic_writer
 from compressai_runner.user_code.importing import import_object, search_in
 
 #: Keeps torch, oneDNN and MKL from the vector instructions and threads that they would choose.
@@ -117,8 +118,10 @@ def _in_second_process(bundle: Bundle, job: dict[str, Any]) -> dict[str, Any]:
     Reading a model's imports does not show the files that it opens, or imports by a computed name.
     """
     with tempfile.TemporaryDirectory() as folder:
-        torch.save(bundle.content(), Path(folder, "trial.bundle"))
-        torch.save(job | {"files": list(map(bytearray, job["files"]))}, Path(folder, "job.pt"))
+        job = job | {"files": list(map(bytearray, job["files"]))}
+        for name, content in {"trial.bundle": bundle.content(), "job.pt": job}.items():
+            with atomic_writer(Path(folder, name)) as file:
+                torch.save(content, file)
         done = subprocess.run(
             [sys.executable, "-c", f"from {__name__} import main; main()", folder],
             cwd=folder if bundle.code else None,

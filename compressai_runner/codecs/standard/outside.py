@@ -24,6 +24,7 @@ from compressai_runner.media.images.reading import read_image
 from compressai_runner.media.images.writing import write_image
 from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.support.outputs import Output
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
@@ -60,7 +61,7 @@ class RawFormat:
             write_image(path, pixels)
             return
         colour = self._colour(pixels.shape[2], pixels.shape[1])
-        with clip_writer(path, colour.form) as write:
+        with clip_writer(Output(path, force=True), colour.form) as write:
             write(colour.planes_of(pixels))
 
     def read(self, path: Path) -> Tensor:

@@ -36,7 +36,7 @@ from compressai_runner.media.quality import is_blank, ms_ssim, psnr
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import atomic_writer
+from compressai_runner.support.outputs import Output
 
 _VIDEO_PROTOCOL = {
     "bpp": "8 * bytes / (width * height * frames) of the unpadded clip; bitrate is in kbit/s",
@@ -205,9 +205,9 @@ def _keeping(codec: Any, form: ClipFormat, keep: Kept | None) -> Iterator[Callab
         yield lambda data, planes: None
         return
     with (
-        atomic_writer(keep.bitstream) as file,
+        Output(keep.bitstream, force=True).writer() as file,
         codec.file_writer(file, form) as write_packet,
-        clip_writer(keep.decoded, form) as write_frame,
+        clip_writer(Output(keep.decoded, force=True), form) as write_frame,
     ):
 
         def save(data: bytes, planes: Planes) -> None:

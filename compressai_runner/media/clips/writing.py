@@ -1,14 +1,14 @@
-"""Saves decoded frames as `.y4m` or `.yuv`, one at a time, and recognises such a file again."""
+"""Saves decoded frames as `.y4m` or `.yuv`, one at a time."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from compressai_runner.media.clips.formats import OUR_TAG, ClipFormat, form_in_name, header_of
-from compressai_runner.media.clips.reading import MAX_LINE, Planes, is_y4m
+from compressai_runner.media.clips.reading import Planes, is_y4m
 from compressai_runner.media.folders import CLIP_SUFFIXES
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import atomic_writer
+from compressai_runner.support.outputs import Output
 
 _MARK = f" {OUR_TAG}\n".encode()
 _FFMPEG_LINE = 128  # it refuses a longer header
@@ -30,21 +30,16 @@ def check_clip_name(path: Path, form: ClipFormat) -> None:
 
 
 @contextlib.contextmanager
-def clip_writer(path: Path, form: ClipFormat) -> Iterator[Callable[[Planes], None]]:
+def clip_writer(out: Output, form: ClipFormat) -> Iterator[Callable[[Planes], None]]:
     """Give a function that adds a frame to a new clip. The file appears when the block ends."""
-    with atomic_writer(path) as file:
-        if is_y4m(path):
+    with out.writer() as file:
+        if is_y4m(out.path):
             header = header_of(form)
             file.write(header + (_MARK if len(header + _MARK) <= _FFMPEG_LINE else b"\n"))
 
         def write(planes: Planes) -> None:
-            file.write(b"FRAME\n" * is_y4m(path))
-            file.writelines(plane.numpy().astype(form.dtype).tobytes() for plane in planes)
+            file.write(b"FRAME\n" * is_y4m(out.path))
+            file.write(frame := b"".join(p.numpy().astype(form.dtype).tobytes() for p in planes))
+            out.check_written(file, frame)
 
         yield write
-
-
-def is_our_clip(path: Path) -> bool:
-    """Return whether `clip_writer` wrote this file, which only a `.y4m` can show."""
-    with path.open("rb") as file:
-        return file.readline(MAX_LINE).endswith(_MARK)

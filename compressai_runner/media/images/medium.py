@@ -34,7 +34,7 @@ from compressai_runner.media.quality import (
 )
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.errors import InputError, RunError
-from compressai_runner.support.files import atomic_writer
+from compressai_runner.support.outputs import Output
 
 PROTOCOL = {
     "originals": "the first frame's stored colours, upright, with no profile applied and no alpha; "
@@ -141,8 +141,7 @@ class ImageMedium(Medium):
         if keep:
             write_image(keep.decoded, decoded, self.samples)
         if keep and data is not None:
-            with atomic_writer(keep.bitstream) as file:
-                file.write(data)
+            Output(keep.bitstream, force=True).write(data)
         row = marked(row | self._quality(row, pixels, decoded, metrics), _blank(pixels))
         return Scored(row | {"digest": item.digest, "conversions": [*item.conversions]}, decoded)
 

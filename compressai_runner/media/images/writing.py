@@ -1,6 +1,5 @@
-"""Saves decoded images without loss, and recognises them again."""
+"""Saves decoded images without loss."""
 
-import contextlib
 import zlib
 from pathlib import Path
 from typing import IO, Any
@@ -13,7 +12,8 @@ from torch import Tensor
 from compressai_runner.media.images.sidecar import TAGS, Sidecar
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import SOFTWARE, atomic_writer
+from compressai_runner.support.files import SOFTWARE
+from compressai_runner.support.outputs import Output
 
 _LOSSLESS = {".png": "PNG", ".ppm": "PPM", ".bmp": "BMP", ".tif": "TIFF", ".tiff": "TIFF"}
 _NOTHING = Sidecar()
@@ -47,7 +47,7 @@ def write_image(
 ) -> None:
     """Save pixels with the values that their file had, in the format that the name gives."""
     check_image_name(path, samples, sidecar)
-    with atomic_writer(path) as file:
+    with Output(path, force=True).writer() as file:
         save_image(file, path.suffix.lower(), pixels, samples, sidecar)
 
 
@@ -111,16 +111,3 @@ def _save_imagery_tiff(file: IO[bytes], stored: np.ndarray, sidecar: Sidecar) ->
         software=SOFTWARE,
         extratags=tags,
     )
-
-
-def is_our_image(path: Path) -> bool:
-    """Return whether `write_image` wrote this file. A photo's PNG and imagery's TIFF show it."""
-    import tifffile
-
-    with contextlib.suppress(Exception), tifffile.TiffFile(path) as tiff:  # of any kind, on damage
-        return tiff.pages.first.software == SOFTWARE
-    try:
-        with Image.open(path) as image:
-            return image.info.get("Software") == SOFTWARE
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return False
