@@ -25,11 +25,12 @@ def headings(page):
     return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
-def test_the_pipeline_pages_examples_run(warm):
-    Path("page.py").write_text("\n".join(blocks(REPO / "docs/pipelines.md", "python")))
-    done = run([sys.executable, "page.py"])
+def test_the_pipeline_pages_examples_run_with_spawned_workers_as_on_macos(warm):
+    spawn = "import multiprocessing; multiprocessing.set_start_method('spawn', force=True)"
+    Path("page.py").write_text("\n".join([spawn, *blocks(REPO / "docs/pipelines.md", "python")]))
+    done = run([sys.executable, Path("page.py").absolute()])
     assert done.returncode == 0, done.stderr
-    assert rows("runs/autoencoder", loader="valid")
+    assert rows("runs/autoencoder", loader="valid") and "died" not in done.stderr
 
 
 def test_the_tutorials_commands_lead_from_its_model_to_its_table(capsys):

@@ -14,6 +14,7 @@ import getpass
 import ipaddress
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -149,6 +150,11 @@ def job():
     return only
 
 
+def end_in(seconds):
+    end = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(time.time() + seconds))
+    output("scontrol", "update", f"JobId={job()}", f"EndTime={end}")
+
+
 def await_training(attempt):
     hurried = set()
 
@@ -187,8 +193,7 @@ def disturbances():
     with running(SWEEP, stdout=subprocess.PIPE, text=True) as sweep:
         assert any(f"(job {first})" in line for line in sweep.stdout) and job() == first
         print("ok: after kill -9, the next sweep adopted the job", flush=True)
-        left = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(time.time() + 100))
-        output("scontrol", "update", f"JobId={first}", f"EndTime={left}")
+        end_in(100)
         await_save("the time-limit signal")
         await_training(4)
         assert job() == first
@@ -216,12 +221,45 @@ def ranks():
         print(f"ok: {name} under torchrun", flush=True)
 
 
+def recipe():
+    """The manual's job, on two CPU ranks, with its time limit brought forward."""
+    page = (Path(__file__).resolve().parents[1] / "docs/resume.md").read_text()
+    script = page.partition("```bash\n")[2].partition("```")[0]
+    for gpus, cpus in {
+        "--gpus-per-node=4 --cpus-per-task=32": "--cpus-per-task=2",
+        "torchrun --standalone": f"{sys.executable} -m torch.distributed.run",
+        "--nproc-per-node 4": "--nproc-per-node 2",
+        "my.yaml": f"study.yaml sweep=null name=trial/{MEMBER.name}",
+    }.items():
+        script = script.replace(gpus, cpus)
+    Path("job.sh").write_text(script)
+    output("sbatch", "job.sh")
+    await_training(1)
+    end_in(130)
+    await_save("the time-limit signal to the manual's job")
+    wait_for("the job to end", lambda: not output("squeue", "-h"), 60)
+    shutil.rmtree(MEMBER.parent)
+
+
+def two_ranks_at_the_limit():
+    with running([*SWEEP, "study.ranks=2"]) as sweep:
+        await_training(1)
+        end_in(70)
+        await_save("the time-limit signal to a member with two ranks")
+        await_training(2)
+        sweep.send_signal(signal.SIGINT)
+        await_save("Ctrl-C, with two ranks")
+        sweep.wait()
+    shutil.rmtree(MEMBER.parent)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--serve", action="store_true", help="only start the cluster")
     parser.add_argument("--keep", type=Path, help="a new folder for the runs and all logs")
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"  # the same arithmetic in every attempt
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # both nodes are this machine
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="slurm-") as scratch:
         folder = (arguments.keep or Path(scratch)).resolve()
@@ -230,6 +268,8 @@ def main():
         with cluster(folder):
             if not arguments.serve:
                 Path("study.yaml").write_text(STUDY)
+                recipe()
+                two_ranks_at_the_limit()
                 ranks()
                 disturbances()
                 return

@@ -42,6 +42,10 @@ class Ema(Callback):
         weight = 1 - min(self.decay, ceiling)
         torch._foreach_lerp_([*self._average.values()], [*self._live.values()], weight)
 
+    def after_loader(self, runner: Runner) -> None:
+        if runner.is_train_loader:  # unlike machines round differently, and all ranks now score
+            runner.engine.copy_from_main(self._average.values())
+
     @torch.no_grad()
     def before_evaluation(self) -> None:
         for name, parameter in self._live.items():

@@ -52,6 +52,8 @@ class SteerLambda(Callback):
             rounded, noisy = mean(torch.stack([self._rounded_rate(runner.batch), self._rates[-1]]))
             self._target.note_rounding(rounded / noisy)
         self._target.update(mean(torch.stack(self._rates).mean()))
+        # Unlike machines round differently, and a checkpoint holds only the main rank's state.
+        runner.engine.copy_from_main(self._target.state_dict().values())
 
     def _rounded_rate(self, batch: Any) -> Tensor:
         with contextlib.ExitStack() as modes:  # `train()` would wake layers that the user froze

@@ -351,8 +351,8 @@ class StudyConfig(ConfigSection):
     on SLURM all of them.
     """
     ranks: Annotated[int, Number, Field(ge=1, le=64)] | None = None
-    """Sets how many processes a run has on each node, under torchrun. The default is
-    `slurm.gpus_per_node` if that is set, and otherwise 1.
+    """Sets how many processes a run has on each node, under torchrun. The default is one for each
+    GPU that `slurm` asks for, and otherwise 1.
     """
     rate: str = "task.lmbda"
     """Names the swept key that varies along a rate-distortion curve. The other swept keys make the

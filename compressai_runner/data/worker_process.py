@@ -22,6 +22,7 @@ from torch import Tensor
 from torch._utils import ExceptionWrapper
 from tqdm import tqdm
 
+from compressai_runner.data.spawning import script_not_run_again
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.processes import STOP_SIGNALS, STOP_SIGNALS_UNLESS_HANDLED
 
@@ -48,7 +49,7 @@ class Worker:
         # Held back until the worker has chosen what to do with them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _GROUP_SIGNALS)
         try:
-            with theirs:
+            with theirs, script_not_run_again():
                 arguments = theirs, function, interruptible, mask
                 self._process = multiprocessing.Process(target=_serve, args=arguments, daemon=True)
                 self._process.start()

@@ -31,6 +31,10 @@ class SlurmLauncher:
         self._study = study
         self._folder = study.folder / "logs" / "slurm"
         with located(study.origins):
+            self._gpus = {
+                member: slurm_options.gpus_for(study.settings, member.config.data)
+                for member in study.members
+            }
             self._executor = self._make_executor()
         self._ids: dict[Member, str] = {}
         self._alive: dict[Member, str] = {}
@@ -46,7 +50,7 @@ class SlurmLauncher:
 
         from compressai_runner.study.slurm_job import Job
 
-        self._executor.update_parameters(job_name=_job_name(member))
+        self._executor.update_parameters(job_name=_job_name(member), **self._gpus[member])
         # submitit's sbatch takes this process's environment, and no other.
         os.environ.update(worker.packed(without_aim_files(config)))
         try:

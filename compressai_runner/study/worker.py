@@ -26,6 +26,8 @@ from compressai_runner.support.startup import TORCH_VARIABLES, quieten_imports
 VARIABLE = "COMPRESSAI_RUNNER_MEMBER"
 _CODE_VARIABLE = f"{VARIABLE}_CODE"
 _MODULE = "compressai_runner.study.worker"
+# After SIGTERM, torchrun would kill its ranks in 30 s, whatever time the cluster gives them.
+_PATIENT_TORCHRUN = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"}
 
 
 def packed(config: Config) -> dict[str, str]:
@@ -47,7 +49,7 @@ def start(log: Path, variables: Mapping[str, str], torchrun: Sequence[str]) -> s
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env={**TORCH_VARIABLES, **os.environ, **variables},
+            env={**TORCH_VARIABLES, **_PATIENT_TORCHRUN, **os.environ, **variables},
             start_new_session=True,  # a Ctrl-C is for the sweep, which passes it on once
         )
 

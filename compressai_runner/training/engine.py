@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from catalyst import dl
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils import parameters_to_vector
 
 from compressai_runner.config.schema import EngineConfig, validate
@@ -24,8 +25,10 @@ from compressai_runner.models.weights import unwrap
 from compressai_runner.support.devices import choose_device
 from compressai_runner.support.errors import InputError, RunError, cause_of
 from compressai_runner.training.meters import reduce_totals
+from compressai_runner.training.network import connecting_nodes
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_MESSAGE_BYTES = 250 * 2**20  # as in DistributedDataParallel
 
 
 def _close_at_exit(group: Any) -> Callable[[], Any]:
@@ -60,20 +63,21 @@ class Engine(dl.Engine):
         local_rank = int(os.environ.get("LOCAL_RANK", "0")) if distributed else None
         self._device = choose_device(config.device, local_rank, "engine.device")
         joined_before = distributed and dist.is_initialized()
-        super().__init__(cpu=distributed and self._device.type == "cpu")
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
+        with connecting_nodes(uses_nccl=self._device.type == "cuda"):
+            super().__init__(cpu=distributed and self._device.type == "cpu")
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
+            if self.num_processes > 1:
+                # NCCL's group stays open, since closing it can block on ranks that are at work.
+                if not joined_before and dist.get_backend() == "gloo":
+                    _close_at_exit(dist.group.WORLD)
+                # Flags and objects go through a CPU group, so that they never wait for a GPU.
+                self._host_group = _close_at_exit(dist.new_group(backend="gloo"))
         #: `auto` is float32 here. Only the built-in step, known to be safe in half, changes that.
         self.precision = config.precision.replace("auto", "fp32")
         self.grad_scaler = torch.amp.GradScaler(
             self._device.type, enabled=config.precision == "fp16"
         )
-        if self.num_processes > 1:
-            # NCCL's group stays open, since closing it can block on ranks that are still at work.
-            if not joined_before and dist.get_backend() == "gloo":
-                _close_at_exit(dist.group.WORLD)
-            # Flags and objects go through a CPU group, so that sending them never waits for a GPU.
-            self._host_group = _close_at_exit(dist.new_group(backend="gloo"))
         #: Whether every loss given to `backward` in this step was finite; None before the first.
         self.loss_is_finite: Tensor | None = None
         self.finish_gradients: Callable[[], Any] = lambda: None
@@ -190,9 +194,10 @@ class Engine(dl.Engine):
 
     @torch.no_grad()
     def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite the tensors in place with the main rank's values."""
-        for tensor in tensors if self.num_processes > 1 else ():
-            dist.broadcast(tensor, src=0)
+        """Overwrite the tensors in place with the main rank's values. Every rank must call this."""
+        if self.num_processes > 1 and (ready := [each for each in tensors if not is_lazy(each)]):
+            assert dist.group.WORLD is not None
+            dist._broadcast_coalesced(dist.group.WORLD, ready, _MESSAGE_BYTES, 0)
 
     def mean_over_ranks(self, tensor: Tensor) -> Tensor:
         """Average a tensor over the ranks in place, on the device. Every rank must call this."""

@@ -20,6 +20,7 @@ from compressai_runner.support.console import say, warn
 from compressai_runner.training import resumable_loader, state
 from compressai_runner.training.batches import to_device
 from compressai_runner.training.meters import Totals, mean, meter_totals, reduce_totals, to_floats
+from compressai_runner.training.one_model import settle_ranks
 from compressai_runner.training.resumable_loader import ResumableLoader
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.signals import Signals
@@ -127,7 +128,8 @@ class Loop:
                     self._checkpoint_if_due()  # not just before `train_end`, which needs them
         self._place_before_step = None
         runner._watchdog.check()
-        runner.engine.copy_from_main(b for m in runner.models.values() for b in m.buffers())
+        with self._changing_nothing():
+            settle_ranks(runner.engine, runner.models.values(), runner.named_parameters())
         self._end_loader()
         if not settings.steps:
             data.end_pass()

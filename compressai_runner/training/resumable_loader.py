@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.data._utils import signal_handling
 
 from compressai_runner.data.held_out import HeldOut
+from compressai_runner.data.spawning import script_not_run_again
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.support import rng
 from compressai_runner.support.console import warn
@@ -30,6 +31,9 @@ def length(loader: Any) -> int | None:
 
 def iterate_loader(loader: Any) -> Iterator[Any]:
     """Start one pass over a loader, which is an iterable or a function that returns one."""
+    if isinstance(loader, DataLoader) and loader.num_workers and not loader.multiprocessing_context:
+        with script_not_run_again():
+            return iter(loader)
     return iter(loader if hasattr(loader, "__iter__") or not callable(loader) else loader())
 
 
@@ -209,13 +213,14 @@ def held_out_batches(name: str, loader: Any, rank: int, ranks: int) -> Generator
             yield from batches
         return
     if isinstance(getattr(loader, "sampler", None), DistributedSampler):  # it pads with duplicates
-        yield from DataLoader(
+        share = DataLoader(
             loader.dataset,
             loader.batch_size,
             sampler=range(rank, len(loader.dataset), ranks),
             num_workers=loader.num_workers,
             collate_fn=loader.collate_fn,
         )
+        yield from iterate_loader(share)
         return
     index = None
     for index, batch in enumerate(iterate_loader(loader)):

@@ -1,12 +1,15 @@
 """Turns a request to end the process into a flag that the loop reads between steps."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from compressai_runner.support.processes import STOP_SIGNALS, STOP_SIGNALS_UNLESS_HANDLED
+
+_PROCESS, _PARENT = os.getpid(), os.getppid()
 
 
 class Signals:
@@ -20,9 +23,18 @@ class Signals:
         self, impatient: bool = True, more: Iterable[int] = STOP_SIGNALS_UNLESS_HANDLED
     ) -> None:
         self._more = more
-        self.received: int | None = None
+        self._received: int | None = None
         self._impatient = impatient
         self._interrupts = 0
+
+    @property
+    def received(self) -> int | None:
+        """The latest signal. For a rank, the death of its torchrun counts as SIGTERM.
+
+        torchrun passes on only TERM, INT, HUP and QUIT. Others end it, and leave its ranks running.
+        """
+        is_rank = "TORCHELASTIC_RUN_ID" in os.environ and os.getpid() == _PROCESS
+        return self._received or (signal.SIGTERM if is_rank and os.getppid() != _PARENT else None)
 
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
@@ -39,7 +51,7 @@ class Signals:
                 signal.signal(number, handler if handler is not None else signal.SIG_DFL)
 
     def _note(self, number: int, frame: Any) -> None:
-        self.received = number
+        self._received = number
         self._interrupts += number == signal.SIGINT
         if self._interrupts > 1 and self._impatient:
             raise KeyboardInterrupt

@@ -19,6 +19,10 @@ class Updater:
     """Steps the optimisers, with averaging over ranks, loss scaling, clipping and a check for NaN.
 
     The same rules apply to `runner.update` and to a stock callback's `optimizer.step()`.
+
+    After each step, every rank takes the main one's weights. Equal gradients are not enough: unlike
+    machines round differently, and an optimiser such as SOAP magnifies that. So only the main
+    rank's optimiser state counts, which is also the one in a checkpoint.
     """
 
     def __init__(
@@ -69,6 +73,7 @@ class Updater:
                 if not self._last_batch:
                     message = "the optimiser is stepped at every batch. Call runner.update(loss)"
                     raise InputError(f"{message}, or accumulate in your own code.", "accumulate")
+                undo.callback(self.engine.copy_from_main, self._parameters([name]))
                 undo.enter_context(self._guard(self._prepare([name]), [name]))
                 undo.enter_context(self._with_lr_factor([name]))
 
@@ -116,6 +121,7 @@ class Updater:
         with self.engine.autocast(enabled=False), self._with_lr_factor(names):
             finite = self._finish_gradients(names)
             self._conclude(replay(finite) if replay else self.clip_and_step(finite, names), names)
+        self.engine.copy_from_main(self._parameters(names))
         for name in names:  # a CUDA graph needs the gradients at fixed addresses
             self.optimizers[name].zero_grad(set_to_none=replay is None)
 
