@@ -3,19 +3,23 @@
 import gc
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.components import RUNNERS
 from compressai_runner.config.difference import differences
+from compressai_runner.config.digests import DIGESTS
 from compressai_runner.config.loading import Config, load_stored, located, stages_of
-from compressai_runner.config.recording import keep_out_of_messages, recorded_yaml
+from compressai_runner.config.recording import digests_of, recorded_yaml
 from compressai_runner.config.references import is_reference
 from compressai_runner.config.schema import Settings
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.runs import stored_digests
 from compressai_runner.store.stored_defaults import with_stored_defaults
 from compressai_runner.support.allocator import without_collecting
 from compressai_runner.support.console import warn
+from compressai_runner.support.environment import without_values
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import write_text
 from compressai_runner.tasks.sample_keys import samples_in
@@ -43,6 +47,8 @@ def run_config(config: Config) -> Any:
 
 def run_checked(config: Config, code: Mapping[str, str | None]) -> Any:
     """As `run_config`, but refuse a stage whose code has another digest than the one in `code`."""
+    for reference in config._references:  # another process may have read the config
+        reference.keep_private()
     cure = (
         f"Give this one another name (name=...); init_from={config.folder} takes the weights.\n"
         f"To go on with that run as it was, use --config {config.folder}/config.yaml."
@@ -97,7 +103,6 @@ def run_stage(
     stops after the preflight checks. `code` is that of `run_checked`.
     """
     data = part.data
-    keep_out_of_messages(whole)
     search_in(Path.cwd(), whole.file.parent)
     if stage.name:
         gc.collect()
@@ -163,6 +168,7 @@ def check_same_run(config: Config, cure: str) -> None:
     if not folder.config.exists():
         raise InputError(f"{folder.path} holds a run that has no config.yaml. Use another name.")
     stored = load_stored(folder.config)
+    stored = replace(stored, data=stored.data | stored_digests(folder))
     if changes := differences(stored, config, folder.record.get("stage")):
         heading = f"{config.folder} holds a run with other settings:"
         if any(map(is_reference, changes)):
@@ -178,11 +184,13 @@ class _KeepConfig:
 
     def __init__(self, config: Config) -> None:
         self._data, self._references = config.data, config._references
-        self._code_folders = [str(Path.cwd()), str(config.file.resolve().parent)]
+        self._code_folders = without_values([str(Path.cwd()), str(config.file.resolve().parent)])
 
     def on_experiment_start(self, runner: Any) -> None:
         folder = runner.folder
         if folder and not (self._data["phase"] == "infer" and folder.config.exists()):
+            if digests := digests_of(self._data, self._references):
+                folder.note(**{DIGESTS: digests})
             write_text(folder.config, recorded_yaml(self._data, self._references))
             earlier = folder.record.get("code_folders", [])
             folder.note(code_folders=list(dict.fromkeys([*self._code_folders, *earlier])))

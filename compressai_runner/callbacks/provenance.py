@@ -30,7 +30,7 @@ _PACKAGES = ("compressai_runner", "compressai")
 
 def record_text(runner: Runner, name: str, text: str) -> None:
     """Write text, without secrets, to this attempt's provenance folder, and log it too."""
-    text = redact(text, runner.hparams)
+    text = redact(text, runner.hparams, is_code=name.endswith((".py", ".diff", ".yaml")))
     if runner.folder is None:
         runner.log_artifact(name, artifact=text)
         return
@@ -44,11 +44,14 @@ class Provenance(Callback):
 
     Args:
         repos: Further git checkouts whose diffs to record, each as a folder or a package's name.
+        whole_diff: Whether to record the changes to every tracked file. By default only those to
+            source code and configs are, since scripts and notes may hold passwords.
     """
 
-    def __init__(self, repos: Names = ()) -> None:  # type: ignore[assignment]
+    def __init__(self, repos: Names = (), whole_diff: bool = False) -> None:  # type: ignore[assignment]
         super().__init__()
         self.repos = repos
+        self.whole_diff = whole_diff
 
     def on_experiment_start(self, runner: Runner) -> None:
         if not runner.engine.is_main_process:
@@ -71,7 +74,7 @@ class Provenance(Callback):
             name = folder.name + "_" * sum(f.name == folder.name for f in folders.values())
             folders[name], named[name] = folder, repo
         for name, folder in folders.items():
-            if (text := git.report(folder)) is not None:
+            if (text := git.report(folder, self.whole_diff)) is not None:
                 yield f"git/{name}.diff", text
             elif name in named:
                 warn(f"'{named[name]}' is not a git checkout, so its diff is not recorded")

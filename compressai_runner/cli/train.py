@@ -5,8 +5,9 @@ import os
 import sys
 
 from compressai_runner.cli._options import add_shared
-from compressai_runner.config.loading import load_config, to_yaml
+from compressai_runner.config.loading import load_config
 from compressai_runner.config.merging import preset_names
+from compressai_runner.config.recording import recorded_yaml
 from compressai_runner.support.startup import TORCH_VARIABLES
 
 
@@ -24,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides, arguments.dry_run)
     if arguments.print_config:
-        sys.stdout.buffer.write(to_yaml(config.data).encode())  # a config is UTF-8 in any locale
+        text = recorded_yaml(config.data, config._references)
+        sys.stdout.buffer.write(text.encode())  # a config is UTF-8 in any locale
         return
     os.environ.update(TORCH_VARIABLES | os.environ)
     from compressai_runner.experiment import run_config

@@ -8,10 +8,11 @@ from typing import Any
 
 from compressai_runner.config import distortion
 from compressai_runner.config.components import MODELS, TASKS
-from compressai_runner.config.loading import DIGESTS, Config, located, stages_of
+from compressai_runner.config.digests import DIGESTS, agrees
+from compressai_runner.config.loading import Config, located, stages_of
 from compressai_runner.config.objective import INHERITED
 from compressai_runner.config.reading import leaves
-from compressai_runner.config.references import agrees, is_reference, map_values
+from compressai_runner.config.references import is_reference, map_values
 from compressai_runner.config.signatures import parameters
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.secrets import redact_tree

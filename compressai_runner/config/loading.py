@@ -11,17 +11,18 @@ from typing import Any
 import yaml
 
 from compressai_runner.config import components, defaults, distortion, objective, schema, stages
+from compressai_runner.config.digests import DIGESTS
 from compressai_runner.config.merging import distortion_in, find, merge, with_bases, with_terms
-from compressai_runner.config.reading import Layer, Reference, read_file, read_override
+from compressai_runner.config.reading import Layer, read_file, read_override
+from compressai_runner.config.references import Reference
 from compressai_runner.config.schema import Schema, loader_kind, validate
 from compressai_runner.config.upgrading import upgraded
+from compressai_runner.support.environment import REFERENCE
 from compressai_runner.support.errors import InputError, blaming, from_newer_release, suggest
 from compressai_runner.support.files import typed_path
-from compressai_runner.support.secrets import REFERENCE, redact_tree
+from compressai_runner.support.secrets import redact_tree
 
 FORMAT_VERSION = 3
-#: The key under which a stored config has the digests of the values that it refers to.
-DIGESTS = "env_digests"
 DEFAULT_STEPS = 100_000
 DRY_RUN_STEPS = 3
 DRY_RUN_BATCH = 2
@@ -63,7 +64,7 @@ def to_yaml(data: dict[str, Any], unquoted: Collection[str] = ()) -> str:
     `unquoted` has the references that stand for numbers or flags, which quotes would make text.
     """
     # The lowest version that has the same meaning, so that earlier releases read what they can.
-    version = 3 if upgraded(data) != data else 2 if DIGESTS in data else 1
+    version = 3 if upgraded(data) != data else 1
     data = {"format_version": version, **redact_tree(data)}
     dumper = type("Dumper", (_Dumper,), {"unquoted": unquoted})
     return yaml.dump(data, Dumper=dumper, sort_keys=False, allow_unicode=True)

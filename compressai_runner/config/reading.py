@@ -11,13 +11,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
+from compressai_runner.config.references import Reference, is_private
 from compressai_runner.config.upgrading import upgraded
+from compressai_runner.support.environment import REFERENCE, keep_private
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.secrets import REFERENCE
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
@@ -35,18 +36,6 @@ _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(?P<exponent>[eE][-+]?\d+)?")
 _LIKE_A_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")
 # Braces would end a flow mapping, so `${env:X}` is masked with private-use characters to parse it.
 _MASKED = re.compile("\ue000(\\w+)\ue001")
-
-
-class Reference(NamedTuple):
-    """A value that came from the environment.
-
-    It is known by its key's last name, so that it is still found after merging has moved it.
-    """
-
-    key: str
-    value: Any
-    #: What the config says, such as `${env:DATA}/train`.
-    text: str
 
 
 @dataclass
@@ -195,12 +184,16 @@ class _Reader:
             raise self._error("the only interpolation is ${env:NAME}.", path)
         written = _unmask(text)
         if written != text and (not self.expand or path == _READ_LATER):
+            if not self.expand:
+                keep_private(written)
             return written
         expanded = _MASKED.sub(lambda match: self._variable(match[1], path), text)
         key = ".".join(path).rpartition(".")[2]  # a sweep's keys hold dots
         value = parse_scalar(expanded) if plain and key not in _TEXT_KEYS else expanded
-        if written != text:
+        meant = value if key in _TEXT_KEYS else parse_scalar(expanded)  # a number may be quoted
+        if written != text and is_private(".".join(path), meant):
             self.references.append(Reference(key, value, written))
+            self.references[-1].keep_private()
         return value
 
     def layer(self, data: dict[str, Any]) -> Layer:

@@ -9,6 +9,7 @@ from typing import Any
 
 from compressai_runner.curves.sets import SETS, set_named_in
 from compressai_runner.support.console import plural
+from compressai_runner.support.environment import without_values
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import slug
 
@@ -57,13 +58,17 @@ class ImageSet:
     #: What a file calls its images, if that is not one standard set, such as `CLIC`.
     claim: str | None = None
 
+    def __post_init__(self) -> None:
+        # Here, since titles and file names are made of the path. `file_of` expands it again.
+        object.__setattr__(self, "path", without_values(self.path))
+
     @property
     def title(self) -> str:
         if self.standard:
             return SETS[self.standard].title
         if self.path and Path(self.path).match("skimage/data"):
             return "Sample photos"
-        name = (self.path and Path(self.path).name) or self.loader or self.claim
+        name = (self.path and Path(self.path).name.strip(".")) or self.loader or self.claim
         return name or "Unnamed images"
 
     @property

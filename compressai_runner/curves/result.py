@@ -15,6 +15,8 @@ from typing import Any
 from compressai_runner.curves import measures, tuning
 from compressai_runner.curves.image_sets import ImageSet, fingerprint, recognise
 from compressai_runner.curves.measures import Measure
+from compressai_runner.support.environment import without_values
+from compressai_runner.support.secrets import redact_tree
 
 FORMAT_VERSION = 1
 # What a curve's rate counts.
@@ -76,6 +78,12 @@ class RatePoint:
         """The source text that opens this point's codec again, if it is known."""
         return tuning.source_of(self.settings)
 
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """Its settings as a file holds them, without secrets or private values."""
+        items = self.settings.items()
+        return redact_tree({key: without_values(each, key != "config") for key, each in items})
+
     def of_run(self, folder: Path, config: dict[str, Any]) -> "RatePoint":
         """Return this point with its run's config, and the folder in which that run lies now."""
         level = self.settings.get("level")
@@ -110,6 +118,9 @@ class Result:
     #: If it is the mean of curves that differ only in their seed: those curves.
     seeds: tuple["Result", ...] = ()
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "notes", tuple(without_values(self.notes, words=True)))
+
     @classmethod
     def measured(
         cls, name: str, points: Iterable[RatePoint], protocol: Mapping[str, Any], path: Path | None
@@ -131,7 +142,7 @@ class Result:
             "format_version": FORMAT_VERSION,
             **({"notes": self.notes} if self.notes else {}),
             "results": {key: [point.scores.get(key) for point in self.points] for key in keys},
-            "points": [point.settings for point in self.points],
+            "points": [point.recorded for point in self.points],
             "data": {
                 "fingerprint": self.images.fingerprint,
                 "count": self.images.count,

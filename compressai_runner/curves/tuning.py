@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from compressai_runner.curves.interpolation import NoBdRate
+from compressai_runner.support.environment import expanded
 
 # The tuning of each codec's points from before their sources named one, by the point's `codec`.
 _EARLY_TUNING = {"AVIF": "perceptual", "JPEG 2000": "psnr", "x264": "psy", "x265": "psy"}
@@ -24,7 +25,7 @@ def source_of(settings: Mapping[str, Any]) -> str | None:
         return f"{codec.lower()}:{quality}" if type(quality) in (int, float) else None
     if codec in _EARLY_TUNING and re.fullmatch(rf"\w+:{_NUMBER}", source):
         return f"{source}:tune={_EARLY_TUNING[codec]}"
-    return source or None
+    return expanded(source) or None
 
 
 def tune_of(settings: Mapping[str, Any]) -> str | None:

@@ -13,13 +13,13 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.config.references import expanded
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.media.folders import list_images
 from compressai_runner.media.images.reading import read_header, read_image
 from compressai_runner.media.samples import RGB8
+from compressai_runner.support.environment import expanded
 from compressai_runner.support.errors import InputError
 
 #: How many pixels to decode of each set, to find a copy in another format. Kodak has 9.4 million.
@@ -66,7 +66,8 @@ def trained_on(config: Mapping[str, Any], test: FileSource, homes: Sequence[str]
     for path, split, limit in places:
         with contextlib.suppress(InputError):
             path = expanded(path)
-            path = next(filter(os.path.exists, (os.path.join(home, path) for home in homes)), path)
+            tried = (os.path.join(expanded(home), path) for home in homes)
+            path = next(filter(os.path.exists, tried), path)
             root, names, _ = list_images(path, "train", split, test.samples != RGB8)
             found |= copies(
                 FileSource(root, names[:limit], path, samples=test.samples), test

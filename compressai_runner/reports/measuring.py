@@ -20,6 +20,7 @@ from compressai_runner.curves.result_file import read_result
 from compressai_runner.media.folders import list_images
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import say
+from compressai_runner.support.environment import REFERENCE, expanded
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import CACHE_VARIABLE, cache_folder, locked, slug, write_json
 
@@ -195,7 +196,10 @@ def _items(like: Result, resources: Resources) -> Sequence[Any]:
 
 def file_of(curve: Result, name: str) -> Path:
     """Return the file of one of a curve's images, or raise NotAtHand if it is gone."""
-    root = Path(str(curve.images.path))
+    path = expanded(str(curve.images.path))
+    if unset := REFERENCE.search(path):
+        raise NotAtHand(f"the {curve.images.noun}s are in {curve.images.path}. Export {unset[1]}.")
+    root = Path(os.path.normpath(path))
     # A run may have only its loader's `path`, which may be a split's parent or the sample photos.
     if curve.runs and not os.path.exists(root / name):
         with contextlib.suppress(InputError):

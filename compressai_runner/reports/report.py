@@ -19,6 +19,7 @@ from compressai_runner.reports.sections import Section, build_sections
 from compressai_runner.reports.tables import Table
 from compressai_runner.reports.view import View
 from compressai_runner.support.console import warn
+from compressai_runner.support.environment import without_values
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import slug, typed_path
 from compressai_runner.support.outputs import Output
@@ -101,7 +102,7 @@ def write_report(
         for note in (*section.notes, *parts[-1].gallery.warnings[:1]):
             warn(note)
     files = {name: content for part in parts for name, content in part.files()}
-    write_folder(out, files | {"index.html": _bytes(_page(parts))}, sections)
+    write_folder(out, files | {"index.html": _bytes(without_values(_page(parts)))}, sections)
     return out.path / "index.html"
 
 

@@ -14,6 +14,7 @@ from compressai_runner.curves.runs import shared_settings
 from compressai_runner.curves.settings import caveats_of, described_samples, described_settings
 from compressai_runner.reports.sections import Comparison, Section
 from compressai_runner.support.console import listed
+from compressai_runner.support.environment import without_values
 
 Cell = str | float | tuple[float, float] | None
 
@@ -78,7 +79,7 @@ def _table(
     rows = [row + [None] * (len(columns) - len(row)) for row in rows]
     kept = [n for n, c in enumerate(columns) if c is BD_RATE or any(r[n] is not None for r in rows)]
     rows = [[row[n] for n in kept] for row in rows]
-    notes = list(dict.fromkeys([*section.remarks, *notes]))
+    notes = without_values(list(dict.fromkeys([*section.remarks, *notes])))
     return Table(name, title, [columns[n] for n in kept], rows, notes, keys)
 
 
@@ -210,7 +211,8 @@ def origins(section: Section) -> Table:
         shown = [as_typed(values[key]) if key in values else None for key in keys]
         shown = [*(described_settings(curve) if curve.video else [None] * 3), *shown]
         counts = len(curve.points), len(curve.seeds) or None
-        rows.append([curve.label, *counts, RATES[curve.rate], *shown, curve.kind, curve.origin])
+        origin = without_values(curve.origin)
+        rows.append([curve.label, *counts, RATES[curve.rate], *shown, curve.kind, origin])
     columns += [*map(Column, keys), Column("Figures"), Column("Source")]
     return _table(section, "curves", "Curves", columns, rows)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from compressai_runner.store.lost_record import facts_in
 from compressai_runner.support.console import warn
+from compressai_runner.support.environment import without_values
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import (
     DamagedRecord,
@@ -110,7 +111,7 @@ class RunFolder:
             if file.exists() and not is_blank(file):
                 duplicate(file, file.with_name("run.json.damaged"))
         self.record = self._first_facts() | self.record | facts | {"updated": _now()}
-        write_json(file, self.record)
+        write_json(file, without_values(self.record))
 
     def _first_facts(self) -> dict[str, Any]:
         name = self.path.resolve().name

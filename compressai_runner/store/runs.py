@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.difference import distinctions, settings
+from compressai_runner.config.digests import DIGESTS
 from compressai_runner.config.reading import read_file
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import warn
@@ -107,7 +108,13 @@ def stored_config(folder: RunFolder) -> dict[str, Any]:
 
 def stored_settings(folder: RunFolder) -> dict[str, Any]:
     """Return the run's config or, for a run from Python, what it was given, in a config's keys."""
-    return stored_config(folder) or folder.read_record().get("given", {})
+    return stored_config(folder) | stored_digests(folder) or folder.record.get("given", {})
+
+
+def stored_digests(folder: RunFolder) -> dict[str, Any]:
+    """Return the digests of a run's private values, as a key to add to its config."""
+    record = folder.read_record()
+    return {DIGESTS: record[DIGESTS]} if DIGESTS in record else {}
 
 
 def _summary(name: str, folder: RunFolder) -> RunSummary:

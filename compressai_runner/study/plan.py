@@ -53,6 +53,7 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
         if not sweep or not isinstance(sweep, dict):
             cure = "`sweep: {task.lmbda: [0.0035, 0.013]}`. A single run is for `train`."
             raise InputError(f"expected keys with their values, such as {cure}", "sweep")
+        _check_nothing_private(whole)
         settings = validate(StudyConfig, whole.data.get("study", {}), "study")
         if "rate" in settings.model_fields_set and settings.rate not in sweep:
             raise InputError(f"{settings.rate} is not a key of `sweep`.", "study.rate")
@@ -62,8 +63,6 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
         points = grid.points(sweep)
         baseline = baseline_of(settings, points)
         warm, warm_layers = _warm_start(settings, points, whole.origins)
-    for key in dict(references_in(with_references(sweep, whole.references))):
-        warn(f"sweep.{key} names the members' folders, so its variable's value is recorded there")
     below = [*layers, *changes, Layer({"sweep": None})]
     above = _overrides_inside(sweep, changes)
     members, parents = [], {}
@@ -102,6 +101,15 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
             check_same_run(member.config, "Give this study another name (name=...).")
     root = typed_path(members[0].config.data["root"])
     return Study(name, root, settings, sweep, members, whole.origins, ranks, nodes, baseline)
+
+
+def _check_nothing_private(whole: Layer) -> None:
+    """Refuse a private value among the settings that become folders' names and SLURM's scripts."""
+    private = {each.text for each in whole.references}
+    for key, text in references_in(with_references(whole.data, whole.references)):
+        if text in private and key.startswith(("sweep.", "study.slurm.")):
+            cure = "Write the value itself, or let the shell fill it in."
+            raise InputError(f"the study's files would show the value of {text}. {cure}", key)
 
 
 def _layers(values: grid.Values, origins: dict[str, str], folder: Path) -> list[Layer]:
@@ -169,8 +177,8 @@ def _warm_start(
 def _start_from(member: Member, parent: Member) -> None:
     if any(member.config.data.get(k) != parent.config.data.get(k) for k in ("model", "models")):
         raise InputError(f"a warm start needs the model of {parent.label}, and this is another.")
-    # A study that was moved keeps the path that its members started from.
-    before = (member.stored() or {}).get("init_from", "")
+    # A study that was moved keeps the path that its members started from, which is not read again.
+    before = (member.stored() or {}).get("init_from", "") if member.folder.last.exists() else ""
     source = before if Path(before).name == parent.label else str(parent.config.folder)
     member.parent, member.config = parent, changed(member.config, init_from=source)
 

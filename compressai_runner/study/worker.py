@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from compressai_runner.config.loading import Config
-from compressai_runner.config.reading import Reference
+from compressai_runner.config.references import Reference
 from compressai_runner.study.member import CheckedConfig
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import locked

@@ -7,6 +7,11 @@ from pathlib import Path
 
 MAX_BYTES = 2_000_000
 MAX_SECONDS = 20
+# Source code and configs. Shell scripts, notes and notebooks are where passwords get pasted.
+_SOURCE = (
+    *("py", "pyi", "pyx", "pxd", "c", "cc", "cpp", "h", "hpp", "cu", "cuh", "rs"),
+    *("yaml", "yml", "toml", "json", "ini", "cfg", "gin"),
+)
 
 
 def _git(folder: Path, *arguments: str) -> str | None:
@@ -43,9 +48,10 @@ def tracks(file: Path) -> bool:
     return _git(file.parent, "ls-files", "--error-unmatch", "--", file.name) is not None
 
 
-def report(folder: Path) -> str | None:
+def report(folder: Path, whole: bool) -> str | None:
     """Return the commit and status as comment lines, followed by a patch for `git apply`.
 
+    Unless `whole`, the patch is of source code and configs, and the status alone names the rest.
     The result is None if `folder` is not in a git repo.
     """
     if (top := _git(folder, "rev-parse", "--show-toplevel")) is None:
@@ -58,8 +64,9 @@ def report(folder: Path) -> str | None:
         "remote": _git(folder, "remote", "get-url", "origin"),
     }
     lines = [f"{name}: {value.strip()}" for name, value in facts.items() if value]
-    lines += (_git(folder, "status", "--short") or "").splitlines()[:200]
+    lines += (_git(folder, "status", "--short") or "").splitlines()
     base = commit or _git(folder, "hash-object", "-t", "tree", os.devnull) or ""
     plain = ("--no-color", "--no-ext-diff", "--no-textconv", "--src-prefix=a/", "--dst-prefix=b/")
-    diff = _git(folder, "diff", *plain, base.strip())
+    files = [] if whole else [f":(top,icase)*.{suffix}" for suffix in _SOURCE]
+    diff = _git(folder, "diff", *plain, base.strip(), "--", *files)
     return "".join(f"# {line}\n" for line in lines) + (diff or "")

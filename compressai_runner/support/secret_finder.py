@@ -1,31 +1,21 @@
 """Finds what looks like a credential in source code, a diff or a message.
 
-The formats of tokens and the names of secrets are those of detect-secrets. Its own matching is not
-used: it knows no annotations, headers or shell lines, takes `tokenizer = "bert"` for a secret, and
-needs quadratic time on a long line. So this module decides how a name may be given its value.
+Model code is full of `token`, `key` and hashes, so a name alone is seldom enough.
 """
 
-import functools
-import logging
 import re
-import warnings
 from collections.abc import Iterator
 
 #: The endings of the names that make a setting or an environment variable a secret.
 NAMES = r"(?:(?:api|access|secret|private)[_-]?key|secret|password|passwd|token|credentials?)"
 
-# These detectors need whole lines, or would take any hash of 64 bytes. The names cover their keys.
-_UNUSED = (
-    *("azure_storage_key", "basic_auth", "cloudant", "ibm_cloud_iam", "ibm_cos_hmac"),
-    *("ip_public", "private_key", "softlayer"),
-)
-_MORE_FORMATS = r"\b(?:(?:gh[pousr]_|github_pat_|glpat-|sk-|pypi-)[\w-]{20,}|hf_[A-Za-z0-9]{30,})"
-_WORD = re.compile(r"[\w.:/+=-]{20,2000}")
-
 # Model code has `pad_token`, `first_pass` and `key`, so under these names the value decides.
 _VAGUE = r"token|pass|pwd"
-_VAGUER = r"key|auth|pat"
-_MORE_NAMES = r"(?:access|auth|api|hf|hub)[_-]?token|passphrase|authorization"
+_CERTAIN = re.compile(
+    rf"(?i)(?:{NAMES.replace('|token', '')}|(?:access|auth|api|hf|hub)[_-]?token|passphrase"
+    r"|authorization|(?:auth|account|client|service)[_-]?key|db[_-]?pass)\b"
+)
+_SUSPICIOUS = re.compile(rf"{_CERTAIN.pattern}|(?:{_VAGUE}|(?<![a-z])(?:key|auth|pat))\b")
 _HARMLESS = re.compile(r"[a-z_]*|[<\[/].*|.{,5}")
 _GENERATED = re.compile(r"(?<![^\W_])(?=[^\W_]{12})[^\W\d_]*\d+[^\W\d_]+\d|[0-9a-f-]{32}")
 _PLACEHOLDER = re.compile(r"\$[{(]?[\w:]+[})]?|\{[^{}]*\}|<[\w -]+>")
@@ -49,7 +39,13 @@ _BARE = re.compile(
 )
 # The secret is in group 1.
 _PLACES = [
-    re.compile(r"://([^/\s@]{1,500}|[\w.+%-]{0,100}:(?!\d+/)[^\s\"']{1,200}?)@"),
+    # Tokens of GitHub, GitLab, OpenAI, PyPI, Hugging Face, Stripe, npm, AWS and Slack, and JWTs.
+    re.compile(r"\b((?:gh[pousr]_|github_pat_|glpat-|sk-|pypi-)(?=[\w-]{0,99}[A-Z\d])[\w-]{20,})"),
+    re.compile(r"\b((?:hf|[rs]k_live|npm)_[A-Za-z0-9]{24,}|(?:AKIA|ASIA)[0-9A-Z]{16}\b)"),
+    re.compile(r"\b((?:xox[abpors]-|hooks\.slack\.com/services/)[\w/-]{10,})"),
+    re.compile(r"\b(eyJ[\w-]{8,2000}\.eyJ[\w.-]+)"),
+    re.compile(r"://([^/\s@]{12,500}|[\w.+%-]{0,100}:(?!\d+/)[^\s\"']{1,200}?)@"),
+    re.compile(r"""\b(?:sshpass -p ?|mysql\w{0,9} (?:[^\n]{0,200}? )?-p)["']?([^\s"']+)"""),
     re.compile(r"(?i:bearer) ((?=[\w.~+/-]{0,99}\d)[\w.~+/=-]{8,})"),
     re.compile(r"""login\(\s{0,40}(?:(?:key|token) ?= ?)?["']([^\s"']{8,2000})["']"""),
     re.compile(r"""(?i:auth)(?: ?= ?)?\(["'][^\n"']{1,99}["'], ?["']([^\n"']{1,200})["']"""),
@@ -62,21 +58,15 @@ _PLACES = [
 
 def find(text: str) -> Iterator[tuple[int, int]]:
     """Yield the start and the end of each credential. They may overlap, and come in any order."""
-    formats, certain, names = _rules()
-    for word in _WORD.finditer(text):
-        for pattern in formats:
-            if pattern.search(word[0]):
-                spans = (found.span() for found in pattern.finditer(word[0]))
-                yield from ((word.start() + a, word.start() + b) for a, b in spans)
     for pattern in _PLACES:
         for found in pattern.finditer(text):
             if not _PLACEHOLDER.fullmatch(found[1].rpartition(":")[2]):
                 yield found.span(1)
-    for ending in names.finditer(text):
+    for ending in _SUSPICIOUS.finditer(text):
         start, end = ending.span()
         if given := _QUOTED.match(text, end) or _BARE.match(text, end):
             name = _NAME_START.findall(text[max(0, start - 40) : end])[0]
-            is_certain, head = bool(certain.search(name)), end - len(name)
+            is_certain, head = bool(_CERTAIN.match(text, start)), end - len(name)
             in_a_sentence = _PROSE.fullmatch(text, max(0, head - 2), head) and given["sign"] == ": "
             if in_a_sentence and not is_certain and given["value"].isalpha():
                 continue  # as in "the backward pass: RuntimeError"
@@ -107,26 +97,3 @@ def _is_secret(name: str, is_certain: bool, given: re.Match[str]) -> bool:
 
 def _is_generated(value: str) -> bool:
     return bool(_GENERATED.search(value))
-
-
-@functools.cache
-def _rules() -> tuple[list[re.Pattern[str]], re.Pattern[str], re.Pattern[str]]:
-    """Return the formats of tokens, the names that are surely a secret's, and all suspicious names.
-
-    Only the scanner's patterns are taken. Its checks of a key, which go to the network, never run.
-    """
-    shown = warnings.showwarning
-    from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
-    from detect_secrets.plugins.keyword import DENYLIST
-
-    if warnings.showwarning is not shown:  # its import sends all warnings to a log that nobody sees
-        logging.captureWarnings(False)
-    formats = [re.compile(_MORE_FORMATS)]
-    for detector in get_mapping_from_secret_type_to_class().values():
-        if detector.__module__.rpartition(".")[2] not in _UNUSED:
-            formats += getattr(detector, "denylist", ())
-    theirs = [name for name in DENYLIST if not re.fullmatch(rf"_?({_VAGUE})(\\b)?", name)]
-    theirs = [re.sub(r"_\?", "[_-]?", name).replace(".*", r"\w{0,20}") for name in theirs]
-    certain = "|".join([*theirs, NAMES.replace("|token", ""), _MORE_NAMES])
-    names = rf"(?:{certain}|{_VAGUE}|(?<![a-z])(?:{_VAGUER}))\b"
-    return formats, re.compile(rf"(?i)(?:{certain})$"), re.compile(names, re.IGNORECASE)

@@ -5,36 +5,25 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from compressai_runner.support.environment import LEAST_LENGTH, REFERENCE, without_values
 from compressai_runner.support.secret_finder import NAMES, find
 
 HIDDEN = "<hidden>"
-#: How a config refers to an environment variable, whose name is in group 1.
-REFERENCE = re.compile(r"\$\{env:(\w+)\}")
 
 _SECRET_NAME = re.compile(rf"{NAMES}$", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(rf"{NAMES}|_(?:KEY|PASS|PAT)$", re.IGNORECASE)
-# A shorter value is too likely to occur by chance.
-_LEAST_LENGTH = 8
-_private_variables: set[str] = set()
 
 
-def redact(text: str, settings: Any = None) -> str:
-    """Return the text with its secrets replaced by `<hidden>`.
+def redact(text: str, settings: Any = None, is_code: bool = False) -> str:
+    """Return the text with references for private values, and `<hidden>` for secrets.
 
-    That covers what `secret_finder` finds, and the values of secret environment variables and of
-    secret keys in `settings`. The value of a variable that is kept private becomes its reference.
+    Secrets are what `secret_finder` finds, and the values of secret environment variables and of
+    secret keys in `settings`.
     """
-    for name in sorted(_private_variables):
-        if len(value := os.environ.get(name, "")) >= _LEAST_LENGTH:
-            text = text.replace(value, f"${{env:{name}}}")
+    text = without_values(text, words=not is_code)
     for value in _secret_values(settings):
         text = text.replace(value, HIDDEN)
     return _without_secrets(text)
-
-
-def keep_private(variable: str) -> None:
-    """Have `redact` hide an environment variable's value from now on, whatever its name is."""
-    _private_variables.add(variable)
 
 
 def redact_tree(value: Any) -> Any:
@@ -49,6 +38,12 @@ def redact_tree(value: Any) -> Any:
     return _without_secrets(value) if isinstance(value, str) else value
 
 
+def line_of_secret(code: str) -> int | None:
+    """Return the number of the first line in which `redact` would hide something, if any."""
+    pairs = zip(code.split("\n"), redact(code, is_code=True).split("\n"), strict=False)
+    return next((n for n, (line, hidden) in enumerate(pairs, 1) if line != hidden), None)
+
+
 def refers_to_secret(key: str, text: str) -> bool:
     """Return whether a setting that holds `${env:NAME}` is a secret, by its key or the name."""
     is_all = (found := REFERENCE.fullmatch(text)) and _SECRET_VARIABLE.search(found[1])
@@ -57,7 +52,7 @@ def refers_to_secret(key: str, text: str) -> bool:
 
 def _without_secrets(text: str) -> str:
     for name, value in os.environ.items():
-        if len(value) >= _LEAST_LENGTH and value in text and _SECRET_VARIABLE.search(name):
+        if len(value) >= LEAST_LENGTH and value in text and _SECRET_VARIABLE.search(name):
             text = text.replace(value, HIDDEN)
     kept: list[str] = []
     done = 0

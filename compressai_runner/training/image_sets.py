@@ -9,6 +9,7 @@ from compressai_runner.curves.result import Result
 from compressai_runner.curves.result_file import read_result
 from compressai_runner.data.loaders import folder_of, items_in
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.support.environment import without_values
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import duplicate, slug, write_json
 
@@ -28,7 +29,7 @@ def logged_name(folder: RunFolder, name: str, loader: Any) -> str:
     if name not in sets and (earlier := _result(folder, name)):  # from before sets were recorded
         pixels = fingerprint(i.digest for i in items_in(loader, samples=loader.medium.samples))
         sets |= {} if pixels == earlier.images.fingerprint else {name: earlier.images.fingerprint}
-    first = f"{name}@{(root and slug(root.name)) or 'other'}"
+    first = f"{name}@{(root and slug(without_values(str(root)).rpartition('/')[2])) or 'other'}"
     offers = itertools.chain([name, first], (f"{first}-{n}" for n in itertools.count(2)))
     chosen = next(offer for offer in offers if offer not in sets)
     folder.note(image_sets=sets | {chosen: images})

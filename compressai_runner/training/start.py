@@ -19,6 +19,7 @@ from compressai_runner.store.checkpoint import (
     read_checkpoint,
 )
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.support.environment import without_values
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
 from compressai_runner.training.runner_type import Runner
@@ -107,7 +108,7 @@ def _own_start(folder: RunFolder, resume: str | Path | None, trains: bool) -> St
     if latest is None or chosen == folder.last.resolve():
         return latest
     if chosen.parent != folder.checkpoints.resolve():
-        if folder.record.get("origin") == str(chosen):
+        if without_values(folder.record.get("origin")) == without_values(str(chosen)):
             return latest
         message = f"{folder.path} holds a run that did not start there. Use another logdir."
         raise InputError(message, "resume")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from compressai_runner.config.reading import Reference
+from compressai_runner.config.references import Reference
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import describe

@@ -16,10 +16,10 @@ ON = "callbacks.provenance={}"
 def repo(folder="."):
     Path(folder).mkdir(exist_ok=True)
     git("init", "-q", cwd=folder)
-    Path(folder, "notes.txt").write_text("old\n")
-    git("add", "notes.txt", cwd=folder)
+    Path(folder, "net.py").write_text("old\n")
+    git("add", "net.py", cwd=folder)
     git("commit", "-qm", "first", cwd=folder)
-    Path(folder, "notes.txt").write_text("new\n")
+    Path(folder, "net.py").write_text("new\n")
 
 
 def test_each_attempt_records_what_it_takes_to_repeat_it(train, capsys):
@@ -39,9 +39,9 @@ def test_each_attempt_records_what_it_takes_to_repeat_it(train, capsys):
     assert git("rev-parse", "HEAD") in (FOLDER / "git/workdir.diff").read_text()
     assert "+new" in (FOLDER / "git/other.diff").read_text()
     assert not (FOLDER / "git/compressai.diff").exists()
-    git("checkout", "notes.txt")
+    git("checkout", "net.py")
     git("apply", FOLDER / "git/workdir.diff")
-    assert Path("notes.txt").read_text() == "new\n"
+    assert Path("net.py").read_text() == "new\n"
 
     count = sum(parameter.numel() for parameter in runner.model.parameters())
     console = capsys.readouterr().out
@@ -57,6 +57,23 @@ def test_each_attempt_records_what_it_takes_to_repeat_it(train, capsys):
         system.items()
         >= (expected | {"user": getpass.getuser(), "host": socket.gethostname()}).items()
     )
+
+
+def test_only_the_names_of_changed_scripts_and_notes_are_kept_unless_a_key_asks(train, monkeypatch):
+    repo()
+    Path("sub").mkdir()
+    for name in ("run.sh", ".env", "notes.md", "look.ipynb", "sub/untracked.sh"):
+        Path(name).write_text("mysql -pwalnut1\nsshpass -p walnut2\nopen with walnut3\n")
+    Path("sub/wide.YAML").write_text("N: 192\n")
+    git("add", "run.sh", ".env", "notes.md", "look.ipynb", "sub/wide.YAML")
+    monkeypatch.chdir("sub")
+    train(ON, "steps=1")
+    diff = (FOLDER / "git/workdir.diff").read_text()
+    assert all(text in diff for text in ("+new", "+N: 192", "run.sh", ".env", "untracked.sh"))
+    assert run(["grep", "-rl", "walnut", "runs"]).stdout == ""
+    train("callbacks.provenance.whole_diff=true", "steps=2")
+    diff = Path("runs/tiny/provenance/2/git/workdir.diff").read_text()
+    assert "walnut3" in diff and "walnut1" not in diff and "walnut2" not in diff
 
 
 def test_no_git_never_stops_a_run(train, monkeypatch):
@@ -76,8 +93,8 @@ def test_the_packages_are_recorded_where_there_is_no_pip(train, monkeypatch):
 
 def test_a_repo_with_no_commit_and_a_huge_diff_is_recorded_in_part(train):
     git("init", "-q")
-    Path("huge.txt").write_bytes(b"not UTF-8: \xff\n" * 1_000_000)
-    git("add", "huge.txt")
+    Path("huge.py").write_bytes(b"not UTF-8: \xff\n" * 1_000_000)
+    git("add", "huge.py")
     train(ON)
     diff = (FOLDER / "git/workdir.diff").read_text()
     assert "commit: none yet" in diff and "+not UTF-8" in diff and "[cut after" in diff
@@ -87,7 +104,7 @@ def test_a_repo_with_no_commit_and_a_huge_diff_is_recorded_in_part(train):
 def test_no_secret_reaches_any_file(train, monkeypatch):
     repo()
     git("remote", "add", "origin", "https://me:hunter2remote@example.invalid/r.git")
-    Path("notes.txt").write_text("API_KEY=hunter2diff\n")
+    Path("net.py").write_text("API_KEY=hunter2diff\n")
     Path("keyed.py").write_text("class Logger:\n    def __init__(self, api_key, note): pass\n")
     monkeypatch.setenv("SERVICE_TOKEN", "hunter2environment")
     logger = (

@@ -81,13 +81,20 @@ def test_a_bundle_does_not_run_on_other_code_of_the_same_name(sent):
         load_bundle(sent, run_code=True)
 
 
-def test_a_model_that_needs_more_than_its_source_is_not_exported_with_it(warm, capsys):
+def test_a_model_that_needs_more_than_its_source_is_not_exported_with_it(warm):
     Path("my code/parts/sizes.txt").write_text("4, 6")
-    sizes = "password = 'hunter22'\nSIZES = eval(open(__file__.replace('.py', '.txt')).read())"
+    sizes = "SIZES = eval(open(__file__.replace('.py', '.txt')).read())"
     write_tree({"my code/parts/sizes.py": sizes})
-    with pytest.raises(InputError, match=r"would not work: .*sizes.py:2: .*sizes.txt"):
+    with pytest.raises(InputError, match=r"would not work: .*sizes.py:1: .*sizes.txt"):
         export("w.pth", "b", model="my code/net.py:Net", with_code=True)
-    assert not Path("b").exists() and "seems to hold a password" in capsys.readouterr().err
+    assert not Path("b").exists()
+
+
+def test_code_with_a_password_is_not_exported_and_the_message_names_only_its_line():
+    write_tree({"my code/parts/sizes.py": "SIZES = 4, 6\npassword = 'hunter22'"})
+    with pytest.raises(InputError, match=r"parts/sizes\.py:2 seems to hold a password") as refusal:
+        export("w.pth", "b", model="my code/net.py:Net", with_code=True)
+    assert not Path("b").exists() and "hunter22" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
 from compressai_runner.codecs.learned.bundled_code import Code
-from compressai_runner.config.references import references_in
+from compressai_runner.config.reading import leaves
 from compressai_runner.store.checkpoint import read_checkpoint
+from compressai_runner.support.environment import without_values
 from compressai_runner.support.errors import InputError, from_newer_release
+from compressai_runner.support.secrets import redact_tree
 from compressai_runner.user_code.identity import CodeId
 
 VERSION = 5
@@ -39,6 +41,13 @@ class Bundle(BaseModel):
 
     def content(self) -> dict[str, Any]:
         """Return what to save, in the lowest version that will do, for earlier releases to open."""
+        # Its codec needs these as they are, so they cannot be hidden as the model's arguments are.
+        for key, value in leaves(self.task_keys, "task"):
+            if redact_tree({key: without_values(value, words=True)}) != {key: value}:
+                raise InputError(
+                    f"{key} is a secret or is from the environment, and a bundle would hold it. "
+                    "Export with --task to give it another value."
+                )
         content = dict(self) | {"code": self.code and self.code.content()}
         if self.trained_code:
             content["trained_code"] = self.trained_code.model_dump()
@@ -46,8 +55,6 @@ class Bundle(BaseModel):
             del content["trained_code"], content["code_digest"]
         if "pixel_range" in self.task_keys:
             return {"bundle_version": 5, **content}
-        if any(references_in(self.model)):
-            return {"bundle_version": 4, **content}
         if self.task_keys or self.code:
             return {"bundle_version": 3 if "peak" in self.task_keys else 2, **content}
         return {"bundle_version": 1} | {k: content[k] for k in content if k not in _SINCE_VERSION_2}

@@ -11,9 +11,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, Strict, model_validator
 from torch import nn
 
-from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.secrets import redact
+from compressai_runner.support.secrets import line_of_secret
 from compressai_runner.user_code import forks
 from compressai_runner.user_code.identity import code_of, model_parts
 from compressai_runner.user_code.importing import import_file
@@ -64,8 +63,11 @@ def collect(factory: Any, model: nn.Module) -> Code:
         limits = f"{MAX_FILES:,} files or {MAX_BYTES // 10**6} MB"
         raise InputError(f"the model's code has over {limits}. Export it without --with-code.")
     for key, source in content.items():
-        if redact(text := source.decode(errors="replace")) != text:
-            warn(f"{files[key]} seems to hold a password or a token, and goes into the bundle")
+        if line := line_of_secret(source.decode(errors="replace")):
+            raise InputError(
+                f"{files[key]}:{line} seems to hold a password, a token or a private path. Read it "
+                "from os.environ there, or export without --with-code."
+            )
     return Code(files=content, file=path, name=definition[1])
 
 

@@ -15,11 +15,11 @@ from compressai_runner.codecs.learned.model_spec import option
 from compressai_runner.codecs.learned.second_process import try_bundle
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
-from compressai_runner.config.loading import DIGESTS
-from compressai_runner.config.references import digests_of, expanded, references_in
-from compressai_runner.models.architectures import Spec, is_registered, stock_models
+from compressai_runner.config.references import references_in
+from compressai_runner.models.architectures import is_registered, stock_models
 from compressai_runner.store.checkpoint import storable
 from compressai_runner.support.console import plural, say, warn
+from compressai_runner.support.environment import expanded
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.outputs import Output
 from compressai_runner.user_code.importing import loaded_file
@@ -54,7 +54,7 @@ def write_bundle(codec: Codec, out: Output, with_code: bool = False) -> None:
         state_dict=storable(codec.model.state_dict(), "model"),
         task_keys=storable(codec.task_keys() | settings, "task"),
         code=bundled_code.collect(codec.factory, codec.model) if with_code and is_custom else None,
-        config=_needed_config(codec, spec, is_custom and not with_code),
+        config=_needed_config(codec) if is_custom and not with_code else None,
         **known,
         **bundled_code.identified(codec.factory, codec.model, codec.origin.get("code")),
     )
@@ -75,18 +75,17 @@ def write_bundle(codec: Codec, out: Output, with_code: bool = False) -> None:
             f" and adds {' '.join(options)}"
         )
     for key, text in dict(references_in(spec)).items():
-        say(f"The bundle holds {text} for model.{key}, and not its value. Its reader sets that")
+        say(
+            f"The bundle holds {text} for model.{key}, and not its value. Its reader sets that and "
+            "adds --run-code, or gives the argument in --model"
+        )
 
 
-def _needed_config(codec: LearnedCodec, spec: Spec, needs_code: bool) -> dict[str, Any] | None:
-    """Return the little of a run's config that helps a reader to build the model.
-
-    That is the names of the modules to import, and the digests of the model's references.
-    """
-    files = [Path(each) for each in _imports(codec) if needs_code]
+def _needed_config(codec: LearnedCodec) -> dict[str, Any] | None:
+    """Return the little of a run's config that helps a reader: the modules to import."""
+    files = map(Path, _imports(codec))
     imports = [file.name if file.is_absolute() else str(file) for file in files]
-    needed = {"imports": imports, DIGESTS: digests_of(spec)}
-    return {key: value for key, value in needed.items() if value} or None
+    return {"imports": imports} if imports else None
 
 
 def _imports(codec: LearnedCodec) -> list[str]:

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.config.components import TASKS
-from compressai_runner.config.loading import DIGESTS, load_stored
+from compressai_runner.config.digests import DIGESTS, agrees
+from compressai_runner.config.loading import load_stored
 from compressai_runner.config.merging import merge
 from compressai_runner.config.reading import read_override
-from compressai_runner.config.references import agrees, expanded, references_in, with_references
+from compressai_runner.config.references import references_in, with_references
 from compressai_runner.config.schema import as_spec
 from compressai_runner.config.upgrading import upgraded
 from compressai_runner.models.architectures import Spec, is_registered, stock_models
 from compressai_runner.store.checkpoint import is_ours
 from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.store.runs import stored_config
+from compressai_runner.store.runs import stored_config, stored_digests
 from compressai_runner.support.console import warn
+from compressai_runner.support.environment import expanded
 from compressai_runner.support.errors import InputError, UntrustedCode
 from compressai_runner.user_code.importing import import_object, search_in
 
@@ -42,12 +44,12 @@ def config_of(path: Path, checkpoint: Any, run_code: bool) -> tuple[dict[str, An
         return config, False
     if not run_code and _names_code(stored_config(folder)):
         raise UntrustedCode(f"{folder.config} names code to load. If you trust it, add --run-code.")
-    own = load_stored(folder.config).data
+    own = load_stored(folder.config).data | stored_digests(folder)
     if not _has_model_of(own, config):  # a file that was copied in from another run
         return config, False
     search_in(Path.cwd())
     if _names_code(own):
-        search_in(*map(Path, folder.read_record().get("code_folders", [])))
+        search_in(*(Path(expanded(each)) for each in folder.record.get("code_folders", [])))
     for module in own.get("imports", []):
         try:
             import_object(expanded(module), "imports")
