@@ -1,6 +1,6 @@
 """Trains healthy runs whose loss is restless, and shows how near each came to a rollback.
 
-    python tools/false_alarms.py TRAINING_PHOTOS VALIDATION_PHOTOS [--steps 2000] [--only WORD]
+    python tools/false_alarms.py TRAINING_PHOTOS VALIDATION_PHOTOS [--steps 2000] [--only PATTERN]
 
 Small batches of small crops make the loss noisier than in a real run. The last rows ruin the
 decoder by degrees instead, to show what is found.
@@ -9,6 +9,7 @@ decoder by degrees instead, to show what is found.
 import argparse
 import contextlib
 import io
+import re
 import sys
 import tempfile
 from typing import Any
@@ -21,15 +22,21 @@ from compressai_runner.store.run_folder import RunFolder
 
 @CALLBACKS.register("nearness")
 class Nearness:
-    """Keeps the highest count of bad readings, of training and of validation."""
+    """Keeps the highest count of bad readings, of training and of validation.
 
-    most = {"train": 0, "valid": 0}  # noqa: RUF012
+    It also counts the epochs whose weights would have been found ruined, had the run ended there.
+    """
+
+    most = {"train": 0, "valid": 0, "weights": 0}  # noqa: RUF012
 
     def after_step(self, runner: Any) -> None:
         for name, history in runner._watchdog._histories.items():
             self.most[name] = max(self.most[name], history.excess)
 
     after_run = after_step
+
+    def after_checkpoint(self, runner: Any) -> None:
+        self.most["weights"] += runner._watchdog.probe.state.get("last_good", 0) < runner.step
 
 
 @CALLBACKS.register("hard_batches")
@@ -51,11 +58,11 @@ class RaiseLambda:
 
 @CALLBACKS.register("ruin")
 class Ruin:
-    def __init__(self, by: float) -> None:
-        self.by = by
+    def __init__(self, by: float, step: int) -> None:
+        self.by, self.step = by, step
 
     def before_step(self, runner: Any) -> None:
-        if runner.step == runner.total_steps * 3 // 4 + 20 and not runner._recovery.rollbacks:
+        if runner.step == self.step and not runner._recovery.rollbacks:
             for parameter in runner.model_module.g_s.parameters():
                 parameter.data.mul_(self.by)
 
@@ -65,6 +72,11 @@ def cases(steps: int, root: str) -> dict[str, list[str]]:
     trained, third = f"init_from={root}/0", steps // 3
     stages = f"a: {{steps: {third}}}, b: {{steps: {third}, task: {{lmbda: 0.18}}}}"
     stages += f", c: {{steps: {third}, task: {{type: adversarial}}}}"
+
+    def ruin(by: float, step: int) -> str:
+        return f"callbacks.ruin={{by: {by}, step: {step}}}"
+
+    late = steps * 3 // 4 + 20
     return {
         "The default recipe": [],
         "Batches of one crop": ["loaders.train.batch_size=1"],
@@ -82,7 +94,21 @@ def cases(steps: int, root: str) -> dict[str, list[str]]:
         "Fine-tuning to a target of 2 bpp": [trained, "task.target_bpp=2"],
         "Fine-tuning to a target of 0.05 bpp": [trained, "task.target_bpp=0.05"],
         "Overfitting one photo": ["loaders.train.limit=1"],
-        **{f"Ruined: g_s times {by}": [f"callbacks.ruin.by={by}"] for by in (1.1, 1.5, 2, 4)},
+        "Overfitting one photo, stopped early": [
+            *("loaders.train.limit=1", "callbacks.early_stop.patience=1")
+        ],
+        "Fine-tuning to 50 times the lambda": [trained, "task.lmbda=0.18"],
+        "Fine-tuning to a 20th of the lambda": [trained, "task.lmbda=0.00018"],
+        "Fine-tuning to MS-SSIM": [
+            *(trained, "task={lmbda: 8.73, distortion: ms-ssim}", f"steps={steps // 10}"),
+            *("loaders.train.crop=192", "loaders.valid.crop=192"),
+        ],
+        "Fine-tuning with a new decoder": [trained, "init.skip=[g_s]"],
+        **{f"Fine-tuning for {n} steps": [trained, f"steps={n}"] for n in (1, 3, 10, 30)},
+        **{f"From scratch for {n} steps": [f"steps={n}"] for n in (1, 3, 10)},
+        **{f"Ruined: g_s times {by}": [ruin(by, late)] for by in (1.1, 1.5, 2, 4)},
+        "Ruined in the last step: g_s times 2": [ruin(2, steps), "loaders.valid=null"],
+        "Ruined fine-tuning for 20 steps: g_s times 1.13": [trained, "steps=20", ruin(1.13, 10)],
     }
 
 
@@ -91,7 +117,7 @@ def main() -> None:
     parser.add_argument("train")
     parser.add_argument("valid")
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--only", default="", help="a word in the names of the rows to run")
+    parser.add_argument("--only", default="", help="a pattern in the names of the rows to run")
     given = parser.parse_args()
     root, false_alarms = tempfile.mkdtemp(prefix="false-alarms-"), 0
     usual = [f"root={root}", f"steps={given.steps}", "steps_per_epoch=100", "log_every=1"]
@@ -99,15 +125,15 @@ def main() -> None:
     usual += [f"loaders.train={{path: {given.train}, crop: 64, batch_size: 4}}"]
     usual += [f"loaders.valid={{path: {given.valid}, crop: 128, limit: 4}}", "loaders.infer=null"]
     usual += ["loggers={aim: null, tensorboard: null, csv: null}"]
-    print("| Run | Most bad steps, of 20 | Bad validations, of 2 | Rollbacks | Last PSNR |")
-    print("|---|---|---|---|---|")
+    counts = "Most bad steps, of 20 | Bad validations, of 2 | Epochs with bad weights"
+    print(f"| Run | {counts} | Rollbacks | Last PSNR |\n|---|---|---|---|---|---|")
     for number, (name, keys) in enumerate(cases(given.steps, root).items()):
-        if number and given.only not in name:
+        if number and not re.search(given.only, name):
             continue
-        Nearness.most, psnr = {"train": 0, "valid": 0}, "stopped"
+        Nearness.most, psnr = dict.fromkeys(Nearness.most, 0), "stopped"
         with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(RunError):
             runner = run_config(load_config("quickstart", [*usual, f"name={number}", *keys]))
-            psnr = f"{runner.epoch_metrics['valid']['psnr']:.1f}"
+            psnr = f"{runner.epoch_metrics.get('valid', runner.epoch_metrics['train'])['psnr']:.1f}"
         rollbacks = len(RunFolder(f"{root}/{number}").read_record()["rollbacks"])
         false_alarms += 0 if name.startswith("Ruined") else rollbacks
         most = " | ".join(map(str, Nearness.most.values()))

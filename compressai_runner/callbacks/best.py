@@ -122,6 +122,16 @@ class KeepBest(Callback):
             (runner.folder.checkpoints / f"{self.name}.pt").unlink(missing_ok=True)
             runner.folder.note(**{"best": None} if self.name == "best" else {})
 
+    def _forget_scores(self, runner: Runner, loader: str) -> None:
+        """Rank afresh. A resume keeps the best so far under its step, since it may stay so."""
+        if loader != self.monitor.loader or not self.ranking:
+            return
+        if runner.folder and not runner._session.in_loop:
+            best = runner.folder.checkpoints / f"{self.name}.pt"
+            if best.exists():
+                duplicate(best, best.with_name(f"{self.name}-earlier-{self.ranking[0][1]}.pt"))
+        self.ranking = []
+
     def state_dict(self) -> dict[str, Any]:
         judged = {"metric": self.monitor.text, "mode": self.monitor.mode}
         return judged | {"ranking": self.ranking, "kept_step": self._kept_step}

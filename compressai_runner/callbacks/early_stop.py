@@ -79,8 +79,13 @@ class EarlyStop(Callback):
             runner.epoch_metrics["_epoch_"]["restored_step"] = self._state["step"]
             say(f"The weights of step {self._state['step']} are restored.")
 
+    def _forget_scores(self, runner: Runner, loader: str) -> None:
+        if loader == self.monitor.loader:
+            self.on_reset()
+
     def state_dict(self) -> dict[str, Any]:
-        return self._state
+        return self._state | {"metric": self.monitor.text}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state = state
+        if state.get("metric", self.monitor.text) == self.monitor.text:
+            self._state = state

@@ -22,7 +22,8 @@ from compressai_runner.user_code.importing import import_listed, search_in
 _INCIDENTAL_KEYS = (
     *("format_version", "name", "root", "phase", "log_every", "checkpoint_minutes", "imports"),
     *("loggers.*", "engine.device", "engine.compile", "engine.graph", "engine.fast_layers"),
-    *("loaders.infer*", "loaders.*.workers", "loaders.*.cache", f"{DIGESTS}*"),
+    *("loaders.infer*", "loaders.valid*"),
+    *("loaders.*.workers", "loaders.*.cache", f"{DIGESTS}*"),
     f"*task.{INHERITED}",
 )
 # These may also change on resume. Data may move, because its content is checked instead.

@@ -26,6 +26,8 @@ FORMAT_VERSION = 3
 DEFAULT_STEPS = 100_000
 DRY_RUN_STEPS = 3
 DRY_RUN_BATCH = 2
+#: A few steps without a warm-up may well harm trained weights, and a dry run keeps none.
+DRY_RUN_DIVERGENCE = {"factor": 1000.0}
 FIRST_KEYS = ("name", "root", "seed", "steps", "epochs", "steps_per_epoch", "model", "task")
 
 _COLLECTIONS = {
@@ -307,6 +309,7 @@ def _dry_run_limits(data: dict[str, Any], ranks: int) -> dict[str, Any]:
     return {
         "steps": DRY_RUN_STEPS * max(1, sum(loader_kind(name) == "train" for name in loaders)),
         "steps_per_epoch": DRY_RUN_STEPS,
+        "divergence": DRY_RUN_DIVERGENCE,
         "loaders": loaders,
     }
 

@@ -237,6 +237,7 @@ class DivergenceConfig(ConfigSection):
     factor: Annotated[float, Number, Field(gt=1, allow_inf_nan=False)] | None = None
     """Counts a loss as bad at this many times its usual level. The default is 3, or 10 for a task
     that reports neither `mse` nor `psnr`. A `BaseRunner` judges its loss only if this is set.
+    It also replaces the factors by which the last weights are judged.
     """
     patience: Count | None = None
     """Sets by how many the bad steps must outnumber the good ones. The default is 20, or 50 if all

@@ -15,6 +15,7 @@ from compressai_runner.config.difference import distinctions, label, settings
 from compressai_runner.curves.anchors import anchor_names
 from compressai_runner.curves.result import Result
 from compressai_runner.curves.result_file import read_result
+from compressai_runner.curves.ruin import ruin_of
 from compressai_runner.curves.run_choice import RATES, STARTS, Run, choose, runs_under, sentences
 from compressai_runner.curves.seeds import over_seeds
 from compressai_runner.store.kept_code import trained_code
@@ -105,10 +106,13 @@ def _final(scored: list[_Scored], runs: list[Run]) -> tuple[list[_Scored], list[
     final: dict[Run, _Scored] = {}
     for each in scored:
         record, step = each.run.folder.record, each.result.points[0].settings.get("step")
-        if step in (None, record.get("step", step), (record.get("best") or {}).get("step")):
-            final.setdefault(each.run, each)
-        else:
+        is_best = step is not None and step == (record.get("best") or {}).get("step")
+        if not is_best and step not in (None, record.get("step", step)):
             reasons[each.run] = f"scored on {title} at step {step}, but trained to {record['step']}"
+        elif not is_best and (found := ruin_of(each.run.folder)):
+            reasons[each.run] = f"last.pt is far worse than best.pt, since {found}"
+        else:
+            final.setdefault(each.run, each)
     return [*final.values()], sentences({r: why for r, why in reasons.items() if r not in final})
 
 

@@ -1,9 +1,10 @@
 """Reads a folder's images by index, from their files or from the decoded cache."""
 
+import contextlib
 import hashlib
 import os
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from compressai_runner.config.schema import LoaderConfig, crop_sides
@@ -21,6 +22,8 @@ from compressai_runner.support.files import CACHE_VARIABLE
 #: Training goes on without this share of its files, if they become unreadable in mid-run.
 TOLERATED_LOSS = 0.02
 _FILES_TO_SURVEY = 500
+#: A larger set than this is not read whole to tell its content, but in pieces from each file.
+_BYTES_TO_READ, _PIECES, _LEAST_PIECE = 2**28, 3, 1024
 
 
 class FileSource:
@@ -91,6 +94,24 @@ class FileSource:
         for name in self.names:
             content.update(ascii((name, self.file_size(name))).encode())
         return f"{len(self)} images, digest {content.hexdigest()[:12]}"
+
+    def content(self, known: Mapping[str, str]) -> dict[str, str]:
+        """Return digests of the files' `stamps` and `content`, or `known` if its stamps hold."""
+        stamps = hashlib.sha256()
+        for name in self.names:
+            stamps.update(ascii((name, self._stamps.get(name) or stamp(self.path(name)))).encode())
+        if known.get("stamps") == stamps.hexdigest():
+            return {key: known[key] for key in ("stamps", "content")}
+        content, sizes = hashlib.sha256(), list(map(self.file_size, self.names))
+        share = min(1, _BYTES_TO_READ / max(1, sum(sizes)))
+        for name, size in zip(progress(self.names, "reading files"), sizes, strict=True):
+            part = size // _PIECES + 1
+            piece = min(part, max(_LEAST_PIECE, int(part * share)))
+            with contextlib.suppress(OSError), open(self.path(name), "rb", buffering=0) as file:
+                for number in range(_PIECES):  # the middle of each part, since borders are flat
+                    file.seek(number * part + (part - piece) // 2)
+                    content.update(file.read(piece))
+        return {"stamps": stamps.hexdigest(), "content": content.hexdigest()}
 
     def path(self, name: str) -> str:
         """Return a file's path as text, since making a Path takes longer than the system call."""

@@ -1,5 +1,6 @@
 """Loaders for validation and inference, which give every image or clip exactly once."""
 
+import math
 from collections import defaultdict
 from collections.abc import Generator
 from typing import Any
@@ -9,13 +10,16 @@ from torch import Tensor
 
 from compressai_runner.config.schema import LoaderConfig, crop_sides
 from compressai_runner.data.sources import Source, check_size
-from compressai_runner.data.workers import prefetched, workers_for
+from compressai_runner.data.workers import _JOBS_AHEAD, prefetched, workers_for
 from compressai_runner.media.clips.medium import CLIPS
 from compressai_runner.media.images.medium import for_scoring, images_of
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import Medium, tally
 from compressai_runner.support.console import plural
 from compressai_runner.support.errors import InputError, RunError
+
+#: By default, there are no more workers than keep the batches that wait within this many bytes.
+_BYTES_AHEAD = 2**30
 
 
 class HeldOut:
@@ -29,7 +33,7 @@ class HeldOut:
     trained_on: frozenset[str] = frozenset()
 
     def __init__(self, source: Source, config: LoaderConfig, named: bool) -> None:
-        self.source, self.named = source, named
+        self.source, self.config, self.named = source, config, named
         #: The metrics that it is scored in, beside the registered ones.
         self.metrics = config.metrics or []
         self.medium: Medium = images_of(source.samples)
@@ -43,13 +47,20 @@ class HeldOut:
         for index, (size, changes) in enumerate(surveys):
             by_size[size].append(index)
             conversions.append(changes)
-        self.smallest_side = min(min(size) for size in by_size)
+        self.smallest_side = min(min(size[1:]) for size in by_size)
         self.notes = [*getattr(source, "notes", ()), *tally(conversions, "images")]
         self._batches = sorted(
             indices[first : first + self.batch_size]
             for indices in by_size.values()
             for first in range(0, len(indices), self.batch_size)
         )
+        shapes = ((min(len(each), self.batch_size), *size) for size, each in by_size.items())
+        #: The images, channels, height and width of the batch with the most samples.
+        self.largest_batch = max(shapes, key=math.prod)
+        self._batch_bytes = math.prod(self.largest_batch) * torch.float32.itemsize
+        if config.workers is None:
+            most = _BYTES_AHEAD // (_JOBS_AHEAD * self._batch_bytes)
+            self.workers = min(self.workers, max(1, most))
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -65,6 +76,14 @@ class HeldOut:
         except InputError as error:
             raise self._lost(error) from None
 
+    def host_bytes(self, pinned: bool) -> int:
+        """Return the most memory that the batches in use and on their way take on the host."""
+        each = self._batch_bytes
+        # A process that converts a batch holds it twice, and torch pins in powers of two.
+        arrived = 2 ** math.ceil(math.log2(each)) if pinned and self.workers else each
+        waiting = min(len(self), _JOBS_AHEAD * self.workers + 1)
+        return waiting * arrived + min(len(self), max(1, self.workers)) * 2 * each
+
     def _lost(self, cause: object) -> RunError:
         return RunError(
             f"the {self.description} cannot all be scored any more ({cause}). Put them back, and "
@@ -77,7 +96,7 @@ class HeldOut:
     def _survey(self, index: int) -> tuple[tuple[int, ...], tuple[str, ...]]:
         with for_scoring():
             picture = self.source.read(index)
-            return tuple(self._cropped(picture).shape[1:]), picture.conversions
+            return tuple(self._cropped(picture).shape), picture.conversions
 
     def _batch(self, indices: list[int]) -> Any:
         pictures = [self.source.read(index) for index in indices]

@@ -6,14 +6,17 @@ from typing import Any
 
 from catalyst import dl
 from catalyst.core.callback import ISchedulerCallback
+from catalyst.core.misc import get_original_callback
+from torch.optim.lr_scheduler import LRScheduler
 
 from compressai_runner.callbacks.best import KeepBest
 from compressai_runner.callbacks.early_stop import EarlyStop
-from compressai_runner.callbacks.schedule import Schedule
+from compressai_runner.callbacks.schedule import LateSchedule, Schedule
 from compressai_runner.config import components, defaults
 from compressai_runner.config.loading import dry_run_requested
 from compressai_runner.config.schema import as_spec
 from compressai_runner.data.streams.stream import Stream
+from compressai_runner.optim.schedules import WarmupDecay
 from compressai_runner.runners import slots, supervised
 from compressai_runner.runners.slots import by_name
 from compressai_runner.support.console import record, say, warn
@@ -97,14 +100,30 @@ class Assembly:
         idle = () if runner._trains else (KeepBest, EarlyStop)  # with nothing to rank or to stop
         runner.callbacks = {name: c for name, c in built.items() if not isinstance(c, idle)}
         runner.callbacks |= runner._task_callbacks()
-        if runner._overrides("handle_batch"):  # plain Catalyst: the user does all of the step
-            return
-        if not runner._overrides("train_step") and not runner._has_built_in_step:
+        is_plain = runner._overrides(
+            "handle_batch"
+        )  # as in Catalyst, the user does all of the step
+        if not (is_plain or runner._overrides("train_step") or runner._has_built_in_step):
             runner.callbacks |= supervised.missing_callbacks(runner)
-        if runner._trains and not runner.extensions.include(ISchedulerCallback):
-            for name, spec in self.specs["schedulers"].items():
+        if runner._trains:
+            runner.callbacks |= self._schedules(is_plain)
+
+    def _schedules(self, is_plain: bool) -> dict[str, Schedule]:
+        """Return a callback for each scheduler that none of Catalyst's is there to step."""
+        runner, found = self._runner, {}
+        given = map(get_original_callback, runner.callbacks.values())
+        steppers = [each for each in given if isinstance(each, ISchedulerCallback)]
+        for name, spec in self.specs["schedulers"].items():
+            own = [c for c in steppers if getattr(c, "scheduler_key", None) in (None, name)]
+            for callback in own:
+                if isinstance(runner.schedulers[name], WarmupDecay) and hasattr(callback, "mode"):
+                    callback.mode = callback.mode or "batch"  # Catalyst would guess "epoch"
+            # Another library's scheduler does not tell whether the user's step has stepped it.
+            is_users = is_plain and not isinstance(runner.schedulers[name], LRScheduler)
+            if not own and not is_users:
                 keys = slots.slot_key(spec, "interval"), slots.slot_key(spec, "monitor")
-                runner.callbacks |= {f"_schedule_{name}": Schedule(name, *keys)}
+                found[f"_schedule_{name}"] = (LateSchedule if is_plain else Schedule)(name, *keys)
+        return found
 
     def logger_builders(self) -> dict[str, Callable[..., Any]]:
         """Check the loggers' settings, and return a function that builds each.

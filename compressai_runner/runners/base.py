@@ -13,6 +13,7 @@ from catalyst.utils.misc import maybe_recursive_call
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from compressai_runner.callbacks.schedule import LateSchedule
 from compressai_runner.config import components, defaults
 from compressai_runner.config.recording import recorded
 from compressai_runner.config.schema import Settings, loader_kind, validate
@@ -545,6 +546,9 @@ class BaseRunner(dl.Runner):
         self.extensions.call(event, self)
         if not event.endswith("_start"):
             getattr(self, event)(self)
+        for callback in self.callbacks.values() if event == "on_epoch_end" else ():
+            if isinstance(callback, LateSchedule):
+                callback.end_epoch(self)
 
     def on_experiment_start(self, runner: Any) -> None:
         seed = secrets.randbits(32) if self.seed is None else self.seed

@@ -37,6 +37,11 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return _map(move, batch)
 
 
+def cloned(batch: Any) -> Any:
+    """Return a batch with copies of its tensors."""
+    return _map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch)
+
+
 def batch_size(batch: Any) -> int:
     """Return the length of the batch's first tensor or array, else of its first list, else 1."""
     leaves: list[Any] = []

@@ -6,39 +6,19 @@ readings are fetched from the device.
 
 import math
 import statistics
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-_RATES = ("bpp_noisy", "bpp_estimate", "bpp_loss", "bpp")
-#: The metrics that a reading is made of.
-WATCHED = ("loss", "mse", "psnr", *_RATES)
+from compressai_runner.curves.ruin import FACTOR_ALONE, RATES, Reading, is_worse
 
-#: By default, a loss is too high at this many times its level. The second is for a loss that comes
-#: without a distortion to confirm it.
-FACTOR, FACTOR_ALONE = 3.0, 10.0
-_CONFIRMING_FACTOR = 2.0
+#: The metrics that a reading is made of.
+WATCHED = ("loss", "mse", "psnr", *RATES)
+
+#: By default, a loss is too high at this many times its level, if a distortion confirms it.
+FACTOR = 3.0
 _BLOCK = 50
 # Until a block is complete the level is the first loss times this, since one step says little.
 _FIRST_LEEWAY = 30.0
-
-#: The loss and, if they are known, the distortion and its product with the rate.
-Reading = list[float]
-
-
-def reading_of(metrics: Mapping[str, float]) -> Reading:
-    """Return what the rule needs of a step's or an epoch's metrics.
-
-    Another lambda changes the loss, but raises neither the distortion nor the product. A ruined
-    transform raises the first of those, and a ruined entropy model the second.
-    """
-    if "loss" not in metrics:
-        return []
-    if "mse" not in metrics and "psnr" not in metrics:
-        return [metrics["loss"]]
-    distortion = metrics["mse"] if "mse" in metrics else 10 ** -max(metrics["psnr"] / 10, -300)
-    rate = next((metrics[name] for name in _RATES if name in metrics), 1.0)
-    return [metrics["loss"], distortion, distortion * rate]
 
 
 @dataclass
@@ -100,16 +80,10 @@ class History:
         return f"{what} was NaN or infinite {span}"
 
     def _is_bad(self, reading: Reading, factor: float | None) -> bool:
-        if not self.level:
-            return False
-        if not math.isfinite(reading[0]):
-            return True
-        pairs = list(zip(reading[1:], self.level[1:], strict=False))
-        is_confirmed = not pairs or any(now > _CONFIRMING_FACTOR * then for now, then in pairs)
-        return is_confirmed and self._is_high(reading[0], factor)
+        return bool(self.level) and is_worse(reading, self.level, self._factor(factor))
 
-    def _is_high(self, loss: float, factor: float | None) -> bool:
-        return loss > (factor or (FACTOR if self.level[1:] else FACTOR_ALONE)) * self.level[0]
+    def _factor(self, given: float | None) -> float:
+        return given or (FACTOR if self.level[1:] else FACTOR_ALONE)
 
     def _count(self, step: int, is_bad: bool, loss: float) -> None:
         if not is_bad:
@@ -129,6 +103,6 @@ class History:
         is_best = not self.level or self.is_provisional or level[0] < self.level[0]
         if min(columns[0]) <= 0:  # a ratio means nothing for such a loss
             self.level = []
-        elif is_best or self._is_high(statistics.median(columns[0]), factor):
+        elif is_best or statistics.median(columns[0]) > self._factor(factor) * self.level[0]:
             self.level = level
         self.is_provisional = False

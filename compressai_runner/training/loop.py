@@ -81,6 +81,7 @@ class Loop:
         stuck = runner.settings.steps is not None and runner.step == step and not resumed
         runner.need_early_stop = runner.engine.any_rank(runner.need_early_stop or stuck)
         runner._watchdog.check(at_end=runner.is_finished)  # a callback may have just stopped it
+        runner._watchdog.check_weights()
         runner._recovery.end_epoch()
         self._checkpoint_if_due(always=True)
 
@@ -92,6 +93,8 @@ class Loop:
             if name.startswith("infer") and not (runner._watchdog.is_calm or runner.is_finished):
                 say(f"{name} is left out in this epoch, since the loss may be diverging.")
                 continue  # ruined weights may not code at all
+            if name.startswith("infer") and runner._trains and runner.is_finished:
+                runner._watchdog.check_weights()
             if name.startswith("infer") and self._has_unsaved_steps:
                 self._checkpoint_if_due(always=True)  # so that a crash in coding loses no steps
             runner.loader_key, runner.loader = name, loader
@@ -137,6 +140,7 @@ class Loop:
 
     def _run_step(self, batches: list[Any], ends_turn: bool) -> None:
         runner = self._runner
+        runner._watchdog.probe.begin(batches[0], self._place_before_step)
         runner.step += 1
         self._step_is_open = True
         self._has_unsaved_steps = True

@@ -80,7 +80,11 @@ class Recovery:
         runner = self._runner
         if not self._may_go_back or not runner._watchdog.is_calm or runner.step in self._healthy:
             return
-        self._healthy = [*self._healthy, runner.step][-_CHECKPOINTS_KEPT:]
+        steps = [*self._healthy, runner.step]
+        # If the weights stay as bad as they are, the run will need the last good ones at its end.
+        last_good = runner._watchdog.probe.state.get("last_good", runner.step)
+        proven = [step for step in steps if step <= last_good]
+        self._healthy = sorted({*proven[-1:], *steps[-_CHECKPOINTS_KEPT:]})
         if self._tries and runner.step > self.rollbacks[-1]["step"]:
             self._calm_epochs += 1
             self._tries *= self._calm_epochs < _EPOCHS_TO_FORGIVE

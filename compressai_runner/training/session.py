@@ -10,9 +10,10 @@ from compressai_runner.data.streams.stream import Stream
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support import console, rng
 from compressai_runner.support.console import say, warn
-from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.support.errors import RunError
 from compressai_runner.support.files import duplicate
 from compressai_runner.training import source_changes, state
+from compressai_runner.training.data_changes import data_facts
 from compressai_runner.training.engine import build_engine
 from compressai_runner.training.first_weights import FirstWeights, load_first_weights
 from compressai_runner.training.loop import Interrupted
@@ -160,21 +161,10 @@ class Session:
         runner = self._runner
         runner.started_from = start.path
         runner.settings.steps = runner.settings.steps and runner.settings.steps + start.steps_before
-        fingerprints = {
-            name: loader.fingerprint()
-            for name, loader in runner.loaders.items()
-            if hasattr(loader, "fingerprint") and not name.startswith("infer")
-        }
-        runner._saver.facts = {"data": fingerprints, **source_changes.facts(runner, start)}
+        facts = data_facts(runner, start.checkpoint if start.kind in ("resume", "finished") else {})
+        runner._saver.facts = facts | source_changes.facts(runner, start)
         runner._saver.facts |= {"given": self.given.settings} if self.given else {}
         runner._saver.facts |= self.stage.facts(start.steps_before) | settle_padding(runner, start)
-        for name, now in fingerprints.items() if start.kind in ("resume", "finished") else ():
-            if (then := start.checkpoint["data"].get(name, now)) != now:
-                raise InputError(
-                    f"these are other images than the run had (then: {then}; now: {now}). "
-                    "Restore them, or go on under another name with load_from.",
-                    f"loaders.{name}.path",
-                )
         if start.has_state:
             if runner._trains:
                 state.check_optimizers(runner, start.checkpoint, start.path)

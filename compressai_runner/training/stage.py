@@ -59,7 +59,7 @@ def _handed_on(checkpoint: dict[str, Any], new_parts: tuple[str, ...]) -> dict[s
     parts.pop("watchdog", None)
     parts["updater"] = parts["updater"] | {"lr_factor": 1.0}
     parts["recovery"] = {"rollbacks": parts.get("recovery", {}).get("rollbacks", [])}
-    fresh = "training_weights optimizers optimizer_settings schedulers criteria data"
+    fresh = "training_weights optimizers optimizer_settings schedulers criteria data data_details"
     cleared = {"frozen": [], "frozen_at_start": [], "stopped": False, "engine": None}
     return checkpoint | {
         **cleared,

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from compressai_runner.config.difference import differences
 from compressai_runner.config.loading import Config
 from compressai_runner.config.schema import Settings
+from compressai_runner.curves.ruin import check_last
 from compressai_runner.store.checkpoint import (
     Checkpoint,
     DamagedCheckpoint,
@@ -149,6 +150,8 @@ def _outside_start(settings: Settings, resume: str | Path | None) -> Start:
     path = _file(given[key] or "")
     with blaming(key=key):
         checkpoint = read_checkpoint(path)
+        if is_ours(checkpoint):
+            check_last(path, checkpoint, is_named=path == typed_path(given[key] or ""))
     if key == "load_from" and not is_ours(checkpoint):
         raise InputError(f"{path} is not from this runner. Use init_from for its weights.", key)
     whole = key != "init_from" and is_ours(checkpoint)

@@ -12,8 +12,9 @@ from torch.nn.parameter import is_lazy
 from compressai_runner.models import weights
 from compressai_runner.store.checkpoint import FORMAT_VERSION, Checkpoint, storable, weights_in
 from compressai_runner.support import rng
-from compressai_runner.support.console import warn
+from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError
+from compressai_runner.training.data_changes import changed_held_out
 from compressai_runner.training.meters import Meter, meter_totals, reduce_totals
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.start import stays_stopped
@@ -37,6 +38,10 @@ class _StockPatience:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._fields.update(state)
+
+    def _forget_scores(self, runner: Runner, loader: str) -> None:
+        if self._fields["loader_key"] == loader:
+            self._fields.update(best_score=None, num_no_improvement_epochs=0)
 
 
 def _stateful(runner: Runner) -> dict[str, Mapping[Any, Any]]:
@@ -174,12 +179,25 @@ def restore(runner: Runner, checkpoint: Checkpoint, source: Path | None) -> None
     runner._loop.turn = turn if turn and turn[0] in runner.loaders else None
     runner.__dict__.update(counters)
     runner.need_early_stop = stays_stopped(checkpoint, runner.settings.steps or runner.num_epochs)
+    if runner._trains and runner._session.start.kind != "finished":
+        for name in changed_held_out(runner, checkpoint):
+            _forget_scores(runner, name)
     totals = checkpoint["meters"] if engine.is_main_process else {}
     runner.batch_meters = {name: Meter(True, *pair) for name, pair in totals.items()}
     if len(checkpoint["rng"]) == engine.num_processes:
         rng.set_state(checkpoint["rng"][engine.process_index], engine.device)
     else:
         rng.seed_all(rng.derive(runner.run_seed, runner.step, engine.process_index))
+
+
+def _forget_scores(runner: Runner, loader: str) -> None:
+    """Have all that compares a loader's scores start afresh."""
+    say(f"{loader} has changed since step {runner.step}, so its scores are compared from here on.")
+    runner.epoch_metrics.pop(loader, None)
+    runner._watchdog.forget(loader)
+    for callback in _stateful(runner)["callbacks"].values():
+        if hasattr(callback, "_forget_scores"):
+            callback._forget_scores(runner, loader)
 
 
 @contextlib.contextmanager

@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from compressai_runner.config.schema import DivergenceConfig
+from compressai_runner.curves.ruin import reading_of
 from compressai_runner.support.console import warn
-from compressai_runner.training.divergence import WATCHED, History, reading_of
+from compressai_runner.training.divergence import WATCHED, History
 from compressai_runner.training.meters import is_scalar, to_floats
+from compressai_runner.training.probe import Probe
 from compressai_runner.training.runner_type import Runner
 
 #: A checkpoint is trusted once this many steps after it were good, since a blow-up has a run-up.
@@ -55,6 +56,7 @@ class Watchdog:
         #: Where each training loader stood after the first bad step of its present trouble.
         self._onsets: Places = {}
         self._found: Diverged | None = None
+        self.probe = Probe(self._runner, config.factor)
 
     @property
     def is_calm(self) -> bool:
@@ -77,6 +79,10 @@ class Watchdog:
             self._histories[name].add_validation(runner.step, reading, self._config.factor)
             self._judge(name, runner.step, runner._loop.places())
 
+    def forget(self, loader: str) -> None:
+        """Forget a loader's readings, which those to come cannot be compared with."""
+        self._histories.pop(loader, None)
+
     def read(self) -> None:
         """Judge the steps that were noted. It waits for the device, and all ranks must call it."""
         unread, self._unread = self._unread, []
@@ -97,18 +103,26 @@ class Watchdog:
         """Read, and raise `Diverged` if the run has. `at_end` says that no step will follow."""
         self.read()
         for name, history in list(self._histories.items()) if at_end else ():
-            if history.excess and (history.last_good or self._has_nan_weights()):
+            if history.excess and history.last_good:
                 self._judge(name, self._runner.step, self._runner._loop.places(), at_end)
         if self._found:
             raise self._found
 
+    def check_weights(self) -> None:
+        """Judge the weights after an epoch's steps. Raise `Diverged` if the run would end ruined.
+
+        Before its end they may be worse for a while, as under a high learning rate.
+        """
+        runner, reason = self._runner, self.probe.judge()
+        if reason and runner.is_finished and self._config.rollback:
+            places = runner._loop.places()
+            raise Diverged(runner.step, reason, self.probe.state["last_good"], places, {})
+        if reason and runner.is_finished:
+            self._warn(reason)
+
     @property
     def _watches_loss(self) -> bool:
         return self._config.factor is not None or self._runner._watches_loss
-
-    def _has_nan_weights(self) -> bool:
-        parameters = [p for p in self._runner.named_parameters().values() if not is_lazy(p)]
-        return self._runner.engine.any_rank(any(bool(p.isnan().any()) for p in parameters))
 
     def _add_step(self, history: History, step: int, metrics: Mapping[str, float]) -> None:
         if metrics["skipped"]:
@@ -123,7 +137,7 @@ class Watchdog:
             return 1 if at_end else _VALIDATION_PATIENCE
         usual = _PATIENCE_IF_SKIPPED if self._histories[loader].is_stuck else _PATIENCE
         if at_end:
-            return 1 if self._has_nan_weights() else _PATIENCE_AT_THE_END
+            return _PATIENCE_AT_THE_END
         return self._config.patience or usual
 
     def _judge(self, loader: str, step: int, places: Places, at_end: bool = False) -> None:
@@ -137,6 +151,9 @@ class Watchdog:
             self._found = Diverged(step, reason, until, places, suspects)
             return
         del self._histories[loader]
+        self._warn(reason)
+
+    def _warn(self, reason: str) -> None:
         if self._runner.engine.is_main_process:
             why = "it has no logdir" if self._config.rollback else "divergence.rollback is false"
             warn(f"{reason}. The run goes on from there, since {why}")
@@ -150,10 +167,11 @@ class Watchdog:
     def state_dict(self) -> dict[str, Any]:
         histories = {name: asdict(history) for name, history in self._histories.items()}
         found = self._found and asdict(self._found)
-        return {"histories": histories, "onsets": self._onsets, "found": found}
+        state = {"histories": histories, "onsets": self._onsets, "found": found}
+        return state | {"probe": self.probe.state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = {name: History(**fields) for name, fields in state["histories"].items()}
         self._histories, self._unread = defaultdict(History, saved), []
-        self._onsets = state.get("onsets", {})
+        self._onsets, self.probe.state = state.get("onsets", {}), state.get("probe", {})
         self._found = state["found"] and Diverged(**state["found"])

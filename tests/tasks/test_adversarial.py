@@ -80,6 +80,7 @@ def test_one_backward_pass_gives_each_model_the_gradient_of_its_own_loss(built_i
         models,
         task={"lmbda": 0.002, "weight": 30},
         optimizer=torch.optim.SGD(nn.ModuleDict(models).parameters(), 1.0),
+        divergence={"rollback": False},  # such a step ruins the weights
         clip=0,
         engine={"device": "cpu", "fast_layers": False},
         callbacks=QUIET | {"seeded": Seeded(), "gradients": (kept := Gradients())},

@@ -27,7 +27,8 @@ SCRIPT = """
 
     def classify(logdir, name="train", batch=0):
         given, runner = with_callbacks(classification(0.3), spoil=Spoil()), Counting()
-        given["loaders"][name] = Flaky(given["loaders"][name], batch * RANK, "of rank 1")
+        for key, loader in list(given["loaders"].items()):
+            given["loaders"][key] = Flaky(loader, batch * RANK * (key == name), "of rank 1")
         more = {{"divergence": {{"patience": 4}}, "loggers": {{"tensorboard": None}}}}
         runner.train(**given, steps=48, steps_per_epoch=16, logdir=logdir, **more)
         return runner.model.state_dict()

@@ -23,12 +23,12 @@ from compressai_runner.codecs.learned.own_keys import keys_in, set_own_keys
 from compressai_runner.codecs.learned.range_check import check_range
 from compressai_runner.codecs.learned.sizes import check_model
 from compressai_runner.codecs.learned.variables import Variables
-from compressai_runner.codecs.learned.worse_than_best import warn_if_far_worse
 from compressai_runner.config.components import MODELS, TASKS
 from compressai_runner.config.merging import merge
 from compressai_runner.config.references import references_in
 from compressai_runner.config.schema import Names
 from compressai_runner.config.signatures import convert
+from compressai_runner.curves.ruin import check_last
 from compressai_runner.models.architectures import Spec, build_model, is_registered, is_video_model
 from compressai_runner.models.choosing import Candidates
 from compressai_runner.models.tables import freeze_tables, make_tables
@@ -101,13 +101,13 @@ def load_codec(
     weights_skip: Sequence[str] | None = None,
     edited_code: bool = False,
 ) -> Codec:
-    """Open a checkpoint, a bundle, or a run's folder, which means its `last.pt`.
+    """Open a checkpoint, a bundle, or a run's folder, which means its `last.pt` unless ruined.
 
     `task` has keys to merge over the source's task. By default, a run's config may name code to
     import, and a bundle's own code is refused. `run_code` allows both, or refuses both. Code that
     is not the one that trained the weights is refused, unless `edited_code` is set.
     """
-    if path.is_dir():
+    if is_folder := path.is_dir():
         if not RunFolder(path).last.is_file():
             raise InputError(f"{path} has no checkpoints/last.pt. Name a run's folder, or a file.")
         path = RunFolder(path).last
@@ -118,6 +118,8 @@ def load_codec(
         if ignored := [key for key, value in (task or {}).items() if own.get(key) != value]:
             warn(f"{path} is a bundle, which keeps its own {', '.join(ignored)}")
         return codec
+    if is_ours(checkpoint):
+        check_last(path, checkpoint, is_named=not is_folder)
     states = weights_in(checkpoint, path)
     config, trusted = config_of(path, checkpoint, run_code is not False)
     main = "model" if "model" in states else next(iter(states))
@@ -173,8 +175,6 @@ def load_codec(
         **({"config": redact_tree(config)} if config else {}),
     }
     _note_code(codec, of_code)
-    if is_ours(checkpoint):
-        warn_if_far_worse(path, checkpoint)
     return codec
 
 

@@ -17,6 +17,7 @@ from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.task import Task, has_codec
 from compressai_runner.training.inference import logged_names, metrics_of
+from compressai_runner.training.preflight.memory_check import check_memory
 from compressai_runner.training.preflight.model_check import check_own_codec, model_faults
 from compressai_runner.training.resumable_loader import check_ranks
 from compressai_runner.training.runner_type import Runner
@@ -56,6 +57,11 @@ def _check_task(runner: Runner, task: Task) -> None:
     models = runner.models.values()
     with torch.no_grad(), rng.preserved(runner.engine.device), restored(models, keep_new=True):
         names = task.check(runner.loaders)
+        with runner.engine.failing_together():  # ranks have unequal room
+            for name, loader in runner.loaders.items():
+                is_valid = name.startswith("valid") and isinstance(loader, HeldOut)
+                if is_valid and isinstance(task, ImageTask):
+                    check_memory(task, name, loader, runner.engine.device)
     scored = {
         name: _scores_of(runner, task, name) for name in runner.loaders if name.startswith("infer")
     }

@@ -8,7 +8,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from compressai_runner.config.loading import DRY_RUN_BATCH, DRY_RUN_STEPS, dry_run_name
+from compressai_runner.config.loading import (
+    DRY_RUN_BATCH,
+    DRY_RUN_DIVERGENCE,
+    DRY_RUN_STEPS,
+    dry_run_name,
+)
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.training.batches import take
 from compressai_runner.training.resumable_loader import iterate_loader, length
@@ -20,6 +25,7 @@ def shrink(runner: Runner) -> None:
     ranks = runner.engine.num_processes
     runner.loaders = {name: FewBatches(each, ranks) for name, each in runner.loaders.items()}
     runner.settings.steps = runner.settings.steps_per_epoch = DRY_RUN_STEPS
+    runner.settings.divergence = {**(runner.settings.divergence or {}), **DRY_RUN_DIVERGENCE}
     if logdir := runner._logdir and Path(runner._logdir):
         runner._logdir = logdir.parent / "dry-runs" / dry_run_name(logdir.name)
 

@@ -1,0 +1,136 @@
+"""Scores a run's weights on the same few training samples, from its first step to its last.
+
+With no noise between the readings, a single one tells ruined weights, and needs no validation.
+"""
+
+import contextlib
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from compressai_runner.curves.ruin import FACTOR, Reading, is_ruined, reading_of
+from compressai_runner.data.streams.stream import ShuffledStream
+from compressai_runner.models.restoring import restored
+from compressai_runner.support import rng
+from compressai_runner.tasks.task import Task
+from compressai_runner.training.batches import cloned, to_device
+from compressai_runner.training.meters import to_floats
+from compressai_runner.training.resumable_loader import make_resumable
+from compressai_runner.training.runner_type import Runner
+from compressai_runner.training.state import has_all_weights
+
+#: So many that they are not all flat, whatever the size of a batch.
+_SAMPLES = 8
+#: The best epoch is the luckiest of many, so the last may be further from it than the start.
+_FACTOR_OF_BEST = 2.0
+
+
+class Probe:
+    """Compares the weights with those that the run began with, and with its best epoch's.
+
+    All ranks call it alike, and find the same. `factor` replaces the usual ones.
+    """
+
+    def __init__(self, runner: Runner, factor: float | None) -> None:
+        self._runner, self._factor = runner, factor
+        self._batch: Any = None
+        #: Where the samples are from, the `first` and `best` scores, and the step `last_good`.
+        self.state: dict[str, Any] = {}
+
+    def begin(self, batch: Any, place: Mapping[str, Any] | None) -> None:
+        """Score the weights before the first step, whose `batch` was drawn at `place`."""
+        runner = self._runner
+        is_stream = isinstance(runner.loader, ShuffledStream)
+        # Another loader's batch is a rank's share, which changes with their number.
+        ranks = 1 if is_stream else runner.engine.num_processes
+        if self.state.get("ranks") == ranks:
+            return
+        self.state = {"ranks": ranks, "loader": runner.loader_key, "place": place}
+        self._batch = None if is_stream else cloned(batch)
+        score = self._score()
+        self.state |= {"first": score, "best": score, "last_good": runner.step}
+
+    def judge(self) -> str | None:
+        """Score the weights, and say how they are ruined if they are."""
+        if not self.state:
+            return None
+        runner, now, best = self._runner, self._score(), self.state["best"]
+        others = [(self.state["first"], FACTOR)]
+        # Early stopping picks by other images, on which a later epoch may have done worse.
+        if "restored_step" not in runner.epoch_metrics["_epoch_"]:
+            others.append((best, _FACTOR_OF_BEST))
+        for then, factor in others:
+            if found := _ruin(now, then, self._factor or factor):
+                return found
+        is_best = not _are_comparable(now, best) or not best["reading"] < now["reading"]
+        if is_best or not best["reading"]:
+            self.state["best"] = now
+        self.state["last_good"] = runner.step
+        return None
+
+    def _score(self) -> dict[str, Any]:
+        runner = self._runner
+        parameters = [p for p in runner.named_parameters().values() if not is_lazy(p)]
+        has_nan = bool(parameters) and bool(
+            torch.stack([p.isnan().any() for p in parameters]).any()
+        )
+        score = {"step": runner.step, "has_nan": has_nan, "reading": [], "lmbda": None}
+        if (task := getattr(runner, "task", None)) and has_all_weights(runner):
+            score["reading"] = self._reading(task)
+            has_own_aim = getattr(task, "_rate_target", None) or task._minimised != Task._minimised
+            if runner._has_built_in_step and not has_own_aim:
+                score["lmbda"] = str(getattr(getattr(task, "criterion", None), "lmbda", ""))
+        return runner.engine.from_main(score)
+
+    def _reading(self, task: Task) -> Reading:
+        """Compute the loss as validation does, and leave no trace."""
+        runner, models = self._runner, self._runner.models.values()
+        with (
+            rng.preserved(runner.engine.device),
+            runner.evaluation_weights(),
+            restored([task, *models]),
+            torch.no_grad(),
+            runner.engine.autocast(False),
+            # A user's step or hook may give the task other batches, or the model only train.
+            contextlib.suppress(Exception),
+        ):
+            if self._batch is None:
+                self._batch = self._draw()
+            rng.seed_all(rng.derive(runner.run_seed, "probe"))
+            for model in models:
+                model.eval()
+            return reading_of(to_floats(task.loss(cloned(self._batch))))
+        return []
+
+    def _draw(self) -> Any:
+        """Draw a stream's samples or, after a resume, another loader's first batch again."""
+        runner, engine, name = self._runner, self._runner.engine, self.state["loader"]
+        if isinstance(loader := runner.loaders[name], ShuffledStream):
+            crops = [loader.sample(runner.run_seed, number) for number in range(_SAMPLES)]
+            batch = torch.stack([loader.medium.samples.to_float(crop) for crop in crops])
+        else:
+            ranks = engine.process_index, engine.num_processes
+            data = make_resumable(name, copy.copy(loader), runner.run_seed, *ranks)
+            data.load_state_dict(self.state["place"])
+            with contextlib.closing(data):
+                batch = next(data.endless())
+        return to_device(batch, engine.device)
+
+
+def _are_comparable(now: Mapping[str, Any], then: Mapping[str, Any]) -> bool:
+    return now["lmbda"] is not None and now["lmbda"] == then["lmbda"]
+
+
+def _ruin(now: Mapping[str, Any], then: Mapping[str, Any], factor: float) -> str | None:
+    if now["has_nan"] and not then["has_nan"]:
+        return f"a weight is NaN after step {now['step']}"
+    new, old = now["reading"], then["reading"]
+    if not (new and old and math.isfinite(old[0])):
+        return None
+    rise = f"from {old[0]:.4g} at step {then['step']} to {new[0]:.4g} at step {now['step']}"
+    found = is_ruined(new, old, factor, _are_comparable(now, then))
+    return f"the loss on the same training samples rose {rise}" if found else None
