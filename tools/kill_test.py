@@ -1,9 +1,11 @@
 """Puts a real run through kills and other faults, and compares its end with an unbroken run's.
 
-    python tools/kill_test.py [--kills 50] [--ranks 1] [--seed 0]
+    python tools/kill_test.py [--kills 50] [--ranks 1] [--races 4] [--seed 0]
 
 Each start of the run meets one fault, at a random moment. In half of them a checkpoint is due after
-every step, so many kills land inside a write. Both runs also diverge, at the same batches.
+every step, so many kills land inside a write. Both runs also diverge, at the same batches, and are
+ruined by their very last step. With several ranks, rank 1 rounds as another machine would. At the
+end, several `encode` commands race for one name.
 """
 
 import argparse
@@ -51,11 +53,18 @@ class Troubles:
             for parameter in runner.model_module.g_s.parameters():
                 parameter.data.mul_(factor)
 
+    def after_step(self, runner):
+        rollbacks = runner._recovery.rollbacks
+        if runner.step == runner.total_steps and all(r["step"] != runner.step for r in rollbacks):
+            for parameter in runner.model_module.g_s.parameters():
+                parameter.data.mul_(2)
+        self.tell(runner)
+
     def tell(self, runner):
         with open(f"rank{runner.engine.process_index}.txt", "a") as file:
             print(os.getpid(), runner.step, file=file)
 
-    after_step = on_rollback = tell
+    on_rollback = tell
 '''
 
 
@@ -119,9 +128,14 @@ class Attempt:
 
 
 def launcher(ranks: int) -> list[str]:
+    """Return Python's arguments that start these ranks, each as another Python."""
+    if ranks == 1:
+        return []
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address] * (ranks > 1)
+    unlike = '[ $RANK = 1 ] && export MKL_CBWR=COMPATIBLE ATEN_CPU_CAPABILITY=default; exec "$@"'
+    each = ["--no-python", "sh", "-c", unlike, "-", sys.executable]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *each]
 
 
 def require(holds: bool, problem: str) -> None:
@@ -266,15 +280,56 @@ def problems_at_the_end() -> list[str]:
     print(f"{len(ours['rollbacks'])} rollbacks; valid.psnr {psnr[-1]:.2f}, at best {max(psnr):.2f}")
     if psnr[-1] < max(psnr) - 1 or not ours["rollbacks"]:
         problems.append("a divergence was not undone")
+    if ours["rollbacks"][-1:] and ours["rollbacks"][-1]["step"] != ours["metric rows"][-1]["step"]:
+        problems.append("the ruin by the last step was not undone")
     if (aim_runs := len(os.listdir("runs/.aim/meta/chunks"))) != 2:
         problems.append(f"two runs made {aim_runs} Aim runs")
     return problems
+
+
+def problems_in_races(count: int, chance: random.Random) -> list[str]:
+    """Let commands encode different photos to one name, while they are paused and killed."""
+    command, photos = [sys.executable, "-m", "compressai_runner"], [f"{n}.png" for n in range(3)]
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    export = ["export", "runs/unbroken", "--out", "codec.bundle", "--with-code", "--edited-code"]
+    encode = [*command, "encode", "--run-code", "codec.bundle"]
+    for each in ([*command, *export], [*encode, "train", "alone"]):
+        subprocess.run(each, check=True, stdout=subprocess.DEVNULL)
+    alone = [Path("alone", photo).with_suffix(".bin").read_bytes() for photo in photos]
+    problems, ends = [], collections.Counter[int]()
+    for number in range(count):
+        out = Path(f"race-{number}/photo.bin")
+        writers = [subprocess.Popen([*encode, f"train/{p}", out], **quiet) for p in photos]
+        # The first to get as far as its file waits there for the others, or dies there.
+        while not any(out.parent.glob(".photo.bin.partial*")) and writers[0].poll() is None:
+            pass
+        victim = next((w for w in writers if _has_open(w, ".partial")), chance.choice(writers))
+        victim.send_signal(signal.SIGKILL if number % 2 else signal.SIGSTOP)
+        for writer in writers:
+            with contextlib.suppress(subprocess.TimeoutExpired):  # it may wait for the paused one
+                writer.wait(0 if writer is victim else 20)
+        victim.send_signal(signal.SIGCONT)
+        statuses, content = [writer.wait() for writer in writers], out.read_bytes()
+        ends.update(statuses)
+        expected = [0 if content == own else 2 for own in alone]
+        is_right = all(s in (e, -signal.SIGKILL) for s, e in zip(statuses, expected, strict=True))
+        if content not in alone or not is_right:
+            problems.append(f"{out} is not the file of the one writer that succeeded: {statuses}")
+    print(f"{count} races of {len(photos)} writers; their exit statuses: {dict(ends)}")
+    return problems
+
+
+def _has_open(process: subprocess.Popen, name: str) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return any(name in file.path for file in psutil.Process(process.pid).open_files())
+    return False
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=50, help="how many faults of all kinds")
     parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--races", type=int, default=4, help="how often writers race for a name")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     # A background job ignores these, and would hand that down to the run.
@@ -290,7 +345,7 @@ def main() -> None:
         suffer(name, arguments.ranks, steps, chance)
     for name in ("broken", "unbroken"):
         require(not Attempt(name, arguments.ranks, steps).process.wait(), f"{name} did not finish")
-    problems = problems_at_the_end()
+    problems = problems_at_the_end() + problems_in_races(arguments.races, chance)
     print(f"{dict(collections.Counter(faults))}; the runs are in {root}")
     print("; ".join(problems) or "Weights, rollbacks and metric rows equal the unbroken run's.")
     sys.exit(bool(problems))

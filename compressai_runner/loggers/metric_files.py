@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.loggers.base import Logger, Place
+from compressai_runner.support.errors import naming
 from compressai_runner.support.files import to_json, write_text
 
 
 def _append(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", encoding="utf-8", newline="") as file:
-        file.write(text)
+    with naming(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8", newline="") as file:
+            file.write(text)
 
 
 class JsonlLogger(Logger):
