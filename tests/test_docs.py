@@ -49,7 +49,7 @@ def test_the_tutorials_commands_lead_from_its_model_to_its_table(capsys):
         assert main([*words, *added]) == 0, command
     assert re.search(r"^BD-rate +[-+]\d", capsys.readouterr().out, re.MULTILINE)
     (table,) = re.findall(r"`(report/tables/.*\.md)`", page)
-    assert re.search(r"MyCodec \| JPEG \| [-+]\d", Path(table).read_text())
+    assert re.search(r"MyCodec \| JPEG \(measured\) \| [-+]\d", Path(table).read_text())
 
 
 def test_the_commands_for_a_papers_repository_lead_from_its_checkpoint_to_an_ablation(warm, forget):

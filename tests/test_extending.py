@@ -89,7 +89,8 @@ def test_they_reach_a_runs_logs_aim_monitors_and_reference_curves(train, photos)
     figure = read("runs/tiny/images/infer/00000006/rate_distortion_mae.figure.json")
     reference = read("runs/tiny/eval/references/infer/thumbnail-5-50.json")
     traces = {trace["name"]: trace["y"] for trace in figure["data"]}
-    assert traces["Thumbnail"] == reference["results"]["mae"] and len(traces["JPEG"]) > 4
+    assert traces["Thumbnail (measured)"] == reference["results"]["mae"]
+    assert len(traces["JPEG (measured)"]) > 4
     assert figure["layout"]["yaxis"]["title"]["text"] == "MAE (levels)"
 
 
@@ -109,7 +110,7 @@ study: {{anchors: ["jpeg:5,50", thumbnail], jobs: 1}}
         "JPEG": 2,
         "Thumbnail": 4,
     }
-    assert "tiny against Thumbnail, MAE:" in capsys.readouterr().out
+    assert "tiny against Thumbnail (measured), MAE:" in capsys.readouterr().out
     (table,) = Path("runs/tiny/report/infer/tables").glob("*-points.md")
     assert f"{anchors['Thumbnail']['results']['mae'][0]:.4f}" in table.read_text()
 

@@ -92,7 +92,9 @@ def test_the_ui_shows_a_chart_an_image_a_drawn_figure_and_the_diff(page, ui):
 
     page.goto(f"{run}/figures")
     page.get_by_text("rate_distortion").click()
-    expect(page.locator(".legendtext")).to_have_text(["JPEG", "WebP", "each image", "tiny"])
+    expect(page.locator(".legendtext")).to_have_text(
+        ["JPEG (measured)", "WebP (measured)", "each image", "tiny"]
+    )
     expect(page.locator(".scatterlayer .trace").nth(2).locator("path.point")).to_have_count(3)
 
     page.goto(f"{run}/texts")

@@ -164,5 +164,5 @@ def test_a_graph_that_was_dropped_stays_dropped_on_resume(fit):
     more = ADAM | {"logdir": "run", "steps": 10, "steps_per_epoch": 5}
     with pytest.raises(Crash):
         fit(task=weighted_by(from_numpy()), callbacks={"crash": CrashAfter(5)}, **more)
-    assert replays(fit(**more)) == (0, 2)
+    assert replays(fit(task=weighted_by(lambda: 1.0), **more)) == (0, 2)
     assert "it draws from `generator`" in checkpoint("run")["engine"]["checks"]["graph"]["problem"]

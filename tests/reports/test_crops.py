@@ -111,7 +111,7 @@ def test_a_runs_crops_need_no_flag_until_its_config_names_code(train, photos, mo
     monkeypatch.syspath_prepend(".")
     train("steps=3", f"loaders.infer.path={photos}")
     strips, _ = crops(report("runs/tiny", "webp", "out"))
-    assert list(strips[0][2]) == ["Original", "tiny", "WebP"]
+    assert list(strips[0][2]) == ["Original", "tiny", "WebP (measured)"]
 
     evaluate("runs/tiny", photos, "result.json", metrics=["psnr-rgb"])
     Path("named_by_a_run.py").write_text("open('imported', 'w').close()")

@@ -77,7 +77,7 @@ def test_a_run_repeats_the_edge_in_validation_inference_evaluate_and_its_bundle(
 )
 def test_a_run_from_python_records_its_padding_with_its_weights(image, task, expected):
     assert mode(from_python(image, task=task, logdir="run").results["infer"]) == expected
-    assert mode(evaluate("run", image, model=MODEL)) == expected
+    assert mode(evaluate("run", image, model="habits.Plain")) == expected
     assert mode(from_python(image, steps=0, init_from="run").results["infer"]) == expected
 
 
@@ -99,7 +99,7 @@ def test_an_earlier_run_from_python_keeps_zeros_however_often_it_is_extended(ima
     del saved["default_pad_mode"], saved["task_keys"]
     torch.save(saved, "run/checkpoints/last.pt")
     for steps in (2, 3):
-        assert mode(evaluate("run", image, model=MODEL)) == "zeros"
+        assert mode(evaluate("run", image, model="habits.Plain")) == "zeros"
         assert mode(from_python(image, steps, logdir="run").results["infer"]) == "zeros"
 
 
