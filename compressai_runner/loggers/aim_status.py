@@ -8,8 +8,8 @@ _ROLLED_BACK = "rolled back"
 _SOURCE_CHANGED = "source changed"
 _STATUS_COLOURS = {"running": "#1473E6", "finished": "#18AB6D", "interrupted": "#83899E"}
 _STATUS_COLOURS |= {"failed": "#E64E48", "killed": "#E64E48"}
-_COLOURS = _STATUS_COLOURS | {_ROLLED_BACK: "#FF8C00", _SOURCE_CHANGED: "#AA50D0"}
-_COLOURS |= {REPLACED: "#83899E"}
+COLOURS = _STATUS_COLOURS | {_ROLLED_BACK: "#FF8C00", _SOURCE_CHANGED: "#AA50D0"}
+COLOURS |= {REPLACED: "#83899E"}
 
 
 def fields_of(status: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def description_of(status: Mapping[str, Any]) -> str:
 def show_tags(props: Any, fields: Mapping[str, Any]) -> None:
     """Give a run the tags for these fields in place of our earlier ones. A user's tags stay."""
     events = {_ROLLED_BACK: fields["rollbacks"], _SOURCE_CHANGED: fields["source_changes"]}
-    set_tags(props, [fields["status"], *(tag for tag in events if events[tag])], _COLOURS)
+    set_tags(props, [fields["status"], *(tag for tag in events if events[tag])], COLOURS)
 
 
 def set_status_tag(props: Any, status: str) -> None:
@@ -49,5 +49,5 @@ def set_tags(props: Any, wanted: list[str], unwanted: Collection[str] = ()) -> N
         if tag and tag not in present:
             props.add_tag(tag)
     for each in getattr(props, "tags_obj", ()):  # a server's tags cannot be coloured
-        if each.name in _COLOURS and not each.color:
-            each.color = _COLOURS[each.name]
+        if each.name in COLOURS and not each.color:
+            each.color = COLOURS[each.name]

@@ -10,6 +10,7 @@ from pathlib import Path
 from compressai_runner.loggers.aim_history import replay
 from compressai_runner.loggers.aim_repo import holder_above, in_use
 from compressai_runner.loggers.aim_run import AimRun
+from compressai_runner.loggers.aim_typed import carry_over
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import find_runs
 from compressai_runner.support.console import say
@@ -30,16 +31,17 @@ def rebuild(root: Path) -> None:
     with in_use(root, True, refusal), contextlib.ExitStack() as claims:
         for folder in folders:  # a live run would go on writing to the old repo
             claims.enter_context(folder.claimed())
+        kept = None
         if (root / ".aim").exists():
             kept = root / f".aim-until-{time.strftime('%Y%m%d-%H%M%S')}"
             (root / ".aim").rename(kept)
             say(f"The old repo is kept as {kept}.")
         for folder in folders:
-            _add(folder, root)
+            _add(folder, root, kept)
             say(f"Added {folder.path}.")
 
 
-def _add(folder: RunFolder, root: Path) -> None:
+def _add(folder: RunFolder, root: Path, old: Path | None) -> None:
     """Add a run with the hash and the dates that it had, so that links to it keep working."""
     record = folder.record
     name, known = record.get("aim_name") or record["name"], record.get("aim_hash")
@@ -50,6 +52,8 @@ def _add(folder: RunFolder, root: Path) -> None:
         replay(folder, run)
         if record.get("status") == "running":  # but we hold its lock
             run.status(record | {"status": "killed"})
+        if old:
+            carry_over(old, run.run)
     finally:
         run.close(datetime.fromisoformat(record["updated"]) if "updated" in record else None)
     facts = {"aim_hash": run.run.hash, "aim_name": name, "aim_folder": run.location}

@@ -166,6 +166,28 @@ def test_rebuilding_keeps_hashes_and_dates_and_tells_a_killed_run(capsys):
     assert found["study/a"]["tags"] == ["killed"] and record("runs/study/a") == killed
 
 
+def test_rebuilding_keeps_what_was_typed_in_aim_and_survives_a_damaged_repo(capsys):
+    attempt()
+    typed = AimRun("runs", None, None, run_hash=record("runs/a")["aim_hash"])
+    typed.run.name, typed.run.description, typed.run.experiment = "mine", "For table 2.", "paper"
+    typed.run.add_tag("keep")
+    typed.run.props.add_note("Try N=192.")
+    typed.close()
+    assert main(["rebuild", "runs"]) == 0
+    found = in_aim()["mine"]
+    assert (found["description"], found["tags"]) == ("For table 2.", ["finished", "keep"])
+    with contextlib.closing(sqlite3.connect("runs/.aim/run_metadata.sqlite")) as database:
+        joined = "run JOIN note ON run.id = run_id JOIN experiment e ON e.id = run.experiment_id"
+        rest = database.execute(f"SELECT content, e.name FROM {joined}").fetchall()
+    assert rest == [("Try N=192.", "paper")]
+
+    shutil.copytree("runs/a", "other/a")
+    Path("other/.aim").mkdir()
+    Path("other/.aim/run_metadata.sqlite").write_text("damaged" * 100)
+    assert main(["rebuild", "other"]) == 0 and "cannot be read" in capsys.readouterr().err
+    assert list(in_aim("other")) == ["a"]
+
+
 def test_the_table_has_a_runs_headline_columns_from_its_start_and_then_their_latest_values():
     scored = AimRun("runs", None, "scored")
     scored.hparams({"loaders": {"train": {"crop": 64}, "infer": {"path": "."}}})
