@@ -130,7 +130,7 @@ def _preflight(member: Member, loaders: dict[str, Any]) -> dict[str, Parts]:
     has_weights = not member.parent and {"init_from", "load_from"} & {*data}
     if data["phase"] == "infer" and not (member.folder.last.exists() or has_weights):
         raise InputError(f"{member.folder.path} has no checkpoint to score. Leave out phase=infer.")
-    said = io.StringIO()  # the member says it all again, in its own log
+    said = io.StringIO()  # the member says it all again, and the sweep repeats its warnings
     with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
         try:
             # A parent's weights do not exist yet.

@@ -18,7 +18,6 @@ from compressai_runner.store.stored_defaults import with_stored_defaults
 from compressai_runner.study import slurm_options
 from compressai_runner.study.baseline import baseline_of
 from compressai_runner.study.member import Member, changed
-from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
 
@@ -78,12 +77,9 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
         if warm is not None and is_child:
             parents[label] = grid.label(values | {settings.rate: warm.parent})
     _check_distinct(members)
-    is_steered = "target_bpp" in members[0].config.data["task"]
-    if is_steered and settings.rate == "task.lmbda" and settings.rate in sweep:
-        warn(
-            "with task.target_bpp, the swept task.lmbda is only where lambda starts, so a curve's "
-            "points all get one rate. Sweep task.target_bpp instead, or set it to null"
-        )
+    if settings.rate == "task.lmbda" and len({repr(p.get("task.lmbda")) for p in points}) > 1:
+        for member in members:
+            _check_lambda_sets_rate(member.config)
     name = members[0].config.data["name"]
     name = loading.dry_run_name(name) if dry_run else name
     for member in members:
@@ -192,6 +188,23 @@ def _check_ladders(sweep: dict[str, Any], config: Config) -> None:
                 f"sweep.{key} is the ladder for {ladder}, but task.distortion is {distortion}. "
                 "Make them agree, or list the values."
             )
+
+
+def _check_lambda_sets_rate(config: Config) -> None:
+    """Refuse a curve over lambda whose points would all come to one rate."""
+    tasks = [part.data["task"] for part in loading.stages_of(config).values() or [config]]
+    if all("target_bpp" in task for task in tasks):
+        raise InputError(
+            "with task.target_bpp, it is only where lambda starts, so a curve's points would all "
+            "get one rate. Set task.target_bpp to null, or sweep it and name it in study.rate.",
+            "sweep.task.lmbda",
+        )
+    if all(task["type"] == "image" and task.get("own_loss") for task in tasks):
+        raise InputError(
+            "it does nothing with task.own_loss, so a curve's points would all be one model. "
+            "Sweep the model's own argument, and name that key in study.rate.",
+            "sweep.task.lmbda",
+        )
 
 
 def _check_distinct(members: list[Member]) -> None:

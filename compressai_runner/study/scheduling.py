@@ -1,15 +1,19 @@
 """Starts each member when there is room and its parent has finished, until all have ended."""
 
+import sys
 import time
+from collections import defaultdict
 
+from compressai_runner.curves.ruin import ruin_of
 from compressai_runner.study.launcher import Launcher
 from compressai_runner.study.member import Member, Need
 from compressai_runner.study.table import MemberTable, tail
-from compressai_runner.support.console import say
+from compressai_runner.support.console import listed, say, warn
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.training.signals import Signals, exit_for
 
 _PAUSE_SECONDS = 0.5
+_MOST_WARNINGS = 30
 
 
 class Scheduler:
@@ -43,6 +47,7 @@ class Scheduler:
                     time.sleep(_PAUSE_SECONDS)
         finally:
             self._launcher.close()
+        self._repeat_warnings()
         if signals.received:
             say("Run the same command again to go on.")
             raise exit_for(signals.received)
@@ -79,6 +84,9 @@ class Scheduler:
                 if parent in self._failures:
                     self._fail(member, f"it starts from {parent.label}, which failed")
                 continue
+            if parent and not member.folder.last.exists() and (cause := _ruined_start(parent)):
+                self._fail(member, cause)
+                continue
             need = member.need() or "train"
             self._log_starts[member] = member.log.stat().st_size if member.log.exists() else 0
             try:
@@ -89,6 +97,19 @@ class Scheduler:
                 self._running[member] = need
                 self._states[member] = self._launcher.poll().get(member, "running")
 
+    def _repeat_warnings(self) -> None:
+        """Print each warning that the members have put into their logs, once."""
+        members: dict[str, list[Member]] = defaultdict(list)
+        for member, start in self._log_starts.items():
+            for line in dict.fromkeys(tail(member.log, start, size=sys.maxsize)):
+                if line.startswith("warning: "):
+                    members[line.removeprefix("warning: ")].append(member)
+        for number, (text, own) in enumerate(members.items()):
+            if number == _MOST_WARNINGS:
+                warn(f"the logs in {own[0].log.parent} have {len(members) - number:,} more")
+                break
+            warn(f"{listed([member.label for member in own], 2)}: {text}")
+
     def _fail(self, member: Member, cause: str) -> None:
         self._states[member], self._failures[member] = "failed", cause
 
@@ -96,3 +117,14 @@ class Scheduler:
         lines = tail(member.log, self._log_starts[member], size=65536)
         said = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
         return f"{said[0] if said else self._launcher.ending(member)}\n    log: {member.log}"
+
+
+def _ruined_start(parent: Member) -> str | None:
+    """Say why no member can start from this one's weights, if they are ruined."""
+    (folder := parent.folder).read_record()
+    if found := ruin_of(folder):
+        return (
+            f"it starts from {parent.label}, whose last.pt is far worse than best.pt: {found}. "
+            f"Delete {folder.path}, and sweep again with divergence.rollback=true."
+        )
+    return None

@@ -102,11 +102,15 @@ def test_a_default_or_a_spelling_that_is_written_out_is_the_same_run():
     assert differences(gan(), gan("task.weight=0.2"), None) == ["task.weight: 0.1 -> 0.2"]
 
 
-def test_a_sweep_of_lambda_under_a_target_rate_is_warned_of(capsys):
-    load_study("quickstart", ["sweep.task.target_bpp=[0.1, 0.2]"])
-    assert capsys.readouterr().err == ""
-    load_study("quickstart", ["task.target_bpp=0.2", "sweep.task.lmbda=mse"])
-    assert "Sweep task.target_bpp instead" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("given", "other"), [("target_bpp=0.2", "task.target_bpp"), ("own_loss=true", "model.N")]
+)
+def test_a_curve_over_a_lambda_that_sets_no_rate_is_refused(given, other):
+    with pytest.raises(InputError, match=f"sweep.task.lmbda: .*task.{given.split('=')[0]}"):
+        load_study("quickstart", [f"task.{given}", "sweep.task.lmbda=mse"])
+    grid = f"sweep={{task.lmbda: [0.01, 0.02], {other}: [1, 2]}}"
+    own = ["task.own_loss=true"] if other == "model.N" else []
+    assert len(load_study("quickstart", [*own, grid, f"study.rate={other}"]).members) == 4
 
 
 def test_a_model_that_goes_on_into_the_next_stage_cannot_change():

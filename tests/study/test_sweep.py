@@ -187,6 +187,25 @@ def test_the_children_of_a_failed_parent_do_not_start(started, failing, capsys):
     assert len(started) == 1
 
 
+def test_the_children_of_a_ruined_parent_are_told_how_to_get_a_sound_one(started, capsys):
+    warm = "study.warm_start={parent: 0.02, steps: 2}"
+    assert sweep(warm, "sweep.task.lmbda=[0.02]") == 0
+    ruined = {"step": 9, "epoch": 3, "loss": 1e6, "mse": 1e3}
+    with (HIGH / "metrics.jsonl").open("a") as file:
+        print(json.dumps(rows(HIGH, per="epoch", loader="valid")[-1] | ruined), file=file)
+    assert sweep(warm) == 1 and len(started) == 1
+    assert f"Delete {HIGH}, and sweep again" in capsys.readouterr().err
+
+
+def test_the_sweep_repeats_its_members_warnings_once(started, capsys):
+    assert (
+        sweep("sweep={task.target_bpp: [50, 60]}", "sweep.task.lmbda=null", "init.new=[g_a]") == 0
+    )
+    said = capsys.readouterr().err
+    assert "warning: task.target_bpp=50: task.target_bpp is 50, but training ended at" in said
+    assert said.count("`init` does nothing without init_from") == 1
+
+
 def test_a_study_ends_with_curves_bd_rates_and_one_aim_run(started, photos, capsys):
     overrides = [f"loaders.infer.path={photos}/test/0.png", "loggers.aim={}", "steps=1"]
     overrides += ["sweep.model.N=[4, 8]", "study.anchors=[jpeg, webp, vtm]"]
