@@ -9,8 +9,10 @@ from pathlib import Path
 
 from compressai_runner.config.loading import Config
 from compressai_runner.curves.bdrate import rate_at
+from compressai_runner.curves.interpolation import NoBdRate
 from compressai_runner.curves.result import Result
 from compressai_runner.curves.result_file import read_result
+from compressai_runner.curves.tuning import check_tuned_for_psnr
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import listed, plural
 
@@ -39,7 +41,13 @@ def _comparison(folder: RunFolder, loader: str) -> Iterator[str]:
     step = result.points[0].settings["step"]
     yield f"{loader}: {result.images.counted} at step {step}. {result.description}."
     files = sorted(folder.reference(loader, "any").parent.glob("[!.]*.json"))
-    curves = [curve for curve in map(read_result, files) if curve.is_measured_like(result)]
+    curves = []
+    for curve in (each for each in map(read_result, files) if each.is_measured_like(result)):
+        try:
+            check_tuned_for_psnr(curve.name, curve.points[0].settings)
+            curves.append(curve)
+        except NoBdRate as refusal:
+            yield f"  {refusal}"
     for number, point in enumerate(result.points):
         bpp, psnr = point.means["bpp"], point.means["psnr-rgb"]
         named = (name for name in result.networks if name in point.means)

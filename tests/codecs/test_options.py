@@ -17,6 +17,7 @@ from PIL import Image
 from pydantic import Field
 
 from compressai_runner import CODECS, InputError, bd_rate, evaluate
+from compressai_runner.cli import main
 from compressai_runner.codecs.sources import open_source
 from compressai_runner.codecs.standard.pillow import PillowCodec
 from compressai_runner.codecs.standard.registry import runs_programs
@@ -217,6 +218,16 @@ def test_jpeg_xl_has_a_bd_rate_in_psnr_only_on_purpose():
     meant = evaluate("jxl:30,80:effort=3,untuned=true", "a.png", "jxl.json", force=True, **PSNR)
     assert meant["results"]["bpp"] == plain["results"]["bpp"]
     assert bd_rate("jxl.json", "jpeg.json").names[0] == "JPEG XL (effort 3, untuned)"
+
+
+def test_a_runs_summary_claims_no_saving_over_untuned_jpeg_xl(tiny, photos, capsys):
+    pytest.importorskip("pillow_jxl")
+    references = "callbacks.rd_plot.references=['jxl:5,80', 'jpeg:5,80']"
+    infer = f"loaders.infer.path={photos}/test/0.png"
+    assert main(["train", "--config", str(tiny), "steps=1", infer, references]) == 0
+    said = capsys.readouterr().out
+    assert "JPEG XL cannot be tuned for PSNR" in said
+    assert re.findall(r"  (JPEG[ XL]*?) +[\d.]+ bpp at", said) == ["JPEG"]
 
 
 def test_a_reference_with_options_gets_the_wide_settings():

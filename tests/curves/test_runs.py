@@ -52,6 +52,16 @@ def test_points_of_different_code_never_share_a_curve_or_a_mean_over_seeds():
     ]
 
 
+@pytest.mark.parametrize(("multiple", "is_told"), [(1, False), (997, True)])
+def test_points_that_are_padded_differently_are_named_if_the_images_need_padding(multiple, is_told):
+    for rate in RATES:
+        stored_run(f"runs/{rate}", config(rate), rate)
+        mode = {"pad_mode": "edge"} if rate == 1 else {}
+        change(f"runs/{rate}/eval/infer.json", points=[{"pad_multiple": multiple} | mode])
+    notes = " ".join(bd_rate(ours("a.json"), "runs").notes)
+    assert ("padded differently (edge in" in notes) == is_told
+
+
 def test_a_study_that_recorded_only_its_grid_keeps_its_warm_starts_on_their_curve():
     lambdas = [*RATES, 2.0]
     for rate in lambdas:
