@@ -144,7 +144,9 @@ def read_layers(
     file = find(str(source), Path())
     layers = _layers_of(file, read_file(file))
     changes = [layer for text in overrides for layer in with_bases(read_override(text), Path())]
-    return file, [*layers, *_where_it_lies(file, layers)], changes
+    if not any(layer.data.keys() & {"name", "root"} for layer in changes):
+        layers += _where_it_lies(file, layers)
+    return file, layers, changes
 
 
 def _where_it_lies(file: Path, layers: list[Layer]) -> list[Layer]:

@@ -104,9 +104,12 @@ def _far_worse(epochs: Sequence[Any], metric: str, best: float, step: int) -> st
     if not scores or not _is_far(name, last := scores[-1][name], best):
         return None
     now, then = reading_of(scores[-1]), [reading_of(s) for s in scores if s[name] == best]
-    if now[1:] and then:
+    # Each epoch has other training crops, so their scores differ by much more than held-out ones.
+    is_training = loader.startswith("train")
+    if now and then and (now[1:] or is_training):
         trained = {key for epoch in epochs[-2:] for metrics in epoch.values() for key in metrics}
-        if not is_ruined(now, then[-1], FACTOR, trained.isdisjoint({"lmbda", "adversarial_loss"})):
+        is_comparable = not is_training and trained.isdisjoint({"lmbda", "adversarial_loss"})
+        if not is_ruined(now, then[-1], FACTOR, is_comparable):
             return None
     return f"{metric} is {last:,.6g}, and was {best:,.6g} at step {step}"
 

@@ -1,6 +1,7 @@
 """Decides which runs count as points of a curve, and says why each of the others does not."""
 
 import functools
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,10 +32,8 @@ class Run:
     study: StudyRecord | None
     #: Its swept values other than the rate and the seed, if it is in that study's grid.
     variant: grid.Values | None
-
-    @property
-    def label(self) -> str:
-        return self.folder.path.resolve().name
+    #: Its folder's name or, if that is linked into a study, the link's.
+    label: str
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -86,22 +85,27 @@ def runs_under(paths: Iterable[Path]) -> list[Run]:
     found: dict[Path, Run] = {}
 
     def add(folder: RunFolder, is_named: bool) -> None:
-        if (place := folder.path.resolve()) not in found:
+        if (real := folder.path.resolve()) not in found:
             folder.read_record()
-            study, variants = study_in(place.parent)
-            found[place] = Run(
-                folder, stored_settings(folder), is_named, study, variants.get(place.name)
-            )
+            typed = Path(os.path.abspath(folder.path))
+            place = typed if study_in(typed.parent.resolve())[0] else real
+            study, variants = study_in(place.parent.resolve())
+            config, variant = stored_settings(folder), variants.get(place.name)
+            found[real] = Run(folder, config, is_named, study, variant, place.name)
+
+    @functools.cache
+    def add_members(study: Path) -> None:
+        """Add all of a grid, since a member may never have started, or be a link."""
+        for label in study_in(study.resolve())[1]:
+            add(RunFolder(study / label), False)
 
     for path in paths:
-        listed: set[Path] = set()
-        for folder in (each for each in find_runs(path) if not is_summary(each)):
-            is_named, parent = folder.path == path, folder.path.parent
-            if not is_named and parent not in listed:  # members that never started count too
-                listed.add(parent)
-                for label in study_in(parent.resolve())[1]:
-                    add(RunFolder(parent / label), False)
-            add(folder, is_named)
+        add_members(path)
+        for folder in find_runs(path):
+            if not (is_named := folder.path == path):
+                add_members(folder.path.parent)
+            if not is_summary(folder):
+                add(folder, is_named)
     return list(found.values())
 
 

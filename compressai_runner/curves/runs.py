@@ -35,7 +35,9 @@ class _Scored(NamedTuple):
     result: Result
 
 
-def run_curves(paths: Sequence[Path], loader: str | None = None) -> list[Result]:
+def run_curves(
+    paths: Sequence[Path], loader: str | None = None, nested: bool = True
+) -> list[Result]:
     """Join the results of the runs at or under these folders into curves, for each set of images.
 
     A variant of a study is one curve, and so are other runs that differ only in lambda. Curves that
@@ -44,8 +46,10 @@ def run_curves(paths: Sequence[Path], loader: str | None = None) -> list[Result]
     Args:
         paths: Folders of runs or studies, or folders that hold some.
         loader: The only inference loader whose results to take, if any of the runs has it.
+        nested: Whether to take the runs that lie deeper than directly in a folder, too.
     """
-    if not (found := runs_under(paths)):
+    found = [run for run in runs_under(paths) if nested or run.folder.path.parent in paths]
+    if not found:
         raise InputError(f"{paths[0]} holds no runs. Name result files or run folders.")
     runs, notes = choose(found)
     scored = [_Scored(run, result) for run in runs for result in _results_of(run)]
@@ -133,6 +137,7 @@ def _variants(members: list[_Scored], with_study: bool) -> list[Result]:
     """Join a study's members by their place in its grid, whatever a warm start has changed."""
     curves, study = [], members[0].run.study
     assert study is not None
+    places = study.places()
     for group in _grouped(members, lambda s: (s.run.family, s.run.config.get("seed"), _how(s))):
         variant = group[0].run.variant or {}
         parts = [study.folder.name] if with_study or not variant else []
@@ -141,7 +146,8 @@ def _variants(members: list[_Scored], with_study: bool) -> list[Result]:
         if "seed" in study.sweep:  # last, where the mean over the seeds drops it
             parts.append(f"seed={group[0].run.config.get('seed')}")
         is_baseline = bool(variant) and grid.label(variant) == grid.label(study.baseline)
-        curves.append(replace(_join(group), name=", ".join(parts), is_baseline=is_baseline))
+        curve = _join([_placed(each, places[each.run.label]) for each in group])
+        curves.append(replace(curve, name=", ".join(parts), is_baseline=is_baseline))
     curves = over_seeds(curves)
     # A seed that lacks a point is a curve of its own, and no baseline beside a fuller one.
     fullest = max((len(curve.points) for curve in curves if curve.is_baseline), default=0)
@@ -149,6 +155,11 @@ def _variants(members: list[_Scored], with_study: bool) -> list[Result]:
         note = f"The study's baseline, {grid.describe(study.baseline)}, has no curve here."
         return [replace(curve, notes=(note,)) for curve in curves]
     return [replace(c, is_baseline=c.is_baseline and len(c.points) == fullest) for c in curves]
+
+
+def _placed(each: _Scored, place: str) -> _Scored:
+    points = tuple(replace(p, settings={**p.settings, "place": place}) for p in each.result.points)
+    return each._replace(result=replace(each.result, points=points))
 
 
 def _plain(scored: list[_Scored]) -> list[Result]:

@@ -68,7 +68,8 @@ def _identity(point: RatePoint) -> str:
     """Return what a point shares with the same point under another seed."""
     own = {k: _without_seed(str(v)) for k, v in settings(point.config).items() if k != "seed"}
     facts = [point.settings.get(key) for key in ("level", "setting", "code")]
-    return repr((sorted(own.items()), facts))
+    # A study's member has its place in the grid, whatever has been changed or moved since.
+    return repr((point.settings.get("place") or sorted(own.items()), facts))
 
 
 def _by_seed(curve: Result) -> list[Result]:

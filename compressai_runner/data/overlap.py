@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import math
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,11 @@ from compressai_runner.data.streams.stream import Stream
 from compressai_runner.media.folders import list_images
 from compressai_runner.media.images.reading import read_header, read_image
 from compressai_runner.media.samples import RGB8
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.runs import stored_config
 from compressai_runner.support.environment import expanded
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import typed_path
 
 #: How many pixels to decode of each set, to find a copy in another format. Kodak has 9.4 million.
 PIXELS_TO_DECODE = 20_000_000
@@ -51,28 +54,39 @@ def note_overlaps(loaders: Mapping[str, Any]) -> None:
 
 
 def trained_on(config: Mapping[str, Any], test: FileSource, homes: Sequence[str] = ()) -> list[str]:
-    """Return the names of the test images that a config's training loaders have, in any stage.
+    """Return the names of the test images that a run, or one that it started from, trained on.
 
     A relative path starts at one of `homes`, or else here. A folder that is gone has none.
     """
-    shared, found = config.get("loaders") or {}, set[str]()
+
+    def located(path: str) -> str:
+        tried = (os.path.join(expanded(home), expanded(path)) for home in homes)
+        return next(filter(os.path.exists, tried), expanded(path))
+
+    places, found, starts = set(_training_places(config)), set[str](), set[str]()
+    with contextlib.suppress(InputError):
+        while (start := config.get("init_from") or config.get("load_from")) and start not in starts:
+            starts.add(start)
+            source = typed_path(located(start))
+            config = stored_config(RunFolder(source if source.is_dir() else source.parent.parent))
+            places.update(_training_places(config))
+    for path, split, limit in places:
+        with contextlib.suppress(InputError):
+            root, names, _ = list_images(located(path), "train", split, test.samples != RGB8)
+            train = FileSource(root, names[:limit], path, samples=test.samples)
+            found.update(copies(train, test))
+    return sorted(found)
+
+
+def _training_places(config: Mapping[str, Any]) -> Iterator[tuple[str, str | None, int | None]]:
+    """Yield the path, split and limit of each training loader, in each stage."""
+    shared = config.get("loaders") or {}
     changes = [stage.get("loaders") or {} for stage in (config.get("stages") or {}).values()]
-    places = set()
     for loaders in changes or [{}]:
         for name in (name for name in {*shared, *loaders} if name.startswith("train")):
             spec = {**(shared.get(name) or {}), **(loaders.get(name) or {})}
             if spec.get("path") and loaders.get(name, spec) is not None:
-                places.add((spec["path"], spec.get("split"), spec.get("limit")))
-    for path, split, limit in places:
-        with contextlib.suppress(InputError):
-            path = expanded(path)
-            tried = (os.path.join(expanded(home), path) for home in homes)
-            path = next(filter(os.path.exists, tried), path)
-            root, names, _ = list_images(path, "train", split, test.samples != RGB8)
-            found |= copies(
-                FileSource(root, names[:limit], path, samples=test.samples), test
-            ).keys()
-    return sorted(found)
+                yield spec["path"], spec.get("split"), spec.get("limit")
 
 
 def copies(train: FileSource, test: FileSource) -> dict[str, str]:

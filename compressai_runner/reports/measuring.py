@@ -7,6 +7,7 @@ machine. Torch is imported only once there is something to measure or to check.
 import contextlib
 import hashlib
 import os
+import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from compressai_runner.curves.result import Result
 from compressai_runner.curves.result_file import read_result
 from compressai_runner.media.folders import list_images
 from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.support.console import say
+from compressai_runner.support.console import say, warn
 from compressai_runner.support.environment import REFERENCE, expanded
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import CACHE_VARIABLE, cache_folder, locked, slug, write_json
@@ -151,9 +152,10 @@ def _measure(
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(locked(file.with_name(f".{file.name}.lock"), wait=True))
-        except OSError as error:
-            cure = f"Set {CACHE_VARIABLE} to another folder."
-            raise InputError(f"cannot write in {file.parent}: {error.strerror}. {cure}") from None
+        except OSError as error:  # as with a read-only home on a cluster
+            cure = f"Set {CACHE_VARIABLE} to another folder"
+            warn(f"{source} is not kept in {file.parent}: {error.strerror}. {cure}")
+            file = Path(stack.enter_context(tempfile.TemporaryDirectory()), file.name)
         try:
             wanted = wanted | {*read_result(file).metrics}
         except InputError:

@@ -27,6 +27,7 @@ from compressai_runner.scoring.metrics import METRICS, is_perceptual, known_metr
 from compressai_runner.scoring.run_sources import (
     check_one_curve,
     chosen_sources,
+    note_settings,
     note_training_images,
 )
 from compressai_runner.scoring.scorer import Scorer
@@ -201,6 +202,7 @@ def _open(sources: Source | Iterable[Source], **options: Any) -> tuple[list[Code
         codecs += source.points() if isinstance(source, Codec) else open_source(source, **options)
     if not codecs:
         raise InputError("there is no source to evaluate. Give one.")
+    note_settings(codecs)
     return codecs, [*notes, *check_one_curve(codecs)]
 
 

@@ -28,11 +28,11 @@ def chosen_sources(sources: Sequence[Any]) -> tuple[list[Any], list[str]]:
     kept, notes = choose(runs)
     if not kept:
         kept, notes = [run for run in runs if run.is_named or run.folder.last.exists()], []
-    found = []
+    found, counting = [], {run.folder.path.resolve() for run in kept}
     for number, source in enumerate(sources):
-        place = folders[number].resolve() if number in folders else None
-        own = [run for run in runs if place and run.folder.path.resolve().is_relative_to(place)]
-        found += [run.folder.path for run in own if run in kept] if own else [source]
+        own = runs_under([folders[number]]) if number in folders else []
+        paths = [run.folder.path for run in own]
+        found += [path for path in paths if path.resolve() in counting] if own else [source]
     return found, notes
 
 
@@ -70,13 +70,20 @@ def check_one_curve(codecs: Sequence[Codec]) -> list[str]:
     return [*notes, f"The points of one curve differ in {listed(keys)}."] if keys else notes
 
 
+def note_settings(codecs: Sequence[Codec]) -> None:
+    """Give the codecs of runs from Python their recorded settings, which tell seeds apart."""
+    for codec in codecs:
+        if "config" not in codec.origin and (run := _run_of(codec)) and run.config:
+            codec.origin = {**codec.origin, "config": run.config}
+
+
 def note_training_images(codecs: Sequence[Codec], test: FileSource, digests: Sequence[str]) -> None:
     """Record in each codec's origin which of the test images its run was trained on."""
     known: dict[str, list[str]] = {}
     for codec in codecs:
         config, run = codec.origin.get("config") or {}, _run_of(codec)
         homes = run.folder.record.get("code_folders", []) if run else []
-        key = repr((config.get("loaders"), config.get("stages"), homes))
+        key = repr(([*map(config.get, ("loaders", "stages", *STARTS))], homes))
         if key not in known:
             known[key] = trained_on(config, test, homes)
         earlier = _recorded(run) if run else set()  # the training set may be on another machine
@@ -107,7 +114,8 @@ def _path(source: Any) -> Path | None:
 
 def _run_of(codec: Codec) -> Run | None:
     """Return the run in whose folder a codec's checkpoint lies, if it does."""
-    file = Path(str(codec.origin.get("source", "")))
+    # The path is absolute, and may follow the name of an architecture.
+    file = Path("/", str(codec.origin.get("source", "")).partition("/")[2])
     if file.parent.name != "checkpoints" or not (file.parents[1] / "run.json").exists():
         return None
     return runs_under([file.parents[1]])[0]

@@ -32,6 +32,11 @@ class StudyRecord:
         """Return each member's swept values other than the rate and the seed, by its label."""
         return _variants(self.sweep, self.rate)
 
+    def places(self) -> dict[str, str]:
+        """Return what each member shares with its other seeds, by its label."""
+        points = grid.points(self.sweep)
+        return {grid.label(p): f"{self.folder.name}/{grid.label(p | {'seed': 0})}" for p in points}
+
     def write(self) -> None:
         facts = {"sweep": self.sweep, "members": [*self.lengths], "rate": self.rate}
         facts |= {"baseline": self.baseline, "lengths": self.lengths}

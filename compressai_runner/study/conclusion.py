@@ -89,7 +89,8 @@ def _sections(
 ) -> tuple[list[Section], list[Path]]:
     """Compare one loader's curves. Return them, and the result files of its present images."""
     present, files = {member.images.get(name) for member in study.members}, []
-    curves = [curve for curve in run_curves([study.folder], name) if curve.images.loader == name]
+    curves = run_curves([study.folder], name, nested=False)
+    curves = [curve for curve in curves if curve.images.loader == name]
     curves.sort(key=lambda curve: curve.images.fingerprint not in present)
     found = sections.by_images([_at(curve, loaders) for curve in curves])
     for section in found:

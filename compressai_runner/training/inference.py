@@ -137,13 +137,15 @@ class Inference:
         return logged
 
     def _trained_on(self) -> list[str]:
-        """Name the loader's images that the run has trained on, in this stage or an earlier one."""
+        """Name the loader's images that the run has trained on, or the run that it started from."""
         runner, source = self._runner, getattr(self._runner.loader, "source", None)
         if runner.loader_key not in self._overlaps:
             found = {*getattr(runner.loader, "trained_on", ())}
-            has_others = not runner._trains or "stages" in runner.hparams
-            if isinstance(source, FileSource) and has_others and runner.step:
-                found |= {*trained_on(runner.hparams, source)}
+            config = dict(runner.hparams)
+            if not runner.step or (runner._trains and "stages" not in config):
+                config["loaders"] = config["stages"] = None  # never used, or compared already
+            if isinstance(source, FileSource) and runner.folder and runner.folder.config.exists():
+                found |= {*trained_on(config, source)}
             self._overlaps[runner.loader_key] = sorted(found)
         return self._overlaps[runner.loader_key]
 

@@ -32,6 +32,6 @@ def test_a_moved_config_keeps_as_much_of_its_root_and_name_as_fits(place, root, 
     (folder / "run.json").touch(), (folder.parent / "study.json").touch()
     data = load_config(folder / "config.yaml").data
     assert (data["root"], data["name"]) == (root, name)
-    assert load_config(folder / "config.yaml", ["name=new"]).folder == Path(root, "new")
+    assert load_config(folder / "config.yaml", ["name=new"]).folder == Path("runs/new")
     shutil.copy(folder / "config.yaml", "config.yaml")  # outside a run, it means what it says
     assert load_config("config.yaml").folder == Path("runs/study/a")

@@ -9,6 +9,7 @@ from curve_files import RATES, ours, save, stored_run
 from compressai_runner import bd_rate
 from compressai_runner.cli import main
 from compressai_runner.curves.named import read_curves
+from compressai_runner.curves.runs import run_curves
 
 
 def config(lmbda, **more):
@@ -85,3 +86,31 @@ def test_a_variant_that_left_the_grid_counts_only_where_its_members_are_named():
     assert [curve.name for curve in read_curves(["s"])] == ["model.N=8"]
     assert [len(c.points) for c in read_curves(sorted(Path("s").glob("model*")))] == [4, 4]
     assert bd_rate(ours("a.json"), "s").rate == pytest.approx(0)
+
+
+def test_a_member_may_be_a_link_and_its_other_seed_may_have_read_a_copy_of_the_images():
+    for seed in (0, 1):
+        for rate in RATES:
+            own = config(rate, seed=seed, loaders={"train": {"path": f"copy{seed}"}})
+            place = Path(stored_run(f"disk/{seed}-{rate}", own, rate))
+            Path("s").mkdir(exist_ok=True)
+            Path(f"s/seed={seed},task.lmbda={rate:g}").symlink_to(place.resolve())
+    save("s/study.json", {"format_version": 1, "sweep": {"task.lmbda": RATES, "seed": [0, 1]}})
+    stored_run("s/extra/tuned", config(1), 1)
+    (curve,) = run_curves([Path("s")], nested=False)
+    assert (curve.name, len(curve.points), len(curve.seeds), curve.notes) == ("s", 4, 2, ())
+
+
+@pytest.mark.parametrize(
+    ("loader", "factor", "counts"), [("valid", 3, False), ("train", 3, True), ("train", 30, False)]
+)
+def test_the_luck_of_an_epochs_crops_is_no_ruin(loader, factor, counts):
+    for rate in RATES:
+        stored_run(f"runs/{rate}", config(rate), rate)
+    change("runs/0.5/run.json", best={"metric": f"{loader}.loss", "value": 1, "step": 2})
+    rows = [
+        {"per": "epoch", "epoch": n, "loader": loader, "loss": k, "mse": k / 1000, "bpp": 0.5}
+        for n, k in enumerate([1, factor])
+    ]
+    Path("runs/0.5/metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    assert len(read_curves(["runs"])[0].points) == 3 + counts

@@ -11,6 +11,7 @@ from curve_files import foreign, ours, save
 from compressai_runner import bd_rate, evaluate, report
 from compressai_runner.curves import sets
 from compressai_runner.curves.interpolation import Rules
+from compressai_runner.curves.named import read_curves
 from compressai_runner.reports import charts, tables
 from compressai_runner.reports import report as reporting
 from compressai_runner.reports.sections import build_sections
@@ -63,6 +64,20 @@ def test_runs_and_commands_share_one_cache_and_a_run_keeps_its_copy(
     assert "Measuring" not in capsys.readouterr().out
 
 
+def test_an_anchor_is_measured_although_the_cache_cannot_be_written(photos, monkeypatch):
+    evaluate("webp:5,30,80", photos / "test/0.png", "ours.json", **PSNR)
+    monkeypatch.setenv("COMPRESSAI_RUNNER_CACHE", "ours.json/cache")
+    assert bd_rate("jpeg", "ours.json").rate < 0
+
+
+def test_evaluate_keeps_the_seeds_of_runs_from_python_apart(fit, photos):
+    for seed in (0, 1):
+        fit(steps=1, seed=seed, logdir=f"runs/{seed}", engine={"device": "cpu"})
+    evaluate("runs", photos / "test/0.png", "a.json", model="bmshj2018-hyperprior", **PSNR)
+    (curve,) = read_curves(["a.json"])
+    assert (len(curve.seeds), len(curve.points)) == (2, 1)
+
+
 def test_a_chart_of_times_has_one_machine():
     machines = {"a": "EPYC, H100", "b": "EPYC, H100", "c": "Xeon", "d": "EPYC, A100", "e": "EPYC"}
     files = [ours(f"{n}.json", points=[{"machine": m}] * 4) for n, m in machines.items()]
@@ -113,5 +128,7 @@ def test_a_test_image_that_was_trained_on_is_named_in_the_result_and_in_every_ta
     for name, phase in (("tiny", "infer"), ("other", "all")):
         runner = train(*quick, f"name={name}", f"phase={phase}", "loaders.infer.path=test")
         assert runner.results["infer"]["points"][0]["trained_on"] == ["copy.png"]
+    tuned = train(*quick, "name=tuned", "init_from=runs/tiny", f"loaders.train.path={photos}/test")
+    assert evaluate(tuned.folder.path, "test")["points"][0]["trained_on"] == ["copy.png", "new.png"]
     shutil.rmtree("seen")
     assert evaluate("runs/tiny", "test")["points"][0]["trained_on"] == ["copy.png"]
