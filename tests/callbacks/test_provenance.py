@@ -16,10 +16,10 @@ ON = "callbacks.provenance={}"
 def repo(folder="."):
     Path(folder).mkdir(exist_ok=True)
     git("init", "-q", cwd=folder)
-    Path(folder, "net.py").write_text("old\n")
-    git("add", "net.py", cwd=folder)
+    Path(folder, "tracked.py").write_text("old\n")
+    git("add", "tracked.py", cwd=folder)
     git("commit", "-qm", "first", cwd=folder)
-    Path(folder, "net.py").write_text("new\n")
+    Path(folder, "tracked.py").write_text("new\n")
 
 
 def test_each_attempt_records_what_it_takes_to_repeat_it(train, capsys):
@@ -39,9 +39,9 @@ def test_each_attempt_records_what_it_takes_to_repeat_it(train, capsys):
     assert git("rev-parse", "HEAD") in (FOLDER / "git/workdir.diff").read_text()
     assert "+new" in (FOLDER / "git/other.diff").read_text()
     assert not (FOLDER / "git/compressai.diff").exists()
-    git("checkout", "net.py")
+    git("checkout", "tracked.py")
     git("apply", FOLDER / "git/workdir.diff")
-    assert Path("net.py").read_text() == "new\n"
+    assert Path("tracked.py").read_text() == "new\n"
 
     count = sum(parameter.numel() for parameter in runner.model.parameters())
     console = capsys.readouterr().out
@@ -104,7 +104,7 @@ def test_a_repo_with_no_commit_and_a_huge_diff_is_recorded_in_part(train):
 def test_no_secret_reaches_any_file(train, monkeypatch):
     repo()
     git("remote", "add", "origin", "https://me:hunter2remote@example.invalid/r.git")
-    Path("net.py").write_text("API_KEY=hunter2diff\n")
+    Path("tracked.py").write_text("API_KEY=hunter2diff\n")
     Path("keyed.py").write_text("class Logger:\n    def __init__(self, api_key, note): pass\n")
     monkeypatch.setenv("SERVICE_TOKEN", "hunter2environment")
     logger = (

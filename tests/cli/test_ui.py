@@ -33,8 +33,8 @@ def sockets_below(process):
 def ui(tiny, photos):
     """The address of a UI that serves one finished run."""
     git("init", "-q")
-    Path("notes.txt").write_text("a line that only the diff has\n")
-    git("add", "notes.txt")
+    Path("mine.yaml").write_text("a line that only the diff has\n")
+    git("add", "mine.yaml")
     extras = [f"loaders.infer.path={photos}", "loggers.aim={}", "callbacks.provenance={}"]
     assert main(["train", "--config", str(tiny), *extras]) == 0
     with socket.create_server(("127.0.0.1", 0)) as probe:

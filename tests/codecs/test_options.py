@@ -180,7 +180,7 @@ def test_an_early_avif_result_keeps_its_meaning_and_is_not_reused():
     assert curve.name == "AVIF (psnr)"
 
     kept.write_text(json.dumps(early))
-    (row,) = evaluate("avif:30", "a.png", kept, **PSNR)["images"]
+    (row,) = evaluate("avif:30", "a.png", kept, force=True, **PSNR)["images"]
     assert row["bytes"] == curve.points[0].rows[0]["bytes"] != early["images"][0]["bytes"]
 
 

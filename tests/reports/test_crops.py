@@ -118,7 +118,7 @@ def test_a_runs_crops_need_no_flag_until_its_config_names_code(train, photos, mo
     with open("runs/tiny/config.yaml", "a") as config:
         config.write("imports: [named_by_a_run]\n")
     for result in ("result.json", "runs/tiny"):
-        strips, text = crops(report(result, None, "out"))
+        strips, text = crops(report(result, None, "out", force=True))
         assert not strips and "add --run-code" in text and not Path("imported").exists()
-    assert main(["report", "result.json", "--out", "out", "--run-code"]) == 0
+    assert main(["report", "result.json", "--out", "out", "--run-code", "--force"]) == 0
     assert crops(Path("out/index.html"))[0] and Path("imported").exists()

@@ -80,7 +80,7 @@ def test_a_sweep_over_video_is_reported_beside_x264_with_the_same_settings(sweep
     assert sweep(VIDEO, "loaders.infer.frames=1", "study.anchors=[jpeg, x265]") == 0
     assert [row["frame_count"] for row in read("infer/curve.json")["images"]] == [1, 1]
     assert crops() == ["Original", "tiny", "x265 (psnr, measured)"]
-    assert "jpeg is left out: it does not code video" in capsys.readouterr().err
+    assert "jpeg is left out here: jpeg does not code video" in capsys.readouterr().err
 
 
 def test_each_variable_rate_member_is_a_curve_whose_points_open_again(sweep):

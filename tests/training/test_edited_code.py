@@ -144,7 +144,9 @@ def test_a_result_keeps_no_rows_of_the_code_before(train, edit, photo):
     before = point("runs/tiny", out="out.json")
     write_tree({"gains.py": "def gain():\n    return 0.5\n"})
     edit("gains", "gains")
-    assert point("runs/tiny", out="out.json", edited_code=True)["psnr"] != before["psnr"]
+    assert (
+        point("runs/tiny", out="out.json", edited_code=True, force=True)["psnr"] != before["psnr"]
+    )
 
 
 def test_a_stock_run_has_no_digest(train, photo):
