@@ -41,6 +41,8 @@ def comma_separated(table: Table) -> str:
         lines.append([])
         for cell, is_range in zip(cells, ranges, strict=True):
             lines[-1] += cell if isinstance(cell, tuple) else [cell] * (1 + is_range)
+    if table.remarks:  # in a column, since a line of its own would be read as a row
+        lines = [[*titles, "Remarks"], *([*line, " ".join(table.remarks)] for line in lines[1:])]
     file = io.StringIO()
     csv.writer(file).writerows(map(_no_formula, line) for line in lines)
     return file.getvalue()

@@ -99,8 +99,9 @@ def write_report(
             prefix += f"-{len(parts) + 1}"
         parts.append(Part(section, prefix, view))
         parts[-1].gallery = build_gallery(section, crops, run_code)
-        for note in (*section.notes, *parts[-1].gallery.warnings[:1]):
-            warn(note)
+    notes = (note for part in parts for note in (*part.notes, *part.gallery.warnings[:1]))
+    for note in dict.fromkeys(notes):
+        warn(note)
     files = {name: content for part in parts for name, content in part.files()}
     write_folder(out, files | {"index.html": _bytes(without_values(_page(parts)))}, sections)
     return out.path / "index.html"

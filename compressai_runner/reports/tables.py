@@ -64,6 +64,8 @@ class Table:
     notes: list[str]
     #: How many of the first columns say what a row is about.
     keys: int = 1
+    #: Those of the notes that are about the curves themselves, such as which runs are left out.
+    remarks: Sequence[str] = ()
 
 
 def _table(
@@ -80,7 +82,7 @@ def _table(
     kept = [n for n, c in enumerate(columns) if c is BD_RATE or any(r[n] is not None for r in rows)]
     rows = [[row[n] for n in kept] for row in rows]
     notes = without_values(list(dict.fromkeys([*section.remarks, *notes])))
-    return Table(name, title, [columns[n] for n in kept], rows, notes, keys)
+    return Table(name, title, [columns[n] for n in kept], rows, notes, keys, section.remarks)
 
 
 def bd_rates(section: Section, metric: str) -> Table:
@@ -182,7 +184,8 @@ def complexity(section: Section) -> Table:
     for curve in section.curves:
         costs = [cost(curve, key) for key in COSTS]
         if any(value is not None for value in costs):
-            rows.append([curve.label, *costs, curve.machine])
+            machine = curve.machine if curve.kind == "measured" else "not stated"
+            rows.append([curve.label, *costs, machine])
     return _table(section, "complexity", "Complexity", columns, rows, _cost_notes(section))
 
 

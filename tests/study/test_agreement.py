@@ -88,7 +88,7 @@ def assert_agreement(printed, lambdas, left_out=None):
         rates = {r["Curve"]: r["BD-rate (%)"] for r in table(folder, "faces-bd-rate-psnr-rgb")}
         assert float(rates["model.M=96"]) == percent
         assert table(folder, "faces-ablation-psnr-rgb")[0]["Variant"] == "model.M=192"
-        told += [file.read_text() for file in Path(folder).glob("tables/faces-*.md")]
+        told += [file.read_text() for file in Path(folder).glob("tables/faces-*")]
     if printed:
         line = re.search(r"model.M=96 against JPEG \(measured\), PSNR: (\S+)%", printed.out)
         assert float(line[1]) == percent
