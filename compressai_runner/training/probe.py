@@ -67,13 +67,18 @@ class Probe:
         for then, factor in others:
             if found := _ruin(now, then, self._factor or factor):
                 return found
+        if runner.is_finished:
+            # An average hides a late ruin of the weights that a longer run would go on from.
+            live = self._score(as_evaluated=False) | {"lmbda": None}
+            if found := _ruin(live, best, self._factor or FACTOR):
+                return found
         is_best = not _are_comparable(now, best) or not best["reading"] < now["reading"]
         if is_best or not best["reading"]:
             self.state["best"] = now
         self.state["last_good"] = runner.step
         return None
 
-    def _score(self) -> dict[str, Any]:
+    def _score(self, as_evaluated: bool = True) -> dict[str, Any]:
         runner = self._runner
         parameters = [p for p in runner.named_parameters().values() if not is_lazy(p)]
         has_nan = bool(parameters) and bool(
@@ -81,7 +86,7 @@ class Probe:
         )
         score = {"step": runner.step, "has_nan": has_nan, "reading": [], "lmbda": None}
         if (task := getattr(runner, "task", None)) and has_all_weights(runner):
-            score["reading"] = self._reading(task)
+            score["reading"] = self._reading(task, as_evaluated)
             has_own_aim = getattr(task, "_rate_target", None) or task._minimised != Task._minimised
             # A user's loss may have weights that move, as when a term is annealed.
             is_ours = type(task).loss.__module__.startswith(f"{PACKAGE}.")
@@ -89,12 +94,12 @@ class Probe:
                 score["lmbda"] = str(getattr(getattr(task, "criterion", None), "lmbda", ""))
         return runner.engine.from_main(score)
 
-    def _reading(self, task: Task) -> Reading:
+    def _reading(self, task: Task, as_evaluated: bool) -> Reading:
         """Compute the loss as validation does, and leave no trace."""
         runner, models = self._runner, self._runner.models.values()
         with (
             rng.preserved(runner.engine.device),
-            runner.evaluation_weights(),
+            runner.evaluation_weights() if as_evaluated else contextlib.nullcontext(),
             restored([task, *models]),
             torch.no_grad(),
             runner.engine.autocast(False),

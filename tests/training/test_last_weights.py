@@ -141,3 +141,11 @@ def test_judging_leaves_no_trace_in_the_weights(fit, monkeypatch):
     unjudged = fit(logdir=None)
     assert_identical(judged.model.gain, unjudged.model.gain)
     assert judged.model.calls == unjudged.model.calls and not Path("run").exists()
+
+
+def test_an_average_does_not_hide_a_ruin_of_the_weights_that_would_train_on(fit):
+    late = SetGain(12, 3.0)
+    late.order = 1000  # after the average has taken the step's weights
+    fit(callbacks=QUIET | {"ema": {}, "late": late})
+    assert [each["step"] for each in record("run")["rollbacks"]] == [12]
+    assert checkpoint("run")["training_weights"]["model"]["gain"] == pytest.approx(0.9, abs=0.01)
