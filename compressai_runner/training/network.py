@@ -1,8 +1,8 @@
 """Chooses the network interface by which gloo reaches other nodes.
 
 gloo listens at whatever the host's name resolves to, which on Debian and in many containers is
-loopback (pytorch issue 68726). NCCL goes by the interfaces' names instead, as its manual says under
-NCCL_SOCKET_IFNAME.
+loopback (github.com/pytorch/pytorch/issues/68726). NCCL goes by the interfaces' names instead, as
+its manual says under NCCL_SOCKET_IFNAME.
 """
 
 import contextlib
