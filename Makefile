@@ -27,8 +27,8 @@ $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "No Python 3.10 to 3.12 found; run make PYTHON=/path/to/one"; exit 2; }
 	$(PYTHON) -m venv .venv
 
-# pip 24.1 and later refuse Catalyst's wheel for a typo in its metadata. uv takes it, but ignores
-# pip.conf, where a cluster names its mirror. So .venv gets the last pip that works.
+# pip 24.1 and later refuse Catalyst's wheel for a typo in its metadata. An older uv takes it, but
+# ignores pip.conf, where a cluster names its mirror. So .venv gets the last pip that works.
 define install
 	@echo "Installing into .venv; the first time takes a few minutes."
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check 'pip<24.1'
