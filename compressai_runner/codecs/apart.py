@@ -10,7 +10,7 @@ from compressai_runner.codecs.codec import Codec, WrongOutputError
 from compressai_runner.codecs.learned.causality import check_estimate
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.twin import twin
-from compressai_runner.config.signatures import PACKAGE
+from compressai_runner.config.signatures import is_of_this_package
 from compressai_runner.models.architectures import is_stock
 from compressai_runner.support.errors import is_out_of_memory
 
@@ -71,6 +71,6 @@ def apart(codecs: Sequence[Codec]) -> list[Apart]:
 
 def runs_users_code(codec: Codec) -> bool:
     """Return whether the codec, or its model, is neither ours nor CompressAI's."""
-    if not type(codec).__module__.startswith(f"{PACKAGE}."):
+    if not is_of_this_package(type(codec)):
         return True
     return isinstance(codec, LearnedCodec) and not is_stock(codec.model)

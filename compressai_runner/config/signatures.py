@@ -128,3 +128,8 @@ def _copy_argument(value: Any) -> Any:
     if type(value) is dict:
         return _AttributeDict({name: _copy_argument(item) for name, item in value.items()})
     return [_copy_argument(item) for item in value] if type(value) is list else value
+
+
+def is_of_this_package(definition: Any) -> bool:
+    """Return whether a class or a function is one of the runner's own, and not a user's."""
+    return definition.__module__.startswith(f"{PACKAGE}.")

@@ -80,7 +80,7 @@ def migrated(point: RatePoint) -> RatePoint:
 
 def note(curve: Result) -> str:
     """Say how many pictures a curve's mean PSNRs leave out. It is empty if there are none."""
-    points = [point for each in curve.seeds or [curve] for point in each.points]
+    points = curve.points_of_seeds
     tallies = [_left_out(tally(point.rows)) for point in points]
     total = sum(map(_size, points[0].rows))
     pictures = plural(total, "frame" if curve.images.noun == "clip" else "image")
@@ -132,7 +132,7 @@ def _up_to(curve: Result, metric: str, top: float) -> list[RatePoint]:
     """Return the points of each seed up to the first that reaches `top`. Others hardly matter."""
     last = min(quality for _, quality in curve.pairs(metric) if quality >= top)
     places = [n for n, p in enumerate(curve.points) if p.means.get(metric, last + 1) <= last]
-    return [each.points[n] for each in curve.seeds or [curve] for n in places]
+    return [each.points[n] for each in curve.by_seed for n in places]
 
 
 def _migrated_row(row: Row) -> Row:

@@ -18,7 +18,7 @@ def _of_padding(curves: Sequence[Result]) -> Iterator[str]:
     """Tell of models that are padded differently, unless the images need no padding."""
     names: dict[str, set[str]] = defaultdict(set)
     for curve in curves:
-        for point in (point for each in curve.seeds or [curve] for point in each.points):
+        for point in curve.points_of_seeds:
             multiple = point.settings.get("pad_multiple")
             sides = (row.get(side, 0) for row in point.rows for side in ("width", "height"))
             if isinstance(multiple, int) and multiple > 0 and any(n % multiple for n in sides):
@@ -32,7 +32,7 @@ def _of_padding(curves: Sequence[Result]) -> Iterator[str]:
 
 
 def _of(curve: Result) -> Iterator[str]:
-    points = [point for each in curve.seeds or [curve] for point in each.points]
+    points = curve.points_of_seeds
     yield from (note for each in (curve, *curve.seeds) for note in each.notes)
     if counted := exact.note(curve):
         yield counted

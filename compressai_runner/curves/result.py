@@ -178,6 +178,16 @@ class Result:
         return "published" if self.images.grounds == "published" else "stated"
 
     @property
+    def by_seed(self) -> tuple["Result", ...]:
+        """The curve of each seed, which is this one unless it is their mean."""
+        return self.seeds or (self,)
+
+    @property
+    def points_of_seeds(self) -> list[RatePoint]:
+        """The points as they were measured, before any mean over the seeds."""
+        return [point for each in self.by_seed for point in each.points]
+
+    @property
     def is_trained(self) -> bool:
         """Whether it is of runs, or has seeds, so that another seed would give another curve."""
         return bool(self.seed or self.seeds) or all(point.config for point in self.points)

@@ -26,10 +26,6 @@ from compressai_runner.support.errors import InputError
 T = TypeVar("T")
 
 
-class NoCurves(InputError):
-    """None of the runs has a result that counts."""
-
-
 class _Scored(NamedTuple):
     run: Run
     result: Result
@@ -64,7 +60,7 @@ def run_curves(
         curves += [replace(c, notes=(*left_out, *c.notes)) for c in _named(final)]
     if not curves:
         cure = "Finish the runs with an `infer` loader, or score them with `evaluate`."
-        raise NoCurves(" ".join([f"{listed([*map(str, paths)])} gives no curve.", *notes, cure]))
+        raise InputError(" ".join([f"{listed([*map(str, paths)])} gives no curve.", *notes, cure]))
     return [replace(curve, notes=(*notes, *curve.notes)) for curve in curves]
 
 

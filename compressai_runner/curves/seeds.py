@@ -56,7 +56,7 @@ def _without_seed(text: str) -> str:
 
 def _with_seeds(curve: Result) -> Result:
     """Name a table's curve by its seeds too, to tell it from those that have other points."""
-    seeds = "+".join(each.seed or "" for each in curve.seeds or [curve])
+    seeds = "+".join(each.seed or "" for each in curve.by_seed)
     return replace(curve, name=f"{curve.name}, seed={seeds}") if seeds.strip("+") else curve
 
 

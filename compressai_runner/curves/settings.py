@@ -88,7 +88,7 @@ def described_samples(curve: Result) -> str:
 
 
 def _clip_ranges(curve: Result) -> set[tuple[str, str]]:
-    rows = (row for each in curve.seeds or [curve] for point in each.points for row in point.rows)
+    rows = (row for point in curve.points_of_seeds for row in point.rows)
     return {(str(row.get("digest")), str(row.get("colour_range"))) for row in rows}
 
 

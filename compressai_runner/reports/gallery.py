@@ -118,7 +118,7 @@ def _strip(section: Section, image: str, pixels: Pixels, gallery: Gallery) -> St
     """Code one image with each curve, and cut the same crop out of each."""
     original, offers = pixels.original(image), []
     for curve in section.curves:
-        shown = (curve.seeds or [curve])[0]  # a mean over seeds has no pixels
+        shown = curve.by_seed[0]  # a mean over seeds has no pixels
         having = (p for p in shown.points if p.by_image.get(image, {}).get("bpp", 0) > 0)
         if points := [point for point in having if point.source]:
             offers.append((curve, points))

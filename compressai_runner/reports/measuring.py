@@ -6,6 +6,7 @@ machine. Torch is imported only once there is something to measure or to check.
 
 import contextlib
 import hashlib
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -59,13 +60,14 @@ def measured(
     key = hashlib.sha256(repr((source, *like.conditions)).encode()).hexdigest()
     file = cache_folder() / "anchors" / f"{slug(source)[:40]}-{key[:12]}.json"
     wanted, resources = {*map(axis_of, metrics)}, resources or Resources()
-    kept = list(_kept(source, like, [file, *_copies(source, like)]))
+    # Each run has a copy, so they are read only until one will do.
+    kept, again = itertools.tee(_kept(source, like, [file, *_copies(source, like)]))
     found = next((curve for curve in kept if wanted <= {*curve.metrics}), None)
     if not (found and _needs_no_work(found, source, like, wanted)):
         try:
             items = _items(like, resources)
         except NotAtHand:
-            found = found or next((curve for curve in kept if wanted & {*curve.metrics}), None)
+            found = found or next((curve for curve in again if wanted & {*curve.metrics}), None)
             if not found:
                 raise
         else:

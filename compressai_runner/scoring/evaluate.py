@@ -15,6 +15,7 @@ from compressai_runner.codecs.sources import files_of, open_source
 from compressai_runner.curves.extending import loss
 from compressai_runner.curves.remarks import remarks
 from compressai_runner.curves.result import RatePoint
+from compressai_runner.curves.run_choice import Run
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.workers import cores, progress
 from compressai_runner.media.folders import check_data
@@ -29,6 +30,7 @@ from compressai_runner.scoring.run_sources import (
     chosen_sources,
     note_settings,
     note_training_images,
+    runs_of,
 )
 from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support.console import say, warn
@@ -152,7 +154,9 @@ def evaluate(
         pad_mode=pad_mode,
         **samples,
     )
-    codecs, of_runs = _open(sources, model=model, device=device, edited_code=edited_code, **opening)
+    codecs, runs, of_runs = _open(
+        sources, model=model, device=device, edited_code=edited_code, **opening
+    )
     codecs = [c.using(coder) if isinstance(c, LearnedCodec) else c for c in codecs]
     options = {"frames": frames, "intra_period": intra_period, **samples}
     target = choose_device(device) if any(map(is_perceptual, chosen)) else None
@@ -165,7 +169,7 @@ def evaluate(
     journal = Journal(None if out and out.is_char_device() else out)
     if scorer.medium.noun == "image":
         test = FileSource(root, names, str(root), samples=scorer.medium.samples)
-        note_training_images(codecs, test, [item.digest for item in items])
+        note_training_images(codecs, runs, test, [item.digest for item in items])
     score_files(scorer, items, journal, workers or cores(), _say_finished, keep)
     result = scorer.result(name or _name(codecs, out), root.resolve())
     content = (result := replace(result, notes=tuple(of_runs))).as_json()
@@ -191,8 +195,10 @@ def _say_finished(done: int, total: int) -> None:
         say(f"{done} of {total} rows are finished already.")
 
 
-def _open(sources: Source | Iterable[Source], **options: Any) -> tuple[list[Codec], list[str]]:
-    """Open the sources as the points of one curve, and return them with notes on their runs."""
+def _open(
+    sources: Source | Iterable[Source], **options: Any
+) -> tuple[list[Codec], list[Run | None], list[str]]:
+    """Open the sources as the points of one curve, and return them with their runs and notes."""
     codecs: list[Codec] = []
     given = [sources] if isinstance(sources, str | Path | Codec) else [*sources]
     chosen, notes = chosen_sources(given)
@@ -202,8 +208,8 @@ def _open(sources: Source | Iterable[Source], **options: Any) -> tuple[list[Code
         codecs += source.points() if isinstance(source, Codec) else open_source(source, **options)
     if not codecs:
         raise InputError("there is no source to evaluate. Give one.")
-    note_settings(codecs)
-    return codecs, [*notes, *check_one_curve(codecs)]
+    note_settings(codecs, runs := runs_of(codecs))
+    return codecs, runs, [*notes, *check_one_curve(codecs, runs)]
 
 
 def _name(codecs: Sequence[Codec], out: Path | None) -> str:

@@ -36,7 +36,14 @@ def chosen_sources(sources: Sequence[Any]) -> tuple[list[Any], list[str]]:
     return found, notes
 
 
-def check_one_curve(codecs: Sequence[Codec]) -> list[str]:
+def runs_of(codecs: Sequence[Codec]) -> list[Run | None]:
+    """Return the run in whose folder each codec's checkpoint lies. Each run is read once."""
+    folders = [_folder_of(codec) for codec in codecs]
+    runs = {folder: runs_under([folder])[0] for folder in dict.fromkeys(folders) if folder}
+    return [runs[folder] if folder else None for folder in folders]
+
+
+def check_one_curve(codecs: Sequence[Codec], of_codecs: Sequence[Run | None]) -> list[str]:
     """Raise InputError unless these points belong on one curve, and return notes on their runs.
 
     Runs outside a study may differ in their settings, as when high rates take a wider model, so
@@ -46,7 +53,7 @@ def check_one_curve(codecs: Sequence[Codec]) -> list[str]:
     if len(codes) > 1:
         first, second, *_ = codes.values()
         raise InputError(f"{first} and {second} are of different code. Evaluate them apart.")
-    runs = [*{run.folder.path: run for codec in codecs if (run := _run_of(codec))}.values()]
+    runs = [run for run in dict.fromkeys(of_codecs) if run]
     notes = [
         f"{run.folder.path} is scored as it is: {run.unfinished}." for run in runs if run.unfinished
     ]
@@ -70,23 +77,27 @@ def check_one_curve(codecs: Sequence[Codec]) -> list[str]:
     return [*notes, f"The points of one curve differ in {listed(keys)}."] if keys else notes
 
 
-def note_settings(codecs: Sequence[Codec]) -> None:
+def note_settings(codecs: Sequence[Codec], runs: Sequence[Run | None]) -> None:
     """Give the codecs of runs from Python their recorded settings, which tell seeds apart."""
-    for codec in codecs:
-        if "config" not in codec.origin and (run := _run_of(codec)) and run.config:
+    for codec, run in zip(codecs, runs, strict=True):
+        if "config" not in codec.origin and run and run.config:
             codec.origin = {**codec.origin, "config": run.config}
 
 
-def note_training_images(codecs: Sequence[Codec], test: FileSource, digests: Sequence[str]) -> None:
+def note_training_images(
+    codecs: Sequence[Codec], runs: Sequence[Run | None], test: FileSource, digests: Sequence[str]
+) -> None:
     """Record in each codec's origin which of the test images its run was trained on."""
     known: dict[str, list[str]] = {}
-    for codec in codecs:
-        config, run = codec.origin.get("config") or {}, _run_of(codec)
+    # The training set may be on another machine.
+    recorded = {run: _recorded(run) for run in dict.fromkeys(runs) if run}
+    for codec, run in zip(codecs, runs, strict=True):
+        config = codec.origin.get("config") or {}
         homes = run.folder.record.get("code_folders", []) if run else []
         key = repr(([*map(config.get, ("loaders", "stages", *STARTS))], homes))
         if key not in known:
             known[key] = trained_on(config, test, homes)
-        earlier = _recorded(run) if run else set()  # the training set may be on another machine
+        earlier = recorded[run] if run else set()
         names = {
             name for name, digest in zip(test.names, digests, strict=True) if digest in earlier
         }
@@ -112,10 +123,10 @@ def _path(source: Any) -> Path | None:
     return typed_path(source) if is_path else None
 
 
-def _run_of(codec: Codec) -> Run | None:
-    """Return the run in whose folder a codec's checkpoint lies, if it does."""
+def _folder_of(codec: Codec) -> Path | None:
+    """Return the run's folder in which a codec's checkpoint lies, if it does."""
     # The path is absolute, and may follow the name of an architecture.
     file = Path("/", str(codec.origin.get("source", "")).partition("/")[2])
     if file.parent.name != "checkpoints" or not (file.parents[1] / "run.json").exists():
         return None
-    return runs_under([file.parents[1]])[0]
+    return file.parents[1]

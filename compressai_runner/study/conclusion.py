@@ -117,14 +117,14 @@ def _write_curves(
     """Write one result file for each variant and seed. Each of `every` gets a file somewhere."""
 
     def loss(file: Path) -> str | None:
-        singles = (curve for whole in every for curve in whole.seeds or [whole])
+        singles = (curve for whole in every for curve in whole.by_seed)
         is_lost = all(extending.loss(file, curve.points, curve.protocol) for curve in singles)
         return "holds a curve that the study no longer has" if is_lost else None
 
     variants = {member.label: grid.label(member.variant) for member in study.members}
     written: set[str] = set()
     for whole in section.tests:
-        for curve in whole.seeds or [whole]:
+        for curve in whole.by_seed:
             stem = variants[curve.runs[0].name] or "curve"
             if stem in written:  # its points are of different code or settings
                 stem += f"-{len(written)}"

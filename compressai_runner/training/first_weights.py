@@ -7,7 +7,7 @@ from torch import nn
 from compressai_runner.codecs.learned.own_keys import keys_in
 from compressai_runner.codecs.learned.range_check import check_range
 from compressai_runner.config.schema import InitConfig, validate
-from compressai_runner.config.signatures import PACKAGE
+from compressai_runner.config.signatures import is_of_this_package
 from compressai_runner.models.choosing import Candidates, Choice
 from compressai_runner.models.restoring import restored
 from compressai_runner.models.transfer import Transfer, old_names, transfer
@@ -61,7 +61,7 @@ def load_first_weights(runner: Runner, start: Start) -> FirstWeights | None:
 def _check_pixel_range(runner: Runner, start: Start) -> None:
     task = getattr(runner, "task", None)
     # A user's task or runner may scale the pixels by itself.
-    is_built_in = all(type(each).__module__.startswith(f"{PACKAGE}.") for each in (task, runner))
+    is_built_in = all(is_of_this_package(type(each)) for each in (task, runner))
     if not (is_built_in and isinstance(task, ImageTask)):
         return
     recorded = keys_in(start.checkpoint).get("pixel_range")

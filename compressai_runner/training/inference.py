@@ -7,7 +7,7 @@ from typing import Any
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.config.distortion import weights_of
-from compressai_runner.config.signatures import PACKAGE
+from compressai_runner.config.signatures import is_of_this_package
 from compressai_runner.curves.measures import standard_name
 from compressai_runner.curves.result import Result, Row
 from compressai_runner.data.file_source import FileSource
@@ -46,7 +46,7 @@ def metrics_of(task: Any, loader: Any) -> list[str]:
     """Return an inference loader's metrics: the registered, its own, and those that are trained."""
     names = [*METRICS, *(loader.metrics if isinstance(loader, HeldOut) else ())]
     # A user's task may mean a network of its own by the same name.
-    is_built_in = isinstance(task, ImageTask) and type(task).__module__.startswith(PACKAGE + ".")
+    is_built_in = isinstance(task, ImageTask) and is_of_this_package(type(task))
     if is_built_in and task.medium.samples == RGB8:
         names += filter(is_perceptual, weights_of(task.distortion))
     return METRICS.chosen(names)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from compressai_runner.config.signatures import PACKAGE
+from compressai_runner.config.signatures import is_of_this_package
 from compressai_runner.curves.ruin import FACTOR, Reading, is_ruined, reading_of
 from compressai_runner.data.streams.stream import ShuffledStream
 from compressai_runner.models.restoring import restored
@@ -89,7 +89,7 @@ class Probe:
             score["reading"] = self._reading(task, as_evaluated)
             has_own_aim = getattr(task, "_rate_target", None) or task._minimised != Task._minimised
             # A user's loss may have weights that move, as when a term is annealed.
-            is_ours = type(task).loss.__module__.startswith(f"{PACKAGE}.")
+            is_ours = is_of_this_package(type(task).loss)
             if runner._has_built_in_step and is_ours and not has_own_aim:
                 score["lmbda"] = str(getattr(getattr(task, "criterion", None), "lmbda", ""))
         return runner.engine.from_main(score)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.config.signatures import PACKAGE
+from compressai_runner.config.signatures import is_of_this_package
 from compressai_runner.store import kept_code
 from compressai_runner.store.checkpoint import is_ours
 from compressai_runner.support.console import listed, warn
@@ -25,7 +25,7 @@ def parts_of(runner: Runner) -> Parts:
     parts |= {"task": [task], "loss": [*criteria, getattr(task, "criterion", None)]}
     parts["runner"] = [runner]
     # A user's task may code with the further models. A built-in one only trains with them.
-    is_built_in = type(task).__module__.startswith(f"{PACKAGE}.")
+    is_built_in = is_of_this_package(type(task))
     parts["loss" if is_built_in else "task"] += [m for m in runner.models.values() if m is not main]
     return parts
 

@@ -6,7 +6,7 @@ import torch
 from catalyst.core.callback import IBackwardCallback, IOptimizerCallback
 
 from compressai_runner.config import distortion
-from compressai_runner.config.signatures import PACKAGE
+from compressai_runner.config.signatures import is_of_this_package
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.models.restoring import restored
 from compressai_runner.scoring import perceptual
@@ -88,7 +88,7 @@ def _model_warnings(runner: Runner, task: Task) -> list[str]:
     resumes = runner.engine.from_main(runner._logdir and RunFolder(runner._logdir).last.exists())
     if resumes or not runner._trains:
         return []
-    if _coding_loader(runner) and not type(task).codec.__module__.startswith(f"{PACKAGE}."):
+    if _coding_loader(runner) and not is_of_this_package(type(task).codec):
         check_own_codec(task, runner.models.values(), runner.engine.device)
     if not isinstance(task, ImageTask):
         return []
