@@ -2,7 +2,7 @@
 
 from .codecs.codec import Codec as Codec
 from .codecs.codec import Encoded as Encoded
-from .codecs.learned.loading import load_bundle as load_bundle
+from .codecs.learned.opening.loading import load_bundle as load_bundle
 from .codecs.sources import export as export
 from .codecs.standard import CODECS as CODECS
 from .config.components import CALLBACKS as CALLBACKS
@@ -15,7 +15,7 @@ from .config.components import RUNNERS as RUNNERS
 from .config.components import SCHEDULERS as SCHEDULERS
 from .config.components import TASKS as TASKS
 from .config.loading import load_config as load_config
-from .curves.bdrate import BdRate as BdRate
+from .curves.compare.bdrate import BdRate as BdRate
 from .estimator import Estimator as Estimator
 from .experiment import run_config as run_config
 from .loggers.aim import AimLogger as AimLogger

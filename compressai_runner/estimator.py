@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from compressai_runner.codecs.apart import apart
 from compressai_runner.config.components import TASKS
 from compressai_runner.data.sources import pictures_in
-from compressai_runner.models.updating import update_tables
+from compressai_runner.models.weights.updating import update_tables
 from compressai_runner.runners.base import BaseRunner
 from compressai_runner.runners.compression import CompressionRunner
 from compressai_runner.support.errors import InputError

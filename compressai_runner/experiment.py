@@ -47,7 +47,7 @@ def run_config(config: Config) -> Any:
 
 def run_checked(config: Config, code: Mapping[str, str | None]) -> Any:
     """As `run_config`, but refuse a stage whose code has another digest than the one in `code`."""
-    for reference in config._references:  # another process may have read the config
+    for reference in config.references:  # another process may have read the config
         reference.keep_private()
     cure = (
         f"Give this one another name (name=...); init_from={config.folder} takes the weights.\n"
@@ -117,7 +117,7 @@ def run_stage(
             loggers["aim"] = {"repo": data["root"], "name": data["name"]} | loggers["aim"]
         runner._session.stage, runner._session.check_only = stage, check_only
         runner._session.has_config, runner._session.checked_code = True, code or {}
-        runner._log.references = whole._references
+        runner._log.references = whole.references
         runner.train(
             model={"model": data["model"], **data["models"]} if "models" in data else data["model"],
             task=data["task"],
@@ -183,14 +183,14 @@ class _KeepConfig:
     adds_metrics = False
 
     def __init__(self, config: Config) -> None:
-        self._data, self._references = config.data, config._references
+        self._data, self.references = config.data, config.references
         self._code_folders = without_values([str(Path.cwd()), str(config.file.resolve().parent)])
 
     def on_experiment_start(self, runner: Any) -> None:
         folder = runner.folder
         if folder and not (self._data["phase"] == "infer" and folder.config.exists()):
-            if digests := digests_of(self._data, self._references):
+            if digests := digests_of(self._data, self.references):
                 folder.note(**{DIGESTS: digests})
-            write_text(folder.config, recorded_yaml(self._data, self._references))
+            write_text(folder.config, recorded_yaml(self._data, self.references))
             earlier = folder.record.get("code_folders", [])
             folder.note(code_folders=list(dict.fromkeys([*self._code_folders, *earlier])))

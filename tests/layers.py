@@ -8,7 +8,7 @@ from compressai.layers import GDN, CheckerboardMaskedConv2d, MaskedConv2d, Resid
 from compressai.models.utils import conv, deconv
 from torch import nn
 
-from compressai_runner.models import fast, layout
+from compressai_runner.models.speed import fast, layout
 
 LAYERS = {
     "gdn": (lambda: GDN(5), 5, fast.gdn),

@@ -45,10 +45,10 @@ def offered():
     for prefix, section in SECTIONS.items():
         yield f"keys of {prefix}", section.model_fields
     for registry in filter(Registry.__instancecheck__, vars(components).values()):
-        for name in registry._builtins:
+        for name in registry.builtins:
             yield (
-                f"{registry._kind} {name}",
-                inspect.signature(registry._resolve(name, "")).parameters,
+                f"{registry.kind} {name}",
+                inspect.signature(registry.resolve(name, "")).parameters,
             )
     yield "hooks", HOOKS
 

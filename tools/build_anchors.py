@@ -15,7 +15,7 @@ from typing import Any
 
 from compressai_runner.curves import anchors
 from compressai_runner.curves.read.curve_files import figures_digest, read_curve_file
-from compressai_runner.curves.result import Result
+from compressai_runner.curves.result.result import Result
 
 FORMAT_VERSION = 1
 COMPRESSAI = "github.com/InterDigitalInc/CompressAI"

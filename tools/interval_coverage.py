@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from compressai_runner.curves.image_sets import ImageSet
-from compressai_runner.curves.interpolation import by_quality, mean_gap, percent
-from compressai_runner.curves.result import RatePoint, Result
-from compressai_runner.curves.seeds import over_seeds
-from compressai_runner.curves.uncertainty import Side, interval
+from compressai_runner.curves.compare.interpolation import by_quality, mean_gap, percent
+from compressai_runner.curves.compare.uncertainty import Side, interval
+from compressai_runner.curves.of_runs.seeds import over_seeds
+from compressai_runner.curves.result.image_sets import ImageSet
+from compressai_runner.curves.result.result import RatePoint, Result
 
 RATES = np.array([0.2, 0.45, 0.9])
 GAIN = -0.01

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from compressai_runner import CompressionRunner
-from compressai_runner.models import fast
+from compressai_runner.models.speed import fast
 
 LMBDA = 0.18
 aten = torch.ops.aten

@@ -94,8 +94,8 @@ def builtins(key: str, registry: Registry) -> str:
         parts.append(
             f"Each also takes {own}; see [Configs](config.md#optimisers-and-schedulers).\n"
         )
-    for name in registry._builtins:
-        factory = registry._resolve(name, key)
+    for name in registry.builtins:
+        factory = registry.resolve(name, key)
         parts += [f"### `type: {name}`\n", reference_api.parsed(factory).description.strip() + "\n"]
         if rows := list(arguments(factory, registry)):
             parts.append(table(("Key", "Default", "Meaning"), rows))

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner import CompressionRunner
-from compressai_runner.models import fast
+from compressai_runner.models.speed import fast
 from compressai_runner.support.console import percent
 
 HYPERPRIOR = {"type": "bmshj2018-hyperprior", "N": 32, "M": 48}

@@ -19,8 +19,8 @@ from coding_models import bundle_of
 
 from compressai_runner import load_bundle
 from compressai_runner.codecs.codec import UndecodableError
-from compressai_runner.codecs.learned import container
-from compressai_runner.codecs.learned.margin import MARGIN
+from compressai_runner.codecs.learned.coding.margin import MARGIN
+from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.second_process import OTHER_ARITHMETIC
 from compressai_runner.media.images.reading import read_image
 

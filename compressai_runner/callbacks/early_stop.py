@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from compressai_runner.callbacks.base import Callback
 from compressai_runner.config.schema import Count, NonNegative
-from compressai_runner.models.weights import snapshot
+from compressai_runner.models.weights.state_dicts import snapshot
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
 from compressai_runner.training.monitor import Monitor, default_metric, known_metrics

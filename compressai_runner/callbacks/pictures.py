@@ -11,7 +11,7 @@ from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.config.schema import Count, Names
 from compressai_runner.media.item import Picture
 from compressai_runner.models.entropy import bottlenecks
-from compressai_runner.models.weights import matching
+from compressai_runner.models.weights.state_dicts import matching
 from compressai_runner.support.console import listed, warn
 from compressai_runner.visuals import figures, maps
 from compressai_runner.visuals.inspection import inspect_model

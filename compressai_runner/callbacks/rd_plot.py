@@ -11,8 +11,8 @@ from compressai_runner.callbacks.base import Callback, only_warning
 from compressai_runner.config.distortion import lambda_scale
 from compressai_runner.config.schema import Names
 from compressai_runner.curves.anchors import anchors_on
-from compressai_runner.curves.measures import comparable, standard_name
-from compressai_runner.curves.result import Result, measure_in
+from compressai_runner.curves.result.measures import comparable, standard_name
+from compressai_runner.curves.result.result import Result, measure_in
 from compressai_runner.data.loaders import items_in
 from compressai_runner.media.kinds import medium_of
 from compressai_runner.reports.measuring import Resources, keep_copy, measured

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from compressai_runner.config.loading import Config
-from compressai_runner.curves.bdrate import rate_at
-from compressai_runner.curves.interpolation import NoBdRate
-from compressai_runner.curves.result import Result
-from compressai_runner.curves.result_file import read_result
-from compressai_runner.curves.tuning import check_tuned_for_psnr
+from compressai_runner.curves.compare.bdrate import rate_at
+from compressai_runner.curves.result.measures import NoBdRate
+from compressai_runner.curves.result.result import Result
+from compressai_runner.curves.result.result_file import read_result
+from compressai_runner.curves.result.tuning import check_tuned_for_psnr
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import listed, plural
 

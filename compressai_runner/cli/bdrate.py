@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from compressai_runner.cli._options import add_shared, after_imports
-from compressai_runner.curves.measures import Measure
+from compressai_runner.curves.result.measures import Measure
 from compressai_runner.support.console import plural
 from compressai_runner.support.errors import InputError
 
@@ -24,8 +24,8 @@ def run(arguments: argparse.Namespace) -> None:
         return _list()
     if arguments.test is None:
         raise InputError("name two curves, as in `bdrate vtm mine.json`.")
-    from compressai_runner.curves.bdrate import BdRate
-    from compressai_runner.curves.interpolation import Rules
+    from compressai_runner.curves.compare.bdrate import BdRate
+    from compressai_runner.curves.compare.interpolation import Rules
     from compressai_runner.curves.read.headings import Columns
     from compressai_runner.reports.comparing import compare_named
 
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _bd_rate(found: Any) -> Iterator[tuple[str, str]]:
-    from compressai_runner.curves.bdrate import verdict
+    from compressai_runner.curves.compare.bdrate import verdict
 
     title, unit = Measure(found.metric).title, f" {found.unit}".rstrip()
     low, high = found.interval

@@ -2,7 +2,7 @@
 
 import argparse
 
-from compressai_runner.curves.sets import downloads
+from compressai_runner.curves.result.sets import downloads
 from compressai_runner.media import fetched_sets
 from compressai_runner.support.errors import InputError
 

@@ -12,9 +12,9 @@ from compressai_runner.cli._options import (
     after_imports,
     positive,
 )
-from compressai_runner.curves.measures import is_of_a_band
-from compressai_runner.curves.result_file import our_result
-from compressai_runner.curves.settings import described_samples
+from compressai_runner.curves.compare.settings import described_samples
+from compressai_runner.curves.result.measures import is_of_a_band
+from compressai_runner.curves.result.result_file import our_result
 from compressai_runner.media.folders import check_data
 from compressai_runner.support.files import to_json, typed_path
 

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides, arguments.dry_run)
     if arguments.print_config:
-        text = recorded_yaml(config.data, config._references)
+        text = recorded_yaml(config.data, config.references)
         sys.stdout.buffer.write(text.encode())  # a config is UTF-8 in any locale
         return
     os.environ.update(TORCH_VARIABLES | os.environ)

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from compressai_runner.codecs import leaks
 from compressai_runner.codecs.codec import Codec, WrongOutputError
-from compressai_runner.codecs.learned.causality import check_estimate
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.trials.causality import check_estimate
 from compressai_runner.codecs.twin import twin
 from compressai_runner.config.signatures import is_of_this_package
-from compressai_runner.models.architectures import is_stock
+from compressai_runner.models.weights.architectures import is_stock
 from compressai_runner.support.errors import is_out_of_memory
 
 

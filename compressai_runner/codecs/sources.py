@@ -9,18 +9,18 @@ from typing import Any
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned.exporting import write_bundle
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.loading import load_codec
-from compressai_runner.codecs.learned.model_spec import ModelName
-from compressai_runner.codecs.learned.options import TaskKeys, opening_options
+from compressai_runner.codecs.learned.opening.flags import TaskKeys, opening_options
+from compressai_runner.codecs.learned.opening.loading import load_codec
+from compressai_runner.codecs.learned.opening.model_spec import ModelName
+from compressai_runner.codecs.learned.opening.zoo import variable_rate_file, zoo_files
 from compressai_runner.codecs.learned.rate_control import rate_control
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
-from compressai_runner.codecs.learned.zoo import variable_rate_file, zoo_files
 from compressai_runner.codecs.standard import CODECS
 from compressai_runner.codecs.standard.registry import numbers_of, standard_codecs
 from compressai_runner.config.schema import Names
 from compressai_runner.config.signatures import convert
 from compressai_runner.media.samples import checked_keys
-from compressai_runner.models.architectures import is_registered
+from compressai_runner.models.weights.architectures import is_registered
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
 from compressai_runner.support.outputs import planned

@@ -5,12 +5,11 @@ from compressai_runner.config.registry import Registry
 MODELS = Registry(
     "model",
     {
-        "lapped-dct": "models.lapped:LappedDct",
-        "lapped-dct-vbr": "models.lapped:LappedDctVbr",
-        "patch-discriminator": "models.discriminator:PatchDiscriminator",
+        "lapped-dct": "models.built_in.lapped:LappedDct",
+        "lapped-dct-vbr": "models.built_in.lapped:LappedDctVbr",
+        "patch-discriminator": "models.built_in.discriminator:PatchDiscriminator",
     },
     compressai="MODELS",
-    replaceable=("patch-discriminator",),
 )
 """The models that `model` and `models` can name, including those in CompressAI's registry."""
 TASKS = Registry(
@@ -22,7 +21,6 @@ TASKS = Registry(
         "adversarial": "tasks.adversarial:AdversarialTask",
     },
     supplied=("model", "models"),
-    replaceable=("adversarial",),
 )
 """The tasks that `task` can name. The runner passes `model` and `models` to one that takes them."""
 LOSSES = Registry(

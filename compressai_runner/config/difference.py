@@ -101,13 +101,13 @@ def _spelt_out(config: Mapping[str, Any]) -> dict[str, Any]:
     """
     found: dict[str, Any] = {}
     if isinstance(task := config.get("task"), dict):
-        found["task"] = task = TASKS._with_defaults(task)
+        found["task"] = task = TASKS.with_defaults(task)
         if "distortion" in task:
             with contextlib.suppress(InputError):  # a user's task may know other distortions
                 task["distortion"] = distortion.checked(task["distortion"])
     if isinstance(models := config.get("models"), dict):
         found["models"] = {
-            name: MODELS._with_defaults(spec) if isinstance(spec, dict) else spec
+            name: MODELS.with_defaults(spec) if isinstance(spec, dict) else spec
             for name, spec in models.items()
         }
     return found
@@ -163,7 +163,7 @@ def _not_taken(config: Config) -> list[str]:
     search_in(Path.cwd(), config.file.parent)
     with located(config.origins):
         import_listed(config.data)
-        taken = parameters(TASKS._resolve(task["type"], "task.type"))[0]
+        taken = parameters(TASKS.resolve(task["type"], "task.type"))[0]
     return [key for key in task[INHERITED] if key not in taken]
 
 

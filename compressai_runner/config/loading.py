@@ -48,12 +48,13 @@ class Config:
         data: Every setting, as nested dicts. Entries that were removed from the defaults are None.
         origins: Where each dotted key was set, such as `file:line`, for error messages.
         file: The config file or preset that was read.
+        references: The values that came from the environment, which are never stored.
     """
 
     data: dict[str, Any]
     origins: dict[str, str]
     file: Path
-    _references: Sequence[Reference] = field(default=(), repr=False)
+    references: Sequence[Reference] = field(default=(), repr=False)
 
     @property
     def folder(self) -> Path:
@@ -276,7 +277,7 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
         raise InputError("add one, such as `train: {path: photos}`.", "loaders")
     for name, loader in data["loaders"].items():
         data["loaders"][name] = schema.complete_loader(name, loader).model_dump(exclude_none=True)
-    if taken := components.TASKS._defaults(data["task"].get("type")):
+    if taken := components.TASKS.defaults(data["task"].get("type")):
         objective.check_inherited(data["task"], taken)
     for key, registry in _SINGLES.items():
         data[key] = registry.complete(data[key], key)

@@ -97,7 +97,7 @@ def _with_type(task: dict[str, Any], new_type: Any) -> dict[str, Any]:
 
     Those are the keys of the objective, and any that two built-in tasks have in common.
     """
-    old, new = TASKS._defaults(task["type"]) or {}, TASKS._defaults(new_type) or {}
+    old, new = TASKS.defaults(task["type"]) or {}, TASKS.defaults(new_type) or {}
     shared = [key for key in old.keys() & new.keys() if old[key] == new[key]]
     kept = {key: value for key, value in task.items() if key in (*objective.KEYS, *shared)}
     return kept | {objective.INHERITED: [key for key in kept if key not in new]}

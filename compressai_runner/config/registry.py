@@ -30,8 +30,6 @@ class Registry:
         supplied: The arguments that the runner passes, so that a config need not give them.
         slot_keys: The keys of a spec that the runner reads itself, and does not pass on as
             arguments.
-        replaceable: Built-in names that earlier releases left free. A user's component may be
-            registered under one, and then takes the built-in one's place.
     """
 
     def __init__(
@@ -41,11 +39,9 @@ class Registry:
         compressai: str | None = None,
         supplied: tuple[str, ...] = (),
         slot_keys: tuple[str, ...] = (),
-        replaceable: tuple[str, ...] = (),
     ) -> None:
-        self._replaceable = replaceable
-        self._kind = kind
-        self._builtins = builtins
+        self.kind = kind
+        self.builtins = builtins
         self._compressai = compressai
         self._supplied = supplied
         self._slot_keys = slot_keys
@@ -64,8 +60,8 @@ class Registry:
         Raises:
             ValueError: If a built-in component has that name, in any letter case.
         """
-        if name.lower() in self._builtins and name.lower() not in self._replaceable:
-            raise ValueError(f"'{name}' is the name of a built-in {self._kind}. Choose another.")
+        if name.lower() in self.builtins:
+            raise ValueError(f"'{name}' is the name of a built-in {self.kind}. Choose another.")
 
         def decorator(factory: F) -> F:
             self._registered[name] = factory
@@ -88,27 +84,26 @@ class Registry:
             InputError: If `type` is missing, or a built-in component is given an unknown argument.
         """
         name, _ = self._split(spec, key)
-        # Whose a replaceable name is, is not known until the config's code has been imported.
-        if name.lower() not in self._builtins or name.lower() in self._replaceable:
+        if name.lower() not in self.builtins:
             return dict(spec)
-        if (defaults := self._defaults(name)) is not None:
+        if (defaults := self.defaults(name)) is not None:
             spec = objective.without_inherited(spec, defaults)
             own = [n for n in defaults if n not in self._supplied]
             signatures.check_names(self._split(spec, key)[1], [*own, *self._slot_keys], name, key)
-        return self._with_defaults(spec)
+        return self.with_defaults(spec)
 
-    def _defaults(self, name: Any) -> Mapping[str, Any] | None:
+    def defaults(self, name: Any) -> Mapping[str, Any] | None:
         """Return the parameters of the built-in component of this name, if they are known."""
-        target = self._builtins.get(str(name).lower())
+        target = self.builtins.get(str(name).lower())
         return signatures.read_defaults(target) if target else None
 
-    def _with_defaults(self, spec: Mapping[str, Any]) -> dict[str, Any]:
+    def with_defaults(self, spec: Mapping[str, Any]) -> dict[str, Any]:
         """Return a spec with the defaults of the built-in component of its name, if any."""
-        if (name := str(spec.get("type")).lower()) not in self._builtins:
+        if (name := str(spec.get("type")).lower()) not in self.builtins:
             return dict(spec)
         filled = {
             n: list(value) if isinstance(value, tuple) else value
-            for n, value in (self._defaults(name) or {}).items()
+            for n, value in (self.defaults(name) or {}).items()
             if value is not None and value is not signatures.REQUIRED and n not in self._supplied
         }
         return {"type": "", **filled, **spec} | {"type": name}
@@ -135,7 +130,7 @@ class Registry:
         if not isinstance(spec, str | Mapping):
             return lambda *args, **context: spec
         name, given = self._split(as_spec(spec), key)
-        factory = self._resolve(name, f"{key}.type")
+        factory = self.resolve(name, f"{key}.type")
         if objective.INHERITED in given:
             taken = signatures.parameters(factory)[0]
             objective.check_inherited(as_spec(spec), taken)
@@ -172,20 +167,20 @@ class Registry:
         """
         return self.prepare(spec, key)(*args, **context)
 
-    def _is_built_in(self, name: Any) -> bool:
-        return str(name).lower() in self._builtins and name not in self._registered
+    def is_built_in(self, name: Any) -> bool:
+        return str(name).lower() in self.builtins
 
     def _split(self, spec: Mapping[str, Any], key: str) -> tuple[str, dict[str, Any]]:
         if not isinstance(spec.get("type"), str):
-            raise InputError(f"add `type:` to say which {self._kind} this is.", key)
+            raise InputError(f"add `type:` to say which {self.kind} this is.", key)
         reserved = ("type", *self._slot_keys)
         return spec["type"], {n: value for n, value in spec.items() if n not in reserved}
 
-    def _resolve(self, name: str, key: str) -> Callable[..., Any]:
+    def resolve(self, name: str, key: str) -> Callable[..., Any]:
         if name in self._registered:
             return self._registered[name]
-        if name.lower() in self._builtins:
-            return pkgutil.resolve_name(f"{signatures.PACKAGE}.{self._builtins[name.lower()]}")
+        if name.lower() in self.builtins:
+            return pkgutil.resolve_name(f"{signatures.PACKAGE}.{self.builtins[name.lower()]}")
         theirs: dict[str, Any] = {}
         if self._compressai:
             theirs = getattr(importlib.import_module("compressai.registry"), self._compressai)
@@ -196,8 +191,8 @@ class Registry:
             if not callable(found := import_object(name, key)):
                 raise InputError(f"'{name}' is not a class or function. Add the class's name.", key)
             return found
-        cure = suggest(name, [*theirs, *self._registered, *self._builtins])
-        raise InputError(f"unknown {self._kind} '{name}'. {cure} (Your own is module.Class.)", key)
+        cure = suggest(name, [*theirs, *self._registered, *self.builtins])
+        raise InputError(f"unknown {self.kind} '{name}'. {cure} (Your own is module.Class.)", key)
 
 
 def is_factory(spec: Any) -> bool:

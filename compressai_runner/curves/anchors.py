@@ -5,9 +5,9 @@ import json
 from importlib import resources
 from typing import Any
 
-from compressai_runner.curves.image_sets import ImageSet, OtherImages, may_be
-from compressai_runner.curves.result import RatePoint, Result
-from compressai_runner.curves.sets import SETS
+from compressai_runner.curves.result.image_sets import ImageSet, OtherImages, may_be
+from compressai_runner.curves.result.result import RatePoint, Result
+from compressai_runner.curves.result.sets import SETS
 
 
 @functools.cache

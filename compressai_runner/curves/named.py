@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from compressai_runner.curves import anchors
-from compressai_runner.curves.image_sets import ImageSet, OtherImages, may_be
+from compressai_runner.curves.of_runs.curves import run_curves
+from compressai_runner.curves.of_runs.seeds import over_seeds
 from compressai_runner.curves.read.curve_files import read_curve_file
 from compressai_runner.curves.read.headings import Columns
-from compressai_runner.curves.result import Result
-from compressai_runner.curves.runs import run_curves
-from compressai_runner.curves.seeds import over_seeds
-from compressai_runner.curves.sets import SETS, set_called, set_named_in
+from compressai_runner.curves.result.image_sets import ImageSet, OtherImages, may_be
+from compressai_runner.curves.result.result import Result
+from compressai_runner.curves.result.sets import SETS, set_called, set_named_in
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, closest
 from compressai_runner.support.files import typed_path

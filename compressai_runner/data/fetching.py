@@ -13,7 +13,7 @@ import pooch
 import requests
 from tqdm import tqdm
 
-from compressai_runner.curves.sets import Download, downloads
+from compressai_runner.curves.result.sets import Download, downloads
 from compressai_runner.media import fetched_sets
 from compressai_runner.media.folders import SUFFIXES
 from compressai_runner.support.console import say

@@ -45,7 +45,7 @@ class AimLogger(Logger):
         name: The run's name in Aim. The default is the name in the run folder's record, if any.
     """
 
-    _needs_no_time_limit = True  # it has its own
+    has_own_time_limit = True  # it has its own
 
     def __init__(
         self, repo: str | Path | None = None, experiment: str | None = None, name: str | None = None
@@ -168,10 +168,10 @@ class AimLogger(Logger):
             self._warn_once(TimeoutError("it did not take the last rows in time"))
         self._thread = None
 
-    def _join_run(self, runner: Any, state: dict[str, Any]) -> None:
+    def join_run(self, runner: Any, state: dict[str, Any]) -> None:
         self._hash = state.get("hash")
 
-    def _drop_after(self, step: int) -> None:
+    def drop_after(self, step: int) -> None:
         self._last_step = None if self._thread else step
         self._put(lambda run: run.drop_after(step))
 

@@ -21,9 +21,9 @@ class CometRun(CometLogger):
         self._folder: RunFolder | None = None
         self._key: str | None = None
         # Offline, closing writes the archive, and all is lost if that is cut short.
-        self._is_offline = self._needs_no_time_limit = arguments.get("comet_mode") == "offline"
+        self._is_offline = self.has_own_time_limit = arguments.get("comet_mode") == "offline"
 
-    def _join_run(self, runner: Any, state: dict[str, Any]) -> None:
+    def join_run(self, runner: Any, state: dict[str, Any]) -> None:
         self._folder = runner.folder
         self._key = self._arguments.get("experiment_id") or self._earlier_key(state)
         super().__init__(**self._arguments | {"experiment_id": self._key})

@@ -25,5 +25,5 @@ class ConsoleLogger(Logger):
             self._skipped = metrics["skipped_steps"]
             warn(f"{self._skipped:.0f} steps skipped so far: NaN or infinite loss or gradient")
 
-    def _drop_after(self, step: int) -> None:
+    def drop_after(self, step: int) -> None:
         self._skipped = 0.0  # the run's own count has gone back too

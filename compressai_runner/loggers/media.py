@@ -91,7 +91,7 @@ class MediaLogger(Logger):
             else:
                 file.write(artifact if isinstance(artifact, bytes) else str(artifact).encode())
 
-    def _drop_after(self, step: int) -> None:
+    def drop_after(self, step: int) -> None:
         for folder in step_folders(self._folder):
             if int(folder.name) > step:
                 shutil.rmtree(folder)

@@ -52,7 +52,7 @@ class TensorBoardLogger(Logger):
         place = place_of(runner)
         self.logger.add_histogram(f"{place.loader}/{tag}", values, place.step, bins=64)
 
-    def _drop_after(self, step: int) -> None:
+    def drop_after(self, step: int) -> None:
         self.close_log()  # only a new file can hide earlier events
         self._purge_from = step + 1
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import platformdirs
 
-from compressai_runner.curves.sets import SETS, downloads
+from compressai_runner.curves.result.sets import SETS, downloads
 from compressai_runner.support.errors import InputError, suggest
 from compressai_runner.support.files import typed_path
 

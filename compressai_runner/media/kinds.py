@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from compressai_runner.curves.result import Result
+from compressai_runner.curves.result.result import Result
 from compressai_runner.media.clips.medium import CLIPS
 from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.medium import Medium

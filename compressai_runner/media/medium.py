@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from compressai_runner.curves.result import Row
+from compressai_runner.curves.result.result import Row
 from compressai_runner.media.folders import Listing
 from compressai_runner.media.item import Item, Picture
 from compressai_runner.media.samples import RGB8, SampleFormat

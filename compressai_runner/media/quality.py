@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compressai_runner.curves.measures import MAX_DB
+from compressai_runner.curves.result.measures import MAX_DB
 from compressai_runner.media.samples import RGB8
 
 # Five scales of an 11-pixel window need more than 160 pixels.

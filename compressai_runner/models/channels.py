@@ -21,7 +21,7 @@ def build_for_channels(spec: Any, key: str, channels: int) -> Any:
     if channels == _RGB or not isinstance(spec, str | Mapping):
         return MODELS.build(spec, key)
     spec = as_spec(spec)
-    if MODELS._is_built_in(spec.get("type")):
+    if MODELS.is_built_in(spec.get("type")):
         return MODELS.build({"channels": channels, **spec}, key)
     model = MODELS.build(spec, key)
     is_stock = getattr(getattr(model, "forward", None), "__module__", "").startswith("compressai.")

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 from compressai_runner.curves import anchors
-from compressai_runner.curves.image_sets import check_same, may_match
 from compressai_runner.curves.named import bare_anchor, read_curves
 from compressai_runner.curves.read.headings import Columns
-from compressai_runner.curves.result import Result
+from compressai_runner.curves.result.image_sets import check_same, may_match
+from compressai_runner.curves.result.result import Result
 from compressai_runner.reports.measuring import QUICK, NotAtHand, Resources, measured
 from compressai_runner.support.files import typed_path
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from compressai_runner.curves.measures import Measure
-from compressai_runner.curves.result import Result, shared_rate_key
-from compressai_runner.curves.seeds import band
+from compressai_runner.curves.of_runs.seeds import band
+from compressai_runner.curves.result.measures import Measure
+from compressai_runner.curves.result.result import Result, shared_rate_key
 from compressai_runner.reports.sections import Section
 from compressai_runner.reports.styles import styles
 from compressai_runner.reports.tables import COSTS, cost, timed_alike

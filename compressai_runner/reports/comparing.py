@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from compressai_runner.curves.bdrate import BdRate, RateGap, compare
-from compressai_runner.curves.image_sets import OtherImages
-from compressai_runner.curves.interpolation import NoBdRate, Rules
-from compressai_runner.curves.measures import axis_of
+from compressai_runner.curves.compare.bdrate import BdRate, RateGap, compare
+from compressai_runner.curves.compare.interpolation import Rules
 from compressai_runner.curves.named import bare_anchor, read_curves
 from compressai_runner.curves.read.headings import Columns
-from compressai_runner.curves.result import Result
+from compressai_runner.curves.result.image_sets import OtherImages
+from compressai_runner.curves.result.measures import NoBdRate, axis_of
+from compressai_runner.curves.result.result import Result
 from compressai_runner.reports.anchoring import Named, is_codec
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError

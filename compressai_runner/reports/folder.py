@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.curves.result import Result
+from compressai_runner.curves.result.result import Result
 from compressai_runner.reports.formats import curve_points
 from compressai_runner.reports.sections import Section
 from compressai_runner.support.files import (

@@ -6,8 +6,8 @@ import io
 import re
 from collections.abc import Callable, Iterable
 
-from compressai_runner.curves.result import Result
-from compressai_runner.curves.seeds import band
+from compressai_runner.curves.of_runs.seeds import band
+from compressai_runner.curves.result.result import Result
 from compressai_runner.reports.latex import latex
 from compressai_runner.reports.latex_text import one_line
 from compressai_runner.reports.tables import Cell, Column, Table

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from compressai_runner.curves.measures import RATE_UNITS, Measure
-from compressai_runner.curves.result import RatePoint, Result
+from compressai_runner.curves.result.measures import RATE_UNITS, Measure
+from compressai_runner.curves.result.result import RatePoint, Result
 from compressai_runner.reports.pixels import Pixels, Unavailable, crops_of
 from compressai_runner.reports.sections import Section
 from compressai_runner.support.errors import UntrustedCode

@@ -14,11 +14,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.curves import exact
-from compressai_runner.curves.image_sets import OtherImages
-from compressai_runner.curves.measures import axis_of
-from compressai_runner.curves.result import Result
-from compressai_runner.curves.result_file import read_result
+from compressai_runner.curves.result import exact
+from compressai_runner.curves.result.image_sets import OtherImages
+from compressai_runner.curves.result.measures import axis_of
+from compressai_runner.curves.result.result import Result
+from compressai_runner.curves.result.result_file import read_result
 from compressai_runner.media.folders import list_images
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import say, warn

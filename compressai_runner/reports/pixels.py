@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 from compressai_runner.config.components import TASKS
-from compressai_runner.curves.measures import axis_of, comparable
-from compressai_runner.curves.result import RatePoint, Result, Row
+from compressai_runner.curves.result.measures import axis_of, comparable
+from compressai_runner.curves.result.result import RatePoint, Result, Row
 from compressai_runner.reports.measuring import file_of, opened
 from compressai_runner.support.errors import InputError, UntrustedCode
 
@@ -116,7 +116,7 @@ class Pixels:
             raise UntrustedCode(f"{point.source} runs a program. If you trust it, add --run-code.")
         given = point.settings.get("options", {})
         kind = given.get("task", {}).get("type", "image")
-        if not self.run_code and ("model" in given or not TASKS._is_built_in(kind)):
+        if not self.run_code and ("model" in given or not TASKS.is_built_in(kind)):
             raise InputError(f"{point.source} needs code to load. If you trust it, add --run-code.")
         known = {key: given.get(key) for key in ("model", "task", "weights_key", "weights_skip")}
         return known | {"run_code": self.run_code, "edited_code": bool(given.get("edited_code"))}

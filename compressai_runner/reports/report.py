@@ -7,9 +7,9 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from compressai_runner.curves.interpolation import Rules
+from compressai_runner.curves.compare.interpolation import Rules
 from compressai_runner.curves.read.headings import Columns
-from compressai_runner.curves.result import Result
+from compressai_runner.curves.result.result import Result
 from compressai_runner.reports import charts, tables
 from compressai_runner.reports.folder import check_folder, loss, write_folder
 from compressai_runner.reports.formats import FORMATS, curve_points

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from compressai_runner.config.difference import distinctions, label
-from compressai_runner.curves.bdrate import BdRate, RateGap, compare
-from compressai_runner.curves.image_sets import ImageSet, OtherImages, may_match
-from compressai_runner.curves.interpolation import NoBdRate, Rules
-from compressai_runner.curves.measures import Measure, is_of_a_band
+from compressai_runner.curves.compare.bdrate import BdRate, RateGap, compare
+from compressai_runner.curves.compare.interpolation import Rules
+from compressai_runner.curves.compare.rates import in_one_unit
+from compressai_runner.curves.compare.settings import check_settings
 from compressai_runner.curves.named import bare_anchor, called, read_curves
-from compressai_runner.curves.rates import in_one_unit
+from compressai_runner.curves.of_runs.curves import shared_settings
 from compressai_runner.curves.read.headings import Columns
-from compressai_runner.curves.remarks import remarks
-from compressai_runner.curves.result import Result, measure_in, shared_rate_key
-from compressai_runner.curves.runs import shared_settings
-from compressai_runner.curves.settings import check_settings
+from compressai_runner.curves.result.image_sets import ImageSet, OtherImages, may_match
+from compressai_runner.curves.result.measures import Measure, NoBdRate, is_of_a_band
+from compressai_runner.curves.result.remarks import remarks
+from compressai_runner.curves.result.result import Result, measure_in, shared_rate_key
 from compressai_runner.reports.anchoring import Named, is_codec
 from compressai_runner.reports.measuring import Resources
 from compressai_runner.support.console import listed

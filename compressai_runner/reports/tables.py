@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from compressai_runner.config.difference import as_typed, distinctions
-from compressai_runner.curves.bdrate import BdRate, RateGap, verdict
-from compressai_runner.curves.measures import RATE_TITLES
-from compressai_runner.curves.result import RATES, RatePoint, Result
-from compressai_runner.curves.runs import shared_settings
-from compressai_runner.curves.settings import caveats_of, described_samples, described_settings
+from compressai_runner.curves.compare.bdrate import BdRate, RateGap, verdict
+from compressai_runner.curves.compare.settings import (
+    caveats_of,
+    described_samples,
+    described_settings,
+)
+from compressai_runner.curves.of_runs.curves import shared_settings
+from compressai_runner.curves.result.measures import RATE_TITLES
+from compressai_runner.curves.result.result import RATES, RatePoint, Result
 from compressai_runner.reports.sections import Comparison, Section
 from compressai_runner.support.console import listed
 from compressai_runner.support.environment import without_values

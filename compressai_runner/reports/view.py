@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from compressai_runner.curves.measures import axis_of
+from compressai_runner.curves.result.measures import axis_of
 from compressai_runner.support.console import listed, warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.visuals.charts import Chart, Range, height_range

@@ -17,7 +17,7 @@ from compressai_runner.tasks.adversarial import DISCRIMINATOR
 def is_adversarial(task: Any) -> bool:
     """Return whether a task's name or config is that of the built-in adversarial task."""
     name = slot_key(task, "type", task)
-    return isinstance(name, str) and name.lower() == "adversarial" and TASKS._is_built_in(name)
+    return isinstance(name, str) and name.lower() == "adversarial" and TASKS.is_built_in(name)
 
 
 def with_discriminator(given: Any) -> Any:

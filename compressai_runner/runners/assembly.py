@@ -85,7 +85,7 @@ class Assembly:
         named = self.specs["models"]
         main = as_spec(named["model"] if "model" in named else next(iter(named.values())))
         is_named = isinstance(main, Mapping)
-        self.factory = components.MODELS._resolve(main["type"], "model") if is_named else main
+        self.factory = components.MODELS.resolve(main["type"], "model") if is_named else main
 
     def callbacks(self) -> None:
         """Build the default and given callbacks, and those that the step and schedulers need."""

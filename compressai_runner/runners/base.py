@@ -18,9 +18,9 @@ from compressai_runner.config import components, defaults
 from compressai_runner.config.recording import recorded
 from compressai_runner.config.schema import Settings, loader_kind, validate
 from compressai_runner.media.samples import RGB8, SampleFormat
-from compressai_runner.models import weights
 from compressai_runner.models.entropy import float32_entropy_models
-from compressai_runner.models.updating import update_tables
+from compressai_runner.models.weights import state_dicts
+from compressai_runner.models.weights.updating import update_tables
 from compressai_runner.runners import slots, supervised
 from compressai_runner.runners.assembly import Assembly
 from compressai_runner.runners.given import Given
@@ -183,7 +183,9 @@ class BaseRunner(dl.Runner):
 
     def __repr__(self) -> str:
         models = by_name(self.model, "model")
-        facts = [f"{name}={type(weights.unwrap(model)).__name__}" for name, model in models.items()]
+        facts = [
+            f"{name}={type(state_dicts.unwrap(model)).__name__}" for name, model in models.items()
+        ]
         total = self.settings.steps or self.total_steps
         facts += [f"step={self.step}" + (f"/{total}" if total else ""), f"epoch={self.epoch_step}"]
         facts += [f"loaders={list(self.loaders)}"] if self.loaders else []
@@ -292,7 +294,7 @@ class BaseRunner(dl.Runner):
     @property
     def models(self) -> dict[str, nn.Module]:
         """Every model by name, unwrapped. A single one is called `model`."""
-        return {name: weights.unwrap(m) for name, m in by_name(self.model, "model").items()}
+        return {name: state_dicts.unwrap(m) for name, m in by_name(self.model, "model").items()}
 
     @property
     def model_module(self) -> Any:
@@ -429,7 +431,7 @@ class BaseRunner(dl.Runner):
         """
         self._weights.set_trainable(names, True)
 
-    def set_weights(self, states: Mapping[str, weights.Weights]) -> None:
+    def set_weights(self, states: Mapping[str, state_dicts.Weights]) -> None:
         """Replace the weights permanently, including EMA's, even during validation.
 
         Args:

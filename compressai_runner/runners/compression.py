@@ -8,11 +8,11 @@ from torch import Tensor
 from compressai_runner.callbacks.steering import SteerLambda
 from compressai_runner.config import defaults
 from compressai_runner.config.components import TASKS
-from compressai_runner.curves.result import Row
-from compressai_runner.curves.result_file import read_json
+from compressai_runner.curves.result.result import Row
+from compressai_runner.curves.result.result_file import read_json
 from compressai_runner.media.item import Picture
 from compressai_runner.media.samples import SampleFormat
-from compressai_runner.models.updating import make_codable, update_tables
+from compressai_runner.models.weights.updating import make_codable, update_tables
 from compressai_runner.runners.adversaries import (
     is_adversarial,
     with_discriminator,

@@ -129,7 +129,7 @@ def _spec(registry: Registry, given: Any) -> dict[str, Any]:
     """Return a component's config with its defaults, or nothing if it was not given as one."""
     if not isinstance(given, str | Mapping):
         return {}
-    return {key: _plain(value) for key, value in registry._with_defaults(as_spec(given)).items()}
+    return {key: _plain(value) for key, value in registry.with_defaults(as_spec(given)).items()}
 
 
 def _model(model: nn.Module) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from compressai_runner.data.overlap import note_overlaps
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.models.channels import build_for_channels
 from compressai_runner.models.entropy import is_quantile
-from compressai_runner.models.weights import select
+from compressai_runner.models.weights.state_dicts import select
 from compressai_runner.support.errors import InputError, suggest
 from compressai_runner.training.monitor import Monitor
 
@@ -116,7 +116,7 @@ def _in_groups(named: dict[str, nn.Parameter], spec: Any, key: str) -> list[Any]
     key, rest, groups = f"{key}.param_groups", dict(named), []
     by_pattern = convert(slot_key(spec, "param_groups") or {}, dict[str, Any], key)
     for pattern, given in by_pattern.items():
-        factory = components.OPTIMIZERS._resolve(spec["type"], key)
+        factory = components.OPTIMIZERS.resolve(spec["type"], key)
         given = given if isinstance(given, Mapping) else {"lr": given}
         settings = check_arguments(factory, given, parameters(factory)[0], f"{key}.{pattern}")
         if not (own := [rest.pop(n) for n in select(named, [pattern], key) if n in rest]):

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.codecs.codec import Codec
-from compressai_runner.codecs.learned.coders import coder_named
+from compressai_runner.codecs.learned.coding.coders import coder_named
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.loading import EDITED
-from compressai_runner.codecs.learned.model_spec import ModelName
-from compressai_runner.codecs.learned.options import TaskKeys, opening_options
+from compressai_runner.codecs.learned.opening.flags import TaskKeys, opening_options
+from compressai_runner.codecs.learned.opening.loading import EDITED
+from compressai_runner.codecs.learned.opening.model_spec import ModelName
 from compressai_runner.codecs.sources import files_of, open_source
-from compressai_runner.curves.extending import loss
-from compressai_runner.curves.remarks import remarks
-from compressai_runner.curves.result import RatePoint
-from compressai_runner.curves.run_choice import Run
+from compressai_runner.curves.of_runs.choice import Run
+from compressai_runner.curves.result.extending import loss
+from compressai_runner.curves.result.remarks import remarks
+from compressai_runner.curves.result.result import RatePoint
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.workers import cores, progress
 from compressai_runner.media.folders import check_data

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compressai_runner.curves.image_sets import fingerprint
-from compressai_runner.curves.result import Row
+from compressai_runner.curves.result.image_sets import fingerprint
+from compressai_runner.curves.result.result import Row
 from compressai_runner.data.workers import prefetched, progress
 from compressai_runner.media import quality
 from compressai_runner.media.item import Item

@@ -11,7 +11,7 @@ from typing import Any
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.standard import CODECS
-from compressai_runner.curves.result_file import read_json
+from compressai_runner.curves.result.result_file import read_json
 from compressai_runner.media.medium import subject_of
 from compressai_runner.perceptual.description import describe
 from compressai_runner.perceptual.sets import SET_NAMES

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from compressai_runner.codecs.codec import Codec
-from compressai_runner.codecs.learned.container import SUFFIX
+from compressai_runner.codecs.learned.formats.container import SUFFIX
 from compressai_runner.codecs.standard import CODECS
 from compressai_runner.media.item import Item
 from compressai_runner.media.medium import Kept

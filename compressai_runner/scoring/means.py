@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Sequence
 
-from compressai_runner.curves.exact import psnr_means
-from compressai_runner.curves.measures import is_of_a_band
-from compressai_runner.curves.result import Row
+from compressai_runner.curves.result.exact import psnr_means
+from compressai_runner.curves.result.measures import is_of_a_band
+from compressai_runner.curves.result.result import Row
 from compressai_runner.media.quality import decibels
 from compressai_runner.scoring.metrics import known_metrics
 

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from compressai_runner.curves.measures import Measure
+from compressai_runner.curves.result.measures import Measure
 from compressai_runner.media.quality import ms_ssim, psnr
 from compressai_runner.scoring import perceptual
 from compressai_runner.support.errors import InputError, RunError, describe, suggest

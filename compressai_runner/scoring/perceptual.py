@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from compressai_runner.curves.result import Row
+from compressai_runner.curves.result.result import Row
 from compressai_runner.media.medium import ClipMetric, Medium
 from compressai_runner.media.samples import RGB8
 from compressai_runner.perceptual import distances, scores, vmaf

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.standard.registry import Source, standard_codecs
-from compressai_runner.curves.result import Result
-from compressai_runner.curves.tuning import source_of
+from compressai_runner.curves.result.result import Result
+from compressai_runner.curves.result.tuning import source_of
 from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.medium import Medium
 from compressai_runner.media.samples import RGB8

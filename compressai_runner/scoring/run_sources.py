@@ -8,8 +8,8 @@ from typing import Any
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.config import grid
 from compressai_runner.config.difference import distinctions, label
-from compressai_runner.curves.result_file import read_result
-from compressai_runner.curves.run_choice import RATES, STARTS, Run, choose, runs_under
+from compressai_runner.curves.of_runs.choice import RATES, STARTS, Run, choose, runs_under
+from compressai_runner.curves.result.result_file import read_result
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.overlap import trained_on
 from compressai_runner.support.console import listed

@@ -15,9 +15,9 @@ from compressai_runner.codecs.apart import Apart, apart
 from compressai_runner.codecs.codec import Codec, OtherSymbolsError, UndecodableError
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.standard.outside import OutsideCodec
-from compressai_runner.curves.exact import tally
-from compressai_runner.curves.measures import Measure
-from compressai_runner.curves.result import RatePoint, Result, Row
+from compressai_runner.curves.result.exact import tally
+from compressai_runner.curves.result.measures import Measure
+from compressai_runner.curves.result.result import RatePoint, Result, Row
 from compressai_runner.media.item import Item
 from compressai_runner.media.medium import Kept, Medium, MetricFunctions, Scored
 from compressai_runner.perceptual.sets import SET_NAMES

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compressai_runner.curves.result import Row
+from compressai_runner.curves.result.result import Row
 from compressai_runner.perceptual import inception, sets
 
 

@@ -110,7 +110,8 @@ def weights_in(checkpoint: Checkpoint, source: Path | None) -> dict[str, dict[st
     """Return a checkpoint's state dicts, by model name.
 
     A file from other code gives one dict of all that may be weights, in which each key
-    starts with the names of the dicts around it. `models/choosing.py` finds a model's among them.
+    starts with the names of the dicts around it. `models/weights/choosing.py` finds a model's
+    among them.
     """
     if is_ours(checkpoint):
         return checkpoint["models"]

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from compressai_runner.config.loading import located
-from compressai_runner.curves.image_sets import fingerprint
+from compressai_runner.curves.result.image_sets import fingerprint
 from compressai_runner.data.loaders import build_loader, items_in
 from compressai_runner.experiment import check_config
 from compressai_runner.media.kinds import medium_of_task

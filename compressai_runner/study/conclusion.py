@@ -10,12 +10,12 @@ from typing import Any
 
 from compressai_runner.config import grid
 from compressai_runner.config.loading import located
-from compressai_runner.curves import extending
-from compressai_runner.curves.bdrate import BdRate
-from compressai_runner.curves.interpolation import Rules
-from compressai_runner.curves.measures import Measure
-from compressai_runner.curves.result import Result
-from compressai_runner.curves.runs import run_curves
+from compressai_runner.curves.compare.bdrate import BdRate
+from compressai_runner.curves.compare.interpolation import Rules
+from compressai_runner.curves.of_runs.curves import run_curves
+from compressai_runner.curves.result import extending
+from compressai_runner.curves.result.measures import Measure
+from compressai_runner.curves.result.result import Result
 from compressai_runner.data.loaders import folder_of, items_in
 from compressai_runner.media.kinds import medium_of
 from compressai_runner.reports import folder as report_folder

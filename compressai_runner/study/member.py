@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from compressai_runner.config.grid import Values
 from compressai_runner.config.loading import Config, load_stored
-from compressai_runner.curves.result_file import read_result
+from compressai_runner.curves.result.result_file import read_result
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.errors import InputError
 

@@ -4,7 +4,7 @@ import sys
 import time
 from collections import defaultdict
 
-from compressai_runner.curves.ruin import ruin_of
+from compressai_runner.curves.of_runs.ruin import ruin_of
 from compressai_runner.study.launcher import Launcher
 from compressai_runner.study.member import Member, Need
 from compressai_runner.study.table import MemberTable, tail

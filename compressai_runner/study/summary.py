@@ -4,8 +4,8 @@ import shlex
 from dataclasses import dataclass, replace
 
 from compressai_runner.config.reading import leaves
-from compressai_runner.curves.bdrate import BdRate
-from compressai_runner.curves.measures import Measure
+from compressai_runner.curves.compare.bdrate import BdRate
+from compressai_runner.curves.result.measures import Measure
 from compressai_runner.loggers.aim import AimLogger
 from compressai_runner.loggers.media import MediaLogger
 from compressai_runner.reports import charts

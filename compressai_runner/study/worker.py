@@ -32,7 +32,7 @@ _PATIENT_TORCHRUN = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"}
 
 def packed(config: Config) -> dict[str, str]:
     """Return the environment variables that carry a config to a member's process."""
-    parts = [config.data, config.origins, str(config.file), config._references]
+    parts = [config.data, config.origins, str(config.file), config.references]
     return {_CODE_VARIABLE: json.dumps(getattr(config, "code", {})), VARIABLE: json.dumps(parts)}
 
 

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.own_keys import own_keys
 from compressai_runner.config.distortion import Distortion, checked
 from compressai_runner.config.schema import Count, Positive
-from compressai_runner.curves.measures import MAX_DB
+from compressai_runner.curves.result.measures import MAX_DB
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.sources import image_in
 from compressai_runner.data.streams.stream import Stream
@@ -19,11 +18,12 @@ from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.medium import Medium
 from compressai_runner.media.padding import Least, Mode, Padding, Side
 from compressai_runner.media.samples import Channels, Peak
-from compressai_runner.models.architectures import is_video_model
 from compressai_runner.models.arguments import Arguments
 from compressai_runner.models.entropy import in_float32
 from compressai_runner.models.outputs import as_dict
 from compressai_runner.models.pixel_range import Limits
+from compressai_runner.models.weights.architectures import is_video_model
+from compressai_runner.models.weights.own_keys import own_keys
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks import criteria, trials
 from compressai_runner.tasks.losses import bits_per_pixel

@@ -31,7 +31,7 @@ def samples_of(task: Any) -> SampleFormat:
         keys, name = task, task.get("type", "image")  # whose absence the task's builder will name
         if not (keys.keys() & {"channels", "peak"} and isinstance(name, str)):
             return RGB8
-        factory = TASKS._resolve(name, "task.type")
+        factory = TASKS.resolve(name, "task.type")
     elif hasattr(task, "keywords"):  # a partial
         keys, factory = task.keywords, task.func
     else:

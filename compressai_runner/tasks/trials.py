@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from compressai_runner.codecs.learned import sizes
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.trials import sizes
 from compressai_runner.media.padding import Padding
 from compressai_runner.models.arguments import further_parameters
 from compressai_runner.models.faults import explain

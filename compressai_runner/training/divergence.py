@@ -9,7 +9,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from compressai_runner.curves.ruin import FACTOR_ALONE, RATES, Reading, is_worse
+from compressai_runner.curves.of_runs.ruin import FACTOR_ALONE, RATES, Reading, is_worse
 
 #: The metrics that a reading is made of.
 WATCHED = ("loss", "mse", "psnr", *RATES)

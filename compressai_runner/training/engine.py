@@ -21,7 +21,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parameters_to_vector
 
 from compressai_runner.config.schema import EngineConfig, validate
-from compressai_runner.models.weights import unwrap
+from compressai_runner.models.weights.state_dicts import unwrap
 from compressai_runner.support.devices import choose_device
 from compressai_runner.support.errors import InputError, RunError, cause_of
 from compressai_runner.training.meters import reduce_totals

@@ -4,14 +4,14 @@ from dataclasses import asdict, dataclass, replace
 
 from torch import nn
 
-from compressai_runner.codecs.learned.own_keys import keys_in
-from compressai_runner.codecs.learned.range_check import check_range
+from compressai_runner.codecs.learned.trials.range_check import check_range
 from compressai_runner.config.schema import InitConfig, validate
 from compressai_runner.config.signatures import is_of_this_package
-from compressai_runner.models.choosing import Candidates, Choice
 from compressai_runner.models.restoring import restored
-from compressai_runner.models.transfer import Transfer, old_names, transfer
-from compressai_runner.models.weights import load_weights
+from compressai_runner.models.weights.choosing import Candidates, Choice
+from compressai_runner.models.weights.own_keys import keys_in
+from compressai_runner.models.weights.state_dicts import load_weights
+from compressai_runner.models.weights.transfer import Transfer, old_names, transfer
 from compressai_runner.support import rng
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError

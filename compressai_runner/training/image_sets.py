@@ -4,9 +4,9 @@ import contextlib
 import itertools
 from typing import Any
 
-from compressai_runner.curves.image_sets import fingerprint
-from compressai_runner.curves.result import Result
-from compressai_runner.curves.result_file import read_result
+from compressai_runner.curves.result.image_sets import fingerprint
+from compressai_runner.curves.result.result import Result
+from compressai_runner.curves.result.result_file import read_result
 from compressai_runner.data.loaders import folder_of, items_in
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.environment import without_values

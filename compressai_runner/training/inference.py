@@ -8,8 +8,8 @@ from typing import Any
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.config.distortion import weights_of
 from compressai_runner.config.signatures import is_of_this_package
-from compressai_runner.curves.measures import standard_name
-from compressai_runner.curves.result import Result, Row
+from compressai_runner.curves.result.measures import standard_name
+from compressai_runner.curves.result.result import Result, Row
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.loaders import folder_of, items_in

@@ -13,7 +13,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from compressai_runner.config.signatures import is_of_this_package
-from compressai_runner.curves.ruin import FACTOR, Reading, is_ruined, reading_of
+from compressai_runner.curves.of_runs.ruin import FACTOR, Reading, is_ruined, reading_of
 from compressai_runner.data.streams.stream import ShuffledStream
 from compressai_runner.models.restoring import restored
 from compressai_runner.support import rng

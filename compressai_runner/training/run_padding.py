@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.codecs.learned.own_keys import keys_in, set_own_keys
+from compressai_runner.models.weights.own_keys import keys_in, set_own_keys
 from compressai_runner.store.checkpoint import Checkpoint, read_checkpoint
 from compressai_runner.store.runs import find_runs
 from compressai_runner.support.errors import InputError

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
 
-from compressai_runner.models import weights
+from compressai_runner.models.weights import state_dicts
 from compressai_runner.training.runner_type import Runner
 
 
@@ -15,13 +15,13 @@ class RunWeights:
         #: The parameters that the settings froze, as opposed to code in mid-run.
         self.frozen_at_start: list[str] = []
         #: While the evaluation weights are in place: the training weights that they replaced.
-        self._replaced: dict[str, weights.Weights] | None = None
+        self._replaced: dict[str, state_dicts.Weights] | None = None
 
     def set_trainable(self, names: Collection[str], trainable: bool) -> None:
         """Freeze or unfreeze modules, parameters that match a glob, or whole models."""
         named, models = self._runner.named_parameters(), self._runner.models
         parts = [name for name in names if name not in models]
-        chosen = [named[key] for key in weights.select(named, parts, "freeze")]
+        chosen = [named[key] for key in state_dicts.select(named, parts, "freeze")]
         chosen += [p for name in names if name in models for p in models[name].parameters()]
         for parameter in chosen:
             parameter.requires_grad_(trainable)
@@ -34,24 +34,24 @@ class RunWeights:
             yield
             return
         models = self._runner.models
-        self._replaced = {name: weights.snapshot(model) for name, model in models.items()}
+        self._replaced = {name: state_dicts.snapshot(model) for name, model in models.items()}
         try:
             self._runner._load_evaluation_weights()
             # Put back only what was just replaced. A callback's changes inside the block stay.
             self._replaced = {
-                name: weights.differing(self._replaced[name], model.state_dict())
+                name: state_dicts.differing(self._replaced[name], model.state_dict())
                 for name, model in models.items()
             }
             yield
         finally:
             for name, model in models.items():
-                weights.overwrite(model, self._replaced[name])
+                state_dicts.overwrite(model, self._replaced[name])
             self._replaced = None
 
-    def replace(self, states: Mapping[str, weights.Weights]) -> None:
+    def replace(self, states: Mapping[str, state_dicts.Weights]) -> None:
         """Load these weights permanently, even inside `for_evaluation`."""
         for name, state in states.items():
-            weights.overwrite(self._runner.models[name], state)
+            state_dicts.overwrite(self._runner.models[name], state)
             if self._replaced is not None:
                 self._replaced[name] = {}
         self._runner.extensions.call("after_load_weights")

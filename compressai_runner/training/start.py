@@ -12,7 +12,7 @@ from typing import Any, Literal
 from compressai_runner.config.difference import differences
 from compressai_runner.config.loading import Config
 from compressai_runner.config.schema import Settings
-from compressai_runner.curves.ruin import check_last
+from compressai_runner.curves.of_runs.ruin import check_last
 from compressai_runner.store.checkpoint import (
     Checkpoint,
     DamagedCheckpoint,

@@ -9,7 +9,7 @@ from typing import Any
 from catalyst import dl
 from torch.nn.parameter import is_lazy
 
-from compressai_runner.models import weights
+from compressai_runner.models.weights import state_dicts
 from compressai_runner.store.checkpoint import FORMAT_VERSION, Checkpoint, storable, weights_in
 from compressai_runner.support import rng
 from compressai_runner.support.console import say, warn
@@ -86,9 +86,11 @@ def has_all_weights(runner: Runner) -> bool:
 
 def capture(runner: Runner, ranks: list[dict[str, Any]], with_hooks: bool) -> Checkpoint:
     """Gather the state for a checkpoint. `ranks` holds each rank's `rank_state`."""
-    training = {name: weights.export_weights(model) for name, model in runner.models.items()}
+    training = {name: state_dicts.export_weights(model) for name, model in runner.models.items()}
     with rng.preserved(runner.engine.device), runner.evaluation_weights():
-        exported = {name: weights.export_weights(model) for name, model in runner.models.items()}
+        exported = {
+            name: state_dicts.export_weights(model) for name, model in runner.models.items()
+        }
     checkpoint: Checkpoint = {
         "format_version": FORMAT_VERSION,
         "step": runner.step,
@@ -105,7 +107,7 @@ def capture(runner: Runner, ranks: list[dict[str, Any]], with_hooks: bool) -> Ch
     checkpoint |= {key: storable(checkpoint[key], key) for key in checkpoint.keys() - known}
     return checkpoint | {
         "training_weights": {
-            name: weights.differing(state, exported[name]) for name, state in training.items()
+            name: state_dicts.differing(state, exported[name]) for name, state in training.items()
         },
         "frozen": runner.frozen_names(),
         "frozen_at_start": runner._weights.frozen_at_start,
@@ -123,7 +125,7 @@ def capture(runner: Runner, ranks: list[dict[str, Any]], with_hooks: bool) -> Ch
 def load_models(runner: Runner, checkpoint: Checkpoint, source: Path | None) -> None:
     """Load the exported weights alone. Models that the checkpoint lacks stay as they are."""
     for name, saved in saved_weights(runner, checkpoint, source).items():
-        weights.load_weights(runner.models[name], saved, str(source))
+        state_dicts.load_weights(runner.models[name], saved, str(source))
 
 
 def saved_weights(runner: Runner, checkpoint: Checkpoint, source: Path | None) -> dict[str, Any]:
@@ -168,7 +170,7 @@ def restore(runner: Runner, checkpoint: Checkpoint, source: Path | None) -> None
     """Restore all the state. It comes after `before_run`, in which callbacks set theirs up."""
     load_models(runner, checkpoint, source)
     for name, model in runner.models.items():
-        weights.overwrite(model, checkpoint["training_weights"].get(name, {}))
+        state_dicts.overwrite(model, checkpoint["training_weights"].get(name, {}))
     # Restore only what code froze or unfroze in mid-run. `freeze` is a setting of each run.
     for key, parameter in runner.named_parameters().items():
         if (key in checkpoint["frozen"]) != (key in checkpoint["frozen_at_start"]):
@@ -204,13 +206,13 @@ def _forget_scores(runner: Runner, loader: str) -> None:
 def unchanged(runner: Runner) -> Iterator[None]:
     """Undo whatever the block does to the state that a checkpoint holds."""
     counters = {n: getattr(runner, n) for n in (*_COUNTERS, "batch_meters", "need_early_stop")}
-    models = [(model, weights.snapshot(model)) for model in runner.models.values()]
+    models = [(model, state_dicts.snapshot(model)) for model in runner.models.values()]
     parts = part_states(runner)
     with rng.preserved(runner.engine.device):
         yield
     runner.__dict__.update(counters)
     for model, before in models:
-        weights.overwrite(model, before)
+        state_dicts.overwrite(model, before)
     _load_parts(runner, parts, None)
 
 

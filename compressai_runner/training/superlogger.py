@@ -25,9 +25,9 @@ _STEP = "_step"
 class Superlogger:
     """The runner's part that opens its loggers, calls them, and keeps their state.
 
-    Built-in loggers may have three private members beside Catalyst's methods. `_join_run(runner,
-    state)` comes first, `_drop_after(step)` forgets what was logged at later steps, and
-    `_needs_no_time_limit` lifts the time limit.
+    Built-in loggers may have three private members beside Catalyst's methods. `join_run(runner,
+    state)` comes first, `drop_after(step)` forgets what was logged at later steps, and
+    `has_own_time_limit` lifts the time limit.
     """
 
     def __init__(self, runner: Runner) -> None:
@@ -52,8 +52,8 @@ class Superlogger:
         for name, build in builders.items():
             try:
                 logger = build(logdir=runner.folder and str(runner.folder.path))
-                if hasattr(logger, "_join_run"):
-                    logger._join_run(runner, states.get(name) or {})
+                if hasattr(logger, "join_run"):
+                    logger.join_run(runner, states.get(name) or {})
                 runner.loggers[name] = logger
             except Exception as error:
                 warn(f"logger '{name}' cannot start, and the run goes on: {describe(error)}")
@@ -79,7 +79,7 @@ class Superlogger:
         for name in self._runner.loggers:
             if state := states.get(name) or self._call(name, "state_dict"):
                 self._call(name, "load_state_dict", state)
-            self._call(name, "_drop_after", states.get(_STEP, self._runner.step))
+            self._call(name, "drop_after", states.get(_STEP, self._runner.step))
 
     def state_dict(self) -> dict[str, Any]:
         """Return each logger's state. One that is absent from this attempt keeps its last."""
@@ -104,7 +104,7 @@ class Superlogger:
         """Call a method of every logger that has it."""
         for name, logger in self._runner.loggers.items():
             may_wait = method in ("flush_log", "close_log")
-            if may_wait and not getattr(logger, "_needs_no_time_limit", False):
+            if may_wait and not getattr(logger, "has_own_time_limit", False):
                 self._call_in_time(name, method)
             else:
                 self._call(name, method, **arguments)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from compressai_runner.config.schema import DivergenceConfig
-from compressai_runner.curves.ruin import reading_of
+from compressai_runner.curves.of_runs.ruin import reading_of
 from compressai_runner.support.console import warn
 from compressai_runner.training.divergence import WATCHED, History
 from compressai_runner.training.meters import is_scalar, to_floats

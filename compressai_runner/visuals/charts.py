@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from compressai_runner.curves.measures import RATE_TITLES, Measure
+from compressai_runner.curves.result.measures import RATE_TITLES, Measure
 
 _MAX_MARKERS = 60
 

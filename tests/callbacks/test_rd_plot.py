@@ -4,7 +4,7 @@ from pathlib import Path
 import skimage.data
 from PIL import Image
 
-from compressai_runner.curves import sets
+from compressai_runner.curves.result import sets
 
 
 def figure(run):

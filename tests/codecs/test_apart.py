@@ -30,7 +30,7 @@ from compressai_runner import (
 )
 from compressai_runner.cli import main
 from compressai_runner.codecs.apart import apart
-from compressai_runner.codecs.learned import clip_file
+from compressai_runner.codecs.learned.formats import clip_file
 from compressai_runner.codecs.twin import twin
 from compressai_runner.media.clips.reading import open_clip
 from compressai_runner.scoring import jobs

@@ -12,7 +12,7 @@ from compressai.registry import MODELS
 from helpers import run
 
 from compressai_runner.cli import main
-from compressai_runner.codecs.learned.loading import load_bundle
+from compressai_runner.codecs.learned.opening.loading import load_bundle
 from compressai_runner.codecs.sources import export
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.support.errors import InputError

@@ -12,7 +12,7 @@ from compressai.registry import MODELS
 from torch import nn
 
 from compressai_runner import ImageTask, InputError, evaluate
-from compressai_runner.codecs.learned import causality
+from compressai_runner.codecs.learned.trials import causality
 from compressai_runner.training.preflight.model_check import model_faults
 
 ITSELF, EACH_OTHER = "distribution depends on that latent", "each depend on the other"

@@ -17,7 +17,8 @@ from torch import nn
 
 from compressai_runner import evaluate
 from compressai_runner.cli import main
-from compressai_runner.codecs.learned import coders, container, rans, wavefront
+from compressai_runner.codecs.learned.coding import coders, rans, wavefront
+from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.media.item import Picture

@@ -20,7 +20,8 @@ from small_ssf import Small
 
 from compressai_runner import export, load_bundle
 from compressai_runner.cli import main
-from compressai_runner.codecs.learned import clip_file, files
+from compressai_runner.codecs.learned import files
+from compressai_runner.codecs.learned.formats import clip_file
 from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.models.restoring import rescale_activations

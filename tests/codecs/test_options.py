@@ -21,8 +21,8 @@ from compressai_runner.cli import main
 from compressai_runner.codecs.sources import open_source
 from compressai_runner.codecs.standard.pillow import PillowCodec
 from compressai_runner.codecs.standard.registry import runs_programs
-from compressai_runner.curves.result_file import read_result
-from compressai_runner.curves.tuning import caveats, source_of
+from compressai_runner.curves.result.result_file import read_result
+from compressai_runner.curves.result.tuning import caveats, source_of
 from compressai_runner.media.clips.reading import open_clip
 from compressai_runner.reports.measuring import measured
 from compressai_runner.scoring.references import is_of, reference_codecs

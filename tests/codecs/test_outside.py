@@ -18,7 +18,7 @@ from compressai_runner import InputError, RunError, evaluate
 from compressai_runner.cli import main
 from compressai_runner.codecs.sources import open_source
 from compressai_runner.codecs.standard.registry import runs_programs
-from compressai_runner.curves.result_file import read_result
+from compressai_runner.curves.result.result_file import read_result
 from compressai_runner.reports.measuring import NotAtHand, measured
 from compressai_runner.scoring.matching import matched
 

@@ -18,9 +18,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from compressai_runner import export, load_bundle
-from compressai_runner.codecs.learned import container, margin, wavefront
+from compressai_runner.codecs.learned.coding import margin, wavefront
+from compressai_runner.codecs.learned.coding.margin import MARGIN, STEP, Margin
+from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.margin import MARGIN, STEP, Margin
 from compressai_runner.codecs.learned.second_process import OTHER_ARITHMETIC
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.support.errors import InputError, RunError

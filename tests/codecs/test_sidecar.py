@@ -22,7 +22,7 @@ from PIL import Image, PngImagePlugin
 
 from compressai_runner import InputError, evaluate, export, load_bundle
 from compressai_runner.cli import main
-from compressai_runner.codecs.learned import container
+from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.data.streams.cache import DecodedCache, stamp
 from compressai_runner.media.images.originals import read_original
@@ -30,7 +30,7 @@ from compressai_runner.media.images.reading import Header, from_pillow, read_ima
 from compressai_runner.media.images.sidecar import Sidecar
 from compressai_runner.media.images.writing import write_image
 from compressai_runner.media.samples import RGB8, SampleFormat
-from compressai_runner.models.tables import make_tables
+from compressai_runner.models.weights.tables import make_tables
 
 RGB = photo(60, 70).permute(1, 2, 0).numpy()
 ALPHA = np.tile(np.linspace(-200, 400, 70).clip(0, 255).astype(np.uint8), (60, 1))

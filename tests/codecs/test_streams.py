@@ -10,7 +10,7 @@ from compressai.models import ScaleHyperprior
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compressai_runner.codecs.learned import container
+from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.support.errors import InputError, RunError
 

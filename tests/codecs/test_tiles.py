@@ -5,7 +5,7 @@ import torch
 from coding import lively, photo, ready, stock_round_trip
 from torch import nn
 
-from compressai_runner.codecs.learned import tiles
+from compressai_runner.codecs.learned.coding import tiles
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.media.item import Picture
 

@@ -106,12 +106,12 @@ BUILTINS = [
     (registry, name)
     for registry in vars(components).values()
     if isinstance(registry, Registry)
-    for name in registry._builtins
+    for name in registry.builtins
 ]
 
 
 @pytest.mark.parametrize(("registry", "name"), BUILTINS, ids=[name for _, name in BUILTINS])
 def test_a_signature_read_from_source_is_the_real_one(registry, name):
-    read = signatures.read_defaults(registry._builtins[name])
-    real, takes_any = signatures.parameters(registry._resolve(name, "k"))
+    read = signatures.read_defaults(registry.builtins[name])
+    real, takes_any = signatures.parameters(registry.resolve(name, "k"))
     assert read == (None if takes_any else {n: p.default for n, p in real.items()})

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from compressai_runner import InputError, load_config
-from compressai_runner.codecs.learned.model_spec import models_in, task_in
+from compressai_runner.codecs.learned.opening.model_spec import models_in, task_in
 from compressai_runner.config.difference import differences
 from compressai_runner.config.loading import stages_of, to_yaml
 from compressai_runner.study.plan import load_study

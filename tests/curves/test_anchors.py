@@ -9,9 +9,9 @@ from helpers import REPO, run
 
 from compressai_runner import bd_rate
 from compressai_runner.cli import main
-from compressai_runner.curves.image_sets import fingerprint
 from compressai_runner.curves.named import read_curves
-from compressai_runner.curves.sets import SETS
+from compressai_runner.curves.result.image_sets import fingerprint
+from compressai_runner.curves.result.sets import SETS
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.support.errors import InputError
 

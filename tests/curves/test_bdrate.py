@@ -15,7 +15,7 @@ from scipy import stats
 
 from compressai_runner import bd_rate
 from compressai_runner.cli import main
-from compressai_runner.curves.interpolation import METHODS
+from compressai_runner.curves.compare.interpolation import METHODS
 from compressai_runner.curves.named import read_curves
 from compressai_runner.support.errors import InputError
 

@@ -13,11 +13,11 @@ from coding import photo, save
 
 from compressai_runner import Codec, InputError, bd_rate, evaluate
 from compressai_runner.codecs.video import Packet, VideoCodec
-from compressai_runner.curves.bdrate import compare
-from compressai_runner.curves.exact import note
-from compressai_runner.curves.interpolation import Rules
+from compressai_runner.curves.compare.bdrate import compare
+from compressai_runner.curves.compare.interpolation import Rules
 from compressai_runner.curves.named import read_curves
-from compressai_runner.curves.result_file import read_result
+from compressai_runner.curves.result.exact import note
+from compressai_runner.curves.result.result_file import read_result
 from compressai_runner.media.clips.reading import open_clip
 from compressai_runner.media.images.medium import PROTOCOL
 

@@ -10,7 +10,7 @@ from helpers import REPO, record, rows
 
 from compressai_runner import InputError, export
 from compressai_runner.codecs.sources import open_source
-from compressai_runner.curves.runs import run_curves
+from compressai_runner.curves.of_runs.curves import run_curves
 
 pytestmark = pytest.mark.usefixtures("untried_exports")
 LAST, BEST = Path("run/checkpoints/last.pt"), Path("run/checkpoints/best.pt")

@@ -9,7 +9,7 @@ from curve_files import RATES, ours, save, stored_run
 from compressai_runner import bd_rate
 from compressai_runner.cli import main
 from compressai_runner.curves.named import read_curves
-from compressai_runner.curves.runs import run_curves
+from compressai_runner.curves.of_runs.curves import run_curves
 
 
 def config(lmbda, **more):

@@ -11,7 +11,7 @@ from scipy import stats
 
 from compressai_runner import bd_rate, report
 from compressai_runner.curves.named import read_curves
-from compressai_runner.curves.seeds import band
+from compressai_runner.curves.of_runs.seeds import band
 
 
 def variant(n, factors, rates=RATES, first_seed=0):

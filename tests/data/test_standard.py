@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from compressai_runner.cli import main
-from compressai_runner.curves.sets import SETS
+from compressai_runner.curves.result.sets import SETS
 from compressai_runner.data import fetching
 from compressai_runner.media.folders import list_images
 

@@ -16,7 +16,7 @@ from PIL import Image
 
 from compressai_runner import CALLBACKS, export, load_bundle
 from compressai_runner.cli import main
-from compressai_runner.codecs.learned.margin import MARGIN
+from compressai_runner.codecs.learned.coding.margin import MARGIN
 from compressai_runner.doctor import probes
 from compressai_runner.doctor.report import CHECKS, as_text
 

@@ -9,7 +9,7 @@ from compressai.models import ScaleHyperprior
 from helpers import ADAM, assert_alike, replays, rows
 from PIL import Image
 
-from compressai_runner.models.discriminator import PatchDiscriminator
+from compressai_runner.models.built_in.discriminator import PatchDiscriminator
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from compressai_runner import ImageTask, InputError, evaluate, export, load_bundle
 from compressai_runner.cli import main
-from compressai_runner.codecs.learned import container
+from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.media.padding import MODES, SIDES, Padding
 

@@ -17,7 +17,7 @@ from torch import nn
 
 from compressai_runner import MODELS, InputError
 from compressai_runner.codecs.sources import open_source
-from compressai_runner.models.weights import load_weights
+from compressai_runner.models.weights.state_dicts import load_weights
 from compressai_runner.store.checkpoint import read_checkpoint
 
 NAME = "bmshj2018-hyperprior"

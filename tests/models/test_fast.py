@@ -14,8 +14,8 @@ from layers import LAYERS, assert_form_is_right, outputs_and_gradients, perturbe
 from torch import nn
 
 from compressai_runner import ImageTask
-from compressai_runner.models import fast, layout
 from compressai_runner.models.entropy import float32_entropy_models
+from compressai_runner.models.speed import fast, layout
 
 SMALL = {
     "bmshj2018-hyperprior": {"N": 4, "M": 6},

@@ -13,15 +13,19 @@ from helpers import QUIET, Crash, CrashAfter, assert_identical, checkpoint
 
 from compressai_runner import MODELS, CompressionRunner, InputError, load_config, run_config
 from compressai_runner.cli import main
-from compressai_runner.codecs.learned import tiles
+from compressai_runner.codecs.learned.coding import tiles
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.loading import load_bundle, load_codec
+from compressai_runner.codecs.learned.opening.loading import load_bundle, load_codec
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.media.item import Picture
-from compressai_runner.models.architectures import is_stock
-from compressai_runner.models.lapped import LappedDct, LappedDctVbr
-from compressai_runner.models.lapped_context import LaplaceConditional
-from compressai_runner.models.lapped_transform import Analysis, Synthesis, lowest_frequencies
+from compressai_runner.models.built_in.lapped import LappedDct, LappedDctVbr
+from compressai_runner.models.built_in.lapped_context import LaplaceConditional
+from compressai_runner.models.built_in.lapped_transform import (
+    Analysis,
+    Synthesis,
+    lowest_frequencies,
+)
+from compressai_runner.models.weights.architectures import is_stock
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.variable_rate import VariableRateTask
 from compressai_runner.training.preflight import model_check

@@ -8,7 +8,7 @@ from compressai.entropy_models import EntropyBottleneck
 from compressai.models import ScaleHyperprior
 from helpers import assert_identical
 
-from compressai_runner.models.updating import make_codable, update_tables
+from compressai_runner.models.weights.updating import make_codable, update_tables
 
 
 class Forceless(ScaleHyperprior):

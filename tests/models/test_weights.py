@@ -9,7 +9,7 @@ from torch import nn
 from compressai_runner import InputError
 from compressai_runner.models.entropy import float32_entropy_models
 from compressai_runner.models.statistics import count_parameters
-from compressai_runner.models.weights import export_weights, load_weights, overwrite
+from compressai_runner.models.weights.state_dicts import export_weights, load_weights, overwrite
 
 SINGULAR = {"matrices": "matrix", "biases": "bias", "factors": "factor"}
 SPELLINGS = {

@@ -9,9 +9,9 @@ import pytest
 from curve_files import foreign, ours, save
 
 from compressai_runner import bd_rate, evaluate, report
-from compressai_runner.curves import sets
-from compressai_runner.curves.interpolation import Rules
+from compressai_runner.curves.compare.interpolation import Rules
 from compressai_runner.curves.named import read_curves
+from compressai_runner.curves.result import sets
 from compressai_runner.reports import charts, tables
 from compressai_runner.reports import report as reporting
 from compressai_runner.reports.sections import build_sections

@@ -29,8 +29,8 @@ from compressai_runner import (
 from compressai_runner.cli import main
 from compressai_runner.data.loaders import build_loader
 from compressai_runner.media.samples import SampleFormat
-from compressai_runner.models.architectures import is_video_model, stock_models
 from compressai_runner.models.channels import build_for_channels
+from compressai_runner.models.weights.architectures import is_video_model, stock_models
 
 LOADERS = [f"loaders.{name}.path=scenes" for name in ("train", "valid", "infer")]
 KINDS = {

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from compressai_runner import ImageTask
-from compressai_runner.codecs.learned import container
+from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.standard.pillow import PillowCodec
-from compressai_runner.curves.bdrate import rate_at
-from compressai_runner.curves.image_sets import ImageSet
-from compressai_runner.curves.result import RatePoint, Result
+from compressai_runner.curves.compare.bdrate import rate_at
+from compressai_runner.curves.result.image_sets import ImageSet
+from compressai_runner.curves.result.result import RatePoint, Result
 from compressai_runner.media.images.medium import ImageMedium
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.media.item import Picture

@@ -21,7 +21,7 @@ from compressai_runner import (
     load_config,
 )
 from compressai_runner.cli import main
-from compressai_runner.models.discriminator import PatchDiscriminator
+from compressai_runner.models.built_in.discriminator import PatchDiscriminator
 
 X = torch.stack([photo(64, 64), photo(64, 64, top=300)]) / 255
 

@@ -11,7 +11,7 @@ from helpers import checkpoint, rows, write_files_of
 
 from compressai_runner import ImageTask, InputError, evaluate, export, load_bundle
 from compressai_runner.cli import main
-from compressai_runner.codecs.learned import container
+from compressai_runner.codecs.learned.formats import container
 from compressai_runner.tasks.variable_rate import VariableRateTask
 
 SHORT = ["steps=2", "callbacks.rd_plot=null", "loaders.valid.limit=1"]

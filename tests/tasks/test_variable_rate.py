@@ -12,13 +12,13 @@ from compressai_runner import load_bundle, load_config, run_config
 from compressai_runner.cli import main
 from compressai_runner.cli._summary import print_summary
 from compressai_runner.codecs.codec import UndecodableError
-from compressai_runner.codecs.learned import container
+from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.sources import export, open_source
 from compressai_runner.curves.named import read_curves
 from compressai_runner.media.images.reading import read_image
-from compressai_runner.models.tables import make_tables
+from compressai_runner.models.weights.tables import make_tables
 from compressai_runner.scoring.evaluate import evaluate
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.variable_rate import VariableRateTask

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compressai_runner.curves.ruin import reading_of
+from compressai_runner.curves.of_runs.ruin import reading_of
 from compressai_runner.training.divergence import History
 
 PATIENCE = 20

@@ -14,7 +14,7 @@ from torch import nn
 from compressai_runner import CALLBACKS, MODELS, InputError
 from compressai_runner.config.reading import read_override
 from compressai_runner.config.schema import InitConfig
-from compressai_runner.models.transfer import transfer
+from compressai_runner.models.weights.transfer import transfer
 
 CRASH = CrashAfter(99)
 CALLBACKS.register("ablation_crash")(lambda: CRASH)

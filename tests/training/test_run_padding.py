@@ -21,7 +21,7 @@ from compressai_runner import (
     run_config,
     run_sweep,
 )
-from compressai_runner.codecs.learned import container
+from compressai_runner.codecs.learned.formats import container
 
 MODEL = "bmshj2018-factorized"
 

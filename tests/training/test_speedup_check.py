@@ -21,7 +21,7 @@ from helpers import (
 from torch import nn
 
 from compressai_runner import CompressionRunner, ImageTask, Task
-from compressai_runner.models import fast
+from compressai_runner.models.speed import fast
 from compressai_runner.training.step import built_in as step
 from compressai_runner.training.step import speedup_check
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from compressai_runner.codecs.codec import Codec
-from compressai_runner.codecs.learned import bundled_code
-from compressai_runner.codecs.learned.bundle import Bundle, loss
+from compressai_runner.codecs.learned.formats import bundled_code
+from compressai_runner.codecs.learned.formats.bundle import Bundle, loss
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.model_spec import option
+from compressai_runner.codecs.learned.opening.model_spec import option
 from compressai_runner.codecs.learned.second_process import try_bundle
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.config.references import references_in
-from compressai_runner.models.architectures import is_registered, stock_models
+from compressai_runner.models.weights.architectures import is_registered, stock_models
 from compressai_runner.store.checkpoint import storable
 from compressai_runner.support.console import plural, say, warn
 from compressai_runner.support.environment import expanded

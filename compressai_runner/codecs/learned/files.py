@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.codecs.codec import UndecodableError
-from compressai_runner.codecs.learned import batch, clip_file, container
-from compressai_runner.codecs.learned.container import SUFFIX
-from compressai_runner.codecs.learned.loading import load_bundle
+from compressai_runner.codecs.learned import batch
+from compressai_runner.codecs.learned.formats import clip_file, container
+from compressai_runner.codecs.learned.formats.container import SUFFIX
+from compressai_runner.codecs.learned.opening.loading import load_bundle
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.data.workers import progress

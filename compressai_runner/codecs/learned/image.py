@@ -20,21 +20,22 @@ from compressai_runner.codecs.codec import (
     UndecodableError,
     WrongOutputError,
 )
-from compressai_runner.codecs.learned import container, shapes, tiles
-from compressai_runner.codecs.learned.coders import Outcome, trial_fault
-from compressai_runner.codecs.learned.container import Scheme
+from compressai_runner.codecs.learned.coding import tiles
+from compressai_runner.codecs.learned.coding.coders import Outcome, trial_fault
+from compressai_runner.codecs.learned.coding.rans import SymbolChecker
+from compressai_runner.codecs.learned.formats import container, shapes
+from compressai_runner.codecs.learned.formats.container import Scheme
 from compressai_runner.codecs.learned.model_codec import ModelCodec
-from compressai_runner.codecs.learned.rans import SymbolChecker
 from compressai_runner.media.images.originals import read_original
 from compressai_runner.media.images.refusals import OtherSamples
 from compressai_runner.media.images.writing import check_image_name, endings_for, save_image
 from compressai_runner.media.item import Picture
 from compressai_runner.media.samples import RGB8, SampleFormat
-from compressai_runner.models.architectures import code_digest
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.faults import calling
 from compressai_runner.models.statistics import count_parameters
-from compressai_runner.models.weights import weights_digest
+from compressai_runner.models.weights.architectures import code_digest
+from compressai_runner.models.weights.state_dicts import weights_digest
 from compressai_runner.support.console import warn
 from compressai_runner.support.devices import device_name
 from compressai_runner.support.errors import InputError, blaming, describe, is_out_of_memory

@@ -15,12 +15,12 @@ from compressai_runner.codecs.codec import (
     Codec,
     Estimate,
 )
-from compressai_runner.codecs.learned import arithmetic, tiles
-from compressai_runner.codecs.learned.coders import CodingPath, Outcome, find_path
-from compressai_runner.codecs.learned.container import Scheme, payload_bytes
-from compressai_runner.codecs.learned.float64 import state_of
-from compressai_runner.codecs.learned.margin import SHIFTS, Margin
-from compressai_runner.codecs.learned.rans import SymbolChecker
+from compressai_runner.codecs.learned.coding import arithmetic, tiles
+from compressai_runner.codecs.learned.coding.coders import CodingPath, Outcome, find_path
+from compressai_runner.codecs.learned.coding.float64 import state_of
+from compressai_runner.codecs.learned.coding.margin import Margin
+from compressai_runner.codecs.learned.coding.rans import SymbolChecker
+from compressai_runner.codecs.learned.formats.container import SHIFTS, Scheme, payload_bytes
 from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.medium import Medium
 from compressai_runner.media.padding import Padding

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from compressai_runner.codecs.apart import apart
 from compressai_runner.codecs.codec import UndecodableError
-from compressai_runner.codecs.learned.bundle import Bundle
+from compressai_runner.codecs.learned.coding.margin import MARGIN
+from compressai_runner.codecs.learned.formats.bundle import Bundle
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.loading import load_bundle
-from compressai_runner.codecs.learned.margin import MARGIN
+from compressai_runner.codecs.learned.opening.loading import load_bundle
 from compressai_runner.media.folders import list_images
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.support.console import say, warn

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from compressai_runner.codecs.codec import Encoded, UndecodableError
-from compressai_runner.codecs.learned import container
+from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.rate_control import (
     Gains,

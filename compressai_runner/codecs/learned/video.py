@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from compressai_runner.codecs.codec import UndecodableError
-from compressai_runner.codecs.learned import clip_file, container
-from compressai_runner.codecs.learned.coders import CodingPath
-from compressai_runner.codecs.learned.container import Scheme
+from compressai_runner.codecs.learned.coding.coders import CodingPath
+from compressai_runner.codecs.learned.coding.transforms import video_transforms
+from compressai_runner.codecs.learned.formats import clip_file, container
+from compressai_runner.codecs.learned.formats.container import Scheme
 from compressai_runner.codecs.learned.image import LearnedCodec, decoding
-from compressai_runner.codecs.learned.transforms import video_transforms
 from compressai_runner.codecs.twin import twin
 from compressai_runner.codecs.video import Encoder, FileWriter, Packet, VideoCodec
 from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.clips.medium import CLIPS, ClipMedium
 from compressai_runner.media.clips.reading import Planes
 from compressai_runner.media.padding import Padding
-from compressai_runner.models.architectures import is_stock, is_video_model
 from compressai_runner.models.attributes import ABSENT, assign, attributes, watching
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.faults import calling
+from compressai_runner.models.weights.architectures import is_stock, is_video_model
 from compressai_runner.support.errors import InputError
 
 # An inter frame's strings are the latent's and the hyper-latent's of each.

@@ -10,17 +10,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from compressai_runner.curves.image_sets import ImageSet, claimed_in
-from compressai_runner.curves.measures import comparable
 from compressai_runner.curves.read import table_files
 from compressai_runner.curves.read.grids import GridReader
 from compressai_runner.curves.read.headings import SKIP, Columns
 from compressai_runner.curves.read.json_layouts import JsonReader
 from compressai_runner.curves.read.sheets import Sheet, rows_in
 from compressai_runner.curves.read.stacked import Row, flag, stacks
-from compressai_runner.curves.result import RatePoint, Result
-from compressai_runner.curves.result_file import file_content, our_result, parse_json
-from compressai_runner.curves.sets import SETS
+from compressai_runner.curves.result.image_sets import ImageSet, claimed_in
+from compressai_runner.curves.result.measures import comparable
+from compressai_runner.curves.result.result import RatePoint, Result
+from compressai_runner.curves.result.result_file import file_content, our_result, parse_json
+from compressai_runner.curves.result.sets import SETS
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import decoded_text

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.curves.image_sets import claimed_in
 from compressai_runner.curves.read.headings import SKIP, Columns, Heading, heading_of, headings_in
 from compressai_runner.curves.read.numbers import is_blank, is_number
 from compressai_runner.curves.read.sheets import Column, Sheet, cell_at, texts_of
 from compressai_runner.curves.read.stacked import filled
+from compressai_runner.curves.result.image_sets import claimed_in
 from compressai_runner.support.errors import InputError
 
 _DECIMAL = re.compile(r"\d[.,]\d")

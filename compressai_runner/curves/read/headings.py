@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from compressai_runner.curves.measures import standard_name
+from compressai_runner.curves.result.measures import standard_name
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import typed_path
 

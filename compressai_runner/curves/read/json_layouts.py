@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.curves.image_sets import claimed_in
 from compressai_runner.curves.read.headings import IMAGE_NAME, SETTING, Columns, Heading, words_of
 from compressai_runner.curves.read.numbers import is_number
 from compressai_runner.curves.read.sheets import MAX_COLUMNS, MAX_POINTS, Column, Sheet
+from compressai_runner.curves.result.image_sets import claimed_in
 from compressai_runner.support.errors import InputError
 
 _MAX_DEPTH = 6

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.curves.measures import comparable, is_quality, standard_name
 from compressai_runner.curves.read.headings import IMAGE_NAME, SKIP, Heading, words_of
 from compressai_runner.curves.read.numbers import decimal_mark, is_blank, is_number, number
 from compressai_runner.curves.read.stacked import Row, filled, flag
+from compressai_runner.curves.result.measures import comparable, is_quality, standard_name
 from compressai_runner.support.console import listed, warn
 from compressai_runner.support.errors import InputError
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
-from compressai_runner.curves.measures import is_quality
 from compressai_runner.curves.read.headings import SKIP, Heading
 from compressai_runner.curves.read.numbers import is_blank, is_number, number
+from compressai_runner.curves.result.measures import is_quality
 from compressai_runner.support.errors import InputError
 
 _KINDS = ("codec", "set", "seed", "image", "setting")

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from compressai_runner.config.schema import validate
-from compressai_runner.curves import exact
-from compressai_runner.curves.result import Row
+from compressai_runner.curves.result import exact
+from compressai_runner.curves.result.result import Row
 from compressai_runner.media.clips.colour import Colour
 from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.clips.numbered import list_frame_folders, open_frame_folder

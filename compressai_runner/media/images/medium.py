@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from compressai_runner.curves.exact import marked
-from compressai_runner.curves.measures import MAX_DB
-from compressai_runner.curves.result import Row
+from compressai_runner.curves.result.exact import marked
+from compressai_runner.curves.result.measures import MAX_DB
+from compressai_runner.curves.result.result import Row
 from compressai_runner.media.folders import Listing, holds_clips, list_images
 from compressai_runner.media.images import stretching
 from compressai_runner.media.images.reading import read_image

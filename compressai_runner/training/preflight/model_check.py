@@ -16,14 +16,14 @@ from compressai_runner.codecs.apart import apart
 from compressai_runner.codecs.codec import LeakError
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.data.streams.stream import Stream
-from compressai_runner.models.architectures import is_stock
 from compressai_runner.models.entropy import is_quantile
-from compressai_runner.models.fast import fast_forms
 from compressai_runner.models.faults import explain
 from compressai_runner.models.reentrant import gradients_of
 from compressai_runner.models.restoring import rescale_activations, restored
-from compressai_runner.models.updating import update_tables
-from compressai_runner.models.weights import grouped
+from compressai_runner.models.speed.fast import fast_forms
+from compressai_runner.models.weights.architectures import is_stock
+from compressai_runner.models.weights.state_dicts import grouped
+from compressai_runner.models.weights.updating import update_tables
 from compressai_runner.support import rng
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, is_out_of_memory, is_users_file

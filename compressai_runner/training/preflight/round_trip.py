@@ -9,16 +9,16 @@ from torch import Tensor
 
 from compressai_runner.codecs.apart import Apart, apart
 from compressai_runner.codecs.codec import LeakError, OtherSymbolsError, WrongOutputError
-from compressai_runner.codecs.learned import container
+from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.sizes import Fault, forward_failure, with_least
+from compressai_runner.codecs.learned.trials.sizes import Fault, forward_failure, with_least
 from compressai_runner.media.padding import Padding
 from compressai_runner.media.samples import SampleFormat
 from compressai_runner.models.entropy import likelihood_tensors
 from compressai_runner.models.faults import explain
 from compressai_runner.models.outputs import lacks
 from compressai_runner.models.restoring import rescale_activations
-from compressai_runner.models.updating import make_codable, update_tables
+from compressai_runner.models.weights.updating import make_codable, update_tables
 from compressai_runner.support.errors import InputError, RunError, is_out_of_memory
 
 # Two pictures whose mean difference, in 8-bit levels, is above this differ by more than rounding.

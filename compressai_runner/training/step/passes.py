@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from compressai_runner.models.entropy import float32_entropy_models
-from compressai_runner.models.fast import fast_forms
 from compressai_runner.models.reentrant import gradients_dropped, is_reentrant
+from compressai_runner.models.speed.fast import fast_forms
 from compressai_runner.support.patching import patched
 from compressai_runner.training.runner_type import Runner
 from compressai_runner.training.step.speedups import Speedups

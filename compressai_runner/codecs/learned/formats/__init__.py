@@ -1,0 +1,1 @@
+"""The stored formats: coded images, coded clips and bundles."""

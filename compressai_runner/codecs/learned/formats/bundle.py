@@ -1,0 +1,96 @@
+"""Describes and checks bundles: files with a codec's weights, tables and description."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from torch import Tensor
+
+from compressai_runner.codecs.learned.formats.bundled_code import Code
+from compressai_runner.config.reading import leaves
+from compressai_runner.store.checkpoint import read_checkpoint
+from compressai_runner.support.environment import without_values
+from compressai_runner.support.errors import InputError, from_newer_release
+from compressai_runner.support.secrets import redact_tree
+from compressai_runner.user_code.identity import CodeId
+
+VERSION = 5
+_TASKS = ("image", "variable_rate", "video")
+_SINCE_VERSION_2 = ("task_keys", "code")
+
+
+class Bundle(BaseModel):
+    """The content of a bundle file. docs/bundles.md describes each key."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True, strict=True)
+
+    task: str = "image"
+    model: dict[str, Any]
+    pad_multiple: Annotated[int, Field(ge=1, le=1024)]
+    #: The weights and coding tables, under the key at which CompressAI's own tools look for them.
+    state_dict: dict[str, Tensor]
+    levels: list[int] | None = None
+    label: str | None = None
+    step: int | None = None
+    config: dict[str, Any] | None = None
+    task_keys: dict[str, Any] = {}
+    code: Code | None = None
+    #: What identifies a model's own code, and the `code` of its points. Earlier releases skip them.
+    trained_code: CodeId | None = None
+    code_digest: str | None = None
+
+    def content(self) -> dict[str, Any]:
+        """Return what to save, in the lowest version that will do, for earlier releases to open."""
+        # Its codec needs these as they are, so they cannot be hidden as the model's arguments are.
+        for key, value in leaves(self.task_keys, "task"):
+            if redact_tree({key: without_values(value, words=True)}) != {key: value}:
+                raise InputError(
+                    f"{key} is a secret or is from the environment, and a bundle would hold it. "
+                    "Export with --task to give it another value."
+                )
+        content = dict(self) | {"code": self.code and self.code.content()}
+        if self.trained_code:
+            content["trained_code"] = self.trained_code.model_dump()
+        else:
+            del content["trained_code"], content["code_digest"]
+        if "pixel_range" in self.task_keys:
+            return {"bundle_version": 5, **content}
+        if self.task_keys or self.code:
+            return {"bundle_version": 3 if "peak" in self.task_keys else 2, **content}
+        return {"bundle_version": 1} | {k: content[k] for k in content if k not in _SINCE_VERSION_2}
+
+
+def is_bundle(content: dict[str, Any]) -> bool:
+    return isinstance(content.get("bundle_version"), int)
+
+
+def parse(content: dict[str, Any], path: Path) -> Bundle:
+    """Validate a bundle file's content, and raise InputError if it is damaged or too new."""
+    if content["bundle_version"] > VERSION or content.get("task", "image") not in _TASKS:
+        raise InputError(from_newer_release(path))
+    try:
+        bundle = Bundle.model_validate(content)
+    except ValidationError as error:
+        key = error.errors()[0]["loc"][0]
+        raise InputError(f"{path} has no valid '{key}'. Export it again.") from None
+    if not isinstance(bundle.model.get("type"), str):
+        raise InputError(f"{path} names no model. Export it again.")
+    return bundle
+
+
+def loss(path: Path, new: Bundle) -> str | None:
+    """Say what is lost if `new` replaces a file: a bundle's weights, settings or code."""
+    try:
+        earlier = parse(content, path) if is_bundle(content := read_checkpoint(path)) else None
+    except InputError:
+        earlier = None
+    if earlier is None:
+        return "is not a bundle of this release"
+    ours, theirs = new.state_dict, earlier.state_dict
+    if ours.keys() != theirs.keys() or not all(ours[key].equal(theirs[key]) for key in ours):
+        return "is a bundle of other weights, without which its coded files cannot be decoded"
+    keys = ["task", "model", "pad_multiple", "levels", "task_keys"]
+    keys += [key for key in ("code_digest", "code") if getattr(earlier, key)]  # these may be added
+    if other := next((key for key in keys if getattr(earlier, key) != getattr(new, key)), None):
+        return f"is a bundle with another '{other}', which its coded files may need"
+    return None

@@ -1,0 +1,109 @@
+"""Writes and reads a coded clip, a packet at a time. docs/bundles.md gives its layout."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import IO
+
+import msgpack
+
+from compressai_runner.codecs.codec import UndecodableError
+from compressai_runner.codecs.learned.formats import container
+from compressai_runner.media.clips.colour import Colour
+from compressai_runner.media.clips.formats import (
+    CHROMA_STEPS,
+    ClipFormat,
+    ColourRange,
+    form_in_header,
+    header_of,
+)
+from compressai_runner.media.clips.reading import MAX_LINE
+from compressai_runner.media.clips.settings import Matrix, VideoSettings
+from compressai_runner.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class Header:
+    """What turns decoded frames back into the clip's planes."""
+
+    form: ClipFormat
+    matrix: Matrix
+    colour_range: ColourRange
+    #: What `container.padding_note` gave for the frames.
+    padding: tuple[int, int, int] | None
+
+    @property
+    def colour(self) -> Colour:
+        return VideoSettings(matrix=self.matrix, colour_range=self.colour_range).colour(self.form)
+
+
+@contextlib.contextmanager
+def writing(file: IO[bytes], header: Header) -> Iterator[Callable[[bytes], None]]:
+    """Give a function that adds a packet to a new file. The checksum is filled in at the end."""
+    form = header.form
+    rate = form.rate and form.rate.as_integer_ratio()
+    clip = form.width, form.height, form.chroma, form.depth, rate
+    fields: list[object] = [*clip, header.matrix, header.colour_range, header.padding]
+    bare = replace(form, stated_range=None, tags=())
+    line, usual = (header_of(_stating(each, header.colour_range)) for each in (form, bare))
+    first = container.CLIP_BYTE
+    if line != usual:
+        fields, first = [*fields, line], container.TAGGED_CLIP_BYTE
+    crc = zlib.crc32(first)
+
+    def write(packet: bytes) -> None:
+        nonlocal crc
+        record = container.varint(len(packet)) + packet
+        crc = zlib.crc32(record, crc)
+        file.write(record)
+
+    file.write(first + bytes(4))
+    write(msgpack.packb(fields))
+    yield write
+    file.seek(1)
+    file.write(crc.to_bytes(4, "big"))
+
+
+def read(file: IO[bytes]) -> tuple[Header, int, Iterator[bytes]]:
+    """Check a whole coded clip, and return its header, its number of frames and their packets."""
+    if not container.is_intact(file):
+        raise UndecodableError(container.DAMAGED)
+    try:
+        count = sum(1 for _ in _records(file)) - 1
+        records = _records(file)
+        fields = msgpack.unpackb(next(records, b""), use_list=False)
+        width, height, chroma, depth, rate, matrix, colour_range, padding, *lines = fields
+        whole = all(type(n) is int and n > 0 for n in (width, height, depth, count, *(rate or ())))
+        if not whole or chroma not in CHROMA_STEPS or colour_range not in ("full", "limited"):
+            raise ValueError
+        form = ClipFormat(width, height, chroma, depth, Fraction(*rate) if rate else None)
+        form = _with_tags(form, *lines) if lines else _stating(form, colour_range)
+        matrix = VideoSettings(matrix=matrix).matrix
+    except (ValueError, TypeError, InputError, msgpack.UnpackException):
+        raise UndecodableError(container.INVALID) from None
+    return Header(form, matrix, colour_range, padding), count, records
+
+
+def _stating(form: ClipFormat, used: ColourRange) -> ClipFormat:
+    """State a limited range. `full` may have been a guess, which a player would trust."""
+    return replace(form, stated_range=form.stated_range or used) if used == "limited" else form
+
+
+def _with_tags(form: ClipFormat, line: bytes) -> ClipFormat:
+    """Return the format in a stored `.y4m` header, or raise ValueError if it is another clip's."""
+    tagged = form_in_header(line[:MAX_LINE] + b"\n")
+    if replace(tagged, stated_range=None) != form:
+        raise ValueError
+    return tagged
+
+
+def _records(file: IO[bytes]) -> Iterator[bytes]:
+    end = file.seek(0, os.SEEK_END)
+    file.seek(5)
+    while file.tell() < end:
+        if (length := container.read_varint(file)) > end - file.tell():
+            raise ValueError
+        yield file.read(length)

@@ -1,0 +1,1 @@
+"""Opens runs, checkpoints, bundles and the zoo's models as codecs."""

@@ -1,0 +1,267 @@
+"""Opens a run, a checkpoint or a bundle as a Codec."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from compressai_runner.codecs.codec import Codec
+from compressai_runner.codecs.learned.coding.coders import coder_named
+from compressai_runner.codecs.learned.formats import bundle, bundled_code
+from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.opening.flags import built_in_codec
+from compressai_runner.codecs.learned.opening.model_spec import (
+    ModelName,
+    choose_spec,
+    config_of,
+    models_in,
+    task_in,
+)
+from compressai_runner.codecs.learned.opening.variables import Variables
+from compressai_runner.codecs.learned.trials.range_check import check_range
+from compressai_runner.codecs.learned.trials.sizes import check_model
+from compressai_runner.config.components import MODELS, TASKS
+from compressai_runner.config.merging import merge
+from compressai_runner.config.references import references_in
+from compressai_runner.config.schema import Names
+from compressai_runner.config.signatures import convert
+from compressai_runner.curves.of_runs.ruin import check_last
+from compressai_runner.models.weights.architectures import (
+    Spec,
+    build_model,
+    is_registered,
+    is_video_model,
+)
+from compressai_runner.models.weights.choosing import Candidates
+from compressai_runner.models.weights.own_keys import keys_in, set_own_keys
+from compressai_runner.models.weights.tables import freeze_tables, make_tables
+from compressai_runner.store import kept_code
+from compressai_runner.store.checkpoint import is_ours, read_checkpoint, weights_in
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.support.console import warn
+from compressai_runner.support.devices import choose_device
+from compressai_runner.support.errors import InputError, UntrustedCode, blaming
+from compressai_runner.support.files import typed_path
+from compressai_runner.support.secrets import redact_tree
+from compressai_runner.user_code.identity import CodeId, Parts, code_of, model_parts
+from compressai_runner.user_code.reach import short_digest
+
+#: What the label of a codec ends in, if its code is not the one that trained it.
+EDITED = " (edited code)"
+
+
+def load_bundle(
+    path: str | Path,
+    *,
+    model: ModelName = None,
+    device: str = "auto",
+    run_code: bool = False,
+    coder: str | None = None,
+) -> Codec:
+    """Open a bundle that `export` wrote, and return its codec.
+
+    It imports no code that the bundle names. So a bundle of your own class opens only if `model`
+    names that class, if the class is registered already, or if the bundle holds the class's code
+    and `run_code` is set.
+
+    Args:
+        path: The bundle's file.
+        model: Your own model class, as `module.Class`, `file.py:Class`, or a mapping of `type` and
+            arguments. CompressAI's architectures do not need it.
+        device: Where the model runs: `auto`, `cpu`, `cuda` or `cuda:N`.
+        run_code: Whether to run the source files in a bundle that was exported with its code. They
+            can do anything that you can, so set it only if you trust the sender.
+        coder: How to encode. `portable`, the default, writes files that decode on other machines.
+            `fast` stays in float32, and `own` runs the model's code as it is. Each decodes the
+            files of all three.
+
+    Returns:
+        The codec, ready to `encode` and `decode`. A variable-rate one encodes at its middle level,
+            and its `at(level)` returns a codec for another level.
+
+    Raises:
+        InputError: If the file is missing, damaged, from a newer release or not a bundle, if it
+            needs code that `model` does not name or that was edited since the export, or if the
+            device cannot be used.
+    """
+    path, coder = typed_path(path), coder_named(coder)
+    if not path.is_file():
+        raise InputError(f"there is no bundle {path}. Make one with `compressai-runner export`.")
+    if not bundle.is_bundle(content := read_checkpoint(path)):
+        raise InputError(f"{path} is not a bundle. Make one of it with `compressai-runner export`.")
+    codec = _from_bundle(path, content, model, choose_device(device), run_code)
+    codec.warns_if_unchecked = True
+    return codec.using(coder or "portable")
+
+
+def load_codec(
+    path: Path,
+    model: ModelName = None,
+    device: str = "auto",
+    task: Spec | None = None,
+    weights_key: str | None = None,
+    run_code: bool | None = None,
+    weights_skip: Sequence[str] | None = None,
+    edited_code: bool = False,
+) -> Codec:
+    """Open a checkpoint, a bundle, or a run's folder, which means its `last.pt` unless ruined.
+
+    `task` has keys to merge over the source's task. By default, a run's config may name code to
+    import, and a bundle's own code is refused. `run_code` allows both, or refuses both. Code that
+    is not the one that trained the weights is refused, unless `edited_code` is set.
+    """
+    if is_folder := path.is_dir():
+        if not RunFolder(path).last.is_file():
+            raise InputError(f"{path} has no checkpoints/last.pt. Name a run's folder, or a file.")
+        path = RunFolder(path).last
+    target, checkpoint = choose_device(device), read_checkpoint(path)
+    if bundle.is_bundle(checkpoint):
+        codec: Codec = _from_bundle(path, checkpoint, model, target, bool(run_code), edited_code)
+        own = codec.describe()
+        if ignored := [key for key, value in (task or {}).items() if own.get(key) != value]:
+            warn(f"{path} is a bundle, which keeps its own {', '.join(ignored)}")
+        return codec
+    if is_ours(checkpoint):
+        check_last(path, checkpoint, is_named=not is_folder)
+    states = weights_in(checkpoint, path)
+    config, trusted = config_of(path, checkpoint, run_code is not False)
+    main = "model" if "model" in states else next(iter(states))
+    spec = choose_spec(config.get("model"), model, path, trusted, config)
+    weights_key = None if is_ours(checkpoint) else weights_key
+    skip = convert(weights_skip or [], Names, "weights_skip")
+    variables = Variables(path, config, trusted or bool(run_code), model)
+    saved = Candidates(states[main], str(path), weights_key, skip=skip)
+    network, built = _build(variables.filled(spec, "model"), saved, target)
+    set_own_keys(network, keys_in(checkpoint))
+    spec = {**built, **{key: spec[key] for key in built if any(references_in(spec.get(key)))}}
+    stored: Spec = {"type": "video" if is_video_model(network) else "image"}
+    stage = checkpoint.get("stage", {}).get("name") if config else None
+    stored = task_in(config, stage) if config else stored
+    changed = _changed(stored, task or {}, path)
+    factory = MODELS.resolve(spec["type"], "model")
+    parts = model_parts(network, factory)
+    if TASKS.is_built_in(changed["type"]):
+        coding = variables.filled({k: v for k, v in changed.items() if k != "loss"}, "task")
+        codec = built_in_codec(coding, network, trained_so=changed["type"] == stored["type"])
+    elif trusted or changed["type"] != stored["type"]:  # the user has named that code
+        models = {main: network}
+        for name, other in models_in(config, stage).items() if trusted else ():
+            other = variables.filled(other, f"models.{name}")
+            models[name], _ = _build(other, Candidates(states[name], str(path)), target)
+        own_task = TASKS.build(
+            variables.filled(changed, "task"), "task", model=network, models=models
+        )
+        codec = _codec_of(own_task, path)
+        parts["task"] = [own_task, *list(models.values())[1:]]
+    else:
+        raise InputError(
+            f"{path} was trained by the task {stored['type']!r}, whose code a checkpoint alone may "
+            "not load. Name the file in its run's folder, or export a bundle from there."
+        )
+    trained = kept_code.code_in(checkpoint, path, parts) if is_ours(checkpoint) else None
+    of_code = _of_code(trained, parts, checkpoint, path, edited_code)
+    if isinstance(codec, LearnedCodec):
+        check_model(codec, str(path))
+        if not config:  # which says how its weights were trained
+            check_range(codec, str(path), "Add --task '{{pixel_range: {}}}'.")
+        codec.factory = factory
+    bare = not config and is_registered(spec["type"])
+    given = {"task": task, "weights_key": weights_key, "weights_skip": skip}
+    given["model"] = spec if model and not (trusted or is_registered(spec["type"])) else None
+    given = {key: value for key, value in given.items() if value}
+    codec.origin = {
+        "source": f"{spec['type']}:" * bare + str(path.absolute()),
+        "label": config.get("name", spec["type"]),
+        "model": redact_tree(spec),
+        **({"options": redact_tree(given)} if given else {}),
+        **({"step": checkpoint["step"]} if is_ours(checkpoint) else {}),
+        **({"config": redact_tree(config)} if config else {}),
+    }
+    _note_code(codec, of_code)
+    return codec
+
+
+def _of_code(
+    trained: CodeId | None, parts: Parts, content: Any, path: Path, edited_code: bool
+) -> dict[str, Any]:
+    """Return a point's `code`, and its `edited_code` files. Without that flag, they are refused."""
+    now = code_of(parts)
+    if trained is None:
+        return {"code": now.digest}
+    if files := trained.changed_files(now):
+        if not edited_code:
+            raise kept_code.refusal(content, path, files, kept_code.USE_THE_FLAG)
+        digest = short_digest(f"{trained.digest} scored with {now.parts}")
+        return {"code": digest, "edited_code": files}
+    is_new_task = "task" in now.parts and "task" not in trained.parts
+    return {"code": (trained.followed_by(now) if is_new_task else trained).digest}
+
+
+def _note_code(codec: Codec, of_code: dict[str, Any]) -> None:
+    origin = dict(codec.origin) | {key: value for key, value in of_code.items() if value}
+    if "edited_code" in origin:
+        origin["label"] = origin.get("label", type(codec).__name__).removesuffix(EDITED) + EDITED
+        origin["options"] = origin.get("options", {}) | {"edited_code": True}
+    codec.origin = origin
+
+
+def _changed(task: Spec, changes: Spec, path: Path) -> Spec:
+    """Merge a command's changes over a task. A task of the user's own keeps its padding."""
+    if not changes:
+        return task
+    is_built_in = TASKS.is_built_in(changes.get("type", task["type"]))
+    if ignored := [key for key in changes if key.startswith("pad_") and not is_built_in]:
+        warn(f"{path} has a task of its own, which keeps its {', '.join(ignored)}")
+    kept = {key: value for key, value in changes.items() if key not in ignored}
+    return TASKS.complete(merge(dict(task), kept), "task")
+
+
+def _from_bundle(
+    path: Path,
+    content: Any,
+    model: ModelName,
+    device: torch.device,
+    run_code: bool,
+    edited_code: bool = False,
+) -> LearnedCodec:
+    found = bundle.parse(content, path)
+    if found.code and run_code:
+        spec: Spec = {**found.model, "type": bundled_code.load(found.code, path)}
+    elif found.code and not (model or is_registered(found.model["type"])):
+        raise UntrustedCode(
+            f"{path} holds the code of its model, which could do anything that you can. If you "
+            "trust its sender, add --run-code."
+        )
+    else:
+        spec = choose_spec(found.model, model, path, False, found.config or {})
+    spec = Variables(path, found.config or {}, run_code, model).filled(spec, "model")
+    network, _ = build_model(spec, Candidates(found.state_dict, str(path)))
+    freeze_tables(network, found.state_dict, str(path))
+    task = {"type": found.task, "levels": found.levels, "pad_multiple": found.pad_multiple}
+    with blaming(path):
+        codec = built_in_codec(found.task_keys | task, network.to(device))
+    known = found.model_dump(include={"label", "model", "step", "config"}, exclude_none=True)
+    codec.origin = {"source": str(path.absolute()), **known}
+    codec.factory = MODELS.resolve(spec["type"], "model")
+    # The code in a bundle is the one that it was exported with.
+    trained = None if found.code and run_code else found.trained_code
+    of_code = _of_code(trained, model_parts(network, codec.factory), content, path, edited_code)
+    if found.code_digest and "edited_code" not in of_code:
+        of_code["code"] = found.code_digest
+    _note_code(codec, of_code)
+    return codec
+
+
+def _build(spec: Spec, saved: Candidates, device: torch.device) -> tuple[nn.Module, Spec]:
+    network, spec = build_model(spec, saved)
+    make_tables(network, saved.source)
+    return network.to(device), spec
+
+
+def _codec_of(task: Any, path: Path) -> Codec:
+    try:
+        return task.codec()
+    except NotImplementedError:
+        raise InputError(f"the task of {path} has no codec() to score. Add one.") from None

@@ -1,0 +1,292 @@
+"""Compares two curves: by their Bjøntegaard deltas or, for a single point, by its gap in rate."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from compressai_runner.curves.compare import interpolation, rates
+from compressai_runner.curves.compare.interpolation import Pairs, Rules, TurnsBack
+from compressai_runner.curves.compare.settings import check_measure, check_settings
+from compressai_runner.curves.compare.uncertainty import MIN_IMAGES, Side, interval, margin_of_mean
+from compressai_runner.curves.result import exact, tuning
+from compressai_runner.curves.result.image_sets import check_same
+from compressai_runner.curves.result.measures import Measure, NoBdRate, axis_of
+from compressai_runner.curves.result.remarks import remarks
+from compressai_runner.curves.result.result import RATES, Result, measure_in, shared_rate_key
+from compressai_runner.support.console import listed
+
+_USUAL_POINTS = 4
+
+
+@dataclass(frozen=True)
+class BdRate:
+    """Holds the result of `bd_rate`: how a test curve compares with an anchor.
+
+    Attributes:
+        rate: The BD-rate in percent. Below 0, the test curve needs fewer bits for the same quality.
+        quality: The test curve's mean quality less the anchor's at equal rate, such as the BD-PSNR.
+            It is None if the curves share no range of rates.
+        metric: The measure of quality that was compared, such as `psnr-rgb` or `ms-ssim-db-rgb`.
+        method: How the curves were interpolated: `pchip`, `akima` or `cubic`.
+        interval: The lowest and the highest quality that both curves cover.
+        points: The number of rate points of the anchor and of the test curve.
+        names: The labels of the anchor and of the test curve, such as `JPEG (measured)`.
+        counted: What the anchor's rate and the test curve's rate count, such as `whole files`.
+        images: A description of the images or clips, such as `Kodak`.
+        per_image: Each image's own BD-rate in percent, by name. It is empty unless both curves have
+            a row for each image, and it leaves out images that have no BD-rate.
+        per_image_mean: The mean of `per_image`, or None if that is empty.
+        confidence: The 95% interval of that mean, over the choice of images. It is None unless
+            `rate_interval` is over the images alone.
+        notes: Sentences on what is left out or could not be checked, and what weakens the figure.
+        unit: The unit of `quality` and `interval`, such as `dB`. It is empty if there is none.
+        seeds: The number of seeds of which the anchor and the test curve are the means.
+        rate_interval: The 95% interval of `rate`, in percent. It is None unless a curve has several
+            seeds, or both have rows for four images or more. Two trained curves need seeds.
+        rate_interval_over: What that interval accounts for: `seeds`, `images` or both, as in `seeds
+            and images`.
+        left_out: For each image that has no BD-rate of its own, by name, the reason.
+    """
+
+    rate: float
+    quality: float | None
+    metric: str
+    method: str
+    interval: tuple[float, float]
+    points: tuple[int, int]
+    names: tuple[str, str]
+    counted: tuple[str, str]
+    images: str
+    per_image: dict[str, float]
+    per_image_mean: float | None
+    confidence: tuple[float, float] | None
+    notes: tuple[str, ...]
+    unit: str = ""
+    seeds: tuple[int, int] = (1, 1)
+    rate_interval: tuple[float, float] | None = None
+    rate_interval_over: str = ""
+    left_out: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RateGap:
+    """Holds the test's extra rate, in percent, at the one quality that a single point has.
+
+    The other attributes are as in `BdRate`.
+    """
+
+    rate: float
+    at: float
+    metric: str
+    unit: str
+    points: tuple[int, int]
+    names: tuple[str, str]
+    counted: tuple[str, str]
+    images: str
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"a rate gap of {self.rate:+.2f}% at {self.at:.4g} {self.unit}".rstrip()
+
+
+def compare(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate | RateGap:
+    """Compute the BD-rate of `test` against `anchor`, or the gap if one is a single point."""
+    curves = anchor, test = rates.in_one_unit([anchor, test])
+    measure = measure_in(curves, axis_of(metric))
+    of_settings = check_settings(anchor, test)  # first, since another range gives other pixels
+    notes = check_same([(curve.name, curve.images) for curve in curves]) + of_settings
+    notes += remarks(curves)
+    sides = _sides(curves, measure, rules, notes)
+    notes += [*check_measure(curves, measure), *_caveats(curves, measure)]
+    a, b = (side.pairs for side in sides)
+    counted = [RATES["payload" if s.key == "bpp-payload" else s.curve.rate] for s in sides]
+    facts: dict[str, Any] = {
+        "metric": measure.name,
+        "unit": measure.unit,
+        "points": (len(a), len(b)),
+        "names": (anchor.label, test.label),
+        "counted": tuple(counted),
+        "images": str(anchor.images if anchor.images.standard else test.images),
+    }
+    names = anchor.name, test.name
+    if min(len(a), len(b)) == 1 < max(len(a), len(b)):
+        rate, at = _gap(a, b, names, measure)
+        return RateGap(rate, at, notes=(*notes, *_units(curves, rate)), **facts)
+    rate, covered = interpolation.rate_change(a, b, names, measure, rules.method)
+    notes += _units(curves, rate)
+    if min(len(a), len(b)) < _USUAL_POINTS:
+        notes.append(f"With under {_USUAL_POINTS} points on a curve, the figure is rough.")
+    if covered[1] - covered[0] < abs(b[-1][1] - b[0][1]) / 2:
+        notes.append(f"{anchor.name} covers under half of the range of {test.name}.")
+    per_image, left_out = _per_image(sides, measure, rules, notes)
+    gain = interpolation.quality_change(a, b, rules.method)
+    if gain and measure.sign * rate * gain > 0:
+        notes.append(
+            f"{test.name} and {anchor.name} cross: the BD-rate favours one, and the gain in "
+            "quality the other."
+        )
+    spread, over = _interval(sides, measure, rules, notes)
+    mean, confidence = statistics.fmean(per_image.values()) if per_image else None, None
+    # With seeds, a narrower interval over the images alone would only mislead.
+    if mean is not None and spread and "seeds" not in over:
+        margin = margin_of_mean([*per_image.values()])
+        confidence = None if margin is None else (mean - margin, mean + margin)
+    return BdRate(
+        rate=rate,
+        quality=gain,
+        method=rules.method,
+        interval=covered,
+        per_image=per_image,
+        per_image_mean=mean,
+        confidence=confidence,
+        notes=tuple(notes),
+        seeds=(len(anchor.seeds) or 1, len(test.seeds) or 1),
+        rate_interval=spread,
+        rate_interval_over=over,
+        left_out=left_out,
+        **facts,
+    )
+
+
+def verdict(found: BdRate) -> str:
+    """Say in a few words whether a BD-rate's interval over seeds tells it from zero."""
+    if not (found.rate_interval and "seeds" in found.rate_interval_over):
+        return "needs seeds"
+    low, high = found.rate_interval
+    if low <= 0 <= high:
+        return "not shown: interval holds 0"
+    return "fewer bits" if high < 0 else "more bits"
+
+
+def rate_at(curve: Result, psnr: float) -> float | None:
+    """Return the curve's bpp at a mean PSNR, or None if that is beyond it."""
+    return interpolation.rate_for(curve.pairs("psnr-rgb", "bpp"), psnr)
+
+
+def _sides(
+    curves: Sequence[Result], measure: Measure, rules: Rules, notes: list[str]
+) -> list[Side]:
+    """Choose each curve's rate and the points to compare, and add notes on those choices."""
+    if (rate_key := shared_rate_key(curves)) is None:
+        raise NoBdRate(rates.without_shared_unit(*curves))
+    # If one curve's rate leaves out headers, the other's headers are left out too.
+    bare = rate_key == "bpp" and any(curve.rate in ("payload", "estimate") for curve in curves)
+    keys = ["bpp-payload" if bare and _has_header(c) else rate_key for c in curves]
+    for curve, other, key in zip(curves, curves[::-1], keys, strict=True):
+        if key == "bpp-payload":
+            notes.append(f"{other.label} counts no header, so that of {curve.name} is left out.")
+        if measure.name not in curve.metrics:
+            lacks = f"{curve.name} has no {measure.title}. It has: {listed(curve.metrics)}."
+            cure = f" Evaluate it with --metrics {measure.name}." * (measure.name in other.networks)
+            raise NoBdRate(lacks + cure)
+    whole = [curve.pairs(measure.name, key) for curve, key in zip(curves, keys, strict=True)]
+    try:
+        kept = interpolation.usable(whole, [curve.name for curve in curves], measure, rules)
+    except TurnsBack as fault:
+        cure = "Train the worse point further, or compare without it by adding --rising-part."
+        raise NoBdRate(f"{fault} {cure}") from None
+    for curve, pairs, used in zip(curves, whole, kept, strict=True):
+        if dropped := [f"{rate:.4g}" for rate, _ in sorted({*pairs} - {*used})]:
+            notes.append(
+                f"Only the rising part of {curve.name} counts. These rates are left out: "
+                f"{listed(dropped)}."
+            )
+    return list(map(Side, curves, keys, kept))
+
+
+def _interval(
+    sides: Sequence[Side], measure: Measure, rules: Rules, notes: list[str]
+) -> tuple[tuple[float, float] | None, str]:
+    """Return the BD-rate's interval and what it is over, and add notes on what it cannot cover."""
+    curves = anchor, test = [side.curve for side in sides]
+    if anchor.is_trained and test.is_trained:
+        if not (anchor.seeds or test.seeds):
+            notes.append(
+                "With one seed each, there is no interval or verdict: another seed may undo the "
+                "difference. Train each variant with several seeds."
+            )
+            return None, ""
+        if not (anchor.seeds and test.seeds):
+            lone, other = (test, anchor) if anchor.seeds else (anchor, test)
+            notes.append(
+                f"{lone.name} has one seed, which is taken to vary like those of {other.name}."
+            )
+    if 0 < min(len(curve.points[0].rows) for curve in curves) < MIN_IMAGES:
+        notes.append(
+            f"There is no interval over the {test.images.noun}s, since that takes at least "
+            f"{MIN_IMAGES}, and there {'are' if test.points[0].rows[1:] else 'is'} only "
+            f"{len(test.points[0].rows)}."
+        )
+    return interval(sides, measure.name, rules.method) or (None, "")
+
+
+def _has_header(curve: Result) -> bool:
+    means = (point.means for point in curve.points)
+    return curve.has("bpp-payload") and any(m["bpp-payload"] != m.get("bpp") for m in means)
+
+
+def _caveats(curves: Sequence[Result], measure: Measure) -> Iterator[str]:
+    """Yield notes on how the curves were measured, where that bears on this metric."""
+    for curve in curves:
+        if measure.name.startswith("psnr"):
+            yield from tuning.caveats(curve.name, curve.points[0].settings)
+            yield from tuning.published_caveats(curve.name) if curve.published else ()
+        if measure.name == "psnr-yuv" and not curve.has("psnr-u") and curve.is_foreign:
+            yield (
+                f"{curve.name} does not say how its YUV PSNR weights the planes. For JVET's 6:1:1, "
+                "add --columns psnr-yuv=psnr-yuv-611, and compare in psnr-yuv-611."
+            )
+    rows = (curves[1].points[0].by_image or curves[0].points[0].by_image).values()
+    if 0 < (count := sum(measure.name in row for row in rows)) < len(rows):
+        yield (
+            f"{measure.title} is the mean of only {count} of the {len(rows)} "
+            f"{curves[1].images.noun}s, but the rate is of all."
+        )
+
+
+def _units(curves: Sequence[Result], rate: float) -> list[str]:
+    """Refuse a change in rate that only different units explain, and note an odd one."""
+    is_impossible, said = rates.unit_doubt(curves, max(1 + rate / 100, 1e-15))
+    if is_impossible:
+        raise NoBdRate(said)
+    return [said] * bool(said)
+
+
+def _gap(a: Pairs, b: Pairs, names: Sequence[str], measure: Measure) -> tuple[float, float]:
+    """Return b's extra rate in percent at the quality of the single point, and that quality."""
+    ((rate, quality),), curve = (b, a) if len(b) == 1 else (a, b)
+    if (other := interpolation.rate_for(curve, quality)) is None:
+        raise interpolation.no_overlap(a, b, names, measure)
+    return 100 * ((rate / other if len(b) == 1 else other / rate) - 1), quality
+
+
+def _per_image(
+    sides: Sequence[Side], measure: Measure, rules: Rules, notes: list[str]
+) -> tuple[dict[str, float], dict[str, str]]:
+    """Return each image's own BD-rate by name, and the reason for each image that has none."""
+    points: list[dict[str, set[tuple[float, float]]]] = [defaultdict(set), defaultdict(set)]
+    names, metric = {}, measure.name
+    for own, side in zip(points, sides, strict=True):
+        for point in side.curve.points:
+            for image, row in point.by_image.items():
+                names[image] = row["name"]
+                is_in_mean = {metric, side.key} <= {*row} and exact.counts(row, metric)
+                own[image].update([(row[side.key], row[metric])] if is_in_mean else [])
+    if not all(any(own.values()) for own in points):  # as for FID, which is of the whole set
+        return {}, {}
+    found, left_out, curves = {}, {}, [side.curve.name for side in sides]
+    for image in (image for image in points[1] if image in points[0]):
+        try:
+            a, b = interpolation.usable([sorted(p[image]) for p in points], curves, measure, rules)
+            found[names[image]] = interpolation.rate_change(a, b, curves, measure, rules.method)[0]
+        except NoBdRate as reason:
+            left_out[names[image]] = str(reason)
+    if left_out:
+        noun = sides[1].curve.images.noun
+        notes.append(
+            f"{len(left_out)} of {len(left_out) + len(found)} {noun}s have no BD-rate of their own "
+            f"for {curves[1]} against {curves[0]}, and are left out of the per-{noun} mean."
+        )
+    return found, left_out

@@ -1,0 +1,103 @@
+"""Checks that two curves were measured alike, so that their figures can be compared."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from compressai_runner.curves.result.exact import check_same_pictures
+from compressai_runner.curves.result.measures import Measure, NoBdRate
+from compressai_runner.curves.result.result import Result
+from compressai_runner.curves.result.tuning import check_tuned_for_psnr
+from compressai_runner.support.errors import InputError
+
+
+def described_settings(curve: Result) -> tuple[str, str, str]:
+    """Return a curve's intra period, frame count and colour conversion, as text."""
+    video = curve.video
+    used = "each clip's own" if video.get("colour_range") == "auto" else video.get("colour_range")
+    return (
+        str(video.get("intra_period") or "first frame only"),
+        f"up to {video['frames']}" if video.get("frames") else "all",
+        f"{video.get('matrix')}, {used} range",
+    )
+
+
+def check_settings(a: Result, b: Result) -> list[str]:
+    """Raise InputError if the curves' peaks or colour conversions differ, and note the rest.
+
+    The peak shifts every PSNR, and the conversion changes a clip's RGB original.
+    """
+    if a.samples != b.samples:
+        return _check_samples(a, b)
+    if not (a.video and b.video):
+        silent = [curve.name for curve in (a, b) if not curve.video and (a.video or b.video)]
+        return [f"{name} does not state its colour matrix or intra period." for name in silent]
+    *others, colours = zip(described_settings(a), described_settings(b), strict=True)
+    if colours[0] != colours[1]:
+        raise InputError(
+            f"{a.name} was measured with the colour matrix {colours[0]}, and {b.name} with "
+            f"{colours[1]}. Evaluate both with the same --matrix and --colour-range."
+        )
+    ranges = _clip_ranges(a), _clip_ranges(b)
+    if a.video.get("colour_range") == "auto" and ranges[0] != ranges[1]:
+        raise InputError(
+            f"the clips of {a.name} stated other colour ranges than those of {b.name}. Evaluate "
+            "both on the same files, or with the same --colour-range."
+        )
+    return [
+        f"The {title} differs: {first} for {a.name}, and {second} for {b.name}."
+        for title, (first, second) in zip(("intra period", "frame count"), others, strict=True)
+        if first != second
+    ]
+
+
+def check_measure(curves: Sequence[Result], measure: Measure) -> list[str]:
+    """Raise NoBdRate if a comparison in this measure would mislead, and return its caveats."""
+    if not measure.name.startswith("psnr"):
+        return _check_networks(curves, measure)
+    for curve in curves:
+        check_tuned_for_psnr(curve.name, curve.points[0].settings)
+    check_same_pictures(curves, measure)
+    return []
+
+
+def _check_networks(curves: Sequence[Result], measure: Measure) -> list[str]:
+    """Raise NoBdRate if a perceptual metric came from different weights, and return its caveats."""
+    stated = {c.name: c.networks[measure.name] for c in curves if measure.name in c.networks}
+    # The same file may have two names, so only the hash at the end counts.
+    if len({each["weights"].rpartition(" ")[2] for each in stated.values()}) > 1:
+        sources = ", and ".join(f"{name} from {each['weights']}" for name, each in stated.items())
+        raise NoBdRate(f"{measure.title} is of {sources}. Evaluate both with the same weights.")
+    silent = [curve.name for curve in curves if stated and curve.name not in stated]
+    notes = [f"{name} does not state the network of its {measure.title}." for name in silent]
+    for facts in [*stated.values()][:1]:
+        # LPIPS with VGG is usual enough to need a word only beside somebody else's figures.
+        notes += caveats_of(facts) if silent or "patches" in facts else []
+    return notes
+
+
+def caveats_of(facts: Mapping[str, Any]) -> list[str]:
+    """Return the sentences in a perceptual metric's description that a reader must not miss."""
+    return [f"{str(facts[key]).rstrip('.')}." for key in ("note", "too_small") if key in facts]
+
+
+def described_samples(curve: Result) -> str:
+    """Return a curve's `channels` and `peak` as text."""
+    keys = curve.samples
+    return f"channels={keys['channels']} and peak={keys['peak']}" if keys else "8-bit RGB"
+
+
+def _clip_ranges(curve: Result) -> set[tuple[str, str]]:
+    rows = (row for point in curve.points_of_seeds for row in point.rows)
+    return {(str(row.get("digest")), str(row.get("colour_range"))) for row in rows}
+
+
+def _check_samples(a: Result, b: Result) -> list[str]:
+    for curve, other in ((a, b), (b, a)):
+        if not curve.protocol:  # somebody else's figures
+            return [
+                f"{curve.name} does not state its peak. It is taken to be {other.samples['peak']}."
+            ]
+    raise InputError(
+        f"{a.name} was measured with {described_samples(a)}, and {b.name} with "
+        f"{described_samples(b)}. Evaluate both with the same --channels and --peak."
+    )

@@ -1,0 +1,1 @@
+"""Turns runs into curves, and says which runs are left out."""

@@ -1,0 +1,1 @@
+"""Faster forms of CompressAI's layers, for training."""

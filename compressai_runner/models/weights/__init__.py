@@ -1,0 +1,1 @@
+"""A model's weights and coding tables: finding, loading, transferring and updating them."""
