@@ -14,6 +14,7 @@ from compressai_runner.config.loading import Config, load_stored, located, stage
 from compressai_runner.config.recording import digests_of, recorded_yaml
 from compressai_runner.config.references import is_reference
 from compressai_runner.config.schema import Settings
+from compressai_runner.runners.session import FromConfig
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_digests
 from compressai_runner.store.stored_defaults import with_stored_defaults
@@ -22,9 +23,9 @@ from compressai_runner.support.console import warn
 from compressai_runner.support.environment import without_values
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import write_text
-from compressai_runner.tasks.sample_keys import samples_in
-from compressai_runner.training.source_changes import parts_of
-from compressai_runner.training.stage import Stage
+from compressai_runner.tasks.declaration import medium_in
+from compressai_runner.training.checkpoints.source_changes import parts_of
+from compressai_runner.training.checkpoints.stage import Stage
 from compressai_runner.user_code.identity import Parts
 from compressai_runner.user_code.importing import import_listed, search_in
 
@@ -70,10 +71,11 @@ def run_checked(config: Config, code: Mapping[str, str | None]) -> Any:
 
 def check_config(config: Config) -> dict[str, Parts]:
     """Put each stage through the preflight checks, and return its parts. Nothing is written."""
-    return {
-        stage.name or "": parts_of(run_stage(config, part, stage, check_only=True))
-        for stage, part in _stages(config)
-    }
+    found = {}
+    for stage, part in _stages(config):
+        runner = run_stage(config, part, stage, check_only=True)
+        found[stage.name or ""] = parts_of(runner.run_components, runner)
+    return found
 
 
 def _stages(config: Config) -> list[tuple[Stage, Config]]:
@@ -115,9 +117,6 @@ def run_stage(
         loggers = dict(data["loggers"])
         if loggers.get("aim") and loggers["aim"]["type"] == "aim":
             loggers["aim"] = {"repo": data["root"], "name": data["name"]} | loggers["aim"]
-        runner._session.stage, runner._session.check_only = stage, check_only
-        runner._session.has_config, runner._session.checked_code = True, code or {}
-        runner._log.references = whole.references
         runner.train(
             model={"model": data["model"], **data["models"]} if "models" in data else data["model"],
             task=data["task"],
@@ -131,6 +130,7 @@ def run_stage(
             num_epochs=data.get("epochs", 1),
             logdir=whole.folder,
             hparams=whole.data,
+            from_config=FromConfig(stage, check_only, code or {}, whole.references),
             dry_run=False,  # a dry run's config is shrunk already
             **{key: data.get(key) for key in Settings.model_fields},
         )
@@ -139,7 +139,7 @@ def run_stage(
 
 def _check_one_format(config: Config) -> None:
     """Refuse stages whose peaks differ, since the run's PSNR would jump between them."""
-    formats = {name: samples_in(part) for name, part in stages_of(config).items()}
+    formats = {name: medium_in(part).samples for name, part in stages_of(config).items()}
     for (earlier, before), (name, now) in itertools.pairwise(formats.items()):
         if now != before:
             found = f"it takes {now}, and stage {earlier} takes {before}."

@@ -16,7 +16,7 @@ class Ruin:
         self.batches, self.by = batches, by or math.nan
 
     def before_step(self, runner):
-        stream = runner._loop.resumable("train")
+        stream = runner._session.feeds.reader("train")
         if stream.samples // stream.loader.batch_size in self.batches:
             with torch.no_grad():
                 for parameter in runner.model_module.g_s.parameters():

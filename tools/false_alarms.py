@@ -30,13 +30,13 @@ class Nearness:
     most = {"train": 0, "valid": 0, "weights": 0}  # noqa: RUF012
 
     def after_step(self, runner: Any) -> None:
-        for name, history in runner._watchdog._histories.items():
+        for name, history in runner._session.guard.watchdog.histories.items():
             self.most[name] = max(self.most[name], history.excess)
 
     after_run = after_step
 
     def after_checkpoint(self, runner: Any) -> None:
-        self.most["weights"] += runner._watchdog.probe.state.get("last_good", 0) < runner.step
+        self.most["weights"] += runner._session.guard._probe.last_good < runner.step
 
 
 @CALLBACKS.register("hard_batches")
@@ -62,7 +62,7 @@ class Ruin:
         self.by, self.step = by, step
 
     def before_step(self, runner: Any) -> None:
-        if runner.step == self.step and not runner._recovery.rollbacks:
+        if runner.step == self.step and not runner._session.guard.recovery.rollbacks:
             for parameter in runner.model_module.g_s.parameters():
                 parameter.data.mul_(self.by)
 

@@ -48,13 +48,13 @@ class Troubles:
         self.tell(runner)
 
     def before_step(self, runner):
-        batch = runner._loop.places()["train"]["samples"] // 4
+        batch = runner._session.feeds.places()["train"]["samples"] // 4
         if factor := {70: 4, 150: math.nan}.get(batch % 430):
             for parameter in runner.model_module.g_s.parameters():
                 parameter.data.mul_(factor)
 
     def after_step(self, runner):
-        rollbacks = runner._recovery.rollbacks
+        rollbacks = runner._session.guard.recovery.rollbacks
         if runner.step == runner.total_steps and all(r["step"] != runner.step for r in rollbacks):
             for parameter in runner.model_module.g_s.parameters():
                 parameter.data.mul_(2)

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from compressai_runner.callbacks.base import Callback
+from compressai_runner.callbacks.base import Callback, Runner, known_metrics
 from compressai_runner.config.schema import Count
 from compressai_runner.support.files import duplicate
-from compressai_runner.training.monitor import Condition, Monitor, default_metric, known_metrics
-from compressai_runner.training.runner_type import Runner
+from compressai_runner.training.monitor import Condition, Monitor, default_metric
 
 
 class KeepBest(Callback):
@@ -50,6 +49,7 @@ class KeepBest(Callback):
         self._on_disk: list[int] = []
         self._kept_step: int | None = None
         self._metrics: dict[str, Any] | None = None
+        self._best_on_earlier_data: int | None = None
 
     def check_settings(self, runner: Runner) -> None:
         monitor, mode, keep_if = self._given
@@ -104,6 +104,9 @@ class KeepBest(Callback):
         source = runner.started_from
         if runner.folder is None or source is None:
             return
+        best, step = runner.folder.checkpoints / f"{self.name}.pt", self._best_on_earlier_data
+        if step is not None and best.exists():  # it may well stay the best, so it is kept
+            duplicate(best, best.with_name(f"{self.name}-earlier-{step}.pt"))
         if source.parent.resolve() != runner.folder.checkpoints.resolve():
             self.ranking, self._kept_step = [], None  # the other run's files are not here
         elif not runner.epoch_is_open:
@@ -112,7 +115,7 @@ class KeepBest(Callback):
 
     def on_rollback(self, runner: Runner) -> None:
         """Rank the restored epoch in place of those whose files the abandoned ones replaced."""
-        restored, self._metrics = self.ranking, None
+        restored, self._metrics, self._best_on_earlier_data = self.ranking, None, None
         self.ranking = [entry for entry in restored if entry[1] in self._on_disk]
         if self.ranking != restored and runner.step not in [step for _, step in self.ranking]:
             self._metrics = runner.epoch_metrics
@@ -120,17 +123,12 @@ class KeepBest(Callback):
             _delete_numbered(runner.folder.checkpoints, "kept", lambda step: step > runner.step)
         if self._on_disk and not restored and runner.folder:
             (runner.folder.checkpoints / f"{self.name}.pt").unlink(missing_ok=True)
-            runner.folder.note(**{"best": None} if self.name == "best" else {})
+            if self.name == "best":
+                runner.folder.note(best=None)
 
-    def _forget_scores(self, runner: Runner, loader: str) -> None:
-        """Rank afresh. A resume keeps the best so far under its step, since it may stay so."""
-        if loader != self.monitor.loader or not self.ranking:
-            return
-        if runner.folder and not runner._session.in_loop:
-            best = runner.folder.checkpoints / f"{self.name}.pt"
-            if best.exists():
-                duplicate(best, best.with_name(f"{self.name}-earlier-{self.ranking[0][1]}.pt"))
-        self.ranking = []
+    def on_new_data(self, loader_key: str) -> None:
+        if loader_key == self.monitor.loader and self.ranking:
+            self._best_on_earlier_data, self.ranking = self.ranking[0][1], []
 
     def state_dict(self) -> dict[str, Any]:
         judged = {"metric": self.monitor.text, "mode": self.monitor.mode}

@@ -3,13 +3,12 @@
 import math
 from typing import Any, Literal
 
-from compressai_runner.callbacks.base import Callback
+from compressai_runner.callbacks.base import Callback, Runner, known_metrics
 from compressai_runner.config.schema import Count, NonNegative
 from compressai_runner.models.weights.state_dicts import snapshot
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
-from compressai_runner.training.monitor import Monitor, default_metric, known_metrics
-from compressai_runner.training.runner_type import Runner
+from compressai_runner.training.monitor import Monitor, default_metric
 
 
 class EarlyStop(Callback):
@@ -79,8 +78,8 @@ class EarlyStop(Callback):
             runner.epoch_metrics["_epoch_"]["restored_step"] = self._state["step"]
             say(f"The weights of step {self._state['step']} are restored.")
 
-    def _forget_scores(self, runner: Runner, loader: str) -> None:
-        if loader == self.monitor.loader:
+    def on_new_data(self, loader_key: str) -> None:
+        if loader_key == self.monitor.loader:
             self.on_reset()
 
     def state_dict(self) -> dict[str, Any]:

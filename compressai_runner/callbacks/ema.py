@@ -5,8 +5,7 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 
-from compressai_runner.callbacks.base import Callback
-from compressai_runner.training.runner_type import Runner
+from compressai_runner.callbacks.base import Callback, Runner
 
 
 class Ema(Callback):

@@ -1,10 +1,9 @@
 """Reports each model's size and layers at the start of a run."""
 
-from compressai_runner.callbacks.base import Callback
+from compressai_runner.callbacks.base import Callback, Runner
 from compressai_runner.callbacks.provenance import record_text
 from compressai_runner.models.statistics import count_parameters, listing, summary
 from compressai_runner.support.console import say
-from compressai_runner.training.runner_type import Runner
 
 
 class ModelSummary(Callback):

@@ -43,21 +43,24 @@ class Pictures(Callback):
         self._labels, self._rates = [], {}
 
     def on_batch_end(self, runner: Any) -> None:
-        for picture, decoded in runner.coded if runner.is_infer_loader and runner.loggers else ():
+        if not runner.is_infer_loader or not runner.loggers:
+            return
+        for picture, decoded in runner.coded:
             if len(self._labels) < self.count:
                 label = PurePosixPath(picture.name).with_suffix("").as_posix()
                 self._labels.append(picture.name if label in self._labels else label)
-                captioned = runner._log.captioned(runner._inference.captions.get(picture.name, ""))
+                caption = runner.inference_scoring.captions.get(picture.name, "")
+                captioned = runner.superlogger.captioned(caption)
                 with only_warning(f"some pictures of {picture.name} are"), captioned:
                     self._show(runner, self._labels[-1], picture, decoded)
 
     def _show(self, runner: Any, label: str, picture: Picture, decoded: Tensor) -> None:
-        medium = runner._inference.scorer.medium
+        medium = runner.inference_scoring.scorer.medium
         for name, pixels in (("original", picture.pixels), ("reconstruction", decoded)):
             shown = medium.visible(pixels, picture.pixels)
             runner.log_image(f"{label}/{name}", maps.captioned(shown, medium.picture_note))
         runner.log_image(f"{label}/error", maps.error_map(picture.pixels, decoded, medium.samples))
-        codec = runner._inference.scorer.codecs[runner._inference.shown]
+        codec = runner.inference_scoring.scorer.codecs[runner.inference_scoring.shown]
         if not isinstance(codec, LearnedCodec) or not codec.codes_in_one_call:
             self._show_outputs(runner, label, {})
             return

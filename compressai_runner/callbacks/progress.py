@@ -6,11 +6,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from compressai_runner.callbacks.base import Callback
+from compressai_runner.callbacks.base import Callback, Runner
 from compressai_runner.config.schema import Positive
 from compressai_runner.loggers.console import format_metrics
 from compressai_runner.support.console import say
-from compressai_runner.training.runner_type import Runner
 
 _SHOWN = ("bpp_noisy", "psnr", "loss")
 _LINE = "step {n_fmt}/{total_fmt} [{rate_noinv_fmt}, {remaining} left{postfix}]"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from compressai_runner.callbacks.base import Callback, only_warning
+from compressai_runner.callbacks.base import Callback, Runner, only_warning
 from compressai_runner.config.recording import recorded_yaml
 from compressai_runner.config.schema import Names
 from compressai_runner.store.kept_code import copy_name
@@ -21,8 +21,7 @@ from compressai_runner.support import git
 from compressai_runner.support.console import warn
 from compressai_runner.support.files import relative_name, typed_path, write_text
 from compressai_runner.support.secrets import redact
-from compressai_runner.training.runner_type import Runner
-from compressai_runner.training.source_changes import source_texts
+from compressai_runner.training.checkpoints.source_changes import parts_of, source_texts
 from compressai_runner.training.superlogger import plain
 
 _PACKAGES = ("compressai_runner", "compressai")
@@ -86,7 +85,7 @@ def _package_file(name: str) -> Path | None:
 
 
 def _config(runner: Runner) -> Iterator[tuple[str, str]]:
-    yield "config.yaml", recorded_yaml(plain(runner.hparams), runner._log.references)
+    yield "config.yaml", recorded_yaml(plain(runner.hparams), runner.superlogger.references)
 
 
 def _system(runner: Runner) -> Iterator[tuple[str, str]]:
@@ -139,5 +138,6 @@ def _requirement(name: str, version: str, origin: dict) -> str:
 
 def _sources(runner: Runner) -> Iterator[tuple[str, str]]:
     """Yield the user's own source files for the models, task, loss, callbacks and runner."""
-    for path, text in source_texts(runner, *runner.callbacks.values()).items():
+    parts = parts_of(runner.run_components, runner)
+    for path, text in source_texts(parts, *runner.callbacks.values()).items():
         yield f"source/{copy_name(path)}", importlib.util.decode_source(text)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from compressai_runner.callbacks.base import Callback, only_warning
+from compressai_runner.callbacks.base import Callback, Runner, only_warning
 from compressai_runner.config.distortion import lambda_scale
 from compressai_runner.config.schema import Names
 from compressai_runner.curves.anchors import anchors_on
@@ -20,7 +20,6 @@ from compressai_runner.scoring.metrics import added_metrics
 from compressai_runner.scoring.references import reference_codecs
 from compressai_runner.support.errors import blaming
 from compressai_runner.training.resumable_loader import held_out_batches
-from compressai_runner.training.runner_type import Runner
 from compressai_runner.visuals.charts import Chart, Series, logged_figure, rate_distortion
 
 # Each figure and checkpoint holds the trail of earlier inferences, so past this it is thinned.
@@ -55,24 +54,27 @@ class RdPlot(Callback):
         self._curves: dict[str, Result] = {}
 
     def check_settings(self, runner: Runner) -> None:
-        for source in self.references if isinstance(self.references, list) else ():
+        if isinstance(self.references, list):
             with blaming(key="callbacks.rd_plot.references"):
-                reference_codecs(source)
+                for source in self.references:
+                    reference_codecs(source)
 
     def on_loader_end(self, runner: Any) -> None:
         loader = runner.loader_key
         if not (runner.is_infer_loader and runner.loggers and loader in runner.results):
             return
-        if (result := runner._inference.results.get(loader)) is None:
+        if (result := runner.inference_scoring.results.get(loader)) is None:
             return  # a user's own step has made the result
-        logged_as = runner._log.aliases.get(loader, loader)  # each set of images has its own
+        logged_as = runner.superlogger.aliases.get(loader, loader)  # each set of images has its own
         history = self._extend_history(logged_as, result, runner.step)
         # MS-SSIM costs several times more than the reference codecs themselves.
         scale = lambda_scale(getattr(runner.task, "distortion", ""))
         by_ssim = scale == "ms-ssim" and result.has("ms-ssim-rgb")
-        metrics = ["psnr-rgb", *["ms-ssim-rgb"] * by_ssim, *added_metrics()]
+        metrics = ["psnr-rgb", "ms-ssim-rgb"] if by_ssim else ["psnr-rgb"]
+        metrics += added_metrics()
         # On a CPU, a network would take an hour for the usual references' many points.
-        metrics += result.networks if isinstance(self.references, list) else ()
+        if isinstance(self.references, list):
+            metrics += result.networks
         curves = self._reference_curves(runner, result, metrics)
         title = f"{logged_as}, {result.images.counted}, at step {runner.step}"
         tags = {"rate_distortion": "ms-ssim-db-rgb" if by_ssim else "psnr-rgb"}
@@ -159,9 +161,12 @@ def _chart(
         if metric in curve.metrics
     ]
     rows = [row for point in result.points for row in point.by_image.values() if metric in row]
-    each = f"each {result.images.noun}" + " (estimate)" * (result.rate == "estimate")
+    each = f"each {result.images.noun}"
+    if result.rate == "estimate":
+        each += " (estimate)"
     names = [row["name"] for row in rows]
-    series += [Series(each, pairs(rows), _OURS, "circle", None, names, faint=True)] * bool(rows)
+    if rows:
+        series.append(Series(each, pairs(rows), _OURS, "circle", None, names, faint=True))
     trail = [point for point in map(comparable, history) if metric in point]
     texts = [f"step {point['step']:.0f}" for point in trail]
     if len(result.points) == 1:

@@ -6,11 +6,10 @@ from typing import Any
 from catalyst import dl
 from torch.optim import lr_scheduler
 
-from compressai_runner.callbacks.base import Callback
+from compressai_runner.callbacks.base import Callback, Runner, known_metrics
 from compressai_runner.optim.schedules import WarmupDecay
 from compressai_runner.support.errors import InputError, describe
-from compressai_runner.training.monitor import Monitor, default_metric, known_metrics
-from compressai_runner.training.runner_type import Runner
+from compressai_runner.training.monitor import Monitor, default_metric
 
 _MADE_FOR_STEPS = (WarmupDecay, lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 
@@ -91,8 +90,8 @@ class Schedule(Callback):
             message = f"it failed at step {runner.step}: {describe(error)}. Check its arguments."
             raise InputError(message, f"schedulers.{self.name}") from error
 
-    def _forget_scores(self, runner: Runner, loader: str) -> None:
-        if self.monitor and self.monitor.loader == loader:
+    def on_new_data(self, loader_key: str) -> None:
+        if self.monitor and self.monitor.loader == loader_key:
             self._scheduler.best, self._scheduler.num_bad_epochs = self._scheduler.mode_worse, 0
 
     def state_dict(self) -> dict[str, bool]:

@@ -157,9 +157,7 @@ def _at_levels(codec: Codec, levels: str, text: str) -> Codec:
     with blaming(text):
         control = getattr(codec, "control", None) or rate_control(codec.model, {}, trained_so=False)
         numbers = numbers_of(levels, text)
-        chosen = VariableRateCodec(
-            codec.model, codec.padding, numbers, codec.arguments, control, codec.medium
-        )
+        chosen = VariableRateCodec(codec.model, codec.options, levels=numbers, control=control)
     chosen.origin, chosen.factory = codec.origin, codec.factory
     return chosen
 

@@ -1,6 +1,7 @@
 """The registries, which hold each built-in component under the name a config gives as `type`."""
 
 from compressai_runner.config.registry import Registry
+from compressai_runner.config.signatures import classes_in
 
 MODELS = Registry(
     "model",
@@ -12,16 +13,7 @@ MODELS = Registry(
     compressai="MODELS",
 )
 """The models that `model` and `models` can name, including those in CompressAI's registry."""
-TASKS = Registry(
-    "task",
-    {
-        "image": "tasks.image:ImageTask",
-        "variable_rate": "tasks.variable_rate:VariableRateTask",
-        "video": "tasks.video:VideoTask",
-        "adversarial": "tasks.adversarial:AdversarialTask",
-    },
-    supplied=("model", "models"),
-)
+TASKS = Registry("task", classes_in("tasks", "Task"), supplied=("model", "models"))
 """The tasks that `task` can name. The runner passes `model` and `models` to one that takes them."""
 LOSSES = Registry(
     "loss",

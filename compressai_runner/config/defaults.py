@@ -9,9 +9,6 @@ COMPRESSION_CALLBACKS: Entries = {**CALLBACKS, "pictures": {}, "rd_plot": {}}
 FOLDER_LOGGERS: Entries = {"jsonl": {}, "csv": {}, "media": {}, "tensorboard": {}}
 OPTIMIZERS: Entries = {"net": {"type": "soap"}, "aux": {"type": "adam", "lr": 1e-3}}
 SCHEDULERS: Entries = {"net": {"type": "warmup_decay"}}
-# Only the adversarial task has these.
-DISCRIMINATOR: Entries = {"type": "patch-discriminator"}
-DISCRIMINATOR_OPTIMIZER: Entries = {"type": "adam", "lr": 2e-4, "betas": [0.5, 0.999]}
 
 CONFIG: Entries = {
     "seed": 0,

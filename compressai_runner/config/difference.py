@@ -97,7 +97,7 @@ def affecting_the_model(config: Mapping[str, Any]) -> dict[str, Any]:
 def _spelt_out(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the task and the further models in one spelling, so that equal ones compare equal.
 
-    A config keeps a distortion as it was typed, and lacks the defaults of a replaceable name.
+    A config keeps a distortion as it was typed, and a stored one may lack some defaults.
     """
     found: dict[str, Any] = {}
     if isinstance(task := config.get("task"), dict):

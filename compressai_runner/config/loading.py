@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,13 +9,21 @@ from typing import Any
 
 import yaml
 
-from compressai_runner.config import components, defaults, distortion, objective, schema, stages
+from compressai_runner.config import (
+    components,
+    defaults,
+    distortion,
+    dry_runs,
+    objective,
+    schema,
+    stages,
+)
 from compressai_runner.config.digests import DIGESTS
-from compressai_runner.config.merging import distortion_in, find, merge, with_bases, with_terms
+from compressai_runner.config.merging import find, merge, with_bases
 from compressai_runner.config.reading import Layer, read_file, read_override
 from compressai_runner.config.references import Reference
-from compressai_runner.config.schema import Schema, loader_kind, validate
-from compressai_runner.config.upgrading import upgraded
+from compressai_runner.config.schema import Schema, validate
+from compressai_runner.config.task_rules import as_weights, distortion_in
 from compressai_runner.support.environment import REFERENCE
 from compressai_runner.support.errors import InputError, blaming, from_newer_release, suggest
 from compressai_runner.support.files import typed_path
@@ -24,10 +31,6 @@ from compressai_runner.support.secrets import redact_tree
 
 FORMAT_VERSION = 3
 DEFAULT_STEPS = 100_000
-DRY_RUN_STEPS = 3
-DRY_RUN_BATCH = 2
-#: A few steps without a warm-up may well harm trained weights, and a dry run keeps none.
-DRY_RUN_DIVERGENCE = {"factor": 1000.0}
 FIRST_KEYS = ("name", "root", "seed", "steps", "epochs", "steps_per_epoch", "model", "task")
 
 _COLLECTIONS = {
@@ -66,9 +69,7 @@ def to_yaml(data: dict[str, Any], unquoted: Collection[str] = ()) -> str:
 
     `unquoted` has the references that stand for numbers or flags, which quotes would make text.
     """
-    # The lowest version that has the same meaning, so that earlier releases read what they can.
-    version = 3 if upgraded(data) != data else 1
-    data = {"format_version": version, **redact_tree(data)}
+    data = {"format_version": FORMAT_VERSION, **redact_tree(data)}
     dumper = type("Dumper", (_Dumper,), {"unquoted": unquoted})
     return yaml.dump(data, Dumper=dumper, sort_keys=False, allow_unicode=True)
 
@@ -90,16 +91,6 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
-def dry_run_requested() -> bool:
-    """Return whether the environment variable `DRY_RUN` asks for a dry run."""
-    return os.environ.get("DRY_RUN", "").lower() in ("1", "true", "yes", "on")
-
-
-def dry_run_name(name: str) -> str:
-    """Return `name` with the time and process ID appended, so that each dry run is new."""
-    return f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-
-
 def load_config(
     source: str | Path, overrides: Iterable[str] = (), dry_run: bool | None = None
 ) -> Config:
@@ -119,10 +110,11 @@ def load_config(
         InputError: If the file cannot be found or read, a key or value is not valid, or the config
             describes a sweep.
     """
-    dry_run = dry_run_requested() if dry_run is None else dry_run
     file, layers, changes = read_layers(source, overrides)
     config = resolve(file, [*layers, *changes])
-    return as_dry_run(config, int(os.environ.get("WORLD_SIZE", "1"))) if dry_run else config
+    if dry_runs.is_wanted(dry_run):
+        return as_dry_run(config, int(os.environ.get("WORLD_SIZE", "1")))
+    return config
 
 
 def load_stored(file: Path) -> Config:
@@ -177,13 +169,15 @@ def stack(layers: Iterable[Layer]) -> Layer:
     task: dict[str, Any] = {}
     for layer in layers:  # first the run's task alone, since a stage's terms are added to it
         if "task" in layer.data:
-            task = merge(with_terms(task, layer.key, None), {"task": layer.data["task"]})
+            task = merge(task, as_weights(task, layer.key, None))
+            task = merge(task, {"task": layer.data["task"]})
     for layer in layers:
         whole.origins |= layer.origins
         whole.references += layer.references
         with located(whole.origins):
             _check_removals(whole.data, layer.data)
-        whole.data = merge(with_terms(whole.data, layer.key, distortion_in(task)), layer.data)
+        whole.data = merge(whole.data, as_weights(whole.data, layer.key, distortion_in(task)))
+        whole.data = merge(whole.data, layer.data)
     return whole
 
 
@@ -210,8 +204,12 @@ def stages_of(config: Config) -> dict[str, Config]:
 
 def as_dry_run(config: Config, ranks: int) -> Config:
     """Return the config cut to a few small steps, in a new folder under `<root>/dry-runs`."""
-    data = merge(config.data, _dry_run_limits(config.data, ranks) | _dry_run_folder(config.data))
-    parts = {name: _dry_run_limits(each.data, ranks) for name, each in stages_of(config).items()}
+
+    def limits(data: dict[str, Any]) -> dict[str, Any]:
+        return dry_runs.limits(data["loaders"], ranks, of_clips="intra_period" in data["task"])
+
+    data = merge(config.data, limits(config.data) | dry_runs.moved(config.data))
+    parts = {name: limits(stage.data) for name, stage in stages_of(config).items()}
     if parts:
         data = merge(data, {"stages": parts}) | {"steps": sum(p["steps"] for p in parts.values())}
     return replace(config, data=data)
@@ -286,7 +284,7 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
         lmbdas = task.get("lmbdas")
         lmbda = lmbdas[0] if lmbdas and isinstance(lmbdas, list) else task.get("lmbda")
         task["distortion"] = distortion.fitting(task["distortion"], lmbda)
-    if task["type"] in ("image", "variable_rate", "video") and "loss" not in task:
+    if taken and "distortion" in taken and "loss" not in task:
         distortion.checked(task["distortion"])  # now, so that a typo does not wait for torch
     for key, registry in _COLLECTIONS.items():
         for name, spec in data[key].items():
@@ -296,33 +294,3 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
     # The default seed is 0, so "no seed" has to be written down.
     kept = {k: v for k, v in data.items() if v not in (None, [], {}) or k == "seed"}
     return {key: kept[key] for key in FIRST_KEYS if key in kept} | kept
-
-
-def _dry_run_limits(data: dict[str, Any], ranks: int) -> dict[str, Any]:
-    """Return the overrides that cut a config to a few steps on small batches."""
-    loaders: dict[str, Any] = {}
-    for name, loader in data["loaders"].items():
-        trains = loader_kind(name) == "train"
-        limit = min(loader.get("limit") or DRY_RUN_BATCH, DRY_RUN_BATCH)
-        loaders[name] = {"workers": 0} if trains else {"workers": 0, "limit": limit}
-        if loader_kind(name) == "infer" and ("frames" in loader or data["task"]["type"] == "video"):
-            loaders[name]["frames"] = min(loader.get("frames", DRY_RUN_STEPS), DRY_RUN_STEPS)
-        if "batch_size" in loader:
-            loaders[name]["batch_size"] = min(loader["batch_size"], DRY_RUN_BATCH * ranks)
-    return {
-        "steps": DRY_RUN_STEPS * max(1, sum(loader_kind(name) == "train" for name in loaders)),
-        "steps_per_epoch": DRY_RUN_STEPS,
-        "divergence": DRY_RUN_DIVERGENCE,
-        "loaders": loaders,
-    }
-
-
-def _dry_run_folder(data: dict[str, Any]) -> dict[str, Any]:
-    """Return the overrides that give a dry run its own folder and Aim repo."""
-    root = str(Path(data["root"]) / "dry-runs")
-    overlay: dict[str, Any] = {"root": root, "name": dry_run_name(data["name"])}
-    if "load_from" in data:  # the loaded step count would leave no steps to run
-        overlay |= {"load_from": None, "init_from": data["load_from"], "init": None}
-    elif data["phase"] == "infer" and "init_from" not in data:
-        overlay |= {"init_from": str(Path(data["root"], data["name"])), "init": None}
-    return overlay

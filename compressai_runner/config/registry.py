@@ -126,7 +126,7 @@ class Registry:
                 not fit it.
         """
         if is_factory(spec):
-            return lambda *args, **context: spec(*args, **_accepted_context(spec, context))
+            return lambda *args, **context: spec(*args, **accepted_arguments(spec, context))
         if not isinstance(spec, str | Mapping):
             return lambda *args, **context: spec
         name, given = self._split(as_spec(spec), key)
@@ -140,7 +140,7 @@ class Registry:
         def construct(*args: Any, **context: Any) -> Any:
             try:
                 with device_guard(factory):
-                    return factory(*args, **(_accepted_context(factory, context) | arguments))
+                    return factory(*args, **(accepted_arguments(factory, context) | arguments))
             except InputError as error:
                 raise error if error.key else InputError(str(error), key) from None
             except Exception as error:
@@ -203,7 +203,8 @@ def is_factory(spec: Any) -> bool:
     return isinstance(spec, type | functools.partial) or inspect.isroutine(spec)
 
 
-def _accepted_context(factory: Callable[..., Any], context: Mapping[str, Any]) -> dict[str, Any]:
+def accepted_arguments(factory: Callable[..., Any], context: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the arguments that the factory's signature names, and has not bound."""
     named = inspect.signature(factory).parameters
     preset = getattr(factory, "keywords", {})
     return {n: value for n, value in context.items() if n in named and n not in preset}

@@ -11,47 +11,81 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from compressai_runner.config import coding_keys
 from compressai_runner.config.schema import explain
 from compressai_runner.support.errors import InputError, closest, suggest
 
 PACKAGE = "compressai_runner"
 REQUIRED = inspect.Parameter.empty
+_ROOT = Path(__file__).parents[1]
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def classes_in(package: str, suffix: str) -> dict[str, str]:
+    """Find the modules that define a class named after them, without importing any.
+
+    For the suffix `Task`, `tasks/variable_rate.py` must define `VariableRateTask`. The result has
+    each such class's `module:name`, by its module's name.
+    """
+    found = {}
+    for file in sorted((_ROOT / package).glob("*.py")):
+        name = file.stem.title().replace("_", "") + suffix
+        if f"\nclass {name}(" in file.read_text(encoding="utf-8"):
+            found[file.stem] = f"{package}.{file.stem}:{name}"
+    return found
 
 
 @functools.cache
 def read_defaults(target: str) -> Mapping[str, Any] | None:
     """Return a built-in component's parameters and their defaults, read from its source file.
 
-    The result is None if it takes `**kwargs`. The source is parsed because importing it would
+    The result is None if it takes any `**kwargs`. The source is parsed because importing it would
     import torch, and a mistyped key would be reported ten seconds later.
     """
     module, _, name = target.partition(":")
-    path = Path(__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
+    path = _ROOT.joinpath(*module.split(".")).with_suffix(".py")
     node = next(n for n in ast.parse(path.read_bytes()).body if getattr(n, "name", "") == name)
     if isinstance(node, ast.ClassDef):
         node = next((n for n in node.body if getattr(n, "name", "") == "__init__"), node)
     if not isinstance(node, ast.FunctionDef):
         return {}
-    if node.args.kwarg:
-        return None
     names = [argument.arg for argument in node.args.args if argument.arg != "self"]
-    defaults = [ast.literal_eval(default) for default in node.args.defaults]
-    return dict(zip(names, [REQUIRED] * (len(names) - len(defaults)) + defaults, strict=True))
+    names += [argument.arg for argument in node.args.kwonlyargs]
+    given = [*node.args.defaults, *node.args.kw_defaults]
+    given = [None] * (len(names) - len(given)) + given
+    defaults = [ast.literal_eval(each) if each else REQUIRED for each in given]
+    found = dict(zip(names, defaults, strict=True))
+    if node.args.kwarg is None:
+        return found
+    if not isinstance(unpacked := node.args.kwarg.annotation, ast.Subscript):
+        return None
+    return found | dict.fromkeys(getattr(coding_keys, ast.unparse(unpacked.slice)).__annotations__)
 
 
 def parameters(factory: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
-    """Return the factory's named parameters, and whether it takes `**kwargs`.
+    """Return the factory's named parameters, and whether it takes any `**kwargs`.
 
-    For a class that takes `**kwargs`, the parameters of its base classes are included.
+    Those of `**keys: Unpack[Keys]` count as named. For a class that takes any `**kwargs`, the
+    parameters of its base classes are included.
     """
     found = inspect.signature(factory).parameters
     named = {name: p for name, p in found.items() if p.kind not in _VARIADIC}
+    if keys := unpacked_keys(factory):
+        keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+        return named | {name: keyword(name, default=None) for name in keys.__annotations__}, False
     takes_any = any(p.kind is p.VAR_KEYWORD for p in found.values())
     if takes_any and isinstance(factory, type) and factory.__mro__[1] is not object:
         for name, p in parameters(factory.__mro__[1])[0].items():
             named.setdefault(name, p.replace(default=None) if p.default is REQUIRED else p)
     return named, takes_any
+
+
+def unpacked_keys(factory: Callable[..., Any]) -> type | None:
+    """Return the `Keys` of a factory that takes `**keys: Unpack[Keys]`."""
+    for parameter in inspect.signature(factory).parameters.values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            return next(filter(typing.is_typeddict, typing.get_args(parameter.annotation)), None)
+    return None
 
 
 def check_names(given: Collection[str], valid: Collection[str], owner: str, key: str) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.trials.round_trip import coding_faults
 from compressai_runner.config.loading import load_config
 from compressai_runner.data.workers import cores
 from compressai_runner.doctor.device import describe_device
@@ -23,7 +24,6 @@ from compressai_runner.store.checkpoint import read_checkpoint
 from compressai_runner.support.errors import InputError, describe, is_out_of_memory
 from compressai_runner.support.files import write_json
 from compressai_runner.training.engine import Engine
-from compressai_runner.training.preflight.round_trip import coding_faults
 from compressai_runner.training.step.speedups import Speedups, choose_speedups, has_bf16
 
 Check = dict[str, Any]

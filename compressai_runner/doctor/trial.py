@@ -19,8 +19,8 @@ from compressai_runner.doctor import samples
 from compressai_runner.doctor.workload import Load
 from compressai_runner.experiment import run_stage
 from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.tasks.sample_keys import samples_in
-from compressai_runner.training.stage import Stage
+from compressai_runner.tasks.declaration import medium_in
+from compressai_runner.training.checkpoints.stage import Stage
 from compressai_runner.training.step.speedups import Speedups
 
 _KEPT = ("imports", "runner", "model", "models", "task", "optimizers", "schedulers", "freeze")
@@ -48,7 +48,7 @@ class Trials:
             self.batch_size, self.accumulate = min(self.batch_size, fitting), 1
         # Large enough to be shrunk as the run's own are, since that takes the workers' time.
         side = max(crop_sides(load.loader["crop"])) / max(0.25, *load.loader.get("downscale", [1]))
-        self._samples, frames = samples_in(load.config), load.loader.get("frames", 1)
+        self._samples, frames = medium_in(load.config).samples, load.loader.get("frames", 1)
         samples.write_training_images(folder / "photos", int(side), frames, self._samples)
 
     @property

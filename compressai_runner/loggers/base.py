@@ -21,17 +21,17 @@ def place_of(runner: Any) -> Place:
     """Return the runner's current step, epoch and loader."""
     # A stock Catalyst runner has no count of optimiser steps.
     step = getattr(runner, "step", runner.batch_step)
-    aliases = runner._log.aliases if _has_our_log(runner) else {}
+    aliases = runner.superlogger.aliases if _has_our_log(runner) else {}
     return Place(step, runner.epoch_step, aliases.get(runner.loader_key, runner.loader_key))
 
 
 def caption_of(runner: Any) -> str:
     """Return what the runner has to say about the image that it is logging, if anything."""
-    return runner._log.caption if _has_our_log(runner) else ""
+    return runner.superlogger.caption if _has_our_log(runner) else ""
 
 
 def _has_our_log(runner: Any) -> bool:
-    return isinstance(getattr(runner, "_log", None), Superlogger)
+    return isinstance(getattr(runner, "superlogger", None), Superlogger)
 
 
 class Logger(ILogger):

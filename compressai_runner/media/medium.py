@@ -1,7 +1,7 @@
 """A medium: the kind of thing that is compressed, with the format of its samples.
 
 All that differs between images and clips is a method here, so that the scorer, the runner and the
-report need not ask which they have. `kinds.py` finds the medium of a result or of a config.
+report need not ask which they have. `kinds.py` finds the medium of a result.
 """
 
 import time

@@ -1,8 +1,8 @@
-"""BaseRunner, the object that steps, callbacks and loggers see. It delegates to its parts."""
+"""BaseRunner, the Catalyst facade that steps, callbacks and loggers see."""
 
 import contextlib
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,41 +14,49 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from compressai_runner.callbacks.schedule import LateSchedule
-from compressai_runner.config import components, defaults
-from compressai_runner.config.recording import recorded
+from compressai_runner.config import defaults
+from compressai_runner.config.components import CALLBACKS
 from compressai_runner.config.schema import Settings, loader_kind, validate
-from compressai_runner.media.samples import RGB8, SampleFormat
+from compressai_runner.config.signatures import is_of_this_package
 from compressai_runner.models.entropy import float32_entropy_models
-from compressai_runner.models.weights import state_dicts
+from compressai_runner.models.weights.state_dicts import Weights
 from compressai_runner.models.weights.updating import update_tables
 from compressai_runner.runners import slots, supervised
 from compressai_runner.runners.assembly import Assembly
 from compressai_runner.runners.given import Given
-from compressai_runner.runners.slots import by_name
+from compressai_runner.runners.session import FromConfig, Session
+from compressai_runner.runners.views import viewing
 from compressai_runner.store.checkpoint import read_checkpoint
-from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support import rng
-from compressai_runner.support.console import warn
+from compressai_runner.support.console import say, surviving_closed_output, warn
 from compressai_runner.support.errors import InputError, suggest
-from compressai_runner.tasks.task import Task
-from compressai_runner.training import state
-from compressai_runner.training.batches import batch_size, to_device
+from compressai_runner.training.batches import to_device
+from compressai_runner.training.checkpoints.snapshots import load_models
+from compressai_runner.training.components import Components
 from compressai_runner.training.engine import Engine, build_engine
-from compressai_runner.training.hooks import Extensions
-from compressai_runner.training.loop import Loop
-from compressai_runner.training.meters import Meter, is_scalar, to_floats
-from compressai_runner.training.preflight.checks import check_callback, check_run
-from compressai_runner.training.recovery import Recovery
-from compressai_runner.training.resumable_loader import length
+from compressai_runner.training.hooks import Events, Extensions
+from compressai_runner.training.meters import to_floats
+from compressai_runner.training.monitor import default_metric
+from compressai_runner.training.preflight import check_run
 from compressai_runner.training.run_weights import RunWeights
-from compressai_runner.training.saver import Saver
-from compressai_runner.training.session import Session
-from compressai_runner.training.status import Status
-from compressai_runner.training.superlogger import Superlogger, as_image, plain
-from compressai_runner.training.updater import Updater
-from compressai_runner.training.watchdog import Watchdog
+from compressai_runner.training.state import RunState
+from compressai_runner.training.superlogger import Superlogger, as_image
+
+_STEP_METHODS = ("handle_batch", "train_step", "infer_step", "train_end", "valid_end", "infer_end")
 
 
+@viewing("run_components", "engine loaders model criterion optimizer scheduler updater")
+@viewing("superlogger", "loggers")
+@viewing(
+    "run_state",
+    """
+    settings total_steps run_seed folder started_from expected_metrics experiment_metrics
+    step batch_step sample_step need_early_stop epoch_step epoch_is_open epoch_metrics
+    loader loader_key is_train_loader is_valid_loader is_infer_loader loader_metrics batch_meters
+    loader_batch_size loader_batch_len loader_sample_len loader_batch_step loader_sample_step
+    batch batch_size output batch_metrics step_metrics
+    """,
+)
 class BaseRunner(dl.Runner):
     """A `catalyst.dl.Runner` with meters, provenance, hooks, exact resume and more loggers.
 
@@ -69,7 +77,7 @@ class BaseRunner(dl.Runner):
         batch: The current batch, on the device.
         output: What `handle_batch` returned for the current batch, after any `output_proc` hooks.
         batch_metrics: The current batch's metrics by name. They may be tensors on the device.
-        batch_meters: The running mean of each scalar given to `_update_batch_metrics`, over the
+        batch_meters: The running mean of each scalar given to `update_batch_metrics`, over the
             current loader.
         step_metrics: The last training metrics that were logged, as floats.
         loader_metrics: The current loader's means, which are filled in before `on_loader_end`.
@@ -83,47 +91,29 @@ class BaseRunner(dl.Runner):
 
     _default_callbacks: ClassVar[dict[str, Any]] = defaults.CALLBACKS
     _default_clip = 0.0
-    _has_built_in_step: Any = False
-    #: Whether a finite loss is judged for divergence even without `divergence.factor`.
-    _watches_loss = False
 
     engine: Engine
-    updater: Updater
     loaders: dict[str, Any]
     loggers: dict[str, Any]
-    loader_key: Any  # None until the first loader starts
-    batch_metrics: dict[str, Any]
-    loader_metrics: dict[str, Any]
-    epoch_metrics: dict[str, dict[str, Any]]
-    experiment_metrics: dict[int, Any]
     exception: BaseException | None
     _logdir: str | Path | None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # A subclass may set `model` or another view before it calls `__init__`.
+        runner = super().__new__(cls)
+        runner.run_state, runner.run_components = RunState(), Components()
+        runner.superlogger = Superlogger(runner.run_state, runner)
+        return runner
 
     def __init__(self, model: Any = None, engine: Any = None) -> None:
         self.memo: dict[str, Any] = {}
         self.extensions = Extensions(self, self.memo)
         super().__init__(model=model, engine=engine)
-        self._assembly = Assembly(self)  # builds the components
-        self._session = Session(self)  # starts the run and ends it
-        self._saver = Saver(self)  # writes checkpoints
-        self._status = Status(self)  # says how the run is doing
-        self._watchdog = Watchdog(self)  # judges the loss
-        self._recovery = Recovery(self)  # goes back to a healthy checkpoint
-        self._loop = Loop(self)  # runs the epochs, steps and batches
-        self._weights = RunWeights(self)  # freezes and swaps weights
-        self._log = Superlogger(self)  # calls the loggers
-
-        self.settings = Settings()
-        self.folder: RunFolder | None = None
-        self.started_from: Path | None = None
-        self.run_seed = 0
-        self.step = 0
-        self.total_steps: int | None = None
-        self.epoch_is_open = False
-        self.output: Any = None
-        self.batch_meters: dict[str, Meter] = {}
-        self.step_metrics: dict[str, float] = {}
-        self.expected_metrics: dict[str, Collection[str]] = {}
+        self._assembly = Assembly(self.run_state, self.run_components, self.extensions)
+        self._weights = RunWeights(self.run_components, self.extensions)
+        self._from_config: FromConfig | None = None
+        self._session = self._new_session()
+        self._stays_open = False
         # What `train` sets, for subclasses that override the `get_*` methods and call `run`.
         self._engine, self._model = engine, model
         self._loaders = self._loggers = self._callbacks = None
@@ -159,38 +149,82 @@ class BaseRunner(dl.Runner):
         own = {key: arguments.pop(key) for key in Settings.model_fields if key in arguments}
         self.settings = validate(Settings, {k: v for k, v in own.items() if v is not None})
         self._assembly.clip, self._assembly.dry_run = clip, dry_run
+        self._from_config = arguments.pop("from_config", None)
         engine = arguments.pop("engine", None) or self.engine
         engine = build_engine(engine, arguments.pop("cpu", False), arguments.pop("fp16", False))
         if arguments.pop("ddp", False) and engine.num_processes == 1:
             raise InputError("start the script by torchrun instead.", "ddp")
         super().train(loaders=loaders or {}, engine=engine, **arguments)
 
+    @surviving_closed_output()
     def run(self) -> Any:
         """Run with the components that Catalyst's `get_*` methods give, as `train` does.
 
         Returns:
             The runner.
         """
-        self._session.run()
+        self._session.close()
+        self._session = session = self._new_session()
+        try:
+            self._run_session()
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            self.exception = error
+            session.status.note_failure(error)
+            self._run_event("on_exception")
+        finally:
+            session.release()
+            if not self._stays_open:
+                session.close()
         return self
+
+    def _new_session(self) -> Session:
+        config = self._from_config or FromConfig()
+        self.loggers, self.folder, self.superlogger.references = {}, None, config.references
+        events = Events(
+            self.extensions,
+            fire=self._run_event,
+            handle_batch=lambda batch: self.handle_batch(batch=batch),
+            handle_outputs=lambda method, outputs: getattr(self, method)(outputs),
+            score_loader=self._loader_scores,
+            log_metrics=lambda metrics, scope: self.log_metrics(metrics, scope=scope),
+        )
+        return Session(self, events, self._weights, config, self._resume)
+
+    def _run_session(self) -> None:
+        self.engine = build_engine(self.get_engine())
+        self.on_experiment_start(self)
+        if self._from_config and self._from_config.check_only:
+            return
+        if self._session.start.kind != "finished":
+            self._session.run_loop(self._speedups)
+        elif not self._session.stage.is_last:
+            return
+        else:
+            early = " It was stopped early." if self.need_early_stop else ""
+            say(
+                f"This run is finished, at step {self.step}.{early} More steps or epochs extend it."
+            )
+        self._after_run()
 
     def __enter__(self) -> Any:
-        self._session.stays_open = True
+        self._stays_open = True
         return self
 
+    @surviving_closed_output()
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._session.close(error)
+        self._stays_open = False
+        self._session.leave_block(error)
 
     def __repr__(self) -> str:
-        models = by_name(self.model, "model")
-        facts = [
-            f"{name}={type(state_dicts.unwrap(model)).__name__}" for name, model in models.items()
-        ]
+        facts = [f"{name}={type(model).__name__}" for name, model in self.models.items()]
         total = self.settings.steps or self.total_steps
         facts += [f"step={self.step}" + (f"/{total}" if total else ""), f"epoch={self.epoch_step}"]
-        facts += [f"loaders={list(self.loaders)}"] if self.loaders else []
-        facts += [f"device={self.engine.device}"] if isinstance(self.engine, Engine) else []
-        facts += [f"logdir={str(self._logdir)!r}"] if self._logdir else []
+        if self.loaders:
+            facts.append(f"loaders={list(self.loaders)}")
+        if isinstance(self.engine, Engine):
+            facts.append(f"device={self.engine.device}")
+        if self._logdir:
+            facts.append(f"logdir={str(self._logdir)!r}")
         return f"{type(self).__name__}({', '.join(facts)})"
 
     def stop(self) -> None:
@@ -199,25 +233,21 @@ class BaseRunner(dl.Runner):
 
     def reset(self) -> None:
         """Forget all progress, as at the start of a new run. The weights stay."""
-        self.step = self.epoch_step = self.batch_step = self.sample_step = 0
-        self.epoch_is_open = self.need_early_stop = False
-        self.loader_key = self.exception = None
-        self.epoch_metrics, self.experiment_metrics = {}, {}
-        self._loop.reset()
-        self._recovery.reset()
+        self.run_state.reset()
+        self._session.feeds.reset()
+        self._session.guard.reset()
+        self.exception = None
         self.memo.clear()
         self.extensions.call("on_reset")
 
     def save_checkpoint(self) -> None:
         """Write `last.pt`, as the loop does by itself. Under torchrun, call it on every rank."""
-        self._saver.save()
+        self._session.checkpoints.save()
 
     @property
     def is_finished(self) -> bool:
         """Whether the run has ended or, during an epoch, whether that is the last one."""
-        if self.settings.steps:
-            return self.need_early_stop or self.step >= self.settings.steps
-        return self.need_early_stop or self.epoch_step >= self.num_epochs
+        return self.run_state.is_finished
 
     # The step, which subclasses override.
 
@@ -235,7 +265,7 @@ class BaseRunner(dl.Runner):
     def train_step(self, batch: Any) -> Any:
         """Handle a training batch. By default, features go in and logits come out, as in Catalyst.
 
-        A step of your own computes a loss, reports it by `_update_batch_metrics`, and passes it
+        A step of your own computes a loss, reports it by `update_batch_metrics`, and passes it
         to `update`.
 
         Args:
@@ -275,42 +305,39 @@ class BaseRunner(dl.Runner):
         """
         self.updater.update(loss, optimizers)
 
-    def _update_batch_metrics(self, metrics: Mapping[str, Any]) -> None:
+    def update_batch_metrics(self, metrics: Mapping[str, Any]) -> None:
         """Report this batch's metrics, for the logs and the loader's means.
 
         Args:
             metrics: Scalars by name, each a mean over the batch's samples.
         """
-        self.batch_metrics.update(metrics)
-        for name, value in metrics.items():
-            if is_scalar(value):
-                if name not in self.batch_meters:
-                    self.batch_meters[name] = Meter(finite_only=self.is_train_loader)
-                reading = value.detach() if isinstance(value, Tensor) else value
-                self.batch_meters[name].update(reading, self.batch_size)
+        self.run_state.add_metrics(metrics)
+
+    def _update_batch_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Call `update_batch_metrics`, under the name that CompressAI-Trainer's steps know."""
+        self.update_batch_metrics(metrics)
 
     # The components.
 
     @property
     def models(self) -> dict[str, nn.Module]:
         """Every model by name, unwrapped. A single one is called `model`."""
-        return {name: state_dicts.unwrap(m) for name, m in by_name(self.model, "model").items()}
+        return self.run_components.models
 
     @property
     def model_module(self) -> Any:
         """The main model, without DataParallel, DDP or compilation around it."""
-        models = self.models
-        return models["model"] if "model" in models else next(iter(models.values()))
+        return self.run_components.main_model
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
         """Every optimiser by name. A single one is called `net`."""
-        return by_name(self.optimizer, "net")
+        return self.run_components.optimizers
 
     @property
     def schedulers(self) -> dict[str, Any]:
         """Every scheduler, under the name of its optimiser."""
-        return by_name(self.scheduler, "net")
+        return self.run_components.schedulers
 
     @property
     def callbacks(self) -> dict[Any, Any]:
@@ -342,14 +369,14 @@ class BaseRunner(dl.Runner):
         Raises:
             InputError: If the name is taken, or a hook asks for something that is not there.
         """
-        extension = components.CALLBACKS.build(extension, f"callbacks.{name or 'new'}")
+        extension = CALLBACKS.build(extension, f"callbacks.{name or 'new'}")
         name = name or type(extension).__name__
         if name in self.callbacks:
             raise InputError(f"there is an extension '{name}' already. Give this one another name.")
         self.callbacks = self.callbacks | {name: extension}
         self._assembly.added_callbacks[name] = extension
         if self._session.in_loop:
-            check_callback(self, extension)
+            self.extensions.check(extension)
         return extension
 
     def remove_extension(self, name: str) -> Any:
@@ -394,12 +421,7 @@ class BaseRunner(dl.Runner):
         Returns:
             The main model's by their own names, and the others' after their model's name.
         """
-        main = self.model_module
-        return {
-            key: parameter
-            for name, model in self.models.items()
-            for key, parameter in model.named_parameters("" if model is main else name)
-        }
+        return self.run_components.named_parameters()
 
     def frozen_names(self) -> list[str]:
         """List the parameters that do not train.
@@ -407,7 +429,7 @@ class BaseRunner(dl.Runner):
         Returns:
             Their names, as in `named_parameters`.
         """
-        return [key for key, value in self.named_parameters().items() if not value.requires_grad]
+        return self.run_components.frozen_names()
 
     def freeze(self, *names: str) -> None:
         """Stop training some parameters.
@@ -431,7 +453,7 @@ class BaseRunner(dl.Runner):
         """
         self._weights.set_trainable(names, True)
 
-    def set_weights(self, states: Mapping[str, state_dicts.Weights]) -> None:
+    def set_weights(self, states: Mapping[str, Weights]) -> None:
         """Replace the weights permanently, including EMA's, even during validation.
 
         Args:
@@ -464,7 +486,7 @@ class BaseRunner(dl.Runner):
             values: dict[str, Any] = {"_epoch_": {}} | {k: to_floats(v) for k, v in groups.items()}
         else:
             values = to_floats(metrics)
-        self._log.call("log_metrics", metrics=values, scope=scope, runner=self)
+        self.superlogger.log("log_metrics", metrics=values, scope=scope)
 
     def log_hparams(self, hparams: Mapping[str, Any]) -> None:
         """Add to the run's hyperparameters. Loggers get all so far, since some keep one file.
@@ -472,7 +494,7 @@ class BaseRunner(dl.Runner):
         Args:
             hparams: Any nested mapping. Values under keys that look like secrets are hidden.
         """
-        self._log.log_hparams(recorded(plain(hparams), self._log.references))
+        self.superlogger.log_hparams(hparams)
 
     def log_image(self, tag: str, image: Any, scope: str | None = None) -> None:
         """Log a picture.
@@ -486,7 +508,7 @@ class BaseRunner(dl.Runner):
             ValueError: If it has other than 1, 3 or 4 channels.
         """
         if self.loggers:
-            self._log.call("log_image", tag=tag, image=as_image(image), scope=scope, runner=self)
+            self.superlogger.log("log_image", tag=tag, image=as_image(image), scope=scope)
 
     def log_figure(self, tag: str, figure: Any, scope: str | None = None) -> None:
         """Log a figure.
@@ -499,7 +521,7 @@ class BaseRunner(dl.Runner):
         if hasattr(figure, "savefig"):
             self.log_image(tag, as_image(figure), scope)
         else:
-            self._log.call("log_figure", tag=tag, figure=figure, scope=scope, runner=self)
+            self.superlogger.log("log_figure", tag=tag, figure=figure, scope=scope)
 
     def log_distribution(self, tag: str, values: Any, scope: str | None = None) -> None:
         """Log a histogram.
@@ -511,7 +533,7 @@ class BaseRunner(dl.Runner):
         """
         samples = torch.as_tensor(values).detach().flatten().double().cpu().numpy()
         if (samples := samples[np.isfinite(samples)]).size:
-            self._log.call("log_distribution", tag=tag, values=samples, scope=scope, runner=self)
+            self.superlogger.log("log_distribution", tag=tag, values=samples, scope=scope)
 
     def log_artifact(
         self,
@@ -530,15 +552,15 @@ class BaseRunner(dl.Runner):
         """
         path = None if path_to_artifact is None else str(path_to_artifact)
         given = {"tag": tag, "artifact": artifact, "path_to_artifact": path, "scope": scope}
-        self._log.call("log_artifact", **given, runner=self)
+        self.superlogger.log("log_artifact", **given)
 
     def flush_log(self) -> None:
         """Make the loggers write what they hold."""
-        self._log.call("flush_log")
+        self.superlogger.wait_for("flush_log")
 
     def close_log(self) -> None:
         """Close the loggers."""
-        self._log.call("close_log")
+        self.superlogger.wait_for("close_log")
 
     # Catalyst's events. Its own versions reseed, need a sized DataLoader, and log every batch.
 
@@ -548,9 +570,10 @@ class BaseRunner(dl.Runner):
         self.extensions.call(event, self)
         if not event.endswith("_start"):
             getattr(self, event)(self)
-        for callback in self.callbacks.values() if event == "on_epoch_end" else ():
-            if isinstance(callback, LateSchedule):
-                callback.end_epoch(self)
+        if event == "on_epoch_end":
+            for callback in self.callbacks.values():
+                if isinstance(callback, LateSchedule):
+                    callback.end_epoch(self)
 
     def on_experiment_start(self, runner: Any) -> None:
         seed = secrets.randbits(32) if self.seed is None else self.seed
@@ -558,42 +581,44 @@ class BaseRunner(dl.Runner):
         torch.backends.cudnn.benchmark = self.seed is None
         torch.backends.cudnn.deterministic = self.seed is not None
         rng.seed_all(self.run_seed)
-        self._assembly.loaders()
-        task = self._build_components()
-        self._session.guard_device(task, getattr(task, "criterion", None))
-        self._assembly.callbacks()
-        if self._logdir and self._trains and not self._session.has_config:
-            self._session.given = Given(self)  # before the checks have used its objects
-        warnings = check_run(self, task)
-        loggers = self._assembly.logger_builders()
-        if self._session.begin(Path(self._logdir) if self._logdir else None, loggers):
+        self._build()
+        if self._logdir and self.run_components.trains and not self._from_config:
+            self._session.given = Given(self, self._assembly)  # before the checks use its objects
+        warnings = check_run(self.run_state, self.run_components, self.extensions)
+        if self._session.begin(self._assembly.logger_builders(self.get_loggers())):
             self._assembly.describe(warnings)
 
+    def _build(self) -> None:
+        """Build the loaders, the components and the callbacks, from Catalyst's `get_*` methods."""
+        state, parts = self.run_state, self.run_components
+        state.num_epochs = self.num_epochs
+        state.logdir = logdir = Path(self._logdir) if self._logdir else None
+        parts.has_own_runner = not is_of_this_package(type(self))
+        parts.overridden = frozenset(filter(self._overrides, _STEP_METHODS))
+        self._assembly.build_loaders(self.get_loaders())
+        if state.logdir != logdir:  # a dry run's, which a user's `get_*` methods must see too
+            self._logdir = state.logdir
+        self._assembly.build_components(self, self._default_clip)
+        self._session.guard_device()
+        usual = dict(self._default_callbacks)
+        if self._valid_metric:
+            mode = {True: "min", False: "max", None: None}[self._minimize_valid_metric]
+            loader = self._valid_loader or default_metric(self.loaders).partition(".")[0]
+            usual["best"] = {"monitor": f"{loader}.{self._valid_metric}", "mode": mode}
+        self._assembly.build_callbacks(usual | dict(self.get_callbacks()))
+
     def on_epoch_start(self, runner: Any) -> None:
-        self.epoch_step += not self.epoch_is_open
-        self.epoch_is_open = True
-        self.epoch_metrics = {"_epoch_": {"epoch": self.epoch_step}}
+        self.run_state.start_epoch()
 
     def on_loader_start(self, runner: Any) -> None:
-        self.is_train_loader = self.loader_key.startswith("train")
-        self.is_valid_loader = self.loader_key.startswith("valid")
-        self.is_infer_loader = self.loader_key.startswith("infer")
-        self.loader_batch_size = getattr(self.loader, "batch_size", None) or 0
-        self.loader_batch_len = length(self.loader) or 0
-        self.loader_sample_len = length(getattr(self.loader, "dataset", None)) or 0
-        self.loader_batch_step = self.loader_sample_step = 0
-        self.loader_metrics, self.batch_meters = {}, {}
+        self.run_state.start_loader()
         maybe_recursive_call(self.model, "train", mode=self.is_train_loader)
-        for model in self.models.values() if self.is_infer_loader else ():
-            update_tables(model)
+        if self.is_infer_loader:
+            for model in self.models.values():
+                update_tables(model)
 
     def on_batch_start(self, runner: Any) -> None:
-        self.batch_size = batch_size(self.batch)
-        self.batch_step += 1
-        self.loader_batch_step += 1
-        self.sample_step += self.batch_size * self.engine.num_processes
-        self.loader_sample_step += self.batch_size * self.engine.num_processes
-        self.batch_metrics = {}
+        self.run_state.start_batch(self.engine.num_processes)
 
     def on_batch_end(self, runner: Any) -> None:
         """Do nothing. Catalyst logs here, which would wait for the device at every batch."""
@@ -645,61 +670,25 @@ class BaseRunner(dl.Runner):
         }
         return {name: spec for name, spec in asked.items() if spec} | callbacks
 
-    # Methods that the runner's parts call. CompressionRunner extends most of these.
-
-    @property
-    def _trains(self) -> bool:
-        """Whether this is a run with steps and checkpoints, or one that only scores weights."""
-        return any(name.startswith("train") for name in self.loaders)
-
-    @property
-    def _samples(self) -> SampleFormat:
-        """The format of the images that loaders and stock models are built for."""
-        return RGB8
-
     def _overrides(self, method: str) -> bool:
         """Return whether a user's subclass has its own version of a method."""
         owner = next(cls for cls in type(self).__mro__ if method in vars(cls))
         return not owner.__module__.startswith(f"{__package__}.")
 
-    def _model_specs(self) -> Any:
-        return self.get_model()
-
-    def _optimizer_specs(self) -> Any:
-        return self.get_optimizer(model=self.model)
-
-    def _task_callbacks(self) -> dict[str, Any]:
-        """Return the callbacks that the task needs, by name."""
-        return {}
-
-    def _build_components(self) -> Task | None:
-        """Build the models, optimisers and the like, and return the task if there is one."""
-        self._assembly.components()
-        return None
-
-    def _remarks(self) -> list[str]:
-        """Return the lines that the task's check has left to print."""
-        return []
+    # What CompressionRunner extends.
 
     def _speedups(self, batches: int | None, earlier: Any) -> contextlib.AbstractContextManager:
         """Return a context in which the models' layers compute as the engine's settings say."""
         halved = self.models.values() if self.engine.half_type else ()
         return float32_entropy_models(halved, self.engine.device.type)
 
-    def _speedup_record(self) -> dict[str, Any]:
-        """Return what the checkpoint and run.json say about the speed-ups in use."""
-        return {}
-
     def _loader_scores(self) -> dict[str, float]:
         """Return the metrics of the loader that has just run, other than the meters' means."""
         return {}
-
-    def _load_evaluation_weights(self) -> None:
-        self.extensions.call("before_evaluation")
 
     def _after_run(self) -> None:
         """Leave the models as the caller expects them, whether the run ended now or earlier."""
         if self._load_best_on_end and self._logdir:
             best = self.folder.best if self.folder and self.folder.best.exists() else None
             if found := self.engine.from_main(best and (read_checkpoint(best), best)):
-                state.load_models(self, *found)
+                load_models(self.models, *found)

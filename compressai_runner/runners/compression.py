@@ -5,28 +5,20 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from compressai_runner.callbacks.steering import SteerLambda
 from compressai_runner.config import defaults
-from compressai_runner.config.components import TASKS
 from compressai_runner.curves.result.result import Row
 from compressai_runner.curves.result.result_file import read_json
 from compressai_runner.media.item import Picture
-from compressai_runner.media.samples import SampleFormat
-from compressai_runner.models.weights.updating import make_codable, update_tables
-from compressai_runner.runners.adversaries import (
-    is_adversarial,
-    with_discriminator,
-    with_its_optimizer,
-)
+from compressai_runner.models.weights.updating import update_tables
 from compressai_runner.runners.base import BaseRunner
-from compressai_runner.support.errors import InputError
-from compressai_runner.tasks.image import ImageTask
-from compressai_runner.tasks.sample_keys import samples_of
+from compressai_runner.runners.views import viewing
 from compressai_runner.tasks.task import Task, has_codec
 from compressai_runner.training.inference import Inference
 from compressai_runner.training.step.built_in import Step
 
 
+@viewing("run_components", "task")
+@viewing("inference_scoring", "coded")
 class CompressionRunner(BaseRunner):
     """A `BaseRunner` that trains a `Task`, and scores it on real bitstreams.
 
@@ -45,16 +37,17 @@ class CompressionRunner(BaseRunner):
 
     _default_callbacks: ClassVar[dict[str, Any]] = defaults.COMPRESSION_CALLBACKS
     _default_clip = 1.0
-    _watches_loss = True
 
     task: Task
+    coded: list[tuple[Picture, Tensor]]
 
     def __init__(self, model: Any = None, engine: Any = None) -> None:
         super().__init__(model, engine)
-        self._task: Any = "image"
-        self._inference = Inference(self)  # scores the inference loaders
+        self._assembly.task = "image"
+        self.inference_scoring = Inference(
+            self.run_state, self.run_components, self.superlogger, {}
+        )
         self.results: dict[str, dict[str, Any]] = {}
-        self.coded: list[tuple[Picture, Tensor]] = []
 
     def train(self, *, task: Any = None, **arguments: Any) -> None:  # type: ignore[override]
         """Train a codec, or resume the run that `logdir` holds.
@@ -67,7 +60,7 @@ class CompressionRunner(BaseRunner):
             InputError: If a setting, the model, the data or a checkpoint cannot be used.
             RunError: If the run has started and cannot go on.
         """
-        self._task = task or self._task
+        self._assembly.task = task or self._assembly.task
         super().train(**arguments)
 
     def train_step(self, batch: Any) -> dict[str, Tensor]:
@@ -80,7 +73,7 @@ class CompressionRunner(BaseRunner):
             The task's metrics.
         """
         metrics = self._step(batch)
-        self._update_batch_metrics(metrics)
+        self.update_batch_metrics(metrics)
         return metrics
 
     def valid_step(self, batch: Any) -> dict[str, Tensor]:
@@ -93,7 +86,7 @@ class CompressionRunner(BaseRunner):
             The task's metrics.
         """
         metrics = self.task.loss(batch)
-        self._update_batch_metrics(metrics)
+        self.update_batch_metrics(metrics)
         return metrics
 
     def infer_step(self, batch: Any) -> list[Row]:
@@ -105,7 +98,7 @@ class CompressionRunner(BaseRunner):
         Returns:
             A row of the result for each image and rate point.
         """
-        return self._inference.score(batch)
+        return self.inference_scoring.score(batch)
 
     def get_optimizer(self, model: Any) -> Any:
         return defaults.OPTIMIZERS if self._optimizer is None else self._optimizer
@@ -117,62 +110,30 @@ class CompressionRunner(BaseRunner):
     def on_loader_start(self, runner: Any) -> None:
         super().on_loader_start(runner)
         if self.is_infer_loader and has_codec(self.task):
-            self._inference.start(self.task.codec())
+            self.inference_scoring.start(self.task.codec())
 
     def on_batch_start(self, runner: Any) -> None:
         super().on_batch_start(runner)
         self.coded = []
 
-    @property
-    def _has_built_in_step(self) -> bool:
-        return not self._overrides("train_step") and not self._overrides("handle_batch")
-
-    @property
-    def _samples(self) -> SampleFormat:
-        return samples_of(self._task)
-
-    def _model_specs(self) -> Any:
-        given = super()._model_specs()
-        return with_discriminator(given) if is_adversarial(self._task) else given
-
-    def _optimizer_specs(self) -> Any:
-        given = super()._optimizer_specs()
-        return with_its_optimizer(given, self.models) if is_adversarial(self._task) else given
-
-    def _task_callbacks(self) -> dict[str, Any]:
-        if self._trains and isinstance(task := self.task, ImageTask) and task._rate_target:
-            return {"_target_bpp": SteerLambda(task, task._rate_target)}
-        return {}
-
-    def _build_components(self) -> Task:
-        super()._build_components()
-        context = {"model": self.model_module, "models": self.models}
-        context |= {"loss": self.criterion} if callable(self.criterion) else {}
-        self.task = TASKS.build(self._task, "task", **context)
-        if not isinstance(self.task, Task):
-            found = type(self.task).__name__
-            raise InputError(f"it gives a {found}. Subclass compressai_runner.Task.", "task")
-        self.results, self._inference = {}, Inference(self)
-        return self.task
-
-    def _remarks(self) -> list[str]:
-        return list(dict.fromkeys(self.task._remarks)) if isinstance(self.task, ImageTask) else []
+    def _build(self) -> None:
+        super()._build()
+        parts = self.run_state, self.run_components, self.superlogger
+        self.results, self.inference_scoring = {}, Inference(*parts, self.hparams)
 
     def _speedups(self, batches: int | None, earlier: Any) -> contextlib.AbstractContextManager:
-        built_in = self._has_built_in_step and self._trains
-        self._step = Step(self, self.task, batches, built_in, earlier)
+        self._step = Step(self.run_state, self.run_components, self.extensions, batches, earlier)
+        self._session.checkpoints.speedup_record = self._step.record
         return self._step.running()
 
-    def _speedup_record(self) -> dict[str, Any]:
-        return {"engine": record} if (record := self._step.record()) else {}
-
     def _loader_scores(self) -> dict[str, float]:
-        return self._inference.finish() if self.is_infer_loader and has_codec(self.task) else {}
-
-    def _load_evaluation_weights(self) -> None:
-        super()._load_evaluation_weights()
-        for model in self.models.values():
-            make_codable(model)
+        if not (self.is_infer_loader and has_codec(self.task)):
+            return {}
+        if scores := self.inference_scoring.finish():
+            self.results[self.loader_key] = self.inference_scoring.results[
+                self.loader_key
+            ].as_json()
+        return scores
 
     def _after_run(self) -> None:
         super()._after_run()

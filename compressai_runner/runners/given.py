@@ -15,6 +15,7 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+from catalyst import dl
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -25,11 +26,9 @@ from compressai_runner.config.components import MODELS, OPTIMIZERS, SCHEDULERS, 
 from compressai_runner.config.registry import Registry
 from compressai_runner.config.schema import as_spec
 from compressai_runner.data.streams.stream import Stream
-from compressai_runner.runners.slots import by_name
+from compressai_runner.runners.assembly import Assembly
 from compressai_runner.support.secrets import redact_tree
-from compressai_runner.tasks.image import ImageTask
 from compressai_runner.training.resumable_loader import length
-from compressai_runner.training.runner_type import Runner
 from compressai_runner.user_code.reach import short_digest
 
 _MAX_DEPTH, _MAX_ITEMS = 5, 64
@@ -56,16 +55,14 @@ class Given:
     given again as training left it, it counts with the values that it had before.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: dl.Runner, assembly: Assembly) -> None:
         self._objects: list[tuple[Any, Callable[[Any], dict[str, Any]], dict[str, Any]]] = []
         found = runner.settings.model_dump(exclude_defaults=True, exclude={"steps"})
-        found["steps" if runner.settings.steps else "epochs"] = (
-            runner.settings.steps or runner.num_epochs
-        )
-        found |= {"seed": runner.seed, "clip": runner._assembly.clip}
+        found["steps" if runner.settings.steps else "epochs"] = runner.run_state.duration
+        found |= {"seed": runner.seed, "clip": assembly.clip}
         found |= {"engine": {"precision": runner.engine.config.precision}}
         found |= {"runner": self._read(runner, _runner), "hparams": _plain(runner.hparams)}
-        found |= self._components(runner)
+        found |= self._components(runner, assembly)
         lmbda = found.get("task", {}).get("lmbda")
         self.settings: dict[str, Any] = redact_tree(_without_copies(found, lmbda))
         if lmbda is not None:
@@ -77,8 +74,8 @@ class Given:
             with contextlib.suppress(TypeError):  # not every object can be referred to weakly
                 _trained[owner] = before, read(owner)
 
-    def _components(self, runner: Runner) -> dict[str, Any]:
-        specs = runner._assembly.specs
+    def _components(self, runner: dl.Runner, assembly: Assembly) -> dict[str, Any]:
+        specs = assembly.specs
 
         def named(kind: str, registry: Registry, read: Callable[[Any], Any]) -> dict[str, Any]:
             return {
@@ -87,7 +84,7 @@ class Given:
             }
 
         models = named("models", MODELS, _model)
-        criteria = by_name(runner.criterion, "loss")
+        criteria = runner.run_components.criteria
         averages = [each for each in runner.callbacks.values() if isinstance(each, Ema)]
         found = {
             "model": models.pop("model", None),
@@ -99,15 +96,15 @@ class Given:
             "loaders": {
                 name: _loader(each)
                 for name, each in runner.loaders.items()
-                if name.startswith("train") and name not in runner._assembly.added_loaders
+                if name.startswith("train") and name not in assembly.added_loaders
             },
         }
-        if task := getattr(runner, "task", None):
-            spec = _spec(TASKS, runner._task)  # type: ignore[attr-defined]
+        if task := runner.run_components.task:
+            spec = _spec(TASKS, assembly.task)
             found["task"] = _read_by_name(task) | spec if spec else self._read(task, _task)
             # A task that is given a criterion takes that one's lambda.
-            if isinstance(task, ImageTask) and (criteria or "lmbda" not in found["task"]):
-                found["task"]["lmbda"] = _plain(getattr(task, "_first_lmbda", None))
+            if criteria or "lmbda" not in found["task"]:
+                found["task"]["lmbda"] = _plain(task.keys_of_objective().get("lmbda"))
         return found
 
     def _read(self, owner: Any, read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
@@ -155,10 +152,7 @@ def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _task(task: Any) -> dict[str, Any]:
-    found = _plain(getattr(task, "_rate_keys", {})) | _attributes(task)
-    if isinstance(task, ImageTask):
-        found["target_bpp"] = task._rate_target and task._rate_target.bpp
-    return found
+    return _plain(task.keys_of_objective()) | _attributes(task)
 
 
 def _loader(loader: Any) -> dict[str, Any]:
@@ -170,7 +164,7 @@ def _loader(loader: Any) -> dict[str, Any]:
     return _plain(found | {"transform": getattr(dataset, "transform", None)})
 
 
-def _runner(runner: Runner) -> dict[str, Any]:
+def _runner(runner: dl.Runner) -> dict[str, Any]:
     return _described(runner, _parameters(runner) - {"model", "engine"})
 
 

@@ -18,6 +18,7 @@ from compressai_runner.models.channels import build_for_channels
 from compressai_runner.models.entropy import is_quantile
 from compressai_runner.models.weights.state_dicts import select
 from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.training.components import by_name
 from compressai_runner.training.monitor import Monitor
 
 _PHASES = {"train": ("train",), "train_valid": ("train", "valid"), "infer": ("infer",)}
@@ -124,7 +125,9 @@ def _in_groups(named: dict[str, nn.Parameter], spec: Any, key: str) -> list[Any]
             raise InputError(message, key)
         groups.append({"params": own, "pattern": pattern, **settings})
     others = list(rest.values())
-    return [{"params": others}] * bool(others) + groups if groups else others
+    if not groups:
+        return others
+    return [{"params": others}, *groups] if others else groups
 
 
 def clip_norms(given: Any, default: float) -> dict[str, float]:
@@ -173,10 +176,3 @@ def prepare_named(
         for name, spec in specs.items()
         if spec is not None
     }
-
-
-def by_name(components: Any, default: str) -> dict[str, Any]:
-    """Return one component, or several by name, as a mapping. A `type` key marks one's config."""
-    if isinstance(components, Mapping) and "type" not in components:
-        return {name: value for name, value in components.items() if value is not None}
-    return {} if components is None else {default: components}

@@ -8,7 +8,7 @@ from catalyst.core.callback import IBackwardCallback, ICriterionCallback, IOptim
 
 from compressai_runner.callbacks.base import Callback
 from compressai_runner.support.errors import InputError
-from compressai_runner.training.runner_type import Runner
+from compressai_runner.training.hooks import Extensions
 
 
 def named(batch: Any) -> Mapping[str, Any]:
@@ -24,7 +24,7 @@ def named(batch: Any) -> Mapping[str, Any]:
     return batch
 
 
-def forward(runner: Runner, batch: Any) -> Any:
+def forward(runner: dl.Runner, batch: Any) -> Any:
     """Run the model and the criterion on a batch, and return the logits.
 
     It leaves `features`, `targets` and `logits` in `runner.batch`, for stock callbacks.
@@ -35,7 +35,7 @@ def forward(runner: Runner, batch: Any) -> Any:
     scored = runner.criterion is not None and not runner.extensions.include(ICriterionCallback)
     if scored and ("targets" in batch or not runner.is_infer_loader):
         loss = runner.criterion(logits, batch.get("targets", batch["features"]))
-        runner._update_batch_metrics(loss if isinstance(loss, Mapping) else {"loss": loss})
+        runner.update_batch_metrics(loss if isinstance(loss, Mapping) else {"loss": loss})
     return logits
 
 
@@ -44,17 +44,17 @@ class _Update(Callback):
 
     order = dl.CallbackOrder.Optimizer
 
-    def on_batch_end(self, runner: Runner) -> None:
+    def on_batch_end(self, runner: dl.Runner) -> None:
         if runner.is_train_loader:
             if "loss" not in runner.batch_metrics:
                 raise InputError("there is no 'loss' to minimise. Give a criterion.")
             runner.update(runner.batch_metrics["loss"])
 
 
-def missing_callbacks(runner: Runner) -> dict[str, Any]:
+def missing_callbacks(extensions: Extensions) -> dict[str, Any]:
     """Return the callbacks for the backward pass and optimiser step that the user has not given."""
-    backward, steps = map(runner.extensions.include, (IBackwardCallback, IOptimizerCallback))
-    if not runner.optimizers or (backward and steps):
+    backward, steps = map(extensions.include, (IBackwardCallback, IOptimizerCallback))
+    if backward and steps:
         return {}
     if backward:
         return {"_optimizer": dl.OptimizerCallback("loss")}

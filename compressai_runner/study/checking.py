@@ -13,14 +13,13 @@ from compressai_runner.config.loading import located
 from compressai_runner.curves.result.image_sets import fingerprint
 from compressai_runner.data.loaders import build_loader, items_in
 from compressai_runner.experiment import check_config
-from compressai_runner.media.kinds import medium_of_task
 from compressai_runner.media.samples import SampleFormat
 from compressai_runner.store import kept_code
 from compressai_runner.store.checkpoint import DamagedCheckpoint, read_checkpoint
 from compressai_runner.study.member import Member, changed
 from compressai_runner.study.plan import Study
 from compressai_runner.support.errors import InputError, blaming, needed_a_gpu
-from compressai_runner.tasks.sample_keys import samples_of
+from compressai_runner.tasks.declaration import medium_in, medium_of_task
 from compressai_runner.user_code.identity import CodeId, Parts, code_of
 from compressai_runner.user_code.importing import import_listed, search_in
 
@@ -68,15 +67,11 @@ def _check_unchanged(path: Path, parts: Parts, now: CodeId, trains: bool) -> Non
 
 def _check_comparable(study: Study) -> None:
     """Refuse members that differ in colour conversion or peak, as the report would at the end."""
-    options = [_options_of(member.config.data["task"]) for member in study.members]
+    options = [medium_in(member.config).options for member in study.members]
     for key in ("matrix", "colour_range", "peak"):
         if len({repr(each[key]) for each in options if key in each}) > 1:
             message = "members that differ in it cannot be compared. Set it outside `sweep`."
             raise InputError(message, f"task.{key}")
-
-
-def _options_of(task: dict[str, Any]) -> dict[str, Any]:
-    return medium_of_task(task).options if task["type"] == "video" else samples_of(task).keys()
 
 
 class _Checker:
@@ -93,7 +88,7 @@ class _Checker:
         search_in(Path.cwd(), config.file.parent)
         with located(config.origins):
             import_listed(data)
-            load = functools.partial(self._loader, samples=samples_of(data["task"]))
+            load = functools.partial(self._loader, samples=medium_of_task(data["task"]).samples)
             for name, spec in data["loaders"].items():
                 if name.startswith("infer") and data["phase"] in ("all", "infer"):
                     member.images[name] = self._fingerprint(load(name, spec))

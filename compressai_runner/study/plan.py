@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.config import grid, loading
+from compressai_runner.config import dry_runs, grid, loading
 from compressai_runner.config.distortion import is_term, lambda_scale, weights_of
 from compressai_runner.config.loading import Config, located
 from compressai_runner.config.merging import with_bases
@@ -81,7 +81,8 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
         for member in members:
             _check_lambda_sets_rate(member.config)
     name = members[0].config.data["name"]
-    name = loading.dry_run_name(name) if dry_run else name
+    if dry_run:
+        _, name = dry_runs.place("", name)
     for member in members:
         config = loading.as_dry_run(member.config, ranks * nodes) if dry_run else member.config
         loggers = config.data["loggers"]

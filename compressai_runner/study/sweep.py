@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from compressai_runner.config.loading import dry_run_requested
+from compressai_runner.config import dry_runs
 from compressai_runner.store.study_record import StudyRecord, length_of, read_study
 from compressai_runner.study.launcher import Launcher
 from compressai_runner.study.plan import Study, load_study
@@ -36,7 +36,7 @@ def run_sweep(
         RunError: If a member has failed, in which case the others are reported first, or if a SLURM
             command fails.
     """
-    study = load_study(config, overrides, dry_run_requested() if dry_run is None else dry_run)
+    study = load_study(config, overrides, dry_runs.is_wanted(dry_run))
     _check_folder(study.folder)
     launcher = _launcher(study)
     # These import torch, so all that can be checked without it has come first.

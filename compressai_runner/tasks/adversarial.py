@@ -1,20 +1,19 @@
 """Image compression against a discriminator, in one forward and one backward pass."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
+from compressai_runner.config.coding_keys import CodingKeys
 from compressai_runner.config.distortion import SCALES, Distortion, lambda_unit
 from compressai_runner.config.schema import Count, NonNegative, Positive
 from compressai_runner.data.sources import image_in
-from compressai_runner.media.padding import Least, Mode, Side
-from compressai_runner.media.samples import Channels, Peak
 from compressai_runner.models.arguments import further_parameters
 from compressai_runner.models.entropy import in_float32
-from compressai_runner.models.pixel_range import Limits
 from compressai_runner.support.errors import InputError, describe, is_out_of_memory
 from compressai_runner.tasks.criteria import DEFAULT_LAMBDA
 from compressai_runner.tasks.image import ImageTask
@@ -37,64 +36,42 @@ class AdversarialTask(ImageTask):
         lmbda: The weight of distortion, and of the adversarial term, against rate.
         distortion: The distortion to minimise, a name or weights, as in the image task.
         weight: The weight of the adversarial term, on the scale of a weight of `lpips`.
-        target_bpp: A rate to steer lambda to, as in the image task.
-        pad_multiple: The multiple to which the sides of validation and inference images are padded.
-        pad_min: The least length of a padded side, as in the image task.
-        pad_side: Where the padding goes, as in the image task.
-        pad_mode: What it holds, as in the image task.
-        forward: Further keyword arguments for the model's `forward`.
-        eval_forward: Arguments that are merged over those of `forward` outside training.
-        compress: Further keyword arguments for the model's `compress`.
-        decompress: Further keyword arguments for the model's `decompress`.
-        channels: The number of bands, for images that are not RGB, as in the image task.
-        peak: The largest sample or a range, for samples not of 8 bits, as in the image task.
         loss: The criterion, to which the adversarial term is added, as in the image task.
         own_loss: Whether that term is added to the `loss` that the model's `forward` returns.
-        pixel_range: The model's values for black and white, as in the image task.
+        target_bpp: A rate to steer lambda to, as in the image task.
+        pad_multiple: The multiple to which the sides of validation and inference images are padded.
+        **coding: The other keys that say how the model is given its pictures.
     """
 
-    _minimised = (*ImageTask._minimised, "discriminator_loss")
+    minimised = (*ImageTask.minimised, "discriminator_loss")
+    default_models: ClassVar = {DISCRIMINATOR: {"type": "patch-discriminator"}}
+    default_optimizers: ClassVar = {
+        DISCRIMINATOR: {"type": "adam", "lr": 2e-4, "betas": [0.5, 0.999]}
+    }
 
     def __init__(
         self,
         model: Any,
         models: Mapping[str, nn.Module],
+        *,
         lmbda: Positive = 0.013,
         distortion: Distortion = "mse",
         weight: NonNegative = 0.1,
-        target_bpp: Positive | None = None,
-        pad_multiple: Count = 64,
-        pad_min: Least | None = None,
-        pad_side: Side | None = None,
-        pad_mode: Mode | None = None,
-        forward: dict[str, Any] | None = None,
-        eval_forward: dict[str, Any] | None = None,
-        compress: dict[str, Any] | None = None,
-        decompress: dict[str, Any] | None = None,
-        channels: Channels | None = None,
-        peak: Peak | None = None,
         loss: Any = None,
         own_loss: bool | None = None,
-        pixel_range: Limits | None = None,
+        target_bpp: Positive | None = None,
+        pad_multiple: Count = 64,
+        **coding: Unpack[CodingKeys],
     ) -> None:
         super().__init__(
             model,
             DEFAULT_LAMBDA if own_loss else lmbda,  # which then weighs only the adversarial term
             distortion,
             loss,
-            pad_multiple=pad_multiple,
-            pad_min=pad_min,
-            pad_side=pad_side,
-            pad_mode=pad_mode,
-            forward=forward,
-            eval_forward=eval_forward,
-            compress=compress,
-            decompress=decompress,
             own_loss=own_loss,
-            channels=channels,
-            peak=peak,
             target_bpp=target_bpp,
-            pixel_range=pixel_range,
+            pad_multiple=pad_multiple,
+            **coding,
         )
         self.weight = weight
         if own_loss:

@@ -6,28 +6,37 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.config.distortion import Distortion, checked
+from compressai_runner.codecs.learned.options import CodingOptions
+from compressai_runner.codecs.learned.trials.range_check import check_range
+from compressai_runner.config.coding_keys import CodingKeys
+from compressai_runner.config.distortion import Distortion, checked, weights_of
 from compressai_runner.config.schema import Count, Positive
+from compressai_runner.config.signatures import check_names, is_of_this_package
 from compressai_runner.curves.result.measures import MAX_DB
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.sources import image_in
 from compressai_runner.data.streams.stream import Stream
-from compressai_runner.media.images.medium import IMAGES
-from compressai_runner.media.medium import Medium
-from compressai_runner.media.padding import Least, Mode, Padding, Side
-from compressai_runner.media.samples import Channels, Peak
-from compressai_runner.models.arguments import Arguments
+from compressai_runner.media.padding import Padding
+from compressai_runner.media.samples import RGB8
 from compressai_runner.models.entropy import in_float32
 from compressai_runner.models.outputs import as_dict
-from compressai_runner.models.pixel_range import Limits
 from compressai_runner.models.weights.architectures import is_video_model
-from compressai_runner.models.weights.own_keys import own_keys
+from compressai_runner.models.weights.own_keys import keys_in, own_keys
+from compressai_runner.perceptual import distances
+from compressai_runner.store.checkpoint import Checkpoint
 from compressai_runner.support.errors import InputError
-from compressai_runner.tasks import criteria, trials
+from compressai_runner.tasks import criteria
+from compressai_runner.tasks.checks import calls
+from compressai_runner.tasks.checks.memory import check_memory
+from compressai_runner.tasks.checks.model import model_faults
+from compressai_runner.tasks.checks.plan import Plan
+from compressai_runner.tasks.checks.subject import Subject
 from compressai_runner.tasks.losses import bits_per_pixel
 from compressai_runner.tasks.rate_target import RateTarget
+from compressai_runner.tasks.steering import SteerLambda
 from compressai_runner.tasks.task import Task
 
 
@@ -46,34 +55,13 @@ class ImageTask(Task):
             (or `metric`) if it names them. It may also be a function or module, which is called
             with the model's output and the images. It returns the loss, or a dict with the key
             `loss`.
-        pad_multiple: The multiple to which the sides of validation and inference images are padded.
-        pad_min: The least length of a padded side. By default, the least that the model takes,
-            which is found by trying it.
-        pad_side: Where the padding goes: `centre`, the default, which splits it evenly between the
-            sides, or `bottom-right`.
-        pad_mode: What it holds: `zeros`, `edge` or `reflect`. By default, `edge` for weights that
-            are trained here, and `zeros` for those from other code.
-        forward: Further keyword arguments for the model's `forward`.
-        eval_forward: Arguments that are merged over those of `forward` outside training.
-        compress: Further keyword arguments for the model's `compress`.
-        decompress: Further keyword arguments for the model's `decompress`.
         own_loss: Whether to minimise the `loss` that the model's `forward` returns. It then needs
             no `x_hat` or `likelihoods`, and the other numbers that it returns are logged.
-        channels: The number of bands, for images that are not RGB, such as 1 or 6. CompressAI's
-            architectures are then built for that many.
-        peak: The largest sample, for images that are not of 8 bits, such as 4095. Signed samples
-            take a range, such as `[-2000, 3000]`, and floats one with decimal points, such as
-            `[0.0, 1.0]`. The model sees this range as 0 to 1, and PSNR is measured against it.
         target_bpp: A rate in bits per pixel, to which lambda is steered from `lmbda` on. It is the
             rate of the training batches, with rounding in place of noise.
-        pixel_range: The values in which the model takes and returns pixels, if those are not 0 to
-            1: the value of white, such as 255, or black and white, such as `[-1, 1]`. The loss and
-            the metrics still get pictures from 0 to 1.
+        pad_multiple: The multiple to which the sides of validation and inference images are padded.
+        **coding: The other keys that say how the model is given its pictures.
     """
-
-    #: What it codes, and in which sample format.
-    medium: Medium = IMAGES
-    _rate_target: RateTarget | None = None
 
     def __init__(
         self,
@@ -81,36 +69,21 @@ class ImageTask(Task):
         lmbda: Positive = 0.013,
         distortion: Distortion = "mse",
         loss: Any = None,
-        pad_multiple: Count = 64,
-        pad_min: Least | None = None,
-        pad_side: Side | None = None,
-        pad_mode: Mode | None = None,
-        forward: dict[str, Any] | None = None,
-        eval_forward: dict[str, Any] | None = None,
-        compress: dict[str, Any] | None = None,
-        decompress: dict[str, Any] | None = None,
+        *,
         own_loss: bool | None = None,
-        channels: Channels | None = None,
-        peak: Peak | None = None,
         target_bpp: Positive | None = None,
-        pixel_range: Limits | None = None,
+        pad_multiple: Count = 64,
+        **coding: Unpack[CodingKeys],
     ) -> None:
+        check_names(coding, CodingKeys.__annotations__, type(self).__name__, "task")
         self.model = model
-        if (channels, peak) != (None, None):
-            self.medium = IMAGES.changed(channels=channels, peak=peak)
+        #: The keys of its codec. Those of padding that are not set follow the model's weights.
+        self._keys: dict[str, Any] = {"pad_multiple": pad_multiple, "pixel_range": 1}
+        self._keys |= {key: value for key, value in coding.items() if value is not None}
+        self._options = CodingOptions.from_keys(model, self._keys, self.medium)
+        self.medium = self._options.medium
         # A criterion of the user's may know other distortions.
         self.distortion = distortion = checked(distortion) if loss is None else distortion
-        sizes = {"pad_multiple": pad_multiple, "pad_min": pad_min}
-        given = self._given_padding = Padding.from_keys(
-            sizes | {"pad_side": pad_side, "pad_mode": pad_mode}
-        )
-        self._pad_side = pad_side and given.side
-        self._pad_mode = pad_mode and given.mode
-        coding = {"compress": compress, "decompress": decompress, "pixel_range": pixel_range}
-        self._arguments = Arguments(
-            model, coding | {"forward": forward, "eval_forward": eval_forward}
-        )
-        #: The lines that `check` leaves for the run to print.
         self._remarks: list[str] = []
         self._own_loss = bool(own_loss)
         self.criterion = criteria.build(loss, self._own_loss, lmbda, distortion)
@@ -119,33 +92,23 @@ class ImageTask(Task):
         self._device = next(model.parameters()).device
         if isinstance(self.criterion, nn.Module):
             self.criterion.to(self._device)
-        if target_bpp is not None:
-            if own_loss:
-                message = "a model's own loss has no lambda to steer. Remove one or the other."
-                raise InputError(message, "task.target_bpp")
-            self._rate_target = RateTarget(target_bpp, self._device)
+        if target_bpp is not None and own_loss:
+            message = "a model's own loss has no lambda to steer. Remove one or the other."
+            raise InputError(message, "task.target_bpp")
+        self._rate_target = RateTarget(target_bpp, self._device) if target_bpp else None
 
     @property
     def pad_multiple(self) -> int:
         """The multiple to which the sides of held-out images are padded."""
-        return self._given_padding.multiple
-
-    @pad_multiple.setter
-    def pad_multiple(self, multiple: int) -> None:
-        self._given_padding = replace(self._given_padding, multiple=multiple)
+        return self._options.padding.multiple
 
     @property
     def _padding(self) -> Padding:
         """The padding for the model's present weights, which a run loads after it has its task."""
-        given, own = self._given_padding, own_keys(self.model)
-        side = self._pad_side or own.get("pad_side", given.side)
-        mode = self._pad_mode or own.get("pad_mode", given.mode)
+        given, own = self._options.padding, own_keys(self.model)
+        side = given.side if "pad_side" in self._keys else own.get("pad_side", Padding.side)
+        mode = given.mode if "pad_mode" in self._keys else own.get("pad_mode", Padding.mode)
         return Padding(given.multiple, given.least, side, mode)
-
-    def _keys_of_weights(self) -> dict[str, Any]:
-        """Return the keys that a checkpoint records, since a run from Python has no config."""
-        padding = {"pad_side": self._padding.side, "pad_mode": self._padding.mode}
-        return padding | self._arguments.pixel_range.task_keys()
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
         """Run the model on a batch of images, and compute the loss and the other metrics.
@@ -172,7 +135,7 @@ class ImageTask(Task):
         return self._forward(x, {})
 
     def _forward(self, x: Tensor, of_level: dict[str, Any]) -> dict[str, Any]:
-        arguments = self._arguments.of("forward", self.model.training) | of_level
+        arguments = self._options.arguments.of("forward", self.model.training) | of_level
         if self.model.training:
             return self._in_its_range(self.model, x, arguments)
         padded = self._padding.pad(x)
@@ -185,7 +148,7 @@ class ImageTask(Task):
 
     def _in_its_range(self, model: Callable[..., Any], x: Tensor, arguments: dict[str, Any]) -> Any:
         """Call the model with pixels in its own range, and return an `x_hat` from 0 to 1."""
-        pixel_range = self._arguments.pixel_range
+        pixel_range = self._options.arguments.pixel_range
         output = as_dict(model(pixel_range.to_model(x), **arguments))
         if pixel_range.is_usual or "x_hat" not in output:
             return output
@@ -241,7 +204,41 @@ class ImageTask(Task):
             A codec that uses the model's `compress` and `decompress`, or that only estimates the
                 rate if the model lacks them.
         """
-        return LearnedCodec(self.model, self._padding, self.medium, self._arguments)
+        return self.codec_for(self.model, self._keys)
+
+    @classmethod
+    def codec_for(
+        cls, model: Any, keys: Mapping[str, Any], *, trained_so: bool = True
+    ) -> LearnedCodec:
+        return LearnedCodec(model, CodingOptions.from_keys(model, keys))
+
+    def training_callbacks(self) -> dict[str, Any]:
+        if self._rate_target is None:
+            return {}
+        return {"_target_bpp": SteerLambda(self._rate_target, self.model, self.loss)}
+
+    def keys_of_weights(self) -> dict[str, Any]:
+        padding = {"pad_side": self._padding.side, "pad_mode": self._padding.mode}
+        return padding | self._options.arguments.pixel_range.task_keys()
+
+    def keys_of_objective(self) -> dict[str, Any]:
+        target = self._rate_target
+        return {"lmbda": self._first_lmbda, "target_bpp": target and target.bpp}
+
+    def objective_id(self) -> str | None:
+        # A user's loss may have weights that move, as when a term is annealed.
+        has_own_aim = self._rate_target or self.minimised != Task.minimised
+        if has_own_aim or not is_of_this_package(type(self).loss):
+            return None
+        return str(getattr(self.criterion, "lmbda", ""))
+
+    def trained_metrics(self) -> list[str]:
+        # A user's task may mean a network of its own by the same name.
+        if not is_of_this_package(type(self)) or self.medium.samples != RGB8:
+            return []
+        return [name for name in weights_of(self.distortion) if name in distances.NAMES]
+
+    # The checks before a run.
 
     def check(self, loaders: Mapping[str, Any]) -> dict[str, list[str]]:
         """Try the model and the loss on noise, to find faults before the run starts.
@@ -259,7 +256,7 @@ class ImageTask(Task):
                 missing, or the loss fails.
         """
         names, self._remarks = {}, []
-        self._check_model()
+        self._check_kind_of_model()
         for name, loader in loaders.items():
             if (medium := getattr(loader, "medium", self.medium)).noun != self.medium.noun:
                 raise InputError(self._wrong_medium(name), f"loaders.{name}")
@@ -270,6 +267,7 @@ class ImageTask(Task):
             criteria.prepare_networks(self._loss_module(), self.medium.samples, self._device)
         if any(not name.startswith("train") for name in loaders):
             self._check_padding()
+        subject = self._subject()
         for name, loader in loaders.items():
             if isinstance(loader, Stream):
                 side, key = min(loader.cropper.size), f"loaders.{name}.crop"
@@ -281,14 +279,40 @@ class ImageTask(Task):
                 continue
             criteria.check_side(self.distortion, side, self._padding, key)
             self.model.train(isinstance(loader, Stream))
-            names[name] = trials.metric_names(self, self._noise(side))
+            names[name] = calls.metric_names(subject, side, self._remarks)
             if self.model.training and not self._own_loss:
                 self._remarks += criteria.ignored(self.distortion, self._rate_target, names[name])
+            if isinstance(loader, HeldOut):
+                check_memory(subject, name, loader)
         if names:
-            self._remarks += trials.defaults_kept(self.model, self._trained_arguments())
+            self._remarks += calls.defaults_kept(self.model, self._trained_arguments())
         return names
 
-    def _check_model(self) -> None:
+    def check_remarks(self) -> list[str]:
+        return list(dict.fromkeys(self._remarks))
+
+    def check_model(self, plan: Plan) -> list[str]:
+        return model_faults(self._subject(), plan)
+
+    def check_weights(self, checkpoint: Checkpoint, source: str) -> None:
+        if not is_of_this_package(type(self)):
+            return  # it may scale the pixels by itself
+        recorded = keys_in(checkpoint).get("pixel_range")
+        if recorded and self._options.arguments.pixel_range.is_usual:
+            message = f"the weights in {source} were trained on another. Set it to {recorded}."
+            raise InputError(message, "task.pixel_range")
+        check_range(self._trial_codec(), source, "Add 'task.pixel_range={}'.")
+
+    def _subject(self) -> Subject:
+        return Subject(
+            task=self,
+            padding=self._padding,
+            noise=self._noise,
+            other_ways=self._other_ways,
+            has_own_loss=self._own_loss,
+        )
+
+    def _check_kind_of_model(self) -> None:
         if is_video_model(model := self.model):
             raise InputError(f"{type(model).__name__} codes video. Set it to video.", "task.type")
 
@@ -306,18 +330,18 @@ class ImageTask(Task):
     def _trial_codec(self) -> LearnedCodec:
         """Return the codec on which sizes are tried. A subclass's own `codec` may be any kind."""
         self.model.eval()
-        return ImageTask.codec(self)
+        return self.codec_for(self.model, self._keys)
 
     def _check_padding(self) -> None:
-        found = trials.checked_padding(self._trial_codec(), self._remarks)
-        self._given_padding = replace(self._given_padding, least=found.least)
+        found = calls.checked_padding(self._trial_codec(), self._remarks)
+        self._keys["pad_min"], self._options = found.least, replace(self._options, padding=found)
 
     def _check_crop(self, side: int, key: str) -> None:
-        trials.check_crop(self._trial_codec(), side, key)
+        calls.check_crop(self._trial_codec(), side, key)
 
     def _trained_arguments(self) -> Collection[str]:
         """Return the names of the further arguments that `forward` gets in training."""
-        return self._arguments.of("forward", training=True)
+        return self._options.arguments.of("forward", training=True)
 
     def _other_ways(self) -> Generator[None, None, None]:
         """Make training take each of its ways through the model in turn, if it has several."""

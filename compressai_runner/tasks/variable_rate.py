@@ -1,11 +1,13 @@
 """Image compression at several rates with one model."""
 
-from collections.abc import Collection, Generator
+from collections.abc import Collection, Generator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
+from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.codecs.learned.rate_control import (
     STAGE,
     Gains,
@@ -15,13 +17,11 @@ from compressai_runner.codecs.learned.rate_control import (
     rate_control,
 )
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
+from compressai_runner.config.coding_keys import CodingKeys
 from compressai_runner.config.distortion import Distortion, checked, lambda_scale
 from compressai_runner.config.schema import Count, Whole
 from compressai_runner.data.sources import image_in
-from compressai_runner.media.padding import Least, Mode, Side
-from compressai_runner.media.samples import Channels, Peak
 from compressai_runner.models.entropy import bottlenecks
-from compressai_runner.models.pixel_range import Limits
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.patching import patched
@@ -40,16 +40,6 @@ class VariableRateTask(ImageTask):
         model: The variable-rate model, which the runner supplies.
         levels: The levels to train, score and export, counted from 0. By default, all.
         distortion: The distortion to minimise, a name or weights, as in the image task.
-        pad_multiple: The multiple to which the sides of validation and inference images are padded.
-        pad_min: The least length of a padded side. By default, the least that the model takes,
-            which is found by trying it.
-        pad_side: Where the padding goes: `centre`, the default, which splits it evenly between the
-            sides, or `bottom-right`.
-        pad_mode: What it holds, as in the image task.
-        forward: Further keyword arguments for the model's `forward`.
-        eval_forward: Arguments that are merged over those of `forward` outside training.
-        compress: Further keyword arguments for the model's `compress`.
-        decompress: Further keyword arguments for the model's `decompress`.
         own_loss: Whether to minimise the `loss` that the model's `forward` returns.
         lmbdas: The lambda of each level, or those of the first and the last. By default, a `*-vbr`
             model's own, or CompressAI's eight for an argument such as `lmbda`.
@@ -59,32 +49,23 @@ class VariableRateTask(ImageTask):
             default, the level's lambda for an argument such as `lmbda`, and else its number.
         rate_tensor: Whether `forward` gets the value as a tensor with an entry for each image,
             instead of as a number.
-        channels: The number of bands, for images that are not RGB, as in the image task.
-        peak: The largest sample or a range, for samples not of 8 bits, as in the image task.
-        pixel_range: The model's values for black and white, as in the image task.
+        pad_multiple: The multiple to which the sides of validation and inference images are padded.
+        **coding: The other keys that say how the model is given its pictures.
     """
 
     def __init__(
         self,
         model: Any,
+        *,
         levels: list[Whole] | None = None,
         distortion: Distortion = "mse",
-        pad_multiple: Count = 64,
-        pad_min: Least | None = None,
-        pad_side: Side | None = None,
-        pad_mode: Mode | None = None,
-        forward: dict[str, Any] | None = None,
-        eval_forward: dict[str, Any] | None = None,
-        compress: dict[str, Any] | None = None,
-        decompress: dict[str, Any] | None = None,
         own_loss: bool | None = None,
         lmbdas: Lambdas | None = None,
         rate_argument: str | None = None,
         rate_values: RateValues | None = None,
         rate_tensor: bool | None = None,
-        channels: Channels | None = None,
-        peak: Peak | None = None,
-        pixel_range: Limits | None = None,
+        pad_multiple: Count = 64,
+        **coding: Unpack[CodingKeys],
     ) -> None:
         distortion = checked(distortion)
         self._rate_distortion = RateDistortion(distortion=distortion)
@@ -92,29 +73,21 @@ class VariableRateTask(ImageTask):
             model,
             distortion=distortion,
             loss=None if own_loss else self._loss,
-            pad_multiple=pad_multiple,
-            pad_min=pad_min,
-            pad_side=pad_side,
-            pad_mode=pad_mode,
-            forward=forward,
-            eval_forward=eval_forward,
-            compress=compress,
-            decompress=decompress,
             own_loss=own_loss,
-            channels=channels,
-            peak=peak,
-            pixel_range=pixel_range,
+            pad_multiple=pad_multiple,
+            **coding,
         )
         self._rate_keys = {
             "distortion": lambda_scale(distortion),
-            "forward": forward,
+            "forward": coding.get("forward"),
             "own_loss": own_loss,
             "lmbdas": lmbdas,
             "rate_argument": rate_argument,
             "rate_values": rate_values,
             "rate_tensor": rate_tensor,
         }
-        self._control = control = rate_control(model, self._rate_keys)
+        self._keys |= self._rate_keys | {"levels": levels}
+        self._control = control = rate_control(model, self._keys)
         with blaming(key="task.levels"):
             self.levels = checked_levels(control.count, levels)
         if not (control.lambdas or own_loss):
@@ -140,11 +113,16 @@ class VariableRateTask(ImageTask):
         output = self._with_lambda(self._at(x, level), self._lambdas.index_select(0, level).sum())
         return self.score(output, x) | {"level": level.float().sum()}
 
-    def codec(self) -> VariableRateCodec:
-        control = rate_control(self.model, self._rate_keys)  # a new one, since it keeps tables
-        return VariableRateCodec(
-            self.model, self._padding, self.levels, self._arguments, control, self.medium
-        )
+    @classmethod
+    def codec_for(
+        cls, model: Any, keys: Mapping[str, Any], *, trained_so: bool = True
+    ) -> VariableRateCodec:
+        options = CodingOptions.from_keys(model, keys)
+        control = rate_control(model, keys, trained_so)
+        return VariableRateCodec(model, options, levels=keys.get("levels"), control=control)
+
+    def keys_of_objective(self) -> dict[str, Any]:
+        return super().keys_of_objective() | self._rate_keys
 
     def _aux_loss(self) -> Any:
         """Sum all bottlenecks' losses. A `*-vbr` model's own sum misses that of `vr_entbttlnck`."""
@@ -168,7 +146,7 @@ class VariableRateTask(ImageTask):
 
     def _at_gain(self, x: Tensor, gain: Tensor) -> dict[str, Any]:
         """Run the model with `gain` as its only level, since it takes no tensor as a level."""
-        arguments = self._arguments.of("forward", training=True) | {"stage": STAGE, "s": 0}
+        arguments = self._options.arguments.of("forward", training=True) | {"stage": STAGE, "s": 0}
 
         def model(x: Tensor, **given: Any) -> Any:
             weights = {"Gain": gain}
@@ -192,20 +170,18 @@ class VariableRateTask(ImageTask):
     def _loss_module(self) -> Any:
         return self.criterion if self._own_loss else self._rate_distortion
 
-    def _check_model(self) -> None:
-        super()._check_model()
+    def _check_kind_of_model(self) -> None:
+        super()._check_kind_of_model()
         if not isinstance(control := self._control, Gains):
             values = listed([f"{control.values[level]:g}" for level in self.levels])
             self._remarks.append(f"levels: {control.name} = {values}")
-
-    def _trial_codec(self) -> VariableRateCodec:
-        self.model.eval()
-        return VariableRateTask.codec(self)
 
     def _trained_arguments(self) -> Collection[str]:
         return {*super()._trained_arguments(), *self._control.arguments("forward", 0)}
 
     def _other_ways(self) -> Generator[None, None, None]:
-        for level in () if isinstance(self._control, Gains) else self.levels:
+        if isinstance(self._control, Gains):
+            return
+        for level in self.levels:
             with patched(self, "_levels", self._levels.new_tensor([level])):
                 yield

@@ -1,16 +1,20 @@
 """Video compression, for models with the interface of CompressAI's `ssf2020`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
+from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
+from compressai_runner.config.coding_keys import PaddingKeys
 from compressai_runner.config.distortion import Distortion
 from compressai_runner.config.schema import Count, Positive, Whole
-from compressai_runner.media.clips.medium import CLIPS, ClipMedium
+from compressai_runner.media.clips.medium import CLIPS
 from compressai_runner.media.clips.settings import Matrix, RangeSetting
-from compressai_runner.media.padding import Least, Mode, Side
+from compressai_runner.media.medium import Medium
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.image import ImageTask
 
@@ -33,36 +37,32 @@ class VideoTask(ImageTask):
         matrix: For inference, the colour matrix between YUV and RGB: `bt709`, `bt601` or `bt2020`.
         colour_range: For inference, the range of the clips' samples: `full`, `limited`, or `auto`,
             which is what each clip states, or else `full`.
-        pad_min: The least length of a padded side. By default, `pad_multiple`.
-        pad_side: Where the padding goes: `centre`, the default, which splits it evenly between the
-            sides, or `bottom-right`.
-        pad_mode: What it holds, as in the image task.
         target_bpp: A rate to steer lambda to, as in the image task. It is that of the training
             sequences, whose first frame is intra.
+        **padding: The other keys that say how frames are padded.
     """
 
-    medium: ClipMedium
+    medium: Medium = CLIPS
     _leftovers: dict[str, Any] | None = None
 
     def __init__(
         self,
         model: Any,
+        *,
         lmbda: Positive = 0.013,
         distortion: Distortion = "mse",
         pad_multiple: Count = 128,
         intra_period: Whole = 0,
         matrix: Matrix = "bt709",
         colour_range: RangeSetting = "auto",
-        pad_min: Least | None = None,
-        pad_side: Side | None = None,
-        pad_mode: Mode | None = None,
         target_bpp: Positive | None = None,
+        **padding: Unpack[PaddingKeys],
     ) -> None:
-        padding = pad_multiple, pad_min, pad_side, pad_mode
-        super().__init__(model, lmbda, distortion, None, *padding, target_bpp=target_bpp)
-        self.medium = CLIPS.changed(
-            intra_period=intra_period, matrix=matrix, colour_range=colour_range
+        super().__init__(
+            model, lmbda, distortion, target_bpp=target_bpp, pad_multiple=pad_multiple, **padding
         )
+        self._keys |= {"intra_period": intra_period, "matrix": matrix, "colour_range": colour_range}
+        self.medium = self.medium_for(self._keys)
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
         """Compute the metrics of a batch of frame sequences.
@@ -76,10 +76,17 @@ class VideoTask(ImageTask):
         return self.score({**output, "x_hat": x_hat}, torch.cat(frames))
 
     def codec(self) -> LearnedVideoCodec:
-        return LearnedVideoCodec(self.model, self._padding, self.medium, self._leftovers)
+        return self.codec_for(self.model, self._keys | {"leftovers": self._leftovers})
 
-    def _check_model(self) -> None:
-        self._leftovers = VideoTask.codec(self).leftovers()  # it refuses another kind of model
+    @classmethod
+    def codec_for(
+        cls, model: Any, keys: Mapping[str, Any], *, trained_so: bool = True
+    ) -> LearnedVideoCodec:
+        options = CodingOptions.from_keys(model, keys, CLIPS)
+        return LearnedVideoCodec(model, options, leftovers=keys.get("leftovers"))
+
+    def _check_kind_of_model(self) -> None:
+        self._leftovers = self.codec_for(self.model, self._keys).leftovers()  # or it refuses
 
     def _wrong_medium(self, loader: str) -> str:
         if loader.startswith("infer"):

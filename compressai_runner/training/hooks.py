@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from catalyst import dl
@@ -15,6 +16,7 @@ HOOKS: dict[str, str | None] = {
     "on_reset": None,
     "on_resume": None,
     "on_rollback": None,
+    "on_new_data": "loader_key",
     "before_run": None,
     "after_run": None,
     "before_step": None,
@@ -38,10 +40,11 @@ _Call = Callable[[Any], Any]
 class Extensions:
     """Holds a runner's callbacks and extensions by name, and calls their hooks in order.
 
-    A hook's arguments are resolved when the set of extensions changes, not at each call.
+    A hook's arguments are resolved when the set of extensions changes, not at each call. `runner`
+    is only passed on to the hooks that ask for it.
     """
 
-    def __init__(self, runner: Any, memo: dict[str, Any]) -> None:
+    def __init__(self, runner: object, memo: dict[str, Any]) -> None:
         self._shared = {"runner": runner, "memo": memo}
         self.named: dict[Any, Any] = {}
         self._calls: dict[str, list[_Call]] = {hook: [] for hook in (*HOOKS, *EVENTS)}
@@ -84,6 +87,11 @@ class Extensions:
             return lambda value: method(**fixed, **{own: value})
         return lambda value: method(**fixed)
 
+    def check(self, extension: Any) -> None:
+        """Let one of our own callbacks check its settings against the run."""
+        if hasattr(extension, "check_settings"):
+            extension.check_settings(self._shared["runner"])
+
     def has(self, hook: str) -> bool:
         """Return whether any extension has this hook."""
         return bool(self._calls[hook])
@@ -110,6 +118,21 @@ class Extensions:
             for context in self.call("batch_context", batch):
                 stack.enter_context(context)
             yield
+
+
+@dataclass(frozen=True)
+class Events:
+    """All that the loop calls of the runner, whose methods a user may have overridden."""
+
+    extensions: Extensions
+    #: Calls one of Catalyst's events, on the runner and on the callbacks.
+    fire: Callable[[str], None]
+    handle_batch: Callable[[Any], Any]
+    #: Calls `train_end` or its like, by that name, with a loader's outputs.
+    handle_outputs: Callable[[str, list[Any]], Any]
+    #: Gives the metrics of the loader that has just run, other than the meters' means.
+    score_loader: Callable[[], dict[str, float]]
+    log_metrics: Callable[[Mapping[str, Any], str], None]
 
 
 def _order(extension: Any) -> int:

@@ -28,7 +28,8 @@ def logged_name(folder: RunFolder, name: str, loader: Any) -> str:
             return known
     if name not in sets and (earlier := _result(folder, name)):  # from before sets were recorded
         pixels = fingerprint(i.digest for i in items_in(loader, samples=loader.medium.samples))
-        sets |= {} if pixels == earlier.images.fingerprint else {name: earlier.images.fingerprint}
+        if pixels != earlier.images.fingerprint:
+            sets[name] = earlier.images.fingerprint
     first = f"{name}@{(root and slug(without_values(str(root)).rpartition('/')[2])) or 'other'}"
     offers = itertools.chain([name, first], (f"{first}-{n}" for n in itertools.count(2)))
     chosen = next(offer for offer in offers if offer not in sets)

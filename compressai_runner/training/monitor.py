@@ -8,7 +8,6 @@ from typing import Any
 
 from compressai_runner.scoring.metrics import declared
 from compressai_runner.support.errors import InputError, closest, suggest
-from compressai_runner.training.runner_type import Runner
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _COMPARISONS |= {"==": operator.eq, "!=": operator.ne}
@@ -97,11 +96,6 @@ class Condition(MetricName):
         """
         value = self.read(epoch_metrics)
         return value is not None and self._compare(value, self._limit)
-
-
-def known_metrics(runner: Runner) -> dict[str, Collection[str] | None]:
-    """Return each loader's metric names, or None where they are not known before it has run."""
-    return {name: runner.expected_metrics.get(name) for name in (*runner.loaders, "_epoch_")}
 
 
 def default_metric(loaders: Collection[str]) -> str:

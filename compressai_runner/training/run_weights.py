@@ -4,14 +4,16 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping
 
 from compressai_runner.models.weights import state_dicts
-from compressai_runner.training.runner_type import Runner
+from compressai_runner.models.weights.updating import make_codable
+from compressai_runner.training.components import Components
+from compressai_runner.training.hooks import Extensions
 
 
 class RunWeights:
-    """The runner's part that changes its models' weights from outside the step."""
+    """Changes the models' weights from outside the step."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, components: Components, extensions: Extensions) -> None:
+        self._components, self._extensions = components, extensions
         #: The parameters that the settings froze, as opposed to code in mid-run.
         self.frozen_at_start: list[str] = []
         #: While the evaluation weights are in place: the training weights that they replaced.
@@ -19,7 +21,7 @@ class RunWeights:
 
     def set_trainable(self, names: Collection[str], trainable: bool) -> None:
         """Freeze or unfreeze modules, parameters that match a glob, or whole models."""
-        named, models = self._runner.named_parameters(), self._runner.models
+        named, models = self._components.named_parameters(), self._components.models
         parts = [name for name in names if name not in models]
         chosen = [named[key] for key in state_dicts.select(named, parts, "freeze")]
         chosen += [p for name in names if name in models for p in models[name].parameters()]
@@ -27,16 +29,23 @@ class RunWeights:
             parameter.requires_grad_(trainable)
             parameter.grad = None
 
+    def load_for_evaluation(self) -> None:
+        """Load the weights that are scored and exported, such as EMA's."""
+        self._extensions.call("before_evaluation")
+        if self._components.task is not None:
+            for model in self._components.models.values():
+                make_codable(model)
+
     @contextlib.contextmanager
     def for_evaluation(self) -> Iterator[None]:
-        """Load the weights that are scored and exported, and put training's back afterwards."""
+        """Load those weights for a block, and put training's back afterwards."""
         if self._replaced is not None:
             yield
             return
-        models = self._runner.models
+        models = self._components.models
         self._replaced = {name: state_dicts.snapshot(model) for name, model in models.items()}
         try:
-            self._runner._load_evaluation_weights()
+            self.load_for_evaluation()
             # Put back only what was just replaced. A callback's changes inside the block stay.
             self._replaced = {
                 name: state_dicts.differing(self._replaced[name], model.state_dict())
@@ -51,7 +60,7 @@ class RunWeights:
     def replace(self, states: Mapping[str, state_dicts.Weights]) -> None:
         """Load these weights permanently, even inside `for_evaluation`."""
         for name, state in states.items():
-            state_dicts.overwrite(self._runner.models[name], state)
+            state_dicts.overwrite(self._components.models[name], state)
             if self._replaced is not None:
                 self._replaced[name] = {}
-        self._runner.extensions.call("after_load_weights")
+        self._extensions.call("after_load_weights")

@@ -12,6 +12,10 @@ from compressai_runner.support.processes import STOP_SIGNALS, STOP_SIGNALS_UNLES
 _PROCESS, _PARENT = os.getpid(), os.getppid()
 
 
+class Interrupted(Exception):
+    """Leaves the loop because of a signal, at a point where a checkpoint can be taken."""
+
+
 class Signals:
     """Records a signal in `received`, instead of letting it end the process.
 

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from PIL import Image
 
+from compressai_runner.config.recording import recorded
 from compressai_runner.config.references import Reference
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import describe
 from compressai_runner.support.secrets import redact_tree
 from compressai_runner.support.time_limit import OutOfTime, time_limit
-from compressai_runner.training.runner_type import Runner
+from compressai_runner.training.state import RunState
 
 #: How long a logger may take to flush or to close, so that none keeps a run from ending.
 PATIENCE_SECONDS = 12
@@ -23,15 +24,16 @@ _STEP = "_step"
 
 
 class Superlogger:
-    """The runner's part that opens its loggers, calls them, and keeps their state.
+    """Opens a run's loggers, calls them, and keeps their state. `runner` is only passed on to them.
 
-    Built-in loggers may have three private members beside Catalyst's methods. `join_run(runner,
-    state)` comes first, `drop_after(step)` forgets what was logged at later steps, and
-    `has_own_time_limit` lifts the time limit.
+    A logger may have three members beside Catalyst's methods. `join_run(runner, state)` comes
+    first, `drop_after(step)` forgets what was logged at later steps, and `has_own_time_limit` lifts
+    the time limit.
     """
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, state: RunState, runner: object) -> None:
+        self._state, self._runner = state, runner
+        self.loggers: dict[str, Any] = {}
         #: All the hyperparameters that have been logged, without secrets.
         self.hparams: dict[str, Any] = {}
         #: The config's values that came from the environment, which are logged as `${env:NAME}`.
@@ -45,30 +47,29 @@ class Superlogger:
         self._stuck: set[tuple[str, str]] = set()
         self._keeps_settings = False
 
-    def open(self, builders: Mapping[str, Callable[..., Any]], states: Mapping[str, Any]) -> None:
+    def open(
+        self, builders: Mapping[str, Callable[..., Any]], states: Mapping[str, Any], trains: bool
+    ) -> None:
         """Start the loggers. `states` are theirs in the checkpoint that the run resumes from."""
-        runner, self._states, self.hparams = self._runner, dict(states), {}
+        folder, self._states, self.hparams = self._state.folder, dict(states), {}
         self.aliases, self._stuck = {}, set()
         for name, build in builders.items():
             try:
-                logger = build(logdir=runner.folder and str(runner.folder.path))
+                logger = build(logdir=folder and str(folder.path))
                 if hasattr(logger, "join_run"):
-                    logger.join_run(runner, states.get(name) or {})
-                runner.loggers[name] = logger
+                    logger.join_run(self._runner, states.get(name) or {})
+                self.loggers[name] = logger
             except Exception as error:
                 warn(f"logger '{name}' cannot start, and the run goes on: {describe(error)}")
-        if runner._trains:  # a run that only scores adds rows and drops none
+        if trains:  # a run that only scores adds rows and drops none
             self.rewind(states)
-        self._keeps_settings = bool(
-            runner.folder and runner.folder.has_results and not runner._trains
-        )
-        runner.log_hparams(runner.hparams)
+        self._keeps_settings = bool(folder and folder.has_results and not trains)
 
-    def log_hparams(self, hparams: dict[str, Any]) -> None:
+    def log_hparams(self, hparams: Mapping[str, Any]) -> None:
         """Add to the settings that the loggers show. Scoring a run leaves those as they are."""
-        self.hparams = self.hparams | hparams
+        self.hparams = self.hparams | recorded(plain(hparams), self.references)
         if not self._keeps_settings:
-            self.call("log_hparams", hparams=self.hparams, runner=self._runner)
+            self.log("log_hparams", hparams=self.hparams)
 
     def rewind(self, states: Mapping[str, Any]) -> None:
         """Put the open loggers back to their states in a checkpoint, which drops later rows.
@@ -76,20 +77,20 @@ class Superlogger:
         A logger without one gets its own state, which at a start drops a killed attempt's rows.
         """
         self._states = dict(states)
-        for name in self._runner.loggers:
+        for name in self.loggers:
             if state := states.get(name) or self._call(name, "state_dict"):
                 self._call(name, "load_state_dict", state)
-            self._call(name, "drop_after", states.get(_STEP, self._runner.step))
+            self._call(name, "drop_after", states.get(_STEP, self._state.step))
 
     def state_dict(self) -> dict[str, Any]:
         """Return each logger's state. One that is absent from this attempt keeps its last."""
-        states = {name: self._call(name, "state_dict") for name in self._runner.loggers}
+        states = {name: self._call(name, "state_dict") for name in self.loggers}
         self._states |= {name: state for name, state in states.items() if state}
-        return self._states | {_STEP: self._runner.step}
+        return self._states | {_STEP: self._state.step}
 
     def log_status(self, status: Mapping[str, Any]) -> None:
         """Tell the loggers the run's `status`, `error`, `rollbacks` and `source_changes`."""
-        self.call("log_status", status=redact_tree(plain(status)), runner=self._runner)
+        self.log("log_status", status=redact_tree(plain(status)))
 
     @contextlib.contextmanager
     def captioned(self, caption: str) -> Iterator[None]:
@@ -100,14 +101,18 @@ class Superlogger:
         finally:
             self.caption = ""
 
-    def call(self, method: str, **arguments: Any) -> None:
-        """Call a method of every logger that has it."""
-        for name, logger in self._runner.loggers.items():
-            may_wait = method in ("flush_log", "close_log")
-            if may_wait and not getattr(logger, "has_own_time_limit", False):
-                self._call_in_time(name, method)
+    def log(self, method: str, **arguments: Any) -> None:
+        """Call a method such as `log_image` of every logger that has it."""
+        for name in self.loggers:
+            self._call(name, method, **arguments, runner=self._runner)
+
+    def wait_for(self, method: str) -> None:
+        """Call `flush_log` or `close_log` of every logger."""
+        for name, logger in self.loggers.items():
+            if getattr(logger, "has_own_time_limit", False):
+                self._call(name, method)
             else:
-                self._call(name, method, **arguments)
+                self._call_in_time(name, method)
 
     def _call_in_time(self, name: str, method: str) -> None:
         """Call a method that may wait for a server. If it is too slow, it is not called again."""
@@ -124,7 +129,7 @@ class Superlogger:
 
     def _call(self, name: str, method: str, *args: Any, **kwargs: Any) -> Any:
         try:
-            call = getattr(self._runner.loggers[name], method, None)
+            call = getattr(self.loggers[name], method, None)
             return call(*args, **kwargs) if call else None
         except Exception as error:
             if (name, method) not in self._failures:

@@ -183,9 +183,10 @@ class Updater:
         waiting = [name for name in names if name not in self._ready and self._dense([name])]
         if self._unscaled.intersection(waiting):
             self._update_scale()
-        for name in waiting if scaled else ():
-            self.engine.grad_scaler.unscale_(self.optimizers[name])
-            self._unscaled.add(name)
+        if scaled:
+            for name in waiting:
+                self.engine.grad_scaler.unscale_(self.optimizers[name])
+            self._unscaled.update(waiting)
         self._ready.update(waiting)
         return good
 

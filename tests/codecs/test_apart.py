@@ -34,9 +34,9 @@ from compressai_runner.codecs.learned.formats import clip_file
 from compressai_runner.codecs.twin import twin
 from compressai_runner.media.clips.reading import open_clip
 from compressai_runner.scoring import jobs
+from compressai_runner.tasks.checks.plan import Plan
 from compressai_runner.tasks.variable_rate import VariableRateTask
 from compressai_runner.tasks.video import VideoTask
-from compressai_runner.training.preflight.model_check import model_faults
 
 REFUSED = "uses what is not in the file"
 BY_STRING, LAST = {}, None
@@ -374,7 +374,7 @@ def test_a_video_decoder_that_shares_state_with_its_encoder_is_refused():
     with pytest.raises(InputError, match=REFUSED):
         evaluate(codec_of(RecurrentInClass(), VideoTask), "a.y4m")
     with pytest.raises(InputError, match=rf"{REFUSED}.*self\.source"):
-        model_faults(VideoTask(SeesTheSource()), {}, False, "infer")
+        VideoTask(SeesTheSource()).check_model(Plan({}, False, "infer"))
 
 
 def test_scoring_a_model_that_draws_noise_does_not_change_its_training(photos):

@@ -13,7 +13,7 @@ from torch import nn
 
 from compressai_runner import ImageTask, InputError, evaluate
 from compressai_runner.codecs.learned.trials import causality
-from compressai_runner.training.preflight.model_check import model_faults
+from compressai_runner.tasks.checks.plan import Plan
 
 ITSELF, EACH_OTHER = "distribution depends on that latent", "each depend on the other"
 
@@ -101,7 +101,7 @@ def test_an_estimate_that_no_decoder_could_reach_is_refused(build, cause):
 
 def test_it_is_refused_before_training_even_without_an_inference_loader():
     with pytest.raises(InputError, match=f"Masked: in gaussian_conditional, a latent's {ITSELF}"):
-        model_faults(ImageTask(Masked("B")), {}, False, None)
+        ImageTask(Masked("B")).check_model(Plan({}, False, None))
 
 
 @pytest.mark.parametrize("cls", [Masked, ByChannels, TwoPasses, FixedLengthZ])

@@ -94,13 +94,13 @@ class GoesBack:
     def after_step(self, runner):
         runner.log_image("each" if runner.step != 4 else "late", np.zeros((2, 2)))
         if runner.step == 2:
-            self.states = runner._log.state_dict()
+            self.states = runner.superlogger.state_dict()
         if runner.step == 5:
-            runner._log.rewind(self.states)
+            runner.superlogger.rewind(self.states)
             runner.step = 3
             runner.log_metrics({"loss": 7})
             event = {"step": 5, "back_to": 2, "reason": "a test"}
-            runner._status.update(rollbacks=[event])
+            runner._session.status.update(rollbacks=[event])
             raise Crash
 
 

@@ -26,9 +26,9 @@ from compressai_runner.models.built_in.lapped_transform import (
     lowest_frequencies,
 )
 from compressai_runner.models.weights.architectures import is_stock
+from compressai_runner.tasks.checks.plan import Plan
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.variable_rate import VariableRateTask
-from compressai_runner.training.preflight import model_check
 
 PIXELS = photo(64, 128)
 X = PIXELS[None] / 255
@@ -123,7 +123,7 @@ def test_each_level_takes_more_bytes_for_a_better_picture():
 def test_it_passes_the_check_that_a_users_subclass_gets(cls, task):
     subclass = type("Mine", (cls,), {"__module__": __name__})(4, 12)
     assert is_stock(cls(4, 12)) and not is_stock(subclass)
-    assert model_check.model_faults(task(subclass), {}, True, "infer") == []
+    assert task(subclass).check_model(Plan({}, True, "infer")) == []
 
 
 def test_a_large_image_is_coded_in_tiles_with_the_same_picture(monkeypatch):

@@ -208,7 +208,7 @@ def test_outputs_are_kept_only_for_an_end_method_that_wants_them():
             kept["valid"] = outputs
 
         def on_batch_end(self, runner):
-            kept[self.loader_key] = list(self._loop.outputs)
+            kept[self.loader_key] = list(self.run_state.outputs)
 
     trained(classification(), Mine())
     assert kept == {"train": [], "valid": [4, 4, 2]}

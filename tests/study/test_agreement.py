@@ -15,7 +15,7 @@ from compressai_runner import bd_rate, evaluate, load_config, report, run_config
 from compressai_runner.experiment import run_stage
 from compressai_runner.reports import report as reporting
 from compressai_runner.support.errors import InputError
-from compressai_runner.training.stage import Stage
+from compressai_runner.training.checkpoints.stage import Stage
 
 STUDY = """\
 name: s

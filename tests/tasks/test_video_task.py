@@ -21,8 +21,8 @@ from compressai_runner.media.clips.reading import open_clip
 from compressai_runner.scoring.evaluate import evaluate
 from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support.errors import InputError
+from compressai_runner.tasks.checks.plan import Plan
 from compressai_runner.tasks.video import VideoTask
-from compressai_runner.training.preflight.model_check import model_faults
 
 CLIP = "a_96x80_30fps_420_8bit.yuv"
 
@@ -148,5 +148,5 @@ def test_a_misfit_of_task_model_and_loader_names_its_key(trained, photos, train)
 
 
 def test_the_check_of_a_users_video_model_calls_it_with_frames():
-    faults = model_faults(VideoTask(Small()), {}, trains_on_loss=True, coding_loader=None)
+    faults = VideoTask(Small()).check_model(Plan({}))
     assert [fault for fault in faults if "could not be checked" in fault] == []

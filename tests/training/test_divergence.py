@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compressai_runner.curves.of_runs.ruin import reading_of
-from compressai_runner.training.divergence import History
+from compressai_runner.training.guard.history import History
 
 PATIENCE = 20
 

@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from compressai_runner import BaseRunner, CompressionRunner, RunError
-from compressai_runner.training.probe import Probe
+from compressai_runner.training.guard.probe import Probe
 
 
 class Gain(nn.Module):
@@ -43,13 +43,13 @@ class SetGain:
         self.step, self.gain = step, gain
 
     def after_step(self, runner):
-        if runner.step == self.step and not runner._recovery.rollbacks:
+        if runner.step == self.step and not runner._session.guard.recovery.rollbacks:
             runner.model.gain.data.fill_(self.gain)
 
 
 @pytest.fixture
 def fit(photos, monkeypatch):
-    monkeypatch.setattr("compressai_runner.training.preflight.checks.model_faults", lambda *_: [])
+    monkeypatch.setattr("compressai_runner.tasks.image.model_faults", lambda *_: [])
 
     def fit(*extensions, **more):
         given = {
@@ -112,7 +112,7 @@ def test_without_a_checkpoint_to_go_back_to_it_is_an_error(fit):
 
 def test_any_runner_finds_a_weight_that_its_last_step_made_nan():
     def spoil(runner):
-        if not runner._recovery.rollbacks:
+        if not runner._session.guard.recovery.rollbacks:
             runner.model[0].weight.data[0] = math.nan
 
     given = with_callbacks(classification(), spoil=After(6, spoil))
@@ -136,7 +136,7 @@ def test_ones_own_loader_is_judged_on_the_same_batch_after_a_resume(fit):
 
 def test_judging_leaves_no_trace_in_the_weights(fit, monkeypatch):
     judged = fit(logdir=None)
-    assert judged._watchdog.probe.state["best"]["reading"]
+    assert judged._session.guard._probe.state["best"]["reading"]
     monkeypatch.setattr(Probe, "begin", lambda *_: None)
     unjudged = fit(logdir=None)
     assert_identical(judged.model.gain, unjudged.model.gain)

@@ -15,8 +15,7 @@ from torch import nn
 
 from compressai_runner import CompressionRunner, ImageTask, InputError
 from compressai_runner.support import rng
-from compressai_runner.training.preflight import checks
-from compressai_runner.training.preflight.model_check import model_faults
+from compressai_runner.tasks.checks.plan import Plan
 
 QUIET = dict.fromkeys(["provenance", "model_summary", "pictures", "rd_plot"])
 
@@ -140,7 +139,7 @@ class NeedsGpu(Sound):
 
 
 def faults(model, coding_loader=None):
-    return model_faults(ImageTask(model), {}, True, coding_loader)
+    return ImageTask(model).check_model(Plan({}, True, coding_loader))
 
 
 def line_at_fault(cls):
@@ -262,7 +261,7 @@ def test_the_check_leaves_weights_tables_attributes_and_random_state_as_they_wer
 
 def test_a_run_is_the_one_that_it_would_be_with_no_check_at_all(photos, monkeypatch):
     checked = fit(Stateful, photos).model
-    monkeypatch.setattr(checks, "model_faults", lambda *_: [])
+    monkeypatch.setattr(ImageTask, "check_model", lambda *_: [])
     monkeypatch.setattr(ImageTask, "check", lambda *_: {})
     assert_identical(checked.state_dict(), fit(Stateful, photos).model.state_dict())
     assert checked.calls == 2

@@ -18,7 +18,8 @@ SCRIPT = """
 
     class Spoil:  # on one rank, and by the batch, so that passing over it is the cure
         def before_step(self, runner):
-            if not RANK and runner._loop.places()["train"] == dict(passes=5, position=3, samples=0):
+            place = runner._session.feeds.places()["train"]
+            if not RANK and place == dict(passes=5, position=3, samples=0):
                 runner.model[0].weight.data.fill_(math.nan)
 
     class Counting(BaseRunner):

@@ -43,8 +43,8 @@ def test_a_blow_up_is_undone_and_its_batches_passed_over(train, capsys, by, said
     assert events("runs/tiny", "step", "back_to", "skipped_batches", "lr_factor") == [
         (41, 24, 17, 1)
     ]
-    assert said in (warned := capsys.readouterr().err) and "Going back to step 24" in warned
-    assert "Going back to step 24" in Path("runs/tiny/train.log").read_text()
+    assert said in (warned := capsys.readouterr().err) and "Rolling back to step 24" in warned
+    assert "Rolling back to step 24" in Path("runs/tiny/train.log").read_text()
     assert checkpoint("runs/tiny")["feeds"]["train"]["samples"] == 2 * (48 + 17)
     losses = {row["step"]: row["loss"] for row in rows("runs/tiny", per="step")}
     assert [row["step"] for row in rows("runs/tiny", per="step")] == list(range(1, 49))
@@ -59,7 +59,7 @@ class Interrupt:
     seen: set = set()  # noqa: RUF012
 
     def after_step(self, runner):
-        place = runner._loop.resumable("train").samples // 2
+        place = runner._session.feeds.reader("train").samples // 2
         if place in (22, 33, 37, 39, 46) and place not in self.seen:
             self.seen.add(place)
             if place % 2:
@@ -195,7 +195,9 @@ def test_an_epoch_of_ones_own_loader_loses_only_the_batches_around_the_trouble(i
     batches = [(x * (math.nan if 80 <= n < 85 else 1), y) for n in range(90)]
     loaders = {"train": batches if is_sized else lambda: iter(batches)}
     with pytest.raises(ZeroDivisionError):  # what is left out must outlast a resume
-        crash = {"crash": After(30, lambda runner: runner._recovery.rollbacks and 1 / 0)}
+        crash = {
+            "crash": After(30, lambda runner: runner._session.guard.recovery.rollbacks and 1 / 0)
+        }
         classify(Spoil(), callbacks=crash, loaders=loaders, steps=None, checkpoint_minutes=1e-9)
     runner = classify(Spoil(), loaders=loaders, steps=None)
     assert events("run", "step", "back_to", "skipped_batches") == [(85, 0, 15)]

@@ -21,11 +21,9 @@ from compressai_runner.codecs.learned.coding.float64 import state_of
 from compressai_runner.codecs.learned.coding.margin import Margin
 from compressai_runner.codecs.learned.coding.rans import SymbolChecker
 from compressai_runner.codecs.learned.formats.container import SHIFTS, Scheme, payload_bytes
-from compressai_runner.media.images.medium import IMAGES
-from compressai_runner.media.medium import Medium
-from compressai_runner.media.padding import Padding
+from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.models import outputs
-from compressai_runner.models.arguments import Arguments, further_parameters
+from compressai_runner.models.arguments import further_parameters
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.faults import calling
 from compressai_runner.support.cuda_on_cpu import cuda_on_cpu
@@ -61,22 +59,21 @@ class ModelCodec(Codec):
     #: If it is a list, it gets the values on which a float64 decoder decides. See `Margin`.
     decisions: list[Tensor] | None = None
 
-    def __init__(
-        self,
-        model: Any,
-        padding: Padding | None = None,
-        medium: Medium = IMAGES,
-        arguments: Arguments | None = None,
-    ) -> None:
-        self.model, self.medium = model, medium
-        self.padding = padding or Padding(medium.pad_multiple)
-        self.arguments = arguments or Arguments(model, {})
+    def __init__(self, model: Any, options: CodingOptions | None = None) -> None:
+        options = options or CodingOptions.from_keys(model, {})
+        self.model, self.medium = model, options.medium
+        self.padding, self.arguments = options.padding, options.arguments
         self._names_cuda = names_cuda(model)
         self.device = next(model.parameters()).device
         self.writes_bytes = _has(model, "compress") and _has(model, "decompress")
         #: The time that the checks of symbols have taken, which coding times leave out.
         self.checks = Stopwatch()
         self._first_state = state_of(model)
+
+    @property
+    def options(self) -> CodingOptions:
+        """The present options, for another codec of the same model."""
+        return CodingOptions(self.medium, self.padding, self.arguments)
 
     def using(self: _Codec, coder: str | None) -> _Codec:
         """Return a codec that shares this model and has this coder. None means the same."""

@@ -13,16 +13,13 @@ from torch import Tensor
 from compressai_runner.codecs.codec import Encoded, UndecodableError
 from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.codecs.learned.rate_control import (
     Gains,
     RateArgument,
     checked_levels,
     rate_control,
 )
-from compressai_runner.media.images.medium import IMAGES
-from compressai_runner.media.medium import Medium
-from compressai_runner.media.padding import Padding
-from compressai_runner.models.arguments import Arguments
 from compressai_runner.support.errors import InputError
 
 # Where levels have fractions, a search for a size ends at this fraction of a level.
@@ -40,13 +37,12 @@ class VariableRateCodec(LearnedCodec):
     def __init__(
         self,
         model: Any,
-        padding: Padding | None = None,
+        options: CodingOptions | None = None,
+        *,
         levels: Sequence[float] | None = None,
-        arguments: Arguments | None = None,
         control: Gains | RateArgument | None = None,
-        medium: Medium = IMAGES,
     ) -> None:
-        super().__init__(model, padding, medium, arguments)
+        super().__init__(model, options)
         self.control = control or rate_control(model, {})
         self.levels = checked_levels(self.control.count, levels)
         self.level = self.levels[len(self.levels) // 2]

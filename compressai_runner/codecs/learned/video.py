@@ -14,12 +14,12 @@ from compressai_runner.codecs.learned.coding.transforms import video_transforms
 from compressai_runner.codecs.learned.formats import clip_file, container
 from compressai_runner.codecs.learned.formats.container import Scheme
 from compressai_runner.codecs.learned.image import LearnedCodec, decoding
+from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.codecs.twin import twin
 from compressai_runner.codecs.video import Encoder, FileWriter, Packet, VideoCodec
 from compressai_runner.media.clips.formats import ClipFormat
-from compressai_runner.media.clips.medium import CLIPS, ClipMedium
+from compressai_runner.media.clips.medium import CLIPS
 from compressai_runner.media.clips.reading import Planes
-from compressai_runner.media.padding import Padding
 from compressai_runner.models.attributes import ABSENT, assign, attributes, watching
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.faults import calling
@@ -43,15 +43,15 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
     def __init__(
         self,
         model: Any,
-        padding: Padding | None = None,
-        medium: ClipMedium = CLIPS,
+        options: CodingOptions | None = None,
+        *,
         leftovers: Mapping[str, Any] | None = None,
     ) -> None:
         if not is_video_model(model):
             raise InputError(f"{type(model).__name__} is no video model. Use ssf2020.", "model")
         if leftovers:  # as they were before training, and are in a model that was just loaded
             assign(model := twin(model), leftovers)
-        super().__init__(model, padding, medium)
+        super().__init__(model, options or CodingOptions.from_keys(model, {}, CLIPS))
         self.writes_bytes = True
 
     def unused(self) -> "LearnedVideoCodec":

@@ -18,7 +18,9 @@ from compressai_runner.support.allocator import keep_freed_memory
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.devices import device_name
 from compressai_runner.support.errors import describe
-from compressai_runner.training.runner_type import Runner
+from compressai_runner.training.components import Components
+from compressai_runner.training.hooks import Extensions
+from compressai_runner.training.state import RunState
 from compressai_runner.training.step.cuda_graph import CudaGraphs
 from compressai_runner.training.step.distance import Finding
 from compressai_runner.training.step.passes import Metrics, Passes
@@ -41,33 +43,35 @@ class Step:
     """Trains on `task.loss`. Its first call checks the speed-ups, and drops those that differ.
 
     Args:
-        runner: The run, with its models and optimisers in place.
-        task: Whose `loss` is minimised.
+        state: Where the run stands.
+        components: Its models and optimisers, and the task whose `loss` is minimised.
+        extensions: Its callbacks, whose `batch_context` a graph would skip.
         batches: The run's length, if it is known.
-        built_in: False if the user has a `train_step` of their own, which may or may not call this.
         earlier: The `record` that a resumed run left in its checkpoint.
     """
 
     def __init__(
         self,
-        runner: Runner,
-        task: Any,
+        state: RunState,
+        components: Components,
+        extensions: Extensions,
         batches: int | None,
-        built_in: bool,
         earlier: Mapping[str, Any] | None,
     ) -> None:
-        self.runner, self.engine, self.updater = runner, runner.engine, runner.updater
-        self.passes = Passes(runner, task)
+        self._state, self._components, self._extensions = state, components, extensions
+        self.engine, self.updater = components.engine, components.updater
+        self.passes = Passes(components, task := components.task)
         self._names = list(self.updater.optimizers)
         self._earlier = dict(earlier or {})
         names = sorted(set(self.engine.from_all_ranks(device_name(self.engine.device))))
         self._machine = ", ".join([*names, f"torch {torch.__version__}"])
         self._kept = kept = self._unchanged_since(self._earlier)
-        self._built_in = built_in
+        # A user's `train_step` may or may not call this.
+        self._built_in = components.has_built_in_step and components.trains
         self.speedups = named_speedups(self.engine)
         if self.updater.wrappers:  # the check's extra passes would put the wrappers out of step
             self._kept = {}
-        elif built_in:
+        elif self._built_in:
             self.speedups = choose_speedups(self.engine, batches, kept)
         #: By `engine` key, for the speed-ups that were checked. None before the check.
         self.findings: dict[str, dict[str, Any]] | None = None
@@ -77,7 +81,7 @@ class Step:
             "the forward and backward pass",
             self._forward_and_backward,
             self._graphs(),
-            roots=lambda: {"model": runner.model, "task": task},
+            roots=lambda: {"model": components.model, "task": task},
             settings=self._settings,
             obstacle=self._obstacle,
             writes=self._named_gradients,
@@ -95,13 +99,14 @@ class Step:
             self.passes.close()
             for half in self._halves().values():
                 half.release()
-        for optimizer in self.updater.optimizers.values() if self.replayed_update else ():
-            optimizer.zero_grad()
+        if self.replayed_update:
+            for optimizer in self.updater.optimizers.values():
+                optimizer.zero_grad()
 
     def __call__(self, batch: Any) -> Metrics:
         if self.findings is None:
             self._check(batch)
-        recheck = self.runner.step % STEPS_BETWEEN_REPLAY_CHECKS == 1
+        recheck = self._state.step % STEPS_BETWEEN_REPLAY_CHECKS == 1
         if self.findings is None:  # still unchecked, since this batch is not finite
             metrics, finite = self._forward_and_backward(batch)
         else:
@@ -112,17 +117,14 @@ class Step:
         self.updater.apply(self._names, update)
         return metrics
 
-    def record(self) -> dict[str, Any] | None:
-        """Return which speed-ups are in use and why, for run.json and the checkpoint.
-
-        docs/files.md lists the keys.
-        """
+    def record(self) -> dict[str, Any]:
+        """Return which speed-ups are in use and why, as `engine` in run.json and checkpoints."""
         if self.findings is None:
-            return self._earlier or None
+            return {"engine": self._earlier} if self._earlier else {}
         halves = self._halves() if self.speedups.graph else {}
         in_use = {"update_graph": False} | {k: bool(half.graphs) for k, half in halves.items()}
         checks = {key: half.finding.as_record() for key, half in halves.items()}
-        return {
+        record = {
             **asdict(self.speedups),
             **in_use,
             "checks": self.findings | checks,
@@ -130,6 +132,7 @@ class Step:
             "device": self.engine.device.type,
             "machine": self._machine,
         }
+        return {"engine": record}
 
     # The check, at the first batch.
 
@@ -144,7 +147,8 @@ class Step:
         wanted = self.speedups
         # On the same machine, a resumed run keeps its speed-ups. Elsewhere they must pass again.
         fixed = set(self._kept) if self._earlier.get("machine") == self._machine else set()
-        fixed |= {"precision"} if self.engine.config.precision != "auto" else set()
+        if self.engine.config.precision != "auto":
+            fixed.add("precision")
         if wanted.compile:
             say("Compiling the step, which can take minutes.")
         parameters = self.updater.trained_by(self._names)
@@ -160,13 +164,14 @@ class Step:
         self.findings = {key: before[key] for key in CHECKED if key in before and key in self._kept}
         self.findings |= {key: findings[key].as_record() for key in CHECKED if key in findings}
         self._announce(self.findings)
-        for key, half in self._halves().items() if self.speedups.graph else ():
+        halves = self._halves() if self.speedups.graph else {}
+        for key, half in halves.items():
             if problem := "graph" in fixed and before.get(key, {}).get("problem"):
                 half.give_up(problem)
             elif key in findings:
                 half.give_up(str(findings[key].problem))
-        if self.runner.folder:
-            self.runner.folder.note(engine=self.record())
+        if self._state.folder:
+            self._state.folder.note(**self.record())
 
     def _announce(self, findings: dict[str, dict[str, Any]]) -> None:
         matched = []
@@ -228,15 +233,15 @@ class Step:
         parameters = held(self.updater.optimizers.values())
         return {
             "the number of batches in a step": self.updater.batches_in_step,
-            "a callback's batch_context": self.runner.extensions.has("batch_context"),
+            "a callback's batch_context": self._extensions.has("batch_context"),
             "a parameter's hook": [_has_any(p, _TENSOR_HOOKS) for p in parameters],
             **addresses(parameters),
         }
 
     def _obstacle(self) -> str | None:
         """Return a reason not to use a graph if the step has a hook, which a replay would skip."""
-        hooked = ["batch_context"] if self.runner.extensions.has("batch_context") else []
-        for model in self.runner.models.values():
+        hooked = ["batch_context"] if self._extensions.has("batch_context") else []
+        for model in self._components.models.values():
             modules, parameters = model.named_modules(), model.named_parameters()
             hooked += [n or "the model" for n, m in modules if _has_any(m, _MODULE_HOOKS)]
             hooked += [n for n, p in parameters if _has_any(p, _TENSOR_HOOKS)]

@@ -13,7 +13,7 @@ from compressai_runner.models.entropy import float32_entropy_models
 from compressai_runner.models.reentrant import gradients_dropped, is_reentrant
 from compressai_runner.models.speed.fast import fast_forms
 from compressai_runner.support.patching import patched
-from compressai_runner.training.runner_type import Runner
+from compressai_runner.training.components import Components
 from compressai_runner.training.step.speedups import Speedups
 
 Metrics = dict[str, Any]
@@ -25,8 +25,8 @@ class Passes:
     Training and the check of the speed-ups both use it, so they run the same code.
     """
 
-    def __init__(self, runner: Runner, task: Any) -> None:
-        self.runner, self.engine, self.task = runner, runner.engine, task
+    def __init__(self, components: Components, task: Any) -> None:
+        self.components, self.engine, self.task = components, components.engine, task
         self._patches = contextlib.ExitStack()
         self._patched_for: tuple[str, bool] | None = None
         self._compiled: Callable[[Any], Metrics] | None = None
@@ -36,17 +36,17 @@ class Passes:
     @property
     def owners(self) -> list[Any]:
         """The objects whose state a pass reads, and may change."""
-        return [self.task, *self.runner.models.values()]
+        return [self.task, *self.components.models.values()]
 
     def parameter_names(self) -> dict[Tensor, str]:
-        return {parameter: name for name, parameter in self.runner.named_parameters().items()}
+        return {parameter: name for name, parameter in self.components.named_parameters().items()}
 
     def use(self, speedups: Speedups) -> None:
         """Switch to these speed-ups. Compiled code is kept as long as only `compile` changes."""
         if self._patched_for != (speedups.precision, speedups.fast_layers):
             self.close()
             self._patched_for = speedups.precision, speedups.fast_layers
-            enter, models = self._patches.enter_context, self.runner.models.values()
+            enter, models = self._patches.enter_context, self.components.models.values()
             enter(patched(self.engine, "precision", speedups.precision))
             if speedups.fast_layers:
                 enter(fast_forms(models))
@@ -92,7 +92,7 @@ class Passes:
         with self.engine.autocast():
             metrics = self._loss(batch)
         # One backward pass serves all the losses, since their parameters are disjoint.
-        first, *others = self.task._minimised
+        first, *others = self.task.minimised
         total = sum((metrics.get(name, 0) for name in others), metrics[first])
         with _added_at_once(parameters), self.engine.autocast(enabled=False):
             self._backward(scale(total), parameters)
@@ -104,7 +104,7 @@ class Passes:
         if not self._reentrant:
             loss.backward(inputs=parameters)
             return
-        everything = {p for model in self.runner.models.values() for p in model.parameters()}
+        everything = {p for model in self.components.models.values() for p in model.parameters()}
         with gradients_dropped(everything.difference(parameters)):
             loss.backward()
 

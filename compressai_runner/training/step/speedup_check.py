@@ -227,7 +227,7 @@ class _Check:
                 for p in self.parameters
             }
         layer: Any
-        for model in self.passes.runner.models.values():
+        for model in self.passes.components.models.values():
             for layer in model.modules():
                 # The plain layer has gradients for the weights that it then sets to zero again.
                 if is_a(layer, "MaskedConv2d") and layer.weight in gradients:

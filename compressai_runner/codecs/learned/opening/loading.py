@@ -11,7 +11,6 @@ from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned.coding.coders import coder_named
 from compressai_runner.codecs.learned.formats import bundle, bundled_code
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.opening.flags import built_in_codec
 from compressai_runner.codecs.learned.opening.model_spec import (
     ModelName,
     choose_spec,
@@ -144,7 +143,7 @@ def load_codec(
     parts = model_parts(network, factory)
     if TASKS.is_built_in(changed["type"]):
         coding = variables.filled({k: v for k, v in changed.items() if k != "loss"}, "task")
-        codec = built_in_codec(coding, network, trained_so=changed["type"] == stored["type"])
+        codec = _built_in_codec(coding, network, trained_so=changed["type"] == stored["type"])
     elif trusted or changed["type"] != stored["type"]:  # the user has named that code
         models = {main: network}
         for name, other in models_in(config, stage).items() if trusted else ():
@@ -241,7 +240,7 @@ def _from_bundle(
     freeze_tables(network, found.state_dict, str(path))
     task = {"type": found.task, "levels": found.levels, "pad_multiple": found.pad_multiple}
     with blaming(path):
-        codec = built_in_codec(found.task_keys | task, network.to(device))
+        codec = _built_in_codec(found.task_keys | task, network.to(device))
     known = found.model_dump(include={"label", "model", "step", "config"}, exclude_none=True)
     codec.origin = {"source": str(path.absolute()), **known}
     codec.factory = MODELS.resolve(spec["type"], "model")
@@ -252,6 +251,12 @@ def _from_bundle(
         of_code["code"] = found.code_digest
     _note_code(codec, of_code)
     return codec
+
+
+def _built_in_codec(task: Spec, network: nn.Module, trained_so: bool = True) -> LearnedCodec:
+    """Ask a built-in task's class for its codec. The task itself might load a loss's code."""
+    kind: Any = TASKS.resolve(task["type"], "task")
+    return kind.codec_for(network, task, trained_so=trained_so)
 
 
 def _build(spec: Spec, saved: Candidates, device: torch.device) -> tuple[nn.Module, Spec]:

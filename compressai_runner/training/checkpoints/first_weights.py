@@ -4,21 +4,17 @@ from dataclasses import asdict, dataclass, replace
 
 from torch import nn
 
-from compressai_runner.codecs.learned.trials.range_check import check_range
-from compressai_runner.config.schema import InitConfig, validate
-from compressai_runner.config.signatures import is_of_this_package
+from compressai_runner.config.schema import InitConfig, Settings, validate
 from compressai_runner.models.restoring import restored
 from compressai_runner.models.weights.choosing import Candidates, Choice
-from compressai_runner.models.weights.own_keys import keys_in
 from compressai_runner.models.weights.state_dicts import load_weights
 from compressai_runner.models.weights.transfer import Transfer, old_names, transfer
 from compressai_runner.support import rng
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
-from compressai_runner.tasks.image import ImageTask
-from compressai_runner.training.runner_type import Runner
-from compressai_runner.training.start import Start
-from compressai_runner.training.state import saved_weights
+from compressai_runner.training.checkpoints.snapshots import saved_weights
+from compressai_runner.training.checkpoints.start import Start
+from compressai_runner.training.components import Components
 
 
 @dataclass(frozen=True)
@@ -37,15 +33,18 @@ class FirstWeights:
         return {"init": asdict(self.transfer)}
 
 
-def load_first_weights(runner: Runner, start: Start) -> FirstWeights | None:
+def load_first_weights(
+    components: Components, start: Start, settings: Settings
+) -> FirstWeights | None:
     """Load the main model as `init` allows, and strictly any others that it does not skip."""
-    init, source, found = validate(InitConfig, runner.settings.init, "init"), str(start.path), None
-    states = saved_weights(runner, start.checkpoint, start.path)
-    others = [name for name in states if runner.models[name] is not runner.model_module]
+    init, source, found = validate(InitConfig, settings.init, "init"), str(start.path), None
+    models, task = components.models, components.task
+    states = saved_weights(list(models), start.checkpoint, start.path)
+    others = [name for name in states if models[name] is not components.main_model]
     skipped = set(init.skip).intersection(others)
     init.skip = [name for name in init.skip if name not in skipped]
     for name, saved in states.items():
-        model = runner.models[name]
+        model = models[name]
         if name in others:
             if name not in skipped:
                 _load_further_model(name, model, Candidates(saved, source), source)
@@ -54,22 +53,10 @@ def load_first_weights(runner: Runner, start: Start) -> FirstWeights | None:
         choice = Candidates(saved, source, init.key, "init.key=").choose(wanted)
         done = transfer(model, choice.weights, init, source)
         found = FirstWeights(replace(choice, weights={}), done)
-    _check_pixel_range(runner, start)
+    if task is not None and not components.has_own_runner:  # which may scale the pixels by itself
+        with rng.preserved(components.engine.device), restored(models.values(), keep_new=True):
+            task.check_weights(start.checkpoint, source)
     return found
-
-
-def _check_pixel_range(runner: Runner, start: Start) -> None:
-    task = getattr(runner, "task", None)
-    # A user's task or runner may scale the pixels by itself.
-    is_built_in = all(is_of_this_package(type(each)) for each in (task, runner))
-    if not (is_built_in and isinstance(task, ImageTask)):
-        return
-    recorded = keys_in(start.checkpoint).get("pixel_range")
-    if recorded and task._arguments.pixel_range.is_usual:
-        message = f"the weights in {start.path} were trained on another. Set it to {recorded}."
-        raise InputError(message, "task.pixel_range")
-    with rng.preserved(runner.engine.device), restored([task.model], keep_new=True):
-        check_range(task._trial_codec(), str(start.path), "Add 'task.pixel_range={}'.")
 
 
 def _load_further_model(name: str, model: nn.Module, saved: Candidates, source: str) -> None:

@@ -98,9 +98,10 @@ def _attempt(codec: Apart, pixels: Tensor, rescaled: bool) -> list[Fault]:
     pictures = [codec.pixels_of(o, *pixels.shape[1:]) for o in (output, again) if "x_hat" in o]
     if pictures and _distance(samples, *pictures) > _MAX_LEVELS:
         text = "forward() gives another picture at each call, even after eval(). If it adds noise, "
-        keys = " Or, if task.forward asks for noise, undo that in task.eval_forward."
-        keys *= bool(codec.arguments.of("forward"))
-        return [Fault(f"{text}let it round unless self.training.{keys}")]
+        text += "let it round unless self.training."
+        if codec.arguments.of("forward"):
+            text += " Or, if task.forward asks for noise, undo that in task.eval_forward."
+        return [Fault(text)]
     if not codec.writes_bytes:
         return []
     method = "compress"

@@ -4,27 +4,28 @@ Other training images are refused. Held-out loaders may change, and their scores
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.store.checkpoint import Checkpoint
 from compressai_runner.support.errors import InputError
+from compressai_runner.training.engine import Engine
 from compressai_runner.training.resumable_loader import length
-from compressai_runner.training.runner_type import Runner
 from compressai_runner.user_code.reach import short_digest
 
 
-def data_facts(runner: Runner, earlier: Checkpoint) -> dict[str, Any]:
+def data_facts(loaders: Mapping[str, Any], engine: Engine, earlier: Checkpoint) -> dict[str, Any]:
     """Describe the loaders for checkpoints, and refuse other training images than `earlier`'s."""
     # A loader that sits out this phase keeps its entries.
     facts = {key: dict(earlier.get(key, {})) for key in ("data", "data_details")}
-    for name, loader in runner.loaders.items():
+    for name, loader in loaders.items():
         if hasattr(loader, "fingerprint"):
             facts["data"][name] = loader.fingerprint()
-        with runner.engine.failing_together():
+        with engine.failing_together():
             known = facts["data_details"].get(name, {})
-            details = _details(loader, known) if runner.engine.is_main_process else None
-        facts["data_details"][name] = runner.engine.from_main(details)
+            details = _details(loader, known) if engine.is_main_process else None
+        facts["data_details"][name] = engine.from_main(details)
         if name.startswith("train") and (change := _change_of(name, earlier, facts, "content")):
             raise InputError(
                 f"these are other images than the run had ({change}). "
@@ -34,10 +35,12 @@ def data_facts(runner: Runner, earlier: Checkpoint) -> dict[str, Any]:
     return facts
 
 
-def changed_held_out(runner: Runner, checkpoint: Checkpoint) -> list[str]:
+def changed_held_out(
+    loaders: Mapping[str, Any], checkpoint: Checkpoint, facts: dict[str, Any]
+) -> list[str]:
     """Return the held-out loaders whose scores cannot be compared with a checkpoint's."""
-    keys, facts = ("content", "crop", "dataset", "samples"), runner._saver.facts
-    names = (name for name in runner.loaders if not name.startswith("train"))
+    keys = "content", "crop", "dataset", "samples"
+    names = (name for name in loaders if not name.startswith("train"))
     return [name for name in names if _change_of(name, checkpoint, facts, *keys)]
 
 

@@ -6,15 +6,14 @@ It stops a run only for what would crash it later. docs/models.md lists the mess
 import contextlib
 import re
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from compressai_runner.codecs.apart import apart
-from compressai_runner.codecs.codec import LeakError
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.trials.round_trip import coding_faults
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.models.entropy import is_quantile
 from compressai_runner.models.faults import explain
@@ -23,71 +22,43 @@ from compressai_runner.models.restoring import rescale_activations, restored
 from compressai_runner.models.speed.fast import fast_forms
 from compressai_runner.models.weights.architectures import is_stock
 from compressai_runner.models.weights.state_dicts import grouped
-from compressai_runner.models.weights.updating import update_tables
 from compressai_runner.support import rng
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, is_out_of_memory, is_users_file
-from compressai_runner.tasks.image import ImageTask
-from compressai_runner.tasks.task import Task
-from compressai_runner.training.preflight.round_trip import coding_faults
+from compressai_runner.tasks.checks.plan import Plan
+from compressai_runner.tasks.checks.subject import Subject
 
 _MAX_LEVELS = 8
 
 
-def model_faults(
-    task: ImageTask,
-    loaders: Mapping[str, Any],
-    trains_on_loss: bool,
-    coding_loader: str | None,
-    fast_layers: bool = True,
-) -> list[str]:
-    """Check a user's model, and return warnings for its author. Fatal faults raise `InputError`.
-
-    `coding_loader` names a loader whose images will really be coded. Without one, a coding fault is
-    only a warning.
-    """
-    if is_stock(task.model):
+def model_faults(subject: Subject, plan: Plan) -> list[str]:
+    """Check a user's model, and return warnings for its author. Fatal faults raise `InputError`."""
+    model, task = subject.model, subject.task
+    if is_stock(model):
         return []
-    side = _side(task, loaders)
-    fast = [task.model] if fast_layers else []
-    trials: dict[str, Callable[[], list[str]]] = {
-        "gradients": lambda: _gradient_faults(task, side, fast) if trains_on_loss else [],
-        "quantiser": lambda: _cut_gradient(task, side, fast) if trains_on_loss else [],
-        "coding": lambda: _coding_faults(task, coding_loader),
-    }
+    crops = (min(each.cropper.size) for each in plan.loaders.values() if isinstance(each, Stream))
+    side = min(crops, default=subject.padding.length(192))
+    fast = [model] if plan.fast_layers else []
+    trials: dict[str, Callable[[], list[str]]] = {}
+    if plan.trains_on_loss:
+        trials["gradients"] = lambda: _gradient_faults(subject, side, fast)
+        trials["quantiser"] = lambda: _cut_gradient(subject, side, fast)
+    trials["coding"] = lambda: _coding_faults(subject, plan.coding_loader)
     owners = [task, *(value for value in vars(task).values() if isinstance(value, nn.Module))]
     found = []
-    for subject, trial in trials.items():
+    for part, trial in trials.items():
         try:
-            with rng.preserved(task._device), rng.seeded("checkup"), restored(owners):
+            with rng.preserved(subject.device), rng.seeded("checkup"), restored(owners):
                 found += trial()
         except InputError:
             raise
         except Exception as error:  # training may need less memory, or give it other batches
-            found.append(f"its {subject} could not be checked: {explain(error, task.model)}")
-    return [f"{type(task.model).__name__}: {text}" for text in found]
+            found.append(f"its {part} could not be checked: {explain(error, model)}")
+    return [f"{type(model).__name__}: {text}" for text in found]
 
 
-def check_own_codec(task: Task, models: Collection[nn.Module], device: torch.device) -> None:
-    """Refuse the codec of a user's own task if its decoder uses what is not in the file."""
-    try:
-        with rng.preserved(device), restored([task, *models]):
-            for model in models:
-                update_tables(model.eval())
-            apart(task.codec().points()[:1])[0].check()
-    except LeakError as error:
-        raise InputError(str(error), "task") from None
-    except Exception:  # its codec may need what the run has yet to make. Scoring checks it again
-        return
-
-
-def _side(task: ImageTask, loaders: Mapping[str, Any]) -> int:
-    crops = (min(each.cropper.size) for each in loaders.values() if isinstance(each, Stream))
-    return min(crops, default=task._padding.length(192))
-
-
-def _gradient_faults(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str]:
-    model = task.model.train()
+def _gradient_faults(subject: Subject, side: int, fast: list[nn.Module]) -> list[str]:
+    model = subject.model.train()
     # The loss is not meant to reach the quantiles, or the gains of CompressAI's `*-vbr` models.
     named = {
         name: parameter
@@ -97,7 +68,7 @@ def _gradient_faults(task: ImageTask, side: int, fast: list[nn.Module]) -> list[
     if not named:
         return []
     with fast_forms(fast):
-        loss = task.loss(task._noise(side))["loss"]
+        loss = subject.loss(side)
         try:
             gradients = gradients_of(loss, list(named.values()), model)
         except RuntimeError as error:
@@ -105,13 +76,13 @@ def _gradient_faults(task: ImageTask, side: int, fast: list[nn.Module]) -> list[
                 raise
             gradients = ()
     if not gradients:  # training, too, would try again without the fast layers
-        if failure := _backward_failure(task, side, named.values(), nan=False):
+        if failure := _backward_failure(subject, side, named.values(), nan=False):
             message = f"the backward pass of {type(model).__name__} fails: {failure}"
-            raise InputError("\n".join(dict.fromkeys([message, *task._remarks])), "model")
+            raise InputError("\n".join([message, *subject.task.check_remarks()]), "model")
         return []
     found = []
     unused = [name for name, g in zip(named, gradients, strict=True) if g is None]
-    if unused := unused and _unused_at_all_levels(task, side, {n: named[n] for n in unused}):
+    if unused := unused and _unused_at_all_levels(subject, side, {n: named[n] for n in unused}):
         found.append(
             f"the loss gives no gradient to {listed(grouped(unused, named))}, which will not "
             "train. If that is meant, name them in `freeze`."
@@ -120,32 +91,36 @@ def _gradient_faults(task: ImageTask, side: int, fast: list[nn.Module]) -> list[
         found.append(f"its loss is {loss.item()} on a trial image. Such steps are skipped.")
     elif not all(g is None or g.is_sparse or g.isfinite().all() for g in gradients):
         with fast_forms(fast):
-            cause = _backward_failure(task, side, named.values(), nan=True) or "they are infinite"
+            cause = (
+                _backward_failure(subject, side, named.values(), nan=True) or "they are infinite"
+            )
         found.append(f"its gradients are not finite, and such steps are skipped: {cause}")
     return found
 
 
-def _unused_at_all_levels(task: ImageTask, side: int, unused: dict[str, Any]) -> list[str]:
+def _unused_at_all_levels(subject: Subject, side: int, unused: dict[str, Any]) -> list[str]:
     """Return those of these parameters that no level uses, or none if there are many levels."""
-    with contextlib.closing(task._other_ways()) as ways:
+    with contextlib.closing(subject.other_ways()) as ways:
         for number, _ in enumerate(ways):
             if not unused or number == _MAX_LEVELS:
                 return []
-            loss = task.loss(task._noise(side))["loss"]
-            found = zip(unused, gradients_of(loss, list(unused.values()), task.model), strict=True)
+            loss = subject.loss(side)
+            found = zip(
+                unused, gradients_of(loss, list(unused.values()), subject.model), strict=True
+            )
             unused = {name: unused[name] for name, gradient in found if gradient is None}
     return list(unused)
 
 
 def _backward_failure(
-    task: ImageTask, side: int, parameters: Collection[Tensor], nan: bool
+    subject: Subject, side: int, parameters: Collection[Tensor], nan: bool
 ) -> str | None:
     """Return why the backward pass fails, if it does, with the line that anomaly mode blames."""
     with warnings.catch_warnings(record=True) as said, torch.autograd.detect_anomaly(nan):
         warnings.simplefilter("always")
-        loss = task.loss(task._noise(side))["loss"]
+        loss = subject.loss(side)
         try:
-            gradients_of(loss, list(parameters), task.model)
+            gradients_of(loss, list(parameters), subject.model)
         except RuntimeError as error:
             text = str(error).partition(" Hint:")[0].strip()
             stack = str(said[-1].message).rpartition(f'"{__file__}"')[2]
@@ -158,16 +133,18 @@ def _backward_failure(
     return None
 
 
-def _cut_gradient(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str]:
+def _cut_gradient(subject: Subject, side: int, fast: list[nn.Module]) -> list[str]:
     """Return a warning if no gradient leads from `x_hat` back to the image.
 
     Behind a plain `round`, the encoder still gets the rate's gradient, so the check for unused
     parameters misses this.
     """
-    codec, model = task.codec(), task.model.train()
+    codec, model = subject.task.codec(), subject.model.train()
     if not isinstance(codec, LearnedCodec) or not next(model.parameters()).requires_grad:
         return []
-    if task._own_loss:  # its `x_hat`, if it has one, need not be what the loss is computed from
+    if (
+        subject.has_own_loss
+    ):  # its `x_hat`, if it has one, need not be what the loss is computed from
         return []
     x = torch.rand(2, codec.medium.samples.channels, side, side, device=codec.device)
     with fast_forms(fast):
@@ -182,14 +159,14 @@ def _cut_gradient(task: ImageTask, side: int, fast: list[nn.Module]) -> list[str
     ]
 
 
-def _coding_faults(task: ImageTask, loader: str | None) -> list[str]:
-    codec = task.codec()
+def _coding_faults(subject: Subject, loader: str | None) -> list[str]:
+    codec = subject.task.codec()
     if not isinstance(codec, LearnedCodec):
         return []
     faults = coding_faults(codec)
     if loader and (fatal := [fault for fault in faults if fault.fatal]):
         raise InputError(
-            f"{type(task.model).__name__} cannot code an image: {fatal[0].text.rstrip('.')}. "
+            f"{type(subject.model).__name__} cannot code an image: {fatal[0].text.rstrip('.')}. "
             f"Mend that, or train without real coding: loaders.{loader}=null.",
             "model",
         ) from fatal[0].cause

@@ -9,7 +9,7 @@ from compressai_runner.data.held_out import HeldOut
 from compressai_runner.models.complexity import Cost
 from compressai_runner.support import memory
 from compressai_runner.support.errors import InputError
-from compressai_runner.tasks.image import ImageTask
+from compressai_runner.tasks.checks.subject import Subject
 
 #: A batch of up to this many pixels needs no more than a training step.
 _SURELY_FITS = 1_000_000
@@ -19,21 +19,21 @@ _MARGIN = 1.5
 _COPIES_OF_WEIGHTS = 10
 
 
-def check_memory(task: ImageTask, name: str, loader: HeldOut, device: torch.device) -> None:
+def check_memory(subject: Subject, name: str, loader: HeldOut) -> None:
     """Raise `InputError` unless a validation loader's largest batch fits on the device and host."""
     count, _, height, width = loader.largest_batch
     if count * height * width <= _SURELY_FITS:
         return
-    side = task._padding.length(256)
-    trial = task._noise(side)
+    side, device = subject.padding.length(256), subject.device
+    trial = subject.noise(side)
     if trial.ndim == 5:  # clips, whose frames the loader counts as channels
         trial = trial[:, :1].repeat(1, loader.largest_batch[1] // trial.shape[2], 1, 1, 1)
-    task.model.eval()
+    subject.model.eval()
     with Cost() as cost:
-        task.loss(trial)
+        subject.task.loss(trial)
     per_pixel = (cost.peak_bytes + trial.nbytes) / (len(trial) * side**2)
-    working = _MARGIN * per_pixel * count * math.prod(task._padding.size(height, width))
-    working += _COPIES_OF_WEIGHTS * sum(p.nbytes for p in task.model.parameters())
+    working = _MARGIN * per_pixel * count * math.prod(subject.padding.size(height, width))
+    working += _COPIES_OF_WEIGHTS * sum(p.nbytes for p in subject.model.parameters())
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     needs: dict[torch.device, float] = {
         memory.CPU: ranks * loader.host_bytes(pinned=device.type == "cuda")

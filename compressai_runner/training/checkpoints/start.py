@@ -23,8 +23,8 @@ from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.environment import without_values
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
-from compressai_runner.training.runner_type import Runner
-from compressai_runner.training.stage import Stage
+from compressai_runner.training.checkpoints.stage import Stage
+from compressai_runner.training.state import RunState
 from compressai_runner.user_code.identity import CodeId
 
 
@@ -57,22 +57,37 @@ class Start:
         """Whether the optimisers, counters and all else come from the checkpoint too."""
         return self.kind not in ("fresh", "init_from")
 
+    @property
+    def is_own(self) -> bool:
+        """Whether the checkpoint is this run's."""
+        return self.kind in ("resume", "finished")
 
-def decide_start(runner: Runner, folder: RunFolder | None, stage: Stage) -> Start:
-    """Choose the start: the run's own checkpoint if it has one, else what the settings name."""
-    own = folder and _own_start(folder, runner._resume, runner._trains)
-    start = own or _outside_start(runner.settings, runner._resume)
+
+def decide_start(
+    state: RunState,
+    folder: RunFolder | None,
+    stage: Stage,
+    *,
+    resume: str | Path | None,
+    trains: bool,
+) -> Start:
+    """Choose the start: the run's own checkpoint if it has one, else what the settings name.
+
+    `resume` is that argument of Catalyst's `train`.
+    """
+    own = folder and _own_start(folder, resume, trains)
+    start = own or _outside_start(state.settings, resume)
     if start.kind == "resume":
         if stage.is_past(start.checkpoint):
             return replace(start, kind="finished")
         checkpoint, steps_before = stage.entered(start.checkpoint)
         start = replace(start, checkpoint=checkpoint, steps_before=steps_before)
-    if not (start.has_state and runner._trains and _has_ended(runner, start)):
+    if not (start.has_state and trains and _has_ended(state, start)):
         return start
     if start.kind == "load_from":
         step = start.checkpoint["step"]
         message = f"{start.path} is at step {step} already. Raise steps or epochs."
-        raise InputError(message, "resume" if runner._resume else "load_from")
+        raise InputError(message, "resume" if resume else "load_from")
     # A run that was killed just after its last checkpoint resumes, so that its final hooks run.
     closed = folder and start.path == folder.last and folder.record.get("status") == "finished"
     return replace(start, kind="finished") if closed else start
@@ -80,7 +95,7 @@ def decide_start(runner: Runner, folder: RunFolder | None, stage: Stage) -> Star
 
 def check_same_settings(start: Start, folder: RunFolder, settings: dict[str, Any]) -> None:
     """Refuse to go on with a run from Python that was given other settings, and list them."""
-    if start.kind not in ("resume", "finished") or "given" not in start.checkpoint:
+    if not start.is_own or "given" not in start.checkpoint:
         return
     then, now = (Config(each, {}, folder.path) for each in (start.checkpoint["given"], settings))
     if changes := differences(then, now, None):
@@ -89,10 +104,10 @@ def check_same_settings(start: Start, folder: RunFolder, settings: dict[str, Any
         raise InputError("\n  ".join([heading, *changes]) + f"\n{cure}")
 
 
-def _has_ended(runner: Runner, start: Start) -> bool:
+def _has_ended(state: RunState, start: Start) -> bool:
     """Return whether the checkpoint is at the end of a run of the present length."""
-    saved, steps = start.checkpoint, runner.settings.steps
-    length = steps + start.steps_before if steps else runner.num_epochs
+    saved, steps = start.checkpoint, state.settings.steps
+    length = steps + start.steps_before if steps else state.num_epochs
     reached = saved["step" if steps else "epoch"] >= length
     return (reached or stays_stopped(saved, length)) and not saved["counters"]["epoch_is_open"]
 

@@ -1,4 +1,4 @@
-"""Collects each step's loss without waiting for the device, and raises `Diverged` if it blew up."""
+"""Collects each step's loss without waiting for the device, and finds out if it has blown up."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,10 +10,12 @@ from torch import Tensor
 from compressai_runner.config.schema import DivergenceConfig
 from compressai_runner.curves.of_runs.ruin import reading_of
 from compressai_runner.support.console import warn
-from compressai_runner.training.divergence import WATCHED, History
+from compressai_runner.training.components import Components
+from compressai_runner.training.feeds import Feeds, Places
+from compressai_runner.training.guard.history import WATCHED, History
+from compressai_runner.training.guard.probe import Probe
 from compressai_runner.training.meters import is_scalar, to_floats
-from compressai_runner.training.probe import Probe
-from compressai_runner.training.runner_type import Runner
+from compressai_runner.training.state import RunState
 
 #: A checkpoint is trusted once this many steps after it were good, since a blow-up has a run-up.
 _STEPS_OF_PROOF = 10
@@ -23,12 +25,10 @@ _VALIDATION_PATIENCE = 2
 #: A run cannot wait at its end, so there this many bad steps are enough, or one bad validation.
 _PATIENCE_AT_THE_END = 5
 
-Places = dict[str, dict[str, Any]]
-
 
 @dataclass
-class Diverged(Exception):
-    """Leaves the loop, for the run to go back to a healthy checkpoint."""
+class Divergence:
+    """What the watchdog has found."""
 
     step: int
     reason: str
@@ -42,46 +42,37 @@ class Diverged(Exception):
 
 
 class Watchdog:
-    """The runner's part that judges the loss. All ranks call it alike, and find the same."""
+    """Judges the losses by each loader's `History`, and the weights by the `Probe`."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, state: RunState, components: Components, feeds: Feeds, probe: Probe) -> None:
+        self._state, self._components, self._feeds, self._probe = state, components, feeds, probe
         self.reset(DivergenceConfig(), may_go_back=False)
 
     def reset(self, config: DivergenceConfig, may_go_back: bool) -> None:
         """Forget the history. Unless `may_go_back`, a loss that is finite only gives a warning."""
         self._config, self._may_go_back = config, may_go_back
-        self._histories: dict[str, History] = defaultdict(History)
+        self.histories: dict[str, History] = defaultdict(History)
         self._unread: list[tuple[int, str, Places, dict[str, Any]]] = []
         #: Where each training loader stood after the first bad step of its present trouble.
         self._onsets: Places = {}
-        self._found: Diverged | None = None
-        self.probe = Probe(self._runner, config.factor)
-
-    @property
-    def is_calm(self) -> bool:
-        """Whether no loader's latest readings are in doubt."""
-        return not any(history.excess for history in self._histories.values())
+        self._found: Divergence | None = None
+        self._probe.reset(config.factor)
 
     def note_step(self) -> None:
         """Keep copies of the step's metrics where they are, until `read`."""
-        runner, names = self._runner, WATCHED if self._watches_loss else ()
-        metrics = {n: value for n in names if is_scalar(value := runner.batch_metrics.get(n))}
-        metrics["skipped"] = runner.updater.skipped_in_a_row
+        state, names = self._state, WATCHED if self._watches_loss else ()
+        metrics = {n: value for n in names if is_scalar(value := state.batch_metrics.get(n))}
+        metrics["skipped"] = self._components.updater.skipped_in_a_row
         copies = {n: v.detach().clone() if isinstance(v, Tensor) else v for n, v in metrics.items()}
-        self._unread.append((runner.step, runner.loader_key, runner._loop.places(), copies))
+        self._unread.append((state.step, state.loader_key, self._feeds.places(), copies))
 
     def note_validation(self) -> None:
         """Judge the validation loader that has just run."""
-        runner, name = self._runner, self._runner.loader_key
-        reading = runner.engine.from_main(reading_of(runner.epoch_metrics.get(name, {})))
+        state, name = self._state, self._state.loader_key
+        reading = self._components.engine.from_main(reading_of(state.epoch_metrics.get(name, {})))
         if self._watches_loss and reading:
-            self._histories[name].add_validation(runner.step, reading, self._config.factor)
-            self._judge(name, runner.step, runner._loop.places())
-
-    def forget(self, loader: str) -> None:
-        """Forget a loader's readings, which those to come cannot be compared with."""
-        self._histories.pop(loader, None)
+            self.histories[name].add_validation(state.step, reading, self._config.factor)
+            self._judge(name, state.step, self._feeds.places())
 
     def read(self) -> None:
         """Judge the steps that were noted. It waits for the device, and all ranks must call it."""
@@ -89,40 +80,41 @@ class Watchdog:
         if not unread:
             return
         flat = {f"{step} {n}": v for step, _, _, copies in unread for n, v in copies.items()}
-        ranks = self._runner.engine.from_all_ranks(to_floats(flat))
+        ranks = self._components.engine.from_all_ranks(to_floats(flat))
         for step, loader, places, _ in unread:
             keys = {name: f"{step} {name}" for name in (*WATCHED, "skipped")}
             known = {name: key for name, key in keys.items() if all(key in each for each in ranks)}
             means = {n: sum(each[key] for each in ranks) / len(ranks) for n, key in known.items()}
-            self._add_step(history := self._histories[loader], step, means)
+            self._add_step(history := self.histories[loader], step, means)
             if history.onset == step:
                 self._onsets[loader] = places[loader]
             self._judge(loader, step, places)
 
-    def check(self, at_end: bool = False) -> None:
-        """Read, and raise `Diverged` if the run has. `at_end` says that no step will follow."""
+    def judge_losses(self, at_end: bool) -> Divergence | None:
+        """Read, and return what was found. `at_end` says that no step will follow."""
         self.read()
-        for name, history in list(self._histories.items()) if at_end else ():
-            if history.excess and history.last_good:
-                self._judge(name, self._runner.step, self._runner._loop.places(), at_end)
-        if self._found:
-            raise self._found
+        for name, history in list(self.histories.items()):
+            if at_end and history.excess and history.last_good:
+                self._judge(name, self._state.step, self._feeds.places(), at_end)
+        return self._found
 
-    def check_weights(self) -> None:
-        """Judge the weights after an epoch's steps. Raise `Diverged` if the run would end ruined.
+    def judge_weights(self) -> Divergence | None:
+        """Judge the weights after an epoch's steps, and say so if the run would end ruined.
 
         Before its end they may be worse for a while, as under a high learning rate.
         """
-        runner, reason = self._runner, self.probe.judge()
-        if reason and runner.is_finished and self._config.rollback:
-            places = runner._loop.places()
-            raise Diverged(runner.step, reason, self.probe.state["last_good"], places, {})
-        if reason and runner.is_finished:
+        reason = self._probe.judge()
+        if not reason or not self._state.is_finished:
+            return None
+        if not self._config.rollback:
             self._warn(reason)
+            return None
+        return Divergence(self._state.step, reason, self._probe.last_good, self._feeds.places(), {})
 
     @property
     def _watches_loss(self) -> bool:
-        return self._config.factor is not None or self._runner._watches_loss
+        """Whether a finite loss is judged. That of a user's pipeline may be meant to rise."""
+        return self._config.factor is not None or self._components.task is not None
 
     def _add_step(self, history: History, step: int, metrics: Mapping[str, float]) -> None:
         if metrics["skipped"]:
@@ -135,43 +127,43 @@ class Watchdog:
     def _patience(self, loader: str, at_end: bool) -> int:
         if not loader.startswith("train"):
             return 1 if at_end else _VALIDATION_PATIENCE
-        usual = _PATIENCE_IF_SKIPPED if self._histories[loader].is_stuck else _PATIENCE
+        usual = _PATIENCE_IF_SKIPPED if self.histories[loader].is_stuck else _PATIENCE
         if at_end:
             return _PATIENCE_AT_THE_END
         return self._config.patience or usual
 
     def _judge(self, loader: str, step: int, places: Places, at_end: bool = False) -> None:
-        history, trains = self._histories[loader], loader.startswith("train")
+        history, trains = self.histories[loader], loader.startswith("train")
         if self._found or history.excess < self._patience(loader, at_end):
             return
         reason = history.describe(loader, step)
         if self._may_go_back or (trains and history.is_stuck and not at_end):
             until = history.onset - 1 - _STEPS_OF_PROOF if trains else history.last_good
             suspects = {loader: self._suspects(loader, step)} if trains else {}
-            self._found = Diverged(step, reason, until, places, suspects)
+            self._found = Divergence(step, reason, until, places, suspects)
             return
-        del self._histories[loader]
+        del self.histories[loader]
         self._warn(reason)
 
     def _warn(self, reason: str) -> None:
-        if self._runner.engine.is_main_process:
+        if self._components.engine.is_main_process:
             why = "it has no logdir" if self._config.rollback else "divergence.rollback is false"
             warn(f"{reason}. The run goes on from there, since {why}")
 
     def _suspects(self, loader: str, step: int) -> list[int]:
-        place, per_step = self._onsets[loader], self._runner.settings.accumulate
+        place, per_step = self._onsets[loader], self._state.settings.accumulate
         first = place["position"] - (1 + _STEPS_OF_PROOF) * per_step
-        end = place["position"] + (step - self._histories[loader].onset) * per_step
+        end = place["position"] + (step - self.histories[loader].onset) * per_step
         return [place["passes"], first, end]
 
     def state_dict(self) -> dict[str, Any]:
-        histories = {name: asdict(history) for name, history in self._histories.items()}
+        histories = {name: asdict(history) for name, history in self.histories.items()}
         found = self._found and asdict(self._found)
         state = {"histories": histories, "onsets": self._onsets, "found": found}
-        return state | {"probe": self.probe.state}
+        return state | {"probe": self._probe.state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = {name: History(**fields) for name, fields in state["histories"].items()}
-        self._histories, self._unread = defaultdict(History, saved), []
-        self._onsets, self.probe.state = state.get("onsets", {}), state.get("probe", {})
-        self._found = state["found"] and Diverged(**state["found"])
+        self.histories, self._unread = defaultdict(History, saved), []
+        self._onsets, self._probe.state = state.get("onsets", {}), state.get("probe", {})
+        self._found = state["found"] and Divergence(**state["found"])

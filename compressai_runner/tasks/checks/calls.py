@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import nn
 
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.trials import sizes
@@ -12,6 +12,7 @@ from compressai_runner.models.arguments import further_parameters
 from compressai_runner.models.faults import explain
 from compressai_runner.models.outputs import as_dict, lacks
 from compressai_runner.support.errors import InputError
+from compressai_runner.tasks.checks.subject import Subject
 
 
 def checked_padding(codec: LearnedCodec, remarks: list[str]) -> Padding:
@@ -40,30 +41,30 @@ def check_crop(codec: LearnedCodec, side: int, key: str) -> None:
     raise InputError(message + _cause(found), key)
 
 
-def metric_names(task: Any, batch: Tensor) -> list[str]:
-    """Try an image task's loss on a batch, and return the names of its metrics."""
+def metric_names(subject: Subject, side: int, remarks: list[str]) -> list[str]:
+    """Try the loss on noise, and return the names of its metrics."""
     keys: set[str] = set()  # of the model's output
 
     def note_keys(model: nn.Module, inputs: Any, output: Any) -> None:
         keys.update(output if isinstance(output := as_dict(output), Mapping) else ())
 
-    name = type(task.model).__name__
+    name = type(subject.model).__name__
     try:
-        with task.model.register_forward_hook(note_keys):
-            metrics = task.loss(batch)
+        with subject.model.register_forward_hook(note_keys):
+            metrics = subject.task.loss(subject.noise(side))
     except Exception as error:
-        if "loss" in keys and (missing := lacks(keys)) and not task._own_loss:
+        if "loss" in keys and (missing := lacks(keys)) and not subject.has_own_loss:
             message = f"{name} returns a 'loss', and no '{missing}'. To train on that loss, set"
             raise InputError(f"{message} this to true.", "task.own_loss") from None
-        message = f"the loss cannot be computed: {explain(error, task.model)}"
+        message = f"the loss cannot be computed: {explain(error, subject.model)}"
         raise InputError(message, "task") from error
-    if "loss" not in metrics and task._own_loss:
+    if "loss" not in metrics and subject.has_own_loss:
         raise InputError(f"{name} returns {sorted(keys)}, and no 'loss'.", "task.own_loss")
     if "loss" not in metrics:
         raise InputError(f"it returns {list(metrics)}, without the key 'loss'.", "task.loss")
-    if "loss" in keys and not task._own_loss and task.model.training:
+    if "loss" in keys and not subject.has_own_loss and subject.model.training:
         cure = "task.own_loss=true trains on it"
-        task._remarks.append(f"loss: {name} returns a 'loss' that is not minimised. {cure}")
+        remarks.append(f"loss: {name} returns a 'loss' that is not minimised. {cure}")
     return list(metrics)
 
 

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from compressai_runner.config.signatures import is_of_this_package
 from compressai_runner.curves.of_runs.ruin import FACTOR, Reading, is_ruined, reading_of
 from compressai_runner.data.streams.stream import ShuffledStream
 from compressai_runner.models.restoring import restored
 from compressai_runner.support import rng
 from compressai_runner.tasks.task import Task
 from compressai_runner.training.batches import cloned, to_device
+from compressai_runner.training.components import Components
 from compressai_runner.training.meters import to_floats
 from compressai_runner.training.resumable_loader import make_resumable
-from compressai_runner.training.runner_type import Runner
-from compressai_runner.training.state import has_all_weights
+from compressai_runner.training.run_weights import RunWeights
+from compressai_runner.training.state import RunState
 
 #: So many that they are not all flat, whatever the size of a batch.
 _SAMPLES = 8
@@ -31,43 +31,49 @@ _FACTOR_OF_BEST = 2.0
 
 
 class Probe:
-    """Compares the weights with those that the run began with, and with its best epoch's.
+    """Compares the weights with those that the run began with, and with its best epoch's."""
 
-    All ranks call it alike, and find the same. `factor` replaces the usual ones.
-    """
+    def __init__(self, state: RunState, components: Components, weights: RunWeights) -> None:
+        self._run, self._components, self._weights = state, components, weights
+        self.reset(None)
 
-    def __init__(self, runner: Runner, factor: float | None) -> None:
-        self._runner, self._factor = runner, factor
+    def reset(self, factor: float | None) -> None:
+        """Forget the samples and their scores. `factor` replaces the usual ones."""
+        self._factor = factor
         self._batch: Any = None
         #: Where the samples are from, the `first` and `best` scores, and the step `last_good`.
         self.state: dict[str, Any] = {}
 
+    @property
+    def last_good(self) -> int:
+        """The last step at which the weights were not found ruined."""
+        return self.state.get("last_good", self._run.step)
+
     def begin(self, batch: Any, place: Mapping[str, Any] | None) -> None:
         """Score the weights before the first step, whose `batch` was drawn at `place`."""
-        runner = self._runner
-        is_stream = isinstance(runner.loader, ShuffledStream)
+        is_stream = isinstance(self._run.loader, ShuffledStream)
         # Another loader's batch is a rank's share, which changes with their number.
-        ranks = 1 if is_stream else runner.engine.num_processes
+        ranks = 1 if is_stream else self._components.engine.num_processes
         if self.state.get("ranks") == ranks:
             return
-        self.state = {"ranks": ranks, "loader": runner.loader_key, "place": place}
+        self.state = {"ranks": ranks, "loader": self._run.loader_key, "place": place}
         self._batch = None if is_stream else cloned(batch)
         score = self._score()
-        self.state |= {"first": score, "best": score, "last_good": runner.step}
+        self.state |= {"first": score, "best": score, "last_good": self._run.step}
 
     def judge(self) -> str | None:
         """Score the weights, and say how they are ruined if they are."""
         if not self.state:
             return None
-        runner, now, best = self._runner, self._score(), self.state["best"]
+        now, best = self._score(), self.state["best"]
         others = [(self.state["first"], FACTOR)]
         # Early stopping picks by other images, on which a later epoch may have done worse.
-        if "restored_step" not in runner.epoch_metrics["_epoch_"]:
+        if "restored_step" not in self._run.epoch_metrics["_epoch_"]:
             others.append((best, _FACTOR_OF_BEST))
         for then, factor in others:
             if found := _ruin(now, then, self._factor or factor):
                 return found
-        if runner.is_finished:
+        if self._run.is_finished:
             # An average hides a late ruin of the weights that a longer run would go on from.
             live = self._score(as_evaluated=False) | {"lmbda": None}
             if found := _ruin(live, best, self._factor or FACTOR):
@@ -75,40 +81,35 @@ class Probe:
         is_best = not _are_comparable(now, best) or not best["reading"] < now["reading"]
         if is_best or not best["reading"]:
             self.state["best"] = now
-        self.state["last_good"] = runner.step
+        self.state["last_good"] = self._run.step
         return None
 
     def _score(self, as_evaluated: bool = True) -> dict[str, Any]:
-        runner = self._runner
-        parameters = [p for p in runner.named_parameters().values() if not is_lazy(p)]
-        has_nan = bool(parameters) and bool(
-            torch.stack([p.isnan().any() for p in parameters]).any()
-        )
-        score = {"step": runner.step, "has_nan": has_nan, "reading": [], "lmbda": None}
-        if (task := getattr(runner, "task", None)) and has_all_weights(runner):
-            score["reading"] = self._reading(task, as_evaluated)
-            has_own_aim = getattr(task, "_rate_target", None) or task._minimised != Task._minimised
-            # A user's loss may have weights that move, as when a term is annealed.
-            is_ours = is_of_this_package(type(task).loss)
-            if runner._has_built_in_step and is_ours and not has_own_aim:
-                score["lmbda"] = str(getattr(getattr(task, "criterion", None), "lmbda", ""))
-        return runner.engine.from_main(score)
+        parts = self._components
+        nans = [p.isnan().any() for p in parts.named_parameters().values() if not is_lazy(p)]
+        has_nan = bool(nans) and bool(torch.stack(nans).any())
+        score = {"step": self._run.step, "has_nan": has_nan, "reading": [], "lmbda": None}
+        if parts.task is not None and parts.has_all_weights:
+            score["reading"] = self._reading(parts.task, as_evaluated)
+            if parts.has_built_in_step:
+                score["lmbda"] = parts.task.objective_id()
+        return parts.engine.from_main(score)
 
     def _reading(self, task: Task, as_evaluated: bool) -> Reading:
         """Compute the loss as validation does, and leave no trace."""
-        runner, models = self._runner, self._runner.models.values()
+        engine, models = self._components.engine, self._components.models.values()
         with (
-            rng.preserved(runner.engine.device),
-            runner.evaluation_weights() if as_evaluated else contextlib.nullcontext(),
+            rng.preserved(engine.device),
+            self._weights.for_evaluation() if as_evaluated else contextlib.nullcontext(),
             restored([task, *models]),
             torch.no_grad(),
-            runner.engine.autocast(False),
+            engine.autocast(False),
             # A user's step or hook may give the task other batches, or the model only train.
             contextlib.suppress(Exception),
         ):
             if self._batch is None:
                 self._batch = self._draw()
-            rng.seed_all(rng.derive(runner.run_seed, "probe"))
+            rng.seed_all(rng.derive(self._run.run_seed, "probe"))
             for model in models:
                 model.eval()
             return reading_of(to_floats(task.loss(cloned(self._batch))))
@@ -116,13 +117,13 @@ class Probe:
 
     def _draw(self) -> Any:
         """Draw a stream's samples or, after a resume, another loader's first batch again."""
-        runner, engine, name = self._runner, self._runner.engine, self.state["loader"]
-        if isinstance(loader := runner.loaders[name], ShuffledStream):
-            crops = [loader.sample(runner.run_seed, number) for number in range(_SAMPLES)]
+        engine, name, seed = self._components.engine, self.state["loader"], self._run.run_seed
+        if isinstance(loader := self._components.loaders[name], ShuffledStream):
+            crops = [loader.sample(seed, number) for number in range(_SAMPLES)]
             batch = torch.stack([loader.medium.samples.to_float(crop) for crop in crops])
         else:
             ranks = engine.process_index, engine.num_processes
-            data = make_resumable(name, copy.copy(loader), runner.run_seed, *ranks)
+            data = make_resumable(name, copy.copy(loader), seed, *ranks)
             data.load_state_dict(self.state["place"])
             with contextlib.closing(data):
                 batch = next(data.endless())

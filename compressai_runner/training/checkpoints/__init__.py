@@ -1,0 +1,1 @@
+"""Saving and restoring a run, and the ways in which one starts."""

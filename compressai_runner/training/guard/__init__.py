@@ -1,0 +1,1 @@
+"""Notices that a run has diverged, and chooses the checkpoint to roll back to."""
