@@ -1,4 +1,4 @@
-"""The files of docs/extending.md, as they stand there, reach every place that the page names."""
+"""The files of docs/extend/extending.md, as they stand there, reach every place that it names."""
 
 import io
 import json
@@ -20,7 +20,7 @@ IMPORTS = ["--import", "mae_metric.py", "--import", "thumbnail_codec.py"]
 
 @pytest.fixture(autouse=True)
 def scripts(in_own_folder):
-    yield write_files_of("extending.md")
+    yield write_files_of("extend/extending.md")
     forget()
 
 

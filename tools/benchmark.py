@@ -1,6 +1,6 @@
 """Measures the runner beside the loop of CompressAI's example script, on the same photos.
 
-It writes table.md, results.json and time_to_quality.png into --out. docs/performance.md explains
+It writes table.md, results.json and time_to_quality.png into --out. docs/benchmarks.md explains
 each measure. Leave the machine alone meanwhile. With --resume, it keeps the rows and the runs that
 --out has from this hardware, so that it can be done in parts.
 """

@@ -1,6 +1,6 @@
 """Times the coders beside stock CompressAI, and measures a large photo's peak memory.
 
-It prints a table with the targets. docs/performance.md has the method. Leave the machine alone
+It prints a table with the targets. docs/benchmarks.md has the method. Leave the machine alone
 meanwhile.
 """
 

@@ -4,7 +4,7 @@
 
 It trains three small architectures, and codes two sets with each side and mode: held-out photos,
 and crops of Kodak whose sides are no multiples of 64. The rate is that of the whole file, with its
-note of the padding. A run that was stopped goes on. docs/evaluation.md has the figures.
+note of the padding. A run that was stopped goes on. docs/benchmarks.md has the figures.
 """
 
 import argparse

@@ -5,7 +5,7 @@
 It trains one model in each precision for each seed, and scores it on Kodak's real bitstreams.
 Most CPUs have no half-precision units, so convolutions and matrix products are computed as a GPU's
 tensor cores do: half-precision inputs, sums in float32, and a half-precision result. A run that was
-stopped goes on. docs/performance.md has the figures.
+stopped goes on. docs/benchmarks.md has the figures.
 """
 
 import argparse

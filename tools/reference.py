@@ -1,8 +1,8 @@
-"""Writes docs/reference.md from the config's schema, the components and the public names.
+"""Writes docs/reference/keys.md and docs/reference/python.md from the source's docstrings.
 
     python tools/reference.py
 
-A test fails while the page is out of date.
+A test fails while a page is out of date.
 """
 
 import inspect
@@ -21,12 +21,12 @@ from compressai_runner.config.difference import as_typed
 from compressai_runner.config.loading import FIRST_KEYS
 from compressai_runner.config.registry import Registry
 
-PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
+FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 HEAD = """\
-# Reference
+# Config keys
 
-Every config key, built-in component and public Python name. [Configs](config.md) says how they go
-together. `python tools/reference.py` makes this page from the source; do not edit it.
+These are all the config keys and built-in components. [Configs](../train/configs.md) says how they
+go together. `python tools/reference.py` makes this page from the source; do not edit it.
 """
 SECTIONS = {
     "task": components.TASKS,
@@ -39,7 +39,11 @@ SECTIONS = {
 WORDS = {"string": "text", "boolean": "flag", "object": "mapping", "array": "list"}
 
 
-def page() -> str:
+def pages() -> dict[Path, str]:
+    return {FOLDER / "keys.md": keys_page(), FOLDER / "python.md": reference_api.page()}
+
+
+def keys_page() -> str:
     defaults = effective_defaults()
     loaders = {
         kind: schema.complete_loader(kind, {"path": "."}).model_dump(exclude={"path"})
@@ -59,7 +63,6 @@ def page() -> str:
         keys("`study`", schema.StudyConfig, {}),
         keys("`study.warm_start`", schema.WarmStartConfig, {}),
         *(builtins(key, registry) for key, registry in SECTIONS.items()),
-        reference_api.section(),
     ]
     return "\n".join([HEAD, *parts])
 
@@ -91,9 +94,8 @@ def builtins(key: str, registry: Registry) -> str:
     parts = [f"## `{key}`\n"]
     if registry._slot_keys:
         own = ", ".join(f"`{name}`" for name in registry._slot_keys)
-        parts.append(
-            f"Each also takes {own}; see [Configs](config.md#optimisers-and-schedulers).\n"
-        )
+        link = "[Configs](../train/configs.md#optimisers-and-schedulers)"
+        parts.append(f"Each also takes {own}; see {link}.\n")
     for name in registry.builtins:
         factory = registry.resolve(name, key)
         parts += [f"### `type: {name}`\n", reference_api.parsed(factory).description.strip() + "\n"]
@@ -140,4 +142,5 @@ def table(heads: tuple[str, ...], rows: Iterable[tuple[Any, ...]]) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for file, text in pages().items():
+        file.write_text(text, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The reference's part on Python: each public class, method and function, from its docstring.
+"""The reference's page on Python: each public class, method and function, from its docstring.
 
 It raises for a docstring that leaves out an argument or the result, so none can be forgotten.
 """
@@ -15,15 +15,18 @@ import compressai_runner
 from compressai_runner.config.registry import Registry
 
 INTRODUCTION = """\
-## Python
+# Python
 
 Import these from `compressai_runner`. A class also has the methods of its base class, such as
-Catalyst's events, which are not repeated here.
+Catalyst's events, which are not repeated here. `python tools/reference.py` makes this page from the
+source; do not edit it.
 """
 # Subclasses are meant to call it.
 PROTECTED = ["_update_batch_metrics"]
 # The other methods of these classes are for the runner's parts, and may change.
 ONLY = {"Engine": ["wrap"]}
+# The runner calls these on its own loggers, and they may change too.
+INTERNAL = ["join_run", "drop_after"]
 
 
 def parsed(value: Any) -> docstring_parser.Docstring:
@@ -38,39 +41,39 @@ def public_methods(cls: type) -> dict[str, Any]:
     for name, member in vars(cls).items():
         is_method = inspect.isfunction(member) or isinstance(member, property)
         is_named = not name.startswith("_") or name in PROTECTED
-        is_named &= name in ONLY.get(cls.__name__, [name])
+        is_named &= name in ONLY.get(cls.__name__, [name]) and name not in INTERNAL
         inherited = any(hasattr(base, name) for base in foreign) and not member.__doc__
         if is_method and is_named and not inherited and not name.startswith("on_"):
             found[name] = member
     return found
 
 
-def section() -> str:
+def page() -> str:
     parts, registries = [INTRODUCTION], []
     for name in compressai_runner._PUBLIC:
         value = getattr(compressai_runner, name)
         if isinstance(value, Registry):
             registries.append(f"`{name}`")
         elif inspect.isfunction(value):
-            parts += [f"### `{name}`\n", *described(name, value)]
+            parts += [f"## `{name}`\n", *described(name, value)]
         else:
             cls = value if isinstance(value, type) else type(value)
-            parts += [f"### `{name}`\n", *described(name, value, signature=cls is value)]
+            parts += [f"## `{name}`\n", *described(name, value, signature=cls is value)]
             parts += methods(name, cls)
     names = textwrap.fill(f"{', '.join(registries)} hold what a config can name as `type`.", 100)
     register = described("REGISTRY.register", Registry.register)
-    return "\n".join([*parts, "### The registries of components\n", f"{names}\n", *register])
+    return "\n".join([*parts, "## The registries of components\n", f"{names}\n", *register])
 
 
 def methods(owner: str, cls: type) -> Iterator[str]:
     members = public_methods(cls)
     for name, member in members.items():
         if isinstance(member, property):
-            yield f"#### `{owner}.{name}`\n"
+            yield f"### `{owner}.{name}`\n"
             yield f"{inspect.getdoc(member)}\n"
         elif member.__name__ == name:
             twins = [other for other, same in members.items() if same is member and other != name]
-            yield f"#### {', '.join(f'`{each}`' for each in [f'{owner}.{name}', *twins])}\n"
+            yield f"### {', '.join(f'`{each}`' for each in [f'{owner}.{name}', *twins])}\n"
             yield from described(name, member)
 
 

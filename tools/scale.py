@@ -1,6 +1,6 @@
 """Measures how a run's start grows with its number of training images, and prints a table.
 
-Each figure is of a whole `train` command of one step. docs/data.md has the method.
+Each figure is of a whole `train` command of one step. docs/benchmarks.md has the method.
 """
 
 import argparse

@@ -223,7 +223,7 @@ def ranks():
 
 def recipe():
     """The manual's job, on two CPU ranks, with its time limit brought forward."""
-    page = (Path(__file__).resolve().parents[1] / "docs/resume.md").read_text()
+    page = (Path(__file__).resolve().parents[1] / "docs/train/clusters.md").read_text()
     script = page.partition("```bash\n")[2].partition("```")[0]
     for gpus, cpus in {
         "--gpus-per-node=4 --cpus-per-task=32": "--cpus-per-task=2",

@@ -2,7 +2,7 @@
 
     python tools/tolerances.py --photos PHOTOS [--device cuda]
 
-The tolerances in training/step/distance.py rest on these figures, which docs/performance.md gives.
+The tolerances in training/step/distance.py rest on these figures, which docs/benchmarks.md gives.
 Each is the largest that a run's own check recorded, over several batches, before and after some
 training.
 """

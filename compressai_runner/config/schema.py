@@ -1,6 +1,6 @@
 """The keys of a config. Components (`type:` and arguments) are checked by their registries.
 
-tools/reference.py makes docs/reference.md from the docstrings here, and from the components'.
+tools/reference.py makes docs/reference/keys.md from the docstrings here and the components'.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The doctor's report: its keys, its verdict, and its form as text. docs/doctor.md explains it."""
+"""The doctor's report: its keys, its verdict, and its text. See docs/train/doctor.md."""
 
 import platform
 import textwrap

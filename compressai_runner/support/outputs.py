@@ -1,7 +1,7 @@
 """Writes what a command was asked for. Only `--force` lets it replace a file with something else.
 
 What counts as the same thing, or as an extension of it, is for each kind of output to say, by its
-`Loss`. docs/outputs.md lists the rules.
+`Loss`. docs/evaluate/outputs.md lists the rules.
 """
 
 import contextlib

@@ -30,7 +30,7 @@ _first_seen: dict[Path, tuple[Any, bytes]] = {}
 
 
 class CodeId(BaseModel):
-    """The code behind some weights. docs/files.md describes it, as `trained_code`."""
+    """The code behind some weights. docs/reference/formats.md describes it, as `trained_code`."""
 
     #: For each part, a digest of each definition that it rests on, under `file.py:Name`.
     parts: dict[str, dict[str, str]] = {}

@@ -1,4 +1,4 @@
-"""What each command may replace without `--force`. docs/outputs.md has the rules."""
+"""What each command may replace without `--force`. docs/evaluate/outputs.md has the rules."""
 
 import json
 import os

@@ -82,7 +82,7 @@ def test_the_example_scores_aomencs_own_file():
 
 @needs_aom
 def test_the_template_in_the_docs_works():
-    page = (AOM.parents[1] / "docs/anchors.md").read_text()
+    page = (AOM.parents[1] / "docs/evaluate/standard-codecs.md").read_text()
     Path("av1.yaml").write_text(page.partition("```yml")[2].partition("```")[0])
     (row,) = evaluate("command:20:template=av1.yaml", "a.png", **PSNR)["images"]
     assert row["psnr-rgb"] > 33

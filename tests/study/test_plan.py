@@ -176,8 +176,9 @@ def test_train_refuses_a_study_and_says_what_to_do(capsys):
 def test_the_presets_and_the_manuals_examples_resolve():
     for preset in (name for name in preset_names() if name.startswith("studies/")):
         assert len(load_study(preset).members) >= 4
-    blocks = re.findall(r"```yml\n(.*?)```", (REPO / "docs/studies.md").read_text(), re.DOTALL)
-    assert len(blocks) >= 3
+    pages = "".join((REPO / "docs/train" / n).read_text() for n in ("studies.md", "clusters.md"))
+    blocks = re.findall(r"```yml\n(.*?)```", pages, re.DOTALL)
+    assert len(blocks) >= 4
     for block in blocks:
         Path("page.yaml").write_text(block)
         assert load_study("page.yaml").members

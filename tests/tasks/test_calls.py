@@ -137,7 +137,7 @@ def test_a_model_that_returns_its_loss_needs_only_a_key(train):
 
 
 def test_the_manuals_wrapper_makes_such_a_model_write_files(train, photos, forget):
-    write_files_of("models.md")
+    write_files_of("train/models.md")
     Path("vae.py").write_text("from habits import Vae")
     infer = f"loaders.infer.path={photos}/test/1.png"
     runner = train(*SHORT, "model.type=wrapped.py:Wrapped", "task.own_loss=true", infer)

@@ -15,7 +15,7 @@ from compressai_runner.training.network import interface_of_nccl
 
 
 def test_the_ranks_save_at_the_signal_that_the_manuals_job_asks_for(tiny):
-    (job,) = blocks(REPO / "docs/resume.md", "bash")
+    (job,) = blocks(REPO / "docs/train/clusters.md", "bash")
     number = signal.Signals["SIG" + re.search(r"--signal=(\w+)@", job)[1]]
     long = ["steps=1e6", "steps_per_epoch=1e6", "log_every=1", "engine.fast_layers=false"]
     with running_torchrun("-m", "compressai_runner.train", "--config", tiny, *long) as torchrun:

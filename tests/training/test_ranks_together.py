@@ -79,7 +79,7 @@ SCRIPT = """
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory, photos):
     folder, here = tmp_path_factory.mktemp("ranks"), os.getcwd()
-    (engine,) = (each for each in blocks(REPO / "docs/resume.md", "python") if "def wrap" in each)
+    (engine,) = blocks(REPO / "docs/train/clusters.md", "python")
     (folder / "script.py").write_text(engine + textwrap.dedent(SCRIPT).format(photos=photos))
     os.chdir(folder)
     done = torchrun("script.py")

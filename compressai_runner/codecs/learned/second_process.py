@@ -67,7 +67,7 @@ def try_bundle(codec: LearnedCodec, bundle: Bundle, imports: list[str], model: s
     elif files and (fault := _fault(here, there)):
         warn(
             f"the files of {name} will not travel. Under other arithmetic, {fault}. "
-            "docs/bundles.md lists the causes, under 'Other machines'."
+            "docs/limits.md lists the causes, under 'Coded files'."
         )
     elif files and not reader.warns_if_unchecked:  # it has warned of the model's own coder
         say("One trial decoded under other arithmetic. With that coder, other files may not")

@@ -25,7 +25,7 @@ _OF_PLANES = {"subsampling", "depth", "matrix", "colour_range"}
 
 
 class Template(ConfigSection):
-    """The keys of a template. docs/anchors.md explains them."""
+    """The keys of a template. docs/evaluate/standard-codecs.md explains them."""
 
     name: str = ""
     encode: Any

@@ -26,7 +26,7 @@ RATES = {
     "estimate": "an estimate from the model's likelihoods",
     "unstated": "not stated",
 }
-#: The size and scores of one image or clip at one rate point. docs/evaluation.md lists the keys.
+#: The size and scores of one image or clip at one rate point. See docs/reference/formats.md.
 Row = dict[str, Any]
 
 

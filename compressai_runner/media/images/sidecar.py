@@ -24,7 +24,7 @@ _LZMA: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Sidecar:
-    """All is empty for an opaque photo in sRGB. docs/bundles.md gives the stored layout."""
+    """All is empty for an opaque photo in sRGB. docs/reference/formats.md gives the layout."""
 
     #: As uint8 of (height, width).
     alpha: np.ndarray | None = None

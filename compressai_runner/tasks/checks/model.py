@@ -1,6 +1,6 @@
 """Tries a model's backward pass, `compress` and `decompress`, and explains faults to its author.
 
-It stops a run only for what would crash it later. docs/models.md lists the messages.
+It stops a run only for what would crash it later. docs/train/models.md describes it.
 """
 
 import contextlib

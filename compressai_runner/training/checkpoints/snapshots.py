@@ -1,4 +1,4 @@
-"""Puts a run's whole state into a checkpoint, and restores it. docs/files.md lists the keys."""
+"""Puts a run's whole state into a checkpoint, and restores it. See docs/reference/formats.md."""
 
 import contextlib
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Tells from a loader's history whether its loss has blown up. docs/divergence.md gives the rule.
+"""Tells from a loader's history whether its loss has blown up. See docs/train/divergence.md.
 
 It works on plain numbers, one reading after the other, so what it finds does not depend on when the
 readings are fetched from the device.

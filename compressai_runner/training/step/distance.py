@@ -68,7 +68,7 @@ class Tolerance:
         return None
 
 
-# docs/performance.md has the measurements behind these.
+# docs/benchmarks.md has the measurements behind these.
 FLOAT32 = Tolerance(loss=1e-4, gradient=5e-3)
 HALF = Tolerance(loss=1e-2, gradient=0.4)
 REPLAY = Tolerance(loss=1e-5, gradient=1e-2)

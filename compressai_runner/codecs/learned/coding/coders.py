@@ -1,4 +1,4 @@
-"""The three ways to run a model's `compress` and `decompress`. docs/bundles.md compares them."""
+"""The three ways to run a model's `compress` and `decompress`. See docs/evaluate/bundles.md."""
 
 import contextlib
 import functools

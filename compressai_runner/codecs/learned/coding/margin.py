@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from compressai_runner.support.patching import patched
 
-# These two are part of the file format. docs/bundles.md has the measurements behind them.
+# These two are part of the file format. docs/benchmarks.md has the measurements behind them.
 #: Relative for a scale, and absolute for a value that is rounded.
 MARGIN = 1e-10
 #: How far each shift moves the boundaries. Shift 0 moves them once, since values that a model has

@@ -20,7 +20,7 @@ _SINCE_VERSION_2 = ("task_keys", "code")
 
 
 class Bundle(BaseModel):
-    """The content of a bundle file. docs/bundles.md describes each key."""
+    """The content of a bundle file. docs/reference/formats.md describes each key."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True, strict=True)
 

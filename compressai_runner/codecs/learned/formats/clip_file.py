@@ -1,4 +1,4 @@
-"""Writes and reads a coded clip, a packet at a time. docs/bundles.md gives its layout."""
+"""Writes and reads a coded clip, a packet at a time. docs/reference/formats.md gives its layout."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Packs and unpacks the file that a learned codec writes. docs/bundles.md gives its layout."""
+"""Packs and unpacks the file that a learned codec writes. See docs/reference/formats.md."""
 
 import io
 import zlib
