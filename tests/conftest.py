@@ -206,7 +206,7 @@ def started(monkeypatch):
         started.append((member.label, config.data["phase"]))
         member.log.parent.mkdir(exist_ok=True)
         with member.log.open("a") as log, contextlib.redirect_stderr(log):
-            self._codes[member] = worker.work(config)
+            self._codes[member] = worker.work(config, member.code)
 
     monkeypatch.setattr(local.LocalLauncher, "start", start)
     monkeypatch.setattr(scheduling, "_PAUSE_SECONDS", 0)

@@ -138,20 +138,21 @@ class _Checks:
                 speedups = speedups.without(key)
         return speedups
 
-    def _time(self, speedups: Speedups, **callbacks: Any) -> tuple[Check, dict[str, Any] | None]:
+    def _time(self, speedups: Speedups, **probes: Any) -> tuple[Check, dict[str, Any] | None]:
         """Time a trial run. Return the measurements, and run.json's record of the speed-ups."""
         stopwatch = Stopwatch()
-        folder = self.trials.train(speedups, {"stopwatch": stopwatch, **callbacks})
+        folder = self.trials.train(speedups, {"stopwatch": stopwatch, **probes})
         self.report["model"] |= stopwatch.model
         return stopwatch.measured, folder.read_record().get("engine")
 
     def _plain(self) -> Check:
         activations = Activations()
         is_cut = self.trials.batch_size < self.trials.load.loader["batch_size"]
-        measured, engine = self._time(Speedups(), **{"activations": activations} if is_cut else {})
+        probes = {"activations": activations} if is_cut else {}
+        measured, engine = self._time(Speedups(), **probes)
         self.report["warnings"] = self.trials.warnings()  # those of the model check
-        for key in SPEEDUPS if engine is None else ():
-            if key != "precision" or not self.names_precision:
+        for key in SPEEDUPS:
+            if engine is None and not (key == "precision" and self.names_precision):
                 self.checks[key] |= {"used": False, "note": "the runner has its own train_step"}
         return {"status": Status.WORKS, **measured, "activation_bytes": activations.bytes}
 
@@ -163,7 +164,7 @@ class _Checks:
         finding = checks.get(key, {})
         found = {name: finding[name] for name in ("loss", "gradient", "layer") if name in finding}
         if not (problem := finding.get("problem")):
-            if problem := key == "graph" and checks["update_graph"]["problem"]:
+            if key == "graph" and (problem := checks["update_graph"]["problem"]):
                 found["note"] = f"but not for the update: {problem}"
             return {"status": Status.WORKS, **measured, **found}
         if key == "precision" and self.names_precision and check["used"]:
@@ -191,10 +192,8 @@ class _Checks:
                 "state_dict, or use a kernel that is not deterministic"
             )
             return {"status": Status.DIFFERS, "note": note}
-        return {
-            "status": Status.WORKS,
-            "note": "the weights are bit for bit those of an unbroken run",
-        }
+        note = "the weights are bit for bit those of an unbroken run"
+        return {"status": Status.WORKS, "note": note}
 
     def _round_trip(self) -> Check:
         if not self.report["model"]["has_codec"]:

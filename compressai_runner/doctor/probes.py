@@ -60,14 +60,12 @@ class Stopwatch:
             torch.cuda.empty_cache()  # leave the speed-up check's memory out of the peak
             torch.cuda.reset_peak_memory_stats(device)
         if self._steps == 0:
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+            torch.get_device_module(device).synchronize(device)
             self._start, self._updating = time.perf_counter(), 0.0
         limit = _MOST_SECONDS if self._steps % _CYCLE else _ENOUGH_SECONDS
         if self._steps <= 0 or time.perf_counter() - self._start < limit:
             return
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        torch.get_device_module(device).synchronize(device)
         self.measured = {
             "ms_per_step": 1000 * (time.perf_counter() - self._start) / self._steps,
             # The host does not wait for a GPU's update, and so cannot time it.

@@ -64,10 +64,9 @@ def problems_in(report: Report) -> list[str]:
     """
     found = [problem] if (problem := (report["device"] or {}).get("problem")) else []
     for name, check in report["checks"].items():
-        bad = (
-            (Status.FAILS,) if name in SPEEDUPS else (Status.FAILS, Status.DIFFERS)
-        )  # a named precision only warns
-        if check["status"] in bad and check.get("used", True):
+        # A speed-up that differs is a named precision, of which a run only warns.
+        differs = check["status"] == Status.DIFFERS and name not in SPEEDUPS
+        if (differs or check["status"] == Status.FAILS) and check.get("used", True):
             found.append(f"{_label(name, check)}: {check['note']}")
     return found
 
@@ -105,7 +104,7 @@ def _speedups(report: Report) -> Iterator[str]:
     yield row("", "", "in a run", "ms a step", "loss off by", "gradient off by")
     for name in ("plain", *SPEEDUPS):
         check = report["checks"][name]
-        used = {True: "on", False: "off", None: ""}[check.get("used") if name != "plain" else None]
+        used = {True: "on", False: "off", None: ""}[check.get("used")]
         span = f"{check['ms_per_step']:,.1f}" if "ms_per_step" in check else ""
         errors = [percent(check[key]) if check.get(key) is not None else "" for key in _ERRORS]
         yield row(_label(name, check), check["status"], used, span, *errors)
@@ -133,17 +132,19 @@ def _conclusion(report: Report) -> Iterator[str]:
         yield _field("Problem", problem)
     if not report["problems"]:
         untried = any(check.get("note") == NO_TIME for check in report["checks"].values())
-        yield f"No problem was found{' in what there was time to try' * untried}."
+        scope = " in what there was time to try" if untried else ""
+        yield f"No problem was found{scope}."
 
 
 def _duration(hours: float) -> str:
     if hours < 1:
         return f"About {max(60 * hours, 1):.0f} min"
-    return f"About {hours:,.{int(hours < 10)}f} hours" + f" ({hours / 24:,.1f} days)" * (hours > 48)
+    text = f"About {hours:.1f} hours" if hours < 10 else f"About {hours:,.0f} hours"
+    return f"{text} ({hours / 24:,.1f} days)" if hours > 48 else text
 
 
 def _label(name: str, check: dict[str, Any]) -> str:
-    return check.get("precision", CHECKS[name]) if name == "precision" else CHECKS[name]
+    return check.get("precision", CHECKS[name])
 
 
 def _field(title: str, text: str, indent: int = 10) -> str:

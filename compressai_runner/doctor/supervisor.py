@@ -41,21 +41,17 @@ def diagnose(source: str | None, overrides: Sequence[str]) -> Report:
         folder = Path(scratch)
         job = {"source": source, "overrides": list(overrides), "deadline": deadline}
         write_json(folder / "report.json", new_report())
-        problems: list[str] = []
-        while _run_worker(folder, job, problems):
+        while _run_worker(folder, job):
             pass
         if (refusal := folder / "bad_input.json").exists():
             raise InputError(json.loads(refusal.read_text()))
         report = json.loads((folder / "report.json").read_text())
-    report["problems"] = [*problems, *problems_in(report)]
+    report["problems"] += problems_in(report)
     return _redacted(report, config.data)
 
 
-def _run_worker(folder: Path, job: dict, problems: list[str]) -> bool:
-    """Run one worker process, and return whether another should go on with the remaining checks.
-
-    Failures that belong to no check are added to `problems`.
-    """
+def _run_worker(folder: Path, job: dict) -> bool:
+    """Run one worker process, and return whether another should go on with the other checks."""
     variables = TORCH_VARIABLES | os.environ | {"COMPRESSAI_RUNNER_CACHE": str(folder / "cache")}
     command = [sys.executable, "-m", "compressai_runner.doctor.worker", str(folder)]
     with (folder / "worker.log").open("w") as log:
@@ -76,7 +72,7 @@ def _run_worker(folder: Path, job: dict, problems: list[str]) -> bool:
     if status == 0:
         return False
     report = json.loads((folder / "report.json").read_text())
-    checks = report["checks"].values()
+    checks, problems = report["checks"].values(), report["problems"]
     running = next((check for check in checks if check["status"] == Status.RUNNING), None)
     if status is None:
         for check in checks:

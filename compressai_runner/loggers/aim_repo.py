@@ -4,10 +4,8 @@ Nothing here imports Aim or torch until it has to, so that bad input is refused 
 """
 
 import contextlib
-import fcntl
 import itertools
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from compressai_runner.loggers.aim_exit import limit_exit_handler
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import find_runs
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.files import typed_path
+from compressai_runner.support.files import claimed, typed_path
 
 
 def is_server(repo: str) -> bool:
@@ -96,12 +94,6 @@ def disconnect(repo: Any) -> None:
     repo.close()
 
 
-@contextlib.contextmanager
-def in_use(root: Path, alone: bool, refusal: str) -> Iterator[None]:
+def in_use(root: Path, alone: bool, refusal: str) -> contextlib.AbstractContextManager[None]:
     """Lock a repo inside the block: any number of UIs share it, and a rebuild needs it alone."""
-    with (root / ".aim-ui.lock").open("a+") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_NB | (fcntl.LOCK_EX if alone else fcntl.LOCK_SH))
-        except (BlockingIOError, PermissionError):
-            raise InputError(refusal) from None
-        yield
+    return claimed(root / ".aim-ui.lock", refusal, shared=not alone)

@@ -27,9 +27,9 @@ from compressai_runner.config.registry import Registry
 from compressai_runner.config.schema import as_spec
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.runners.assembly import Assembly
+from compressai_runner.support.digests import short_digest
 from compressai_runner.support.secrets import redact_tree
 from compressai_runner.training.resumable_loader import length
-from compressai_runner.user_code.reach import short_digest
 
 _MAX_DEPTH, _MAX_ITEMS = 5, 64
 _LIBRARIES = ("torch", "catalyst", "compressai.", "compressai_runner.")

@@ -14,13 +14,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from compressai_runner.store.checkpoint_format import FORMAT_VERSION, Checkpoint, is_ours
 from compressai_runner.store.plain_types import stand_ins
 from compressai_runner.support.errors import InputError, WriteError, from_newer_release
 from compressai_runner.support.files import atomic_writer, duplicate
-
-FORMAT_VERSION = 1
-
-Checkpoint = dict[str, Any]
 
 #: Follows the name of each dict in the keys that `weights_in` gives. No layer's name has it.
 IN_DICT = "\0"
@@ -99,11 +96,6 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if is_ours(checkpoint) and checkpoint["format_version"] > FORMAT_VERSION:
         raise InputError(from_newer_release(path))
     return checkpoint
-
-
-def is_ours(checkpoint: Checkpoint) -> bool:
-    """Return whether this runner wrote the checkpoint."""
-    return "format_version" in checkpoint and "models" in checkpoint
 
 
 def weights_in(checkpoint: Checkpoint, source: Path | None) -> dict[str, dict[str, Tensor]]:

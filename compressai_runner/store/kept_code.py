@@ -5,8 +5,6 @@ its files and from the copies in its run's folder.
 """
 
 import contextlib
-import functools
-import hashlib
 import json
 import os
 import re
@@ -20,6 +18,7 @@ from compressai_runner.config.reading import leaves
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_config
 from compressai_runner.support.console import listed
+from compressai_runner.support.digests import short_digest
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.secrets import HIDDEN
 from compressai_runner.user_code import forks, identity
@@ -79,7 +78,7 @@ def copy_name(path: str) -> str:
 
 def file_digest(text: bytes) -> str:
     """Return a file's entry in a checkpoint's `sources`. Line ends do not count."""
-    return hashlib.sha256(b"\n".join(text.splitlines())).hexdigest()
+    return short_digest(b"\n".join(text.splitlines()), 64)
 
 
 def code_named_in(config: Mapping[str, Any]) -> list[str]:
@@ -121,8 +120,10 @@ def _copies(attempt: Path) -> dict[str, bytes]:
 
 def _from_copies(folder: RunFolder, step: int) -> CodeId:
     """Work out a run's code from its config and the copies. A run from Python names no code."""
-    codes = []
-    for attempt in _attempts(folder, step) if folder.config.exists() else ():
+    code = CodeId()
+    if not folder.config.exists():
+        return code
+    for attempt in _attempts(folder, step):
         copies = _copies(attempt)
         sources = Sources(copies, copies.__getitem__)
         names = {n for path in copies for n in sources.find(module_of(path)) if n.path == path}
@@ -134,8 +135,9 @@ def _from_copies(folder: RunFolder, step: int) -> CodeId:
         layers = set(re.findall(r"(\w+)\(", listing.read_text() if listing.exists() else ""))
         layers -= {name.name for name in sources.reach(roots, copies).names}
         roots |= {n for n in names if n.name in layers and sources.statements(n)[-1].is_definition}
-        codes.append(CodeId(parts={"all": sources.digests(sources.reach(roots, copies).names)}))
-    return functools.reduce(CodeId.followed_by, codes, CodeId())
+        digests = sources.digests(sources.reach(roots, copies).names)
+        code = code.followed_by(CodeId(parts={"all": digests}))
+    return code
 
 
 def _is_type(kind: str, name: Name, sources: Sources) -> bool:
@@ -171,11 +173,7 @@ def _migrated(checkpoint: Mapping[str, Any], folder: RunFolder, parts: Parts) ->
                 digests[key] = hashes[path][:12]
     whole = _from_copies(folder, checkpoint["step"])
     code.earlier = [*whole.earlier, *whole.parts.get("all", {}).values()]
-    if not attempts:  # then this is all that is known of the code that it began with
-        code.earlier += [f"edited at {each['step']}" for each in _edits(folder, checkpoint["step"])]
+    if not attempts and folder.record_file.is_file():  # this is all that is known of earlier code
+        edits = (each["step"] for each in folder.read_record().get("source_changes", ()))
+        code.earlier += [f"edited at {step}" for step in edits if step < checkpoint["step"]]
     return code
-
-
-def _edits(folder: RunFolder, step: int) -> list[dict[str, Any]]:
-    record = folder.read_record() if (folder.path / "run.json").is_file() else {}
-    return [each for each in record.get("source_changes", ()) if each["step"] < step]

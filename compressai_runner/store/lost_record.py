@@ -1,29 +1,47 @@
 """Works out what a run's `run.json` said, from the run's other files."""
 
-import importlib
+import collections
+import contextlib
+import pickle
+import zipfile
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.support.errors import InputError
+from compressai_runner.store.checkpoint_format import FORMAT_VERSION, Checkpoint, has_ended, is_ours
 from compressai_runner.user_code.identity import CodeId
 
 
 def facts_in(folder: Path, checkpoints: list[Path]) -> dict[str, Any]:
     """Return what the first readable checkpoint and the folder tell. Without one, nothing."""
-    # By name, since commands that list runs must not wait for torch.
-    module = importlib.import_module("compressai_runner.store.checkpoint")
-    for path in filter(Path.exists, checkpoints):
-        try:
-            checkpoint = module.read_checkpoint(path)
-        except InputError:
-            continue
-        if module.is_ours(checkpoint):
+    for path in checkpoints:
+        if checkpoint := _without_tensors(path):
             return _from_checkpoint(checkpoint) | _from_folder(folder, path)
     return {}
 
 
-def _from_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
+class _PlainData(pickle.Unpickler):
+    """Reads numbers, text, lists and dicts, and None for other objects. It imports nothing."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return collections.OrderedDict if name == "OrderedDict" else lambda *arguments: None
+
+    def persistent_load(self, storage: Any) -> None:
+        return None
+
+
+def _without_tensors(path: Path) -> Checkpoint | None:
+    """Read a sound checkpoint of ours without torch, for which listing runs must not wait."""
+    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+        checkpoint = _PlainData(archive.open(name)).load()
+        is_known = is_ours(checkpoint) and checkpoint["format_version"] <= FORMAT_VERSION
+        if is_known and not archive.testzip():
+            return checkpoint
+    return None
+
+
+def _from_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
     kept = ("step", "epoch", "engine", "given")
     facts = {key: checkpoint[key] for key in kept if checkpoint.get(key)}
     facts["status"] = "finished" if _is_final(checkpoint) else "interrupted"
@@ -38,14 +56,13 @@ def _from_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return facts
 
 
-def _is_final(checkpoint: dict[str, Any]) -> bool:
+def _is_final(checkpoint: Checkpoint) -> bool:
     """Return whether it ends a run from a config. One from Python is told when it is resumed."""
     config = checkpoint["hparams"]
     stages, stage = list(config.get("stages") or ()), checkpoint.get("stage", {}).get("name")
     if not config.keys() & {"steps", "epochs"} or (stages and stage != stages[-1]):
         return False
-    reached = checkpoint["step" if config.get("steps") else "epoch"] >= checkpoint["duration"]
-    return (reached or checkpoint["stopped"]) and not checkpoint["counters"]["epoch_is_open"]
+    return has_ended(checkpoint, checkpoint["duration"], in_steps=bool(config.get("steps")))
 
 
 def _from_folder(folder: Path, checkpoint: Path) -> dict[str, Any]:

@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 _CHECKPOINTS = ("checkpoints/last.pt", "checkpoints/best.pt")
 _RUN_FILES = ("config.yaml", "metrics.jsonl", "train.log", *_CHECKPOINTS)
 # The locks that this process holds. A test would not show them, and would end them.
-_held: set[tuple[int, int, int]] = set()
+_held: set[tuple[int, ...]] = set()
 
 
 def _now() -> str:
@@ -46,13 +46,15 @@ class RunFolder:
         self.healthy = self.checkpoints / "healthy"
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
+        self.record_file = self.path / "run.json"
+        self.lock = self.path / ".lock"
         #: The content of run.json; empty for a new run.
         self.record: dict[str, Any] = {}
         self._is_rebuilt = False
 
     def read_record(self) -> dict[str, Any]:
         """Read run.json. If it is lost, work it out from the checkpoints, for `note` to write."""
-        file = self.path / "run.json"
+        file = self.record_file
         taken = [name for name in _RUN_FILES if (self.path / name).exists()]
         if not file.exists() and not taken:
             return self.record
@@ -70,9 +72,10 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Lock the folder against other processes inside the block, and read its record."""
         self.read_record()  # refuses a folder that is not a run before a lock file is put in it
-        if self._is_ours():
+        if self._lock_key() in _held:
             raise InputError(f"this process is working on {self.path} already. Use another name.")
-        with claimed(self.path, "process"):
+        refusal = f"another process is working on {self.path}. Wait for it, or use another name."
+        with claimed(self.lock, refusal):
             _held.add(key := self._lock_key())
             try:
                 self.read_record()
@@ -86,25 +89,22 @@ class RunFolder:
         The lock is only tested, since taking it could make a run that is just starting fail.
         """
         try:
-            if self._is_ours():
+            if self._lock_key() in _held:
                 return True
-            with (self.path / ".lock").open("rb") as file:
+            with self.lock.open("rb") as file:
                 os.lockf(file.fileno(), os.F_TEST, 0)
-        except FileNotFoundError:
-            return False
-        except OSError:
-            return True
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
         return False
 
-    def _is_ours(self) -> bool:
-        return os.path.exists(self.path / ".lock") and self._lock_key() in _held
-
-    def _lock_key(self) -> tuple[int, int, int]:
-        found = (self.path / ".lock").stat()
+    def _lock_key(self) -> tuple[int, ...]:
+        if not os.path.exists(self.lock):
+            return ()
+        found = self.lock.stat()
         return os.getpid(), found.st_dev, found.st_ino
 
     def note(self, **facts: Any) -> None:
-        file = self.path / "run.json"
+        file = self.record_file
         if self._is_rebuilt:
             self._is_rebuilt = False
             warn(f"{file} was damaged or missing, and is rebuilt from the run's other files")

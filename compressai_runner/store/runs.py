@@ -16,6 +16,8 @@ from compressai_runner.support.files import typed_path
 
 #: The folder of a study's own Aim run, which holds curves and trains nothing.
 SUMMARY = "summary"
+#: The file that makes a folder a study.
+STUDY_FILE = "study.json"
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,9 @@ def list_runs(root: str | Path = "runs") -> list[RunSummary]:
         except (InputError, OSError) as error:  # one bad run must not hide the others
             warn(str(error))
             runs.append(RunSummary(name, folder.path, "unreadable"))
-        else:
-            configs |= {name: settings(config)} if config else {}
+            continue
+        if config:
+            configs[name] = settings(config)
     apart = dict(zip(configs, distinctions(list(configs.values())), strict=True))
     return [replace(run, differences=apart.get(run.name, {})) for run in runs]
 
@@ -93,9 +96,14 @@ def find_runs(root: Path) -> Iterator[RunFolder]:
             yield RunFolder(folder)
 
 
+def is_study(folder: Path) -> bool:
+    """Return whether a folder holds a study's record, sound or not."""
+    return (folder / STUDY_FILE).exists()
+
+
 def is_summary(folder: RunFolder) -> bool:
     """Return whether a folder holds a study's own Aim run, and no trained one."""
-    return folder.path.name == SUMMARY and (folder.path.parent / "study.json").exists()
+    return folder.path.name == SUMMARY and is_study(folder.path.parent)
 
 
 def stored_config(folder: RunFolder) -> dict[str, Any]:

@@ -9,10 +9,14 @@ from typing import Any
 
 from compressai_runner.config import grid
 from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.store.runs import stored_config
-from compressai_runner.support.files import DamagedRecord, read_versioned, write_json
+from compressai_runner.store.runs import STUDY_FILE, SUMMARY, is_study, stored_config
+from compressai_runner.support.console import warn
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import DamagedRecord, is_blank, read_versioned, write_json
 
 FORMAT_VERSION = 1
+
+_SUBFOLDERS = ("logs", "results", "report", SUMMARY)
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class StudyRecord:
 
     def variants(self) -> dict[str, grid.Values]:
         """Return each member's swept values other than the rate and the seed, by its label."""
-        return _variants(self.sweep, self.rate)
+        return variants_of(self.sweep, self.rate)
 
     def places(self) -> dict[str, str]:
         """Return what each member shares with its other seeds, by its label."""
@@ -40,13 +44,14 @@ class StudyRecord:
     def write(self) -> None:
         facts = {"sweep": self.sweep, "members": [*self.lengths], "rate": self.rate}
         facts |= {"baseline": self.baseline, "lengths": self.lengths}
-        write_json(self.folder / "study.json", {"format_version": FORMAT_VERSION, **facts})
+        write_json(self.folder / STUDY_FILE, {"format_version": FORMAT_VERSION, **facts})
 
 
 def read_study(folder: Path) -> StudyRecord | None:
     """Read the record of a study's folder, or return None if the folder is no study."""
-    if not (file := folder / "study.json").exists():
+    if not is_study(folder):
         return None
+    file = folder / STUDY_FILE
     damaged = f"{file} is not a study's record. If it is damaged, `sweep` writes it again."
     record = read_versioned(file, FORMAT_VERSION, damaged)
     try:
@@ -57,12 +62,27 @@ def read_study(folder: Path) -> StudyRecord | None:
         raise DamagedRecord(damaged) from None
 
 
+def check_study_folder(folder: Path) -> None:
+    """Raise `InputError` unless a study may be written into the folder."""
+    if RunFolder(folder).record_file.exists():
+        raise InputError(f"{folder} holds a single run. Give the study another name (name=...).")
+    try:
+        if not read_study(folder) and (taken := [n for n in _SUBFOLDERS if (folder / n).exists()]):
+            raise InputError(f"{folder} holds {taken[0]}, but is not a study. Use another name.")
+    except DamagedRecord:
+        file = folder / STUDY_FILE
+        if not is_blank(file) and not any(folder.glob("*/run.json")):
+            raise InputError(f"{file} is not a study's record. Use another name.") from None
+        warn(f"{file} is damaged, and is written again from the config")
+
+
 def length_of(config: Mapping[str, Any]) -> int:
     """Return the steps or epochs for which a config trains."""
     return config.get("steps") or config.get("epochs") or 1
 
 
-def _variants(sweep: dict[str, Any], rate: str) -> dict[str, grid.Values]:
+def variants_of(sweep: dict[str, Any], rate: str) -> dict[str, grid.Values]:
+    """Return the swept values other than the rate and the seed, by each point's label."""
     return {
         grid.label(values): {key: values[key] for key in values if key not in (rate, "seed")}
         for values in grid.points(sweep)
@@ -76,7 +96,7 @@ def _completed(sweep: dict[str, Any], folder: Path) -> dict[str, Any]:
     warm start is shorter than its parent.
     """
     rate = next((key for key in ("task.lmbda", "task.target_bpp") if key in sweep), "task.lmbda")
-    variants = _variants(sweep, rate)
+    variants = variants_of(sweep, rate)
     alike: dict[tuple[str, str | None], dict[str, int]] = defaultdict(dict)
     for label, variant in variants.items():
         config = stored_config(RunFolder(folder / label))

@@ -6,16 +6,17 @@ from typing import Any
 from compressai_runner.config import grid
 from compressai_runner.config.reading import leaves, read_override
 from compressai_runner.config.schema import StudyConfig
+from compressai_runner.store.study_record import variants_of
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, blaming
 
 _KEY = "study.baseline"
 
 
-def baseline_of(settings: StudyConfig, points: list[grid.Values]) -> grid.Values:
+def baseline_of(settings: StudyConfig, sweep: dict[str, Any]) -> grid.Values:
     """Return the baseline's swept values, without the rate and the seed. By default, the first."""
-    own = ({k: v for k, v in point.items() if k not in (settings.rate, "seed")} for point in points)
-    variants = list({grid.label(variant): variant for variant in own}.values())
+    by_member = variants_of(sweep, settings.rate)
+    variants = list({grid.label(variant): variant for variant in by_member.values()}.values())
     if (given := settings.baseline) is None:
         return variants[0]
     if variants == [{}]:

@@ -27,7 +27,7 @@ from compressai_runner.reports.sections import Section
 from compressai_runner.reports.view import View
 from compressai_runner.scoring.references import reference_codecs
 from compressai_runner.study.plan import Study
-from compressai_runner.study.summary import log_summary
+from compressai_runner.study.summary import log_summary, quality_range
 from compressai_runner.study.table import as_text
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError, blaming
@@ -171,10 +171,8 @@ def _lines(heading: str, section: Section) -> Iterator[str]:
     if section.comparisons:
         yield f"\n{heading}: BD-rates by pchip (below 0 saves bits)"
     for each in section.comparisons:
-        measure, found = Measure(each.metric), each.outcome
-        if isinstance(found, BdRate):
-            (low, high), unit = found.interval, f" {found.unit}".rstrip()
-            spec = f".{measure.decimals}f"
-            over = f"over {low:{spec}} to {high:{spec}}{unit}, from {found.points[1]} points"
-            found = f"{found.rate:+.2f}% {over}"
-        yield f"  {each.test.label} against {each.anchor.label}, {measure.title}: {found}"
+        if isinstance(found := each.outcome, BdRate):
+            over = quality_range(found, each.metric)
+            found = f"{found.rate:+.2f}% over {over}, from {found.points[1]} points"
+        metric = Measure(each.metric).title
+        yield f"  {each.test.label} against {each.anchor.label}, {metric}: {found}"

@@ -43,7 +43,7 @@ class LocalLauncher:
     def start(self, member: Member, config: Config) -> None:
         slot = min(set(range(self.jobs)) - {slot for slot, _ in self._running.values()})
         threads = os.environ.get("OMP_NUM_THREADS", str(self._threads))
-        variables = worker.packed(config) | {"OMP_NUM_THREADS": threads}
+        variables = worker.packed(config, member.code) | {"OMP_NUM_THREADS": threads}
         if self._gpus and config.data["engine"]["device"] in ("auto", "cuda"):
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of(slot, self._ranks, self._gpus))
         process = worker.start(member.log, variables, worker.on_one_node(self._ranks))

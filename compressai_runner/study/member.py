@@ -13,13 +13,6 @@ from compressai_runner.support.errors import InputError
 Need = Literal["train", "score"]
 
 
-@dataclass(frozen=True)
-class CheckedConfig(Config):
-    """A member's config, with the digest that each stage's code had when the sweep checked it."""
-
-    code: dict[str, str | None] = field(default_factory=dict)
-
-
 @dataclass(eq=False)
 class Member:
     """One run of a study, at one point of its grid."""
@@ -58,12 +51,6 @@ class Member:
             if not stored or any(stored.get(k, 0) < data.get(k, 0) for k in ("steps", "epochs")):
                 return "train"
         return None if all(self._is_scored(name, record) for name in self.images) else "score"
-
-    def config_for(self, need: Need) -> Config:
-        """Return the config to start the member with, which for scoring has `phase=infer`."""
-        if need == "score":
-            return changed(self.config, phase="infer")
-        return CheckedConfig(**vars(self.config), code=self.code)
 
     def _is_scored(self, loader: str, record: dict[str, Any]) -> bool:
         try:

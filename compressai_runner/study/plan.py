@@ -60,22 +60,22 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
             settings.rate = "task.target_bpp"
         ranks, nodes = slurm_options.shape(settings)
         points = grid.points(sweep)
-        baseline = baseline_of(settings, points)
+        baseline = baseline_of(settings, sweep)
         warm, warm_layers = _warm_start(settings, points, whole.origins)
     below = [*layers, *changes, Layer({"sweep": None})]
     above = _overrides_inside(sweep, changes)
     members, parents = [], {}
     for values in points:
         label = grid.label(values)
-        is_child = warm is not None and values[settings.rate] != warm.parent
         with blaming(f"member {label}"):
-            own = _layers(values, whole.origins, file.parent)
-            config = loading.resolve(file, [*below, *own, *above, *(warm_layers * is_child)])
+            own = [*below, *_layers(values, whole.origins, file.parent), *above]
+            if warm is not None and values[settings.rate] != warm.parent:
+                own += warm_layers
+                parents[label] = grid.label(values | {settings.rate: warm.parent})
+            config = loading.resolve(file, own)
             _check_ladders(sweep, config)
         variant = {key: value for key, value in values.items() if key != settings.rate}
         members.append(Member(label, variant, config))
-        if warm is not None and is_child:
-            parents[label] = grid.label(values | {settings.rate: warm.parent})
     _check_distinct(members)
     if settings.rate == "task.lmbda" and len({repr(p.get("task.lmbda")) for p in points}) > 1:
         for member in members:
@@ -122,7 +122,8 @@ def _layers(values: grid.Values, origins: dict[str, str], folder: Path) -> list[
     for key in sorted(values, key=lambda key: (depth(key), key)):
         place = origins.get(f"sweep.{key}", origins[""])
         # Create the entry before null removes it, since the config may not have it otherwise.
-        for value in [{}, None] if values[key] is None else [values[key]]:
+        in_turn = [{}, None] if values[key] is None else [values[key]]
+        for value in in_turn:
             places = dict.fromkeys([key, *dict(leaves(value, key))], place)
             for name in reversed(key.split(".")):
                 value = {name: value}

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from compressai_runner.curves.of_runs.ruin import ruin_of
 from compressai_runner.study.launcher import Launcher
-from compressai_runner.study.member import Member, Need
+from compressai_runner.study.member import Member, Need, changed
 from compressai_runner.study.table import MemberTable, tail
 from compressai_runner.support.console import listed, say, warn
 from compressai_runner.support.errors import InputError, RunError
@@ -69,9 +69,11 @@ class Scheduler:
                 self._states[member] = "stopped"
             elif tried is None or (tried, need) == ("train", "score"):
                 self._states[member] = "waiting"
+            elif need == "score":
+                cause = self._cause(member)
+                self._fail(member, f"it has no result for its inference loaders: {cause}")
             else:
-                lacks = "it has no result for its inference loaders: " * (need == "score")
-                self._fail(member, lacks + self._cause(member))
+                self._fail(member, self._cause(member))
 
     def _start(self, signals: Signals) -> None:
         waiting = [member for member, state in self._states.items() if state == "waiting"]
@@ -79,18 +81,19 @@ class Scheduler:
         for member in sorted(waiting, key=lambda member: member.parent is not None):
             if signals.received or len(self._running) >= self._launcher.jobs:
                 return
-            parent = member.parent
-            if parent and self._states[parent] != "finished" and not member.folder.last.exists():
+            if (parent := member.parent) and not member.folder.last.exists():
                 if parent in self._failures:
                     self._fail(member, f"it starts from {parent.label}, which failed")
-                continue
-            if parent and not member.folder.last.exists() and (cause := _ruined_start(parent)):
-                self._fail(member, cause)
-                continue
+                if self._states[parent] != "finished":
+                    continue
+                if cause := _ruined_start(parent):
+                    self._fail(member, cause)
+                    continue
             need = member.need() or "train"
+            config = changed(member.config, phase="infer") if need == "score" else member.config
             self._log_starts[member] = member.log.stat().st_size if member.log.exists() else 0
             try:
-                self._launcher.start(member, member.config_for(need))
+                self._launcher.start(member, config)
             except (RunError, OSError) as error:
                 self._fail(member, str(error))
             else:

@@ -1,19 +1,21 @@
 """Runs members as SLURM jobs. submitit submits and requeues them, and `squeue` tracks them."""
 
-import hashlib
 import os
 import shutil
 import time
 from typing import Any
 
+import submitit
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
 from compressai_runner.config.loading import Config, located
 from compressai_runner.study import slurm_options, worker
 from compressai_runner.study.member import Member, changed
 from compressai_runner.study.plan import Study
-from compressai_runner.study.slurm_commands import ask
+from compressai_runner.study.slurm_job import Job, ask
 from compressai_runner.support.console import warn
+from compressai_runner.support.digests import short_digest
 from compressai_runner.support.errors import InputError, RunError, suggest
-from compressai_runner.support.extras import import_extra
 
 POLL_SECONDS = 10
 MAX_TIME_LIMITS = 100
@@ -31,11 +33,12 @@ class SlurmLauncher:
         self._study = study
         self._folder = study.folder / "logs" / "slurm"
         with located(study.origins):
+            parameters = slurm_options.parameters(study.settings)
             self._gpus = {
-                member: slurm_options.gpus_for(study.settings, member.config.data)
+                member: slurm_options.gpus_for(parameters, study.ranks, member.config.data)
                 for member in study.members
             }
-            self._executor = self._make_executor()
+            self._executor = self._make_executor(parameters)
         self._ids: dict[Member, str] = {}
         self._alive: dict[Member, str] = {}
         self._asked = time.monotonic()
@@ -46,13 +49,9 @@ class SlurmLauncher:
         return list(self._alive)
 
     def start(self, member: Member, config: Config) -> None:
-        from submitit.core.utils import FailedJobError, FailedSubmissionError
-
-        from compressai_runner.study.slurm_job import Job
-
         self._executor.update_parameters(job_name=_job_name(member), **self._gpus[member])
         # submitit's sbatch takes this process's environment, and no other.
-        os.environ.update(worker.packed(without_aim_files(config)))
+        os.environ.update(worker.packed(without_aim_files(config), member.code))
         try:
             job = self._executor.submit(Job(member.log.absolute(), self._study.ranks))
         except (FailedJobError, FailedSubmissionError) as error:
@@ -92,9 +91,7 @@ class SlurmLauncher:
                 state = state.lower().replace("pending", "queued")
                 self._alive[member] = f"{state} (job {self._ids[member]})"
 
-    def _make_executor(self) -> Any:
-        submitit = import_extra("slurm", key="study.launcher")
-        parameters = slurm_options.parameters(self._study.settings)
+    def _make_executor(self, parameters: dict[str, Any]) -> submitit.SlurmExecutor:
         known = submitit.SlurmExecutor._valid_parameters()
         for name in sorted(parameters.keys() - known):
             cure = f"{suggest(name, known)} Other options of sbatch go in additional_parameters."
@@ -123,5 +120,4 @@ def without_aim_files(config: Config) -> Config:
 
 
 def _job_name(member: Member) -> str:
-    place = hashlib.sha256(os.fsencode(member.config.folder.resolve())).hexdigest()[:12]
-    return f"{member.label}-{place}"
+    return f"{member.label}-{short_digest(os.fsencode(member.config.folder.resolve()))}"

@@ -1,6 +1,8 @@
 """Runs on each node of a SLURM job: starts the member's process, and handles SLURM's signals."""
 
+import os
 import signal
+import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 import submitit
 
 from compressai_runner.study import worker
-from compressai_runner.study.slurm_commands import ask
+from compressai_runner.support.errors import RunError
 
 
 @dataclass
@@ -43,13 +45,15 @@ class Job(submitit.helpers.Checkpointable):
             raise RuntimeError(f"the member ended with status {process.returncode}; see {log}")
 
     def _torchrun(self, job: submitit.JobEnvironment) -> list[str]:
-        ranks = f"--nproc-per-node={self.ranks}"
         if job.num_nodes == 1:
             return worker.on_one_node(self.ranks)
         port = 20000 + int(job.raw_job_id) % 10000  # jobs that share a node need their own
         return [
-            *(ranks, f"--nnodes={job.num_nodes}", f"--node-rank={job.node}"),
-            *(f"--master-addr={job.hostnames[0]}", f"--master-port={port}"),
+            f"--nproc-per-node={self.ranks}",
+            f"--nnodes={job.num_nodes}",
+            f"--node-rank={job.node}",
+            f"--master-addr={job.hostnames[0]}",
+            f"--master-port={port}",
         ]
 
 
@@ -62,3 +66,13 @@ def _is_in_grace(job: submitit.JobEnvironment) -> bool:
     if job.cluster != "slurm":  # submitit's local executor
         return False
     return ask("squeue", "--noheader", "--format=%T", f"--jobs={job.job_id}").strip() == "RUNNING"
+
+
+def ask(*words: str) -> str:
+    """Return a SLURM command's output. submitit would ask `sacct`, which needs a database."""
+    # Variables such as SQUEUE_STATES would hide jobs.
+    own = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    done = subprocess.run(words, capture_output=True, text=True, errors="replace", env=own)
+    if done.returncode:
+        raise RunError(f"{words[0]} failed: {done.stderr.strip()}")
+    return done.stdout

@@ -57,10 +57,9 @@ def shape(settings: StudyConfig) -> tuple[int, int]:
     return settings.ranks or _gpus_asked(options) or 1, options.get("nodes", 1)
 
 
-def gpus_for(settings: StudyConfig, config: dict[str, Any]) -> dict[str, Any]:
+def gpus_for(options: dict[str, Any], ranks: int, config: dict[str, Any]) -> dict[str, Any]:
     """Return the further parameter by which a member's job gets the GPUs that its config needs."""
-    asked, (ranks, _) = _gpus_asked(parameters(settings)), shape(settings)
-    needed = 0
+    asked, needed = _gpus_asked(options), 0
     for part in [config, *(config.get("stages") or {}).values()]:
         kind, _, index = (part.get("engine") or {}).get("device", "").partition(":")
         if kind == "cuda" or (kind == "auto" and asked):
@@ -68,7 +67,7 @@ def gpus_for(settings: StudyConfig, config: dict[str, Any]) -> dict[str, Any]:
     if asked and asked < needed:
         cure = "Ask for more, or lower study.ranks."
         raise InputError(f"a member needs {needed} GPUs on a node, and gets {asked}. {cure}", _KEY)
-    count = needed if asked is None else settings.slurm.get("gpus_per_node")
+    count = needed if asked is None else options.get("gpus_per_node")
     return {"gpus_per_node": count or None}
 
 

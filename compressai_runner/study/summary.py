@@ -1,16 +1,20 @@
 """Logs a study's summary as a run in Aim. It has a run folder too, so that `rebuild` keeps it."""
 
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from compressai_runner.config.reading import leaves
 from compressai_runner.curves.compare.bdrate import BdRate
 from compressai_runner.curves.result.measures import Measure
 from compressai_runner.loggers.aim import AimLogger
+from compressai_runner.loggers.aim_repo import is_server
 from compressai_runner.loggers.media import MediaLogger
 from compressai_runner.reports import charts
 from compressai_runner.reports.sections import Comparison, Section
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.runs import SUMMARY
 from compressai_runner.study.plan import Study
 from compressai_runner.support.console import say
 from compressai_runner.visuals.charts import Chart, logged_figure, logged_table
@@ -44,8 +48,25 @@ def _row(each: Comparison) -> list[str]:
     if not isinstance(found, BdRate):
         return [*names, "no BD-rate", "", str(found)]
     interval = "{:+.2f}% to {:+.2f}%".format(*found.rate_interval) if found.rate_interval else ""
-    low, high = (f"{value:.{Measure(each.metric).decimals}f}" for value in found.interval)
-    return [*names, f"{found.rate:+.2f}%", interval, f"{low} to {high} {found.unit}".rstrip()]
+    return [*names, f"{found.rate:+.2f}%", interval, quality_range(found, each.metric)]
+
+
+def quality_range(found: BdRate, metric: str) -> str:
+    """Format the qualities that a BD-rate is over, such as `30.33 to 35.26 dB`."""
+    low, high = (f"{value:.{Measure(metric).decimals}f}" for value in found.interval)
+    return f"{low} to {high} {found.unit}".rstrip()
+
+
+def _rates(loader: str, section: Section) -> Iterator[dict[str, Any]]:
+    """Yield a section's BD-rates, as they are logged among the hyperparameters."""
+    for each in _once(section):
+        if isinstance(found := each.outcome, BdRate):
+            rate: dict[str, Any] = {"loader": loader, "curve": each.test.label}
+            rate |= {"anchor": each.anchor.label, "images": section.images.title}
+            rate |= {"metric": each.metric, "percent": found.rate}
+            if found.rate_interval:
+                rate["interval"] = list(found.rate_interval)
+            yield rate
 
 
 def _curves(section: Section, metric: str, rate_key: str) -> Chart:
@@ -64,38 +85,26 @@ def _curves(section: Section, metric: str, rate_key: str) -> Chart:
 
 def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
     """Log the study's curves and BD-rates to its `summary` folder, and to Aim if it is on."""
-    folder = RunFolder(study.folder / "summary")
+    folder = RunFolder(study.folder / SUMMARY)
     loggers: list[MediaLogger | AimLogger] = [MediaLogger(folder.path)]
     aim = study.members[0].config.data["loggers"].get("aim") or {}
     repo = aim.get("repo", study.root)
     if aim.get("type") == "aim":
         loggers.append(AimLogger(repo, aim["experiment"], study.name))
-    rates = [
-        {"loader": loader, "curve": each.test.label, "anchor": each.anchor.label}
-        | {"images": section.images.title, "metric": each.metric, "percent": each.outcome.rate}
-        | ({"interval": list(each.outcome.rate_interval)} if each.outcome.rate_interval else {})
-        for loader, found in sections.items()
-        for section in found
-        for each in _once(section)
-        if isinstance(each.outcome, BdRate)
-    ]
-    figures = {
-        (loader, f"curves/{metric}-{number}" if number > 1 else f"curves/{metric}"): logged_figure(
-            _curves(section, metric, study.settings.rate),
-            f"{study.name}: {loader}, {section.images.title}",
-        )
-        for loader, found in sections.items()
-        for number, section in enumerate(found, 1)
-        for metric in section.metrics
-    }
-    headlines = []
+    rates: list[dict[str, Any]] = []
+    figures, headlines = {}, []
     for loader, found in sections.items():
         for number, section in enumerate(found, 1):
-            place = f"{loader}, {section.images.title}"
+            place, suffix = f"{loader}, {section.images.title}", f"-{number}" if number > 1 else ""
+            title = f"{study.name}: {place}"
+            rates += _rates(loader, section)
+            for metric in section.metrics:
+                chart = _curves(section, metric, study.settings.rate)
+                figures[loader, f"curves/{metric}{suffix}"] = logged_figure(chart, title)
             if rows := [_row(each) for each in _once(section)]:
-                title = f"{study.name}: {place}. A BD-rate below 0 saves bits"
-                tag = f"bd_rates-{number}" if number > 1 else "bd_rates"
-                figures[loader, tag] = logged_table(title, _HEADER, rows, section.remarks)
+                title += ". A BD-rate below 0 saves bits"
+                table = logged_table(title, _HEADER, rows, section.remarks)
+                figures[loader, f"bd_rates{suffix}"] = table
                 main = (row for row in rows if row[2] == rows[0][2])
                 headlines += [f"{place}, {r[2]}: {r[0]} against {r[1]}: {r[3]}." for r in main]
             headlines += section.remarks
@@ -112,7 +121,6 @@ def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
                 logger.close_log()
     if len(loggers) > 1:
         say(f"The curves are in Aim, as the run '{study.name}' of {repo}.")
-        if study.settings.launcher == "slurm" and "://" not in str(repo):
-            say(
-                f"To add the members, run: compressai-runner rebuild {shlex.quote(str(study.root))}"
-            )
+        if study.settings.launcher == "slurm" and not is_server(str(repo)):
+            root = shlex.quote(str(study.root))
+            say(f"To add the members, run: compressai-runner rebuild {root}")

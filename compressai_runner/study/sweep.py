@@ -4,14 +4,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from compressai_runner.config import dry_runs
-from compressai_runner.store.study_record import StudyRecord, length_of, read_study
+from compressai_runner.store.study_record import StudyRecord, check_study_folder, length_of
 from compressai_runner.study.launcher import Launcher
 from compressai_runner.study.plan import Study, load_study
-from compressai_runner.support.console import say, warn
+from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError, RunError
-from compressai_runner.support.files import DamagedRecord, claimed, is_blank
-
-_OURS = ("logs", "results", "report", "summary")
+from compressai_runner.support.extras import import_extra
+from compressai_runner.support.files import claimed
 
 
 def run_sweep(
@@ -37,7 +36,7 @@ def run_sweep(
             command fails.
     """
     study = load_study(config, overrides, dry_runs.is_wanted(dry_run))
-    _check_folder(study.folder)
+    check_study_folder(study.folder)
     launcher = _launcher(study)
     # These import torch, so all that can be checked without it has come first.
     from compressai_runner.study.checking import check_study
@@ -48,7 +47,8 @@ def run_sweep(
     say(f"Checking every member of {study.folder}.")
     loaders = check_study(study)
     anchors = named_anchors(study)
-    with claimed(study.folder, "sweep"):
+    refusal = f"another sweep is working on {study.folder}. Wait for it, or use another name."
+    with claimed(study.folder / ".lock", refusal):
         lengths = {member.label: length_of(member.config.data) for member in study.members}
         StudyRecord(study.folder, study.sweep, study.settings.rate, study.baseline, lengths).write()
         failures = Scheduler(study.members, launcher).run()
@@ -67,23 +67,10 @@ def run_sweep(
 
 def _launcher(study: Study) -> Launcher:
     if study.settings.launcher == "slurm":
+        import_extra("slurm", key="study.launcher")
         from compressai_runner.study.slurm import SlurmLauncher
 
         return SlurmLauncher(study)
     from compressai_runner.study.local import LocalLauncher
 
     return LocalLauncher(study)
-
-
-def _check_folder(folder: Path) -> None:
-    if (folder / "run.json").exists():
-        raise InputError(f"{folder} holds a single run. Give the study another name (name=...).")
-    if (file := folder / "study.json").exists():
-        try:
-            read_study(folder)
-        except DamagedRecord:
-            if not is_blank(file) and not any(folder.glob("*/run.json")):
-                raise InputError(f"{file} is not a study's record. Use another name.") from None
-            warn(f"{file} is damaged, and is written again from the config")
-    elif taken := [name for name in _OURS if (folder / name).exists()]:
-        raise InputError(f"{folder} holds {taken[0]}, but is not a study. Use another name.")

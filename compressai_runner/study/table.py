@@ -33,13 +33,11 @@ class MemberTable:
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
 
     def __enter__(self) -> "MemberTable":
-        if self._console.is_terminal:
-            self._live.start()
+        self._live.start()  # which shows nothing but on a terminal
         return self
 
     def __exit__(self, *error: Any) -> None:
-        if self._console.is_terminal:
-            self._live.stop()
+        self._live.stop()
         # A log file has no width to fit into.
         console = self._console if self._console.is_terminal else Console(width=250)
         console.print(_table(self._states))
@@ -81,10 +79,8 @@ def as_text(table: tables.Table) -> str:
         )
     for row in table.rows:
         shown.add_row(*map(Text, map(tables.Column.show, table.columns, row)))
-    console = Console(file=io.StringIO(), width=250, color_system=None)
-    with console.capture() as captured:
-        console.print(shown)
-    return "\n".join([*map(str.rstrip, captured.get().splitlines()), *table.notes])
+    Console(file=(text := io.StringIO()), width=250, color_system=None).print(shown)
+    return "\n".join([*map(str.rstrip, text.getvalue().splitlines()), *table.notes])
 
 
 def _progress(member: Member) -> list[str]:

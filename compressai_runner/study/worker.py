@@ -17,23 +17,22 @@ from pathlib import Path
 
 from compressai_runner.config.loading import Config
 from compressai_runner.config.references import Reference
-from compressai_runner.study.member import CheckedConfig
+from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import locked
 from compressai_runner.support.secrets import redact
 from compressai_runner.support.startup import TORCH_VARIABLES, quieten_imports
 
 VARIABLE = "COMPRESSAI_RUNNER_MEMBER"
-_CODE_VARIABLE = f"{VARIABLE}_CODE"
 _MODULE = "compressai_runner.study.worker"
 # After SIGTERM, torchrun would kill its ranks in 30 s, whatever time the cluster gives them.
 _PATIENT_TORCHRUN = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"}
 
 
-def packed(config: Config) -> dict[str, str]:
-    """Return the environment variables that carry a config to a member's process."""
-    parts = [config.data, config.origins, str(config.file), config.references]
-    return {_CODE_VARIABLE: json.dumps(getattr(config, "code", {})), VARIABLE: json.dumps(parts)}
+def packed(config: Config, code: Mapping[str, str | None]) -> dict[str, str]:
+    """Return the environment variable that carries the arguments of `work` to its process."""
+    parts = [code, config.data, config.origins, str(config.file), config.references]
+    return {VARIABLE: json.dumps(parts)}
 
 
 def start(log: Path, variables: Mapping[str, str], torchrun: Sequence[str]) -> subprocess.Popen:
@@ -71,15 +70,18 @@ def _stop_when_alone() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def work(config: Config) -> int:
-    """Run the member, and return an exit status. The sweep reads the line that starts `error:`."""
+def work(config: Config, code: Mapping[str, str | None]) -> int:
+    """Run the member, and return an exit status. The sweep reads the line that starts `error:`.
+
+    It trains only if each stage's code still has the digest that the sweep found, which is `code`.
+    """
     try:
         from compressai_runner.experiment import run_checked
 
-        if (lock := config.folder / ".lock").exists():
+        if (lock := RunFolder(config.folder).lock).exists():
             with locked(lock, wait=True):  # the process of a killed sweep may still be saving
                 pass
-        run_checked(config, getattr(config, "code", {}))
+        run_checked(config, {} if config.data["phase"] == "infer" else code)
     except Exception as error:
         known = isinstance(error, InputError | RunError)
         trace = "" if known else traceback.format_exc()
@@ -91,11 +93,9 @@ def work(config: Config) -> int:
 
 def _main() -> int:
     threading.Thread(target=_stop_when_alone, daemon=True).start()
-    data, origins, file, *more = json.loads(os.environ.pop(VARIABLE))
+    code, data, origins, file, references = json.loads(os.environ.pop(VARIABLE))
     quieten_imports()
-    references = [Reference(*each) for part in more for each in part]  # an older job has none
-    code = json.loads(os.environ.pop(_CODE_VARIABLE, "{}"))
-    return work(CheckedConfig(data, origins, Path(file), references, code))
+    return work(Config(data, origins, Path(file), [Reference(*each) for each in references]), code)
 
 
 if __name__ == "__main__":

@@ -32,12 +32,13 @@ _log.propagate = False
 
 def plural(count: int, noun: str) -> str:
     """Format a count with its noun, such as `1 image` or `2,000 images`."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
     """Join the first few names with commas, and say how many more there are."""
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def percent(share: float) -> str:
@@ -89,10 +90,7 @@ class _Forgiving:
         try:
             call(*arguments)
         except OSError as error:
-            if error.errno not in (
-                errno.EPIPE,
-                errno.EIO,
-            ):  # a closed pipe, a terminal that hung up
+            if error.errno not in (errno.EPIPE, errno.EIO):  # a closed pipe, a hung-up terminal
                 raise
             # As Python's manual advises for SIGPIPE, so that the flush at exit does not fail too.
             with open(os.devnull, "wb") as nowhere:

@@ -98,7 +98,8 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 def describe(error: BaseException) -> str:
     """Describe an exception in one line: its type, its place in the user's code and its text."""
     text, *more = str(error).strip().split("\n")
-    text += f" {more[0].strip()[:200]}" if more and text.endswith(":") else ""
+    if more and text.endswith(":"):
+        text += f" {more[0].strip()[:200]}"
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [frame for frame in frames if is_users_file(frame.filename)]
     place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""

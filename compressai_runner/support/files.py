@@ -56,7 +56,7 @@ class _Partial(io.FileIO):
 
 @contextlib.contextmanager
 def atomic_writer(
-    path: Path, name: Path | None = None, replace: Callable[[Path, Path], None] = os.replace
+    path: Path, *, name: Path | None = None, replace: Callable[[Path, Path], None] = os.replace
 ) -> Iterator[IO[bytes]]:
     """Open a file of this writer's own, which replaces `path` once it is whole and synced to disk.
 
@@ -64,7 +64,7 @@ def atomic_writer(
     """
     with contextlib.ExitStack() as stack:
         with naming(name or path):
-            partial, descriptor = stack.enter_context(_own_partial(path))
+            partial, descriptor = _own_partial(path, stack)
         raw = stack.enter_context(_Partial(descriptor, "w", closefd=False))
         raw.name = str(partial)  # tifffile takes no descriptor for a name
         try:
@@ -80,31 +80,24 @@ def atomic_writer(
             replace(partial, path)
 
 
-@contextlib.contextmanager
-def _own_partial(path: Path) -> Iterator[tuple[Path, int]]:
+def _own_partial(path: Path, stack: contextlib.ExitStack) -> tuple[Path, int]:
     """Create a hidden file beside `path` that no other writer has, and delete those of dead ones.
 
     They are numbered, and not named at random, so that no large folder has to be listed.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count():
-        if not os.path.lexists(partial := _numbered(path, number)):
-            break
+    for partial in itertools.takewhile(os.path.lexists, _partial_names(path)):
         with contextlib.suppress(OSError), _held(partial, 0, fcntl.LOCK_NB):
             pass
-    for number in itertools.count():
-        partial = _numbered(path, number)
-        with contextlib.ExitStack() as stack:
-            try:
-                descriptor = stack.enter_context(_held(partial, os.O_CREAT | os.O_EXCL))
-            except FileExistsError:
-                continue
-            yield partial, descriptor
-            return
+    names = _partial_names(path)
+    while True:
+        partial = next(names)
+        with contextlib.suppress(FileExistsError):
+            return partial, stack.enter_context(_held(partial, os.O_CREAT | os.O_EXCL))
 
 
-def _numbered(path: Path, number: int) -> Path:
-    return path.with_name(f".{path.name}.partial{number or ''}")
+def _partial_names(path: Path) -> Iterator[Path]:
+    return (path.with_name(f".{path.name}.partial{number or ''}") for number in itertools.count())
 
 
 @contextlib.contextmanager
@@ -197,7 +190,7 @@ def relative_name(tag: str) -> PurePosixPath:
 
 
 @contextlib.contextmanager
-def locked(path: Path, wait: bool) -> Iterator[None]:
+def locked(path: Path, *, wait: bool, shared: bool = False) -> Iterator[None]:
     """Hold a lock on `path` inside the block. The lock also ends if this process dies.
 
     If another process holds it and `wait` is false, `BlockingIOError` is raised. This is a POSIX
@@ -205,25 +198,25 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
     few seconds after kill -9, and would otherwise lock out the restarted run.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    with path.open("a+") as file:
+        try:
+            fcntl.lockf(file, kind if wait else kind | fcntl.LOCK_NB)
+        except PermissionError as error:  # how some file systems say that it is taken
+            raise BlockingIOError(*error.args) from None
         yield
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, by: str) -> Iterator[None]:
-    """Lock a folder under `root` inside the block, or raise `InputError` if it is in use.
-
-    `by` is what the error message calls the other holder, such as "process".
-    """
+def claimed(path: Path, refusal: str, *, shared: bool = False) -> Iterator[None]:
+    """Hold a lock under `root` inside the block, or raise `InputError(refusal)` if it is taken."""
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(locked(folder / ".lock", wait=False))
+            stack.enter_context(locked(path, wait=False, shared=shared))
         except BlockingIOError:
-            message = f"another {by} is working on {folder}. Wait for it, or use another name."
-            raise InputError(message) from None
+            raise InputError(refusal) from None
         except OSError as error:
-            raise InputError(f"cannot use {folder}: {error.strerror}.", "root") from None
+            raise InputError(f"cannot use {path.parent}: {error.strerror}.", "root") from None
         yield
 
 

@@ -39,9 +39,10 @@ def require_memory(needed: float, what: str, device: torch.device = CPU) -> None
 
 
 def _cgroup_room() -> list[int]:
+    if not (own := Path("/proc/self/cgroup")).exists():
+        return []
     room = []
-    own = Path("/proc/self/cgroup")
-    for line in own.read_text().splitlines() if own.exists() else ():
+    for line in own.read_text().splitlines():
         _, controller, group = line.split(":", 2)
         if controller in _CGROUPS:
             root, limit, used = _CGROUPS[controller]

@@ -5,6 +5,7 @@ What counts as the same thing, or as an extension of it, is for each kind of out
 """
 
 import contextlib
+import filecmp
 import os
 import shutil
 import tempfile
@@ -77,7 +78,7 @@ class Output:
                     shutil.copymode(target, new)
                 os.replace(new, target)
 
-        with atomic_writer(target, self.path, replace) as file:
+        with atomic_writer(target, name=self.path, replace=replace) as file:
             yield file
 
     def write(self, content: bytes, loss: Loss | None = None) -> None:
@@ -90,9 +91,8 @@ def planned(paths: Sequence[Path], force: bool, inputs: Iterable[Path] = ()) -> 
     """Return the files to write, or raise InputError for what not even `--force` allows."""
     taken = {_identity(path) for path in inputs if os.path.isfile(path)}
     files = [path for path in paths if not (os.path.exists(path) and path.is_char_device())]
-    for folder in {
-        Path(os.path.realpath(p)).parent if os.path.islink(p) else p.parent for p in files
-    }:
+    targets = (Path(os.path.realpath(path)) if os.path.islink(path) else path for path in files)
+    for folder in {target.parent for target in targets}:
         check_writable(folder)
     for path in filter(os.path.exists, files):
         if not path.is_file():
@@ -120,9 +120,5 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 def _are_equal(first: Path, second: Path) -> bool:
-    # Not `filecmp`, which remembers its answers by name, size and time.
-    with first.open("rb") as one, second.open("rb") as other:
-        while (piece := one.read(2**20)) == other.read(2**20):
-            if not piece:
-                return True
-    return False
+    filecmp.clear_cache()  # it remembers its answers by name, size and time
+    return filecmp.cmp(first, second, shallow=False)

@@ -14,7 +14,7 @@ _SECRET_NAME = re.compile(rf"{NAMES}$", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(rf"{NAMES}|_(?:KEY|PASS|PAT)$", re.IGNORECASE)
 
 
-def redact(text: str, settings: Any = None, is_code: bool = False) -> str:
+def redact(text: str, settings: Any = None, *, is_code: bool = False) -> str:
     """Return the text with references for private values, and `<hidden>` for secrets.
 
     Secrets are what `secret_finder` finds, and the values of secret environment variables and of
@@ -66,7 +66,9 @@ def _without_secrets(text: str) -> str:
 
 
 def _secret_values(settings: Any) -> Iterator[str]:
-    for key, value in settings.items() if isinstance(settings, Mapping) else ():
+    if not isinstance(settings, Mapping):
+        return
+    for key, value in settings.items():
         if _is_secret(key, value) and len(str(value)) >= 6:
             yield str(value)
         yield from _secret_values(value)

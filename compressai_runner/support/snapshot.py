@@ -86,9 +86,9 @@ class Snapshot:
         elif isinstance(value, tuple | set | deque):
             yield from ((name, item, None) for item in itertools.islice(value, _MAX_OBJECTS))
         elif isinstance(value, type | FunctionType):
-            for slot in _variables(value) if _is_user_defined(value) else ():
-                self._undo.append(functools.partial(slot[2], slot[1]))
-                yield slot
+            for variable, item, put in _variables(value):
+                self._undo.append(functools.partial(put, item))
+                yield variable, item, put
             yield from ((name, base, None) for base in getattr(value, "__bases__", ()))
         elif isinstance(value, functools.partial):
             yield from ((name, part, None) for part in (value.func, value.args, value.keywords))
@@ -128,7 +128,8 @@ class Snapshot:
         put(lent := self._iterators[id(iterator)])
 
         def take_back() -> None:
-            self.drawn_from += [name] * lent.was_read
+            if lent.was_read:
+                self.drawn_from.append(name)
             put(lent.unread if lent.was_read else iterator)
 
         self._undo.append(take_back)
@@ -164,6 +165,8 @@ def _is_user_defined(definition: Any) -> bool:
 
 def _variables(definition: Any) -> Iterator[tuple[str, Any, Callable[[Any], Any]]]:
     """Yield a slot for each class attribute, or each global or closure variable of a function."""
+    if not _is_user_defined(definition):
+        return
     if isinstance(definition, type):
         for name, value in vars(definition).items():
             if not name.startswith(("__", "_abc")) or name == "__call__":

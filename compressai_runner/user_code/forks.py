@@ -64,7 +64,7 @@ class Fork:
     def _load_package(self) -> str:
         """Run the fork's `__init__.py`, once, and return the name that the package is loaded as."""
         for number in itertools.count(1):
-            name = ALIAS + str(number) * (number > 1)
+            name = f"{ALIAS}{number}" if number > 1 else ALIAS
             if name not in sys.modules:
                 break
             if list(sys.modules[name].__path__) == [str(self.folder)]:

@@ -11,10 +11,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from compressai_runner.support.digests import short_digest
 from compressai_runner.support.errors import is_users_file
 from compressai_runner.support.extras import installed_version
 from compressai_runner.user_code import forks
-from compressai_runner.user_code.reach import Name, Sources, module_of, short_digest
+from compressai_runner.user_code.reach import Name, Sources, module_of
 from compressai_runner.user_code.sources import definitions_of, modules_of, root_of, source_files
 from compressai_runner.user_code.syntax import syntax_of
 
@@ -43,7 +44,7 @@ class CodeId(BaseModel):
     @property
     def digest(self) -> str | None:
         """A short text that is equal for equal code, or None if all of the code is stock."""
-        digests = sorted({*self._own().values(), *self.earlier})
+        digests = sorted({*self.own_digests().values(), *self.earlier})
         return short_digest(" ".join(digests)) if digests else None
 
     def changed_files(self, now: "CodeId", parts: Iterable[str] | None = None) -> list[str]:
@@ -66,15 +67,15 @@ class CodeId(BaseModel):
 
     def followed_by(self, now: "CodeId") -> "CodeId":
         """Return the code behind these weights once they have gone on with the code `now`."""
-        own = now._own()
+        own = now.own_digests()
         left = {
             f"was {digest}" if key in own or key in self.parts.get("model", ()) else digest
-            for key, digest in self._own().items()
+            for key, digest in self.own_digests().items()
             if digest not in own.values()
         }
         return now.model_copy(update={"earlier": sorted({*self.earlier, *left})})
 
-    def _own(self) -> dict[str, str]:
+    def own_digests(self) -> dict[str, str]:
         found = {key: digest for part in self.parts.values() for key, digest in part.items()}
         return {k: v for k, v in found.items() if self.is_checkout or not k.startswith(INSTALLED)}
 
@@ -182,7 +183,8 @@ def _typed_in(definitions: list[Any]) -> dict[str, str]:
     for each in definitions:
         if getattr(each, "__module__", "") == "__main__":
             text = each.__name__
-            for function in vars(each).values() if isinstance(each, type) else [each]:
+            functions = vars(each).values() if isinstance(each, type) else [each]
+            for function in functions:
                 with contextlib.suppress(TypeError, OSError):
                     text += syntax_of(textwrap.dedent(inspect.getsource(function)).encode())
             found[f"{_NOTEBOOK}:{each.__qualname__}"] = short_digest(text)

@@ -96,8 +96,8 @@ def _import_dotted(name: str, key: str) -> tuple[ModuleType, list[str]]:
     if not all(parts):
         raise InputError(f"cannot import {name}. Write module.Class, or path/file.py:Class.", key)
     own = [file for n in range(len(parts), 0, -1) if (file := _own_file(parts[:n]))]
-    guard = sources.device_guard(files=own and sources.files_behind(own[0], own[0].parent, ()))
-    with _importing(name, key, {}), guard:
+    files = sources.files_behind(own[0], own[0].parent, ()) if own else []
+    with _importing(name, key, {}), sources.device_guard(files=files):
         module, rest = importlib.import_module(parts[0]), parts[1:]
         while rest and hasattr(module, "__path__"):
             inner = f"{module.__name__}.{rest[0]}"
@@ -150,8 +150,9 @@ def _cure(error: BaseException, homes: Mapping[str, Path]) -> str:
             f". '{top}' is loaded from {place} already, and not from {homes[top]}. Use one command "
             "for each repository, or rename one of the two."
         )
-    missing = isinstance(error, ModuleNotFoundError)
-    return ". Install it, or put it in the working directory or beside the config." * missing
+    if isinstance(error, ModuleNotFoundError):
+        return ". Install it, or put it in the working directory or beside the config."
+    return ""
 
 
 def _find(file: Path, key: str) -> Path:

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import functools
+import importlib.abc
 import importlib.machinery
 import importlib.util
 import os
@@ -79,7 +80,7 @@ def _keep_intercepting(module: dict[str, Any]) -> None:
         module["__builtins__"] = vars(builtins) | {"__import__": _late_import}
 
 
-class _Finder:
+class _Finder(importlib.abc.Loader):
     """Finds top-level modules in the folders chosen for them, and keeps a file from running twice.
 
     `sys.path` cannot do the first: wherever it lies there, a folder without `__init__.py` loses to
@@ -94,11 +95,8 @@ class _Finder:
         spec = importlib.machinery.PathFinder.find_spec(name, [str(home)] if home else path)
         file = spec and spec.submodule_search_locations is None and spec.origin
         if file and is_users_file(file) and Path(file).resolve() in loaded_files():
-            return importlib.machinery.ModuleSpec(name, self, origin=file)  # type: ignore[arg-type]
+            return importlib.machinery.ModuleSpec(name, self, origin=file)
         return spec if home else None
-
-    def create_module(self, spec: Any) -> None:
-        return None
 
     def exec_module(self, module: Any) -> None:
         """Give the module that has run already its second name."""

@@ -3,10 +3,10 @@
 Nothing is run, so the same answer comes from a working copy and from the copy that a run kept.
 """
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from compressai_runner.support.digests import short_digest
 from compressai_runner.user_code.statements import Import
 from compressai_runner.user_code.syntax import Dotted, Statement, names_in
 
@@ -38,10 +38,6 @@ class Found:
     names: set[Name] = field(default_factory=set)
     #: The dotted names that lie in none of the files, such as `torch.nn.GELU`.
     outside: set[Dotted] = field(default_factory=set)
-
-
-def short_digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
 def module_of(path: str) -> Dotted:

@@ -186,7 +186,9 @@ def _uses(node: ast.AST, skip: Sequence[ast.AST] = ()) -> Iterator[Dotted | Impo
         own = own.union(*(_bound(each.target) for each in node.generators))
         yield from _uses(node.generators[0].iter)
     for child in ast.iter_child_nodes(node):
-        for used in _uses(child) if child not in skip else ():
+        if child in skip:
+            continue
+        for used in _uses(child):
             if isinstance(used, Import) or used[0] not in own or child not in inside:
                 yield used
 

@@ -169,7 +169,7 @@ def test_a_member_of_a_study_gets_its_references(tiny):
     warm = "study.warm_start={parent: 1, steps: 1, overrides: ['loggers.own.other=${env:HUB}']}"
     sweep = ["sweep.task.lmbda=[1, 2]", "sweep.model.N=[${env:WIDTH}]"]
     child = load_study(tiny, [OWN[-1], *sweep, warm]).members[1].config
-    *_, references = json.loads(worker.packed(child)[worker.VARIABLE])
+    *_, references = json.loads(worker.packed(child, {})[worker.VARIABLE])
     assert ["other", "walnut-hub", "${env:HUB}"] in references
 
 

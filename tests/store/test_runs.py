@@ -1,12 +1,15 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import torch
 from curve_files import save, stored_run
 from helpers import classification, record, run, with_callbacks
 
-from compressai_runner import BaseRunner
+from compressai_runner import BaseRunner, InputError
 from compressai_runner.cli import main
 from compressai_runner.config.difference import distinctions
 from compressai_runner.store.run_folder import RunFolder
@@ -52,6 +55,26 @@ def test_a_damaged_run_hides_no_other_and_no_secret_is_shown(capsys):
     assert main(["runs"]) == 0
     assert "classified" not in capsys.readouterr().out
     assert main(["runs", "nowhere"]) == 2
+
+
+def test_a_lost_record_is_worked_out_without_torch(train):
+    train("steps=3")
+    Path("runs/tiny/run.json").write_text("")
+    script = "import sys; from compressai_runner.store.runs import list_runs; (r,) = list_runs()"
+    said = run([sys.executable, "-c", f"{script}; print(r.status, r.step, 'torch' in sys.modules)"])
+    assert said.stdout.split() == ["finished", "3", "False"]
+
+
+def test_looking_for_a_lost_record_runs_no_code_of_a_checkpoint():
+    class Marks:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    (folder := RunFolder("other")).checkpoints.mkdir(parents=True)
+    torch.save({"state": Marks()}, folder.last)
+    with pytest.raises(InputError, match="is not a run"):
+        folder.read_record()
+    assert not Path("ran").exists()
 
 
 def test_a_components_arguments_tell_apart_only_the_runs_of_its_type():

@@ -25,7 +25,7 @@ STUDY = ["sweep.task.lmbda=[0.01]", "study.launcher=slurm"]
 def test_a_job_saves_before_it_is_requeued_at_its_time_limit(tiny, monkeypatch):
     long = ["steps=1e6", "steps_per_epoch=1e6", "log_every=1", "optimizers.net.type=adam"]
     (member,) = load_study(tiny, [*STUDY, *long]).members
-    monkeypatch.setenv(*worker.packed(member.config).popitem())
+    monkeypatch.setenv(*worker.packed(member.config, {}).popitem())
     executor = submitit.LocalExecutor("jobs")
     executor.update_parameters(timeout_min=10)
     job, run = executor.submit(Job(member.log, ranks=1)), member.config.folder

@@ -39,7 +39,7 @@ study: {anchors: [jpeg]}
 @pytest.fixture
 def sweep(tiny, monkeypatch):
     def start(self, member, config):
-        self._codes[member] = worker.work(config)
+        self._codes[member] = worker.work(config, member.code)
 
     def run(text, *overrides):
         Path("s.yaml").write_text(f"base: {tiny}\n{LIGHT}{text}")

@@ -207,6 +207,6 @@ def test_a_member_that_starts_after_an_edit_does_not_train(tiny, edit, capsys):
     study = plan.load_study(tiny, [*SMALL, "sweep={task.lmbda: [0.01]}"])
     checking.check_study(study)
     edit()
-    assert worker.work(study.members[0].config_for("train")) == 1
+    assert worker.work(study.members[0].config, study.members[0].code) == 1
     assert "edited after the sweep had started" in capsys.readouterr().err
     assert not study.members[0].folder.path.exists()

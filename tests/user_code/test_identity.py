@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 from helpers import write_tree
 
+from compressai_runner.support.digests import short_digest
 from compressai_runner.user_code import identity
-from compressai_runner.user_code.reach import Name, Sources, short_digest
+from compressai_runner.user_code.reach import Name, Sources
 from compressai_runner.user_code.syntax import syntax_of
 
 NET = '''\

@@ -9,10 +9,10 @@ from typing import Any
 
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.store.checkpoint import Checkpoint
+from compressai_runner.support.digests import short_digest
 from compressai_runner.support.errors import InputError
 from compressai_runner.training.engine import Engine
 from compressai_runner.training.resumable_loader import length
-from compressai_runner.user_code.reach import short_digest
 
 
 def data_facts(loaders: Mapping[str, Any], engine: Engine, earlier: Checkpoint) -> dict[str, Any]:

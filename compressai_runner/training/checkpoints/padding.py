@@ -6,7 +6,7 @@ from typing import Any
 
 from compressai_runner.models.weights.own_keys import keys_in, set_own_keys
 from compressai_runner.store.checkpoint import Checkpoint, read_checkpoint
-from compressai_runner.store.runs import find_runs
+from compressai_runner.store.runs import find_runs, is_study
 from compressai_runner.support.errors import InputError
 from compressai_runner.training.checkpoints.start import Start
 from compressai_runner.training.components import Components
@@ -36,7 +36,7 @@ def settle_padding(components: Components, start: Start, logdir: Path | None) ->
 
 def _of_study(logdir: Path | None) -> Checkpoint | None:
     """Return a checkpoint of another member, if the run belongs to a study that has one."""
-    if logdir and (logdir.parent / "study.json").exists():
+    if logdir and is_study(logdir.parent):
         for member in find_runs(logdir.parent):
             for file in filter(Path.exists, member.checkpoints_to_resume()):
                 with contextlib.suppress(InputError):

@@ -9,10 +9,10 @@ from catalyst import dl
 
 from compressai_runner.models.weights import state_dicts
 from compressai_runner.store.checkpoint import FORMAT_VERSION, Checkpoint, storable, weights_in
+from compressai_runner.store.checkpoint_format import stays_stopped
 from compressai_runner.support import rng
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
-from compressai_runner.training.checkpoints.start import stays_stopped
 from compressai_runner.training.components import Components
 from compressai_runner.training.feeds import Feeds
 from compressai_runner.training.hooks import Extensions

@@ -19,6 +19,7 @@ from compressai_runner.store.checkpoint import (
     is_ours,
     read_checkpoint,
 )
+from compressai_runner.store.checkpoint_format import has_ended
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.environment import without_values
 from compressai_runner.support.errors import InputError, blaming
@@ -82,7 +83,10 @@ def decide_start(
             return replace(start, kind="finished")
         checkpoint, steps_before = stage.entered(start.checkpoint)
         start = replace(start, checkpoint=checkpoint, steps_before=steps_before)
-    if not (start.has_state and trains and _has_ended(state, start)):
+    if not (start.has_state and trains):
+        return start
+    length = state.duration + start.steps_before
+    if not has_ended(start.checkpoint, length, in_steps=bool(state.settings.steps)):
         return start
     if start.kind == "load_from":
         step = start.checkpoint["step"]
@@ -102,19 +106,6 @@ def check_same_settings(start: Start, folder: RunFolder, settings: dict[str, Any
         heading = f"{folder.path} holds a run with other settings:"
         cure = f"Give this one another logdir; init_from={str(folder.path)!r} takes the weights."
         raise InputError("\n  ".join([heading, *changes]) + f"\n{cure}")
-
-
-def _has_ended(state: RunState, start: Start) -> bool:
-    """Return whether the checkpoint is at the end of a run of the present length."""
-    saved, steps = start.checkpoint, state.settings.steps
-    length = steps + start.steps_before if steps else state.num_epochs
-    reached = saved["step" if steps else "epoch"] >= length
-    return (reached or stays_stopped(saved, length)) and not saved["counters"]["epoch_is_open"]
-
-
-def stays_stopped(checkpoint: Checkpoint, length: int) -> bool:
-    """Return whether an early stop still holds. More steps or epochs lift it."""
-    return checkpoint["stopped"] and length <= checkpoint["duration"]
 
 
 def _own_start(folder: RunFolder, resume: str | Path | None, trains: bool) -> Start | None:
