@@ -61,7 +61,7 @@ def test_they_reach_rows_bd_rates_and_the_report(photos, capsys):
     forget()  # the files say all that a reviewer needs
     sides = [(r["results"]["bpp"], -np.array(r["results"]["mae"])) for r in (jpeg, ours)]
     expected = bjontegaard.bd_rate(*sides[0], *sides[1], method="pchip", min_overlap=0)
-    found = bd_rate("jpeg.json", "thumbnail.json", "mae")
+    found = bd_rate("jpeg.json", "thumbnail.json", metric="mae")
     assert (found.rate, found.unit) == (pytest.approx(expected), "levels")
 
 

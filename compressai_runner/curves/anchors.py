@@ -59,7 +59,7 @@ def anchor_for(name: str, test: Result) -> Result:
         )
     sets = ", ".join(SETS[each].title for each in found)
     codec = "x265" if test.images.clips else "hevc or vtm:22,27,32,37"
-    guess = " If its title or path misleads, write FILE@SET." * test.images.is_guessed
+    guess = " If its title or path misleads, write FILE@SET." if test.images.is_guessed else ""
     raise OtherImages(
         f"the anchor {name} was measured on {sets}, and {test.origin} on other images "
         f"({test.images}). Name a standard codec such as {codec}, which is measured on those, or "

@@ -16,9 +16,9 @@ from compressai_runner.curves.read.curve_files import read_curve_file
 from compressai_runner.curves.read.headings import Columns
 from compressai_runner.curves.result.image_sets import ImageSet, OtherImages, may_be
 from compressai_runner.curves.result.result import Result
-from compressai_runner.curves.result.sets import SETS, set_called, set_named_in
+from compressai_runner.curves.result.sets import SETS, set_named_in
 from compressai_runner.support.console import listed
-from compressai_runner.support.errors import InputError, closest
+from compressai_runner.support.errors import InputError, closest, suggest
 from compressai_runner.support.files import typed_path
 
 
@@ -52,9 +52,8 @@ def bare_anchor(name: str | Path) -> str | None:
 
     The anchor wins over a folder of the same name, so write `./vtm` for that folder.
     """
-    return (
-        name.lower() if isinstance(name, str) and name.lower() in anchors.anchor_names() else None
-    )
+    is_anchor = isinstance(name, str) and name.lower() in anchors.anchor_names()
+    return str(name).lower() if is_anchor else None
 
 
 def _is_folder(name: str | Path) -> bool:
@@ -94,22 +93,23 @@ def _chosen(curves: list[Result], tag: str, base: str) -> list[Result]:
     if by_folder := [curve for curve in curves if curve.runs and curve.images.title == tag]:
         return by_folder
     whole = curves if curves[0].runs else over_seeds(curves)
-    is_set = set_named_in(tag)
-    if (by_name := called(whole, tag)) and not (is_set and len(whole) == 1):
+    name = set_named_in(tag)
+    if (by_name := called(whole, tag)) and not (name and len(whole) == 1):
         return by_name
     names = list(dict.fromkeys(curve.name for curve in whole))
-    if not is_set and len(names) > 1:
+    if not name and len(names) > 1:
         raise InputError(f"{base} has no curve or set '{tag}'. Its curves are: {listed(names)}.")
-    name = set_called(tag)
+    if not name:
+        raise InputError(f"there is no standard set '{tag}'. {suggest(tag, SETS)}")
     # The set that the user names overrides a guess, unless that tells the file's curves apart.
     if len({curve.images for curve in curves}) == 1 and curves[0].images.is_guessed:
         curves = [replace(curve, images=ImageSet()) for curve in curves]
     if not (fitting := [curve for curve in curves if may_be(curve.images, name)]):
         sets = ", ".join(dict.fromkeys(str(curve.images) for curve in curves))
         raise OtherImages(f"{base} was measured on {sets}, which is not {SETS[name].title}.")
-    return [
-        c
-        if c.images.standard
-        else replace(c, images=replace(c.images, standard=name, grounds="user", claim=None))
-        for c in fitting
-    ]
+    return [curve if curve.images.standard else _stated(curve, name) for curve in fitting]
+
+
+def _stated(curve: Result, name: str) -> Result:
+    """Return a curve as being of the standard set `name`, on the user's word."""
+    return replace(curve, images=replace(curve.images, standard=name, grounds="user", claim=None))

@@ -69,7 +69,8 @@ def trade_off(section: Section, key: str) -> Chart:
     A chart of times has only the curves of one machine.
     """
     gains = [(c, found.rate) for c in section.tests if (found := section.main_figure(c))]
-    gains += [(section.anchors[0], 0.0)] if gains else []
+    if gains:
+        gains.append((section.anchors[0], 0.0))
     if key.endswith("_time"):
         alike = timed_alike(section)
         gains = [(curve, gain) for curve, gain in gains if curve.label in alike]

@@ -18,9 +18,9 @@ from compressai_runner.support.errors import InputError
 def bd_rate(
     anchor: str | Path,
     test: str | Path,
+    *,
     metric: str = "psnr-rgb",
     method: str = "pchip",
-    *,
     columns: str | Sequence[str] | None = None,
     rising_part: bool = False,
 ) -> BdRate:
@@ -48,9 +48,8 @@ def bd_rate(
             point, the message gives its gap in rate.
         RunError: If a standard codec fails while it is measured.
     """
-    found = compare_named(
-        anchor, test, metric, Rules.checked(method, rising_part), Columns(columns)
-    )
+    rules = Rules.checked(method, rising_part)
+    found = compare_named(anchor, test, metric, rules, Columns(columns))
     if isinstance(found, RateGap):
         name = found.names[found.points.index(1)]
         raise NoBdRate(f"{name} has too few points: 1. There is no BD-rate, but {found}.")

@@ -32,19 +32,17 @@ def markdown(table: Table) -> str:
 
 def comma_separated(table: Table) -> str:
     """Return the table as CSV, with numbers unrounded and each range as two columns."""
-    ranges = [any(isinstance(c, tuple) for c in cells) for cells in zip(*table.rows, strict=True)]
     titles: list[Cell] = []
-    for column, is_range in zip(table.columns, ranges, strict=True):
-        titles += [column.title + end for end in ([", from", ", to"] if is_range else [""])]
-    lines = [titles]
-    for cells in table.rows:
-        lines.append([])
-        for cell, is_range in zip(cells, ranges, strict=True):
-            lines[-1] += cell if isinstance(cell, tuple) else [cell] * (1 + is_range)
+    lines: list[list[Cell]] = [[] for _ in table.rows]
+    for column, *cells in zip(table.columns, *table.rows, strict=True):
+        is_range = any(isinstance(cell, tuple) for cell in cells)
+        titles += [f"{column.title}, from", f"{column.title}, to"] if is_range else [column.title]
+        for line, cell in zip(lines, cells, strict=True):
+            line += (cell or (None, None)) if is_range else [cell]
     if table.remarks:  # in a column, since a line of its own would be read as a row
-        lines = [[*titles, "Remarks"], *([*line, " ".join(table.remarks)] for line in lines[1:])]
+        titles, lines = [*titles, "Remarks"], [[*line, " ".join(table.remarks)] for line in lines]
     file = io.StringIO()
-    csv.writer(file).writerows(map(_no_formula, line) for line in lines)
+    csv.writer(file).writerows(map(_no_formula, line) for line in (titles, *lines))
     return file.getvalue()
 
 

@@ -41,20 +41,13 @@ class Ranking:
     more: int
 
 
-@dataclass(frozen=True)
-class Strip:
-    """The same crop of one image, in the original and as each curve decodes it."""
-
-    title: str
-    tiles: list[Tile]
-
-
 @dataclass
 class Gallery:
     """The pictures of one section of the report."""
 
     rankings: list[Ranking] = field(default_factory=list)
-    strips: list[Strip] = field(default_factory=list)
+    #: The same crop of one image in the original and as each curve decodes it, with a title.
+    strips: list[tuple[str, list[Tile]]] = field(default_factory=list)
     #: What is left out, and why.
     notes: list[str] = field(default_factory=list)
     #: Those of the notes that the user can act on, by allowing a run's code.
@@ -75,11 +68,12 @@ def build_gallery(section: Section, crops: bool, run_code: bool) -> Gallery:
         first = gallery.rankings[0]
         for tile in [*first.best[:1], *(first.worst or first.unranked)[:1]]:
             try:
-                gallery.strips.append(_strip(section, tile.image, pixels, gallery))
+                _add_strip(section, tile.image, pixels, gallery)
             except Unavailable as reason:
                 gallery.notes.append(f"No crops of {tile.title}: {reason}")
         gallery.notes = list(dict.fromkeys(gallery.notes))
-    gallery.notes += filter(None, [pixels.note()])
+    if pixels.note:
+        gallery.notes.append(f"{pixels.note} of each original, in all pictures.")
     return gallery
 
 
@@ -114,9 +108,9 @@ def _ranking(section: Section, curve: Result, pixels: Pixels) -> Ranking:
     return Ranking(title, best_tiles, worst_tiles, unranked, more)
 
 
-def _strip(section: Section, image: str, pixels: Pixels, gallery: Gallery) -> Strip:
-    """Code one image with each curve, and cut the same crop out of each."""
-    original, offers = pixels.original(image), []
+def _add_strip(section: Section, image: str, pixels: Pixels, gallery: Gallery) -> None:
+    """Code one image with each curve, and add the same crop of each to the gallery."""
+    (title, original), offers = pixels.original(image), []
     for curve in section.curves:
         shown = curve.by_seed[0]  # a mean over seeds has no pixels
         having = (p for p in shown.points if p.by_image.get(image, {}).get("bpp", 0) > 0)
@@ -125,28 +119,25 @@ def _strip(section: Section, image: str, pixels: Pixels, gallery: Gallery) -> St
         else:
             gallery.notes.append(f"{curve.label} has no crops: only its figures are known.")
     decoded, tiles, measure = [], [Tile("Original", "", None)], section.measure(section.metrics[0])
-    first: tuple[str, float] | None = None
+    rate = None  # the first curve's, which the others are matched to
     for curve, point in _nearest(offers, image):
         try:
-            # Decoding the recorded point shows that the source still is the codec that was scored.
-            found = pixels.decoded(curve, point, image), point.by_image[image]
-            if first:
-                found = pixels.matched(curve, point, image, first[1], measure.name) or found
+            picture, row = pixels.decoded(curve, point, image, rate, measure.name)
         except Unavailable as reason:
             gallery.notes.append(f"{curve.label} has no crops: {reason}")
-            gallery.warnings += gallery.notes[-1:] * isinstance(reason.__cause__, UntrustedCode)
+            if isinstance(reason.__cause__, UntrustedCode):
+                gallery.warnings.append(gallery.notes[-1])
             continue
-        first = first or (curve.label, found[1]["bpp"])
-        gap = found[1]["bpp"] / first[1] - 1
-        said = f"{abs(gap):.0%} {'more' if gap > 0 else 'fewer'} bits than {first[0]}"
-        caption = _caption(curve, found[1], measure)
-        tiles.append(Tile(curve.label, caption, None, warning=said * (abs(gap) >= _NOTABLE_GAP)))
-        decoded.append(found[0])
+        rate, said = rate or row["bpp"], ""
+        if abs(gap := row["bpp"] / rate - 1) >= _NOTABLE_GAP:
+            said = f"{abs(gap):.0%} {'more' if gap > 0 else 'fewer'} bits than {tiles[1].title}"
+        tiles.append(Tile(curve.label, _caption(curve, row, measure), None, warning=said))
+        decoded.append(picture)
     if not decoded:
         raise Unavailable("no curve could be decoded.")
     place, pictures = crops_of(original, decoded)
     tiles = [replace(tile, picture=url) for tile, url in zip(tiles, pictures, strict=True)]
-    return Strip(f"{pixels.title(image)}, {place}", tiles)
+    gallery.strips.append((f"{title}, {place}", tiles))
 
 
 def _nearest(
@@ -174,7 +165,7 @@ def _nearest(
 
 def _caption(curve: Result, values: dict[str, Any], measure: Measure | None) -> str:
     key = curve.rate_key
-    unit = RATE_UNITS[key] + " (estimate)" * (curve.rate == "estimate")
+    unit = f"{RATE_UNITS[key]} (estimate)" if curve.rate == "estimate" else RATE_UNITS[key]
     parts = [f"{values[key]:.3f} {unit}"] if key in values else []
     if measure and measure.name in values:
         parts.append(f"{values[measure.name]:.2f} {measure.unit}".rstrip())

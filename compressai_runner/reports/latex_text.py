@@ -58,11 +58,9 @@ def one_line(text: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """Return LaTeX that prints this text."""
+    """Return LaTeX that prints this text, without ligatures."""
     parts = re.split(r"(?<=-)(?=-)|(?<=')(?=')", unicodedata.normalize("NFC", one_line(text)))
-    return "{}".join(
-        "".join(_character(char)[0] for char in part) for part in parts
-    )  # no ligatures
+    return "{}".join("".join(_character(char)[0] for char in part) for part in parts)
 
 
 def width(text: str) -> float:
@@ -99,7 +97,7 @@ def _character(char: str) -> tuple[str, float]:
     if base.isascii() and base.isalpha() and rest in _ACCENTS:
         return f"\\{_ACCENTS[rest]}{{{base}}}", _advance(base)
     if parts != char and not any(map(unicodedata.combining, parts)):  # such as ² or a ligature
-        script = "^" * name.startswith("SUPERSCRIPT") + "_" * name.startswith("SUBSCRIPT")
+        script = {"SUPERSCRIPT": "^", "SUBSCRIPT": "_"}.get(name.partition(" ")[0])
         text = escaped(parts)
         return f"${script}{{\\mbox{{\\tiny {text}}}}}$" if script else text, width(parts) / _EM
     # pdfLaTeX has no such letter, and prints its code. XeLaTeX and LuaLaTeX have \Uchar.

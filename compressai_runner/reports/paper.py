@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 from matplotlib.ticker import MaxNLocator
 
+from compressai_runner.reports.styles import MARKERS
 from compressai_runner.visuals.charts import Chart, log_ticks
 
 WIDTH, HEIGHT = 3.4, 2.55  # inches, without a legend below the axes
@@ -29,20 +30,6 @@ _STYLE: dict[str, Any] = {
     "lines.linewidth": 1.0,
     "xtick.major.width": 0.6,
     "ytick.major.width": 0.6,
-}
-_MARKERS = {
-    "circle": "o",
-    "square": "s",
-    "diamond": "D",
-    "triangle-up": "^",
-    "triangle-down": "v",
-    "cross": "P",
-    "x": "X",
-    "star": "*",
-    "triangle-left": "<",
-    "triangle-right": ">",
-    "pentagon": "p",
-    "hexagon": "h",
 }
 _DASHES: dict[str, Any] = {
     "solid": "-",
@@ -78,6 +65,7 @@ def pdf(chart: Chart) -> bytes:
 
 
 def _draw(axes: Axes, chart: Chart) -> None:
+    size = 3.4 if chart.has_markers else 0.0
     for each in chart.series:
         if each.band:
             rates, lows, highs = zip(*each.band, strict=True)
@@ -85,9 +73,9 @@ def _draw(axes: Axes, chart: Chart) -> None:
         axes.plot(
             *zip(*each.points, strict=True),
             color=each.colour,
-            marker=_MARKERS[str(each.marker)],
+            marker=MARKERS[str(each.marker)],
             linestyle=_DASHES[str(each.dash)] if chart.ranges else "",
-            markersize=3.4 * chart.has_markers if chart.ranges else 5,
+            markersize=size if chart.ranges else 5,
             markeredgewidth=0.5,
             zorder=3 if each.dash == "solid" else 2,
         )

@@ -34,79 +34,64 @@ class Pixels:
     def __init__(self, curves: Sequence[Result], run_code: bool) -> None:
         self.run_code = run_code
         self.curves = curves
+        #: What was done to the pictures so far to make them visible, if anything.
+        self.note = ""
         self._thumbnails: dict[str, str] = {}
-        self._items: dict[str, tuple[Result, Any]] = {}
+        self._items: dict[str, tuple[Any, Any, str]] = {}
 
-    def title(self, image: str) -> str:
-        """Return an item's name, and which part of it is shown."""
-        curve, item = self._item(image)
-        return item.name + self._excerpt(curve, image)[1]
-
-    def original(self, image: str) -> np.ndarray:
-        """Return an item's pixels, or raise `Unavailable` if its file is gone or has changed."""
-        curve, item = self._item(image)
-        return _visible(self._excerpt(curve, image)[0], item)
-
-    def note(self) -> str:
-        """Say what was done to the pictures so far to make them visible, if anything."""
-        notes = [self._excerpt(c, image)[0].picture_note for image, (c, _) in self._items.items()]
-        return f"{notes[0]} of each original, in all pictures." if any(notes) else ""
+    def original(self, image: str) -> tuple[str, np.ndarray]:
+        """Return an item's title and pixels, or raise `Unavailable` if its file has changed."""
+        item, medium, part = self._item(image)
+        return item.name + part, _visible(medium, item)
 
     def thumbnail(self, image: str) -> str | None:
         """Return a small JPEG of the original as a data URL, or None if it is unavailable."""
         if image not in self._thumbnails:
             with contextlib.suppress(Unavailable):
-                small = Image.fromarray(self.original(image))
+                small = Image.fromarray(self.original(image)[1])
                 small.thumbnail((THUMBNAIL, THUMBNAIL))
                 self._thumbnails[image] = _data_url(small, "JPEG", quality=80)
         return self._thumbnails.get(image)
 
-    def decoded(self, curve: Result, point: RatePoint, image: str) -> np.ndarray:
-        """Code an item again with a point's codec, which must give the PSNR that was recorded."""
-        from compressai_runner.codecs.sources import open_source
-        from compressai_runner.scoring.scorer import Scorer
+    def decoded(
+        self, curve: Result, point: RatePoint, image: str, bpp: float | None, metric: str
+    ) -> tuple[np.ndarray, Row]:
+        """Code an item again with a point's codec, and return the pixels with their scores.
 
-        item, medium = self._item(image)[1], self._excerpt(curve, image)[0]
-        try:
-            recorded = medium.shown_scores(point.by_image[image]).get("psnr-rgb", np.nan)
-            with contextlib.redirect_stdout(io.StringIO()):  # `evaluate` has said all of that
-                codecs = open_source(str(point.source), **self._options(point))
-            for codec in codecs:
-                scorer = Scorer([codec], ["psnr-rgb"], **medium.options)
-                medium.check_size(codec, item)
-                row, found = scorer.score(0, item, warm_up=False)
-                if (
-                    abs(comparable(medium.shown_scores(row))["psnr-rgb"] - recorded)
-                    <= _TOLERANCE_DB
-                ):
-                    return _visible(medium, item, found)
-        except Exception as error:  # a model that fails must not cost the rest of the report
-            raise Unavailable(str(error).partition("\n")[0] or type(error).__name__) from error
-        raise Unavailable(f"{point.source} no longer gives the result that was measured.")
-
-    def matched(
-        self, curve: Result, point: RatePoint, image: str, bpp: float, metric: str
-    ) -> tuple[np.ndarray, Row] | None:
-        """Code an image with a point's standard codec, at the setting that comes nearest to a rate.
-
-        Returns the pixels and their scores, or None if the codec has no such setting.
+        Given a `bpp`, a standard codec for images is run at the setting that comes nearest to it.
         """
         from compressai_runner.scoring.matching import matched
         from compressai_runner.scoring.metrics import METRICS
         from compressai_runner.scoring.scorer import Scorer
 
-        if curve.images.clips or point.config:
-            return None
-        item, medium = self._item(image)[1], self._excerpt(curve, image)[0]
+        item, medium = self._item(image)[0], self._excerpt(curve, image)[0]
+        row, can_match = point.by_image[image], not (curve.images.clips or point.config)
         try:
-            self._options(point)
-            if not (found := matched(str(point.source), item.pixels, bpp, medium)):
-                return None
-            names = ["psnr-rgb", *(name for name in METRICS if axis_of(name) == metric)]
-            row, pixels = Scorer([found[0]], names).score(0, item, warm_up=False)
-        except Exception as error:
+            # This comes first, since it shows that the source is trusted, and is what was scored.
+            pixels = self._reproduced(point, row, item, medium)
+            if found := bpp and can_match and matched(str(point.source), item.pixels, bpp, medium):
+                names = ["psnr-rgb", *(name for name in METRICS if axis_of(name) == metric)]
+                scores, pixels = Scorer([found[0]], names).score(0, item, warm_up=False)
+                row = comparable(scores)
+            return _visible(medium, item, pixels), row
+        except Exception as error:  # a model that fails must not cost the rest of the report
             raise Unavailable(str(error).partition("\n")[0] or type(error).__name__) from error
-        return _visible(medium, item, pixels), comparable(row)
+
+    def _reproduced(self, point: RatePoint, row: Row, item: Any, medium: Any) -> Any:
+        """Return an item as a point's codec decodes it, which must give the PSNR in its row."""
+        from compressai_runner.codecs.sources import open_source
+        from compressai_runner.scoring.scorer import Scorer
+
+        recorded = medium.shown_scores(row).get("psnr-rgb", np.nan)
+        with contextlib.redirect_stdout(io.StringIO()):  # `evaluate` has said all of that
+            codecs = open_source(str(point.source), **self._options(point))
+        for codec in codecs:
+            scorer = Scorer([codec], ["psnr-rgb"], **medium.options)
+            medium.check_size(codec, item)
+            scores, pixels = scorer.score(0, item, warm_up=False)
+            if abs(comparable(medium.shown_scores(scores))["psnr-rgb"] - recorded) <= _TOLERANCE_DB:
+                return pixels
+        raise Unavailable(f"{point.source} no longer gives the result that was measured.")
 
     def _options(self, point: RatePoint) -> dict[str, Any]:
         """Return the options that a point's source was opened with. Some may name code."""
@@ -127,29 +112,29 @@ class Pixels:
         rows = [point.by_image.get(image, {}) for each in self.curves for point in each.points]
         return medium_of(curve).excerpt(rows)
 
-    def _item(self, image: str) -> tuple[Result, Any]:
-        """Open the first file that still is what was measured, and return it with its curve."""
+    def _item(self, image: str) -> tuple[Any, Any, str]:
+        """Open the first file that still is what was measured, and return it with its excerpt."""
+        if image in self._items:
+            return self._items[image]
         reason = "the results do not say where their images are."
-        for curve in self.curves if image not in self._items else ():
-            if not ((row := curve.points[0].by_image.get(image)) and curve.images.path):
-                continue
-            try:
-                medium = self._excerpt(curve, image)[0]
-                self._items[image] = curve, opened(medium, file_of(curve, row["name"]), row)
-                break
-            except InputError as error:
-                reason = str(error)
-        if image not in self._items:
-            raise Unavailable(reason)
-        return self._items[image]
+        for curve in self.curves:
+            if (row := curve.points[0].by_image.get(image)) and curve.images.path:
+                try:
+                    medium, part = self._excerpt(curve, image)
+                    item = opened(medium, file_of(curve, row["name"]), row)
+                except InputError as error:
+                    reason = str(error)
+                    continue
+                self.note = self.note or medium.picture_note
+                return self._items.setdefault(image, (item, medium, part))
+        raise Unavailable(reason)
 
 
 def _visible(medium: Any, item: Any, decoded: Any = None) -> np.ndarray:
     """Return an item's picture, or a decoded version of it, as an array of 8-bit RGB."""
     original = medium.show(item).pixels
-    return (
-        medium.visible(original if decoded is None else decoded, original).permute(1, 2, 0).numpy()
-    )
+    shown = medium.visible(original if decoded is None else decoded, original)
+    return shown.permute(1, 2, 0).numpy()
 
 
 def crops_of(original: np.ndarray, decoded: Sequence[np.ndarray]) -> tuple[str, list[str]]:

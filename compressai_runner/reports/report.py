@@ -97,8 +97,7 @@ def write_report(
         prefix = slug(section.images.standard or section.images.title)[:60] or "images"
         while prefix in (part.prefix for part in parts):
             prefix += f"-{len(parts) + 1}"
-        parts.append(Part(section, prefix, view))
-        parts[-1].gallery = build_gallery(section, crops, run_code)
+        parts.append(Part(section, prefix, view, build_gallery(section, crops, run_code)))
     notes = (note for part in parts for note in (*part.notes, *part.gallery.warnings[:1]))
     for note in dict.fromkeys(notes):
         warn(note)
@@ -110,10 +109,9 @@ def write_report(
 class Part:
     """The charts, tables and pictures that the report shows for one set of images."""
 
-    def __init__(self, section: Section, prefix: str, view: View) -> None:
-        self.prefix = prefix
-        self.title, self.counted = section.images.title, section.images.counted
-        self.noun, self.notes = section.images.noun, section.notes
+    def __init__(self, section: Section, prefix: str, view: View, gallery: Gallery) -> None:
+        self.prefix, self.gallery = prefix, gallery
+        self.images, self.notes = section.images, section.notes
         self.frames, self.clips = charts.by_frame(section), tables.clips(section)
         self.curves = [charts.curves(section, metric, view) for metric in section.metrics]
         self.has_seeds = any(curve.seeds for curve in section.curves)
@@ -125,12 +123,13 @@ class Part:
         costs = (charts.trade_off(section, key) for key in ("decoding_time", "kmacs_decoder"))
         self.trade_offs = [chart for chart in costs if chart.series]
         self.origins, self.points = tables.origins(section), tables.points(section)
-        self.gallery = Gallery()
         #: Each curve, by the path of the file with its points.
         self.by_file: dict[str, Result] = {}
         for number, curve in enumerate(section.curves, 1):
             path = f"figures/{prefix}-curve-{slug(curve.name)[:60] or number}"
-            self.by_file[path + f"-{number}" * (f"{path}.csv" in self.by_file) + ".csv"] = curve
+            if f"{path}.csv" in self.by_file:
+                path += f"-{number}"
+            self.by_file[f"{path}.csv"] = curve
 
     def file(self, item: Chart | Table, ending: str) -> str:
         """Return the path of a chart's or table's file, relative to the report's folder."""
@@ -143,9 +142,9 @@ class Part:
             yield self.file(chart, ".pdf"), pdf(chart)
         for path, curve in self.by_file.items():
             yield path, _bytes(curve_points(curve))
-        others = self.complexity, self.origins, self.points, self.clips
+        others = [t for t in (self.complexity, self.origins, self.points, self.clips) if t.rows]
         for table in (*self.bd_rates, *self.ablations, *others):
-            for ending, (_, write) in FORMATS.items() if table.rows else ():
+            for ending, (_, write) in FORMATS.items():
                 yield self.file(table, ending), _bytes(write(table))
 
 

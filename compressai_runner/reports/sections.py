@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -50,13 +50,16 @@ class Section:
     pairs: list[tuple[Result, Result]] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    #: The variant that the others are compared with, and those comparisons.
-    baseline: Result | None = None
+    #: The comparisons of the variants with the baseline.
     ablation: list[Comparison] = field(default_factory=list)
 
     @property
     def curves(self) -> list[Result]:
         return [*self.tests, *self.anchors]
+
+    @property
+    def baseline(self) -> Result | None:
+        return self.ablation[0].anchor if self.ablation else None
 
     @property
     def images(self) -> ImageSet:
@@ -67,12 +70,8 @@ class Section:
     @property
     def metrics(self) -> list[str]:
         """The metrics of the tests (or else of the anchors), with the PSNRs first."""
-        found = dict.fromkeys(
-            name
-            for curve in self.tests or self.anchors
-            for name in curve.metrics
-            if not is_of_a_band(name)
-        )
+        names = dict.fromkeys(name for c in self.tests or self.anchors for name in c.metrics)
+        found = (name for name in names if not is_of_a_band(name))
         return sorted(found, key=lambda name: (name != "psnr-rgb", not name.startswith("psnr")))
 
     @property
@@ -168,9 +167,7 @@ def conclude(section: Section, rules: Rules, baseline: str | None = None) -> Non
     baseline, or else the first trained result.
     """
     _settle_curves(section)
-    paired = {(id(anchor), id(test)) for anchor, test in section.pairs}
-    pairs = itertools.product(section.anchors, section.tests)
-    section.comparisons = _compared(section, [p for p in pairs if (*map(id, p),) in paired], rules)
+    section.comparisons = list(_compared(section, section.pairs, rules))
     trained = [curve for curve in (*section.anchors, *section.tests) if curve.is_trained]
     chosen = _baseline([curve for curve in section.anchors if curve.is_trained] or trained, None)
     if baseline:
@@ -178,8 +175,7 @@ def conclude(section: Section, rules: Rules, baseline: str | None = None) -> Non
     if chosen:
         variants = trained if chosen.is_trained else section.tests
         others = [(chosen, curve) for curve in variants if curve is not chosen]
-        section.ablation = _compared(section, others, rules)
-        section.baseline = chosen if section.ablation else None
+        section.ablation = list(_compared(section, others, rules))
 
 
 def _baseline(curves: list[Result], name: str | None) -> Result | None:
@@ -207,7 +203,9 @@ def _settle_curves(section: Section) -> None:
             c if c.images.key else replace(c, name=f"{c.name} (images unknown)") for c in curves
         ]
     settled, count = dict(zip(once, curves, strict=True)), len({*map(key, section.anchors)})
-    section.pairs = [(settled[key(anchor)], settled[key(test)]) for anchor, test in section.pairs]
+    paired = {(key(anchor), key(test)) for anchor, test in section.pairs}
+    pairs = itertools.product(list(once)[:count], list(once)[count:])
+    section.pairs = [(settled[a], settled[b]) for a, b in pairs if (a, b) in paired]
     section.anchors, section.tests = curves[:count], curves[count:]
     section.notes += section.remarks
     for curve, other in itertools.combinations(curves, 2):
@@ -224,13 +222,16 @@ def _settle_curves(section: Section) -> None:
 
 def _compared(
     section: Section, pairs: list[tuple[Result, Result]], rules: Rules
-) -> list[Comparison]:
-    return [
-        Comparison(anchor, test, metric, _outcome(anchor, test, metric, rules))
-        for metric in section.metrics
-        for anchor, test in pairs
-        if metric in anchor.metrics
-    ]
+) -> Iterator[Comparison]:
+    for metric, (anchor, test) in itertools.product(section.metrics, pairs):
+        if metric not in anchor.metrics:
+            continue
+        try:
+            if metric not in test.metrics:
+                raise NoBdRate(f"{test.name} has no {Measure(metric).title}.")
+            yield Comparison(anchor, test, metric, compare(anchor, test, metric, rules))
+        except NoBdRate as reason:
+            yield Comparison(anchor, test, metric, f"No BD-rate: {reason}")
 
 
 def by_images(curves: list[Result]) -> list[Section]:
@@ -273,12 +274,3 @@ def _told_apart(curves: list[Result]) -> list[Result]:
         for place, extra in zip(places, extras, strict=True):
             curves[place] = replace(curves[place], name=f"{curves[place].name} ({extra})")
     return curves
-
-
-def _outcome(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate | RateGap | str:
-    if metric not in test.metrics:
-        return f"No BD-rate: {test.name} has no {Measure(metric).title}."
-    try:
-        return compare(anchor, test, metric, rules)
-    except NoBdRate as reason:
-        return f"No BD-rate: {reason}"

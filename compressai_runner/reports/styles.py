@@ -11,10 +11,21 @@ _COLOURS = (
     *("#332288", "#999933", "#882255", "#117733", "#aa4499", "#44aa99"),
 )
 _FIRST_ANCHOR = "#222222"
-_MARKERS = (
-    *("circle", "square", "triangle-up", "diamond", "triangle-down", "cross"),
-    *("star", "x", "triangle-left", "pentagon", "triangle-right", "hexagon"),
-)
+#: Plotly's markers, in the order of their use, each with Matplotlib's.
+MARKERS = {
+    "circle": "o",
+    "square": "s",
+    "triangle-up": "^",
+    "diamond": "D",
+    "triangle-down": "v",
+    "cross": "P",
+    "star": "*",
+    "x": "X",
+    "triangle-left": "<",
+    "pentagon": "p",
+    "triangle-right": ">",
+    "hexagon": "h",
+}
 _DASHES = ("solid", "longdash", "longdashdot")
 _ANCHOR_DASHES = ("dash", "dot", "dashdot")
 # Up to this many results are all solid lines.
@@ -28,11 +39,12 @@ _DARKEST, _LIGHTEST = 0.1, 0.72
 def styles(tests: int, anchors: int) -> list[tuple[str, str, str]]:
     """Return the colour, the marker and the dash of each result, and then of each anchor."""
     count = tests + anchors
-    hues = [_COLOURS[n % len(_COLOURS)] for n in range(count - bool(anchors))]
-    hues[tests:tests] = [_FIRST_ANCHOR] * bool(anchors)
-    dashes = [_DASHES[n % len(_DASHES) * (tests > _FEW)] for n in range(tests)]
+    hues = [_COLOURS[n % len(_COLOURS)] for n in range(count - 1 if anchors else count)]
+    if anchors:
+        hues.insert(tests, _FIRST_ANCHOR)
+    dashes = [_DASHES[n % len(_DASHES)] if tests > _FEW else "solid" for n in range(tests)]
     dashes += [_ANCHOR_DASHES[n % len(_ANCHOR_DASHES)] for n in range(anchors)]
-    markers = [_MARKERS[(n + n // len(_MARKERS)) % len(_MARKERS)] for n in range(count)]
+    markers = [list(MARKERS)[(n + n // len(MARKERS)) % len(MARKERS)] for n in range(count)]
     return list(zip(_spread(hues, bool(anchors)), markers, dashes, strict=True))
 
 

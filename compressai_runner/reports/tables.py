@@ -1,8 +1,7 @@
 """Builds a section's tables as data, which the page and `formats.py` then write out."""
 
 import statistics
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,14 +12,17 @@ from compressai_runner.curves.compare.settings import (
     described_samples,
     described_settings,
 )
+from compressai_runner.curves.grouping import grouped
 from compressai_runner.curves.of_runs.curves import shared_settings
 from compressai_runner.curves.result.measures import RATE_TITLES
-from compressai_runner.curves.result.result import RATES, RatePoint, Result
+from compressai_runner.curves.result.result import RATES, Result
 from compressai_runner.reports.sections import Comparison, Section
 from compressai_runner.support.console import listed
 from compressai_runner.support.environment import without_values
 
 Cell = str | float | tuple[float, float] | None
+#: Each row has the same columns in the same order, with its own cell for each.
+Rows = list[dict["Column", Any]]
 
 # A cost's key in a result: its title, its format, and the unit that it is shown in.
 COSTS = {
@@ -34,7 +36,7 @@ COSTS = {
 _MAIN_COSTS = ("parameters", "kmacs_decoder", "decoding_time")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # two columns may have one title
 class Column:
     """A table's column. `spec` is the format of its numbers, and is empty if it holds text.
 
@@ -73,88 +75,83 @@ class Table:
 
 
 def _table(
-    section: Section,
-    name: str,
-    title: str,
-    columns: list[Column],
-    rows: list[list[Any]],
-    notes: Sequence[str] = (),
-    keys: int = 1,
+    section: Section, name: str, title: str, rows: Rows, notes: Sequence[str] = (), keys: int = 1
 ) -> Table:
     """Make a table with the curves' remarks, and drop its empty columns but for the BD-rate's."""
-    rows = [row + [None] * (len(columns) - len(row)) for row in rows]
-    kept = [n for n, c in enumerate(columns) if c is BD_RATE or any(r[n] is not None for r in rows)]
-    rows = [[row[n] for n in kept] for row in rows]
+    columns = list(rows[0]) if rows else []
+    full = [list(row.values()) for row in rows]
+    kept = [n for n, c in enumerate(columns) if c is BD_RATE or any(r[n] is not None for r in full)]
+    cells = [[row[n] for n in kept] for row in full]
     notes = without_values(list(dict.fromkeys([*section.remarks, *notes])))
-    return Table(name, title, [columns[n] for n in kept], rows, notes, keys, section.remarks)
+    return Table(name, title, [columns[n] for n in kept], cells, notes, keys, section.remarks)
 
 
 def bd_rates(section: Section, metric: str) -> Table:
     """Tabulate each curve's BD-rate against each anchor, in one metric."""
     measure, noun = section.measure(metric), section.images.noun
     value, gain = f".{measure.decimals}f", f"+.{measure.decimals + 1}f"
-    columns = [
-        *(CURVE, Column("Anchor", latex="compact"), BD_RATE, _INTERVAL),
-        *(Column(measure.heading("BD-{}"), gain), Column(f"Per-{noun} mean (%)", "+.2f")),
-        *(Column("Its 95% interval", "+.2f"), Column(f"{noun.title()}s", "d", None)),
-        *(Column(measure.heading("{} range"), value), Column("Points", latex=None)),
-        Column("Method", latex=None),
-        Column("Rate gap of a single point (%)", "+.2f", "compact"),
-        Column(measure.heading("At {}"), value),
-    ]
+
+    def row(each: Comparison) -> dict[Column, Any]:
+        found = each.outcome if isinstance(each.outcome, BdRate) else None
+        gap = each.outcome if isinstance(each.outcome, RateGap) else None
+        return {
+            CURVE: each.test.label,
+            Column("Anchor", latex="compact"): each.anchor.label,
+            BD_RATE: found and found.rate,
+            _INTERVAL: found and found.rate_interval,
+            Column(measure.heading("BD-{}"), gain): found and found.quality,
+            Column(f"Per-{noun} mean (%)", "+.2f"): found and found.per_image_mean,
+            Column("Its 95% interval", "+.2f"): found and found.confidence,
+            Column(f"{noun.title()}s", "d", None): found and (len(found.per_image) or None),
+            Column(measure.heading("{} range"), value): found and found.interval,
+            Column("Points", latex=None): found and f"{found.points[1]} and {found.points[0]}",
+            Column("Method", latex=None): found and found.method,
+            Column("Rate gap of a single point (%)", "+.2f", "compact"): gap and gap.rate,
+            Column(measure.heading("At {}"), value): gap and gap.at,
+        }
+
     comparisons = [each for each in section.comparisons if each.metric == metric]
-    rows: list[list[Any]] = []
-    for each in comparisons:
-        rows.append([each.test.label, each.anchor.label])
-        if isinstance(found := each.outcome, RateGap):
-            rows[-1] += [None] * 9 + [found.rate, found.at]
-        elif isinstance(found, BdRate):
-            rows[-1] += [found.rate, found.rate_interval, found.quality, found.per_image_mean]
-            rows[-1] += [found.confidence, len(found.per_image) or None, found.interval]
-            rows[-1] += [f"{found.points[1]} and {found.points[0]}", found.method]
     title, notes = f"BD-rate in {measure.title}", _notes(section, comparisons)
-    return _table(section, f"bd-rate-{metric}", title, columns, rows, notes, keys=2)
+    return _table(section, f"bd-rate-{metric}", title, [*map(row, comparisons)], notes, keys=2)
 
 
 def ablation(section: Section, metric: str) -> Table:
     """Tabulate each variant's BD-rate against the baseline, whether it is shown, and its costs."""
-    columns = [Column("Variant", latex="compact"), Column("Seeds", "d"), BD_RATE, _INTERVAL]
-    columns += [Column("Verdict", latex="compact")]
-    costs = [key for key in COSTS if key != "peak_memory_bytes"]
-    columns += [Column(*COSTS[key][:2]) for key in costs]
 
-    def row(curve: Result, *figures: Any) -> list[Any]:
-        return [curve.label, len(curve.seeds) or 1, *figures, *(cost(curve, k) for k in costs)]
+    def row(curve: Result, said: str, found: BdRate | None = None) -> dict[Column, Any]:
+        return {
+            Column("Variant", latex="compact"): curve.label,
+            Column("Seeds", "d"): len(curve.by_seed),
+            BD_RATE: found and found.rate,
+            _INTERVAL: found and found.rate_interval,
+            Column("Verdict", latex="compact"): said,
+            **{Column(*COSTS[k][:2]): cost(curve, k) for k in COSTS if k != "peak_memory_bytes"},
+        }
 
     comparisons = [each for each in section.ablation if each.metric == metric]
-    rows = [row(each.anchor, None, None, "baseline") for each in comparisons[:1]]
+    rows = [row(each.anchor, "baseline") for each in comparisons[:1]]
     for each in comparisons:
         if isinstance(found := each.outcome, BdRate):
-            rows.append(row(each.test, found.rate, found.rate_interval, verdict(found)))
+            rows.append(row(each.test, verdict(found), found))
         else:
-            said = str(found) if isinstance(found, RateGap) else "no BD-rate"
-            rows.append(row(each.test, None, None, said))
+            rows.append(row(each.test, str(found) if isinstance(found, RateGap) else "no BD-rate"))
     notes = _notes(section, comparisons) + _cost_notes(section)[:1]
     title = f"Ablation in {section.measure(metric).title}"
-    return _table(section, f"ablation-{metric}", title, columns, rows, notes)
+    return _table(section, f"ablation-{metric}", title, rows, notes)
 
 
 def _notes(section: Section, comparisons: list[Comparison]) -> list[str]:
     """Return what the intervals are over, and the comparisons' own notes and reasons."""
-    over: dict[str, list[str]] = defaultdict(list)
-    notes: list[str] = []
-    for each in comparisons:
-        notes += [each.outcome] if isinstance(each.outcome, str) else each.outcome.notes
-        if isinstance(each.outcome, BdRate) and each.outcome.rate_interval:
-            over[each.outcome.rate_interval_over].append(
-                f"{each.test.label} against {each.anchor.label}"
-            )
-    said = [
-        f"The 95% interval is over {what}{' alone' * (' and ' not in what)}"
-        + (f" for {listed(pairs, 4)}." if len(over) > 1 else ".")
-        for what, pairs in over.items()
-    ]
-    return [*said, *(note for note in notes if note not in section.notes)]
+    outcomes, notes = [each.outcome for each in comparisons], []
+    with_interval = (each for each in outcomes if isinstance(each, BdRate) and each.rate_interval)
+    groups = grouped(with_interval, lambda found: found.rate_interval_over)
+    for over, group in groups.items():
+        said = f"The 95% interval is over {over}{'' if ' and ' in over else ' alone'}"
+        pairs = [f"{found.names[1]} against {found.names[0]}" for found in group]
+        notes.append(f"{said} for {listed(pairs, 4)}." if len(groups) > 1 else f"{said}.")
+    for each in outcomes:
+        notes += [each] if isinstance(each, str) else each.notes
+    return [note for note in notes if note not in section.notes]
 
 
 def cost(curve: Result, key: str) -> float | None:
@@ -180,17 +177,16 @@ def _is_timed(curve: Result) -> bool:
 
 def complexity(section: Section) -> Table:
     """Tabulate each curve's parameters, operations, memory and coding times."""
-    columns = [CURVE]
-    for key, (title, spec, _) in COSTS.items():
-        columns.append(Column(title, spec, "compact" if key in _MAIN_COSTS else "full"))
-    columns.append(Column("Timed on"))
-    rows: list[list[Any]] = []
+    rows: Rows = []
     for curve in section.curves:
-        costs = [cost(curve, key) for key in COSTS]
-        if any(value is not None for value in costs):
+        costs = {
+            Column(title, spec, "compact" if key in _MAIN_COSTS else "full"): cost(curve, key)
+            for key, (title, spec, _) in COSTS.items()
+        }
+        if any(value is not None for value in costs.values()):
             machine = curve.machine if curve.kind == "measured" else "not stated"
-            rows.append([curve.label, *costs, machine])
-    return _table(section, "complexity", "Complexity", columns, rows, _cost_notes(section))
+            rows.append({CURVE: curve.label, **costs, Column("Timed on"): machine})
+    return _table(section, "complexity", "Complexity", rows, _cost_notes(section))
 
 
 def _cost_notes(section: Section) -> list[str]:
@@ -209,72 +205,70 @@ def origins(section: Section) -> Table:
     apart = distinctions([shared_settings(curve) for curve in described])
     own = {id(curve): keys for curve, keys in zip(described, apart, strict=True)}
     keys = list(dict.fromkeys(key for each in apart for key in each))
-    columns = [CURVE, Column("Points", "d", "compact"), Column("Seeds", "d", "compact")]
-    columns.append(Column("Rate counts", latex="compact"))
-    columns += map(Column, ("Intra period", "Frames", "Colour"))
-    rows: list[list[Any]] = []
-    for curve in section.curves:
+
+    def row(curve: Result) -> dict[Column, Any]:
         values = own.get(id(curve), {})
-        shown = [as_typed(values[key]) if key in values else None for key in keys]
-        shown = [*(described_settings(curve) if curve.video else [None] * 3), *shown]
-        counts = len(curve.points), len(curve.seeds) or None
-        origin = without_values(curve.origin)
-        rows.append([curve.label, *counts, RATES[curve.rate], *shown, curve.kind, origin])
-    columns += [*map(Column, keys), Column("Figures"), Column("Source")]
-    return _table(section, "curves", "Curves", columns, rows)
+        period, frames, colour = described_settings(curve) if curve.video else (None, None, None)
+        return {
+            CURVE: curve.label,
+            Column("Points", "d", "compact"): len(curve.points),
+            Column("Seeds", "d", "compact"): len(curve.seeds) or None,
+            Column("Rate counts", latex="compact"): RATES[curve.rate],
+            Column("Intra period"): period,
+            Column("Frames"): frames,
+            Column("Colour"): colour,
+            **{Column(key): as_typed(values[key]) if key in values else None for key in keys},
+            Column("Figures"): curve.kind,
+            Column("Source"): without_values(curve.origin),
+        }
+
+    return _table(section, "curves", "Curves", [*map(row, section.curves)])
 
 
 def clips(section: Section) -> Table:
     """Tabulate the rate and quality of each video clip, at each rate point of each curve."""
-    rows = [
-        ([row["name"], curve.label], row)
-        for curve, point in _by_rate(section)
+    clip, columns = Column("Clip", latex="compact"), _score_columns(section)
+    rows: Rows = [
+        {clip: row["name"], CURVE: curve.label, **{c: row.get(key) for key, c in columns}}
+        for curve in section.curves
+        for point in curve.by_rate
         for row in point.by_image.values()
         if "frames" in row
     ]
-    rows.sort(key=lambda row: row[0][0])
-    return _measures(section, "clips", "By clip", ["Clip", "Curve"], rows)
+    rows.sort(key=lambda row: row[clip])
+    return _table(section, "clips", "By clip", rows, _protocol_notes(section), keys=2)
 
 
 def points(section: Section) -> Table:
     """Tabulate the mean rate and quality at each rate point of each curve."""
-    rows = [([curve.label], point.means) for curve, point in _by_rate(section)]
-    return _measures(section, "points", "Rate points", ["Curve"], rows)
+    columns = _score_columns(section)
+    rows: Rows = [
+        {CURVE: curve.label, **{column: point.means.get(key) for key, column in columns}}
+        for curve in section.curves
+        for point in curve.by_rate
+    ]
+    return _table(section, "points", "Rate points", rows, _protocol_notes(section))
 
 
-def _by_rate(section: Section) -> Iterator[tuple[Result, RatePoint]]:
-    return ((curve, point) for curve in section.curves for point in curve.by_rate)
-
-
-def _measures(
-    section: Section,
-    name: str,
-    title: str,
-    headings: list[str],
-    rows: list[tuple[list[str], dict[str, Any]]],
-) -> Table:
-    """Tabulate rates and metrics.
-
-    Each row is a pair of its cells under `headings` and its scores.
-    """
-    keys = ["bpp", "bitrate", "bits-per-sample", *section.metrics]
-    columns = [Column(heading, latex="compact") for heading in headings]
-    columns += [Column(RATE_TITLES["bpp"], ".4f", "compact")]
-    columns += [Column(RATE_TITLES["bitrate"], ".1f", "compact")]
-    columns += [Column("Bits per sample", ".4f")]
+def _score_columns(section: Section) -> list[tuple[str, Column]]:
+    """Return the key and the column of each rate and metric."""
+    columns = [
+        ("bpp", Column(RATE_TITLES["bpp"], ".4f", "compact")),
+        ("bitrate", Column(RATE_TITLES["bitrate"], ".1f", "compact")),
+        ("bits-per-sample", Column("Bits per sample", ".4f")),
+    ]
     for n, metric in enumerate(section.metrics):
-        columns.append(Column(section.measure(metric).heading(), ".4f", "full" if n else "compact"))
-    cells = [[*first, *map(row.get, keys)] for first, row in rows]
-    return _table(
-        section, name, title, columns, cells, _protocol_notes(section), keys=len(headings)
-    )
+        heading = section.measure(metric).heading()
+        columns.append((metric, Column(heading, ".4f", "full" if n else "compact")))
+    return columns
 
 
 def _protocol_notes(section: Section) -> list[str]:
     """Say what the scores depend on, beyond the images: the peak, and the metrics' networks."""
     notes = []
     for curve in section.curves:
-        notes += [f"Measured with {described_samples(curve)}."] if curve.samples else []
+        if curve.samples:
+            notes.append(f"Measured with {described_samples(curve)}.")
         for name, facts in curve.networks.items():
             notes.append(f"{section.measure(name).title}: {facts['network']} ({facts['weights']}).")
             notes += caveats_of(facts)

@@ -32,8 +32,8 @@ class View:
 
     def check_metrics(self, metrics: Sequence[str]) -> None:
         """Raise InputError if a range is for a metric that no chart shows."""
-        for name in sorted(self.qualities.keys() - {"", *metrics}):
-            known = listed(list(dict.fromkeys(metrics)))
+        if unknown := self.qualities.keys() - {"", *metrics}:
+            name, known = min(unknown), listed(list(dict.fromkeys(metrics)))
             raise InputError(f"there is a range for {name}, but no chart. There are: {known}.")
 
     def applied(self, chart: Chart, metric: str, is_first: bool) -> Chart:

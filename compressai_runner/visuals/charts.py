@@ -164,7 +164,7 @@ def logged_table(
 def _trace(series: Series, chart: Chart) -> dict[str, Any]:
     line, size = series.dash and chart.ranges, 7 if chart.ranges else 12
     markers = series.marker and (chart.has_markers or not line)
-    hover = "%{fullData.name}<br>" + "%{text}<br>" * bool(series.texts)
+    hover = "%{fullData.name}<br>%{text}<br>" if series.texts else "%{fullData.name}<br>"
     x, y = (_text(title).replace("%{", "%&#123;") for title in (chart.x_title, chart.y_title))
     return {
         "x": [x for x, _ in series.points],

@@ -31,7 +31,7 @@ def densities(name: str, bottleneck: Any, count: int = 16) -> go.Figure:
     quantiles = bottleneck.quantiles[:, 0]
     reach = float((quantiles[:, 2] - quantiles[:, 0]).max().clamp(4, 400)) / 2
     values = quantiles[:, 1:2] + torch.linspace(-reach, reach, 801, device=quantiles.device)
-    likelihood = bottleneck._likelihood(values[:, None])
+    likelihood = bottleneck._likelihood(values[:, None])  # noqa: SLF001 - `forward` quantises
     mass = (likelihood[0] if isinstance(likelihood, tuple) else likelihood)[:, 0]
     figure = _figure(f"Densities of {name}", "latent value", "probability of a unit bin")
     for channel in mass.amax(1).argsort()[:count].tolist():

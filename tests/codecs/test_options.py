@@ -214,7 +214,7 @@ def test_jpeg_xl_has_a_bd_rate_in_psnr_only_on_purpose():
     for pair in (("jxl.json", "jpeg.json"), ("jpeg.json", "jxl.json")):
         with pytest.raises(InputError, match="measure jxl:untuned=true"):
             bd_rate(*pair)
-    assert bd_rate("jxl.json", "jpeg.json", "ms-ssim").names[0] == "JPEG XL (effort 3)"
+    assert bd_rate("jxl.json", "jpeg.json", metric="ms-ssim").names[0] == "JPEG XL (effort 3)"
     meant = evaluate("jxl:30,80:effort=3,untuned=true", "a.png", "jxl.json", force=True, **PSNR)
     assert meant["results"]["bpp"] == plain["results"]["bpp"]
     assert bd_rate("jxl.json", "jpeg.json").names[0] == "JPEG XL (effort 3, untuned)"

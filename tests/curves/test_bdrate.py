@@ -61,7 +61,7 @@ def test_ms_ssim_is_compared_in_decibels_however_it_is_stored():
     expected = bjontegaard.bd_rate(RATES, decibels[0], RATES, decibels[1], "pchip")
     for key, metric in [("ms-ssim-db-rgb", "ms-ssim-rgb"), ("MS_SSIM", "MS-SSIM")]:
         b = save("b.json", {"results": {"bpp": RATES, key: decibels[1]}})
-        assert bd_rate(a, b, metric).rate == pytest.approx(expected)
+        assert bd_rate(a, b, metric=metric).rate == pytest.approx(expected)
 
 
 def test_a_measure_that_falls_with_the_rate_and_a_videos_bitrate_are_compared_too():
@@ -69,7 +69,7 @@ def test_a_measure_that_falls_with_the_rate_and_a_videos_bitrate_are_compared_to
         lists = {"bitrate": [factor * rate for rate in RATES], "lpips": [0.4, 0.3, 0.2, 0.1]}
         save(f"{name}.json", {"results": lists | {"psnr-y": [30, 32, 35, 39]}})
     for metric in ("lpips", "psnr-y"):
-        assert bd_rate("a.json", "b.json", metric).rate == pytest.approx(-20)
+        assert bd_rate("a.json", "b.json", metric=metric).rate == pytest.approx(-20)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_both_yuv_psnrs_follow_from_the_planes_whichever_one_a_file_states():
         (curve,) = read_curves([save("a.json", {"bpp": [1, 2], **planes, **stated})])
         assert [curve.points[0].means[key] for key in ("psnr-yuv", "psnr-yuv-611")] == [34, 33]
     bare = save("b.json", {"bpp": [1, 2], "psnr-yuv": [33, 35.5]})
-    assert any("weights the planes" in n for n in bd_rate("a.json", bare, "psnr-yuv").notes)
+    assert any("weights the planes" in n for n in bd_rate("a.json", bare, metric="psnr-yuv").notes)
 
 
 def test_a_saving_in_rate_beside_a_loss_in_quality_is_pointed_out():

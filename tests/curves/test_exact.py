@@ -99,7 +99,9 @@ def test_a_blank_frame_counts_for_no_codec_whether_it_is_exact_or_nearly():
         found = [point.means["psnr-y"] for point in measure(name, clip, first).points]
         assert found == pytest.approx([decibels(error) for error in (8, 4, 2)])
     for metric in ("psnr-rgb", "psnr-yuv"):
-        assert bd_rate("exact.json", "nearly.json", metric).rate == pytest.approx(0, abs=1e-9)
+        assert bd_rate("exact.json", "nearly.json", metric=metric).rate == pytest.approx(
+            0, abs=1e-9
+        )
 
 
 def test_curves_of_which_one_alone_has_an_exact_frame_have_no_bd_rate_in_psnr():

@@ -85,7 +85,7 @@ def test_over_images_the_interval_is_that_of_a_jackknife(metric):
                 row["ms-ssim-rgb"] = value
             content["images"] *= image is None  # so that the jackknife is quick
             files.append(save(f"{side}.json", content))
-        return bd_rate(*files, metric)
+        return bd_rate(*files, metric=metric)
 
     gaps = np.log1p([without(image).rate / 100 for image in range(count)])
     margin = stats.t.ppf(0.975, count - 1) * math.sqrt((count - 1) * gaps.var())

@@ -312,6 +312,11 @@ def test_a_table_is_never_misread_in_silence(text, cause):
         read(text)
 
 
+def test_listed_columns_hold_for_a_first_row_that_lacks_a_figure():
+    with pytest.raises(InputError, match="line 2: every `bpp` must be"):
+        read("Rate,PSNR\n,29.113\n0.25,31.5\n", "a.txt:bpp,psnr")
+
+
 def test_a_choice_of_columns_that_fits_no_file_is_refused():
     for columns, cause in (("bitrat=bpp", "no file has a column"), ("psnr,bpp", "fits no table")):
         with pytest.raises(InputError, match=cause):

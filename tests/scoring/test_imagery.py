@@ -233,9 +233,9 @@ def test_results_compare_under_one_peak_only_and_a_report_says_that_it_stretches
     assert json.loads(Path("a.json").read_text())["results"]["psnr"][0] > 45  # no row was reused
 
     evaluate("jpeg2000:15,30,60:klt=true", "scenes", "klt.json", channels=6, peak=4095)
-    found = bd_rate("a.keep.json", "klt.json", "psnr")
+    found = bd_rate("a.keep.json", "klt.json", metric="psnr")
     assert found.rate < -40 and any("each band by itself" in note for note in found.notes)
-    assert bd_rate("a.keep.json", "klt.json", "psnr-band-4").rate < -40
+    assert bd_rate("a.keep.json", "klt.json", metric="psnr-band-4").rate < -40
     page = report("klt.json", "a.keep.json", "report").read_text()
     assert "stretched from percentile 2 to 98" in page and "no crops" not in page.lower()
     assert "Spectral angle" in page and "PSNR-BAND" not in page

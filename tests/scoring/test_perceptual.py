@@ -122,7 +122,7 @@ def test_a_bd_rate_in_a_lower_is_better_metric_needs_the_same_weights():
     anchor["name"], anchor["results"]["bpp"] = "half", [r / 2 for r in anchor["results"]["bpp"]]
     Path("b.json").write_text(json.dumps(anchor))
     for name in ("lpips", "fid", "kid"):
-        found = bd_rate("a.json", "b.json", name)
+        found = bd_rate("a.json", "b.json", metric=name)
         assert found.rate == pytest.approx(-50) and not found.left_out
     page = report("b.json", "a.json", "report", crops=False).read_text()
     assert all(f"{name} (lower is better)" in page for name in ("LPIPS", "FID", "KID"))
@@ -130,4 +130,4 @@ def test_a_bd_rate_in_a_lower_is_better_metric_needs_the_same_weights():
     anchor["protocol"]["perceptual"]["lpips"]["weights"] = "mine.pth, sha256 0123"
     Path("b.json").write_text(json.dumps(anchor))
     with pytest.raises(InputError, match="same weights"):
-        bd_rate("a.json", "b.json", "lpips")
+        bd_rate("a.json", "b.json", metric="lpips")

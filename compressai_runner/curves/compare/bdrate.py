@@ -1,20 +1,19 @@
 """Compares two curves: by their Bjøntegaard deltas or, for a single point, by its gap in rate."""
 
 import statistics
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from compressai_runner.curves.compare import interpolation, rates
-from compressai_runner.curves.compare.interpolation import Pairs, Rules, TurnsBack
+from compressai_runner.curves.compare.interpolation import Rules, Side
 from compressai_runner.curves.compare.settings import check_measure, check_settings
-from compressai_runner.curves.compare.uncertainty import MIN_IMAGES, Side, interval, margin_of_mean
-from compressai_runner.curves.result import exact, tuning
+from compressai_runner.curves.compare.uncertainty import MIN_IMAGES, interval, margin_of_mean
+from compressai_runner.curves.result import exact
 from compressai_runner.curves.result.image_sets import check_same
 from compressai_runner.curves.result.measures import Measure, NoBdRate, axis_of
 from compressai_runner.curves.result.remarks import remarks
-from compressai_runner.curves.result.result import RATES, Result, measure_in, shared_rate_key
+from compressai_runner.curves.result.result import RATES, Result, measure_in
 from compressai_runner.support.console import listed
 
 _USUAL_POINTS = 4
@@ -99,7 +98,7 @@ def compare(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate |
     notes = check_same([(curve.name, curve.images) for curve in curves]) + of_settings
     notes += remarks(curves)
     sides = _sides(curves, measure, rules, notes)
-    notes += [*check_measure(curves, measure), *_caveats(curves, measure)]
+    notes += check_measure(curves, measure)
     a, b = (side.pairs for side in sides)
     counted = [RATES["payload" if s.key == "bpp-payload" else s.curve.rate] for s in sides]
     facts: dict[str, Any] = {
@@ -110,18 +109,17 @@ def compare(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate |
         "counted": tuple(counted),
         "images": str(anchor.images if anchor.images.standard else test.images),
     }
-    names = anchor.name, test.name
     if min(len(a), len(b)) == 1 < max(len(a), len(b)):
-        rate, at = _gap(a, b, names, measure)
-        return RateGap(rate, at, notes=(*notes, *_units(curves, rate)), **facts)
-    rate, covered = interpolation.rate_change(a, b, names, measure, rules.method)
-    notes += _units(curves, rate)
+        rate, at = interpolation.rate_gap(sides, measure)
+        return RateGap(rate, at, notes=(*notes, *rates.check_units(curves, rate)), **facts)
+    rate, covered = interpolation.rate_change(sides, measure, rules.method)
+    notes += rates.check_units(curves, rate)
     if min(len(a), len(b)) < _USUAL_POINTS:
         notes.append(f"With under {_USUAL_POINTS} points on a curve, the figure is rough.")
     if covered[1] - covered[0] < abs(b[-1][1] - b[0][1]) / 2:
         notes.append(f"{anchor.name} covers under half of the range of {test.name}.")
     per_image, left_out = _per_image(sides, measure, rules, notes)
-    gain = interpolation.quality_change(a, b, rules.method)
+    gain = interpolation.quality_change(sides, rules.method)
     if gain and measure.sign * rate * gain > 0:
         notes.append(
             f"{test.name} and {anchor.name} cross: the BD-rate favours one, and the gain in "
@@ -167,33 +165,33 @@ def rate_at(curve: Result, psnr: float) -> float | None:
 
 def _sides(
     curves: Sequence[Result], measure: Measure, rules: Rules, notes: list[str]
-) -> list[Side]:
+) -> Sequence[Side]:
     """Choose each curve's rate and the points to compare, and add notes on those choices."""
-    if (rate_key := shared_rate_key(curves)) is None:
-        raise NoBdRate(rates.without_shared_unit(*curves))
+    rate_key, whole = rates.rate_to_compare(*curves), []
     # If one curve's rate leaves out headers, the other's headers are left out too.
     bare = rate_key == "bpp" and any(curve.rate in ("payload", "estimate") for curve in curves)
-    keys = ["bpp-payload" if bare and _has_header(c) else rate_key for c in curves]
-    for curve, other, key in zip(curves, curves[::-1], keys, strict=True):
+    for curve, other in (curves, curves[::-1]):
+        key = "bpp-payload" if bare and _has_header(curve) else rate_key
         if key == "bpp-payload":
             notes.append(f"{other.label} counts no header, so that of {curve.name} is left out.")
         if measure.name not in curve.metrics:
             lacks = f"{curve.name} has no {measure.title}. It has: {listed(curve.metrics)}."
-            cure = f" Evaluate it with --metrics {measure.name}." * (measure.name in other.networks)
-            raise NoBdRate(lacks + cure)
-    whole = [curve.pairs(measure.name, key) for curve, key in zip(curves, keys, strict=True)]
+            if measure.name in other.networks:
+                lacks += f" Evaluate it with --metrics {measure.name}."
+            raise NoBdRate(lacks)
+        whole.append(Side(curve, key, curve.pairs(measure.name, key)))
     try:
-        kept = interpolation.usable(whole, [curve.name for curve in curves], measure, rules)
-    except TurnsBack as fault:
+        sides = interpolation.usable(whole, measure, rules)
+    except NoBdRate as fault:
         cure = "Train the worse point further, or compare without it by adding --rising-part."
         raise NoBdRate(f"{fault} {cure}") from None
-    for curve, pairs, used in zip(curves, whole, kept, strict=True):
-        if dropped := [f"{rate:.4g}" for rate, _ in sorted({*pairs} - {*used})]:
+    for side, used in zip(whole, sides, strict=True):
+        if dropped := [f"{pair[0]:.4g}" for pair in sorted({*side.pairs} - {*used.pairs})]:
             notes.append(
-                f"Only the rising part of {curve.name} counts. These rates are left out: "
+                f"Only the rising part of {side.curve.name} counts. These rates are left out: "
                 f"{listed(dropped)}."
             )
-    return list(map(Side, curves, keys, kept))
+    return sides
 
 
 def _interval(
@@ -227,66 +225,37 @@ def _has_header(curve: Result) -> bool:
     return curve.has("bpp-payload") and any(m["bpp-payload"] != m.get("bpp") for m in means)
 
 
-def _caveats(curves: Sequence[Result], measure: Measure) -> Iterator[str]:
-    """Yield notes on how the curves were measured, where that bears on this metric."""
-    for curve in curves:
-        if measure.name.startswith("psnr"):
-            yield from tuning.caveats(curve.name, curve.points[0].settings)
-            yield from tuning.published_caveats(curve.name) if curve.published else ()
-        if measure.name == "psnr-yuv" and not curve.has("psnr-u") and curve.is_foreign:
-            yield (
-                f"{curve.name} does not say how its YUV PSNR weights the planes. For JVET's 6:1:1, "
-                "add --columns psnr-yuv=psnr-yuv-611, and compare in psnr-yuv-611."
-            )
-    rows = (curves[1].points[0].by_image or curves[0].points[0].by_image).values()
-    if 0 < (count := sum(measure.name in row for row in rows)) < len(rows):
-        yield (
-            f"{measure.title} is the mean of only {count} of the {len(rows)} "
-            f"{curves[1].images.noun}s, but the rate is of all."
-        )
-
-
-def _units(curves: Sequence[Result], rate: float) -> list[str]:
-    """Refuse a change in rate that only different units explain, and note an odd one."""
-    is_impossible, said = rates.unit_doubt(curves, max(1 + rate / 100, 1e-15))
-    if is_impossible:
-        raise NoBdRate(said)
-    return [said] * bool(said)
-
-
-def _gap(a: Pairs, b: Pairs, names: Sequence[str], measure: Measure) -> tuple[float, float]:
-    """Return b's extra rate in percent at the quality of the single point, and that quality."""
-    ((rate, quality),), curve = (b, a) if len(b) == 1 else (a, b)
-    if (other := interpolation.rate_for(curve, quality)) is None:
-        raise interpolation.no_overlap(a, b, names, measure)
-    return 100 * ((rate / other if len(b) == 1 else other / rate) - 1), quality
-
-
 def _per_image(
     sides: Sequence[Side], measure: Measure, rules: Rules, notes: list[str]
 ) -> tuple[dict[str, float], dict[str, str]]:
     """Return each image's own BD-rate by name, and the reason for each image that has none."""
-    points: list[dict[str, set[tuple[float, float]]]] = [defaultdict(set), defaultdict(set)]
-    names, metric = {}, measure.name
-    for own, side in zip(points, sides, strict=True):
-        for point in side.curve.points:
-            for image, row in point.by_image.items():
-                names[image] = row["name"]
-                is_in_mean = {metric, side.key} <= {*row} and exact.counts(row, metric)
-                own[image].update([(row[side.key], row[metric])] if is_in_mean else [])
-    if not all(any(own.values()) for own in points):  # as for FID, which is of the whole set
-        return {}, {}
-    found, left_out, curves = {}, {}, [side.curve.name for side in sides]
-    for image in (image for image in points[1] if image in points[0]):
+    of_anchor, of_test = (_by_image(side, measure.name) for side in sides)
+    if not all(any(side.pairs for side in own.values()) for own in (of_anchor, of_test)):
+        return {}, {}  # as for FID, which is of the whole set
+    anchor, test = (side.curve for side in sides)
+    names = {image: row["name"] for point in test.points for image, row in point.by_image.items()}
+    found, left_out = {}, {}
+    for image in (image for image in of_test if image in of_anchor):
         try:
-            a, b = interpolation.usable([sorted(p[image]) for p in points], curves, measure, rules)
-            found[names[image]] = interpolation.rate_change(a, b, curves, measure, rules.method)[0]
+            usable = interpolation.usable([of_anchor[image], of_test[image]], measure, rules)
+            found[names[image]] = interpolation.rate_change(usable, measure, rules.method)[0]
         except NoBdRate as reason:
             left_out[names[image]] = str(reason)
     if left_out:
-        noun = sides[1].curve.images.noun
+        noun = test.images.noun
         notes.append(
             f"{len(left_out)} of {len(left_out) + len(found)} {noun}s have no BD-rate of their own "
-            f"for {curves[1]} against {curves[0]}, and are left out of the per-{noun} mean."
+            f"for {test.name} against {anchor.name}, and are left out of the per-{noun} mean."
         )
     return found, left_out
+
+
+def _by_image(side: Side, metric: str) -> dict[str, Side]:
+    """Return a side for each image, with that image's own points."""
+    found: dict[str, set[tuple[float, float]]] = {}
+    for point in side.curve.points:
+        for image, row in point.by_image.items():
+            pairs = found.setdefault(image, set())
+            if exact.is_in_mean(row, side.key, metric):
+                pairs.add((row[side.key], row[metric]))
+    return {image: replace(side, pairs=sorted(pairs)) for image, pairs in found.items()}

@@ -1,14 +1,15 @@
-"""The arithmetic of Bjøntegaard deltas, on plain pairs of rate and quality."""
+"""The arithmetic of Bjøntegaard deltas, on pairs of rate and quality."""
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy.interpolate import Akima1DInterpolator, PchipInterpolator, PPoly
 
 from compressai_runner.curves.result.measures import Measure, NoBdRate
+from compressai_runner.curves.result.result import Result
 from compressai_runner.support.errors import InputError, suggest
 
 # The points that each method needs on each curve.
@@ -20,8 +21,13 @@ Pairs = Sequence[tuple[float, float]]
 Range = tuple[float, float]
 
 
-class TurnsBack(NoBdRate):
-    """A curve's quality does not improve with each rise in its rate."""
+@dataclass(frozen=True)
+class Side:
+    """One curve of a comparison, with its rate's key and the points to compare, by rising rate."""
+
+    curve: Result
+    key: str
+    pairs: Pairs
 
 
 @dataclass(frozen=True)
@@ -39,20 +45,21 @@ class Rules:
         return cls(method.lower(), rising_part)
 
 
-def usable(sides: Sequence[Pairs], names: Sequence[str], measure: Measure, rules: Rules) -> Any:
-    """Return the points of each curve that count, or raise TurnsBack. They come by rising rate."""
+def usable(sides: Sequence[Side], measure: Measure, rules: Rules) -> Sequence[Side]:
+    """Return the sides with the points that count, or raise NoBdRate if one is not monotonic."""
     # If the metric's direction is unknown, the first slope gives it. LPIPS falls with the rate.
-    slopes = (1 if side[-1][1] > side[0][1] else -1 for side in sides if len(side) > 1)
+    slopes = (1 if s.pairs[-1][1] > s.pairs[0][1] else -1 for s in sides if len(s.pairs) > 1)
     sign = measure.sign or next(slopes, 1)
-    found = [_rising(side, sign) if rules.rising_part else side for side in sides]
-    for name, pairs in zip(names, found, strict=True):
-        for (r0, q0), (r1, q1) in itertools.pairwise(pairs):
+    if rules.rising_part:
+        return [replace(side, pairs=_rising(side.pairs, sign)) for side in sides]
+    for side in sides:
+        for (r0, q0), (r1, q1) in itertools.pairwise(side.pairs):
             if not 0 < r0 < r1 or sign * (q1 - q0) <= 0:
-                raise TurnsBack(
-                    f"{name} is not monotonic: {measure.title} is {q0:.5g} at a rate of {r0:.5g}, "
-                    f"and {q1:.5g} at {r1:.5g}."
+                raise NoBdRate(
+                    f"{side.curve.name} is not monotonic: {measure.title} is {q0:.5g} at a rate of "
+                    f"{r0:.5g}, and {q1:.5g} at {r1:.5g}."
                 )
-    return found
+    return sides
 
 
 def _rising(pairs: Pairs, sign: int) -> Pairs:
@@ -64,32 +71,39 @@ def _rising(pairs: Pairs, sign: int) -> Pairs:
     return kept
 
 
-def rate_change(
-    a: Pairs, b: Pairs, names: Sequence[str], measure: Measure, method: str
-) -> tuple[float, Range]:
-    """Return the BD-rate of b against a in percent, and the range of quality that it is over."""
-    for name, pairs in zip(names, (a, b), strict=True):
-        if len(pairs) < METHODS[method]:
+def rate_change(sides: Sequence[Side], measure: Measure, method: str) -> tuple[float, Range]:
+    """Return the second side's BD-rate in percent, and the range of quality that it is over."""
+    for side in sides:
+        if len(side.pairs) < METHODS[method]:
             needs = f"{method} needs {METHODS[method]}"
-            raise NoBdRate(f"{name} has too few points: {len(pairs)}, and {needs}.")
-    sides = [by_quality(side) for side in (a, b)]
-    if (found := mean_gap(sides[0], sides[1], method)) is None:
-        raise no_overlap(a, b, names, measure)
-    for name, side in zip(names, sides, strict=True):
-        if _turns_back(side, found[1], method):
+            raise NoBdRate(f"{side.curve.name} has too few points: {len(side.pairs)}, and {needs}.")
+    a, b = (by_quality(side.pairs) for side in sides)
+    if (found := mean_gap(a, b, method)) is None:
+        raise _no_overlap(sides, measure)
+    for side, pairs in zip(sides, (a, b), strict=True):
+        if _turns_back(pairs, found[1], method):
             raise NoBdRate(
-                f"the {method} fit of {name} turns back between its points, so it does not "
-                f"describe the curve. Use --method pchip, which gives "
-                f"{rate_change(a, b, names, measure, 'pchip')[0]:+.4f}%."
+                f"the {method} fit of {side.curve.name} turns back between its points, so it does "
+                f"not describe the curve. Use --method pchip, which gives "
+                f"{rate_change(sides, measure, 'pchip')[0]:+.4f}%."
             )
     return percent(found[0]), found[1]
 
 
-def quality_change(a: Pairs, b: Pairs, method: str) -> float | None:
-    """Return b's mean quality less a's at equal rate, or None if they have no such figure."""
-    sides = [[(np.log10(rate), quality) for rate, quality in side] for side in (a, b)]
-    found = mean_gap(sides[0], sides[1], method)
-    return None if not found or any(_turns_back(s, found[1], method) for s in sides) else found[0]
+def quality_change(sides: Sequence[Side], method: str) -> float | None:
+    """Return the second side's mean gain in quality at equal rate, if there is such a figure."""
+    a, b = ([(np.log10(rate), quality) for rate, quality in side.pairs] for side in sides)
+    found = mean_gap(a, b, method)
+    return None if not found or any(_turns_back(s, found[1], method) for s in (a, b)) else found[0]
+
+
+def rate_gap(sides: Sequence[Side], measure: Measure) -> tuple[float, float]:
+    """Return the second side's extra rate in percent at a single point's quality, and that."""
+    a, b = (side.pairs for side in sides)
+    ((rate, quality),), curve = (b, a) if len(b) == 1 else (a, b)
+    if (other := rate_for(curve, quality)) is None:
+        raise _no_overlap(sides, measure)
+    return 100 * ((rate / other if len(b) == 1 else other / rate) - 1), quality
 
 
 def rate_for(pairs: Pairs, quality: float) -> float | None:
@@ -100,17 +114,13 @@ def rate_for(pairs: Pairs, quality: float) -> float | None:
     return float(np.exp(PchipInterpolator(list(rates), np.log(list(rates.values())))(quality)))
 
 
-def no_overlap(a: Pairs, b: Pairs, names: Sequence[str], measure: Measure) -> NoBdRate:
-    """Return the error for curves that share no range of quality."""
-    first, second = (
-        f"runs from {p[0][1]:.4g} to {p[-1][1]:.4g}" if len(p) > 1 else f"is at {p[0][1]:.4g}"
-        for p in (a, b)
-    )
-    unit = f" {measure.unit}".rstrip()
-    return NoBdRate(
-        f"the curves do not overlap in {measure.title}: {names[0]} {first}{unit}, and {names[1]} "
-        f"{second}{unit}."
-    )
+def _no_overlap(sides: Sequence[Side], measure: Measure) -> NoBdRate:
+    spans = []
+    for side in sides:
+        low, high = side.pairs[0][1], side.pairs[-1][1]
+        span = f"runs from {low:.4g} to {high:.4g}" if len(side.pairs) > 1 else f"is at {low:.4g}"
+        spans.append(f"{side.curve.name} {span} {measure.unit}".rstrip())
+    return NoBdRate(f"the curves do not overlap in {measure.title}: {', and '.join(spans)}.")
 
 
 def by_quality(pairs: Any) -> Pairs:

@@ -1,11 +1,12 @@
 """Brings the rates of curves into one unit, and refuses those whose units cannot be the same."""
 
 import math
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from compressai_runner.curves.result.result import Result
+from compressai_runner.curves.read.headings import flag
+from compressai_runner.curves.result.measures import NoBdRate
+from compressai_runner.curves.result.result import Result, shared_rate_key
 from compressai_runner.curves.result.sets import SETS
 
 # No two codecs are this far apart at equal quality, but bpp and kbit/s, or Mbit/s, are further.
@@ -36,35 +37,38 @@ def _with_bpp(curve: Result, factor: float) -> Result:
     return replace(curve, points=points, seeds=tuple(_with_bpp(s, factor) for s in curve.seeds))
 
 
-def without_shared_unit(anchor: Result, test: Result) -> str:
-    """Say why two curves that share no rate cannot be compared, and what would help."""
+def rate_to_compare(anchor: Result, test: Result) -> str:
+    """Return the key of the rate that both curves have, or raise NoBdRate with what would help."""
+    if key := shared_rate_key([anchor, test]):
+        return key
     in_bpp, other = (anchor, test) if anchor.has("bpp") else (test, anchor)
     fault = f"{in_bpp.name} has its rate in bpp, and {other.name} has a bitrate ({_span(other)})."
     if other.is_foreign and other.by_rate[-1].means["bitrate"] < _MAX_BPP:
-        return f"{fault} That looks like bpp. If it is, add {_flag(other, 'bitrate=bpp')}."
-    return (
+        cure = flag(f"{other.origin}:bitrate", "bpp")
+        raise NoBdRate(f"{fault} That looks like bpp. If it is, add {cure}.")
+    raise NoBdRate(
         f"{fault} Converting needs the clips' size and frame rate. Name a standard set, as in "
         "FILE@uvg, or give both in one unit."
     )
 
 
-def unit_doubt(curves: Sequence[Result], ratio: float) -> tuple[bool, str]:
-    """Judge the ratio of two curves' rates. Return whether it is impossible, and what to say.
+def check_units(curves: Sequence[Result], percent: float) -> list[str]:
+    """Refuse a change in rate that only different units explain, and note an odd one.
 
     Rates that we measured, or that are published, are in known units whatever their ratio.
     """
+    ratio = max(1 + percent / 100, 1e-15)
     ratio, foreign = max(ratio, 1 / ratio), [curve for curve in curves if curve.is_foreign]
     if ratio < _ODD_RATIO or not foreign:
-        return False, ""
+        return []
     spans = " and ".join(f"{curve.name} ({_span(curve)})" for curve in curves)
     said = f"At equal quality, the rates of {spans} are {ratio:,.0f} times apart"
     if ratio < _IMPOSSIBLE_RATIO:
-        return False, f"{said}. Check that neither counts bytes."
+        return [f"{said}. Check that neither counts bytes."]
     lowest = min(foreign, key=lambda curve: curve.by_rate[0].means[_stated(curve)])
-    flag = _flag(lowest, f"{_stated(lowest)}=UNIT")
-    return True, (
-        f"{said}, so their units differ. Say what a column holds, as in {flag}, where UNIT is bpp, "
-        "kbps or mbps."
+    raise NoBdRate(
+        f"{said}, so their units differ. Say what a column holds, as in "
+        f"{flag(f'{lowest.origin}:{_stated(lowest)}', 'UNIT')}, where UNIT is bpp, kbps or mbps."
     )
 
 
@@ -76,7 +80,3 @@ def _stated(curve: Result) -> str:
 def _span(curve: Result) -> str:
     key = _stated(curve)
     return f"{curve.by_rate[0].means[key]:.4g} to {curve.by_rate[-1].means[key]:.6g}"
-
-
-def _flag(curve: Result, change: str) -> str:
-    return f"--columns {shlex.quote(f'{curve.origin}:{change}')}"

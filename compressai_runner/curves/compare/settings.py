@@ -6,7 +6,7 @@ from typing import Any
 from compressai_runner.curves.result.exact import check_same_pictures
 from compressai_runner.curves.result.measures import Measure, NoBdRate
 from compressai_runner.curves.result.result import Result
-from compressai_runner.curves.result.tuning import check_tuned_for_psnr
+from compressai_runner.curves.result.tuning import caveats, check_tuned_for_psnr
 from compressai_runner.support.errors import InputError
 
 
@@ -52,12 +52,31 @@ def check_settings(a: Result, b: Result) -> list[str]:
 
 def check_measure(curves: Sequence[Result], measure: Measure) -> list[str]:
     """Raise NoBdRate if a comparison in this measure would mislead, and return its caveats."""
-    if not measure.name.startswith("psnr"):
-        return _check_networks(curves, measure)
+    if measure.name.startswith("psnr"):
+        notes = _check_psnr(curves, measure)
+    else:
+        notes = _check_networks(curves, measure)
+    rows = (curves[1].points[0].by_image or curves[0].points[0].by_image).values()
+    if 0 < (count := sum(measure.name in row for row in rows)) < len(rows):
+        notes.append(
+            f"{measure.title} is the mean of only {count} of the {len(rows)} "
+            f"{curves[1].images.noun}s, but the rate is of all."
+        )
+    return notes
+
+
+def _check_psnr(curves: Sequence[Result], measure: Measure) -> list[str]:
+    notes = []
     for curve in curves:
         check_tuned_for_psnr(curve.name, curve.points[0].settings)
+        notes += caveats(curve.name, curve.points[0].settings, curve.published)
+        if measure.name == "psnr-yuv" and not curve.has("psnr-u") and curve.is_foreign:
+            notes.append(
+                f"{curve.name} does not say how its YUV PSNR weights the planes. For JVET's 6:1:1, "
+                "add --columns psnr-yuv=psnr-yuv-611, and compare in psnr-yuv-611."
+            )
     check_same_pictures(curves, measure)
-    return []
+    return notes
 
 
 def _check_networks(curves: Sequence[Result], measure: Measure) -> list[str]:
@@ -69,10 +88,9 @@ def _check_networks(curves: Sequence[Result], measure: Measure) -> list[str]:
         raise NoBdRate(f"{measure.title} is of {sources}. Evaluate both with the same weights.")
     silent = [curve.name for curve in curves if stated and curve.name not in stated]
     notes = [f"{name} does not state the network of its {measure.title}." for name in silent]
-    for facts in [*stated.values()][:1]:
-        # LPIPS with VGG is usual enough to need a word only beside somebody else's figures.
-        notes += caveats_of(facts) if silent or "patches" in facts else []
-    return notes
+    facts = next(iter(stated.values()), {})
+    # LPIPS with VGG is usual enough to need a word only beside somebody else's figures.
+    return notes + caveats_of(facts) if silent or "patches" in facts else notes
 
 
 def caveats_of(facts: Mapping[str, Any]) -> list[str]:

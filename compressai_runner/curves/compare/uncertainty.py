@@ -8,34 +8,23 @@ measures how often the interval holds the true figure.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
 from compressai_runner.curves.compare.interpolation import (
-    Pairs,
     Range,
+    Side,
     by_quality,
     mean_gap,
     percent,
 )
-from compressai_runner.curves.result.exact import counts
-from compressai_runner.curves.result.result import Result, Row
+from compressai_runner.curves.result.exact import is_in_mean
 
 #: Fewer images say too little of their spread for an interval over them.
 MIN_IMAGES = 4
 _MAX_POINTS = 200
-
-
-@dataclass(frozen=True)
-class Side:
-    """One curve of a comparison, with its rate's key and the points that were compared."""
-
-    curve: Result
-    key: str
-    pairs: Pairs
 
 
 def interval(sides: Sequence[Side], metric: str, method: str) -> tuple[Range, str] | None:
@@ -49,10 +38,7 @@ def interval(sides: Sequence[Side], metric: str, method: str) -> tuple[Range, st
     if is_dense or not (has_rows or any(side.curve.seeds for side in sides)):
         return None
     figures = [np.array(side.pairs) for side in sides]
-    pulls = [
-        _Pulls(side, metric, _gradient(figures, number, method))
-        for number, side in enumerate(sides)
-    ]
+    pulls = [_Pulls(side, metric, _gradient(figures, n, method)) for n, side in enumerate(sides)]
     margins = {"seeds": _over_seeds(pulls), "images": _over_images(pulls)}
     known = {name: margin for name, margin in margins.items() if margin is not None}
     if not known:
@@ -67,7 +53,7 @@ class _Pulls:
     """How far each of a curve's seeds and images moves the gap in log rate, to first order."""
 
     def __init__(self, side: Side, metric: str, gradient: np.ndarray) -> None:
-        self.curve, self._keys, self._gradient = side.curve, (side.key, metric), gradient
+        self.curve, self._key, self._metric, self._gradient = side.curve, side.key, metric, gradient
         points = self.curve.points
         places = {(p.means[side.key], p.means.get(metric)): n for n, p in enumerate(points)}
         self._places = [places[pair] for pair in side.pairs]
@@ -77,17 +63,17 @@ class _Pulls:
         return np.array([self._of([seed.points[n].means for n in self._places]) for seed in seeds])
 
     def of_images(self) -> dict[str, float]:
-        if self._keys[1] == "max-error":  # which is no mean over them
+        if self._metric == "max-error":  # which is no mean over them
             return {}
         rows = [self.curve.points[n].by_image for n in self._places]
-        whole = (i for i in rows[0] if all(self._is_in_mean(r.get(i, {})) for r in rows))
-        return {image: self._of([row[image] for row in rows], True) for image in whole}
-
-    def _is_in_mean(self, row: Row) -> bool:
-        return row.keys() >= {*self._keys} and counts(row, self._keys[1])
+        return {
+            image: self._of([row[image] for row in rows], is_image=True)
+            for image in rows[0]
+            if all(is_in_mean(row.get(image, {}), self._key, self._metric) for row in rows)
+        }
 
     def _of(self, values: Sequence[Mapping[str, Any]], is_image: bool = False) -> float:
-        key, metric = self._keys
+        key, metric = self._key, self._metric
         figures = np.array([(each[key], each[metric]) for each in values])
         if is_image and metric.startswith("ms-ssim-db"):  # the curve's is the dB of the raw mean
             means = np.array([self.curve.points[n].means[metric] for n in self._places])

@@ -11,6 +11,7 @@ from typing import Any
 
 from compressai_runner.config import grid
 from compressai_runner.config.difference import settings
+from compressai_runner.curves.grouping import grouped
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import find_runs, is_summary, stored_settings
 from compressai_runner.store.study_record import StudyRecord, length_of, read_study
@@ -150,10 +151,8 @@ def _of_other_length(members: list[tuple[Run, int]]) -> dict[Run, str]:
 
 def sentences(reasons: Mapping[Run, str]) -> list[str]:
     """Name the runs that are left out, in one sentence for each reason."""
-    names = defaultdict(list)
-    for run, reason in reasons.items():
-        names[reason].append(str(run.folder.path))
     return [
-        f"{', '.join(paths)} {'are' if paths[1:] else 'is'} left out: {reason}."
-        for reason, paths in names.items()
+        f"{', '.join(str(run.folder.path) for run in runs)} {'are' if runs[1:] else 'is'} "
+        f"left out: {reason}."
+        for reason, runs in grouped(reasons, reasons.get).items()
     ]

@@ -4,15 +4,16 @@ import itertools
 import json
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from compressai_runner.config import grid
 from compressai_runner.config.difference import distinctions, label, settings
 from compressai_runner.curves.anchors import anchor_names
+from compressai_runner.curves.grouping import grouped
 from compressai_runner.curves.of_runs.choice import (
     RATES,
     STARTS,
@@ -29,8 +30,6 @@ from compressai_runner.store.kept_code import trained_code
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError
-
-T = TypeVar("T")
 
 
 class _Scored(NamedTuple):
@@ -60,7 +59,7 @@ def run_curves(
     notes += sentences({run: "no results" for run in runs if run not in having})
     scored = [each for each in scored if each.result.images.loader == loader] or scored
     curves = []
-    for same_images in _grouped(scored, lambda each: each.result.images.fingerprint):
+    for same_images in grouped(scored, lambda each: each.result.images.fingerprint).values():
         final, left_out = _final(same_images, [run for run in runs if run in having])
         if not final:
             notes += left_out
@@ -125,10 +124,9 @@ def _final(scored: list[_Scored], runs: list[Run]) -> tuple[list[_Scored], list[
 
 def _named(scored: list[_Scored]) -> Iterator[Result]:
     """Join the results on one set of images, and give each curve a name of its own."""
-    studies = _grouped(scored, lambda s: s.run.variant is not None and s.run.family[0])
-    for own in studies:
-        is_study = own[0].run.variant is not None
-        curves = _variants(own, len(studies) > 1) if is_study else _plain(own)
+    studies = grouped(scored, lambda s: s.run.variant is not None and s.run.family[0])
+    for study, own in studies.items():
+        curves = _variants(own, len(studies) > 1) if study else _plain(own)
         counts = Counter(curve.name for curve in curves)
         for curve in curves:
             if counts[curve.name] > 1 and (code := curve.points[0].code):
@@ -141,16 +139,22 @@ def _variants(members: list[_Scored], with_study: bool) -> list[Result]:
     curves, study = [], members[0].run.study
     assert study is not None
     places = study.places()
-    for group in _grouped(members, lambda s: (s.run.family, s.run.config.get("seed"), _how(s))):
+    groups = grouped(members, lambda s: (s.run.family, s.run.config.get("seed"), _how(s)))
+    for (_, seed, _), group in groups.items():
         variant = group[0].run.variant or {}
         parts = [study.folder.name] if with_study or not variant else []
         if variant:
             parts.append(grid.describe(variant))
         if "seed" in study.sweep:  # last, where the mean over the seeds drops it
-            parts.append(f"seed={group[0].run.config.get('seed')}")
+            parts.append(f"seed={seed}")
         is_baseline = bool(variant) and grid.label(variant) == grid.label(study.baseline)
-        curve = _join([_placed(each, places[each.run.label]) for each in group])
-        curves.append(replace(curve, name=", ".join(parts), is_baseline=is_baseline))
+        points = [
+            replace(point, settings={**point.settings, "place": places[run.label]})
+            for run, result in group
+            for point in result.points
+        ]
+        name = ", ".join(parts)
+        curves.append(replace(_join(group), name=name, points=(*points,), is_baseline=is_baseline))
     curves = over_seeds(curves)
     # A seed that lacks a point is a curve of its own, and no baseline beside a fuller one.
     fullest = max((len(curve.points) for curve in curves if curve.is_baseline), default=0)
@@ -158,11 +162,6 @@ def _variants(members: list[_Scored], with_study: bool) -> list[Result]:
         note = f"The study's baseline, {grid.describe(study.baseline)}, has no curve here."
         return [replace(curve, notes=(note,)) for curve in curves]
     return [replace(c, is_baseline=c.is_baseline and len(c.points) == fullest) for c in curves]
-
-
-def _placed(each: _Scored, place: str) -> _Scored:
-    points = tuple(replace(p, settings={**p.settings, "place": place}) for p in each.result.points)
-    return each._replace(result=replace(each.result, points=points))
 
 
 def _plain(scored: list[_Scored]) -> list[Result]:
@@ -198,10 +197,11 @@ def _how(each: _Scored) -> Hashable:
 
 
 def _split(scored: list[_Scored], ignoring: list[tuple[str, ...]]) -> list[list[_Scored]]:
+    """Group the runs that differ only in the first keys. If a rate repeats, try the next keys."""
     if not ignoring:
         return [[each] for each in scored]
-    groups = []
-    for group in _grouped(scored, lambda s: (s.run.settings_without(*ignoring[0]), _how(s))):
+    groups, keys = [], ignoring[0]
+    for group in grouped(scored, lambda s: (s.run.settings_without(*keys), _how(s))).values():
         is_distinct = len({each.run.rate for each in group}) == len(group)
         groups += [group] if is_distinct else _split(group, ignoring[1:])
     return groups
@@ -215,10 +215,3 @@ def _join(group: list[_Scored]) -> Result:
         points=tuple(point for curve in results for point in curve.points),
         runs=tuple(curve.runs[0] for curve in results),
     )
-
-
-def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())

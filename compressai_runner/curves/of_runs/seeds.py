@@ -11,8 +11,9 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 
 from compressai_runner.config.difference import settings
+from compressai_runner.curves.grouping import grouped
 from compressai_runner.curves.result.measures import numbers_in
-from compressai_runner.curves.result.result import RatePoint, Result, Row
+from compressai_runner.curves.result.result import ROW_FACTS, RatePoint, Result, Row
 
 # A seed as it stands in a curve's name, or in the path of the run that a point started from.
 _SEED = re.compile(r"[ ,_(-]*(?<![a-z.])seed[ =_-]?\d+\)?", re.IGNORECASE)
@@ -78,9 +79,7 @@ def _by_seed(curve: Result) -> list[Result]:
         return [curve]
     if len({*map(_identity, curve.points)}) == len(curve.points):
         return [curve]
-    seeds = defaultdict(list)
-    for point in curve.points:
-        seeds[str(point.config.get("seed", 0))].append(point)
+    seeds = grouped(curve.points, lambda point: str(point.config.get("seed", 0)))
     if len(seeds) == 1:
         return [curve]
     return [replace(curve, name=f"{curve.name}, seed={s}", points=(*p,)) for s, p in seeds.items()]
@@ -129,7 +128,7 @@ def _mean_point(points: Sequence[RatePoint]) -> RatePoint:
 
 def _mean_row(rows: Sequence[Row]) -> Row:
     frames = zip(*(row.get("frames", ()) for row in rows), strict=False)
-    own = {key: rows[0].get(key) for key in ("name", "width", "height", "digest", "left_out")}
+    own = {key: rows[0].get(key) for key in ROW_FACTS}
     return _averaged(rows) | own | {"frames": [*map(_averaged, frames)]}
 
 

@@ -5,17 +5,17 @@ The file is someone else's data. Nothing that it names is opened or imported her
 
 import hashlib
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from compressai_runner.curves.grouping import grouped
 from compressai_runner.curves.read import table_files
 from compressai_runner.curves.read.grids import GridReader
-from compressai_runner.curves.read.headings import SKIP, Columns
+from compressai_runner.curves.read.headings import SKIP, Columns, flag
 from compressai_runner.curves.read.json_layouts import JsonReader
 from compressai_runner.curves.read.sheets import Sheet, rows_in
-from compressai_runner.curves.read.stacked import Row, flag, stacks
+from compressai_runner.curves.read.stacked import Row, stacks
 from compressai_runner.curves.result.image_sets import ImageSet, claimed_in
 from compressai_runner.curves.result.measures import comparable
 from compressai_runner.curves.result.result import RatePoint, Result
@@ -108,9 +108,8 @@ def _images(sheet: Sheet, row: Row, name: str, path: Path) -> ImageSet:
 def _numbered(curves: list[Result]) -> list[Result]:
     """Number the curves that nothing else tells apart, so that each can be chosen by its name."""
     keys = [(curve.name, curve.images, curve.seed) for curve in curves]
-    counts, seen = Counter(keys), Counter[object]()
-    for place, key in enumerate(keys):
-        seen[key] += 1
-        if counts[key] > 1:
-            curves[place] = replace(curves[place], name=f"{key[0]} {seen[key]}")
+    for (name, _, _), places in grouped(range(len(curves)), lambda n: keys[n]).items():
+        if len(places) > 1:
+            for number, place in enumerate(places, 1):
+                curves[place] = replace(curves[place], name=f"{name} {number}")
     return curves

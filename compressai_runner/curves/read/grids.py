@@ -4,10 +4,9 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-from compressai_runner.curves.read.headings import SKIP, Columns, Heading, heading_of, headings_in
+from compressai_runner.curves.read.headings import SKIP, Reader, heading_of, headings_in
 from compressai_runner.curves.read.numbers import is_blank, is_number
 from compressai_runner.curves.read.sheets import Column, Sheet, cell_at, texts_of
 from compressai_runner.curves.read.stacked import filled
@@ -30,23 +29,19 @@ class _Table:
     rows: dict[int, Cells] = field(default_factory=dict)
 
 
-class GridReader:
+class GridReader(Reader):
     """Finds the sheets in the grids of one file."""
-
-    def __init__(self, path: Path, columns: Columns) -> None:
-        self.path = path
-        self.columns = columns
 
     def is_header(self, row: Cells) -> bool:
         """Return whether a row is of headings, one of them a rate's."""
         if any(map(is_number, row)):
             return False
-        kinds = [self._heading(text).kind for text in texts_of(row) if text]
+        kinds = [self.heading(text).kind for text in texts_of(row) if text]
         return "rate" in kinds and len(kinds) > 1
 
     def measure_places(self, header: Cells) -> list[int]:
         """Return the places of the rates and qualities in a header, or else all of its places."""
-        found = [n for n, text in enumerate(texts_of(header)) if self._heading(text).is_measure]
+        found = [n for n, text in enumerate(texts_of(header)) if self.heading(text).is_measure]
         return found if len(found) > 1 else list(range(len(header)))
 
     def sheets(self, grid: Sequence[Cells], tab: str = "", by_tab: bool = False) -> Iterator[Sheet]:
@@ -63,9 +58,6 @@ class GridReader:
             name = f"{tab} {name}".strip() if by_tab else name
             yield Sheet(list(self._columns(table)), name, about, list(table.rows))
 
-    def _heading(self, text: str) -> Heading:
-        return self.columns.heading(self.path, text, count=False)
-
     def _upright(self, rows: dict[int, Cells]) -> dict[int, Cells]:
         """Turn a table that has a row for each measure into one that has a column for each."""
         if not self.is_header([row[0] for row in rows.values() if any(map(is_number, row))]):
@@ -79,16 +71,17 @@ class GridReader:
     def _tables(self, rows: dict[int, Cells]) -> list[_Table]:
         """Split the rows into tables. A title or another header between numbers starts one."""
         has_header = any(map(self.is_header, rows.values()))
-        listed = self.columns.listed(self.path, has_header)
+        listed = self.listed(has_header)
         tables: list[_Table] = []
         texts: list[list[str]] = []  # the rows since the last figures
         for line, row in rows.items():
             is_awaited = not tables and (listed or not has_header)
-            if is_awaited and sum(map(is_number, row)) > 1:
-                tables.append(self._unheaded(listed, texts, line, row))
-            elif self.is_header(row) or not self._is_point(row, texts, tables):
+            has_figures = is_awaited and sum(map(is_number, row)) > 1
+            if not has_figures and (self.is_header(row) or not self._is_point(row, texts, tables)):
                 texts.append(texts_of(row))
                 continue
+            if is_awaited:
+                tables.append(self._unheaded(listed, texts, line, row))
             elif texts:
                 table = self._headed(texts, tables, bool(listed))
                 if not tables or table.titles or table.header != tables[-1].header:
@@ -152,13 +145,13 @@ class GridReader:
 
         It is if it has only words that we know, or if it starts at a quality, as no title does.
         """
-        own = [self._heading(text) for text, cell in zip(joined, row, strict=False) if cell]
+        own = [self.heading(text) for text, cell in zip(joined, row, strict=False) if cell]
         measures = [heading for heading in own if heading.is_measure]
         is_indented = not row[0] and own[0].kind == "quality" and not self._rates_repeat(joined)
         return bool(measures) and (is_indented or not any(each.label for each in measures))
 
     def _rates_repeat(self, header: list[str]) -> bool:
-        rates = [each.name for each in map(self._heading, header) if each.kind == "rate"]
+        rates = [each.name for each in map(self.heading, header) if each.kind == "rate"]
         return len({*rates}) < len(rates)
 
     def _columns(self, table: _Table) -> Iterator[Column]:
@@ -168,7 +161,7 @@ class GridReader:
             has_words = not all(is_blank(cell) or is_number(cell) for cell in cells)
             text = text or (f"column {place + 1}" if has_words else SKIP)
             name = cell_at(table.names, place) or ""
-            yield Column(self.columns.heading(self.path, text), cells, name)
+            yield Column(self.heading(text, is_final=True), cells, name)
 
 
 def _title(row: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -117,6 +118,11 @@ def headings_in(text: str) -> list[str]:
     return [each.text for each in found if each.kind not in ("other", "skip") and not each.label]
 
 
+def flag(heading: str, meaning: str) -> str:
+    """Return the option that gives a heading another meaning."""
+    return f"--columns {shlex.quote(f'{heading}={meaning}')}"
+
+
 def _without(text: str, words: str) -> str:
     return " ".join(re.sub(rf"\b({words})\b", " ", text, flags=re.IGNORECASE).split())
 
@@ -139,44 +145,51 @@ class Columns:
 
     def __init__(self, texts: str | Sequence[str] | None = None) -> None:
         texts = [texts] if isinstance(texts, str) else texts or []
-        self._choices = [_choice(text) for text in texts]
-
-    def listed(self, path: Path, has_header: bool) -> list[str]:
-        """Return the headings of all of a table's columns, if the user has given them."""
-        for choice in self._for(path):
-            if choice.names and (choice.file or not has_header):
-                choice.used.add("")
-                return choice.names
-        return []
-
-    def heading(self, path: Path, text: str, count: bool = True) -> Heading:
-        """Read a heading as the user wants it read. Without `count`, that is no use of a choice."""
-        for choice in self._for(path):
-            for old, new in choice.renamed.items():
-                if _is_called(text, old):
-                    if count:
-                        choice.used.add(old)
-                    return replace(heading_of(new), text=text)
-        return heading_of(text)
+        self.choices = [_choice(text) for text in texts]
 
     def check_used(self) -> None:
         """Raise InputError for a choice that fitted no file, since it may be mistyped."""
-        for choice in self._choices:
+        for choice in self.choices:
             if choice.names and not choice.used:
                 raise InputError(
                     f"--columns {choice.text} fits no table without headings. To change a heading, "
                     "write OLD=NEW, as in bitrate=bpp. To replace all, write FILE:bpp,psnr."
                 )
-            for key in sorted(choice.renamed.keys() - choice.used):
-                raise InputError(f"--columns {choice.text}: no file has a column `{key}`.")
+            if unused := choice.renamed.keys() - choice.used:
+                raise InputError(f"--columns {choice.text}: no file has a column `{min(unused)}`.")
 
-    def _for(self, path: Path) -> list[_Choice]:
-        fitting = [c for c in self._choices if not c.file or c.file.resolve() == path.resolve()]
-        return sorted(fitting, key=lambda choice: not choice.file)
+
+class Reader:
+    """Reads the headings of one file, as the user wants them read."""
+
+    def __init__(self, path: Path, columns: Columns) -> None:
+        self.path = path
+        fitting = [c for c in columns.choices if not c.file or c.file.resolve() == path.resolve()]
+        self._choices = sorted(fitting, key=lambda choice: not choice.file)
+
+    def listed(self, has_header: bool) -> list[str]:
+        """Return the headings of all of a table's columns, if the user has given them."""
+        for choice in self._choices:
+            if choice.names and (choice.file or not has_header):
+                choice.used.add("")
+                return choice.names
+        return []
+
+    def heading(self, text: str, *, is_final: bool = False) -> Heading:
+        """Read a heading. Only a final one, of a column that is taken, uses the user's choice."""
+        for choice in self._choices:
+            for old, new in choice.renamed.items():
+                if _is_called(text, old):
+                    if is_final:
+                        choice.used.add(old)
+                    return replace(heading_of(new), text=text)
+        return heading_of(text)
 
 
 def _choice(text: str) -> _Choice:
-    file, _, rest = text.partition(":") if typed_path(text.split(":")[0]).is_file() else ("",) * 3
+    file, _, rest = text.partition(":")
+    if not typed_path(file).is_file():
+        file = rest = ""
     parts = [part.strip() for part in (rest or text).split(",")]
     pairs = [part.rpartition("=") for part in parts if "=" in part]
     if not all(parts) or 0 < len(pairs) < len(parts) or not all(a and b for a, _, b in pairs):

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from compressai_runner.curves.read.headings import IMAGE_NAME, SETTING, Columns, Heading, words_of
+from compressai_runner.curves.read.headings import IMAGE_NAME, SETTING, Reader, words_of
 from compressai_runner.curves.read.numbers import is_number
 from compressai_runner.curves.read.sheets import MAX_COLUMNS, MAX_POINTS, Column, Sheet
 from compressai_runner.curves.result.image_sets import claimed_in
@@ -20,12 +19,8 @@ _SETTING = re.compile(rf"({SETTING})? ?\d[\d e]*|low|mid|medium|high")
 _Point = dict[str, Any]
 
 
-class JsonReader:
+class JsonReader(Reader):
     """Finds the sheets in the content of one JSON file."""
-
-    def __init__(self, path: Path, columns: Columns) -> None:
-        self.path = path
-        self.columns = columns
 
     def sheets(
         self, value: Any, keys: tuple[str, ...] = (), facts: Mapping[str, Any] = {}, name: str = ""
@@ -40,16 +35,16 @@ class JsonReader:
                 value = {"results": stated["results"]}
         parts, about = _parts(value), " ".join(keys)
         if lists := self._lists(value):
-            yield Sheet(self._columns(lists), name, about, (), dict(facts))
+            yield Sheet(self._columns(lists), name, about, facts=facts)
             return
         if points := self._of_images(parts, is_in_a_set=bool(keys)):
             if "ave_all_frame_bpp" in points[0] and keys:  # DCVC's key above the clips is their set
                 facts, name = {**facts, "dataset": keys[-1]}, name.removesuffix(keys[-1]).strip()
-            yield Sheet(self._by_key(points), name, about, (), dict(facts))
+            yield Sheet(self._by_key(points), name, about, facts=facts)
             return
         own = {} if [*parts] == ["results"] else self._points(parts)
         if own:
-            yield Sheet(self._by_key(_labelled(own)), name, about, (), dict(facts))
+            yield Sheet(self._by_key(_labelled(own)), name, about, facts=facts)
         for key in (key for key in parts if key not in own):
             word = key if isinstance(key, str) and key.lower() not in _WRAPPERS else ""
             yield from self.sheets(parts[key], (*keys, word), facts, f"{name} {word}".strip())
@@ -57,20 +52,16 @@ class JsonReader:
     def _lists(self, value: Any) -> dict[str, Any]:
         """Return each column of a list for each measure, of one point or of `[[0.1, 29], ...]`."""
         if isinstance(value, list):
-            if not all(
-                isinstance(r, list) and len(r) > 1 and all(map(is_number, r)) for r in value
-            ):
+            if not all(type(r) is list and len(r) > 1 and all(map(is_number, r)) for r in value):
                 return {}
-            names = self.columns.listed(self.path, has_header=False)
+            names = self.listed(has_header=False)
             if any(len(row) != len(names) for row in value):
                 raise InputError(
                     f"{self.path} has lists of {len(value[0])} numbers, and does not say what they "
                     "are. Name them in their order, as in --columns bpp,psnr-rgb."
                 )
             return dict(zip(names, zip(*value, strict=True), strict=True))
-        if not any(
-            self._heading(k).kind == "rate" for k, v in value.items() if type(v) is not dict
-        ):
+        if not any(self.heading(k).kind == "rate" for k, v in value.items() if type(v) is not dict):
             return {}
         if point := self._point(value):
             return {key: [each] for key, each in point.items() if key.lower() != "name"}
@@ -103,11 +94,9 @@ class JsonReader:
             return {}
         point: _Point = {}
         for config in (value[key] for key in _CONFIGS if isinstance(value.get(key), dict)):
-            point |= {
-                key: each for key, each in config.items() if not self._heading(key).is_measure
-            }
+            point |= {key: each for key, each in config.items() if not self.heading(key).is_measure}
         point |= value | (value["results"] if isinstance(value.get("results"), dict) else {})
-        measures = {h: each for key, each in point.items() if (h := self._heading(key)).is_measure}
+        measures = {h: each for key, each in point.items() if (h := self.heading(key)).is_measure}
         # DCVC's points also have a list for their frames.
         plain = [each for heading, each in measures.items() if not heading.label]
         figures = plain or list(measures.values())
@@ -122,10 +111,7 @@ class JsonReader:
         return self._columns({name: [point.get(name) for point in points] for name in names})
 
     def _columns(self, lists: Mapping[str, Any]) -> list[Column]:
-        return [Column(self.columns.heading(self.path, key), cells) for key, cells in lists.items()]
-
-    def _heading(self, key: str) -> Heading:
-        return self.columns.heading(self.path, key, count=False)
+        return [Column(self.heading(key, is_final=True), cells) for key, cells in lists.items()]
 
 
 def _parts(value: Any) -> dict[Any, Any]:

@@ -34,10 +34,8 @@ def number(cell: Any, mark: str) -> float | None:
     """Return a cell's value, given the table's decimal mark, or None if it is no such number."""
     if type(cell) in (int, float):
         return float(cell) if abs(cell) < 1e100 else math.nan
-    return _parsed(cell, mark) if isinstance(cell, str) and len(cell) <= _MAX_LENGTH else None
-
-
-def _parsed(cell: str, mark: str) -> float | None:
+    if not isinstance(cell, str) or len(cell) > _MAX_LENGTH:
+        return None
     if _SIMPLE[mark].fullmatch(cell):
         return float(cell.replace(",", "."))
     if not _NUMBER.fullmatch(text := _plain(cell)):

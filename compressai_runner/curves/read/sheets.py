@@ -2,14 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.curves.read.headings import IMAGE_NAME, SKIP, Heading, words_of
+from compressai_runner.curves.read.headings import IMAGE_NAME, SKIP, Heading, flag, words_of
 from compressai_runner.curves.read.numbers import decimal_mark, is_blank, is_number, number
-from compressai_runner.curves.read.stacked import Row, filled, flag
+from compressai_runner.curves.read.stacked import Row, filled
 from compressai_runner.curves.result.measures import comparable, is_quality, standard_name
 from compressai_runner.support.console import listed, warn
 from compressai_runner.support.errors import InputError
@@ -51,7 +51,7 @@ class Sheet:
     #: Each row's line in its file. JSON has none.
     lines: Sequence[int] = ()
     #: Further keys of the JSON object that it is from, such as `description`.
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Mapping[str, Any] = field(default_factory=dict)
 
     def place(self, row: int) -> str:
         return f"line {self.lines[row]}" if self.lines else f"point {row + 1}"
@@ -182,7 +182,7 @@ def _in_their_colours(lists: dict[str, Column], about: str, path: Path) -> dict[
             return {f"{plain[n].name}-unstated" if n in plain else n: c for n, c in lists.items()}
     elif "psnr-y" in lists or not _OF_LUMA.search(f"{words_of(about)} psnr"):
         return lists
-    for heading in plain.values():
+    if heading := next(iter(plain.values()), None):
         raise InputError(
             f"{path} speaks of luma or YUV, and does not say what `{heading.text}` is measured on. "
             f"Add {flag(heading.text, f'{heading.name}-SPACE')}, where SPACE is rgb, y or yuv."

@@ -5,14 +5,14 @@ The figures may lead to a refusal, but they never split, join or drop a row.
 
 import itertools
 import math
-import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
-from compressai_runner.curves.read.headings import SKIP, Heading
+from compressai_runner.curves.grouping import grouped
+from compressai_runner.curves.read.headings import SKIP, Heading, flag
 from compressai_runner.curves.read.numbers import is_blank, is_number, number
 from compressai_runner.curves.result.measures import is_quality
 from compressai_runner.support.errors import InputError
@@ -52,7 +52,7 @@ class Row:
 
 def stacks(rows: list[Row], path: Path) -> Iterator[list[Row]]:
     """Yield the points of each curve that these rows make."""
-    for own in _groups(rows, lambda row: (row.codec, row.set)):
+    for own in grouped(rows, lambda row: (row.codec, row.set)).values():
         own = _unmerged(own)
         if any(row.image for row in own):
             own = _means(own, path)
@@ -69,11 +69,6 @@ def filled(texts: Sequence[str]) -> list[str]:
     for text in texts:
         found.append(text or found[-1])
     return found[1:]
-
-
-def flag(heading: str, meaning: str) -> str:
-    """Return the option that gives a heading another meaning."""
-    return f"--columns {shlex.quote(f'{heading}={meaning}')}"
 
 
 def _unmerged(rows: list[Row]) -> list[Row]:
@@ -96,11 +91,11 @@ def _means(rows: list[Row], path: Path) -> list[Row]:
     if not all(row.setting for row in rows):
         raise InputError(
             f"{path} has a row for each image, and does not say which rows make one point. Name "
-            f"the column of the lambda or QP, as in {flag('HEADING', 'setting')}"
-            ", or give the means."
+            f"the column of the lambda or QP, as in {flag('HEADING', 'setting')}, or give the "
+            "means."
         )
     found = []
-    for own in _groups(rows, lambda row: (row.seed, row.setting)):
+    for own in grouped(rows, lambda row: (row.seed, row.setting)).values():
         counts = Counter(row.image for row in own)
         if odd := min((image for image in images if counts[image] != 1), default=None):
             cure = f"Name the column that tells curves apart, as in {flag('HEADING', 'codec')}"
@@ -116,7 +111,7 @@ def _means(rows: list[Row], path: Path) -> list[Row]:
 
 def _by_seed(rows: list[Row], path: Path) -> list[list[Row]]:
     """Split a codec's points by their seed, unless no point was trained twice."""
-    groups = _groups(rows, lambda row: row.seed)
+    groups = list(grouped(rows, lambda row: row.seed).values())
     if len(groups) == 1:
         return groups
     if all(row.setting for row in rows) and len({row.setting for row in rows}) == len(rows):
@@ -208,13 +203,6 @@ def _numbers_of(rows: list[Row]) -> list[list[float]]:
 
 def _is_ordered(values: list[float]) -> bool:
     return sorted(values) in (values, values[::-1])
-
-
-def _groups(rows: list[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
-    found = defaultdict(list)
-    for row in rows:
-        found[key(row)].append(row)
-    return list(found.values())
 
 
 def _overlap(groups: list[list[Row]]) -> bool:

@@ -75,11 +75,8 @@ def workbook_sheets(content: bytes, reader: GridReader) -> list[Sheet]:
     # Beside a sheet with a curve, others hold notes and sums.
     headed = {t: g for t, g in grids.items() if any(map(reader.is_header, g))}
     chosen = headed or {t: g for t, g in grids.items() if _digits(g)}
-    return [
-        sheet
-        for title, grid in chosen.items()
-        for sheet in reader.sheets(grid, title, len(chosen) > 1)
-    ]
+    by_tab = len(chosen) > 1
+    return [sheet for tab, grid in chosen.items() for sheet in reader.sheets(grid, tab, by_tab)]
 
 
 def _check_size(path: Path, rows: int, cells: int) -> None:
@@ -95,7 +92,7 @@ def _check_complete(rows: Sequence[Cells], reader: GridReader) -> None:
     width = 0
     for line, row in enumerate(rows, 1):
         if reader.is_header(row):
-            width = 0 if reader.columns.listed(reader.path, has_header=True) else len(row)
+            width = 0 if reader.listed(has_header=True) else len(row)
         elif len(row) < width and sum(map(is_number, row)) > 1:
             raise InputError(
                 f"{reader.path}, line {line}: it has {len(row)} cells under {width} headings, and "

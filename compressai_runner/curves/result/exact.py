@@ -9,11 +9,12 @@ many of its pictures do not count. Parts may come from a file, so any value may 
 
 import re
 import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from compressai_runner.curves.grouping import grouped
 from compressai_runner.curves.result.measures import (
     MAX_DB,
     Measure,
@@ -48,9 +49,9 @@ def psnr_means(parts: Sequence[Row]) -> dict[str, float | None]:
     numbers = [numbers_in(part) for part in parts]
     for key in filter(_PSNR.fullmatch, parts[0]):
         pairs = zip(parts, numbers, strict=True)
-        values = [own[key] for part, own in pairs if key in own and counts(part, key)]
+        values = [own[key] for part, own in pairs if key in own and _counts(part, key)]
         # The chroma of gray video has no PSNR, or the cap would lift that of YUV.
-        is_gray = key in PLANES[1:] and any(counts(part, "psnr-y") for part in parts)
+        is_gray = key in PLANES[1:] and any(_counts(part, "psnr-y") for part in parts)
         if not (values or is_gray):
             values = [own[key] for own in numbers if key in own]
         found[key] = statistics.fmean(values) if values else None
@@ -67,9 +68,9 @@ def yuv_psnrs(scores: Mapping[str, Any]) -> dict[str, float | None]:
     return {key: (n * y + u + v) / (n + 2) for key, n in _LUMA_WEIGHTS.items()}
 
 
-def counts(part: Row, metric: str) -> bool:
-    """Return whether a part has a picture that counts in a metric's mean."""
-    return all(_count(part, key) < _size(part) for key in _keys_of(metric))
+def is_in_mean(row: Row, rate: str, metric: str) -> bool:
+    """Return whether a row has this rate and this metric, and counts in the metric's mean."""
+    return rate in row and metric in row and _counts(row, metric)
 
 
 def migrated(point: RatePoint) -> RatePoint:
@@ -89,17 +90,15 @@ def note(curve: Result) -> str:
     tallies = [_left_out(tally(point.rows)) for point in points]
     total = sum(map(_size, points[0].rows))
     pictures = plural(total, "frame" if curve.images.noun == "clip" else "image")
-    titles = defaultdict(list)
-    for key in dict.fromkeys(key for each in tallies for key in each):
-        found = [each.get(key, 0) for each in tallies]
-        titles[min(found), max(found)].append(Measure(key).title)
+    keys = dict.fromkeys(key for each in tallies for key in each)
+    found = {key: [each.get(key, 0) for each in tallies] for key in keys}
     sentences = []
-    for (least, most), names in titles.items():
+    for (least, most), own in grouped(keys, lambda key: (min(found[key]), max(found[key]))).items():
         amount = f"{most:,}" if least == most else f"up to {most:,}"
         verb = "is" if most == 1 else "are"
-        effect = "in" if least == total else f"and {verb} left out of the mean"
-        said = f"{amount} of {pictures} {verb} exact or blank{',' if least < total else ''}"
-        sentences.append(f"{curve.name}: {said} {effect} {listed(names)}.")
+        effect = " in" if least == total else f", and {verb} left out of the mean"
+        said = f"{amount} of {pictures} {verb} exact or blank{effect}"
+        sentences.append(f"{curve.name}: {said} {listed([Measure(key).title for key in own])}.")
     return " ".join(sentences)
 
 
@@ -111,7 +110,7 @@ def check_same_pictures(curves: Sequence[Result], measure: Measure) -> None:
     first: dict[tuple[str, int, str], tuple[bool, str]] = {}
     for name, point in points:
         where = f"{name} at {point.means['bpp']:.4g} bpp"
-        if not any(counts(row, metric) for row in point.rows):
+        if not any(_counts(row, metric) for row in point.rows):
             raise NoBdRate(f"{where} has only exact or blank pictures. Leave that rate point out.")
         for row in point.rows:
             for place, is_counted in _pictures(row, metric):
@@ -130,7 +129,7 @@ def _pictures(row: Row, metric: str) -> Iterator[tuple[tuple[str, int, str], boo
     """Yield each frame and plane of a row, as other results name it too, and whether it counts."""
     for number, picture in enumerate(row.get("frames") or [row]):
         for key in _keys_of(metric):
-            yield (row.get("digest") or row["name"], number, key), counts(picture, key)
+            yield (row.get("digest") or row["name"], number, key), _counts(picture, key)
 
 
 def _up_to(curve: Result, metric: str, top: float) -> list[RatePoint]:
@@ -148,6 +147,13 @@ def _migrated_row(row: Row) -> Row:
     return row | psnr_means(frames) | counted | {"frames": frames} if counted else row
 
 
+def _counts(part: Row, metric: str) -> bool:
+    """Return whether a part has a picture that counts in a metric's mean."""
+    left_out = _left_out(part).items()
+    sums = (sum(n for k, n in left_out if key in (k, standard_name(k))) for key in _keys_of(metric))
+    return all(count < _size(part) for count in sums)
+
+
 def _keys_of(metric: str) -> Sequence[str]:
     return PLANES if metric in _LUMA_WEIGHTS else [metric]
 
@@ -155,10 +161,6 @@ def _keys_of(metric: str) -> Sequence[str]:
 def _left_out(part: Mapping[str, Any]) -> dict[str, int]:
     found = part.get("left_out")
     return {k: n for k, n in found.items() if type(n) is int} if isinstance(found, dict) else {}
-
-
-def _count(part: Row, key: str) -> int:
-    return sum(n for k, n in _left_out(part).items() if key in (k, standard_name(k)))
 
 
 def _size(part: Row) -> int:

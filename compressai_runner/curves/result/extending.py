@@ -69,8 +69,7 @@ def _agree(old: dict[str, Any], new: dict[str, Any]) -> bool:
 
 def _has_scores_of(new: RatePoint, old: RatePoint) -> bool:
     """Return whether the figures agree too, since a codec's settings may not tell all."""
-    rows = [(row, new.by_image.get(image, {})) for image, row in old.by_image.items()]
-    return all(_is_close(*pair) for pair in rows)
+    return all(_is_close(row, new.by_image.get(image, {})) for image, row in old.by_image.items())
 
 
 def _is_close(old: Row, new: Row) -> bool:

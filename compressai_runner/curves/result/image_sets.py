@@ -110,9 +110,9 @@ def claimed_in(text: str, grounds: str) -> ImageSet | None:
     others = {name for name in others if name.lower() not in (standard or "")}
     if len(others) + bool(standard) == 1:
         return ImageSet(standard, grounds, claim=min(others, default=None))
-    return (
-        ImageSet(grounds="title", claim=text.strip()) if grounds == "file" and slug(text) else None
-    )
+    if grounds == "file" and slug(text):
+        return ImageSet(grounds="title", claim=text.strip())
+    return None
 
 
 def recognise(images: ImageSet, rows: Sequence[Mapping[str, Any]]) -> ImageSet:

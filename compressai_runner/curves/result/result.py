@@ -28,6 +28,8 @@ RATES = {
 }
 #: The size and scores of one image or clip at one rate point. See docs/reference/formats.md.
 Row = dict[str, Any]
+#: The keys of a row that are no scores.
+ROW_FACTS = ("name", "width", "height", "digest", "left_out")
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class RatePoint:
         found, seen = {}, Counter[str]()
         for row in self.rows:
             image = row.get("digest") or row["name"]
-            facts = {key: row.get(key) for key in ("name", "width", "height", "digest", "left_out")}
+            facts = {key: row.get(key) for key in ROW_FACTS}
             if row.get("frames"):
                 facts["frames"] = [measures.numbers_in(frame) for frame in row["frames"]]
             found[f"{image}/{seen[image]}"] = measures.comparable(row) | facts
@@ -275,7 +277,8 @@ class Result:
     @property
     def conditions(self) -> tuple[Any, ...]:
         """What it was measured on, and under which settings."""
-        return self.images.fingerprint, self.video, *[self.samples] * bool(self.samples)
+        conditions = self.images.fingerprint, self.video
+        return (*conditions, self.samples) if self.samples else conditions
 
 
 def shared_rate_key(curves: Sequence[Result]) -> str | None:

@@ -118,9 +118,8 @@ def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
-        counts = Counter(key for key, _ in pairs)
         for key, value in pairs:
-            if counts[key] > 1 and isinstance(value, list | dict) and value != mapping[key]:
+            if isinstance(value, list | dict) and value != mapping[key]:
                 raise ValueError(f"`{key}` is there twice. Keep one.")
     return mapping
 
@@ -155,8 +154,9 @@ def _scores(results: dict[str, Any], path: Path) -> list[dict[str, Any]]:
     """Turn the lists under `results` into a mapping for each point."""
     lists = {key: value if type(value) is list else [value] for key, value in results.items()}
     count = len(lists.get("bpp", ()))
-    for key in (key for key, values in lists.items() if values and len(values) != count):
-        raise InputError(f"{path} has {count} values of `bpp`, but {len(lists[key])} of `{key}`.")
+    for key, values in lists.items():
+        if values and len(values) != count:
+            raise InputError(f"{path} has {count} values of `bpp`, but {len(values)} of `{key}`.")
     scores = [{key: values[n] for key, values in lists.items() if values} for n in range(count)]
     means = [comparable(point) for point in scores]
     if not (means and all(m.get("bpp", 0) > 0 and any(map(is_quality, m)) for m in means)):

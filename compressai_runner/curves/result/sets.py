@@ -7,8 +7,6 @@ from typing import Any
 
 import yaml
 
-from compressai_runner.support.errors import InputError, suggest
-
 
 @dataclass(frozen=True)
 class Download:
@@ -67,10 +65,3 @@ def set_named_in(text: str) -> str | None:
     spelt = {name: match[0] for name, match in matches.items() if match}
     found = [name for name in spelt if sum(spelt[name] in other for other in spelt.values()) == 1]
     return found[0] if len(found) == 1 else None
-
-
-def set_called(text: str) -> str:
-    """Return the key in SETS of the set that a user names, or raise InputError."""
-    if name := set_named_in(text):
-        return name
-    raise InputError(f"there is no standard set '{text}'. {suggest(text, SETS)}")

@@ -1,4 +1,4 @@
-# The standard sets. curves/sets.py says what each key means.
+# The standard sets. sets.py says what each key means.
 # The archives' sums are those that tensorflow-datasets records, but for `other_archives`.
 kodak:
   title: Kodak

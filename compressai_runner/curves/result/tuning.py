@@ -14,6 +14,7 @@ from compressai_runner.support.environment import expanded
 # The tuning of each codec's points from before their sources named one, by the point's `codec`.
 _EARLY_TUNING = {"AVIF": "perceptual", "JPEG 2000": "psnr", "x264": "psy", "x265": "psy"}
 _NUMBER = r"\d+(?:\.\d+)?"
+_FLATTERS = "which flatters what is compared with it"
 _WORDS = {"AVIF": "avif", "HEVC": "hevc", "x264": "x264", "x265": "x265"}
 
 
@@ -28,56 +29,40 @@ def source_of(settings: Mapping[str, Any]) -> str | None:
     return expanded(source) or None
 
 
-def tune_of(settings: Mapping[str, Any]) -> str | None:
-    """Return what a stored point's codec was tuned for, or None if it has no such choice."""
-    found = re.search(r"[:,]tune=(\w+)", source_of(settings) or "")
-    return found[1] if found else None
-
-
 def check_tuned_for_psnr(name: str, settings: Mapping[str, Any]) -> None:
     """Raise NoBdRate for a codec that cannot be tuned for PSNR, unless its source accepts that."""
     if _text(settings, "codec") == "JPEG XL" and "untuned=true" not in _text(settings, "source"):
         raise NoBdRate(
-            f"{name} cannot be tuned for PSNR here, which flatters what is compared with it. "
+            f"{name} cannot be tuned for PSNR here, {_FLATTERS}. "
             "Compare in another metric, or measure jxl:untuned=true to have a BD-rate all the same."
         )
 
 
-def caveats(name: str, settings: Mapping[str, Any]) -> list[str]:
+def caveats(name: str, settings: Mapping[str, Any], published: bool = False) -> list[str]:
     """Return what the reader of a PSNR comparison should know about a curve, as sentences.
 
     Args:
         name: The curve's name, with which each sentence starts.
         settings: Those of one of its points.
+        published: Whether it is a published curve.
     """
-    codec, tune = _text(settings, "codec"), tune_of(settings)
+    codec, found = _text(settings, "codec"), re.search(r"[:,]tune=(\w+)", source_of(settings) or "")
+    tune = found[1] if found else None
+    if published and (word := name.split()[0]) in ("x264", "x265"):  # as the encoders tune
+        codec, tune = word, "psy"
     if codec == "JPEG XL":
-        return [f"{name} is not tuned for PSNR, which flatters what is compared with it."]
+        return [f"{name} is not tuned for PSNR, {_FLATTERS}."]
     if codec == "JPEG 2000" and "bits" in settings:  # not a photo
-        apart = settings.get("band_transform") == "none"
-        cure = "which flatters what is compared with it. jpeg2000:klt=true does not."
-        return [f"{name} codes each band by itself, {cure}"] * apart
-    if codec == "JPEG 2000" and tune == "psnr":
+        if settings.get("band_transform") == "none":
+            return [f"{name} codes each band by itself, {_FLATTERS}. jpeg2000:klt=true does not."]
+    elif codec == "JPEG 2000" and tune == "psnr":
         return [
             f"{name} uses the 9/7 wavelet and the colour transform, so it needs fewer bits than "
             "the published JPEG 2000 curve. jpeg2000:tune=ffmpeg codes as that curve did."
         ]
     if codec in _WORDS and tune not in (None, "psnr"):
-        return [_untuned(name, _WORDS[codec])]
+        return [f"{name} is not tuned for PSNR, {_FLATTERS}. {_WORDS[codec]}:tune=psnr is."]
     return []
-
-
-def published_caveats(name: str) -> list[str]:
-    """Return the same for a published curve. Those of x264 and x265 keep the encoders' tuning."""
-    word = name.split()[0]
-    return [_untuned(name, word)] if word in ("x264", "x265") else []
-
-
-def _untuned(name: str, word: str) -> str:
-    return (
-        f"{name} is not tuned for PSNR, which flatters what is compared with it. "
-        f"{word}:tune=psnr is."
-    )
 
 
 def _text(settings: Mapping[str, Any], key: str) -> str:
