@@ -4,13 +4,21 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11 python3.10; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu
+.PHONY: demo test quick lint reference gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m compressai_runner.train --config conf/quickstart.yaml
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+quick: lint
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not slow'
+
+# After a change to a public name or docstring.
+reference: .venv/.installed-dev
+	$(BIN)/python tools/reference.py
+	PYTHONPATH=tools $(BIN)/python tests/test_public.py
 
 # On a machine with a GPU: make gpu [PHOTOS=folder KODAK=folder] [PARTS="doctor tests"]
 gpu: .venv/.installed

@@ -5,7 +5,6 @@
 A test fails while a page is out of date.
 """
 
-import inspect
 import json
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -20,6 +19,7 @@ from compressai_runner.config import components, schema
 from compressai_runner.config.difference import as_typed
 from compressai_runner.config.loading import FIRST_KEYS
 from compressai_runner.config.registry import Registry
+from compressai_runner.config.signatures import parameters
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 HEAD = """\
@@ -105,9 +105,9 @@ def builtins(key: str, registry: Registry) -> str:
 
 
 def arguments(factory: Any, registry: Registry) -> Iterator[tuple[str, str, str]]:
-    meanings = {each.arg_name: each.description for each in reference_api.parsed(factory).params}
-    for name, parameter in inspect.signature(factory).parameters.items():
-        if name not in registry._supplied and parameter.kind is not parameter.VAR_KEYWORD:
+    meanings = reference_api.meanings(factory)
+    for name, parameter in parameters(factory)[0].items():
+        if name not in registry._supplied:
             required = parameter.default is parameter.empty
             yield f"`{name}`", "required" if required else shown(parameter.default), meanings[name]
 

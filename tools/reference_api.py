@@ -12,7 +12,9 @@ from typing import Any
 import docstring_parser
 
 import compressai_runner
+from compressai_runner.config.coding_keys import PaddingKeys
 from compressai_runner.config.registry import Registry
+from compressai_runner.config.signatures import unpacked_keys
 
 INTRODUCTION = """\
 # Python
@@ -21,10 +23,12 @@ Import these from `compressai_runner`. A class also has the methods of its base 
 Catalyst's events, which are not repeated here. `python tools/reference.py` makes this page from the
 source; do not edit it.
 """
-# Subclasses are meant to call it.
-PROTECTED = ["_update_batch_metrics"]
 # The other methods of these classes are for the runner's parts, and may change.
-ONLY = {"Engine": ["wrap"]}
+ONLY = {
+    "Engine": ["wrap", "copy_from_main"],
+    "Task": ["loss", "codec", "check", "training_callbacks"],
+    "ImageTask": ["pad_multiple", "loss", "forward", "score", "codec", "check"],
+}
 # The runner calls these on its own loggers, and they may change too.
 INTERNAL = ["join_run", "drop_after"]
 
@@ -34,13 +38,23 @@ def parsed(value: Any) -> docstring_parser.Docstring:
     return docstring_parser.parse(value.__doc__, docstring_parser.DocstringStyle.GOOGLE)
 
 
+def meanings(factory: Any) -> dict[str, str]:
+    """Return what each argument means, including those of `**keys: Unpack[Keys]`."""
+    found = {each.arg_name: each.description for each in parsed(factory).params}
+    if keys := unpacked_keys(factory):
+        found = {name: text for name, text in found.items() if not name.startswith("**")}
+        for group in (PaddingKeys, keys):
+            found |= {each.arg_name: each.description for each in parsed(group).params}
+    return {name: text for name, text in found.items() if text}
+
+
 def public_methods(cls: type) -> dict[str, Any]:
     """Return the methods and properties that the class itself adds to the public surface."""
     foreign = [base for base in cls.__mro__ if not base.__module__.startswith("compressai_runner")]
     found = {}
     for name, member in vars(cls).items():
         is_method = inspect.isfunction(member) or isinstance(member, property)
-        is_named = not name.startswith("_") or name in PROTECTED
+        is_named = not name.startswith("_")
         is_named &= name in ONLY.get(cls.__name__, [name]) and name not in INTERNAL
         inherited = any(hasattr(base, name) for base in foreign) and not member.__doc__
         if is_method and is_named and not inherited and not name.startswith("on_"):

@@ -59,7 +59,7 @@ class Schedule(Callback):
     def after_step(self, runner: Runner) -> None:
         if self.interval == "step":
             # Stop torch from warning about the order of calls if the first step was skipped.
-            runner.schedulers[self.name].optimizer._opt_called = True
+            runner.schedulers[self.name].optimizer._opt_called = True  # noqa: SLF001
             self._end_turn(runner)
 
     def on_epoch_end(self, runner: Runner) -> None:
@@ -113,5 +113,5 @@ class LateSchedule(Schedule):
 def _count_of(scheduler: Any) -> int | None:
     """Return how often one of torch's schedulers has been stepped."""
     if isinstance(scheduler, lr_scheduler.ChainedScheduler):
-        return _count_of(scheduler._schedulers[0])
+        return _count_of(scheduler._schedulers[0])  # noqa: SLF001
     return getattr(scheduler, "last_epoch", None)

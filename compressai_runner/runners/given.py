@@ -177,7 +177,7 @@ def _attributes(owner: Any, depth: int = 0) -> dict[str, Any]:
     """Describe a loss, a task or a function by all of its public attributes."""
     names = {*getattr(owner, "__dict__", ())}
     if isinstance(owner, nn.Module):
-        names |= {*owner._buffers, *owner._modules}
+        names |= {*dict(owner.named_buffers(recurse=False)), *dict(owner.named_children())}
     return _described(owner, names, depth) | _plain(getattr(owner, "keywords", {}), depth)
 
 

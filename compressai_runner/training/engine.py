@@ -194,10 +194,14 @@ class Engine(dl.Engine):
 
     @torch.no_grad()
     def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite the tensors in place with the main rank's values. Every rank must call this."""
+        """Overwrite tensors in place with the main rank's values. Every rank must call this.
+
+        Args:
+            tensors: The same ones on every rank, in the same order.
+        """
         if self.num_processes > 1 and (ready := [each for each in tensors if not is_lazy(each)]):
             assert dist.group.WORLD is not None
-            dist._broadcast_coalesced(dist.group.WORLD, ready, _MESSAGE_BYTES, 0)
+            dist._broadcast_coalesced(dist.group.WORLD, ready, _MESSAGE_BYTES, 0)  # noqa: SLF001
 
     def mean_over_ranks(self, tensor: Tensor) -> Tensor:
         """Average a tensor over the ranks in place, on the device. Every rank must call this."""

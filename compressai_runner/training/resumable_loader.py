@@ -125,7 +125,7 @@ class ResumableLoader:
                 warn(f"{self.name}: {error}. The pass is read again up to this batch")
             self.close()
             if getattr(self.loader, "persistent_workers", False):
-                self.loader._iterator = None
+                self.loader._iterator = None  # noqa: SLF001
 
     def _read(self) -> Generator[Any, None, None]:
         sampler: Any = getattr(self.loader, "sampler", None)

@@ -205,7 +205,7 @@ class Step:
         """
         try:
             return self.replayed_gradients(batch, recheck=recheck)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except torch._dynamo.exc.TorchDynamoException as error:  # noqa: SLF001
             if not self.speedups.compile or self.findings is None:
                 raise
             cause = describe(getattr(error, "inner_exception", error))

@@ -107,8 +107,8 @@ def relative_errors(found: Named, expected: Named) -> dict[str, float]:
     if not expected:
         return {}
     ours, theirs = ([_real(tensor) for _, tensor in side] for side in (found, expected))
-    sides = (torch._foreach_sub(ours, theirs), ours, theirs)
-    norms = torch.stack([torch.stack(torch._foreach_norm(side)) for side in sides]).T.tolist()
+    sides = (torch._foreach_sub(ours, theirs), ours, theirs)  # noqa: SLF001
+    norms = torch.stack([torch.stack(torch._foreach_norm(side)) for side in sides]).T.tolist()  # noqa: SLF001
     squares: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     for (name, _), three in zip(expected, norms, strict=True):
         layer = name.rpartition(".")[0] or name

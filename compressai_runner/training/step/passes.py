@@ -70,7 +70,7 @@ class Passes:
         inductor = importlib.import_module("torch._inductor.config")
         autograd = importlib.import_module("torch._functorch.config")
         # By default, compiled code would not notice a hook that is added later.
-        enter(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
+        enter(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))  # noqa: SLF001
         # The backward pass runs outside autocast, and by default would be traced inside it.
         enter(autograd.patch(backward_pass_autocast="off"))
         # The compiler's own random numbers differ from eager torch's, so could not be compared.
@@ -79,7 +79,7 @@ class Passes:
             # It would make all convolutions channels_last, where a strided 1x1 one crashes.
             enter(inductor.patch(layout_optimization=False))
         # Without this, the ninth run in a process would find the compiler's cache full.
-        self._patches.callback(torch._dynamo.eval_frame.remove_from_cache, self.task.loss)
+        self._patches.callback(torch._dynamo.eval_frame.remove_from_cache, self.task.loss)  # noqa: SLF001
         return torch.compile(self.task.loss, dynamic=False)
 
     def run(

@@ -113,7 +113,7 @@ class Replayed:
             rng.set_state(draws, self.graphs.device)
 
         def changes() -> Named:
-            return list(zip(names, torch._foreach_sub(tensors, before), strict=True))
+            return list(zip(names, torch._foreach_sub(tensors, before), strict=True))  # noqa: SLF001
 
         try:
             before += [tensor.clone() for tensor in tensors]

@@ -77,7 +77,7 @@ class ReplayedUpdate:
             name
             for name, each in self.updater.optimizers.items()
             # The updater has one of each kind, which do nothing in its own steps.
-            if len(each._optimizer_step_pre_hooks) > 1 or len(each._optimizer_step_post_hooks) > 1
+            if len(each._optimizer_step_pre_hooks) > 1 or len(each._optimizer_step_post_hooks) > 1  # noqa: SLF001
         ]
 
     def _obstacle(self) -> str | None:
