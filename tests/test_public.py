@@ -1,7 +1,4 @@
-"""public.txt pins what the manual shows. After adding to that, rewrite it with
-
-PYTHONPATH=tools python tests/test_public.py
-"""
+"""public.txt pins what the manual shows. After adding to that, run `make reference`."""
 
 import argparse
 import inspect

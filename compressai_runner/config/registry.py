@@ -170,6 +170,9 @@ class Registry:
     def is_built_in(self, name: Any) -> bool:
         return str(name).lower() in self.builtins
 
+    def knows(self, name: str) -> bool:
+        return name in self._registered or self.is_built_in(name)
+
     def _split(self, spec: Mapping[str, Any], key: str) -> tuple[str, dict[str, Any]]:
         if not isinstance(spec.get("type"), str):
             raise InputError(f"add `type:` to say which {self.kind} this is.", key)

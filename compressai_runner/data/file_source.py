@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from compressai_runner.config.schema import LoaderConfig, crop_sides
-from compressai_runner.data.sources import check_size
-from compressai_runner.data.streams.cache import DecodedCache, size_in, stamp
+from compressai_runner.data.cache import DecodedCache, size_in, stamp
+from compressai_runner.data.sources import Source, check_size
 from compressai_runner.data.workers import progress
+from compressai_runner.media.images.medium import images_of
 from compressai_runner.media.images.reading import Header, read_header, read_image
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import tally
@@ -26,21 +27,22 @@ _FILES_TO_SURVEY = 500
 _BYTES_TO_READ, _PIECES, _LEAST_PIECE = 2**28, 3, 1024
 
 
-class FileSource:
-    """A `Source` that reads the image files `names` under the folder `root`."""
+class FileSource(Source):
+    """Reads the image files `names` under the folder `root`."""
 
     def __init__(
         self,
         root: Path,
         names: list[str],
         description: str,
+        *,
         notes: Iterable[str] = (),
         samples: SampleFormat = RGB8,
     ) -> None:
-        self.root, self.samples = root, samples
+        self.root, self.samples, self.medium = root, samples, images_of(samples)
         self.names = names
         self.description = description
-        self.notes = list(notes)
+        self.notes: list[str] = list(notes)
         #: Training images that are in it are not decoded again.
         self.cache = DecodedCache(root, samples)
         #: The header of each usable training image, which `keep_croppable` fills in.
@@ -51,7 +53,10 @@ class FileSource:
     def __len__(self) -> int:
         return len(self.names)
 
-    def read(self, index: int, seed: int = 0) -> Picture:
+    def pictures(self, index: int, seed: int = 0) -> list[Picture]:
+        return [self.read(index)]
+
+    def read(self, index: int) -> Picture:
         """Read an image. Raise InputError if it is bad, or RunError if training has lost many."""
         name = self.names[index]
         try:
@@ -82,7 +87,8 @@ class FileSource:
         """Raise RunError if too many files are lost. In a large set, a sample of them tells."""
         surveyed = random.Random(0).sample(self.names, min(len(self), _FILES_TO_SURVEY))
         if (share := sum(map(self._is_lost, surveyed)) / len(surveyed)) > TOLERATED_LOSS:
-            count = f"{'about ' * (len(surveyed) < len(self))}{round(share * len(self)):,}"
+            about = "about " if len(surveyed) < len(self) else ""
+            count = f"{about}{round(share * len(self)):,}"
             raise RunError(
                 f"{count} of the {len(self):,} training images in {self.root} can no longer be "
                 f"read ({example}). Put them back, and resume the run."

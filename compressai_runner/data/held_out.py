@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from compressai_runner.config.schema import LoaderConfig, crop_sides
+from compressai_runner.data.frames import files_of
 from compressai_runner.data.sources import Source, check_size
-from compressai_runner.data.workers import _JOBS_AHEAD, prefetched, workers_for
+from compressai_runner.data.workers import JOBS_AHEAD, prefetched, workers_for
 from compressai_runner.media.clips.medium import CLIPS
-from compressai_runner.media.images.medium import for_scoring, images_of
+from compressai_runner.media.images.medium import for_scoring
 from compressai_runner.media.item import Picture
-from compressai_runner.media.medium import Medium, tally
+from compressai_runner.media.medium import tally
 from compressai_runner.support.console import plural
 from compressai_runner.support.errors import InputError, RunError
 
@@ -25,30 +26,30 @@ _BYTES_AHEAD = 2**30
 class HeldOut:
     """Loads whole images, or centre crops, as floats in [0, 1]. Each batch has images of one size.
 
-    With `named`, a batch is a dict of `image`, `name` and `conversions`. All images are read once
-    at the start, so that a bad one stops the run before it has trained.
+    With `named`, a batch is a dict of `image`, `name` and `conversions`. Runs of frames come as
+    (N, frames, 3, height, width). All images are read once at the start, so that a bad one stops
+    the run before it has trained.
     """
 
     #: The names of its images that a training loader has too.
     trained_on: frozenset[str] = frozenset()
 
-    def __init__(self, source: Source, config: LoaderConfig, named: bool) -> None:
+    def __init__(self, source: Source, config: LoaderConfig, *, named: bool = False) -> None:
         self.source, self.config, self.named = source, config, named
         #: The metrics that it is scored in, beside the registered ones.
         self.metrics = config.metrics or []
-        self.medium: Medium = images_of(source.samples)
+        self.medium, self.description = source.medium, str(source)
         self.crop = crop_sides(config.crop) if config.crop else None
         self.batch_size, self.every = config.batch_size or 1, config.every or 1
-        self.workers = workers_for(config.workers, len(getattr(source, "files", source)) < 100)
-        self.description = f"{plural(len(source), 'image')} in {source.description}"
+        self.workers = workers_for(config.workers, len(files_of(source) or source) < 100)
         by_size: dict[tuple[int, ...], list[int]] = defaultdict(list)
         conversions = []
-        surveys = prefetched(self._survey, ((i,) for i in range(len(source))), self.workers)
+        surveys = prefetched(self._survey, zip(range(len(source))), self.workers)
         for index, (size, changes) in enumerate(surveys):
             by_size[size].append(index)
             conversions.append(changes)
         self.smallest_side = min(min(size[1:]) for size in by_size)
-        self.notes = [*getattr(source, "notes", ()), *tally(conversions, "images")]
+        self.notes = [*source.notes, *tally(conversions, "images")]
         self._batches = sorted(
             indices[first : first + self.batch_size]
             for indices in by_size.values()
@@ -59,7 +60,7 @@ class HeldOut:
         self.largest_batch = max(shapes, key=math.prod)
         self._batch_bytes = math.prod(self.largest_batch) * torch.float32.itemsize
         if config.workers is None:
-            most = _BYTES_AHEAD // (_JOBS_AHEAD * self._batch_bytes)
+            most = _BYTES_AHEAD // (JOBS_AHEAD * self._batch_bytes)
             self.workers = min(self.workers, max(1, most))
 
     def __len__(self) -> int:
@@ -70,9 +71,8 @@ class HeldOut:
 
     def batches(self, rank: int = 0, ranks: int = 1) -> Generator[Any, None, None]:
         """Yield this rank's share of the batches. Raise RunError if an image is lost by now."""
-        jobs = ((indices,) for indices in self._batches[rank::ranks])
         try:
-            yield from prefetched(self._batch, jobs, self.workers)
+            yield from prefetched(self._batch, zip(self._batches[rank::ranks]), self.workers)
         except InputError as error:
             raise self._lost(error) from None
 
@@ -81,7 +81,7 @@ class HeldOut:
         each = self._batch_bytes
         # A process that converts a batch holds it twice, and torch pins in powers of two.
         arrived = 2 ** math.ceil(math.log2(each)) if pinned and self.workers else each
-        waiting = min(len(self), _JOBS_AHEAD * self.workers + 1)
+        waiting = min(len(self), JOBS_AHEAD * self.workers + 1)
         return waiting * arrived + min(len(self), max(1, self.workers)) * 2 * each
 
     def _lost(self, cause: object) -> RunError:
@@ -95,12 +95,15 @@ class HeldOut:
 
     def _survey(self, index: int) -> tuple[tuple[int, ...], tuple[str, ...]]:
         with for_scoring():
-            picture = self.source.read(index)
-            return tuple(self._cropped(picture).shape), picture.conversions
+            first, *_ = pictures = self.source.pictures(index)
+            channels, height, width = self._cropped(first).shape
+        return (len(pictures) * channels, height, width), first.conversions
 
     def _batch(self, indices: list[int]) -> Any:
-        pictures = [self.source.read(index) for index in indices]
+        pictures = [each for index in indices for each in self.source.pictures(index)]
         images = self.medium.samples.to_float(torch.stack(list(map(self._cropped, pictures))))
+        if self.config.frames:
+            return images.unflatten(0, (len(indices), -1))
         if not self.named:
             return images
         return {

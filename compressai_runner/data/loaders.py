@@ -9,9 +9,9 @@ from torch.utils.data import IterableDataset
 from compressai_runner.config.components import DATASETS
 from compressai_runner.config.schema import LoaderConfig, complete_loader, loader_kind
 from compressai_runner.data.file_source import FileSource
-from compressai_runner.data.frames import FrameSource, FrameStream, HeldOutFrames, runs_of
+from compressai_runner.data.frames import FrameSource, runs_of
 from compressai_runner.data.held_out import ClipSet, HeldOut
-from compressai_runner.data.sources import DatasetSource, Source, iterate, pictures_in
+from compressai_runner.data.sources import DatasetSource, iterate, pictures_in
 from compressai_runner.data.streams.cached_stream import CachedStream
 from compressai_runner.data.streams.stream import SequentialStream, ShuffledStream, Stream
 from compressai_runner.media.folders import SAMPLES, holds_clips, list_images
@@ -31,14 +31,13 @@ def build_loader(
     key = f"loaders.{name}.{'path' if config.path else 'dataset'}"
     dataset = None if config.path else DATASETS.build(config.dataset, key)
     with blaming(key=key):
-        path, infers = config.path, kind == "infer"
-        if path and infers and (config.frames or holds_clips(path, config.split)):
+        if not (path := config.path):
+            return _of_dataset(dataset, config, kind, samples)
+        if kind == "infer" and (config.frames or holds_clips(path, config.split)):
             return ClipSet(path, config)
         if config.frames:
-            return _frames(config, config.frames, kind)
-        if kind == "train":
-            return _stream(config, dataset, samples)
-        return HeldOut(_source(config, dataset, kind, samples), config, named=infers)
+            return _of_frames(path, config.frames, config, kind)
+        return _of_images(path, config, kind, samples)
 
 
 def items_in(
@@ -46,7 +45,10 @@ def items_in(
 ) -> Iterator[Item]:
     """Yield the images or clips of inference batches. Unnamed ones get the batch's number."""
     for number, batch in enumerate(batches, first):
-        yield from [batch] if isinstance(batch, Item) else pictures_in(batch, number, samples)
+        if isinstance(batch, Item):
+            yield batch
+        else:
+            yield from pictures_in(batch, number, samples)
 
 
 def folder_of(loader: Any) -> Path | None:
@@ -55,55 +57,56 @@ def folder_of(loader: Any) -> Path | None:
     return source.root.resolve() if isinstance(source, FileSource | ClipSet) else None
 
 
-def _frames(config: LoaderConfig, frames: int, kind: str) -> Stream | HeldOut:
-    if not config.path:
+def _of_dataset(
+    dataset: Any, config: LoaderConfig, kind: str, samples: SampleFormat
+) -> Stream | HeldOut:
+    if config.frames:
         raise InputError("`frames` needs a `path`. Pass a Dataset of your own as a DataLoader.")
-    root, names, _ = list_images(config.path, kind, config.split)
+    has_index = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+    if kind == "train" and not has_index:
+        return SequentialStream(dataset, config, samples)
+    items = dataset if has_index else list(iterate(dataset, 0, config.limit, samples))
+    if not len(source := DatasetSource(items, config.limit, samples)):
+        raise InputError(f"{type(dataset).__name__} is empty. Check its arguments.")
+    if kind != "train":
+        return HeldOut(source, config, named=kind == "infer")
+    stream = _ready(ShuffledStream(source, config), [])
+    stream.notes += [f"its first item: {change}" for change in source.pictures(0)[0].conversions]
+    return stream
+
+
+def _of_images(
+    path: str, config: LoaderConfig, kind: str, samples: SampleFormat
+) -> Stream | HeldOut:
+    root, names, notes = list_images(path, kind, config.split, arrays=samples != RGB8)
+    description = path if path in SAMPLES else str(root)
+    files = FileSource(root, names[: config.limit], description, notes=notes, samples=samples)
+    if kind != "train":
+        return HeldOut(files, config, named=kind == "infer")
+    skipped = files.keep_croppable(config)
+    if not len(files):
+        names_a_cure = isinstance(skipped[0], OtherSamples)
+        cure = "" if names_a_cure else ". Lower `crop`, or use other images."
+        raise InputError(f"no image is usable: {skipped[0]}{cure}")
+    stream = ShuffledStream if config.cache is False else CachedStream
+    return _ready(stream(files, config), skipped)
+
+
+def _of_frames(path: str, frames: int, config: LoaderConfig, kind: str) -> Stream | HeldOut:
+    root, names, _ = list_images(path, kind, config.split)
     # Training takes a run from every frame on, and validation sees no frame twice.
     runs = runs_of(names, frames, 1 if kind == "train" else frames)[: config.limit]
     files = FileSource(root, list(dict.fromkeys(name for run in runs for name in run)), str(root))
-    if kind == "valid":
-        return HeldOutFrames(FrameSource(files, runs), config)
+    if kind != "train":
+        return HeldOut(FrameSource(files, runs), config)
     skipped = files.keep_croppable(config)
     if not len(source := FrameSource(files, runs)):
         raise InputError(f"no run is usable: {skipped[0]}. Lower `crop`, or use other frames.")
-    return _ready(FrameStream(source, config), skipped)
-
-
-def _has_index(dataset: Any) -> bool:
-    return isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
-
-
-def _source(config: LoaderConfig, dataset: Any, kind: str, samples: SampleFormat) -> Source:
-    if config.path:
-        root, names, notes = list_images(config.path, kind, config.split, samples != RGB8)
-        description = config.path if config.path in SAMPLES else str(root)
-        return FileSource(root, names[: config.limit], description, notes, samples)
-    items = dataset if _has_index(dataset) else list(iterate(dataset, 0, config.limit, samples))
-    if not len(items):
-        raise InputError(f"{type(dataset).__name__} is empty. Check its arguments.")
-    return DatasetSource(items, config.limit, samples)
-
-
-def _stream(config: LoaderConfig, dataset: Any, samples: SampleFormat) -> Stream:
-    if dataset is not None and not _has_index(dataset):
-        return SequentialStream(dataset, config, samples)
-    if not isinstance(source := _source(config, dataset, "train", samples), FileSource):
-        return _ready(ShuffledStream(source, config), [])
-    skipped = source.keep_croppable(config)
-    if not len(source):
-        cure = (
-            "" if isinstance(skipped[0], OtherSamples) else ". Lower `crop`, or use other images."
-        )
-        raise InputError(f"no image is usable: {skipped[0]}{cure}")
-    kind = ShuffledStream if config.cache is False else CachedStream
-    return _ready(kind(source, config), skipped)
+    return _ready(ShuffledStream(source, config), skipped)
 
 
 def _ready(stream: ShuffledStream, skipped: list[InputError]) -> Stream:
     stream.sample(0, 0)  # a Dataset of the wrong kind fails here, before any training
-    if isinstance(stream.source, DatasetSource):
-        stream.notes += [f"its first item: {c}" for c in stream.source.read(0).conversions]
     stream.skipped = list(map(str, skipped))
     stream.notes += [f"skipped: {reason}" for reason in skipped[:_NAMED_SKIPS]]
     if len(skipped) > _NAMED_SKIPS:

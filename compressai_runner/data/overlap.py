@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.data.file_source import FileSource
+from compressai_runner.data.frames import files_of
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.media.folders import list_images
@@ -37,18 +38,17 @@ Side = tuple[FileSource, dict[str, Any]]
 
 def note_overlaps(loaders: Mapping[str, Any]) -> None:
     """Tell each held-out loader what it shares with a training loader, also in its notes."""
-    files = {name: found for name, loader in loaders.items() if (found := _files_of(loader))}
-    for trained, held in itertools.permutations(files, 2):
-        if not (isinstance(loaders[trained], Stream) and isinstance(loaders[held], HeldOut)):
+    for (name, trained), (_, held) in itertools.permutations(loaders.items(), 2):
+        if not (isinstance(trained, Stream) and isinstance(held, HeldOut)):
             continue
-        train, test = files[trained], files[held]
-        if pairs := copies(train, test):
+        train, test = (files_of(getattr(each, "source", None)) for each in (trained, held))
+        if train and test and (pairs := copies(train, test)):
             first = min(pairs)
-            loaders[held].trained_on |= pairs.keys()
+            held.trained_on |= pairs.keys()
             own, other = test.path(first), train.path(pairs[first])
             example = own if own == other else f"{own}, which is {other}"
-            loaders[held].notes.append(
-                f"{len(pairs):,} of its {len(test):,} images are in `{trained}` too, such as "
+            held.notes.append(
+                f"{len(pairs):,} of its {len(test):,} images are in `{name}` too, such as "
                 f"{example}. Scores on them flatter the model; keep the folders apart"
             )
 
@@ -72,7 +72,7 @@ def trained_on(config: Mapping[str, Any], test: FileSource, homes: Sequence[str]
             places.update(_training_places(config))
     for path, split, limit in places:
         with contextlib.suppress(InputError):
-            root, names, _ = list_images(located(path), "train", split, test.samples != RGB8)
+            root, names, _ = list_images(located(path), "train", split, arrays=test.samples != RGB8)
             train = FileSource(root, names[:limit], path, samples=test.samples)
             found.update(copies(train, test))
     return sorted(found)
@@ -97,12 +97,6 @@ def copies(train: FileSource, test: FileSource) -> dict[str, str]:
     sides = _sifted(sides, _sides)
     stems = set.intersection(*({_stem(name) for name in names} for _, names in sides))
     return found | _pairs(_sifted([_affordable(side, stems) for side in sides], _pixels))
-
-
-def _files_of(loader: Any) -> FileSource | None:
-    source = getattr(loader, "source", None)
-    source = getattr(source, "files", source)  # the frames of clips
-    return source if isinstance(source, FileSource) else None
 
 
 def _sifted(sides: list[Side], *keys: Key) -> list[Side]:

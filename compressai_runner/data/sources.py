@@ -1,8 +1,8 @@
 """Defines a source of indexed images, and finds the images in a Dataset's items and batches."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,47 +10,53 @@ from PIL import Image
 from torch import Tensor
 
 from compressai_runner.media.images.bands import as_pixels
-from compressai_runner.media.images.reading import from_pillow
+from compressai_runner.media.images.medium import images_of
+from compressai_runner.media.images.reading import GRAY, from_pillow
 from compressai_runner.media.item import Picture
+from compressai_runner.media.medium import Medium
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support import rng
+from compressai_runner.support.console import plural
 from compressai_runner.support.errors import InputError, blaming
 
 
-class Source(Protocol):
-    """The interface of a set of images that are read by index."""
+class Source:
+    """The base of the sets whose items, images or runs of frames, are read by index."""
 
+    #: Where the items come from.
     description: str
-    samples: SampleFormat
+    medium: Medium
+    notes: Sequence[str] = ()
 
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        raise NotImplementedError
 
-    def read(self, index: int, seed: int = 0) -> Picture:
-        """Read the image at `index`. Any randomness in reading it follows `seed`."""
+    def __str__(self) -> str:
+        return f"{plural(len(self), 'image')} in {self.description}"
+
+    def pictures(self, index: int, seed: int = 0) -> list[Picture]:
+        """Read an item's one image, or its frames. Any randomness in that follows `seed`."""
+        raise NotImplementedError
 
     def fingerprint(self) -> str:
         """Return text that identifies the data, and stays the same if it is only moved."""
+        return f"{len(self)} items"
 
 
-class DatasetSource:
-    """Wraps a Dataset that has a length as a `Source`, seeding its transforms for each sample."""
+class DatasetSource(Source):
+    """Wraps a Dataset that has a length, seeding its transforms for each sample."""
 
-    def __init__(
-        self, dataset: Any, limit: int | None = None, samples: SampleFormat = RGB8
-    ) -> None:
-        self.dataset, self.samples = dataset, samples
+    def __init__(self, dataset: Any, limit: int | None, samples: SampleFormat) -> None:
+        self.dataset, self.medium = dataset, images_of(samples)
         self.length = min(len(dataset), limit or len(dataset))
         self.description = type(dataset).__name__
 
     def __len__(self) -> int:
         return self.length
 
-    def read(self, index: int, seed: int = 0) -> Picture:
+    def pictures(self, index: int, seed: int = 0) -> list[Picture]:
         with rng.seeded(seed, index):
-            return _picture(self.dataset[index], f"{index:06d}", self.samples)
-
-    def fingerprint(self) -> str:
-        return f"{len(self)} items"
+            return [_picture(self.dataset[index], f"{index:06d}", self.medium.samples)]
 
 
 def iterate(dataset: Any, seed: int, limit: int | None, samples: SampleFormat) -> Iterator[Picture]:
@@ -82,7 +88,7 @@ def image_in(item: Any) -> Any:
     return item[0] if isinstance(item, tuple | list) else item
 
 
-def _picture(item: Any, name: str, samples: SampleFormat, in_batch: bool = False) -> Picture:
+def _picture(item: Any, name: str, samples: SampleFormat, *, in_batch: bool = False) -> Picture:
     """Convert an item, which has samples as a file would, or floats from 0 to 1.
 
     Under a range of floats, a Dataset's are taken as a file's, and only a batch's as scaled.
@@ -118,7 +124,7 @@ def _picture(item: Any, name: str, samples: SampleFormat, in_batch: bool = False
     elif samples != RGB8:
         with blaming(f"item {name}"):
             pixels = as_pixels(pixels.cpu().numpy(), samples)
-    conversions = ("gray repeated as RGB",) if len(pixels) < samples.channels else ()
+    conversions = (GRAY,) if len(pixels) < samples.channels else ()
     return Picture(name, pixels.expand(samples.channels, -1, -1), conversions)
 
 

@@ -111,8 +111,9 @@ def _serve(
     torch.set_num_threads(1)
     tqdm.set_lock(threading.RLock())  # its own lock is shared, so a kill could leave it locked
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
-    for number in () if interruptible else _GROUP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    if not interruptible:
+        for number in _GROUP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         while True:

@@ -16,7 +16,7 @@ from compressai_runner.data.worker_process import Worker, WorkerDied
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import RunError
 
-_JOBS_AHEAD = 2  # for each worker
+JOBS_AHEAD = 2  # for each worker
 _MAX_DEATHS_IN_A_ROW = 4
 _RESULTS_THAT_END_A_ROW = 10
 _SECONDS_TO_END = 1.0
@@ -30,8 +30,9 @@ def cores() -> int:
 
 def workers_for(chosen: int | None, few_images: bool = False) -> int:
     """Return a loader's number of workers: by default, the cores that one rank can spare."""
-    spare = max(0, min(8, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
-    return chosen if chosen is not None else 0 if few_images else spare
+    if chosen is not None or few_images:
+        return chosen or 0
+    return max(0, min(8, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
 
 
 def progress(items: Iterable[Any] | None, title: str | None = None, **options: Any) -> tqdm:
@@ -46,6 +47,7 @@ def prefetched(
     function: Callable[..., Any],
     jobs: Iterable[tuple[Any, ...]],
     workers: int,
+    *,
     interruptible: bool = False,
 ) -> Generator[Any, None, None]:
     """Yield `function(*job)` for each job in order, computed ahead in `workers` processes.
@@ -87,7 +89,7 @@ def _results(
         next(takers).submit(job)
 
     def submit_more() -> None:
-        for job in itertools.islice(jobs, _JOBS_AHEAD * len(pool) - len(open_jobs)):
+        for job in itertools.islice(jobs, JOBS_AHEAD * len(pool) - len(open_jobs)):
             open_jobs.append(job)
             next(takers).submit(job)
 

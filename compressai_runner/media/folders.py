@@ -57,7 +57,7 @@ def list_images(path: str, kind: str, split: str | None = None, arrays: bool = F
     count only with `arrays`, since a folder of photos may hold their labels.
     """
     if path.startswith("sample:"):
-        return Listing(*_samples(path))
+        return _samples(path)
     root = fetched_sets.locate(path) if path.startswith(fetched_sets.PREFIX) else typed_path(path)
     if os.path.isfile(root):
         return _in_file(root, SUFFIXES | _ARRAYS if arrays else SUFFIXES)
@@ -80,10 +80,10 @@ def list_images(path: str, kind: str, split: str | None = None, arrays: bool = F
         notes.append(f"left out for their format: {some}")
     if not names:
         beside = "".join(f" ({note})" for note in notes)
-        raise InputError(
-            f"{root} holds no images{beside}. Put PNG, JPEG, WebP, BMP, TIFF or PPM in it."
-            + " For video, convert the clips to .y4m." * (kind == "infer")
-        )
+        cure = "Put PNG, JPEG, WebP, BMP, TIFF or PPM in it."
+        if kind == "infer":
+            cure += " For video, convert the clips to .y4m."
+        raise InputError(f"{root} holds no images{beside}. {cure}")
     return Listing(root, names, tuple(notes))
 
 
@@ -153,8 +153,10 @@ def _in_list(file: Path, suffixes: Collection[str], base: Path | None = None) ->
     """Return a list's files in its order, with each folder in it searched for these suffixes."""
     paths = []
     for path in listed_paths(file, base):
-        is_folder = _suffix(path) not in suffixes and os.path.isdir(path)
-        paths += [f"{path}/{n}" for n in _walk(Path(path), suffixes)] if is_folder else [path]
+        if _suffix(path) not in suffixes and os.path.isdir(path):
+            paths += [f"{path}/{name}" for name in _walk(Path(path), suffixes)]
+        else:
+            paths.append(path)
     if not (once := list(dict.fromkeys(paths))):
         raise InputError(f"the folders that {file} lists hold no images or clips. Check its lines.")
     # The lists of a divided folder share its root, and so the names and the cache of their images.
@@ -162,7 +164,7 @@ def _in_list(file: Path, suffixes: Collection[str], base: Path | None = None) ->
     root = os.path.commonpath([root, *{os.path.dirname(path) for path in once}])
     repeats = f"{file} names {len(paths) - len(once):,} of its files again; each counts once"
     names = [path[len(root) :].lstrip("/") for path in once]
-    return Listing(Path(root), names, (repeats,) * (len(once) < len(paths)))
+    return Listing(Path(root), names, (repeats,) if len(once) < len(paths) else ())
 
 
 def _split_list(root: Path, kind: str, split: str | None) -> Path | None:
@@ -198,13 +200,13 @@ def _listable() -> Iterator[None]:
         raise InputError(f"{error.filename} cannot be listed: {error.strerror}") from None
 
 
-def _samples(path: str) -> tuple[Path, list[str]]:
+def _samples(path: str) -> Listing:
     if path not in SAMPLES:
         raise InputError(f"there is no set '{path}'. {suggest(path, SAMPLES)}")
     package = importlib.util.find_spec("skimage")
     if package is None or package.origin is None:
         raise InputError(f"'{path}' needs scikit-image. Run: {install_command('scikit-image')}")
-    return Path(package.origin).parent / "data", SAMPLES[path]
+    return Listing(Path(package.origin).parent / "data", SAMPLES[path])
 
 
 def _vimeo(root: Path, split: str) -> list[str]:

@@ -18,7 +18,6 @@ from compressai_runner.curves.result.result import Row
 from compressai_runner.media.folders import Listing
 from compressai_runner.media.item import Item, Picture
 from compressai_runner.media.samples import RGB8, SampleFormat
-from compressai_runner.support.errors import InputError
 from compressai_runner.support.stopwatch import Stopwatch
 
 
@@ -74,13 +73,11 @@ class Medium:
     @property
     def options(self) -> dict[str, Any]:
         """The settings that change how items are coded and scored, such as a number of frames."""
-        return {}
+        raise NotImplementedError
 
     def changed(self, **options: Any) -> "Medium":
         """Return a copy of this medium with these options changed. None leaves one as it is."""
-        for key in (key for key, value in options.items() if value is not None):
-            raise InputError(f"{key} is a setting for video, and these sources code {self.kind}.")
-        return self
+        raise NotImplementedError
 
     def find(self, path: str) -> Listing:
         """List the files to score in a folder, or the one file that `path` is."""
@@ -99,12 +96,7 @@ class Medium:
         return item.digest
 
     def score(
-        self,
-        codec: Any,
-        item: Any,
-        metrics: MetricFunctions,
-        warm_up: bool,
-        keep: Kept | None = None,
+        self, codec: Any, item: Any, metrics: MetricFunctions, warm_up: bool, keep: Kept | None
     ) -> Scored:
         """Code the item to bytes, decode those, and measure. `warm_up` adds an untimed pass."""
         raise NotImplementedError
@@ -150,7 +142,24 @@ def rate_columns(total: int, payload: int, pixels: int) -> Row:
     return sizes | {"bpp": 8 * total / pixels, "bpp-payload": 8 * payload / pixels}
 
 
-def coding_clock(codec: Any) -> float:
+class RoundTrip:
+    """Codes an image or a frame, and decodes it from nothing but its bytes, timing both."""
+
+    def __init__(
+        self, codec: Any, encode: Callable[..., Any], decode: Callable[[bytes], Any], original: Any
+    ) -> None:
+        start = _coding_clock(codec)
+        self.encoded = encoded = encode(original)
+        middle = _coding_clock(codec)
+        self.data: bytes = encoded if isinstance(encoded, bytes) else encoded.data
+        self.decoded = decode(self.data)
+        end = _coding_clock(codec)
+        self.times = {"encoding_time": middle - start, "decoding_time": end - middle}
+        payload = getattr(encoded, "payload_bytes", None)
+        self.payload_bytes: int = len(self.data) if payload is None else payload
+
+
+def _coding_clock(codec: Any) -> float:
     """Read a clock that stands still during a codec's `checks`, which are not its model's work."""
     checks = getattr(codec, "checks", None)
     return time.perf_counter() - (checks.seconds if isinstance(checks, Stopwatch) else 0)

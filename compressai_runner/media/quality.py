@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Iterable, Sequence
 
 import pytorch_msssim
 import torch
@@ -33,9 +34,10 @@ def psnr(original: Tensor, decoded: Tensor, peak: int = RGB8.peak) -> float:
     return decibels(squares / original.numel() / peak**2)
 
 
-def is_blank(plane: Tensor) -> bool:
-    """Return whether all samples of a plane are equal."""
-    return bool((plane == plane[0, 0]).all())
+def blank_psnrs(planes: Iterable[Tensor], keys: Sequence[str]) -> list[str]:
+    """Return the keys of the planes that have a single value, and the picture's own if all do."""
+    found = [key for key, plane in zip(keys, planes, strict=True) if (plane == plane[0, 0]).all()]
+    return [*found, "psnr", "psnr-rgb"] if len(found) == len(keys) else found
 
 
 def largest_error(original: Tensor, decoded: Tensor) -> int:

@@ -17,7 +17,8 @@ def attributes(model: nn.Module) -> dict[str, Any]:
     return {
         f"{path}.{name}".lstrip("."): value
         for path, module in model.named_modules()
-        for name, value in [*vars(module).items(), *module._buffers.items()]
+        # `named_buffers` would leave out those that are None.
+        for name, value in (vars(module) | module._buffers).items()  # noqa: SLF001
         if name not in _TORCHS_OWN
     }
 

@@ -59,6 +59,7 @@ def _replace_ends(model: Any, channels: int) -> None:
 
 def _resized(layer: Any, inputs: int, outputs: int) -> nn.Module:
     names = ["kernel_size", "stride", "padding", "dilation", "padding_mode"]
-    names += ["output_padding"] * layer.transposed
+    if layer.transposed:
+        names.append("output_padding")
     settings = {name: getattr(layer, name) for name in names}
     return type(layer)(inputs, outputs, bias=layer.bias is not None, **settings)

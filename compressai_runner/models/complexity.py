@@ -1,23 +1,18 @@
 """Counts the multiply-accumulates and the peak memory of torch code while it runs."""
 
-import contextvars
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import flop_registry
 
-_aten = torch.ops.aten
-_FLOPS = {
-    # torch has a formula for each attention kernel but the CPU's.
-    _aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[
-        _aten._scaled_dot_product_flash_attention
-    ],
-    **flop_registry,
-}
+# torch has a formula for each attention kernel but the CPU's. The kernels have no public names.
+_FLASH = torch.ops.aten._scaled_dot_product_flash_attention  # noqa: SLF001
+_FLASH_ON_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # noqa: SLF001
+_FLOPS = {_FLASH_ON_CPU: flop_registry[_FLASH], **flop_registry}
 
 
 class Cost(TorchDispatchMode):
@@ -33,14 +28,6 @@ class Cost(TorchDispatchMode):
         #: The peak total size of the tensors created in the block, on any device.
         self.peak_bytes = 0
         self._bytes = 0
-
-    def __enter__(self) -> "Cost":
-        self._token = _current.set(self)
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        _current.reset(self._token)
-        super().__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -59,13 +46,11 @@ class Cost(TorchDispatchMode):
         self.peak_bytes = max(self.peak_bytes, self._bytes)
 
 
-_current: contextvars.ContextVar[Cost | None] = contextvars.ContextVar("cost", default=None)
-
-
 def count_skipped(macs: int) -> None:
     """Count work that the model's own code does and a faster form leaves out, as papers do."""
-    if cost := _current.get():
-        cost.macs += macs
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, Cost):
+            mode.macs += macs
 
 
 def _storages(values: Iterable[Any]) -> dict[int, Any]:

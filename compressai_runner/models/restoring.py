@@ -17,7 +17,7 @@ _SPREAD, _MAX_GAIN = 1.5, 100
 
 
 @contextlib.contextmanager
-def restored(owners: Iterable[Any], keep_new: bool = False) -> Iterator[None]:
+def restored(owners: Iterable[Any], *, keep_new: bool = False) -> Iterator[None]:
     """Restore the weights, buffers, tables, attributes and other `Snapshot` state after a block.
 
     A lazy layer stays initialised. With `keep_new`, so does any other layer that adds attributes,
@@ -55,7 +55,8 @@ def rescale_activations(model: nn.Module, forward: Callable[[], Any]) -> None:
     for parameter in model.parameters():
         if parameter not in fixed and parameter.is_floating_point() and not parameter.any():
             parameter.normal_(std=0.1)  # a gate that starts at zero would hide its branch
-    layers = [m for m in model.modules() if isinstance(m, _LINEAR) and "weight" in m._parameters]
+    linear = (module for module in model.modules() if isinstance(module, _LINEAR))
+    layers = [layer for layer in linear if "weight" in dict(layer.named_parameters(recurse=False))]
     waiting = {id(layer.weight) for layer in layers}  # which a twin's layer is known by too
 
     def rescale(layer: nn.Module, inputs: Any, output: Any) -> Any:

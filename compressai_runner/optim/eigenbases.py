@@ -86,7 +86,7 @@ class Eigenbases:
             (b, part.view(b.count, *b.shape)) for b, part in zip(self._buckets, parts, strict=True)
         ]
 
-    def rotate(self, flat: Tensor, back: bool = False) -> Tensor:
+    def rotate(self, flat: Tensor, *, back: bool = False) -> Tensor:
         """Rotate a flat tensor into the eigenbases, or out of them if `back` is true."""
         parts = []
         for bucket, x in self._stacks(flat):

@@ -57,7 +57,9 @@ def undone_unless(good: Tensor, optimizers: Sequence[Optimizer]) -> Iterator[Non
         if gradients:
             torch._foreach_mul_(gradients, keep)
         before = _tensors(optimizers, good.device)
-        old = dict(zip(before, torch._foreach_mul(list(before.values()), 1 - keep), strict=True))
+        # torch documents its `_foreach` functions, and has no other names for them.
+        copies = torch._foreach_mul(list(before.values()), 1 - keep)  # noqa: SLF001
+        old = dict(zip(before, copies, strict=True))
     yield
     with torch.no_grad():
         after = _tensors(optimizers, good.device)
@@ -89,7 +91,7 @@ def capturable(optimizers: Sequence[Optimizer], rates: Tensor) -> Iterator[None]
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     saved = [{"lr": group["lr"], "capturable": group.get("capturable", False)} for group in groups]
     for optimizer in optimizers:  # torch would warn of the warm-up steps before a capture
-        optimizer._warned_capturable_if_run_uncaptured = True
+        optimizer._warned_capturable_if_run_uncaptured = True  # noqa: SLF001 - its only switch
     for group, rate in zip(groups, rates, strict=True):
         group.update(lr=rate, capturable=True)
     try:

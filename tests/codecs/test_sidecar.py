@@ -24,9 +24,8 @@ from compressai_runner import InputError, evaluate, export, load_bundle
 from compressai_runner.cli import main
 from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
-from compressai_runner.data.streams.cache import DecodedCache, stamp
 from compressai_runner.media.images.originals import read_original
-from compressai_runner.media.images.reading import Header, from_pillow, read_image
+from compressai_runner.media.images.reading import from_pillow, read_image
 from compressai_runner.media.images.sidecar import Sidecar
 from compressai_runner.media.images.writing import write_image
 from compressai_runner.media.samples import RGB8, SampleFormat
@@ -116,13 +115,6 @@ def test_a_secret_under_the_alpha_changes_no_coded_byte_and_no_score(codec):
     assert a["results"]["psnr-rgb"] == b["results"]["psnr-rgb"]
     assert a["images"][0]["conversions"] == ["alpha dropped", "hidden pixels filled in"]
     assert "alpha 0 are filled in" in a["protocol"]["originals"]
-
-
-def test_hidden_pixels_that_an_earlier_release_cached_are_not_trained_on():
-    CUT_OUT.save("a.png")
-    cache, stamps = DecodedCache(Path()), {"a.png": stamp("a.png")}
-    cache.open(stamps, {"a.png": Header(70, 60, ("alpha dropped",))}, 0)
-    assert cache.entries and not cache.headers(stamps)
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.webp", "a.tif", "a.gif", "a.avif", "a.jp2"])

@@ -8,7 +8,6 @@ import time
 from collections import namedtuple
 from pathlib import Path
 
-import msgpack
 import numpy as np
 import pytest
 import torch
@@ -111,19 +110,16 @@ def test_a_run_keeps_its_pixels_while_another_rebuilds_the_cache():
     assert [file.stat().st_size for file in Path("cache").rglob("*.pixels")] == [13 * 3 * 40 * 40]
 
 
-def test_the_first_releases_cache_is_kept_but_for_the_files_that_it_read_otherwise(decoded):
-    Image.fromarray(np.full((40, 40), 255, np.uint16)).save("p/deep.png")
+def test_a_cache_of_another_version_is_not_read(decoded, monkeypatch):
     expected = samples()
-    index, pixels = (next(Path("cache").rglob(name)) for name in ("index", "*.pixels"))
-    file, rows = msgpack.unpackb(index.read_bytes())
-    index.write_bytes(msgpack.packb([file, [row[:5] for row in rows]]))
-    with pixels.open("r+b") as opened:  # other pixels than rounding gives
-        opened.seek(next(row[2] for row in rows if row[0] == "deep.png"))
-        opened.write(b"\2" * 3 * 40 * 40)
-    decoded.clear()
-    for _ in range(2):
-        assert_identical(samples(), expected)
-        assert decoded == ["deep.png"]
+    monkeypatch.setattr(cache, "FORMAT_VERSION", cache.FORMAT_VERSION + 1)
+    assert_identical(samples(), expected)
+    assert len(decoded) == 2 * 13
+
+
+def test_what_reading_loses_is_still_said_of_cached_images():
+    Image.fromarray(np.full((40, 40), 255, np.uint16)).save("p/deep.png")
+    samples()
     assert build_loader("train", SPEC).notes == ["1 of the images: reduced to 8 bits"]
 
 
@@ -169,16 +165,6 @@ def test_a_start_reads_no_pixels(monkeypatch):
     samples()
     monkeypatch.setattr(cache, "_checksum", None)
     build_loader("train", SPEC).prepare(torch.device("cpu"), None)
-
-
-def test_a_cache_without_checksums_is_kept_but_for_its_zeroed_images(decoded):
-    expected, index = samples(), next(Path("cache").rglob("index"))
-    file, rows = msgpack.unpackb(index.read_bytes())
-    index.write_bytes(msgpack.packb([file, [row[:6] for row in rows]]))
-    zero(49 * 4096, 4096)
-    for _ in range(2):
-        assert_identical(samples(), expected)
-        assert len(decoded) == 13 + 1
 
 
 BUILD = """

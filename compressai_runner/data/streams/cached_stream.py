@@ -4,15 +4,15 @@ import contextlib
 import itertools
 from collections.abc import Generator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from compressai_runner.config.schema import LoaderConfig
 from compressai_runner.data.file_source import FileSource
-from compressai_runner.data.streams.cache import CachedImage
 from compressai_runner.data.streams.cropping import gather
 from compressai_runner.data.streams.stream import ShuffledStream
-from compressai_runner.data.workers import cores, prefetched, workers_for
+from compressai_runner.data.workers import prefetched, workers_for
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError
 
@@ -37,13 +37,9 @@ class CachedStream(ShuffledStream):
 
     def prepare(self, device: torch.device, batches: int | None) -> None:
         super().prepare(device, batches)
-        chosen = self.config.workers
-        # Nothing is saved by decoding all images for a run that does not get through them.
-        if self.config.cache or batches is None or batches > len(self):
-            self.source.fill_cache(cores() if chosen is None else chosen)
         is_light = not self.config.downscale and 0 < self._bytes() <= _SMALL_BYTES
         if not (device.type == "cpu" and is_light):
-            self.workers = workers_for(chosen)
+            self.workers = workers_for(self.config.workers)
 
     def batches(
         self, seed: int, start: int = 0, rank: int = 0, ranks: int = 1
@@ -83,19 +79,19 @@ class CachedStream(ShuffledStream):
 
     def _plan(self, seed: int, first: int, share: int) -> Tensor:
         """Return the `Window.walk` of each of this rank's samples, for several batches."""
-        walks = []
-        for batch, sample in itertools.product(range(_BATCHES_IN_A_PLAN), range(share)):
-            entry, window = self.choose(seed, first + batch * self.batch_size + sample, self._entry)
-            walks.append(window.walk(entry.start, entry.height, entry.width))
+        places = itertools.product(range(_BATCHES_IN_A_PLAN), range(share))
+        numbers = (first + batch * self.batch_size + sample for batch, sample in places)
+        walks = [self.choose(seed, number, self._walk) for number in numbers]
         return torch.tensor(walks).view(_BATCHES_IN_A_PLAN, share, -1)
 
-    def _entry(self, index: int, seed: int) -> tuple[CachedImage, int, int]:
+    def _walk(self, index: int, seed: int) -> list[int]:
         name = self.source.names[index]
         if name not in self._starts:
             self.source.read(index)  # raises what is wrong with it
             raise InputError(f"{name} changed while the images were being decoded")
-        entry = self.source.cache.entries[name]._replace(start=self._starts[name])
-        return entry, entry.height, entry.width
+        entry = self.source.cache.entries[name]
+        window = self.cropper.draw(entry.height, entry.width, np.random.default_rng(seed))
+        return window.walk(self._starts[name], entry.height, entry.width)
 
 
 def room_on(device: torch.device) -> int:

@@ -41,8 +41,8 @@ class Window:
         The list holds where each channel begins, then the steps to the next row and the next
         column.
         """
-        top = self.top + self.vflip * (self.size[0] - 1)
-        left = self.left + self.hflip * (self.size[1] - 1)
+        top = self.top + self.size[0] - 1 if self.vflip else self.top
+        left = self.left + self.size[1] - 1 if self.hflip else self.left
         corners = [start + (channel * height + top) * width + left for channel in self.channels]
         steps = [-width if self.vflip else width, -1 if self.hflip else 1]
         return corners + (steps[::-1] if self.transpose else steps)
@@ -62,6 +62,7 @@ def gather(pixels: Tensor, walks: Tensor, size: tuple[int, int]) -> Tensor:
     return pixels.take(rows[..., None] + columns[:, None, None])
 
 
+@dataclass(frozen=True)
 class Cropper:
     """Draws random crops of one (height, width), with the augmentations that `augment` names.
 
@@ -69,16 +70,10 @@ class Cropper:
     less than shrinking the whole image first. A small image is shrunk only as far as it allows.
     """
 
-    def __init__(
-        self,
-        size: tuple[int, int],
-        augment: Sequence[str],
-        downscale: Sequence[float] | None = None,
-        samples: SampleFormat = RGB8,
-    ) -> None:
-        self.downscale, self.samples = downscale, samples
-        self.size = size
-        self.augment = augment
+    size: tuple[int, int]
+    augment: Sequence[str]
+    downscale: Sequence[float] | None = None
+    samples: SampleFormat = RGB8
 
     def draw(self, height: int, width: int, random: np.random.Generator) -> Window:
         rows, columns = self.size

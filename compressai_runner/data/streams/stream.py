@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from compressai_runner.config.schema import LoaderConfig, crop_sides
+from compressai_runner.data.frames import files_of
 from compressai_runner.data.sources import Source, check_size, iterate
-from compressai_runner.data.streams.cropping import Cropper, Window
-from compressai_runner.data.workers import prefetched, workers_for
+from compressai_runner.data.streams.cropping import Cropper
+from compressai_runner.data.workers import cores, prefetched, workers_for
 from compressai_runner.media.images.medium import images_of
-from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import Medium
-from compressai_runner.media.samples import RGB8, SampleFormat
+from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support import rng
-from compressai_runner.support.console import plural, warn
+from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 
 _MAX_BAD_IN_A_ROW = 100
@@ -34,12 +34,11 @@ T = TypeVar("T")
 class Stream:
     """Yields full batches of float crops in [0, 1], without end. `batch_size` is over all ranks."""
 
-    def __init__(self, config: LoaderConfig, description: str, samples: SampleFormat) -> None:
+    def __init__(self, config: LoaderConfig, description: str, medium: Medium) -> None:
         assert config.crop and config.batch_size
-        self.config = config
-        self.medium: Medium = images_of(samples)
+        self.config, self.medium = config, medium
         size = crop_sides(config.crop)
-        self.cropper = Cropper(size, config.augment or [], config.downscale, samples)
+        self.cropper = Cropper(size, config.augment or [], config.downscale, medium.samples)
         self.batch_size: int = config.batch_size
         self.description = description
         self.notes: list[str] = []
@@ -63,13 +62,15 @@ class Stream:
 
 
 class ShuffledStream(Stream):
-    """Streams every image once in each pass, in a new order each time."""
+    """Streams every item once in each pass, in a new order each time.
+
+    The frames of a run share one crop and one flip, and come as (frames, 3, height, width).
+    """
 
     def __init__(self, source: Source, config: LoaderConfig) -> None:
-        description = f"{plural(len(source), 'image')} in {source.description}"
-        super().__init__(config, description, source.samples)
+        super().__init__(config, str(source), source.medium)
         self.source = source
-        self.notes += getattr(source, "notes", [])
+        self.notes += source.notes
         self.workers = workers_for(config.workers)
         self._order: tuple[Any, Any] = (None, None)
         self._reported: set[int] = set()
@@ -80,6 +81,16 @@ class ShuffledStream(Stream):
 
     def fingerprint(self) -> str:
         return self.source.fingerprint()
+
+    def prepare(self, device: torch.device, batches: int | None) -> None:
+        super().prepare(device, batches)
+        config, files = self.config, files_of(self.source)
+        if not files or config.cache is False:
+            return
+        # Nothing is saved by decoding all images for a run that does not get through them.
+        enough = math.ceil(len(files) / (self.batch_size * (config.frames or 1)))
+        if config.cache or batches is None or batches > enough:
+            files.fill_cache(cores() if config.workers is None else config.workers)
 
     def batches(
         self, seed: int, start: int = 0, rank: int = 0, ranks: int = 1
@@ -98,22 +109,17 @@ class ShuffledStream(Stream):
 
     def sample(self, seed: int, number: int) -> Tensor:
         """Return the crop that is sample `number` of the stream with this seed."""
-        picture, window = self.choose(seed, number, self._picture)
-        return window.cut(picture.pixels)
+        return self.choose(seed, number, self._cut)
 
-    def _picture(self, index: int, seed: int) -> tuple[Picture, int, int]:
-        picture = self.source.read(index, seed)
-        _, height, width = picture.pixels.shape
-        check_size(picture.name, width, height, self.cropper.size)
-        return picture, height, width
+    def _cut(self, index: int, seed: int) -> Tensor:
+        first, *_ = pictures = self.source.pictures(index, seed)
+        check_size(first.name, first.width, first.height, self.cropper.size)
+        window = self.cropper.draw(first.height, first.width, np.random.default_rng(seed))
+        crops = [window.cut(picture.pixels) for picture in pictures]
+        return torch.stack(crops) if self.config.frames else crops[0]
 
-    def choose(
-        self, seed: int, number: int, read: Callable[[int, int], tuple[T, int, int]]
-    ) -> tuple[T, Window]:
-        """Choose the image and the crop window of sample `number`, skipping unreadable images.
-
-        `read` takes an index and a seed, and returns the image with its height and width.
-        """
+    def choose(self, seed: int, number: int, take: Callable[[int, int], T]) -> T:
+        """Return `take(index, sample_seed)` for sample `number`, skipping unreadable images."""
         turn, place = divmod(number, len(self.source))
         if self._order[0] != (seed, turn):
             shuffler = np.random.default_rng(rng.derive(seed, "order", turn))
@@ -123,22 +129,20 @@ class ShuffledStream(Stream):
         for offset in range(min(len(self.source), _MAX_BAD_IN_A_ROW)):
             index = int(self._order[1][(place + offset) % len(self.source)])
             try:
-                image, height, width = read(index, sample_seed)
+                return take(index, sample_seed)
             except InputError as error:
                 problem = error
                 if index not in self._reported and len(self.source) > 1:
                     self._reported.add(index)
                     warn(f"skipping a training image: {error}")
-            else:
-                return image, self.cropper.draw(height, width, np.random.default_rng(sample_seed))
         raise InputError(f"no usable training image in {self.source.description}: {problem}")
 
 
 class SequentialStream(Stream):
     """Streams a Dataset without an index, in its own order. Resuming rereads it to its place."""
 
-    def __init__(self, dataset: Any, config: LoaderConfig, samples: SampleFormat = RGB8) -> None:
-        super().__init__(config, type(dataset).__name__, samples)
+    def __init__(self, dataset: Any, config: LoaderConfig, samples: SampleFormat) -> None:
+        super().__init__(config, type(dataset).__name__, images_of(samples))
         self.dataset = dataset
 
     def batches(

@@ -1,5 +1,6 @@
 """Reads a raw video's format from a `.yuv` file's name or a `.y4m` file's header."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,7 +8,6 @@ from fractions import Fraction
 from typing import Annotated, Literal, TypeVar
 
 from compressai_runner.config.schema import Word
-from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import SOFTWARE
 
@@ -63,7 +63,7 @@ class ClipFormat:
 
     @property
     def peak(self) -> int:
-        return SampleFormat(3, self.depth).peak
+        return 2**self.depth - 1
 
     @property
     def dtype(self) -> str:
@@ -78,7 +78,7 @@ class ClipFormat:
 
     @property
     def frame_bytes(self) -> int:
-        return sum(rows * columns for rows, columns in self.shapes) * (1 + (self.depth > 8))
+        return sum(map(math.prod, self.shapes)) * (2 if self.depth > 8 else 1)
 
 
 def form_in_name(stem: str) -> tuple[ClipFormat, tuple[str, ...]]:
@@ -111,9 +111,8 @@ def form_in_name(stem: str) -> tuple[ClipFormat, tuple[str, ...]]:
         "depth, so it is read as 8 bit": depth,
     }
     notes = tuple(f"the name gives no {what}" for what, given in assumed.items() if given is None)
-    return ClipFormat(
-        *size, chroma or "420", 8 if depth is None else depth, rate_in_name(text)
-    ), notes
+    form = ClipFormat(*size, chroma or "420", 8 if depth is None else depth, rate_in_name(text))
+    return form, notes
 
 
 def rate_in_name(stem: str) -> Fraction | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ from compressai_runner.config.schema import validate
 from compressai_runner.curves.result import exact
 from compressai_runner.curves.result.result import Row
 from compressai_runner.media.clips.colour import Colour
-from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.clips.numbered import list_frame_folders, open_frame_folder
 from compressai_runner.media.clips.reading import Clip, Planes, open_clip
 from compressai_runner.media.clips.settings import VideoSettings
@@ -27,12 +26,12 @@ from compressai_runner.media.medium import (
     Kept,
     Medium,
     MetricFunctions,
+    RoundTrip,
     Scored,
-    coding_clock,
     rate_columns,
     subject_of,
 )
-from compressai_runner.media.quality import is_blank, ms_ssim, psnr
+from compressai_runner.media.quality import blank_psnrs, ms_ssim, psnr
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError
@@ -100,38 +99,37 @@ class ClipMedium(Medium):
         return subject_of({"digest": item.digest, "stated_range": item.form.stated_range})
 
     def score(
-        self,
-        codec: Any,
-        item: Clip,
-        metrics: MetricFunctions,
-        warm_up: bool,
-        keep: Kept | None = None,
+        self, codec: Any, item: Clip, metrics: MetricFunctions, warm_up: bool, keep: Kept | None
     ) -> Scored:
         form, frames, payload = item.form, [], 0
-        colour = self.settings.colour(form)
+        colour, used = self.settings.colour(form), self.settings.range_of(form)
         if warm_up:
-            list(_round_trips(codec, form, self.planes(item, stop=2)))
-        used = self.settings.range_of(form)
-        # Planes that were made of RGB are in that range. Others are in whatever their file says.
-        kept_form = replace(form, stated_range=used) if form.is_from_rgb else form
-        with _keeping(codec, kept_form, keep) as save, contextlib.ExitStack() as stack:
+            list(self._round_trips(codec, item, 2))
+        with contextlib.ExitStack() as stack:
+            if keep:
+                # Planes made of RGB are in the range used. Others are in what their file says.
+                kept = replace(form, stated_range=used) if form.is_from_rgb else form
+                file = stack.enter_context(Output(keep.bitstream, force=True).writer())
+                save_data = stack.enter_context(codec.file_writer(file, kept))
+                save = stack.enter_context(clip_writer(Output(keep.decoded, force=True), kept))
             whole = {
                 name: stack.enter_context(metric.start(form))
                 for name, metric in metrics.items()
                 if isinstance(metric, ClipMetric)
             }
             metrics = {name: metric for name, metric in metrics.items() if name not in whole}
-            originals = self.planes(item, stop=self.settings.frames)
-            for original, packet, decoded, times in _round_trips(codec, form, originals):
-                size = len(packet.data)
-                payload += size if packet.payload_bytes is None else packet.payload_bytes
-                # A codec gives RGB or planes, whichever it works in.
-                rgb = decoded if isinstance(decoded, Tensor) else colour.to_rgb(decoded)
-                planes = colour.to_planes(decoded) if isinstance(decoded, Tensor) else decoded
-                save(packet.data, planes)
-                measured = _quality(original, planes, rgb, colour, metrics) | times
-                frame = {"intra": packet.intra, "bytes": size, **measured}
-                frames.append(exact.marked(frame, _blank(original)))
+            for original, trip in self._round_trips(codec, item, self.settings.frames):
+                payload += trip.payload_bytes
+                if isinstance(trip.decoded, Tensor):  # a codec gives whichever it works in
+                    rgb, planes = trip.decoded, colour.to_planes(trip.decoded)
+                else:
+                    rgb, planes = colour.to_rgb(trip.decoded), trip.decoded
+                if keep:
+                    save_data(trip.data)
+                    save(planes)
+                measured = _quality(original, planes, rgb, colour, metrics) | trip.times
+                frame = {"intra": trip.encoded.intra, "bytes": len(trip.data), **measured}
+                frames.append(exact.marked(frame, blank_psnrs(original, exact.PLANES)))
                 for metric in whole.values():
                     metric.add(original, planes)
             for name, metric in whole.items():
@@ -156,6 +154,13 @@ class ClipMedium(Medium):
         row |= exact.psnr_means(frames) | exact.tally(frames)
         row |= {"digest": item.digest, "conversions": [*item.conversions], "frames": frames}
         return Scored(row, RGB8.quantize(rgb))
+
+    def _round_trips(
+        self, codec: Any, item: Clip, stop: int | None
+    ) -> Iterator[tuple[Planes, RoundTrip]]:
+        encode, decode = codec.encoder(item.form), codec.decoder(item.form)
+        for original in self.planes(item, stop=stop):
+            yield original, RoundTrip(codec, encode, decode, original)
 
     def frame_count(self, item: Clip) -> int:
         """Return how many of a clip's frames are coded."""
@@ -182,10 +187,9 @@ class ClipMedium(Medium):
         return PROTOCOL | _VIDEO_PROTOCOL | {"video": video}
 
     def problems(self, rows: Sequence[Row]) -> list[str]:
-        unrated = [row["name"] for row in rows if not row["frame_rate"]][:1]
-        found = [
-            f"there is no bitrate, since {n} gives no frame rate, such as _30fps" for n in unrated
-        ]
+        found = []
+        if name := next((row["name"] for row in rows if not row["frame_rate"]), None):
+            found.append(f"there is no bitrate, since {name} gives no frame rate, such as _30fps")
         overruled = [r["name"] for r in rows if r["stated_range"] not in (None, r["colour_range"])]
         if overruled:
             found.append(
@@ -196,43 +200,6 @@ class ClipMedium(Medium):
 
 
 CLIPS = ClipMedium()
-
-
-@contextlib.contextmanager
-def _keeping(codec: Any, form: ClipFormat, keep: Kept | None) -> Iterator[Callable[..., None]]:
-    """Give a function that saves a frame's packet and decoded planes, if they are to be kept."""
-    if not keep:
-        yield lambda data, planes: None
-        return
-    with (
-        Output(keep.bitstream, force=True).writer() as file,
-        codec.file_writer(file, form) as write_packet,
-        clip_writer(Output(keep.decoded, force=True), form) as write_frame,
-    ):
-
-        def save(data: bytes, planes: Planes) -> None:
-            write_packet(data)
-            write_frame(planes)
-
-        yield save
-
-
-def _round_trips(codec: Any, form: ClipFormat, frames: Iterator[Planes]) -> Iterator[Any]:
-    """Yield each frame with its packet, its decoded version and the times that those took."""
-    encode, decode = codec.encoder(form), codec.decoder(form)
-    for original in frames:
-        start = coding_clock(codec)
-        packet = encode(original)
-        middle = coding_clock(codec)
-        decoded = decode(packet.data)  # which is given nothing but the bytes
-        times = {"encoding_time": middle - start, "decoding_time": coding_clock(codec) - middle}
-        yield original, packet, decoded, times
-
-
-def _blank(source: Planes) -> list[str]:
-    """Return the PSNRs of a frame whose planes have a single value."""
-    keys = [key for key, plane in zip(exact.PLANES, source, strict=True) if is_blank(plane)]
-    return [*keys, "psnr-rgb"] if len(keys) == len(source) else keys
 
 
 def _quality(

@@ -64,9 +64,10 @@ def open_frame_folder(path: Path, name: str) -> FolderClip:
     ordered = max(numbered_clips(images), key=len, default=[])
     if len(ordered) < max(2, len(images)):
         odd = min({*images} - {*ordered}, default="")
+        cause = f", since {odd} is out of sequence" if odd else ""
         raise InputError(
-            f"{path} is not one clip{f', since {odd} is out of sequence' * bool(odd)}. Give each "
-            "clip a folder of images that are numbered without gaps, such as im1.png and im2.png."
+            f"{path} is not one clip{cause}. Give each clip a folder of images that are numbered "
+            "without gaps, such as im1.png and im2.png."
         )
     files, size, changes = [], None, dict[str, None]()
     for file in ordered:

@@ -38,7 +38,8 @@ def clip_writer(out: Output, form: ClipFormat) -> Iterator[Callable[[Planes], No
             file.write(header + (_MARK if len(header + _MARK) <= _FFMPEG_LINE else b"\n"))
 
         def write(planes: Planes) -> None:
-            file.write(b"FRAME\n" * is_y4m(out.path))
+            if is_y4m(out.path):
+                file.write(b"FRAME\n")
             file.write(frame := b"".join(p.numpy().astype(form.dtype).tobytes() for p in planes))
             out.check_written(file, frame)
 

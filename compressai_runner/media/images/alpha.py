@@ -13,12 +13,10 @@ def keyed_alpha(image: Any) -> Image.Image | None:
 
     Pillow compares that colour with its own 8-bit samples, so it can miss it at other depths.
     """
-    if image.format != "PNG" or image.mode == "P" or "transparency" not in image.info:
+    is_keyed = image.format == "PNG" and image.mode != "P" and "transparency" in image.info
+    if not is_keyed or image.fp is None:
         return None
-    if image.fp is None:
-        return None
-    image.fp.seek(0)
-    is_visible = bands.decoded(image.fp.read())[-1] > 0
+    is_visible = bands.decoded(image.fp)[..., -1] > 0
     return Image.fromarray(is_visible.astype(np.uint8) * 255)
 
 

@@ -16,11 +16,12 @@ import numpy as np
 from PIL import Image, TiffImagePlugin
 from torch import Tensor
 
-from compressai_runner.media.images.depth import PPM_HEADER
 from compressai_runner.media.images.refusals import OtherSamples, check_white, cure, lost_bands
 from compressai_runner.media.samples import SampleFormat
+from compressai_runner.support.console import plural
 from compressai_runner.support.patching import patched
 
+PPM_HEADER = re.compile(rb"P(?P<kind>[2356])(?:(?:\s|#[^\r\n]*[\r\n])+(?P<white>\d+)){3}\s")
 _NPY, _PNG = b"\x93NUMPY", b"\x89PNG"
 _JPEG_2000 = b"\x00\x00\x00\x0cjP", b"\xff\x4f\xff\x51"
 _SIZ = re.compile(rb"\xff\x4f\xff\x51.{4}(.{34})", re.DOTALL)  # its marker with the sizes
@@ -31,7 +32,7 @@ _TRUNCATED = "it is truncated. Copy or save it again"
 
 def is_array(file: IO[bytes]) -> bool:
     """Return whether a file is a `.npy`."""
-    return _start(file).startswith(_NPY)
+    return start_of(file, 32).startswith(_NPY)
 
 
 def shape_of(file: IO[bytes], channels: int = 0) -> tuple[int, ...] | None:
@@ -44,7 +45,7 @@ def shape_of(file: IO[bytes], channels: int = 0) -> tuple[int, ...] | None:
     elif is_tiff(file):
         with _tiff(file) as parts:
             shape, axes = (len(parts), *parts[0].shape), _axes(parts, channels)
-    elif _start(file).startswith(_JPEG_2000) and (found := _SIZ.search(_start(file, 2**16))):
+    elif (start := start_of(file)).startswith(_JPEG_2000) and (found := _SIZ.search(start)):
         right, bottom, left, top, count = struct.unpack(">4I16xH", found[1])
         return count, bottom - top, right - left
     else:
@@ -77,7 +78,7 @@ def check_photo(file: IO[bytes]) -> None:
 
 def read_bands(file: IO[bytes], channels: int) -> np.ndarray | None:
     """Return a file's samples as (bands, height, width), or None if it is of another format."""
-    start = _start(file, 2**16)
+    start = start_of(file)
     if is_array(file):
         return _bands_first(np.load(Path(file.name), mmap_mode="r"), "", channels)
     if is_tiff(file):
@@ -85,29 +86,38 @@ def read_bands(file: IO[bytes], channels: int) -> np.ndarray | None:
             arrays = [part.asarray() for part in parts]
             whole = np.stack(arrays) if len(arrays) > 1 else arrays[0][None]
             return _bands_first(whole, _axes(parts, channels), channels)
-    if (header := PPM_HEADER.match(start)) and header["kind"] in b"56":
+    if start.startswith((b"P5", b"P6")):
         with Image.open(file) as image:
-            shape = image.height, image.width, len(image.getbands())
-        dtype = np.dtype(">u2" if int(header["white"]) > 255 else "u1")
-        file.seek(header.end())
-        if len(data := file.read()) < math.prod(shape) * dtype.itemsize:
-            raise ValueError(_TRUNCATED)
-        return np.moveaxis(np.ndarray(shape, dtype, data), 2, 0)
+            stored = binary_ppm(image)
+        return None if stored is None else np.moveaxis(stored, 2, 0)
     if not start.startswith((_PNG, *_JPEG_2000)):
         return None
-    bands = decoded(file.read())
+    bands = np.moveaxis(decoded(file), 2, 0)
     # libpng makes a band of the one value that is marked as transparent.
     is_added = start.startswith(_PNG) and len(bands) in (2, 4) and not start[25] & _HAS_ALPHA
     return bands[:-1] if is_added else bands
 
 
-def decoded(data: bytes) -> np.ndarray:
-    """Return the samples of a PNG or a JPEG 2000, as (bands, height, width)."""
+def binary_ppm(image: Any) -> np.ndarray | None:
+    """Return the samples of a binary PGM or PPM as (height, width, bands), or else None."""
+    header = PPM_HEADER.match(data := start_of(image.fp, -1))
+    if not header or header["kind"] not in b"56":
+        return None
+    shape = image.height, image.width, len(image.getbands())
+    dtype = np.dtype(">u2" if int(header["white"]) > 255 else "u1")
+    if len(data) - header.end() < math.prod(shape) * dtype.itemsize:
+        raise ValueError(_TRUNCATED)
+    return np.ndarray(shape, dtype, data, header.end())
+
+
+def decoded(file: IO[bytes]) -> np.ndarray:
+    """Return the samples of a PNG or a JPEG 2000, as (height, width, bands)."""
     import imagecodecs
 
+    data = start_of(file, -1)
     decode: Any = imagecodecs.png_decode if data.startswith(_PNG) else imagecodecs.jpeg2k_decode
     with patched(logging.getLogger("imagecodecs"), "disabled", True):  # it warns of interlacing
-        return np.moveaxis(np.atleast_3d(decode(data)), 2, 0)
+        return np.atleast_3d(decode(data))
 
 
 def as_pixels(bands: np.ndarray, samples: SampleFormat) -> Tensor:
@@ -151,11 +161,14 @@ def as_pixels(bands: np.ndarray, samples: SampleFormat) -> Tensor:
 def check_count(bands: int, samples: SampleFormat) -> None:
     """Raise OtherSamples unless the format has this many channels."""
     if bands != samples.channels:
-        found = f"it has {bands} band{'s' * (bands > 1)}, and not {samples.channels}"
+        found = f"it has {plural(bands, 'band')}, and not {samples.channels}"
         raise OtherSamples(f"{found}. {cure(bands)}")
 
 
-def _start(file: IO[bytes], count: int = 32) -> bytes:
+def start_of(file: IO[bytes] | None, count: int = 2**16) -> bytes:
+    """Return a file's first bytes, or all with -1. A loaded Pillow image's `fp` is often None."""
+    if file is None:
+        return b""
     file.seek(0)
     start = file.read(count)
     file.seek(0)
@@ -163,7 +176,7 @@ def _start(file: IO[bytes], count: int = 32) -> bytes:
 
 
 def is_tiff(file: IO[bytes]) -> bool:
-    return _start(file)[:4] in TiffImagePlugin.PREFIXES
+    return start_of(file, 32)[:4] in TiffImagePlugin.PREFIXES
 
 
 @contextlib.contextmanager

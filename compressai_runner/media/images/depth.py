@@ -4,7 +4,6 @@ Pillow keeps only the high byte of 16-bit colour, so imagecodecs and tifffile re
 None of the three tells a file's depth without decoding it, so that is looked up in its header.
 """
 
-import logging
 import re
 from typing import Any
 
@@ -12,12 +11,10 @@ import numpy as np
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 
-from compressai_runner.media.images import refusals
-from compressai_runner.support.patching import patched
+from compressai_runner.media.images import bands, refusals
 
 _CURE = "Save it as a PNG of 8 or 16 bits, or keep its samples with task.channels and task.peak"
 _NO_WHITE = f"its samples are floats, signed or of 32 bits, so white is unknown. {_CURE}"
-PPM_HEADER = re.compile(rb"P(?P<kind>[2356])(?:(?:\s|#[^\r\n]*[\r\n])+(?P<white>\d+)){3}\s")
 # Each pattern captures the byte that holds the depth.
 _DEPTH = {"PNG": rb"IHDR.{8}(.)", "JPEG2000": rb"\xff\x4f\xff\x51.{38}(.)", "AVIF": rb"av1C..(.)"}
 
@@ -33,11 +30,12 @@ def white_of(image: Any) -> int:
         return 2 ** max(bits, 8) - 1
     if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
         raise ValueError(_NO_WHITE)
-    if image.format == "PPM" and (header := PPM_HEADER.match(_file_bytes(image, 2**16))):
+    file = getattr(image, "fp", None)
+    if image.format == "PPM" and (header := bands.PPM_HEADER.match(bands.start_of(file))):
         return max(255, int(header["white"]))
     bits = 16 if image.mode.startswith("I") else 8
     pattern, size = _DEPTH.get(image.format), 32 if image.format == "PNG" else 2**16
-    if pattern and (found := re.search(pattern, _file_bytes(image, size), re.DOTALL)):
+    if pattern and (found := re.search(pattern, bands.start_of(file, size), re.DOTALL)):
         byte = ord(found[1])
         avif = (12 if byte & 0x20 else 10) if byte & 0x40 else 8
         bits = {"PNG": byte, "JPEG2000": (byte & 0x7F) + 1, "AVIF": avif}[image.format]
@@ -49,13 +47,8 @@ def white_of(image: Any) -> int:
 def to_eight_bits(image: Any, white: int, tiff_turn: Image.Transpose | None) -> Image.Image:
     """Scale an image whose `white` is over 255. Pillow turns a TIFF by `tiff_turn` on loading."""
     mode = "L" if image.mode.startswith("I") else image.mode
-    data = _file_bytes(image) if image.format == "PPM" else b""
-    if (header := PPM_HEADER.match(data)) and header["kind"] in b"56":
-        # Pillow would decode these binary samples in a Python loop, which takes seconds.
-        shape = image.height, image.width, len(mode)
-        if len(data) - header.end() < 2 * np.prod(shape):
-            raise ValueError("image file is truncated")
-        samples: Any = np.ndarray(shape, ">u2", data, header.end())
+    if image.format == "PPM" and (binary := bands.binary_ppm(image)) is not None:
+        samples: Any = binary  # Pillow would decode these in a Python loop, which takes seconds
     elif mode == "L":
         samples = np.asarray(image)[..., None]
         if image.format in ("PPM", "JPEG2000"):  # Pillow stretches or shifts these to 16 bits
@@ -66,9 +59,9 @@ def to_eight_bits(image: Any, white: int, tiff_turn: Image.Transpose | None) -> 
         samples, mode = colours, "LA" if colours.shape[2] == 2 else mode
     else:
         return image
-    bands = 1 if mode in ("L", "LA") else 3
-    stored = samples.shape[2] if image.format == "TIFF" else bands  # its alpha may be a band
-    refusals.check_precision(samples[..., :bands], white, stored)
+    count = 1 if mode in ("L", "LA") else 3
+    stored = samples.shape[2] if image.format == "TIFF" else count  # its alpha may be a band
+    refusals.check_precision(samples[..., :count], white, stored)
     table = (np.arange(65536).clip(max=white) * 510 + white) // (2 * white)
     return Image.frombytes(mode, samples.shape[1::-1], table.astype(np.uint8)[samples].tobytes())
 
@@ -80,35 +73,22 @@ def _colour_samples(image: Any, tiff_turn: Image.Transpose | None) -> np.ndarray
         return None  # recorded results depend on these two kinds keeping their high byte
     if image.format not in ("PNG", "TIFF") or image.fp is None:
         return None
-    import imagecodecs
-    import tifffile
-
-    image.fp.seek(0)
-    library = "imagecodecs" if image.format == "PNG" else "tifffile"
     try:
-        with patched(logging.getLogger(library), "disabled", True):  # it warns even of interlacing
-            if image.format == "PNG":
-                samples = imagecodecs.png_decode(image.fp.read())
-            else:
-                samples = tifffile.imread(image.fp, key=image.tell())
+        if image.format == "PNG":
+            samples = bands.decoded(image.fp)
+        else:
+            with bands.tiff_file(image.fp) as tiff:
+                samples = tiff.asarray(key=image.tell())
     except (RuntimeError, ValueError) as error:
         raise ValueError(f"it is damaged or truncated ({error}). Copy or save it again") from None
     high = np.asarray(image)  # Pillow refuses damage that tifffile fills with zeros
     samples = samples[..., : high.shape[2]]
     if tiff_turn is not None:
-        bands = np.moveaxis(samples, 2, 0)
-        samples = np.dstack([np.array(Image.fromarray(b).transpose(tiff_turn)) for b in bands])
+        planes = np.moveaxis(samples, 2, 0)
+        samples = np.dstack([np.array(Image.fromarray(p).transpose(tiff_turn)) for p in planes])
     # They differ if a Dataset has edited the image in place, or moved to a PNG's later frame.
     return samples if np.array_equal(samples >> 8, high[..., -samples.shape[2] :]) else None
 
 
 def _in_planes(tags: Any) -> bool:
     return tags.get(Tag.PlanarConfiguration) == 2 and tags.get(Tag.SamplesPerPixel, 1) > 1
-
-
-def _file_bytes(image: Any, size: int = -1) -> bytes:
-    """Read the image's file from its start. Loading an image usually detaches it from its file."""
-    if getattr(image, "fp", None) is None:
-        return b""
-    image.fp.seek(0)
-    return image.fp.read(size)

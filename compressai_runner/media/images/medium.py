@@ -21,13 +21,13 @@ from compressai_runner.media.medium import (
     Kept,
     Medium,
     MetricFunctions,
+    RoundTrip,
     Scored,
-    coding_clock,
     rate_columns,
 )
 from compressai_runner.media.quality import (
     MS_SSIM_MIN_SIDE,
-    is_blank,
+    blank_psnrs,
     largest_error,
     psnr,
     spectral_angle,
@@ -94,11 +94,10 @@ class ImageMedium(Medium):
         return self.samples.keys()
 
     def changed(self, **options: Any) -> "ImageMedium":
-        given = {key: options.pop(key, None) for key in self.options}
-        super().changed(**options)
-        if not (keys := {key: value for key, value in given.items() if value is not None}):
-            return self
-        return images_of(SampleFormat.from_keys(self.options | keys))
+        given = {key: value for key, value in options.items() if value is not None}
+        if unknown := [key for key in given if key not in self.options]:
+            raise InputError(f"{unknown[0]} is a setting for video, and these sources code images.")
+        return images_of(SampleFormat.from_keys(self.options | given)) if given else self
 
     def find(self, path: str) -> Listing:
         if holds_clips(path):
@@ -114,20 +113,17 @@ class ImageMedium(Medium):
         return ImageFile(path, name, *facts, self.samples)
 
     def score(
-        self,
-        codec: Any,
-        item: Any,
-        metrics: MetricFunctions,
-        warm_up: bool,
-        keep: Kept | None = None,
+        self, codec: Any, item: Any, metrics: MetricFunctions, warm_up: bool, keep: Kept | None
     ) -> Scored:
         pixels, area = item.pixels, item.width * item.height
         row: Row = {"name": item.name, "width": item.width, "height": item.height}
         estimate, data = codec.estimate(pixels), None
         if codec.writes_bytes:
-            for _ in range(1 + warm_up):
-                measured, data, decoded = _round_trip(codec, pixels)
-            row |= measured
+            for _ in range(2 if warm_up else 1):
+                # The copy to the CPU also waits for a GPU.
+                trip = RoundTrip(codec, codec.encode, lambda data: codec.decode(data).cpu(), pixels)
+            data, decoded = trip.data, trip.decoded
+            row |= rate_columns(len(data), trip.payload_bytes, area) | trip.times
         else:
             row |= {"bytes": None, "bpp": estimate.bits / area}
             decoded = estimate.reconstruction
@@ -142,7 +138,8 @@ class ImageMedium(Medium):
             write_image(keep.decoded, decoded, self.samples)
         if keep and data is not None:
             Output(keep.bitstream, force=True).write(data)
-        row = marked(row | self._quality(row, pixels, decoded, metrics), _blank(pixels))
+        blank = blank_psnrs(pixels, _band_keys(pixels))
+        row = marked(row | self._quality(row, pixels, decoded, metrics), blank)
         return Scored(row | {"digest": item.digest, "conversions": [*item.conversions]}, decoded)
 
     def show(self, item: Any) -> Picture:
@@ -177,11 +174,10 @@ class ImageryMedium(ImageMedium):
             found[_NAMES.get(name, name)] = value
         found["max-error"] = largest_error(pixels, decoded) * samples.step
         if samples.channels > 1:
-            found["spectral-angle"] = spectral_angle(
-                pixels, decoded, -samples.span[0] / samples.step
-            )
-            for number, pair in enumerate(zip(pixels, decoded, strict=True), 1):
-                found[f"psnr-band-{number}"] = psnr(*pair, samples.peak)
+            zero = -samples.span[0] / samples.step
+            found["spectral-angle"] = spectral_angle(pixels, decoded, zero)
+            for key, ours, theirs in zip(_band_keys(pixels), pixels, decoded, strict=True):
+                found[key] = psnr(ours, theirs, samples.peak)
         return found
 
 
@@ -193,22 +189,8 @@ def images_of(samples: SampleFormat) -> ImageMedium:
     return IMAGES if samples == RGB8 else ImageryMedium(samples)
 
 
-def _blank(pixels: Tensor) -> list[str]:
-    """Return the PSNRs of an image whose bands have a single value."""
-    keys = [f"psnr-band-{number}" for number, band in enumerate(pixels, 1) if is_blank(band)]
-    return [*keys, "psnr", "psnr-rgb"] if len(keys) == len(pixels) else keys
-
-
-def _round_trip(codec: Any, pixels: Tensor) -> tuple[Row, bytes, Tensor]:
-    start = coding_clock(codec)
-    encoded = codec.encode(pixels)
-    middle = coding_clock(codec)
-    data = encoded if isinstance(encoded, bytes) else encoded.data
-    decoded = codec.decode(data).cpu()  # which also waits for a GPU
-    times = {"encoding_time": middle - start, "decoding_time": coding_clock(codec) - middle}
-    payload = getattr(encoded, "payload_bytes", None)
-    rates = rate_columns(len(data), len(data) if payload is None else payload, pixels[0].numel())
-    return rates | times, data, decoded
+def _band_keys(pixels: Tensor) -> list[str]:
+    return [f"psnr-band-{number}" for number in range(1, len(pixels) + 1)]
 
 
 @contextlib.contextmanager

@@ -237,11 +237,9 @@ def identified(file: IO[bytes]) -> Image.Image:
 
 
 def _why_unknown(file: IO[bytes]) -> str:
-    file.seek(0)
-    if (start := file.read(4)) in TiffImagePlugin.PREFIXES:
-        file.seek(0)
+    if bands.is_tiff(file):
         (tags := Image.Exif()).load_from_fp(file)
         if channels := tags.get(Tag.SamplesPerPixel):
             found = f"Pillow has no mode for this TIFF of {channels} channels"
             return f"{found}. Use PNG. If they are bands: {refusals.cure(channels)}"
-    return "it is damaged, or no image that Pillow knows" if start else "it is empty"
+    return "it is damaged, or no image that Pillow knows" if bands.start_of(file) else "it is empty"

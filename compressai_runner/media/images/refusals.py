@@ -18,7 +18,8 @@ class OtherSamples(InputError):
 def cure(channels: int | None = None, peak: str | None = None) -> str:
     """Word the keys to set, for a run and for `evaluate`."""
     keys = {"channels": f"={channels}"} if channels else {}
-    keys |= {"peak": f" to {peak}"} if peak else {}
+    if peak:
+        keys["peak"] = f" to {peak}"
     settings = " and ".join(f"task.{key}{value}" for key, value in keys.items())
     return f"Set {settings} (in `evaluate`, {' and '.join(f'--{key}' for key in keys)})"
 
@@ -44,9 +45,8 @@ def check_alpha(rgba: np.ndarray, tags: Any) -> None:
     # Unrelated edges correlate by 1 / sqrt(count) or so.
     least = max(0.1, 5 / max(len(edges), 1) ** 0.5)
     if least < 1 and colours.std() * alpha.std() and np.corrcoef(colours, alpha)[0, 1] > least:
-        raise lost_bands(
-            tags.get(Tag.SamplesPerPixel, 4), int(np.max(tags.get(Tag.BitsPerSample, 8)))
-        )
+        bits = int(np.max(tags.get(Tag.BitsPerSample, 8)))
+        raise lost_bands(tags.get(Tag.SamplesPerPixel, 4), bits)
 
 
 def check_precision(colours: np.ndarray, white: int, bands: int) -> None:
@@ -63,7 +63,7 @@ def check_precision(colours: np.ndarray, white: int, bands: int) -> None:
     low, high = np.percentile(part, [1, 99]).round().astype(int)
     if colours.min() < (most := colours.max()) <= white // 4:
         low, high = int(colours.min()), int(most)
-    elif low == high or high - low * (colours.shape[2] == 1) > white // 12:
+    elif low == high or (high - low if colours.shape[2] == 1 else high) > white // 12:
         return
     levels = round(255 * high / white) - round(255 * low / white) + 1
     found = f"nearly all of its samples are from {low} to {high} of {white}"

@@ -60,7 +60,7 @@ class LappedDct(CompressionModel):
     def from_state_dict(cls, state_dict: Mapping[str, Tensor]) -> "LappedDct":
         """Build the model of the size that these weights have, and load them."""
         sizes = len(state_dict["context.read.0.bias"]), len(state_dict["log_channel_gains"])
-        model = cls(*sizes, *filter(None, [channels_in(state_dict)]))
+        model = cls(*sizes, channels=channels_in(state_dict))
         model.load_state_dict(state_dict)
         return model
 
@@ -132,7 +132,8 @@ class LappedDct(CompressionModel):
 
     def _tables(self) -> list[Any]:
         coder = self.conditional
-        coder._check_cdf_size()  # the native coder would crash without tables
+        # The native coder would crash without tables, and CompressAI's check of that is private.
+        coder._check_cdf_size()  # noqa: SLF001
         return [table.tolist() for table in (coder.quantized_cdf, coder.cdf_length, coder.offset)]
 
 

@@ -21,10 +21,11 @@ _SMOOTHING = 1.4
 _FILTER_PACE = 0.1
 
 
-def dct(size: int, is_type_4: bool = False) -> Tensor:
+def dct(size: int, *, is_type_4: bool = False) -> Tensor:
     """Return the orthonormal DCT-II or DCT-IV in float64, with a row for each frequency."""
     steps = torch.arange(size, dtype=torch.float64)
-    matrix = torch.cos(math.pi / size * (steps[:, None] + 0.5 * is_type_4) * (steps + 0.5))
+    frequencies = steps + 0.5 if is_type_4 else steps
+    matrix = torch.cos(math.pi / size * frequencies[:, None] * (steps + 0.5))
     return matrix / matrix.norm(dim=1, keepdim=True)
 
 

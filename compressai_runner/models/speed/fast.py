@@ -3,6 +3,7 @@
 A form replaces `forward` on one instance and owns no weights, so state dicts do not change. Outside
 training a layer runs its own code, so scores are those of stock CompressAI. A form returns a
 channels_last tensor only if its input was one, and only `layout.block` converts to that layout.
+As stand-ins for the layers' methods, forms call the private methods that those do.
 """
 
 import contextlib
@@ -44,7 +45,7 @@ def masked_convolution(layer: Any, x: Tensor) -> Tensor:
     CompressAI's own `forward` gives `weight` new memory at each call, which a CUDA graph cannot
     replay.
     """
-    return layer._conv_forward(x, layer.weight * layer.mask, layer.bias)
+    return layer._conv_forward(x, layer.weight * layer.mask, layer.bias)  # noqa: SLF001
 
 
 def _packed_kernel(weight: Tensor) -> Tensor:
@@ -124,8 +125,8 @@ def bottleneck(layer: Any, x: Tensor, training: bool | None = None) -> tuple[Ten
     by_channel = x.transpose(0, 1)
     values = by_channel.reshape(x.shape[1], 1, -1).contiguous()
     mode = "noise" if training or training is None else "dequantize"
-    values = layer.quantize(values, mode, layer._get_medians())
-    likelihood = layer._likelihood(values)[0]
+    values = layer.quantize(values, mode, layer._get_medians())  # noqa: SLF001
+    likelihood = layer._likelihood(values)[0]  # noqa: SLF001
     if layer.use_likelihood_bound:
         likelihood = layer.likelihood_lower_bound(likelihood)
     values, likelihood = (t.reshape(by_channel.shape).transpose(0, 1) for t in (values, likelihood))
@@ -138,7 +139,7 @@ def cumulative(layer: Any, x: Tensor, stop_gradient: bool) -> Tensor:
     The compiler can then fuse all the layers into one kernel.
     """
     if not torch.compiler.is_compiling():
-        return EntropyBottleneck._logits_cumulative(layer, x, stop_gradient)
+        return EntropyBottleneck._logits_cumulative(layer, x, stop_gradient)  # noqa: SLF001
 
     def held(parameter: Tensor) -> Tensor:
         return parameter.detach() if stop_gradient else parameter

@@ -19,10 +19,14 @@ def is_stock(module: nn.Module) -> bool:
     return type(module).__module__.startswith(_STOCK_PACKAGES)
 
 
+def is_hooked(module: nn.Module) -> bool:
+    """Return whether the module has a forward hook, which torch has no public way to tell."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)  # noqa: SLF001
+
+
 def is_known(module: nn.Module) -> bool:
     """Return whether this module, apart from its children, runs only stock code."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return not hooked and is_stock(module)
+    return is_stock(module) and not is_hooked(module) and "forward" not in vars(module)
 
 
 def is_block(module: nn.Module) -> bool:
@@ -30,7 +34,7 @@ def is_block(module: nn.Module) -> bool:
     simple = isinstance(module, nn.Sequential) or type(module).__name__.endswith("Block")
     if not (simple or type(module).__module__ == "compressai.layers.layers"):
         return False
-    layers = [layer for layer in module.modules() if not layer._modules]
+    layers = [layer for layer in module.modules() if not list(layer.children())]
     return (
         all(map(is_known, module.modules()))
         and isinstance(layers[0], _CONVOLUTIONS)  # so the input is not changed in place

@@ -50,16 +50,14 @@ def _is_unchanged(module: nn.Module) -> bool:
     )
     homes = (getattr(getattr(each, "func", each), "__module__", None) or "" for each in replaced)
     is_ours = all(home.startswith("compressai_runner.") for home in homes)
-    is_hooked = module._forward_hooks or module._forward_pre_hooks
-    return layout.is_stock(module) and is_ours and not is_hooked
+    return layout.is_stock(module) and is_ours and not layout.is_hooked(module)
 
 
 def is_registered(name: str) -> bool:
     """Return whether `name` is a registered model, so that building it imports no user code."""
     from compressai.registry import MODELS as theirs
 
-    ours = MODELS.builtins
-    return name in MODELS._registered or name in theirs or name.lower() in {*theirs, *ours}
+    return MODELS.knows(name) or name in theirs or name.lower() in theirs
 
 
 def is_video_model(model: Any) -> bool:
@@ -101,17 +99,18 @@ def _build_custom_model(factory: Any, spec: Spec, saved: Candidates) -> tuple[nn
         return _built(spec, saved), spec
     guesses, aside = saved.guesses(FIRST_LAYERS), ""
     reader = getattr(factory, "from_state_dict", None)
-    for weights in guesses if reader and not reader.__module__.startswith("compressai.") else ():
-        try:
-            return _with_weights(_read_by(factory, weights), saved), spec
-        except AmbiguousWeights:
-            raise
-        except Exception as error:  # it is often copied from another model and never tested
-            aside = aside or f"\nIts from_state_dict fails too: {describe(error)}"
+    if reader and not reader.__module__.startswith("compressai."):
+        for weights in guesses:
+            try:
+                return _with_weights(_read_by(factory, weights), saved), spec
+            except AmbiguousWeights:
+                raise
+            except Exception as error:  # it is often copied from another model and never tested
+                aside = aside or f"\nIts from_state_dict fails too: {describe(error)}"
     shown = next(filter(None, map(_sizes, guesses)), {})
     sizes = {name: size for name, size in shown.items() if name in parameters(factory)[0]}
-    for arguments in [{}, sizes] if sizes else [{}]:
-        sized = {**spec, **arguments}
+    attempts = [spec, {**spec, **sizes}] if sizes else [spec]
+    for sized in attempts:
         try:
             return _built(sized, saved), sized
         except AmbiguousWeights:
@@ -135,8 +134,9 @@ def _read_by(factory: Any, weights: Mapping[str, Tensor]) -> Any:
 
     with device_guard(factory), register_module_buffer_registration_hook(keep):
         model = factory.from_state_dict(dict(weights))
-    for buffer, value in built if any(map(is_halved, weights.values())) else ():
-        buffer.data = value
+    if any(map(is_halved, weights.values())):
+        for buffer, value in built:
+            buffer.data = value
     return model
 
 

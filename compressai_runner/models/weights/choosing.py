@@ -77,7 +77,7 @@ class Candidates:
                 weights |= rest
                 left = f", and the {len(rest)} that those lack from {_listed([whole])}"
         remark = f"{self.source}: taking the weights under {_listed([prefix])}{left}"
-        warning = f"{remark}. To take others, add {self.option}NAME" * (len(best) > 1)
+        warning = f"{remark}. To take others, add {self.option}NAME" if len(best) > 1 else ""
         is_plain = not others and _name(prefix) in (".", *_USUAL)
         return Choice(weights, "" if is_plain else remark, warning)
 

@@ -26,7 +26,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     while True:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
-        elif "_orig_mod" in model._modules:
+        elif "_orig_mod" in dict(model.named_children()):
             model = model.get_submodule("_orig_mod")
         else:
             return model
@@ -67,8 +67,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
         heading = f"the weights in {source} do not fit {type(model).__name__}; check its arguments:"
         raise MisfitError("\n".join([heading, *lines]), missing, unexpected, reshaped)
     for key in own:
-        if _is_table(key, own[key], weights[key]):
-            _resize(own[key], weights[key])
+        _resize_table(key, own[key], weights[key])
     # A model's own method would only resize and rename again, and less safely.
     nn.Module.load_state_dict(model, weights)
 
@@ -123,9 +122,9 @@ def _is_table(key: str, own: Tensor, given: Tensor) -> bool:
     return _leaf(key) in _TABLES or not own.numel() or not given.numel() or bool(whole_numbers)
 
 
-def _resize(table: Tensor, like: Tensor) -> None:
-    if table.shape != like.shape:
-        table.data = torch.empty_like(like, device=table.device)
+def _resize_table(key: str, own: Tensor, given: Tensor) -> None:
+    if _is_table(key, own, given) and own.shape != given.shape:
+        own.data = torch.empty_like(given, device=own.device)
 
 
 def _canonical_key(key: str) -> str:
@@ -174,8 +173,7 @@ def overwrite(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Copy a snapshot, or a part of one, into the model in place."""
     own = model.state_dict(keep_vars=True)
     for key, value in weights.items():
-        if _is_table(key, own[key], value):
-            _resize(own[key], value)
+        _resize_table(key, own[key], value)
         own[key].copy_(value)
 
 

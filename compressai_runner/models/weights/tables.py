@@ -9,7 +9,7 @@ from compressai_runner.models.entropy import bottlenecks, entropy_models
 from compressai_runner.models.faults import calling
 from compressai_runner.models.weights.architectures import stock_models
 from compressai_runner.models.weights.state_dicts import load_weights
-from compressai_runner.models.weights.updating import make_codable, update_tables
+from compressai_runner.models.weights.updating import cumulative_logits, make_codable, update_tables
 from compressai_runner.support.errors import InputError
 from compressai_runner.user_code.sources import device_guard
 
@@ -28,7 +28,7 @@ def make_tables(model: nn.Module, source: str) -> None:
     stored = {module: module.quantiles.clone() for module in bottlenecks(model).values()}
     make_codable(model)
     for module, quantiles in stored.items():
-        below = module._logits_cumulative(quantiles, stop_gradient=True).sigmoid()
+        below = cumulative_logits(module, quantiles).sigmoid()
         covered = below[..., :1] + 1 - below[..., 2:] < _MAX_MASS_OUTSIDE
         module.quantiles[..., 1] = quantiles[..., 1]
         module.quantiles.copy_(quantiles.where(covered, module.quantiles))
@@ -50,16 +50,18 @@ def freeze_tables(model: nn.Module, weights: Mapping[str, Tensor], source: str) 
         load_weights(model, weights, source)
     # The native coder indexes with these numbers, and checks none of them.
     for name, module in entropy_models(model).items():
-        cdfs, lengths = module._quantized_cdf, module._cdf_length.long()
+        # Papers' copies of CompressAI's classes may lack the public names of these.
+        cdfs, lengths = module._quantized_cdf, module._cdf_length.long()  # noqa: SLF001
+        offsets = module._offset  # noqa: SLF001
         if not cdfs.numel():  # CompressAI itself refuses to code without tables
             continue
         rows = len(getattr(module, "quantiles", getattr(module, "scale_table", cdfs)))
         valid = (
             cdfs.ndim == 2
-            and lengths.shape == module._offset.shape == cdfs.shape[:1]
+            and lengths.shape == offsets.shape == cdfs.shape[:1]
             and len(cdfs) >= rows
             and ((lengths >= 2) & (lengths <= cdfs.shape[1])).all()
-            and (module._offset.abs() < 2**24).all()
+            and (offsets.abs() < 2**24).all()
             and (cdfs[:, 0] == 0).all()
             and (cdfs.gather(1, lengths[:, None] - 1) == 2**16).all()
             and (cdfs.diff() > 0)[torch.arange(1, cdfs.shape[1]) < lengths[:, None]].all()

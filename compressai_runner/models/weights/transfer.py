@@ -85,14 +85,18 @@ def _advice(saved: Weights, own: Weights, init: InitConfig) -> str:
     new = grouped([key for key in (*missing, *reshaped) if key not in exempt], own)
     skip = grouped([*replaced, *(names.get(n, n) for n in unexpected)], saved)
     moves = ", ".join(f"{old}: {name}" for old, name in rename.items())
-    keys = [f"init.rename={{{moves}}}"] * (rename != init.rename)
-    keys += [f"init.new=[{','.join([*init.new, *new])}]"] * bool(new)
-    keys += [f"init.skip=[{','.join([*init.skip, *skip])}]"] * bool(skip)
+    keys = []
+    if rename != init.rename:
+        keys.append(f"init.rename={{{moves}}}")
+    if new:
+        keys.append(f"init.new=[{','.join([*init.new, *new])}]")
+    if skip:
+        keys.append(f"init.skip=[{','.join([*init.skip, *skip])}]")
     cure = f"add {shlex.join(keys)}" if len(str(keys)) < 600 else "list what differs under `init`"
     # Shapes cannot show where a layer was put among others like it.
     is_numbered = any(name.rpartition(".")[2].isdecimal() for name in new)
     moved = "Layers after one that you put in have moved: check that init.rename says so.\n"
-    return f"{moved * is_numbered}If the model is meant to differ, {cure}"
+    return f"{moved if is_numbered else ''}If the model is meant to differ, {cure}"
 
 
 def _replaced(saved: Weights, rename: Mapping[str, str]) -> list[str]:

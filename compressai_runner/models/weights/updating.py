@@ -16,16 +16,22 @@ def update_tables(model: Any) -> None:
         for child in model.values():
             update_tables(child)
         return
-    before = {m: getattr(m, "_quantized_cdf", None) for m in entropy_models(model).values()}
+    before = {m: _cdfs(m) for m in entropy_models(model).values()}
     _call_update(model, is_codec=bool(before) or hasattr(model, "compress"))
+    if not hasattr(model, "compress"):
+        return
     # A model's own `update` may ignore `force`, or overlook one of several entropy models.
-    for module, table in before.items() if hasattr(model, "compress") else ():
-        if table is None or module._quantized_cdf is not table:
+    for module, table in before.items():
+        if table is None or _cdfs(module) is not table:
             continue
         if hasattr(module, "quantiles"):
             module.update(force=True)
         elif not table.numel() and hasattr(module, "update_scale_table"):
             module.update_scale_table(module.scale_table.tolist() or _usual_scales())
+
+
+def _cdfs(module: nn.Module) -> Tensor | None:
+    return getattr(module, "_quantized_cdf", None)
 
 
 def _call_update(model: Any, is_codec: bool) -> None:
@@ -56,7 +62,7 @@ def make_codable(model: nn.Module) -> None:
     """
     for module in bottlenecks(model).values():
         if hasattr(module, "_update_quantiles"):
-            module._update_quantiles()
+            module._update_quantiles()  # noqa: SLF001 - CompressAI's solver has no public name
         elif hasattr(module, "_logits_cumulative") and hasattr(module, "target"):
             _solve_quantiles(module)
     for module in model.modules():
@@ -69,6 +75,12 @@ def _solve_quantiles(module: Any) -> None:
     """Solve the quantiles of a bottleneck copied from a CompressAI too old to do so itself."""
     from compressai.entropy_models import EntropyBottleneck
 
-    logits = functools.partial(module._logits_cumulative, stop_gradient=True)
+    logits = functools.partial(cumulative_logits, module)
     far = torch.full_like(module.quantiles, 1e5)
-    module.quantiles.copy_(EntropyBottleneck._search_target(logits, module.target, -far, far))
+    search = EntropyBottleneck._search_target  # noqa: SLF001 - it has no public name
+    module.quantiles.copy_(search(logits, module.target, -far, far))
+
+
+def cumulative_logits(module: Any, x: Tensor) -> Tensor:
+    """Return the logits of a bottleneck's CDF at `x`, for which CompressAI has no public method."""
+    return module._logits_cumulative(x, stop_gradient=True)  # noqa: SLF001

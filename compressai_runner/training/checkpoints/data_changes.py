@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from compressai_runner.data.file_source import FileSource
+from compressai_runner.data.frames import files_of
 from compressai_runner.store.checkpoint import Checkpoint
 from compressai_runner.support.digests import short_digest
 from compressai_runner.support.errors import InputError
@@ -58,8 +59,7 @@ def _change_of(name: str, earlier: Checkpoint, facts: dict[str, Any], *keys: str
 
 
 def _details(loader: Any, known: dict[str, Any]) -> dict[str, Any]:
-    source = getattr(loader, "source", None)
-    files = getattr(source, "files", source)
+    files = files_of(getattr(loader, "source", None))
     details = files.content(known) if isinstance(files, FileSource) else {}
     if hasattr(loader, "fingerprint") and hasattr(loader, "config"):
         spec = json.dumps(loader.config.dataset, default=lambda each: type(each).__name__)

@@ -9,7 +9,6 @@ cache does not slow down the start.
 
 import contextlib
 import hashlib
-import itertools
 import os
 import secrets
 import shutil
@@ -26,18 +25,18 @@ import torch
 from torch import Tensor
 
 from compressai_runner.data.workers import prefetched, progress
-from compressai_runner.media.images.reading import FILLED, NO_ALPHA, REDUCED, Header, read_image
+from compressai_runner.media.images.reading import Header, read_image
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import atomic_writer, cache_folder, locked
 
-FORMAT_VERSION = 1
+#: It is part of a folder's name, so a cache of another version is never read.
+FORMAT_VERSION = 2
 UNUSED_DAYS = 30
 SECONDS_BETWEEN_COMMITS = 20.0
 _IMAGES_IN_A_JOB = 16
 _MAX_DECODERS = 32
-_SECTOR_BYTES = 512
 
 
 class CachedImage(NamedTuple):
@@ -47,16 +46,11 @@ class CachedImage(NamedTuple):
     start: int
     height: int
     width: int
-    #: These are None in the index of an earlier release.
-    losses: tuple[str, ...] | None = None
-    checksum: int | None = None
+    losses: tuple[str, ...]
+    checksum: int = 0
 
 
 Entries = dict[str, CachedImage]
-#: An image to decode: its name, and the start and number of its bytes.
-Place = tuple[str, int, int]
-#: An image that was decoded: its name, start, height, width and checksum.
-Written = tuple[str, int, int, int, int]
 
 
 def stamp(path: str | Path) -> str:
@@ -82,12 +76,10 @@ class DecodedCache:
     def __init__(self, root: Path, samples: SampleFormat = RGB8) -> None:
         self.root, self.samples = root, samples
         # Another Pillow may decode a JPEG to other pixels.
-        identity = ascii((FORMAT_VERSION, PIL.__version__, str(root.resolve())))
-        identity += "" if samples == RGB8 else ascii(samples.keys())
-        self.folder = (
-            cache_folder() / "decoded" / hashlib.sha256(identity.encode()).hexdigest()[:24]
-        )
-        self.entries: dict[str, CachedImage] = {}
+        identity = ascii((FORMAT_VERSION, PIL.__version__, str(root.resolve()), samples.keys()))
+        name = hashlib.sha256(identity.encode()).hexdigest()[:24]
+        self.folder = cache_folder() / "decoded" / name
+        self.entries: Entries = {}
         self._index = self.folder / "index"
         self._file = self.folder
         self._pixels: Tensor | None = None
@@ -101,15 +93,14 @@ class DecodedCache:
         return {
             name: Header(entry.width, entry.height, entry.losses)
             for name, entry in self._read_index()[1].items()
-            if stamps.get(name) == entry.stamp and entry.losses is not None
+            if stamps.get(name) == entry.stamp
         }
 
     def open(self, stamps: Mapping[str, str], wanted: Mapping[str, Header], workers: int) -> None:
         """Decode the `wanted` images that are missing, and map the file. It may raise OSError."""
         with self._locked():
             self._file, entries = self._read_index()
-            upgraded = self._upgrade(entries, wanted)
-            if upgraded or any(n not in entries or entries[n].stamp != stamps[n] for n in wanted):
+            if any(n not in entries or entries[n].stamp != stamps[n] for n in wanted):
                 entries = self._without_stale(entries, stamps)
                 missing = {name: header for name, header in wanted.items() if name not in entries}
                 self._add(entries, missing, stamps, workers)
@@ -158,23 +149,6 @@ class DecodedCache:
             file.write(pixels.numpy().data)
         return pixels
 
-    def _upgrade(self, entries: Entries, wanted: Mapping[str, Header]) -> bool:
-        """Complete an earlier release's entries, or drop those that cannot be trusted.
-
-        Those are the kinds of file that it read differently, and images that may have been zeroed.
-        """
-        earlier = [name for name in wanted if name in entries and entries[name].checksum is None]
-        if not earlier:
-            return False
-        pixels = _mapped(self._file)
-        for name in progress(earlier, "checking the cache"):
-            entry, losses = entries.pop(name), wanted[name].losses
-            stored = pixels[entry.start : entry.start + self.bytes_of(entry)]
-            differs = {REDUCED, FILLED} & {*losses} or name.lower().endswith((".tif", ".tiff"))
-            if not (entry.losses is None and differs) and not _has_zeroed_part(stored, entry.start):
-                entries[name] = entry._replace(losses=losses, checksum=_checksum(stored))
-        return True
-
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
@@ -185,7 +159,7 @@ class DecodedCache:
                 stack.enter_context(locked(self.folder / "lock", wait=True))
             yield
 
-    def _read_index(self) -> tuple[Path, dict[str, CachedImage]]:
+    def _read_index(self) -> tuple[Path, Entries]:
         """Return the pixel file and its entries. A damaged cache counts as empty."""
         with contextlib.suppress(OSError, ValueError, TypeError):
             packed = self._index.read_bytes()
@@ -193,12 +167,7 @@ class DecodedCache:
             entries = {name: CachedImage(*fields) for name, *fields in rows}
             end = max(entry.start + self.bytes_of(entry) for entry in entries.values())
             if end <= (self.folder / file).stat().st_size:
-                # An earlier release kept the pixels that alpha hides.
-                return self.folder / file, {
-                    name: entry
-                    for name, entry in entries.items()
-                    if NO_ALPHA not in (losses := entry.losses or ()) or FILLED in losses
-                }
+                return self.folder / file, entries
         return self.folder, {}
 
     def _without_stale(self, entries: Entries, stamps: Mapping[str, str]) -> Entries:
@@ -222,51 +191,45 @@ class DecodedCache:
     def _add(
         self, entries: Entries, new: Mapping[str, Header], stamps: Mapping[str, str], workers: int
     ) -> None:
-        sizes = {name: self.bytes_of(header) for name, header in new.items()}
         _remove_unused(self.folder.parent, but=self.folder)
-        needed, free = sum(sizes.values()), shutil.disk_usage(self.folder).free
+        needed, free = sum(map(self.bytes_of, new.values())), shutil.disk_usage(self.folder).free
         if needed > free / 2:  # checkpoints may need the same disk
             raise OSError(f"it needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
         with self._file.open("ab") as file:
-            starts = itertools.accumulate(sizes.values(), initial=file.tell())
-            places = list(zip(sizes, starts, sizes.values(), strict=False))
+            jobs: list[Entries] = []
+            end = file.tell()
+            for number, (name, (width, height, losses)) in enumerate(new.items()):
+                if number % _IMAGES_IN_A_JOB == 0:
+                    jobs.append({})
+                jobs[-1][name] = CachedImage(stamps[name], end, height, width, losses)
+                end += self.bytes_of(new[name])
             # Reserve the space as a hole that is never reused, since workers write on after a kill.
-            file.truncate(file.tell() + needed)
+            file.truncate(end)
+            done = prefetched(self._decode, zip(jobs), min(workers, _MAX_DECODERS, len(jobs[1:])))
             committed = time.monotonic()
-            for name, start, height, width, checksum in self._decoded(places, workers):
-                losses = new[name].losses
-                entries[name] = CachedImage(stamps[name], start, height, width, losses, checksum)
-                if time.monotonic() - committed > SECONDS_BETWEEN_COMMITS:
-                    self._commit(file, entries)
-                    committed = time.monotonic()
+            with progress(None, "decoding", total=len(new)) as bar, contextlib.closing(done):
+                for job, written in zip(jobs, done, strict=True):
+                    bar.update(len(job))
+                    entries.update(written)
+                    if time.monotonic() - committed > SECONDS_BETWEEN_COMMITS:
+                        self._commit(file, entries)
+                        committed = time.monotonic()
             self._commit(file, entries)
 
-    def _decoded(self, places: list[Place], workers: int) -> Iterator[Written]:
-        jobs = [
-            (places[n : n + _IMAGES_IN_A_JOB],) for n in range(0, len(places), _IMAGES_IN_A_JOB)
-        ]
-        workers = min(workers, _MAX_DECODERS, len(jobs[1:]))
-        with (
-            progress(None, "decoding", total=len(places)) as bar,
-            contextlib.closing(prefetched(self._decode, jobs, workers)) as done,
-        ):
-            for (job,), written in zip(jobs, done, strict=True):
-                bar.update(len(job))
-                yield from written
-
-    def _decode(self, places: list[Place]) -> list[Written]:
-        written = []
+    def _decode(self, planned: Entries) -> Entries:
+        """Write images to their places, and return their entries with checksum and upright size."""
+        written = {}
         with self._file.open("r+b") as file:  # a full disk would kill a writer to a map
-            for name, start, size in places:
+            for name, entry in planned.items():
                 try:
                     pixels = read_image(self.root / name, samples=self.samples).pixels
                 except InputError:
                     continue  # it is reported when training reads it
-                if pixels.nbytes == size:  # otherwise the file has just changed
-                    file.seek(start)
+                if pixels.nbytes == self.bytes_of(entry):  # otherwise the file has just changed
+                    file.seek(entry.start)
                     file.write(pixels.numpy().data)
-                    _, height, width = pixels.shape
-                    written.append((name, start, height, width, _checksum(pixels)))
+                    (_, height, width), checksum = pixels.shape, _checksum(pixels)
+                    written[name] = entry._replace(height=height, width=width, checksum=checksum)
         return written
 
     def _commit(self, file: IO[bytes], entries: Entries) -> None:
@@ -285,12 +248,6 @@ def _checksum(pixels: Tensor) -> int:
     words = len(content) // 8 * 8
     rest = int.from_bytes(content[words:].tobytes(), "little")
     return (int(content[:words].view("<u8").sum()) + rest) % 2**64
-
-
-def _has_zeroed_part(stored: Tensor, start: int) -> bool:
-    """Return whether an image at `start` in the file has nothing but zeros in some disk sector."""
-    sectors = np.arange(-(start % _SECTOR_BYTES), len(stored), _SECTOR_BYTES).clip(0)
-    return not np.maximum.reduceat(stored.numpy(), sectors).all()
 
 
 def _mapped(file: Path) -> Tensor:
