@@ -26,7 +26,7 @@ def scripts(in_own_folder):
 
 def forget():
     METRICS.pop("mae", None)
-    CODECS._entries.pop("thumbnail", None)
+    CODECS.entries.pop("thumbnail", None)
     CALLBACKS._registered.pop("freeze_encoder", None)
     for module in ("mae_metric", "thumbnail_codec", "freezing"):
         sys.modules.pop(module, None)
@@ -129,7 +129,7 @@ def test_a_codec_object_needs_no_name(scripts, monkeypatch):
     assert [point["percent"] for point in names["result"]["points"]] == [20, 40]
 
 
-@pytest.mark.parametrize("name", ["JPEG", "zoo", "my:codec"])
+@pytest.mark.parametrize("name", ["JPEG", "jpg", "hevc", "vtm", "command", "zoo", "my:codec"])
 def test_a_codec_cannot_take_a_built_in_or_unusable_name(name):
     with pytest.raises(ValueError, match="Choose another"):
         CODECS.register(name)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.medium import Medium
-from compressai_runner.media.samples import RGB8, SampleFormat
+from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support.errors import InputError
 
 
@@ -165,11 +165,12 @@ class Codec:
             InputError: In a subclass, if the size is beyond the codec's limits or the free memory.
         """
 
-    def _check_samples(self, samples: SampleFormat) -> None:
-        """Raise InputError if the codec cannot be given this format in place of its own."""
+    def check_samples(self, samples: SampleFormat) -> None:
+        """Check that the codec can take another format than its medium's. By default, it can.
 
+        Args:
+            samples: The format that `channels` and `peak` ask for, with attributes of those names.
 
-def only_photos(codec: str, samples: SampleFormat) -> None:
-    """Refuse any format but 8-bit RGB, for a standard codec."""
-    if samples != RGB8:
-        raise InputError(f"{codec} is run on 8-bit RGB only. For {samples}, use jpeg2000.")
+        Raises:
+            InputError: In a subclass, if the codec cannot code such images.
+        """

@@ -1,6 +1,7 @@
 """A Catalyst logger that writes to Aim from a background thread."""
 
 import contextlib
+import functools
 import math
 import queue
 import threading
@@ -11,12 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from compressai_runner.loggers.aim_history import catch_up, replay
+from compressai_runner.loggers.aim_history import catch_up
 from compressai_runner.loggers.aim_run import AimRun, text_of
 from compressai_runner.loggers.base import Logger, Place, caption_of, place_of
 from compressai_runner.loggers.media import figure_data, histogram
-from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.support.console import say, warn
+from compressai_runner.support.console import warn
 from compressai_runner.support.errors import describe
 from compressai_runner.support.secrets import redact_tree
 from compressai_runner.training.meters import to_floats
@@ -45,7 +45,7 @@ class AimLogger(Logger):
         name: The run's name in Aim. The default is the name in the run folder's record, if any.
     """
 
-    has_own_time_limit = True  # it has its own
+    has_own_time_limit = True
 
     def __init__(
         self, repo: str | Path | None = None, experiment: str | None = None, name: str | None = None
@@ -148,13 +148,6 @@ class AimLogger(Logger):
         """
         return {"hash": self._hash} if self._hash else {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Do nothing. The hash is needed before this is called, and never goes back.
-
-        Args:
-            state: What `state_dict` returned.
-        """
-
     def flush_log(self) -> None:
         self._put(AimRun.log_lines)
 
@@ -199,8 +192,10 @@ class AimLogger(Logger):
         opened, self._closing, self._closed = (threading.Event() for _ in range(3))
         self._run, self._jobs, self._is_stuck = None, queue.Queue(_MAX_JOBS), False
         # Aim's database sessions belong to the thread that opened them, so one thread does it all.
-        arguments = opened, repo, name, folder, run_hash if folder else None
-        self._thread = threading.Thread(target=self._work, args=arguments, daemon=True)
+        open_run = functools.partial(
+            AimRun, repo, self.experiment, name, folder, run_hash if folder else None
+        )
+        self._thread = threading.Thread(target=self._work, args=(open_run, opened), daemon=True)
         self._thread.start()
         if not self._wait_for(opened, _OPENING_SECONDS):
             self._warn_once(TimeoutError(f"{repo} did not open"))
@@ -221,32 +216,20 @@ class AimLogger(Logger):
                 return False
         return True
 
-    def _work(
-        self,
-        opened: threading.Event,
-        repo: str,
-        name: str | None,
-        folder: RunFolder | None,
-        run_hash: str | None,
-    ) -> None:
+    def _work(self, open_run: Callable[[], AimRun], opened: threading.Event) -> None:
         jobs, closing, closed, run = self._jobs, self._closing, self._closed, None
         with self._only_warning():
-            self._run = run = AimRun(repo, self.experiment, name, folder, run_hash)
-            if folder and run.is_new and folder.has_results:
-                say("Aim does not have this folder's run yet, so it gets the history first.")
-                replay(folder, run)
-            elif folder and not run.is_new:
-                if self._last_step is not None:
-                    run.drop_after(self._last_step)
-                catch_up(folder, run)
+            self._run = run = open_run()
+            catch_up(run, self._last_step)
         self._last_step = None
         opened.set()
-        while run and not (closing.is_set() and jobs.empty()):
-            with self._only_warning():
-                jobs.get()(run)
-        for last_job in (run.log_lines, run.close) if run else ():
-            with self._only_warning():
-                last_job()
+        if run:
+            while not (closing.is_set() and jobs.empty()):
+                with self._only_warning():
+                    jobs.get()(run)
+            for last_job in (run.log_lines, run.close):
+                with self._only_warning():
+                    last_job()
         closed.set()
 
     @contextlib.contextmanager

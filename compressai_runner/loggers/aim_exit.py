@@ -29,6 +29,6 @@ def limit_exit_handler() -> None:
     # It starts now, because Python 3.12.0 to 3.12.2 start no thread at exit.
     thread = threading.Thread(target=close_all, daemon=True)
     thread.start()
-    AutoClean._registered_with_atexit = True
+    AutoClean._registered_with_atexit = True  # noqa: SLF001 (Aim has no public way)
     atexit.unregister(AutoClean.cleanup)
     atexit.register(on_exit)

@@ -12,7 +12,7 @@ from compressai_runner.loggers.aim_run import AimRun, text_of
 from compressai_runner.loggers.base import Place
 from compressai_runner.loggers.media import CAPTION, FIGURE, HISTOGRAM, NO_LOADER, step_folders
 from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.support.console import warn
+from compressai_runner.support.console import say, warn
 
 _Row = tuple[dict[str, float], str, Place]
 
@@ -31,11 +31,22 @@ def replay(folder: RunFolder, run: AimRun) -> None:
     run.log_lines()
 
 
-def catch_up(folder: RunFolder, run: AimRun) -> None:
-    """Send the metrics and pictures that the run lacks at its end, as after a kill or an outage."""
-    rows, last = list(_rows(folder)), run.last_step
-    if any(place.step > last for _, _, place in rows):
-        _replay_steps(folder, run, rows, first=last)
+def catch_up(run: AimRun, back_to: int | None) -> None:
+    """Send what the run lacks of its folder, as after a kill or an outage.
+
+    `back_to` is the step that the folder has gone back to, if it has.
+    """
+    if (folder := run.folder) is None:
+        return
+    if not run.is_new:
+        if back_to is not None:
+            run.drop_after(back_to)
+        rows, last = list(_rows(folder)), run.last_step
+        if any(place.step > last for _, _, place in rows):
+            _replay_steps(folder, run, rows, first=last)
+    elif folder.has_results:
+        say("Aim does not have this folder's run yet, so it gets the history first.")
+        replay(folder, run)
 
 
 def _replay_steps(folder: RunFolder, run: AimRun, rows: list[_Row], first: int) -> None:

@@ -48,9 +48,10 @@ def record_at(path: Path) -> dict[str, Any]:
 def holder_above(path: Path) -> Path | None:
     """Return the nearest folder above `path` whose repo has any of the runs at or under `path`."""
     above = [parent for parent in path.resolve().parents if (parent / ".aim").is_dir()]
-    runs = find_runs(path) if above else ()
-    hashes = [*filter(None, (valid_hash(record_at(run.path).get("aim_hash")) for run in runs))]
-    for parent, run_hash in itertools.product(above, hashes):
+    if not above:
+        return None
+    hashes = [valid_hash(record_at(run.path).get("aim_hash")) for run in find_runs(path)]
+    for parent, run_hash in itertools.product(above, filter(None, hashes)):
         if (chunks_of(parent) / run_hash).exists():
             return parent
     return None
@@ -67,8 +68,8 @@ def folder_behind(address: str) -> Path:
     limit_exit_handler()
     try:
         repo = aim.Repo(address)
-        proxy = repo._remote_repo_proxy
-        root = Path(repo._client.run_instruction(-1, proxy._handler, "root_path"))
+        client, handler = repo._client, repo._remote_repo_proxy._handler  # noqa: SLF001 (Aim has no public way)
+        root = Path(client.run_instruction(-1, handler, "root_path"))
         hashes = repo.list_all_runs()
         disconnect(repo)
     except Exception:
@@ -89,8 +90,8 @@ def disconnect(repo: Any) -> None:
 
     Left to the garbage collector, each would call the server later, from any thread.
     """
-    for resource in list(repo._client._resource_pool.values()):
-        resource._resources.close()
+    for resource in list(repo._client._resource_pool.values()):  # noqa: SLF001 (Aim has no public way)
+        resource._resources.close()  # noqa: SLF001 (Aim has no public way)
     repo.close()
 
 

@@ -9,19 +9,20 @@ _KEPT = ("aim.text", "aim.log_line", "aim.log_record")
 
 def drop_after(run: Any, step: int) -> None:
     """Remove the metrics, images, figures and histograms that `run` has after this step."""
-    sequences = run._tracker.sequence_infos
+    sequences = run._tracker.sequence_infos  # noqa: SLF001 (Aim has no public way)
     for (context, name), sequence in list(sequences.items()):
         if not sequence.initialized or sequence.count <= step + 1 or sequence.dtype in _KEPT:
             continue
         is_metric = sequence.step_view is not None  # only a metric's keys are not its steps
+        views = [sequence.val_view, sequence.epoch_view, sequence.time_view]
         if is_metric:
             steps = dict(sequence.step_view.items())
+            views.append(sequence.step_view)
         else:
             steps = {key: key for key, _ in sequence.time_view.items()}
-        views = [sequence.val_view, sequence.epoch_view, sequence.time_view]
         for key in [key for key in steps if steps[key] > step]:
             del steps[key]
-            for view in views + [sequence.step_view] * is_metric:
+            for view in views:
                 del view.tree[key]
         if not steps:
             del sequences[context, name]

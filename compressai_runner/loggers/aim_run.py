@@ -56,7 +56,8 @@ class AimRun:
         import aim
 
         limit_exit_handler()
-        self._aim, self._folder = aim, folder
+        self._aim: Any = aim
+        self.folder = folder
         self._root = None if is_server(repo) else root_of(repo)
         #: The folder's path, from the repo's if that is on this machine, so that both can move.
         self.location = folder and _location(folder.path, self._root)
@@ -80,7 +81,7 @@ class AimRun:
 
     def _has_our_name(self) -> bool:
         """Return whether the run's name is one that we or Aim gave it, and not its owner."""
-        record = self._folder.record if self._folder else {}
+        record = self.folder.record if self.folder else {}
         ours = record.get("aim_name") or record.get("name"), f"Run: {self.run.hash}"
         return self.run.name in ours or aim_status.REPLACED in self.run.props.tags
 
@@ -95,9 +96,9 @@ class AimRun:
     def _open(self, path: str, experiment: str | None, run_hash: str | None) -> None:
         from aim.sdk.utils import generate_run_hash
 
-        self._repo: Any = self._aim.Repo(path)
-        repo: Any = self._repo
-        repo._all_run_hashes.cache_clear()  # which is shared by all repos of this path
+        self._repo = repo = self._aim.Repo(path)
+        known_runs = repo._all_run_hashes  # noqa: SLF001 (Aim has no public way)
+        known_runs.cache_clear()  # which is shared by all repos of this path
         if run_hash is None or self._is_copy(run_hash):
             run_hash = generate_run_hash()
         self.is_new = not repo.run_exists(run_hash)
@@ -105,10 +106,10 @@ class AimRun:
             _tree = repo.request_tree("meta", run_hash, read_only=False)
             repo.request_props(run_hash, read_only=False, created_at=self._created())
             time.sleep(0 if self._root else _SERVERS_CACHE_SECONDS)
-            repo._all_run_hashes.cache_clear()
+            known_runs.cache_clear()
         elif self._root:  # kill -9 leaves Aim's lock behind, and the folder's lock guards the run
-            repo._lock_manager.release_locks(run_hash, force=True)
-        record = self._folder.record if self._folder else {}
+            repo._lock_manager.release_locks(run_hash, force=True)  # noqa: SLF001 (Aim has no public way)
+        record = self.folder.record if self.folder else {}
         if not self.is_new and record.get("aim_experiment") == experiment:
             experiment = None  # its owner may have moved it to another
         self.run = self._aim.Run(
@@ -123,21 +124,21 @@ class AimRun:
 
     def _created(self) -> datetime | None:
         """Return when a folder with a history was made, in UTC without a zone as Aim keeps it."""
-        if not (self._folder and self._folder.record.get("created")):
+        if not (self.folder and self.folder.record.get("created")):
             return None
-        if not self._folder.has_results and self._folder.record.get("status") == "running":
+        if not self.folder.has_results and self.folder.record.get("status") == "running":
             return None  # now is more exact, and keeps the order of runs that start together
-        created = datetime.fromisoformat(self._folder.record["created"])
+        created = datetime.fromisoformat(self.folder.record["created"])
         return created.astimezone(timezone.utc).replace(tzinfo=None) if self._root else created
 
     def _is_copy(self, run_hash: str) -> bool:
-        if self._folder is None:
+        if self.folder is None:
             return False
-        record = self._folder.record
+        record = self.folder.record
         # A run from before folders were recorded lies where its name says.
         former = self._location_of(run_hash) or record.get("aim_folder") or record.get("aim_name")
-        path = (self._root or self._folder.path.parent) / str(former or record.get("name"))
-        return record_at(path).get("aim_hash") == run_hash and not path.samefile(self._folder.path)
+        path = (self._root or self.folder.path.parent) / str(former or record.get("name"))
+        return record_at(path).get("aim_hash") == run_hash and not path.samefile(self.folder.path)
 
     def _location_of(self, run_hash: str) -> str | None:
         """Return the folder that last wrote to a run, if the repo knows it."""
@@ -171,20 +172,21 @@ class AimRun:
     @property
     def last_step(self) -> int:
         """The latest step of any metric, or -1."""
-        sequences = self.run._tracker.sequence_infos.values()
+        sequences = self.run._tracker.sequence_infos.values()  # noqa: SLF001 (Aim has no public way)
         return max((s.count or 0 for s in sequences if s.step_view is not None), default=0) - 1
 
     @property
     def progress(self) -> tuple[int, int]:
         """Counts that change for as long as writes succeed. Any thread may read them."""
-        waiting = 0 if self._root else self._repo._client.get_queue()._queue.unfinished_tasks
+        waiting = 0 if self._root else self._repo._client.get_queue()._queue.unfinished_tasks  # noqa: SLF001 (Aim has no public way)
         return self._writes, waiting
 
     def hparams(self, hparams: dict[str, Any]) -> None:
         self.run["hparams"] = hparams
         # The newest run decides the order of the table's columns, so it needs them from its start.
-        loaders = hparams.get("loaders")
-        for loader, settings in loaders.items() if isinstance(loaders, dict) else ():
+        if not isinstance(loaders := hparams.get("loaders"), dict):
+            return
+        for loader, settings in loaders.items():
             for name in (f"{loader}.bpp", f"{loader}.psnr"):
                 if loader.startswith("infer") and settings and not self._sequence(name, _HEADLINE):
                     self._track(math.nan, name, Place(0, 0, None), **_HEADLINE)
@@ -214,7 +216,7 @@ class AimRun:
         """Add the lines of `train.log` that the run's Logs tab does not have yet."""
         from aim.ext.resource.log import LogLine
 
-        if self._folder and (path := self._folder.path / "train.log").exists():
+        if self.folder and (path := self.folder.path / "train.log").exists():
             known = self._sequence("logs", {})
             with path.open("rb") as file:
                 for number, line in itertools.islice(enumerate(file), known and known.count, None):
@@ -273,14 +275,15 @@ class AimRun:
         """Return what Aim's tracker knows of a sequence, or None if the run lacks it."""
         from aim.storage.context import Context
 
-        return self.run._tracker.sequence_infos.get((Context(context).idx, name))
+        return self.run._tracker.sequence_infos.get((Context(context).idx, name))  # noqa: SLF001 (Aim has no public way)
 
     def _track(self, value: Any, name: str | None, place: Place, **context: str) -> None:
         """Track a value at `place`, with the loader added to its context.
 
         In Aim, one name and context hold one type of value, so callers add `kind` to the context.
         """
-        context = ({"loader": place.loader} if place.loader else {}) | context
+        if place.loader:
+            context = {"loader": place.loader} | context
         for each in value if name is None else [name]:
             if (known := self._sequence(each, context)) and known.count == place.step + 1:
                 known.count -= 1  # or the runs table would keep the value that this one replaces

@@ -6,9 +6,9 @@ from typing import Any
 REPLACED = "replaced"
 _ROLLED_BACK = "rolled back"
 _SOURCE_CHANGED = "source changed"
-_STATUS_COLOURS = {"running": "#1473E6", "finished": "#18AB6D", "interrupted": "#83899E"}
-_STATUS_COLOURS |= {"failed": "#E64E48", "killed": "#E64E48"}
-COLOURS = _STATUS_COLOURS | {_ROLLED_BACK: "#FF8C00", _SOURCE_CHANGED: "#AA50D0"}
+STATUS_COLOURS = {"running": "#1473E6", "finished": "#18AB6D", "interrupted": "#83899E"}
+STATUS_COLOURS |= {"failed": "#E64E48", "killed": "#E64E48"}
+COLOURS = STATUS_COLOURS | {_ROLLED_BACK: "#FF8C00", _SOURCE_CHANGED: "#AA50D0"}
 COLOURS |= {REPLACED: "#83899E"}
 
 
@@ -32,11 +32,6 @@ def show_tags(props: Any, fields: Mapping[str, Any]) -> None:
     """Give a run the tags for these fields in place of our earlier ones. A user's tags stay."""
     events = {_ROLLED_BACK: fields["rollbacks"], _SOURCE_CHANGED: fields["source_changes"]}
     set_tags(props, [fields["status"], *(tag for tag in events if events[tag])], COLOURS)
-
-
-def set_status_tag(props: Any, status: str) -> None:
-    """Replace the tag that names a run's status."""
-    set_tags(props, [status], _STATUS_COLOURS)
 
 
 def set_tags(props: Any, wanted: list[str], unwanted: Collection[str] = ()) -> None:

@@ -23,7 +23,7 @@ from aim.web.configs import AIM_ENV_MODE_KEY, AIM_UI_MOUNTED_REPO_PATH
 
 from compressai_runner.loggers.aim_exit import limit_exit_handler
 from compressai_runner.loggers.aim_repo import chunks_of, record_at
-from compressai_runner.loggers.aim_status import set_status_tag
+from compressai_runner.loggers.aim_status import STATUS_COLOURS, set_tags
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import RunError, describe
 
@@ -58,7 +58,7 @@ class Upkeep(RunStatusManager):
     def __init__(self, root: Path) -> None:
         super().__init__(aim.Repo(str(root)))
         self._root = root
-        self._checksum = RepoIndexManager(self.repo)._get_run_checksum
+        self._checksum = RepoIndexManager(self.repo)._get_run_checksum  # noqa: SLF001 (Aim has no public way)
         self._indexed: dict[str, str] = {}
         #: The runs without an end. One whose last write failed is not among Aim's active ones.
         self._unended: set[str] = set()
@@ -92,7 +92,7 @@ class Upkeep(RunStatusManager):
         # This raises while the run is still being made.
         ended = source.tree()["meta", "chunks", run_hash, "end_time"]
         self._unended = self._unended - {run_hash} if ended else self._unended | {run_hash}
-        index = self.repo._get_index_container("meta", timeout=0)
+        index = self.repo._get_index_container("meta", timeout=0)  # noqa: SLF001 (Aim has no public way)
         with contextlib.closing(index):
             batch, prefix = index.batch(), encode_path(("meta", "chunks", run_hash))
             index.delete_range(prefix, prefix + b"\xff", store_batch=batch)
@@ -122,5 +122,5 @@ class Upkeep(RunStatusManager):
             known = record.get("status") if record.get("aim_hash") == run_hash else None
             tree["attrs", "status"] = status = known if known not in (None, "running") else "killed"
             tree["attrs", "error"] = record.get("error") if status == known else None
-            set_status_tag(self.repo.structured_db.find_run(run_hash), status)
+            set_tags(self.repo.structured_db.find_run(run_hash), [status], STATUS_COLOURS)
             self.repo.structured_db.session_cls.remove()  # the next one must read the tags afresh

@@ -11,13 +11,14 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor, nn
 
-from compressai_runner.perceptual.weights import VGG, read_weights
+from compressai_runner.perceptual import weights
 from compressai_runner.support import rng
-from compressai_runner.support.errors import InputError, suggest
 from compressai_runner.support.extras import import_extra
 from compressai_runner.support.patching import patched
 
 NAMES = ("lpips", "dists")
+#: timm's copy of torchvision's ImageNet weights.
+VGG = "timm/vgg16.tv_in1k"
 #: The shortest side that they take, since VGG-16 halves an image four times.
 MIN_SIDE = 16
 
@@ -58,13 +59,31 @@ def load_distance(name: str, device: torch.device) -> Distance:
         A module that takes `(x_hat, x)`, and returns a differentiable distance for each image.
 
     Raises:
-        InputError: If the name is unknown, or the packages or the weights are missing.
+        InputError: If the packages or the weights are missing.
     """
-    if name not in NAMES:
-        raise InputError(f"there is no perceptual distance '{name}'. {suggest(name, NAMES)}")
     with rng.preserved(torch.device("cpu")):
         network = _lpips() if name == "lpips" else _dists()
     return Distance(name, network).to(device)
+
+
+def describe(name: str) -> dict[str, str]:
+    """Say which library, network and weights compute `lpips` or `dists`, for result files.
+
+    Raises:
+        InputError: If the packages or the weights are missing.
+    """
+    package, head = ("lpips", "LPIPS v0.1") if name == "lpips" else ("DISTS-pytorch", "DISTS")
+    found = {
+        "library": weights.library_version(package, name),
+        "network": f"VGG-16, with the package's {head} head",
+        "weights": f"{VGG}, sha256 {weights.short_hash(weights.find(VGG, name))}",
+        "protocol": "of 8-bit RGB at its full size, in float32",
+    }
+    if name == "lpips":
+        found["note"] = (
+            "This is LPIPS with VGG. Many papers give that with AlexNet, which is lower."
+        )
+    return found
 
 
 def _lpips() -> nn.Module:
@@ -101,7 +120,6 @@ def _vgg_models(what: str) -> SimpleNamespace:
     """
     from torchvision.models import vgg
 
-    weights = read_weights(VGG, what, prefix="features.")
     features = vgg.make_layers(vgg.cfgs["D"])
-    features.load_state_dict(weights)
+    features.load_state_dict(weights.read(VGG, what, prefix="features."))
     return SimpleNamespace(vgg16=lambda **_: SimpleNamespace(features=features))

@@ -9,14 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from compressai_runner.perceptual import weights
 from compressai_runner.perceptual.scores import in_float32
-from compressai_runner.perceptual.weights import INCEPTION, read_weights
 from compressai_runner.support import rng
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.extras import import_extra
 from compressai_runner.support.patching import patched
 
 PATCH, FEATURES = 256, 2048
+#: timm's copy of torchvision's ImageNet weights.
+INCEPTION = "timm/inception_v3.tv_in1k"
 #: The environment variable that names a file of the weights that papers use.
 WEIGHTS_VARIABLE = "COMPRESSAI_RUNNER_FID_WEIGHTS"
 USUAL_FILE = "pt_inception-2015-12-05-6726825d.pth"
@@ -83,7 +85,7 @@ def _torchvision_network(device: torch.device) -> Callable[[Tensor], Tensor]:
     from torchvision.models import Inception3
 
     network = Inception3(aux_logits=False, transform_input=False, init_weights=False)
-    network.load_state_dict(read_weights(INCEPTION, _WHAT))
+    network.load_state_dict(weights.read(INCEPTION, _WHAT))
     network.fc = nn.Identity()
     network.to(device).eval()
 
@@ -98,12 +100,12 @@ def _torchvision_network(device: torch.device) -> Callable[[Tensor], Tensor]:
 def _usual_network(file: Path, device: torch.device) -> Callable[[Tensor], Tensor]:
     """Build torch-fidelity's port of TensorFlow's network, which resizes and scales as that did."""
     library = import_extra(
-        "perceptual", _WHAT, module="torch_fidelity"
-    ).feature_extractor_inceptionv3
+        "perceptual", _WHAT, module="torch_fidelity.feature_extractor_inceptionv3"
+    )
     try:
-        weights = torch.load(file, map_location="cpu", weights_only=True)
+        state = torch.load(file, map_location="cpu", weights_only=True)
         # Given the path, the library would unpickle the file, which can run code.
-        with patched(library, "load_state_dict_from_url", lambda *_, **__: weights):
+        with patched(library, "load_state_dict_from_url", lambda *_, **__: state):
             network = library.FeatureExtractorInceptionV3("inception-v3-compat", [str(FEATURES)])
     except Exception as error:  # torch.load raises many kinds for a file that is not its own
         raise InputError(

@@ -15,10 +15,6 @@ from compressai_runner.support.tf32 import without_tf32
 
 #: Images of more pixels than this are scored in tiles.
 MAX_WHOLE = 500_000
-#: The memory that `score` takes for each pixel. On a CPU, LPIPS took 2580 and DISTS 1930.
-BYTES_PER_PIXEL = 2800
-#: The most that it takes for any size, beside the images and the network. A tile took 1.7 GB.
-MAX_BYTES = 2_000_000_000
 # A feature of the last layer sees up to 105 pixels beyond its own 16. Both are multiples of 16, so
 # that a tile is pooled on the same grid as the whole image.
 _TILE, _MARGIN = 768, 112
@@ -32,6 +28,19 @@ def in_float32(device: torch.device) -> Iterator[None]:
     """Compute without gradients, autocast or TF32, so that a score does not depend on a run's."""
     with torch.no_grad(), torch.autocast(device.type, enabled=False), without_tf32():
         yield
+
+
+def memory_for(area: int) -> int:
+    """Return the bytes that `score` takes for so many pixels, beside the images and the network."""
+    # On a CPU, LPIPS took 2580 for each pixel, DISTS 1930, and a tile 1.7 GB.
+    return min(area * 2800, 2_000_000_000)
+
+
+def size_problem(name: str, width: int, height: int) -> str | None:
+    """Say why an image of this size gets no LPIPS or DISTS, or return None if it gets one."""
+    if min(width, height) < MIN_SIDE:
+        return f"there is no {name.upper()} for a side under {MIN_SIDE} pixels"
+    return None
 
 
 def score(name: str, original: Tensor, decoded: Tensor, device: torch.device) -> float | None:

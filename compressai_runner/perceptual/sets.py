@@ -1,18 +1,17 @@
 """FID and KID, which compare the features of all of a set's original and decoded patches."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
-from compressai_runner.perceptual.inception import FEATURES, PATCH
+from compressai_runner.perceptual import inception, weights
+from compressai_runner.perceptual.inception import FEATURES, INCEPTION, PATCH
 from compressai_runner.support.extras import import_extra
 
-SET_NAMES = ("fid", "kid")
 #: KID is usually the mean over this many random subsets, each of this many patches.
 KID_SUBSETS, KID_SUBSET_SIZE = 100, 1000
 #: Up to this many patches it is computed once from all, which gives that mean without its noise.
 KID_MAX_WHOLE = 5000
+_USUAL_HASH = "6726825d"  # how the SHA-256 starts, as in the file's name
 
 
 def fid(real: Tensor, fake: Tensor) -> float | None:
@@ -27,7 +26,7 @@ def fid(real: Tensor, fake: Tensor) -> float | None:
     """
     if not _are_usable(real, fake):
         return None
-    library = _library("fid").metric_fid
+    library = import_extra("perceptual", "fid", module="torch_fidelity.metric_fid")
     both = torch.cat([real, fake]).detach().cpu().double()
     if len(both) < both.shape[1]:
         # FID does not change under rotation. In a basis of the space that the patches span, the
@@ -51,8 +50,8 @@ def kid(real: Tensor, fake: Tensor) -> float | None:
     """
     if not _are_usable(real, fake):
         return None
-    library, count = _library("kid").metric_kid, min(len(real), len(fake))
-    is_whole = len(real) == len(fake) <= KID_MAX_WHOLE
+    library = import_extra("perceptual", "kid", module="torch_fidelity.metric_kid")
+    count, is_whole = min(len(real), len(fake)), len(real) == len(fake) <= KID_MAX_WHOLE
     found = library.kid_features_to_metric(
         real.detach().double(),
         fake.detach().double(),
@@ -64,9 +63,39 @@ def kid(real: Tensor, fake: Tensor) -> float | None:
     return found[library.KEY_METRIC_KID_MEAN]
 
 
+def describe(name: str) -> dict[str, str]:
+    """Say which library, network and weights compute `fid` or `kid`, for result files.
+
+    Raises:
+        InputError: If the packages or the weights are missing.
+    """
+    library, file = weights.library_version("torch-fidelity", name), inception.users_weights()
+    digest = weights.short_hash(file or weights.find(INCEPTION, name))
+    grids = f"in a grid and in a second one shifted by {PATCH // 2}"
+    found = {
+        "library": library,
+        "network": f"Inception-v3 of {'TensorFlow' if file else 'torchvision'}, 2048 features",
+        "weights": f"{file.name if file else INCEPTION}, sha256 {digest}",
+        "protocol": f"over {PATCH}x{PATCH} patches, {grids}",
+    }
+    if name == "kid":
+        found["protocol"] += (
+            f"; from all at once up to {KID_MAX_WHOLE}, and else the mean over "
+            f"{KID_SUBSETS} seeded subsets of {KID_SUBSET_SIZE}"
+        )
+    if not (file and digest.startswith(_USUAL_HASH)):
+        found["note"] = (
+            f"These are not the usual Inception weights, so this {name.upper()} is not comparable "
+            f"with papers'. For theirs, set {inception.WEIGHTS_VARIABLE} to the path of "
+            f"{inception.USUAL_FILE}."
+        )
+    return found
+
+
 def set_problem(name: str, patch_count: int) -> str | None:
     """Say why a set is too small for `fid` or `kid`, or return None if it is large enough."""
-    has = f"the set has {patch_count} patch{'es' * (patch_count != 1)} of {PATCH}x{PATCH} pixels"
+    patches = "1 patch" if patch_count == 1 else f"{patch_count} patches"
+    has = f"the set has {patches} of {PATCH}x{PATCH} pixels"
     if patch_count < 2:
         return f"there is no {name.upper()}: {has}, and it needs two or more"
     if name == "fid" and patch_count <= FEATURES:
@@ -85,7 +114,3 @@ def set_problem(name: str, patch_count: int) -> str | None:
 
 def _are_usable(*sets: Tensor) -> bool:
     return all(len(features) > 1 and features.isfinite().all() for features in sets)
-
-
-def _library(what: str) -> ModuleType:
-    return import_extra("perceptual", what, module="torch_fidelity")

@@ -9,8 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from compressai_runner.media.clips import pyav
 from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.clips.reading import Planes
 from compressai_runner.support.errors import InputError, RunError
@@ -40,7 +39,7 @@ def size_problem(width: int, height: int) -> str | None:
     return None
 
 
-def require_libvmaf() -> Any:
+def _require_libvmaf() -> Any:
     """Return PyAV.
 
     Raises:
@@ -51,6 +50,21 @@ def require_libvmaf() -> Any:
         cure = install_command("--upgrade", "--force-reinstall", "--only-binary", "av", "av")
         raise InputError(f"vmaf needs libvmaf, which this PyAV {av.__version__} lacks. Run: {cure}")
     return av
+
+
+def describe() -> dict[str, str]:
+    """Say which library and model compute VMAF, for result files.
+
+    Raises:
+        InputError: If PyAV or its libvmaf is missing.
+    """
+    av = _require_libvmaf()
+    return {
+        "library": f"libvmaf in PyAV {av.__version__}, FFmpeg {av.ffmpeg_version_info}",
+        "network": "a support vector regression on VIF, ADM and motion",
+        "weights": MODEL,
+        "protocol": "of each frame's luma, at the clip's own size and bit depth",
+    }
 
 
 class Vmaf:
@@ -66,16 +80,14 @@ class Vmaf:
     """
 
     def __init__(self, form: ClipFormat) -> None:
-        self._av = require_libvmaf()
+        self._av = _require_libvmaf()
         self._form = form
-        self._pixel_format = f"yuv{form.chroma}p" + f"{form.depth}le" * (form.depth > 8)
         self._count = 0
         self._folder = tempfile.TemporaryDirectory(prefix="vmaf-")
         self._log = Path(self._folder.name) / "scores.json"
         self._is_open = True
-        self._fits = size_problem(form.width, form.height) is None
         # The decoded frames' source, the originals' source and the sink. They keep the graph alive.
-        self._ends: list[Any] = self._connect() if self._fits else []
+        self._ends: list[Any] = [] if size_problem(form.width, form.height) else self._connect()
 
     def __enter__(self) -> "Vmaf":
         return self
@@ -86,7 +98,7 @@ class Vmaf:
     def add(self, original: Planes, decoded: Planes) -> None:
         """Take the next frame's Y, U and V, as whole numbers on the CPU. They are not kept."""
         self._require_open()
-        if self._fits:
+        if self._ends:
             self._push(self._frame(decoded), self._frame(original))
         self._count += 1
 
@@ -101,7 +113,7 @@ class Vmaf:
         """
         self._require_open()
         with contextlib.closing(self):
-            if not (self._fits and self._count):
+            if not (self._ends and self._count):
                 return [None] * self._count
             self._push(None, None)
             self._free_graph()
@@ -124,9 +136,11 @@ class Vmaf:
     def _connect(self) -> list[Any]:
         graph = self._av.filter.Graph()
         graph.threads = 1
-        size = {"width": self._form.width, "height": self._form.height}
+        form, layout = self._form, pyav.pixel_format(self._form)
         sources = [
-            graph.add_buffer(**size, format=self._pixel_format, time_base=Fraction(1))
+            graph.add_buffer(
+                width=form.width, height=form.height, format=layout, time_base=Fraction(1)
+            )
             for _ in range(2)
         ]
         # Options by keyword are not parsed, so the path needs no escaping.
@@ -141,11 +155,8 @@ class Vmaf:
         return [*sources, sink]
 
     def _frame(self, planes: Planes) -> Any:
-        form = self._form
-        frame = self._av.VideoFrame(form.width, form.height, self._pixel_format)
+        frame = pyav.frame_of(planes, self._form)
         frame.pts = self._count
-        for buffer, plane, (rows, columns) in zip(frame.planes, planes, form.shapes, strict=True):
-            np.frombuffer(buffer, form.dtype).reshape(rows, -1)[:, :columns] = plane.numpy()
         return frame
 
     def _push(self, decoded: Any, original: Any) -> None:

@@ -1,21 +1,20 @@
 """Finds the pretrained networks' weights in Hugging Face's cache, and downloads missing ones."""
 
 import contextlib
+import functools
+import hashlib
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.extras import import_extra
+from compressai_runner.support.extras import import_extra, installed_version, lacking
 
-# timm's copies of torchvision's ImageNet weights.
-VGG = "timm/vgg16.tv_in1k"
-INCEPTION = "timm/inception_v3.tv_in1k"
 _FILE = "model.safetensors"
 
 
-def weights_file(repo: str, what: str) -> Path:
+def find(repo: str, what: str) -> Path:
     """Return the path of a repo's weights. No host is contacted if they are in the cache.
 
     Args:
@@ -40,13 +39,30 @@ def weights_file(repo: str, what: str) -> Path:
         ) from error
 
 
-def read_weights(repo: str, what: str, prefix: str = "") -> dict[str, Tensor]:
+def library_version(package: str, what: str) -> str:
+    """Return a package's name with its version, or raise InputError if it is not installed."""
+    if not (version := installed_version(package)):
+        raise InputError(lacking(what, "perceptual"))
+    return f"{package} {version}"
+
+
+@functools.cache
+def short_hash(path: Path) -> str:
+    """Return the first 16 digits of a file's SHA-256."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()[:16]
+
+
+def read(repo: str, what: str, prefix: str = "") -> dict[str, Tensor]:
     """Read those of a repo's tensors whose names start with `prefix`, and name them without it.
 
     Raises:
         InputError: If the file cannot be found or read.
     """
-    path = weights_file(repo, what)
+    path = find(repo, what)
     try:
         with safe_open(path, "pt") as file:
             names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118

@@ -138,7 +138,7 @@ def _measure(
     from compressai_runner.media.kinds import medium_of
     from compressai_runner.scoring.jobs import score_files
     from compressai_runner.scoring.journal import Journal
-    from compressai_runner.scoring.metrics import METRICS, is_perceptual
+    from compressai_runner.scoring.metrics import METRICS
     from compressai_runner.scoring.references import identity_of, reference_codecs
     from compressai_runner.scoring.scorer import Scorer
 
@@ -162,8 +162,9 @@ def _measure(
             wanted = wanted | {*read_result(file).metrics}
         except InputError:
             file.unlink(missing_ok=True)
-        names = [m for m in METRICS if source not in QUICK or axis_of(m) in wanted]
-        names += sorted(filter(is_perceptual, wanted))
+        names = [name for name in METRICS if axis_of(name) in wanted]
+        if source not in QUICK:
+            names += METRICS.chosen(None)
         scorer = Scorer(codecs, names or ["psnr-rgb"], resources.device, **medium.options)
         score_files(scorer, items, journal := Journal(file), resources.workers or cores(), starting)
         curve = scorer.result(codecs[0].origin["label"], _folder_of(items))

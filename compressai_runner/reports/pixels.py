@@ -70,7 +70,7 @@ class Pixels:
             # This comes first, since it shows that the source is trusted, and is what was scored.
             pixels = self._reproduced(point, row, item, medium)
             if found := bpp and can_match and matched(str(point.source), item.pixels, bpp, medium):
-                names = ["psnr-rgb", *(name for name in METRICS if axis_of(name) == metric)]
+                names = ["psnr-rgb", *(n for n in METRICS.chosen(None) if axis_of(n) == metric)]
                 scores, pixels = Scorer([found[0]], names).score(0, item, warm_up=False)
                 row = comparable(scores)
             return _visible(medium, item, pixels), row

@@ -13,13 +13,10 @@ import torch
 from compressai_runner.curves.result.image_sets import fingerprint
 from compressai_runner.curves.result.result import Row
 from compressai_runner.data.workers import prefetched, progress
-from compressai_runner.media import quality
 from compressai_runner.media.item import Item
 from compressai_runner.media.medium import Kept, subject_of
-from compressai_runner.scoring import perceptual
 from compressai_runner.scoring.journal import Journal, set_subject, work_key
 from compressai_runner.scoring.keeping import KeptFiles
-from compressai_runner.scoring.metrics import CLASSIC
 from compressai_runner.scoring.scorer import Scorer, largest, machine_of
 from compressai_runner.support.errors import blaming
 from compressai_runner.support.memory import free_memory, require_memory
@@ -71,8 +68,10 @@ def score_files(
         with blaming(getattr(item, "path", item.name)):
             scorer.medium.check_size(scorer.codecs[point], item)
             require_memory(_scoring_memory(scorer, item), "scoring")
-            needed = perceptual.memory_for([*scorer.networks], item.width * item.height)
-            require_memory(needed, "a perceptual metric", scorer.device)
+            for name, metric in scorer.metrics.items():
+                if metric.device_memory:
+                    needed = metric.device_memory(item.width * item.height)
+                    require_memory(needed, name.upper(), scorer.device)
     for point in {job.point for job in left}:  # finished rows keep the machine that timed them
         earlier, here = journal.get(keys[point], "machine"), machine_of(scorer.codecs[point])
         machines = dict.fromkeys([*(earlier or here).split(" and "), here])
@@ -97,7 +96,8 @@ def score_files(
         scorer.sets.scores = {point: journal.get(key, subject) for point, key in enumerate(keys)}
     for key, folder, rows, settings in zip(keys, files, scorer.rows, scorer.settings, strict=True):
         settings |= {"key": key, "machine": journal.get(key, "machine")}
-        settings |= {"kept": folder.folder.name} if folder else {}
+        if folder:
+            settings["kept"] = folder.folder.name
         for item in items:
             own = {"name": item.name, "conversions": [*item.conversions]}
             rows.append(journal.get(key, scorer.medium.subject(item)) | own)
@@ -107,18 +107,13 @@ def _rows(scorer: Scorer, jobs: list[Job], workers: int) -> Iterator[tuple[int, 
     """Yield each job's row. The workers are processes, since some codecs hold the GIL."""
     # Networks and users' metrics run in this process, since they may use a GPU. A worker hands
     # the decoded image back for them, which it cannot do with a whole clip.
-    there = [*CLASSIC, *scorer.networks.keys() & {"vmaf"}]
-    here = [name for name in scorer.metrics if name not in there]
+    here = [name for name, metric in scorer.metrics.items() if not metric.in_workers]
     shared = [job for job in jobs if scorer.codecs[job.point].worker_memory]
     if shared and not (here and scorer.medium.is_streamed):
-        big, codecs = (
-            largest(job.item for job in shared),
-            [scorer.codecs[job.point] for job in shared],
-        )
-        coding = big.width * big.height * max(codec.worker_memory or 0 for codec in codecs)
-        workers = min(
-            workers, len(shared), free_memory() // (coding + _scoring_memory(scorer, big))
-        )
+        big = largest(job.item for job in shared)
+        coding = max(scorer.codecs[job.point].worker_memory or 0 for job in shared)
+        each = big.width * big.height * coding + _scoring_memory(scorer, big)
+        workers = min(workers, len(shared), free_memory() // each)
         if workers > 1:
             jobs = [job for job in jobs if not scorer.codecs[job.point].worker_memory]
             yield from _in_workers(scorer, shared, here, workers)
@@ -131,8 +126,7 @@ def _in_workers(
 ) -> Iterator[tuple[int, Row]]:
     # A scorer for each codec, so that a worker that is spawned is sent none of the learned ones.
     there = [name for name in scorer.metrics if name not in here]
-    points, cpu = {job.point for job in jobs}, torch.device("cpu")
-    own = {point: Scorer([scorer.codecs[point]], there, cpu) for point in points}
+    own = {n: Scorer([scorer.codecs[n]], there, "cpu") for n in {job.point for job in jobs}}
     work = functools.partial(_work, own, bool(here))
     with contextlib.closing(prefetched(work, jobs, workers, interruptible=True)) as outcomes:
         for (point, item, _), (row, decoded) in zip(jobs, outcomes, strict=True):
@@ -153,7 +147,6 @@ def _work(
 def _scoring_memory(scorer: Scorer, item: Item) -> int:
     """Estimate the bytes that scoring takes. A user's metric counts as much as a whole MS-SSIM."""
     area = item.width * item.height * scorer.medium.samples.rgb_images
-    in_strips = set(scorer.metrics) <= set(CLASSIC) and area > quality.MAX_WHOLE
-    if scorer.metrics == ["psnr-rgb"] or in_strips:
+    if all(area > metric.in_strips_above for metric in scorer.metrics.values()):
         return area * (70 if scorer.medium.is_streamed else 40)
     return area * 300

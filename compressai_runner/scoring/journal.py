@@ -2,10 +2,9 @@
 
 import contextlib
 import hashlib
-import inspect
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +12,17 @@ from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.standard import CODECS
 from compressai_runner.curves.result.result_file import read_json
 from compressai_runner.media.medium import subject_of
-from compressai_runner.perceptual.description import describe
-from compressai_runner.perceptual.sets import SET_NAMES
-from compressai_runner.scoring.metrics import CLASSIC, METRICS, is_perceptual
+from compressai_runner.scoring.metrics import METRICS, Metric
 from compressai_runner.scoring.scorer import versions
 from compressai_runner.support.errors import naming
 from compressai_runner.support.files import to_json
 
 
-def work_key(codec: Codec, metrics: Sequence[str]) -> str:
+def work_key(codec: Codec, metrics: Mapping[str, Metric]) -> str:
     """Return a key that changes with all that a point's rows depend on, other than the images."""
     if (identity := codec.identity()) is None:
         return uuid.uuid4().hex[:16]  # which matches no earlier row
-    code = {name: "" if name in CLASSIC else _code_of(name) for name in metrics}
+    code = {name: metric.identity() for name, metric in metrics.items()}
     task = codec.origin.get("config", {}).get("task")
     facts = [identity, type(codec).__name__, codec.describe(), task, code, versions()]
     if (source := str(codec.origin.get("source"))) in CODECS and "=" in source:
@@ -39,17 +36,6 @@ def work_key(codec: Codec, metrics: Sequence[str]) -> str:
 def set_subject(images: str | None) -> str:
     """Return the subject under which the measures of a whole set are kept, by its fingerprint."""
     return f"set {images}"
-
-
-def _code_of(name: str) -> str:
-    """Return the source of a metric's whole file, or random text if it cannot be found."""
-    if is_perceptual(name):
-        return repr(describe(name))
-    metric = METRICS[name]
-    try:
-        return inspect.getsource(inspect.getmodule(metric) or metric) + metric.__qualname__
-    except (OSError, TypeError, AttributeError):
-        return uuid.uuid4().hex
 
 
 class Journal:
@@ -106,5 +92,6 @@ class Journal:
             self._values[key, point.get("complexity_size")] = point.get("complexity")
             self._values[key, "machine"] = point.get("machine")
         subject, means = set_subject(result["data"]["fingerprint"]), result["results"]
+        of_set = [name for name, metric in METRICS.items() if metric.is_of_set and name in means]
         for number, key in enumerate(keys):
-            self._values[key, subject] = {n: means[n][number] for n in SET_NAMES if n in means}
+            self._values[key, subject] = {name: means[name][number] for name in of_set}

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from compressai_runner.codecs.codec import Codec, Encoded
 from compressai_runner.codecs.sources import is_standard
+from compressai_runner.codecs.standard.base import Scale
 from compressai_runner.codecs.standard.registry import Source, standard_codecs
-from compressai_runner.codecs.standard.scale import Scale
 from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.medium import Medium
 

@@ -7,7 +7,7 @@ from compressai_runner.curves.result.exact import psnr_means
 from compressai_runner.curves.result.measures import is_of_a_band
 from compressai_runner.curves.result.result import Row
 from compressai_runner.media.quality import decibels
-from compressai_runner.scoring.metrics import known_metrics
+from compressai_runner.scoring.metrics import METRICS
 
 _WHERE_MEASURED = (
     *("bits-per-sample", "bpp-payload", "bpp-estimate", "max-error", "spectral-angle"),
@@ -22,7 +22,7 @@ def means(rows: Sequence[Row]) -> dict[str, float | None]:
     found: dict[str, float | None] = {}
     rgb = _ending(rows[0])
     always = ["bpp", f"psnr{rgb}", f"ms-ssim{rgb}", "encoding_time", "decoding_time"]
-    always += [name for name in known_metrics() if name in rows[0]]
+    always += [name for name in METRICS.chosen(METRICS) if name in rows[0]]
     for key in (*always, *_WHERE_MEASURED, *filter(is_of_a_band, rows[0])):
         values = [row[key] for row in rows if row.get(key) is not None]
         if key == "bitrate" and len(values) < len(rows):  # a clip's frame rate is not known

@@ -4,7 +4,6 @@ Each item is really encoded to bytes and decoded again, by a twin of the codec. 
 here: those of inference loaders, `evaluate`, runs' and studies' references, and a report's crops.
 """
 
-import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,15 +19,13 @@ from compressai_runner.curves.result.measures import Measure
 from compressai_runner.curves.result.result import RatePoint, Result, Row
 from compressai_runner.media.item import Item
 from compressai_runner.media.medium import Kept, Medium, MetricFunctions, Scored
-from compressai_runner.perceptual.sets import SET_NAMES
-from compressai_runner.scoring import perceptual
 from compressai_runner.scoring.means import (
     gap_to_estimate,
     means,
     too_small_for_ms_ssim,
     with_decibels,
 )
-from compressai_runner.scoring.metrics import METRICS, declared, is_perceptual, measure
+from compressai_runner.scoring.metrics import METRICS
 from compressai_runner.scoring.whole_sets import SetMeasures
 from compressai_runner.support.console import warn
 from compressai_runner.support.devices import choose_device, device_name, processor_name
@@ -50,16 +47,20 @@ class Scorer:
         self,
         codecs: Sequence[Codec],
         metrics: Iterable[str] | None = None,
-        device: torch.device | None = None,
+        device: torch.device | str | None = None,
         **options: Any,
     ) -> None:
         self.codecs = codecs
-        self.metrics = METRICS.chosen(metrics)
+        self.metrics = {name: METRICS[name] for name in METRICS.chosen(metrics)}
         self.medium = _shared_medium(codecs, options)
-        #: How each built-in perceptual metric is computed.
-        self.networks = perceptual.descriptions([*filter(is_perceptual, self.metrics)], self.medium)
-        self.device = device or (choose_device("auto") if self.networks else torch.device("cpu"))
-        self.sets = SetMeasures([name for name in self.networks if name in SET_NAMES], self.device)
+        for metric in self.metrics.values():
+            metric.check(self.medium)
+        #: How each metric that has a network is computed.
+        self.networks = {name: m.network() for name, m in self.metrics.items() if m.network}
+        if not isinstance(device, torch.device):
+            device = choose_device(device or "auto") if self.networks else torch.device("cpu")
+        self.device = device
+        self.sets = SetMeasures(self.metrics, self.device)
         #: For each codec: its rows so far, and what its point is to record beside its own settings.
         self.rows: list[list[Row]] = [[] for _ in codecs]
         self.settings: list[dict[str, Any]] = [{} for _ in codecs]
@@ -98,13 +99,8 @@ class Scorer:
 
     def functions(self, names: Iterable[str]) -> MetricFunctions:
         """Return the function of each of these metrics that has a value for a single item."""
-        return {
-            name: perceptual.function_of(name, self.device)
-            if name in self.networks
-            else functools.partial(measure, name, peak=self.medium.samples.peak)
-            for name in names
-            if name not in self.sets.names
-        }
+        of_items = [name for name in names if not self.metrics[name].is_of_set]
+        return {name: self.metrics[name].on(self.medium, self.device) for name in of_items}
 
     def add(self, item: Item) -> list[Scored]:
         """Score one item with every codec, and keep the rows."""
@@ -141,7 +137,7 @@ class Scorer:
         rate = "bytes" if self.codecs[0].writes_bytes else "estimate"
         protocol = {"rate": rate, **self.medium.protocol(self.rows[0]), "versions": versions()}
         # So that `bdrate` and `report` know units and directions without the metrics' code.
-        if own := [m for m in map(declared, self.metrics) if m != Measure.named(m.name)]:
+        if own := [m.measure for n, m in self.metrics.items() if m.measure != Measure.named(n)]:
             protocol["metrics"] = {m.name: {"unit": m.unit, "better": m.better} for m in own}
         if self.networks:
             of_sets = self.sets.facts(self.rows[0])
@@ -153,7 +149,10 @@ class Scorer:
         found = self.medium.problems(rows := self.rows[0])
         if absent := too_small_for_ms_ssim(rows):
             found.append(f"{absent} of {len(rows)} {self.medium.noun}s are too small for MS-SSIM")
-        found += perceptual.problems([*self.networks], rows)
+        for name, metric in self.metrics.items():
+            if metric.size_problem and (empty := [row for row in rows if row[name] is None]):
+                cause = metric.size_problem(empty[0]["width"], empty[0]["height"])
+                found.append(f"{len(empty)} of {len(rows)}, such as {empty[0]['name']}: {cause}")
         found += [f["too_small"] for f in self.sets.facts(rows).values() if "too_small" in f]
         if not self.codecs[0].writes_bytes:
             return [*found, "the model has no compress(), so its rate is only an estimate"]
@@ -191,7 +190,7 @@ def _shared_medium(codecs: Sequence[Codec], options: dict[str, Any]) -> Medium:
     for codec in codecs:
         if (changed := codec.medium.changed(**options)) != codec.medium:
             if changed.samples != codec.medium.samples:
-                codec._check_samples(changed.samples)
+                codec.check_samples(changed.samples)
             codec.medium = changed
     for key, value in codecs[0].medium.options.items():
         if any(codec.medium.options[key] != value for codec in codecs):

@@ -1,6 +1,6 @@
 """Gathers what FID and KID need, which are measures of a whole set and have no value in a row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,13 +8,15 @@ from torch import Tensor
 
 from compressai_runner.curves.result.result import Row
 from compressai_runner.perceptual import inception, sets
+from compressai_runner.scoring.metrics import Metric
 
 
 class SetMeasures:
     """Keeps the features of each image's patches, until a rate point's images are all there."""
 
-    def __init__(self, names: Sequence[str], device: torch.device) -> None:
-        self.names, self._device = names, device
+    def __init__(self, metrics: Mapping[str, Metric], device: torch.device) -> None:
+        self._functions = {name: each.function for name, each in metrics.items() if each.is_of_set}
+        self.names, self._device = list(self._functions), device
         #: By rate point, which is None for the originals, and by the original's digest.
         self.features: dict[tuple[int | None, str], Tensor] = {}
         #: The values of the rate points that are concluded.
@@ -36,7 +38,7 @@ class SetMeasures:
                 torch.cat([self.features[side, digest] for digest in sorted(digests)])
                 for side in (None, point)
             )
-            self.scores[point] = {name: getattr(sets, name)(real, fake) for name in self.names}
+            self.scores[point] = {name: each(real, fake) for name, each in self._functions.items()}
             self.features = {key: each for key, each in self.features.items() if key[0] != point}
         return self.scores.get(point, {})
 
@@ -45,6 +47,7 @@ class SetMeasures:
         found: dict[str, dict[str, Any]] = {}
         for name in self.names:
             count = sum(len(inception.patch_corners(r["height"], r["width"])) for r in rows)
-            problem = sets.set_problem(name, count)
-            found[name] = {"patches": count} | ({"too_small": problem} if problem else {})
+            found[name] = {"patches": count}
+            if problem := sets.set_problem(name, count):
+                found[name]["too_small"] = problem
         return found

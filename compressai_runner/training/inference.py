@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +16,7 @@ from compressai_runner.data.loaders import folder_of, items_in
 from compressai_runner.data.overlap import trained_on
 from compressai_runner.media.item import Item, Picture
 from compressai_runner.scoring.means import means
-from compressai_runner.scoring.metrics import CLASSIC, METRICS
+from compressai_runner.scoring.metrics import METRICS
 from compressai_runner.scoring.scorer import Scorer, largest
 from compressai_runner.support.console import warn
 from compressai_runner.tasks.task import Task
@@ -46,12 +46,13 @@ _STANDARD_NAMES = {
 def metrics_of(task: Task | None, loader: Any) -> list[str]:
     """Return an inference loader's metrics: the registered, its own, and those that are trained."""
     own = loader.metrics if isinstance(loader, HeldOut) else ()
-    return METRICS.chosen([*METRICS, *own, *(task.trained_metrics() if task else ())])
+    return METRICS.chosen([*METRICS.chosen(None), *own, *(task.trained_metrics() if task else ())])
 
 
-def logged_names(metrics: Sequence[str]) -> dict[str, str]:
+def logged_names(metrics: Iterable[str]) -> dict[str, str]:
     """Map each score's name in the logs to that in results. A further metric keeps its own."""
-    return {name: name for name in metrics if name not in CLASSIC} | _STANDARD_NAMES
+    further = [name for name in metrics if name not in ("psnr-rgb", "ms-ssim-rgb")]
+    return {name: name for name in further} | _STANDARD_NAMES
 
 
 class Inference:
@@ -171,7 +172,7 @@ def _caption(row: Row) -> str:
     return ", ".join(forms[name].format(scores[name]) for name in names if name in scores)
 
 
-def _logged(rows: list[Row], metrics: Sequence[str]) -> dict[str, float]:
+def _logged(rows: list[Row], metrics: Iterable[str]) -> dict[str, float]:
     values = means(rows)
     values = {standard_name(key): value for key, value in values.items()} | values
     if rows[0]["bytes"] is None:  # an estimated rate must not be logged as `bpp`

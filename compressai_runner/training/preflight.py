@@ -16,8 +16,7 @@ from compressai_runner.config.signatures import is_of_this_package
 from compressai_runner.data.held_out import HeldOut
 from compressai_runner.models.restoring import restored
 from compressai_runner.models.weights.updating import update_tables
-from compressai_runner.scoring import perceptual
-from compressai_runner.scoring.metrics import is_perceptual
+from compressai_runner.scoring.metrics import METRICS
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support import rng
 from compressai_runner.support.errors import InputError, blaming
@@ -80,9 +79,9 @@ def _scores_of(task: Task, name: str, loader: Any) -> list[str]:
     with blaming(key=(key := f"loaders.{name}.metrics")):
         metrics = metrics_of(task, loader)
     if isinstance(loader, HeldOut):
-        for metric in filter(is_perceptual, metrics):
+        for metric in metrics:
             with blaming(key=key if metric in metrics_of(None, loader) else distortion.KEY):
-                perceptual.descriptions([metric], loader.medium)
+                METRICS[metric].check(loader.medium)
     return list(logged_names(metrics))
 
 

@@ -32,7 +32,7 @@ PSNR = {"metrics": ["psnr-rgb"], "workers": 1}
 
 @pytest.fixture
 def register(monkeypatch):
-    monkeypatch.setattr(CODECS, "_entries", dict(CODECS._entries))
+    monkeypatch.setattr(CODECS, "entries", dict(CODECS.entries))
     return CODECS.register
 
 
@@ -155,11 +155,6 @@ def test_a_users_keyword_only_parameters_are_options(register, capsys):
         open_source("mine:unrelated=1")
     assert not runs_programs("mine:20:tune=psnr,boost=1,gain=2")
     assert runs_programs("mine:20:program=other")
-
-
-def test_a_user_may_keep_a_name_that_a_later_release_built_in(register):
-    register("hevc")(lambda quality: PillowCodec("JPEG", quality))
-    assert open_source("hevc:90")[0].origin == {"source": "hevc:90", "label": "hevc"}
 
 
 def test_an_early_avif_result_keeps_its_meaning_and_is_not_reused():

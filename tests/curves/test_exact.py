@@ -55,7 +55,7 @@ class Off(VideoCodec):
 
 def measure(name, data, first):
     codecs = [Off(error, first) for error in (2, 4, 8)]
-    evaluate(codecs, data, f"{name}.json", name, **PSNR)
+    evaluate(codecs, data, f"{name}.json", name=name, **PSNR)
     return read_result(Path(f"{name}.json"))
 
 
@@ -75,7 +75,7 @@ def test_black_frames_before_carphone_do_not_lift_its_psnr(outside_data):
     clip = open_clip(outside_data / "video/raw/carphone_176x144_24f.y4m", "a")
     frames = [[plane.numpy().astype("u1") for plane in frame] for frame in clip.frames()]
     path = write("a.y4m", [black(frames[0])] * 2 + frames, "W176 H144 F30:1")
-    result = evaluate("x264:27", path, "a.json", "ours", keep="kept", **PSNR)
+    result = evaluate("x264:27", path, "a.json", name="ours", keep="kept", **PSNR)
     decoded = open_clip(next(Path("kept").rglob("*.y4m")), "a").frames(2)
     errors = [
         [np.sqrt(np.square(a - b.numpy().astype(float)).mean()) for a, b in zip(*pair, strict=True)]

@@ -16,9 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from compressai_runner.data import file_source
+from compressai_runner.data import cache, file_source
 from compressai_runner.data.loaders import build_loader
-from compressai_runner.data.streams import cache, cached_stream
+from compressai_runner.data.streams import cached_stream
 from compressai_runner.data.streams.cropping import Cropper, gather
 
 AUGMENT = ["hflip", "vflip", "transpose", "shuffle_channels"]
@@ -170,7 +170,7 @@ def test_a_start_reads_no_pixels(monkeypatch):
 BUILD = """
 import sys, time, torch
 from pathlib import Path
-from compressai_runner.data.streams import cache
+from compressai_runner.data import cache
 from compressai_runner.data.loaders import build_loader
 read, cache.SECONDS_BETWEEN_COMMITS, cache._IMAGES_IN_A_JOB = cache.read_image, 0, 1
 

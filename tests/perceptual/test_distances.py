@@ -12,10 +12,9 @@ from helpers import run
 from huggingface_hub import constants, hf_hub_download
 from safetensors import safe_open
 
-from compressai_runner import InputError
+from compressai_runner import METRICS, InputError
 from compressai_runner.perceptual import scores
-from compressai_runner.perceptual.description import describe
-from compressai_runner.perceptual.distances import MIN_SIDE, NAMES, load_distance
+from compressai_runner.perceptual.distances import MIN_SIDE, NAMES, describe, load_distance
 from compressai_runner.perceptual.scores import score
 
 CPU = torch.device("cpu")
@@ -135,13 +134,12 @@ def test_a_missing_package_or_a_wrong_name_is_an_input_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "DISTS_pytorch", None)
     with pytest.raises(InputError, match=r"dists needs the perceptual extra.*DISTS-pytorch"):
         load_distance("dists", CPU)
-    for call in (lambda: load_distance("lpip", CPU), lambda: describe("lpip")):
-        with pytest.raises(InputError, match="Did you mean 'lpips'"):
-            call()
+    with pytest.raises(InputError, match="Did you mean 'lpips'"):
+        METRICS.chosen(["lpip"])
 
 
 def test_importing_the_package_imports_none_of_the_libraries():
-    script = "import sys, compressai_runner.perceptual.description; print(*sys.modules)"
+    script = "import sys, compressai_runner.scoring.metrics; print(*sys.modules)"
     imported = set(run([sys.executable, "-c", script], check=True).stdout.split())
     libraries = {"lpips", "DISTS_pytorch", "torch_fidelity", "torchvision", "huggingface_hub", "av"}
     assert not imported & libraries

@@ -12,9 +12,8 @@ from torch_fidelity import FeatureExtractorInceptionV3, feature_extractor_incept
 
 from compressai_runner import InputError
 from compressai_runner.perceptual import sets
-from compressai_runner.perceptual.description import describe
 from compressai_runner.perceptual.inception import WEIGHTS_VARIABLE, patch_corners, patch_features
-from compressai_runner.perceptual.sets import fid, kid, set_problem
+from compressai_runner.perceptual.sets import describe, fid, kid, set_problem
 
 CPU = torch.device("cpu")
 
@@ -97,7 +96,7 @@ def test_a_small_set_is_said_to_be_too_small():
     assert set_problem("fid", 2049) is set_problem("kid", 1000) is None
 
 
-@pytest.mark.parametrize("name", sets.SET_NAMES)
+@pytest.mark.parametrize("name", ["fid", "kid"])
 def test_the_result_says_that_the_weights_are_not_the_usual_ones(name):
     found = describe(name)
     assert found["weights"] == "timm/inception_v3.tv_in1k, sha256 9c452c63a67fd03a"

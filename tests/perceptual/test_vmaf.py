@@ -10,8 +10,7 @@ from clips import moving
 
 from compressai_runner import InputError
 from compressai_runner.media.clips.formats import ClipFormat
-from compressai_runner.perceptual.description import describe
-from compressai_runner.perceptual.vmaf import MIN_SIDE, Vmaf, size_problem
+from compressai_runner.perceptual.vmaf import MIN_SIDE, Vmaf, describe, size_problem
 
 # From vmaf-torch 1.1.0, which shares no code with libvmaf, on the luma of `pairs(144, 176)`.
 EXPECTED = [84.09, 68.36, 45.89]
@@ -90,7 +89,7 @@ def test_frames_are_not_kept():
 
 
 def test_the_result_names_the_model_and_a_pyav_without_libvmaf_is_refused(monkeypatch):
-    assert describe("vmaf")["weights"] == "vmaf_v0.6.1"
+    assert describe()["weights"] == "vmaf_v0.6.1"
     monkeypatch.setattr(av.filter, "filters_available", set())
     with pytest.raises(InputError, match=r"needs libvmaf.*Run: .*pip install"):
         Vmaf(ClipFormat(64, 64, "420", 8))

@@ -30,7 +30,7 @@ def table(name):
 
 
 def test_a_report_and_bdrate_give_each_curve_the_same_anchor_and_say_which(photos, monkeypatch):
-    found = evaluate("webp:5,30,80", photos / "test/0.png", "ours.json", "ours", **PSNR)
+    found = evaluate("webp:5,30,80", photos / "test/0.png", "ours.json", name="ours", **PSNR)
     stand_in = sets.StandardSet("Kodak", "kodak", 1, found["data"]["fingerprint"])
     monkeypatch.setitem(sets.SETS, "kodak", stand_in)
     theirs = foreign("theirs.json", meta={"dataset": "kodak"})

@@ -190,6 +190,12 @@ def test_an_image_that_does_not_fit_in_memory_is_refused_before_any_work(scored,
     assert scored == []
 
 
+@pytest.mark.parametrize(("typed", "meant"), [("padside", "pad_side"), ("metric", "metrics")])
+def test_a_misspelt_option_is_refused(typed, meant):
+    with pytest.raises(TypeError, match=f"no argument '{typed}'. Did you mean '{meant}'"):
+        evaluate("jpeg:50", "images", **{typed: None})
+
+
 def test_a_broken_image_stops_the_evaluation_before_any_work(scored):
     Path("images/9.png").write_bytes(Path("images/0.png").read_bytes()[:500])
     with pytest.raises(InputError, match=r"9\.png cannot be read"):

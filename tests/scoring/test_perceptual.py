@@ -91,11 +91,10 @@ def test_a_metric_of_the_other_medium_is_refused():
         evaluate("x264:30", "clips", metrics=["fid"])
 
 
-def test_a_registered_metric_of_the_same_name_takes_the_built_in_ones_place(monkeypatch):
-    write_photos(1, 48)
-    monkeypatch.setitem(METRICS, "lpips", lambda original, decoded: 7)
-    result = evaluate("jpeg:20", "photos")
-    assert result["results"]["lpips"] == [7] and "perceptual" not in result["protocol"]
+@pytest.mark.parametrize("name", ["lpips", "FID", "psnr", "ms_ssim", "max-error", "bpp"])
+def test_a_metric_cannot_take_a_built_in_name(name):
+    with pytest.raises(ValueError, match=f"Choose another name, such as 'my-{name}'"):
+        METRICS.register(name)
 
 
 def test_a_run_logs_and_ranks_by_the_metrics_that_its_loader_names(train):

@@ -114,7 +114,7 @@ def test_two_matrices_are_refused_and_other_differences_are_said(capsys):
     write(NAME, moving(4))
     settings = {"a": {}, "b": {"matrix": "BT.601"}, "c": {"intra_period": 2, "frames": 3}}
     for name, each in (settings | {"d": {"colour_range": "limited"}}).items():
-        evaluate("x264:22,30,38", "data", f"{name}.json", name, workers=1, **each)
+        evaluate("x264:22,30,38", "data", f"{name}.json", name=name, workers=1, **each)
     for other in ("b.json", "d.json"):
         assert main(["bdrate", "a.json", other]) == 2
         assert main(["report", "a.json", other, "--out", "report"]) == 2
@@ -159,7 +159,7 @@ def test_a_row_is_not_reused_once_its_clip_states_another_range():
 def test_curves_are_compared_by_the_ranges_that_were_used_and_reopened_with_them():
     def measure(name, first, second, **options):
         stating("data/a.y4m", first), stating("data/b.y4m", second, top=300)
-        evaluate("x264:24,36", "data", f"{name}.json", name, **PSNR, **options)
+        evaluate("x264:24,36", "data", f"{name}.json", name=name, **PSNR, **options)
 
     measure("silent", None, None)
     measure("mixed", "LIMITED", None)

@@ -222,7 +222,7 @@ class LearnedCodec(ModelCodec):
         samples = {} if self.medium.samples == RGB8 else self.medium.samples.keys()
         return self.padding.task_keys() | self.arguments.task_keys() | samples
 
-    def _check_samples(self, samples: SampleFormat) -> None:
+    def check_samples(self, samples: SampleFormat) -> None:
         raise InputError(
             f"this {type(self.model).__name__} codes {self.medium.samples}, and not {samples}. A "
             "bundle or a task of your own keeps its format. Leave out --channels and --peak."

@@ -59,10 +59,7 @@ def _arguments(listed: Any, required: tuple[str, ...], folder: Path) -> list[str
     if not (isinstance(listed, list) and listed):
         raise InputError('expected a list of arguments, such as [aomdec, -o, "{output}", ...].')
     for word in listed:
-        if type(word) not in (
-            str,
-            int,
-        ):  # YAML has read it as something else, and lost its spelling
+        if type(word) not in (str, int):  # YAML read it as another type, and lost its spelling
             raise InputError(f'put quotes around argument {listed.index(word)}, as in "{{input}}".')
     used = [name for word in listed for name in PLACEHOLDER.findall(str(word))]
     for name in used:

@@ -6,15 +6,13 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from compressai_runner.codecs.codec import Codec, Encoded, UndecodableError, only_photos
-from compressai_runner.codecs.standard import pyav
+from compressai_runner.codecs.codec import Encoded, UndecodableError
+from compressai_runner.codecs.standard.base import Scale, StandardCodec
 from compressai_runner.codecs.standard.planes import Depth, StillColour, Subsampling
 from compressai_runner.codecs.standard.registry import CODECS
-from compressai_runner.codecs.standard.scale import Scale
+from compressai_runner.media.clips import pyav
 from compressai_runner.media.clips.formats import CHROMA_STEPS, MAX_SIDE, ClipFormat
-from compressai_runner.media.samples import SampleFormat
-from compressai_runner.support.errors import InputError, RunError
-from compressai_runner.support.memory import require_memory
+from compressai_runner.support.errors import RunError
 
 # Without `ipratio=1`, x265 would code an intra frame 3 below the QP that it is given.
 _PARAMETERS = "keyint=1:ipratio=1:info=0:range=full:colormatrix=smpte170m:pools=none:log-level=none"
@@ -26,11 +24,13 @@ _SIZE = re.compile(re.escape(_SIZE_UNIT) + rb"(\d+)x(\d+)\Z")
 
 
 @CODECS.register("hevc", settings=(17, 22, 27, 32, 37, 42), title="HEVC")
-class HevcCodec(Codec):
+class HevcCodec(StandardCodec):
     """Codes an image as one intra frame of full-range BT.601, in an Annex B stream."""
 
+    name = "HEVC"
     scale = Scale("QP", 51, 0)
-    worker_memory: int = 200
+    max_side = MAX_SIDE
+    worker_memory = 200
     bitstream_suffix = ".hevc"
 
     def __init__(
@@ -46,7 +46,7 @@ class HevcCodec(Codec):
         self.qp = qp
         self.subsampling = subsampling
         self.depth = depth
-        self._options = {"preset": preset} | ({} if tune == "psy" else {"tune": tune})
+        self._options = {"preset": preset} if tune == "psy" else {"preset": preset, "tune": tune}
         self._library = pyav.library("x265")
 
     def encode(self, pixels: Tensor) -> Encoded:
@@ -79,21 +79,10 @@ class HevcCodec(Codec):
         size = _SIZE.search(data)
         return pixels[:, : int(size[2]), : int(size[1])] if size else pixels
 
-    def _check_samples(self, samples: SampleFormat) -> None:
-        only_photos("HEVC", samples)
-
     def describe(self) -> dict[str, Any]:
         form = {"subsampling": ":".join(self.subsampling), "depth": self.depth}
         own = {"codec": "HEVC", "qp": self.qp, **self._options, **form, "parameters": _PARAMETERS}
         return own | {"library": self._library, "device": "cpu"}
-
-    def identity(self) -> str:
-        return str(self.describe())
-
-    def check_size(self, width: int, height: int) -> None:
-        if max(width, height) > MAX_SIDE:
-            raise InputError(f"HEVC takes no side over {MAX_SIDE} pixels.")
-        require_memory(width * height * self.worker_memory, f"{width}x{height}")
 
     def _colour(self, width: int, height: int) -> StillColour:
         return StillColour(ClipFormat(width, height, self.subsampling, self.depth), "bt601", False)

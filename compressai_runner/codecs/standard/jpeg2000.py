@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compressai_runner.codecs.codec import Codec, Encoded, only_photos
+from compressai_runner.codecs.codec import Codec, Encoded
+from compressai_runner.codecs.standard.base import only_photos
 from compressai_runner.codecs.standard.pillow import PillowCodec
 from compressai_runner.codecs.standard.planes import StillColour
 from compressai_runner.codecs.standard.registry import CODECS
@@ -39,7 +40,7 @@ class Jpeg2000(PillowCodec):
     def _is_photo(self) -> bool:
         return self.medium.samples == RGB8 and not self.klt
 
-    def _check_samples(self, samples: SampleFormat) -> None:
+    def check_samples(self, samples: SampleFormat) -> None:
         """Take any."""
 
     def encode(self, pixels: Tensor) -> Encoded:
@@ -77,7 +78,8 @@ class Jpeg2000(PillowCodec):
         import imagecodecs
 
         samples = self.medium.samples
-        start = _Rotation.header_bytes(samples.channels) * self.klt
+        # The header has a mean and an axis for each band, in float16.
+        start = 2 * samples.channels * (1 + samples.channels) if self.klt else 0
         bands = np.atleast_3d(imagecodecs.jpeg2k_decode(data[start:], planar=False, numthreads=1))
         if self.klt:
             bands = _Rotation(data[:start], samples.channels).back(bands) * samples.peak
@@ -94,7 +96,8 @@ class Jpeg2000(PillowCodec):
         channels = self.medium.samples.channels
         across = "klt" if self.klt else "colour" if channels in (3, 4) else "none"
         settings: dict[str, Any] = {"ratio": self.quality, "bits": self._bits, "irreversible": True}
-        settings |= {"band_transform": across} if channels > 1 else {}
+        if channels > 1:
+            settings["band_transform"] = across
         library = imagecodecs.jpeg2k_version()
         return {"codec": self.name, **settings, "library": library, "device": "cpu"}
 
@@ -121,10 +124,6 @@ class _Rotation:
         # No pixel is further from the mean than the cube's diagonal; the rest is for rounding.
         self._gain = 0.99 * self._zero / math.sqrt(channels)
 
-    @staticmethod
-    def header_bytes(channels: int) -> int:
-        return 2 * channels * (1 + channels)
-
     def forward(self, bands: np.ndarray) -> np.ndarray:
         return ((bands - self._mean) @ self._axes * self._gain + self._zero).round()
 
@@ -143,7 +142,7 @@ class FfmpegJpeg2000(PillowCodec):
         planes = super().decode(data)
         return self._colour(planes).pixels_of(tuple(planes))
 
-    def _check_samples(self, samples: SampleFormat) -> None:
+    def check_samples(self, samples: SampleFormat) -> None:
         only_photos("tune=ffmpeg", samples)
 
     def describe(self) -> dict[str, Any]:

@@ -65,8 +65,10 @@ class Options:
 
     def given(self, text: str) -> list[tuple[Option, str]]:
         """Split `key=value,key=value` into each option and its value's text."""
+        if not text.strip():
+            return []
         found: dict[str, tuple[Option, str]] = {}
-        for pair in _NEXT_KEY.split(text) if text.strip() else ():
+        for pair in _NEXT_KEY.split(text):
             word, _, value = pair.partition("=")
             if (key := word.strip().lower().replace("-", "_")) not in self.by_key:
                 raise InputError(f"there is no option '{word}'. {suggest(key, self.by_key)}")
@@ -86,7 +88,7 @@ class Options:
     def spelled(self, values: Mapping[str, Any]) -> str:
         """Return these options as a source has them. Equal options give equal text."""
         texts = {option.name: _text_of(value) for option, value in self._stated(values)}
-        for text in filter(_NEXT_KEY.search, texts.values()):
+        if text := next(filter(_NEXT_KEY.search, texts.values()), None):
             raise InputError(f"{text} would be read as two options. Rename it.")
         return ",".join(f"{name}={text}" for name, text in texts.items())
 

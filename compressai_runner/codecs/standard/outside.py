@@ -15,14 +15,14 @@ from typing import Any
 
 from torch import Tensor
 
-from compressai_runner.codecs.codec import Codec, Encoded, only_photos
+from compressai_runner.codecs.codec import Encoded
+from compressai_runner.codecs.standard.base import StandardCodec
 from compressai_runner.codecs.standard.planes import StillColour
 from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.media.clips.reading import open_clip
 from compressai_runner.media.clips.writing import clip_writer
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.media.images.writing import write_image
-from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.outputs import Output
 
@@ -30,7 +30,6 @@ PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 # The width and height, put before a bitstream whose decoded file would not state them.
 _HEADER = struct.Struct(">HH")
-_MAX_SIDE = 2**16 - 1
 _LAST_CHARACTERS = 600
 
 
@@ -51,39 +50,45 @@ class RawFormat:
     def is_rgb(self) -> bool:
         return self.format in ("png", "ppm")
 
+    def __str__(self) -> str:
+        planes = f"{':'.join(self.subsampling)}, {self.depth} bit"
+        return self.format if self.is_rgb else f"{self.format}, {planes}"
+
     def file(self, stem: str, width: int, height: int) -> str:
         """Return a name for such a file. That of a `.yuv` states its format, for our reader."""
-        form = f"_{width}x{height}_{self.subsampling}_{self.depth}bit" * (self.format == "yuv")
-        return f"{stem}{form}.{self.format}"
+        if self.format == "yuv":
+            return f"{stem}_{width}x{height}_{self.subsampling}_{self.depth}bit.yuv"
+        return f"{stem}.{self.format}"
 
     def write(self, path: Path, pixels: Tensor) -> None:
         if self.is_rgb:
             write_image(path, pixels)
             return
-        colour = self._colour(pixels.shape[2], pixels.shape[1])
+        colour = self.colour(pixels.shape[2], pixels.shape[1])
         with clip_writer(Output(path, force=True), colour.form) as write:
             write(colour.planes_of(pixels))
 
-    def read(self, path: Path) -> Tensor:
+    def read(self, path: Path, width: int, height: int) -> Tensor:
         """Read a decoded file, and raise InputError unless it is one image in this format."""
         if self.is_rgb:
             return read_image(path).pixels
+        if self.format == "yuv":
+            size, wanted = path.stat().st_size, self.colour(width, height).form.frame_bytes
+            if size != wanted:
+                raise InputError(f"it has {size:,} bytes, and {width}x{height} takes {wanted:,}")
         clip = open_clip(path, path.name)
-        colour = self._colour(clip.width, clip.height)
+        colour = self.colour(clip.width, clip.height)
         if clip.length != 1 or str(clip.form) != str(colour.form):
             raise InputError(f"it has {clip.length} frames of {clip.form}")
         return colour.pixels_of(next(clip.frames()))
 
-    def size_of(self, width: int, height: int) -> int:
-        """Return the bytes of a `.yuv` file with one image."""
-        return self._colour(width, height).form.frame_bytes
-
-    def _colour(self, width: int, height: int) -> StillColour:
+    def colour(self, width: int, height: int) -> StillColour:
+        """Return the converter for images of this size. Raise InputError if that is too large."""
         form = ClipFormat(width, height, self.subsampling, self.depth, Fraction(1))
         return StillColour(form, self.matrix, self.colour_range == "limited")
 
 
-class OutsideCodec(Codec):
+class OutsideCodec(StandardCodec):
     """Runs one command to encode an image and another to decode it, each in a new folder.
 
     The commands are lists of arguments with placeholders, and never pass through a shell.
@@ -96,7 +101,8 @@ class OutsideCodec(Codec):
         suffix: The ending of `{bitstream}`, by which some programs choose a format.
     """
 
-    worker_memory: int = 1000  # a guess on the safe side, since the programs are not known
+    max_side = 2**16 - 1
+    worker_memory = 1000  # a guess on the safe side, since the programs are not known
 
     def __init__(
         self,
@@ -106,7 +112,7 @@ class OutsideCodec(Codec):
         raw: RawFormat,
         suffix: str = ".bin",
     ) -> None:
-        self.found_title = title
+        self.name = self.found_title = title
         self.setting = setting
         self.encoding, self.decoding = commands
         self.raw = raw
@@ -114,7 +120,7 @@ class OutsideCodec(Codec):
         asked = {name for word in self.decoding for name in PLACEHOLDER.findall(word)}
         self._has_header = raw.format == "yuv" or bool(asked & {"width", "height"})
         self.bitstream_suffix = ".bin" if self._has_header else suffix
-        self._digest = _digest([*self.encoding, *self.decoding, str(raw), suffix])
+        self._digest = _digest([*self.encoding, *self.decoding, repr(raw), suffix])
 
     def encode(self, pixels: Tensor) -> Encoded:
         _, height, width = pixels.shape
@@ -132,20 +138,17 @@ class OutsideCodec(Codec):
         width, height = _HEADER.unpack_from(data) if self._has_header else (0, 0)
         with tempfile.TemporaryDirectory() as folder:
             coded = Path(folder, self._bitstream)
-            coded.write_bytes(data[_HEADER.size * self._has_header :])
+            coded.write_bytes(data[_HEADER.size :] if self._has_header else data)
             image = Path(folder, self.raw.file("output", width, height))
             _run(self.decoding, image, bitstream=coded, output=image, width=width, height=height)
             try:
-                return self._decoded(image, width, height)
+                return self.raw.read(image, width, height)
             except InputError as error:
                 cause = str(error).replace(f"{folder}/", "").partition(". ")[0].rstrip(".")
                 raise RunError(
-                    f"{self.decoding[0]} did not write one image as {self._format}: {cause}. "
+                    f"{self.decoding[0]} did not write one image as {self.raw}: {cause}. "
                     "Make the decoder write the format that the encoder reads."
                 ) from None
-
-    def _check_samples(self, samples: SampleFormat) -> None:
-        only_photos(self.found_title, samples)
 
     def describe(self) -> dict[str, Any]:
         commands = {"encode": [*self.encoding], "decode": [*self.decoding]}
@@ -153,26 +156,11 @@ class OutsideCodec(Codec):
         own = {"codec": "outside", "setting": self.setting, **commands, **raw}
         return own | {"digest": self._digest}
 
-    def identity(self) -> str:
-        return str(self.describe())
-
     def check_size(self, width: int, height: int) -> None:
         if not self.raw.is_rgb:
-            self.raw.size_of(width, height)  # which checks the sides
-        elif self._has_header and max(width, height) > _MAX_SIDE:
-            raise InputError(f"{self.found_title} takes no side over {_MAX_SIDE} pixels.")
-
-    def _decoded(self, image: Path, width: int, height: int) -> Tensor:
-        if self.raw.format == "yuv":
-            size, wanted = image.stat().st_size, self.raw.size_of(width, height)
-            if size != wanted:
-                raise InputError(f"it has {size:,} bytes, and {width}x{height} takes {wanted:,}")
-        return self.raw.read(image)
-
-    @property
-    def _format(self) -> str:
-        planes = f", {':'.join(self.raw.subsampling)}, {self.raw.depth} bit"
-        return self.raw.format + planes * (not self.raw.is_rgb)
+            self.raw.colour(width, height)
+        elif self._has_header and max(width, height) > self.max_side:
+            raise InputError(f"{self.name} takes no side over {self.max_side} pixels.")
 
 
 def _run(command: Sequence[str], result: Path, **values: Any) -> None:
@@ -196,10 +184,8 @@ def _run(command: Sequence[str], result: Path, **values: Any) -> None:
     if (status := ended.returncode) or not (result.is_file() and result.stat().st_size):
         fault = f"ended with status {status}" if status else f"wrote nothing to {result.name}"
         said = ended.stdout.decode(errors="replace").strip()[-_LAST_CHARACTERS:]
-        raise RunError(
-            f"{Path(command[0]).name} {fault}. Check its command: {shlex.join(arguments)}"
-            + f"\nIts last output:\n{said}" * bool(said)
-        )
+        message = f"{Path(command[0]).name} {fault}. Check its command: {shlex.join(arguments)}"
+        raise RunError(f"{message}\nIts last output:\n{said}" if said else message)
 
 
 def _digest(words: Sequence[str]) -> str:

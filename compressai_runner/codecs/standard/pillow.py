@@ -9,15 +9,13 @@ from PIL import Image, features
 from pydantic import Field
 from torch import Tensor
 
-from compressai_runner.codecs.codec import Codec, Encoded, only_photos
+from compressai_runner.codecs.codec import Codec, Encoded
+from compressai_runner.codecs.standard.base import Scale, StandardCodec
 from compressai_runner.codecs.standard.planes import Subsampling
 from compressai_runner.codecs.standard.registry import CODECS
-from compressai_runner.codecs.standard.scale import Scale
 from compressai_runner.media.images.reading import from_pillow
-from compressai_runner.media.samples import SampleFormat
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.extras import import_extra, install_command
-from compressai_runner.support.memory import require_memory
 
 _QUALITY = Scale("quality", 0, 100)
 _RATIO = Scale("ratio", 10000, 1, whole=False)
@@ -45,7 +43,7 @@ FORMATS = {
 }
 
 
-class PillowCodec(Codec):
+class PillowCodec(StandardCodec):
     """Codes images in one of `FORMATS` at one quality, with these arguments for Pillow's `save`.
 
     For JPEG 2000, `quality` is the compression ratio: 24 gives 1 bpp.
@@ -56,10 +54,9 @@ class PillowCodec(Codec):
         self.quality = quality
         self.arguments = arguments or {}
         self.format = kind = FORMATS[name]
-        self.scale = kind.scale
+        self.scale, self.bitstream_suffix = kind.scale, kind.suffix
+        self.max_side, self.worker_memory = kind.max_side, kind.bytes_per_pixel
         self.scale.check(name, quality)
-        self.worker_memory: int = kind.bytes_per_pixel
-        self.bitstream_suffix = kind.suffix
         self._library = _library(name)
 
     def encode(self, pixels: Tensor) -> Encoded:
@@ -75,17 +72,6 @@ class PillowCodec(Codec):
     def describe(self) -> dict[str, Any]:
         settings = {self.scale.name: self.quality, **self.arguments}
         return {"codec": self.name, **settings, "library": self._library, "device": "cpu"}
-
-    def identity(self) -> str:
-        return str(self.describe())
-
-    def check_size(self, width: int, height: int) -> None:
-        if max(width, height) > self.format.max_side:
-            raise InputError(f"{self.name} takes no side over {self.format.max_side} pixels.")
-        require_memory(width * height * self.worker_memory, f"{width}x{height}")
-
-    def _check_samples(self, samples: SampleFormat) -> None:
-        only_photos(self.name, samples)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

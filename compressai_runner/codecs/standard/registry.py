@@ -44,8 +44,9 @@ class CodecRegistry:
     """The codecs whose rate is set by one number, by name. `@CODECS.register(name)` adds one."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, _Entry] = {}
-        self._built_in: set[str] = set()
+        #: By each name and alias, in lower case.
+        self.entries: dict[str, _Entry] = {}
+        self.built_in: set[str] = set()
 
     def register(
         self,
@@ -73,20 +74,22 @@ class CodecRegistry:
         """
         words = [word.lower() for word in (name, *aliases)]
         for word in words:
-            if word in self._built_in or not re.fullmatch(r"[\w-]+", word):
-                raise ValueError(f"'{word}' is built in, or is not a plain word. Choose another.")
+            if word in self.built_in:
+                raise ValueError(f"'{word}' is built in. Choose another name, such as 'my-{word}'.")
+            if not re.fullmatch(r"[\w-]+", word):
+                raise ValueError(f"'{word}' is not of letters, digits, _ and -. Choose another.")
 
         def decorator(factory: Factory) -> Factory:
-            self._entries |= dict.fromkeys(words, _Entry(name, title or name, settings, factory))
+            self.entries |= dict.fromkeys(words, _Entry(name, title or name, settings, factory))
             return factory
 
         return decorator
 
     def __contains__(self, source: str) -> bool:
-        return source.partition(":")[0].strip().lower() in self._entries
+        return source.partition(":")[0].strip().lower() in self.entries
 
     def __iter__(self) -> Iterator[str]:
-        return iter(dict.fromkeys(entry.name for entry in self._entries.values()))
+        return iter(dict.fromkeys(entry.name for entry in self.entries.values()))
 
 
 CODECS = CodecRegistry()
@@ -98,7 +101,7 @@ def standard_codecs(source: str) -> list[Codec]:
     Each one's `origin` has its own source and its curve's label. Both state the options.
     """
     parts = Source.split(source)
-    if (entry := CODECS._entries.get(parts.word.lower())) is None:
+    if (entry := CODECS.entries.get(parts.word.lower())) is None:
         raise InputError(f"there is no codec '{parts.word}'. {suggest(parts.word, CODECS)}")
     if _MISPLACED_NUMBERS.search(parts.options):
         raise InputError(f"{source}: write it in this order: {entry.name}:1,2,3:key=value.")
@@ -133,7 +136,7 @@ def runs_programs(source: str) -> bool:
     a user's codec may take that for a program. Nothing is opened to find this out.
     """
     parts = Source.split(source)
-    if (entry := CODECS._entries.get(parts.word.lower())) is None:
+    if (entry := CODECS.entries.get(parts.word.lower())) is None:
         return False
     options = Options(entry.build)
     if any(option.is_path for option in options.by_key.values()):

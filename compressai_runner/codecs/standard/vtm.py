@@ -4,14 +4,14 @@ import os
 import shutil
 from pathlib import Path
 
+from compressai_runner.codecs.standard.base import Scale
 from compressai_runner.codecs.standard.outside import OutsideCodec, RawFormat
 from compressai_runner.codecs.standard.planes import Depth
 from compressai_runner.codecs.standard.registry import CODECS
-from compressai_runner.codecs.standard.scale import Scale
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import typed_path
 
-VARIABLE = "COMPRESSAI_RUNNER_VTM"
+_VARIABLE = "COMPRESSAI_RUNNER_VTM"
 _PROGRAMS = (("EncoderAppStatic", "DecoderAppStatic"), ("EncoderApp", "DecoderApp"))
 _CONFIG = "encoder_intra_vtm.cfg"
 
@@ -52,7 +52,7 @@ class VtmCodec(OutsideCodec):
 
 def _programs(path: Path | None) -> tuple[Path, Path]:
     """Find the encoder and the decoder: in `path`, or where the variable says, or on the PATH."""
-    if named := path or os.environ.get(VARIABLE):
+    if named := path or os.environ.get(_VARIABLE):
         root = Path(os.path.abspath(typed_path(named)))
         folders = [root, root / "bin"]
     else:
@@ -65,7 +65,7 @@ def _programs(path: Path | None) -> tuple[Path, Path]:
     place = f"in {named}" if named else "on the PATH"
     raise InputError(
         f"VTM's EncoderAppStatic and DecoderAppStatic are not {place}. Name the folder of your "
-        f"build, as in vtm:22,27,32:path=FOLDER, or in {VARIABLE}. For the published curve, "
+        f"build, as in vtm:22,27,32:path=FOLDER, or in {_VARIABLE}. For the published curve, "
         "write plain vtm in bdrate or report."
     )
 

@@ -6,17 +6,17 @@ import re
 from typing import Any, Literal
 
 from compressai_runner.codecs.codec import UndecodableError
-from compressai_runner.codecs.standard import pyav
+from compressai_runner.codecs.standard.base import Scale
 from compressai_runner.codecs.standard.registry import CODECS
-from compressai_runner.codecs.standard.scale import Scale
 from compressai_runner.codecs.video import Decoder, Encoder, Packet, VideoCodec
+from compressai_runner.media.clips import pyav
 from compressai_runner.media.clips.formats import CHROMA_STEPS, ClipFormat
 from compressai_runner.media.clips.reading import Planes
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.memory import require_memory
 
-DECODERS = {"x264": "h264", "x265": "hevc"}
-USUAL_CRFS = (17, 22, 27, 32, 37, 42, 47)
+_DECODERS = {"x264": "h264", "x265": "hevc"}
+_USUAL = (17, 22, 27, 32, 37, 42, 47)
 _CRF = Scale("CRF", 51, 1, whole=False)
 
 _PARAMETERS = {
@@ -54,7 +54,7 @@ class X26xCodec(VideoCodec):
         self.tune = tune
         tunes = f"{tune},zerolatency" if name == "x264" and tune != "psy" else "zerolatency"
         self._options = {"preset": preset, "tune": tunes}
-        self.bitstream_suffix = f".{DECODERS[name]}"
+        self.bitstream_suffix = f".{_DECODERS[name]}"
         self._library = pyav.library(name)
 
     def encoder(self, form: ClipFormat) -> Encoder:
@@ -77,7 +77,7 @@ class X26xCodec(VideoCodec):
         return encode
 
     def decoder(self, form: ClipFormat) -> Decoder:
-        av, coder = pyav.module(), pyav.decoder(DECODERS[self.name])
+        av, coder = pyav.module(), pyav.decoder(_DECODERS[self.name])
 
         def decode(data: bytes) -> Planes:
             try:
@@ -112,5 +112,5 @@ class X26xCodec(VideoCodec):
         return _PARAMETERS[self.name].format(period) + tuning
 
 
-for _name in DECODERS:
-    CODECS.register(_name, settings=USUAL_CRFS)(functools.partial(X26xCodec, _name))
+for _name in _DECODERS:
+    CODECS.register(_name, settings=_USUAL)(functools.partial(X26xCodec, _name))

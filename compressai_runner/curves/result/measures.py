@@ -41,7 +41,7 @@ class Measure:
         if name.startswith("psnr") or "-db" in name:
             return cls(name, "dB", "higher")
         if (known := name.replace("_", "-")) in _LOWER_IS_BETTER:
-            return cls(name, "degrees" * (known == "spectral-angle"), "lower")
+            return cls(name, "degrees" if known == "spectral-angle" else "", "lower")
         return cls(name, better="higher" if name.startswith(("ms-ssim", "vmaf")) else None)
 
     @property
@@ -68,7 +68,8 @@ class Measure:
 
     def heading(self, text: str = "{}") -> str:
         """Return the title, put into `text`, with the unit behind it: `PSNR (dB)`."""
-        return text.format(self.title) + f" ({self.unit})" * bool(self.unit)
+        title = text.format(self.title)
+        return f"{title} ({self.unit})" if self.unit else title
 
 
 def is_quality(name: str) -> bool:

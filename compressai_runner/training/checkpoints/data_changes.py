@@ -7,7 +7,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.frames import files_of
 from compressai_runner.store.checkpoint import Checkpoint
 from compressai_runner.support.digests import short_digest
@@ -60,7 +59,7 @@ def _change_of(name: str, earlier: Checkpoint, facts: dict[str, Any], *keys: str
 
 def _details(loader: Any, known: dict[str, Any]) -> dict[str, Any]:
     files = files_of(getattr(loader, "source", None))
-    details = files.content(known) if isinstance(files, FileSource) else {}
+    details = files.content(known) if files is not None else {}
     if hasattr(loader, "fingerprint") and hasattr(loader, "config"):
         spec = json.dumps(loader.config.dataset, default=lambda each: type(each).__name__)
         return details | {"crop": loader.config.crop, "dataset": short_digest(spec)}

@@ -38,7 +38,7 @@ def library(name: str) -> str:
 def encoder(name: str, form: ClipFormat, options: Mapping[str, str]) -> Any:
     """Return a new `x264` or `x265` for frames of this format."""
     coder = module().CodecContext.create(f"lib{name}", "w")
-    coder.width, coder.height, coder.pix_fmt = form.width, form.height, _pixel_format(form)
+    coder.width, coder.height, coder.pix_fmt = form.width, form.height, pixel_format(form)
     coder.framerate, coder.time_base = Fraction(_RATE), Fraction(1, _RATE)
     coder.thread_count = 1
     coder.options = dict(options)
@@ -53,7 +53,7 @@ def decoder(name: str) -> Any:
 
 
 def frame_of(planes: Planes, form: ClipFormat) -> Any:
-    frame = module().VideoFrame(form.width, form.height, _pixel_format(form))
+    frame = module().VideoFrame(form.width, form.height, pixel_format(form))
     for samples, plane in zip(_samples(frame, form), planes, strict=True):
         samples[...] = plane.numpy()
     return frame
@@ -63,14 +63,14 @@ def planes_of(frame: Any, form: ClipFormat) -> Planes:
     return tuple(torch.from_numpy(samples.astype(np.int16)) for samples in _samples(frame, form))
 
 
-def _pixel_format(form: ClipFormat) -> str:
-    return f"yuv{form.chroma}p" + f"{form.depth}le" * (form.depth > 8)
+def pixel_format(form: ClipFormat) -> str:
+    """Return FFmpeg's name for the format, such as `yuv420p` or `yuv444p10le`."""
+    return f"yuv{form.chroma}p" if form.depth == 8 else f"yuv{form.chroma}p{form.depth}le"
 
 
 def _samples(frame: Any, form: ClipFormat) -> list[np.ndarray]:
     """Return views of a frame's planes, without the padding at the ends of their rows."""
-    found = []
-    for plane, (rows, columns) in zip(frame.planes, form.shapes, strict=True):
-        padded = np.frombuffer(plane, form.dtype).reshape(rows, -1)
-        found.append(padded[:, :columns])
-    return found
+    return [
+        np.frombuffer(plane, form.dtype).reshape(rows, -1)[:, :columns]
+        for plane, (rows, columns) in zip(frame.planes, form.shapes, strict=True)
+    ]

@@ -1,9 +1,12 @@
-"""The numbers that a standard codec's rate setting takes."""
+"""What the standard codecs share: the scale of a rate setting, and their checks of an image."""
 
 import math
 from dataclasses import dataclass
 
+from compressai_runner.codecs.codec import Codec
+from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.memory import require_memory
 
 
 @dataclass(frozen=True)
@@ -30,3 +33,29 @@ class Scale:
         span = self.largest / self.smallest
         count = math.ceil(abs(math.log(span, 1.01)))
         return [float(f"{self.smallest * span ** (n / count):.4g}") for n in range(count + 1)]
+
+
+class StandardCodec(Codec):
+    """A codec of 8-bit RGB, whose `describe` states all that its output depends on."""
+
+    #: What messages call it.
+    name: str
+    max_side: int
+    worker_memory: int
+
+    def identity(self) -> str:
+        return str(self.describe())
+
+    def check_size(self, width: int, height: int) -> None:
+        if max(width, height) > self.max_side:
+            raise InputError(f"{self.name} takes no side over {self.max_side} pixels.")
+        require_memory(width * height * self.worker_memory, f"{width}x{height}")
+
+    def check_samples(self, samples: SampleFormat) -> None:
+        only_photos(self.name, samples)
+
+
+def only_photos(codec: str, samples: SampleFormat) -> None:
+    """Refuse any format but 8-bit RGB."""
+    if samples != RGB8:
+        raise InputError(f"{codec} is run on 8-bit RGB only. For {samples}, use jpeg2000.")
