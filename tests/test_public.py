@@ -47,7 +47,7 @@ def offered():
     for name, module in cli._COMMANDS.items():
         module.add_arguments(parser := argparse.ArgumentParser(add_help=False))
         yield f"command {name}", [a.dest for a in parser._actions if not a.option_strings]
-        yield f"flags {name}", parser._option_string_actions
+        yield f"flags {name}", sorted(parser._option_string_actions)
     for prefix, section in SECTIONS.items():
         yield f"keys of {prefix}", section.model_fields
     for registry in filter(Registry.__instancecheck__, vars(components).values()):

@@ -12,6 +12,7 @@ from typing import Any
 import docstring_parser
 
 import compressai_runner
+from compressai_runner.codecs.source_keys import SourceKeys
 from compressai_runner.config.coding_keys import PaddingKeys
 from compressai_runner.config.registry import Registry
 from compressai_runner.config.signatures import unpacked_keys
@@ -29,8 +30,8 @@ ONLY = {
     "Task": ["loss", "codec", "check", "training_callbacks"],
     "ImageTask": ["pad_multiple", "loss", "forward", "score", "codec", "check"],
 }
-# The runner calls these on its own loggers, and they may change too.
-INTERNAL = ["join_run", "drop_after"]
+# The runner calls this on its own loggers, and it may change too.
+INTERNAL = ["join_run"]
 
 
 def parsed(value: Any) -> docstring_parser.Docstring:
@@ -40,12 +41,13 @@ def parsed(value: Any) -> docstring_parser.Docstring:
 
 def meanings(factory: Any) -> dict[str, str]:
     """Return what each argument means, including those of `**keys: Unpack[Keys]`."""
-    found = {each.arg_name: each.description for each in parsed(factory).params}
+    params = [each for each in parsed(factory).params if each.args[0] == "param"]
     if keys := unpacked_keys(factory):
-        found = {name: text for name, text in found.items() if not name.startswith("**")}
-        for group in (PaddingKeys, keys):
-            found |= {each.arg_name: each.description for each in parsed(group).params}
-    return {name: text for name, text in found.items() if text}
+        params = [each for each in params if not each.arg_name.startswith("**")]
+        for group in (PaddingKeys, SourceKeys, keys):  # a TypedDict does not know its bases
+            if group.__annotations__.keys() <= keys.__annotations__.keys():
+                params += parsed(group).params
+    return {each.arg_name: each.description or "" for each in params}
 
 
 def public_methods(cls: type) -> dict[str, Any]:
@@ -53,7 +55,8 @@ def public_methods(cls: type) -> dict[str, Any]:
     foreign = [base for base in cls.__mro__ if not base.__module__.startswith("compressai_runner")]
     found = {}
     for name, member in vars(cls).items():
-        is_method = inspect.isfunction(member) or isinstance(member, property)
+        # A property without a docstring is a view, which the class lists among its attributes.
+        is_method = inspect.isfunction(member) or (isinstance(member, property) and member.__doc__)
         is_named = not name.startswith("_")
         is_named &= name in ONLY.get(cls.__name__, [name]) and name not in INTERNAL
         inherited = any(hasattr(base, name) for base in foreign) and not member.__doc__
@@ -106,10 +109,12 @@ def described(name: str, value: Any, signature: bool = True) -> Iterator[str]:
             call = f"{name}{inspect.Signature(shown)}"
             yield f"```\n{textwrap.fill(call, 100, subsequent_indent='    ')}\n```\n"
     yield f"{doc.description.strip()}\n"
-    for title, kind in (("Arguments", "param"), ("Attributes", "attribute")):
-        if params := [param for param in doc.params if param.args[0] == kind]:
+    attributes = {p.arg_name: p.description for p in doc.params if p.args[0] == "attribute"}
+    arguments = meanings(value) if inspect.isfunction(function) else {}
+    for title, entries in (("Arguments", arguments), ("Attributes", attributes)):
+        if entries:
             yield f"{title}:\n"
-            yield "".join(item(f"- `{p.arg_name}`: {p.description}", "  ") for p in params)
+            yield "".join(item(f"- `{key}`: {text}", "  ") for key, text in entries.items())
     if doc.returns:
         yield item(f"**Returns:** {doc.returns.description}")
     for error in doc.raises:

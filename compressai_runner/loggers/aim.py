@@ -165,6 +165,11 @@ class AimLogger(Logger):
         self._hash = state.get("hash")
 
     def drop_after(self, step: int) -> None:
+        """Forget what was logged at later steps, as a resume or a rollback needs.
+
+        Args:
+            step: The last step to keep.
+        """
         self._last_step = None if self._thread else step
         self._put(lambda run: run.drop_after(step))
 

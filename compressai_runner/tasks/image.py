@@ -60,7 +60,7 @@ class ImageTask(Task):
         target_bpp: A rate in bits per pixel, to which lambda is steered from `lmbda` on. It is the
             rate of the training batches, with rounding in place of noise.
         pad_multiple: The multiple to which the sides of validation and inference images are padded.
-        **coding: The other keys of `type: image`, such as `pad_mode`, `forward` and `channels`.
+        **coding: The other keys that say how the model is given its pictures.
     """
 
     def __init__(
