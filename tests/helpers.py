@@ -15,7 +15,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 REPO = Path(__file__).parents[1]
-TRAIN = [sys.executable, "-m", "compressai_runner.train"]
 QUIET = dict.fromkeys(["provenance", "model_summary", "pictures", "rd_plot"])
 ADAM = {"optimizer": {"net": {"type": "adam", "lr": 3e-3}, "aux": "adam"}}
 ADAM |= {"scheduler": "warmup_decay"}

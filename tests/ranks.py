@@ -7,18 +7,18 @@ import subprocess
 import sys
 
 from helpers import REPO, run
-from warm import warm_starts
+from warm import warm_python
 
 
 def _launch(start, arguments, cold, **options):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    python = sys.executable if cold else warm_python()
+    launcher = [python, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
     interface = "lo0" if sys.platform == "darwin" else "lo"
     environment = {"GLOO_SOCKET_IFNAME": interface, "PYTHONPATH": f"{REPO}:{REPO / 'tests'}"}
-    with contextlib.nullcontext() if cold else warm_starts():
-        return start([*launcher, *address, *arguments], env=os.environ | environment, **options)
+    return start([*launcher, *address, *arguments], env=os.environ | environment, **options)
 
 
 def torchrun(*arguments, cold=False):
@@ -26,8 +26,8 @@ def torchrun(*arguments, cold=False):
 
 
 @contextlib.contextmanager
-def running_torchrun(*arguments):
-    with warm_starts(), _launch(subprocess.Popen, arguments, cold=False) as process:
+def running_torchrun(*arguments, cold=False):
+    with _launch(subprocess.Popen, arguments, cold) as process:
         try:
             yield process
         finally:

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import REPO, TRAIN, assert_same_run, checkpoint, record, rows, run, wait_for
-from warm import warm_starts
+from helpers import REPO, assert_same_run, checkpoint, record, rows, run, wait_for
+from warm import warm_python
 
 from compressai_runner.cli import main
 
+TRAIN = ["-m", "compressai_runner.train"]
 # Runs the command line, then fails if that took one of the slow imports.
 LIGHTLY = """
 import sys
@@ -49,7 +50,7 @@ def test_the_resolved_config_is_printed_on_request(capsys):
 
 
 def test_bad_input_found_late_is_still_short_and_exit_2(tiny, warm):
-    done = run([*TRAIN, "--config", tiny, "loaders.train.crop=100"])
+    done = run([sys.executable, *TRAIN, "--config", tiny, "loaders.train.crop=100"])
     cure, models_own_error = done.stderr.splitlines()
     assert done.returncode == 2 and cure.endswith("Use a multiple of 64, such as 128.")
     assert models_own_error.startswith("At 100x100: RuntimeError")
@@ -88,10 +89,10 @@ def test_real_signals_and_a_kill_leave_the_weights_of_an_unbroken_run(tiny, trai
     hashes = set()
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGKILL):
         target = last_step() + 16
-        with (
-            warm_starts(),
-            subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process,
-        ):
+        python = sys.executable if number == signal.SIGTERM else warm_python()  # for SIGSTOP
+        with subprocess.Popen(
+            [python, *command], stderr=subprocess.PIPE, start_new_session=True
+        ) as process:
             try:
                 wait_for(lambda target=target: last_step() >= target, process)
                 if number == signal.SIGTERM:
@@ -107,7 +108,7 @@ def test_real_signals_and_a_kill_leave_the_weights_of_an_unbroken_run(tiny, trai
         if number != signal.SIGKILL:
             assert (process.returncode, errors) == (128 + number, "")
             assert checkpoint("runs/tiny")["step"] == last_step()
-    done = run(command)
+    done = run([sys.executable, *command])
     assert (done.returncode, done.stderr) == (0, "")
     assert hashes == {record("runs/tiny")["aim_hash"]}
     train(*length, "name=unbroken")

@@ -116,7 +116,7 @@ def test_a_crash_is_reported_and_the_other_checks_go_on(config, warm, capsys, mo
     assert "no kernel for " in said.out and "not-for-a-bug-report" not in said.out
 
 
-def test_a_hang_ends_at_the_deadline(config, warm, capsys, monkeypatch):
+def test_a_hang_ends_at_the_deadline(config, capsys, monkeypatch):
     communicate = supervisor.subprocess.Popen.communicate
 
     def once_it_hangs(self, given=None, timeout=None):

@@ -42,8 +42,8 @@ def test_ranks_are_told_to_save_when_a_signal_ends_their_torchrun():
     def all_say(text):
         return lambda: all(Path(n).exists() and Path(n).read_text() == text for n in "01")
 
-    # Through env, so that the ranks are torchrun's own children, which warm ones are not.
-    with running_torchrun("--no-python", "env", sys.executable, "-c", RANK) as torchrun:
+    # Cold, so that the ranks are torchrun's own children.
+    with running_torchrun("--no-python", sys.executable, "-c", RANK, cold=True) as torchrun:
         wait_for(all_say("before: None"), torchrun)
         ranks = psutil.Process(torchrun.pid).children()
         os.kill(torchrun.pid, signal.SIGUSR1)

@@ -1,0 +1,98 @@
+format_version: 2
+name: finished
+root: stored
+seed: 0
+steps: 300
+steps_per_epoch: 150
+model:
+  type: old_net.Net
+  ending: '${env:ENDING}'
+task:
+  type: image
+  lmbda: 0.05
+  distortion: mse
+  pad_multiple: 64
+runner:
+  type: compression
+loaders:
+  train:
+    path: shapes/train
+    crop: 64
+    batch_size: 2
+    augment:
+    - hflip
+    workers: 0
+  valid:
+    path: shapes/test
+    batch_size: 1
+    workers: 0
+    every: 1
+  infer:
+    path: shapes/test
+    workers: 0
+    every: 10
+optimizers:
+  net:
+    type: soap
+    lr: 0.01
+    betas:
+    - 0.9
+    - 0.99
+    weight_decay: 0.0
+    precondition_frequency: 10
+  aux:
+    type: adam
+    lr: 0.001
+    betas:
+    - 0.9
+    - 0.999
+    eps: 1.0e-08
+    weight_decay: 0.0
+schedulers:
+  net:
+    type: warmup_decay
+    warmup: 10
+    decay: 0.5
+callbacks:
+  model_summary:
+    type: model_summary
+    full: false
+  timer:
+    type: timer
+  best:
+    type: best
+    top_k: 1
+  rd_plot:
+    type: rd_plot
+    references: true
+  progress:
+    type: progress
+    seconds: 30.0
+  ema:
+    type: ema
+    decay: 0.9
+    warmup: true
+  provenance: null
+  pictures: null
+loggers:
+  console:
+    type: console
+  jsonl:
+    type: jsonl
+  csv:
+    type: csv
+  media: null
+  tensorboard: null
+  aim: null
+engine:
+  device: cpu
+  precision: auto
+  compile: auto
+  graph: true
+  fast_layers: true
+accumulate: 1
+phase: all
+log_every: 100
+checkpoint_minutes: 10.0
+env_digests:
+  '${env:ENDING}': '858cef'
