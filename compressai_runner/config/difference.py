@@ -59,12 +59,14 @@ def differences(old: Config, new: Config, stage: str | None) -> list[str]:
 def _changed_lines(
     before: dict[str, Any], after: dict[str, Any], digests: Mapping[str, str]
 ) -> list[str]:
-    return [
-        f"{key}: {before.get(key, 'not set')}{' as it was then' * is_reference(before.get(key))}"
-        f" -> {after.get(key, 'not set')}"
-        for key in before | after
-        if not agrees(before.get(key), after.get(key), digests)
-    ]
+    lines = []
+    for key in before | after:
+        if not agrees(before.get(key), after.get(key), digests):
+            then = before.get(key, "not set")
+            if is_reference(then):
+                then += " as it was then"
+            lines.append(f"{key}: {then} -> {after.get(key, 'not set')}")
+    return lines
 
 
 def settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,9 +87,11 @@ def settings(config: Mapping[str, Any]) -> dict[str, Any]:
 def affecting_the_model(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that affect the trained model, by dotted key, with secrets hidden."""
     callbacks = config.get("callbacks")
+    if not isinstance(callbacks, dict):
+        callbacks = {}
     callbacks = {
         name: spec
-        for name, spec in (callbacks.items() if isinstance(callbacks, dict) else ())
+        for name, spec in callbacks.items()
         if isinstance(spec, dict) and str(spec.get("type")) not in _FREE_CALLBACKS
     }
     flat = leaves(redact_tree({**config, **_spelt_out(config), "callbacks": callbacks}))

@@ -39,16 +39,18 @@ def classes_in(package: str, suffix: str) -> dict[str, str]:
 def read_defaults(target: str) -> Mapping[str, Any] | None:
     """Return a built-in component's parameters and their defaults, read from its source file.
 
-    The result is None if it takes any `**kwargs`. The source is parsed because importing it would
-    import torch, and a mistyped key would be reported ten seconds later.
+    The result is None if it takes any `**kwargs` that do not go to a class of ours. The source is
+    parsed because importing it would import torch, and a typo would be reported ten seconds later.
     """
     module, _, name = target.partition(":")
     path = _ROOT.joinpath(*module.split(".")).with_suffix(".py")
-    node = next(n for n in ast.parse(path.read_bytes()).body if getattr(n, "name", "") == name)
+    body = ast.parse(path.read_bytes()).body
+    node, inherited = next(n for n in body if getattr(n, "name", "") == name), None
     if isinstance(node, ast.ClassDef):
+        inherited = _defaults_of_base(node, body)
         node = next((n for n in node.body if getattr(n, "name", "") == "__init__"), node)
     if not isinstance(node, ast.FunctionDef):
-        return {}
+        return inherited or {}
     names = [argument.arg for argument in node.args.args if argument.arg != "self"]
     names += [argument.arg for argument in node.args.kwonlyargs]
     given = [*node.args.defaults, *node.args.kw_defaults]
@@ -58,8 +60,18 @@ def read_defaults(target: str) -> Mapping[str, Any] | None:
     if node.args.kwarg is None:
         return found
     if not isinstance(unpacked := node.args.kwarg.annotation, ast.Subscript):
-        return None
+        return inherited and {**inherited, **found}
     return found | dict.fromkeys(getattr(coding_keys, ast.unparse(unpacked.slice)).__annotations__)
+
+
+def _defaults_of_base(cls: ast.ClassDef, module: list[ast.stmt]) -> Mapping[str, Any] | None:
+    """Return `read_defaults` of a class's first base, if it is imported from this package."""
+    base = ast.unparse(cls.bases[0]) if cls.bases else None
+    for each in module:
+        if isinstance(each, ast.ImportFrom) and base in (alias.name for alias in each.names):
+            package, _, path = (each.module or "").partition(".")
+            return read_defaults(f"{path}:{base}") if package == PACKAGE else None
+    return None
 
 
 def parameters(factory: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
@@ -115,12 +127,29 @@ def check_arguments(
     missing = [n for n in unset if named[n].default is REQUIRED and n not in supplied]
     if missing:
         raise InputError(f"{owner} needs {' and '.join(missing)}. Add {key}.{missing[0]}.", key)
-    if origin == PACKAGE:
+    types = _own_types(factory)
+    return {
+        name: convert(value, types.get(name, Any), f"{key}.{name}")
+        if name in types or origin == PACKAGE
+        else _convert_external(value, named.get(name), f"{key}.{name}")
+        for name, value in given.items()
+    }
+
+
+def _own_types(factory: Callable[..., Any]) -> dict[str, Any]:
+    """Return the annotations of the parameters that this package declares, for any factory.
+
+    Those of a base class count if the factory's `**kwargs` go to it.
+    """
+    found, types = inspect.signature(factory).parameters, {}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in found.values())
+    if takes_any and isinstance(factory, type) and factory.__mro__[1] is not object:
+        types = {n: hint for n, hint in _own_types(factory.__mro__[1]).items() if n not in found}
+    if getattr(factory, "__module__", "").startswith(f"{PACKAGE}."):
         is_class = isinstance(factory, type)
         function = inspect.getattr_static(factory, "__init__") if is_class else factory
-        types = typing.get_type_hints(function, include_extras=True)
-        return {n: convert(v, types.get(n, Any), f"{key}.{n}") for n, v in given.items()}
-    return {n: _convert_external(v, named.get(n), f"{key}.{n}") for n, v in given.items()}
+        types |= typing.get_type_hints(function, include_extras=True)
+    return types
 
 
 def convert(value: Any, annotation: Any, key: str) -> Any:

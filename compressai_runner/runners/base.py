@@ -30,6 +30,7 @@ from compressai_runner.store.checkpoint import read_checkpoint
 from compressai_runner.support import rng
 from compressai_runner.support.console import say, surviving_closed_output, warn
 from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.tasks.declaration import medium_of_task
 from compressai_runner.training.batches import to_device
 from compressai_runner.training.checkpoints.snapshots import load_models
 from compressai_runner.training.components import Components
@@ -114,6 +115,7 @@ class BaseRunner(dl.Runner):
         self._from_config: FromConfig | None = None
         self._session = self._new_session()
         self._stays_open = False
+        self._first_engine = engine
         # What `train` sets, for subclasses that override the `get_*` methods and call `run`.
         self._engine, self._model = engine, model
         self._loaders = self._loggers = self._callbacks = None
@@ -150,8 +152,10 @@ class BaseRunner(dl.Runner):
         self.settings = validate(Settings, {k: v for k, v in own.items() if v is not None})
         self._assembly.clip, self._assembly.dry_run = clip, dry_run
         self._from_config = arguments.pop("from_config", None)
-        engine = arguments.pop("engine", None) or self.engine
-        engine = build_engine(engine, arguments.pop("cpu", False), arguments.pop("fp16", False))
+        cpu, fp16 = arguments.pop("cpu", False), arguments.pop("fp16", False)
+        # An earlier run's engine stays, unless these flags ask for another.
+        usual = self._first_engine if cpu or fp16 else self.engine
+        engine = build_engine(arguments.pop("engine", None) or usual, cpu, fp16)
         if arguments.pop("ddp", False) and engine.num_processes == 1:
             raise InputError("start the script by torchrun instead.", "ddp")
         super().train(loaders=loaders or {}, engine=engine, **arguments)
@@ -410,7 +414,8 @@ class BaseRunner(dl.Runner):
         loader_kind(name)
         self._assembly.added_loaders[name] = loader
         if self._session.in_loop:
-            added = slots.build_loaders({name: loader}, "all")
+            samples = medium_of_task(self._assembly.task).samples
+            added = slots.build_loaders({name: loader}, "all", samples)
             self.loaders = slots.in_running_order({**self.loaders, **added})
 
     # The weights.

@@ -288,7 +288,7 @@ class Session:
 
     def _save_before_leaving(self, cause: str) -> None:
         was_training, self.in_loop = self.in_loop, False
-        if was_training and self._state.logdir is not None:
+        if was_training and self._state.logdir is not None and self.guard.may_replace_last:
             self.checkpoints.save()
             self._components.engine.any_rank(False)  # torchrun ends all ranks once one has left
             say(f"Stopped by {cause}, and saved at step {self._state.step}. Run it again to go on.")
@@ -321,7 +321,8 @@ class Session:
                 self.in_loop = False
                 with _keeping_first_error():
                     self.feeds.undo_open_step()
-                    self.checkpoints.save_alone()
+                    if self.guard.may_replace_last:
+                        self.checkpoints.save_alone()
             if folder and folder.last.exists():
                 self._runner.log_artifact("checkpoint", path_to_artifact=folder.last)
 

@@ -13,7 +13,6 @@ from compressai_runner.config.distortion import SCALES, Distortion, lambda_unit
 from compressai_runner.config.schema import Count, NonNegative, Positive
 from compressai_runner.data.sources import image_in
 from compressai_runner.models.arguments import further_parameters
-from compressai_runner.models.entropy import in_float32
 from compressai_runner.support.errors import InputError, describe, is_out_of_memory
 from compressai_runner.tasks.criteria import DEFAULT_LAMBDA
 from compressai_runner.tasks.image import ImageTask
@@ -101,7 +100,7 @@ class AdversarialTask(ImageTask):
         }
         scale = self._first_lmbda * self.weight * SCALES["lpips"] / lambda_unit(self.distortion)
         added = scale * terms["adversarial_loss"]
-        return in_float32(self._score, self._device.type, output, x, added) | terms
+        return self.score(output, x, added) | terms
 
     def _given(self, output: Mapping[str, Any], x: Tensor) -> dict[str, Tensor]:
         """Return the discriminator's further arguments, through which no gradient passes."""

@@ -154,24 +154,24 @@ class ImageTask(Task):
             return output
         return {**output, "x_hat": pixel_range.from_model(output["x_hat"])}
 
-    def score(self, output: dict[str, Any], x: Tensor) -> dict[str, Tensor]:
+    def score(
+        self, output: dict[str, Any], x: Tensor, added: Tensor | None = None
+    ) -> dict[str, Tensor]:
         """Compute the loss and the other metrics of an output, in float32 at any precision.
 
         Args:
             output: What `forward` returned, with `x_hat` and `likelihoods`.
             x: The original images, as floats from 0 to 1.
+            added: A further term of the loss. It counts as distortion, so `target_bpp` steers it.
 
         Returns:
             The criterion's metrics, including `loss`, with `psnr` and the rate added. The rate is
                 `bpp_noisy` in training and `bpp_estimate` otherwise, and replaces the criterion's
                 `bpp_loss`. Training also adds the model's `aux_loss`, if it has one.
         """
-        return in_float32(self._score, self._device.type, output, x)
+        return in_float32(self._score, self._device.type, output, x, added)
 
-    def _score(
-        self, output: dict[str, Any], x: Tensor, added: Tensor | None = None
-    ) -> dict[str, Tensor]:
-        """Compute what `score` gives. `added` is a further term of the loss, times lambda."""
+    def _score(self, output: dict[str, Any], x: Tensor, added: Tensor | None) -> dict[str, Tensor]:
         result = self.criterion(output, x)
         metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
         # Training adds noise where coding rounds, and neither rate is the one that bytes give.

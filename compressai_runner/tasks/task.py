@@ -25,7 +25,8 @@ class Task:
         minimised: The metrics whose sum the built-in step minimises, in one backward pass. No two
             may reach the same parameter.
         default_models: The configs of the further models that the task needs, by name. The runner
-            builds those that a run does not give.
+            builds those that a run does not give. A class, or a function that returns a model, does
+            in place of a config. `runner.model` is then a dict, and `model_module` the main one.
         default_optimizers: The configs of those models' optimisers, by the same names. The runner
             adds one where no optimiser of the run trains that model.
     """
@@ -82,7 +83,9 @@ class Task:
         """Give the callbacks that the task needs in a run that trains, such as an annealing.
 
         Returns:
-            Callbacks or extensions, by name. Their `state_dict`s are saved in checkpoints.
+            Callbacks or extensions, by name. Their `state_dict`s are saved in checkpoints. A value
+                that one changes for `loss` should be a tensor that it fills in place, since a new
+                number makes the step be compiled or recorded again.
         """
         return {}
 

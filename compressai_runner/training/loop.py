@@ -86,7 +86,7 @@ class Loop:
         for batches in turns.draw_steps():
             self._guard.observe_start(batches[0])
             with torch.enable_grad():
-                turns.take_step(batches)
+                turns.take_step(batches, after_batch=self._guard.observe_batch)
                 self._guard.observe_step()
                 was_logged = turns.end_step()
             if was_logged:  # the host has just waited for the device, so a verdict is free

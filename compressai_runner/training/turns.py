@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -86,7 +86,7 @@ class Turns:
             yield group
         self._feeds.close_step()
 
-    def take_step(self, batches: list[Any]) -> None:
+    def take_step(self, batches: list[Any], after_batch: Callable[[], None]) -> None:
         """Run one optimiser step on these batches."""
         state, updater = self._state, self._components.updater
         state.step += 1
@@ -97,6 +97,7 @@ class Turns:
         for index, batch in enumerate(batches):
             updater.start_batch(index, len(batches))
             self._run_batch(batch)
+            after_batch()
             if self._to_log:
                 metrics = to_floats(state.batch_metrics)
                 self._to_log[1].append({name: (value, 1.0) for name, value in metrics.items()})
@@ -115,9 +116,12 @@ class Turns:
     @property
     def must_end_first(self) -> bool:
         """Whether `train_end` comes next, and needs outputs that a checkpoint would not hold."""
-        state, reader = self._state, self._feeds.reader(self._state.loader_key)
-        if not state.outputs or state.settings.steps:
-            return bool(state.outputs) and state.step == self._last_step
+        state = self._state
+        if not state.outputs:
+            return False
+        if state.settings.steps:
+            return state.step == self._last_step
+        reader = self._feeds.reader(state.loader_key)
         return reader.position == length(reader.loader)
 
     def end_training(self) -> None:

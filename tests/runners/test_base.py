@@ -197,6 +197,15 @@ def test_a_phase_chooses_the_loaders(phase, ran):
     assert list(runner.epoch_metrics) == ["_epoch_", *ran.split()]
 
 
+def test_a_later_run_keeps_the_engine_unless_a_flag_asks_for_another():
+    runner = BaseRunner()
+    trained(classification(), runner, engine={"precision": "bf16"})
+    trained(classification(), runner, engine=None)
+    assert runner.engine.precision == "bf16"
+    trained(classification(), runner, engine=None, fp16=True)
+    assert runner.engine.precision == "fp16"
+
+
 def test_outputs_are_kept_only_for_an_end_method_that_wants_them():
     kept = {}
 

@@ -259,6 +259,35 @@ def test_a_plain_runners_loss_is_judged_only_on_request_and_may_just_warn(capsys
     assert record("run")["rollbacks"] == record("unasked")["rollbacks"] == []
 
 
+def test_every_batch_of_a_step_is_judged(capsys):
+    class FirstOfTwo(Scale):
+        def forward(self, logits, targets):
+            loss = super().forward(logits, targets)
+            return loss / 1000 if self.calls > 70 and self.calls % 2 == 0 else loss
+
+    more = {"steps": 50, "accumulate": 2, "optimizer": {"type": "sgd", "lr": 1e-5}}
+    classify(Spoil(), {"factor": 5, "rollback": False}, criterion=FirstOfTwo(), **more)
+    assert "in steps 36 to 40. The run goes on" in capsys.readouterr().err
+
+
+def test_a_signal_does_not_replace_the_only_good_weights_with_nan():
+    stop = After(24, lambda runner: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        classify(Spoil(22), {"rollback": False}, callbacks={"stop": stop})
+    assert (saved := checkpoint("run"))["step"] == 20
+    assert all(weights.isfinite().all() for weights in saved["models"]["model"].values())
+
+
+def test_a_short_run_whose_steps_were_all_skipped_is_not_called_finished():
+    class NotANumber(nn.CrossEntropyLoss):
+        def forward(self, logits, targets):
+            return super().forward(logits, targets) * math.nan
+
+    with pytest.raises(RunError, match="NaN or infinite in steps 1 to 10"):
+        classify(Spoil(), {"patience": 50}, criterion=NotANumber(), steps=10)
+    assert record("run")["status"] == "failed"
+
+
 def test_a_damaged_healthy_checkpoint_is_passed_over(capsys):
     with pytest.raises(Crash):
         classify(Spoil(), callbacks={"crash": CrashAfter(42)}, checkpoint_minutes=1e-9)

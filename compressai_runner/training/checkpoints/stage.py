@@ -40,8 +40,8 @@ class Stage:
 
     def keep_checkpoints(self, folder: RunFolder) -> None:
         """Keep a named stage's checkpoints as `<stage>.last.pt` and `<stage>.best.pt`."""
-        for file in (folder.last, folder.best) if self.name else ():
-            if file.exists():
+        for file in (folder.last, folder.best):
+            if self.name and file.exists():
                 duplicate(file, file.with_name(f"{self.name}.{file.name}"))
 
 

@@ -1,4 +1,4 @@
-"""What the loop sees of divergence. The guard judges and plans, and never saves or restores."""
+"""What the loop sees of divergence. It judges and plans, and the loop saves and restores."""
 
 import enum
 from pathlib import Path
@@ -66,8 +66,12 @@ class Guard:
         """Before a step on this batch, score the weights if they are the run's first."""
         self._probe.begin(batch, self._feeds.place_before_step)
 
+    def observe_batch(self) -> None:
+        """Note the loss of a training batch, without waiting for the device."""
+        self.watchdog.note_batch()
+
     def observe_step(self) -> None:
-        """Note the loss of the step that was just taken, without waiting for the device."""
+        """Note that those batches have made a step."""
         self.watchdog.note_step()
 
     def verdict(self, pause: Pause) -> Rollback | None:

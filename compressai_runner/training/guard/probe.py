@@ -75,7 +75,7 @@ class Probe:
                 return found
         if self._run.is_finished:
             # An average hides a late ruin of the weights that a longer run would go on from.
-            live = self._score(as_evaluated=False) | {"lmbda": None}
+            live = self._score(as_evaluated=False) | {"objective": None}
             if found := _ruin(live, best, self._factor or FACTOR):
                 return found
         is_best = not _are_comparable(now, best) or not best["reading"] < now["reading"]
@@ -88,11 +88,11 @@ class Probe:
         parts = self._components
         nans = [p.isnan().any() for p in parts.named_parameters().values() if not is_lazy(p)]
         has_nan = bool(nans) and bool(torch.stack(nans).any())
-        score = {"step": self._run.step, "has_nan": has_nan, "reading": [], "lmbda": None}
+        score = {"step": self._run.step, "has_nan": has_nan, "reading": [], "objective": None}
         if parts.task is not None and parts.has_all_weights:
             score["reading"] = self._reading(parts.task, as_evaluated)
             if parts.has_built_in_step:
-                score["lmbda"] = parts.task.objective_id()
+                score["objective"] = parts.task.objective_id()
         return parts.engine.from_main(score)
 
     def _reading(self, task: Task, as_evaluated: bool) -> Reading:
@@ -131,7 +131,7 @@ class Probe:
 
 
 def _are_comparable(now: Mapping[str, Any], then: Mapping[str, Any]) -> bool:
-    return now["lmbda"] is not None and now["lmbda"] == then["lmbda"]
+    return now["objective"] is not None and now["objective"] == then["objective"]
 
 
 def _ruin(now: Mapping[str, Any], then: Mapping[str, Any], factor: float) -> str | None:

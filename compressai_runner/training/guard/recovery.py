@@ -1,4 +1,4 @@
-"""Keeps count of a run's healthy checkpoints, and chooses the one to roll back to."""
+"""Keeps links to a run's healthy checkpoints, and chooses the one to roll back to."""
 
 import contextlib
 from collections.abc import Mapping

@@ -52,19 +52,28 @@ class Watchdog:
         """Forget the history. Unless `may_go_back`, a loss that is finite only gives a warning."""
         self._config, self._may_go_back = config, may_go_back
         self.histories: dict[str, History] = defaultdict(History)
+        self._batches: list[dict[str, Any]] = []
         self._unread: list[tuple[int, str, Places, dict[str, Any]]] = []
         #: Where each training loader stood after the first bad step of its present trouble.
         self._onsets: Places = {}
         self._found: Divergence | None = None
         self._probe.reset(config.factor)
 
+    def note_batch(self) -> None:
+        """Keep copies of a training batch's metrics where they are, until `read`."""
+        names = WATCHED if self._watches_loss else ()
+        metrics = {n: value for n in names if is_scalar(value := self._state.batch_metrics.get(n))}
+        self._batches.append({name: _copy(value) for name, value in metrics.items()})
+
     def note_step(self) -> None:
-        """Keep copies of the step's metrics where they are, until `read`."""
-        state, names = self._state, WATCHED if self._watches_loss else ()
-        metrics = {n: value for n in names if is_scalar(value := state.batch_metrics.get(n))}
-        metrics["skipped"] = self._components.updater.skipped_in_a_row
-        copies = {n: v.detach().clone() if isinstance(v, Tensor) else v for n, v in metrics.items()}
-        self._unread.append((state.step, state.loader_key, self._feeds.places(), copies))
+        """Keep the means over the step's batches."""
+        batches, self._batches = self._batches, []
+        means = batches[-1]
+        if len(batches) > 1:
+            shared = [name for name in means if all(name in each for each in batches)]
+            means = {name: sum(each[name] for each in batches) / len(batches) for name in shared}
+        means["skipped"] = _copy(self._components.updater.skipped_in_a_row)
+        self._unread.append((self._state.step, self._state.loader_key, self._feeds.places(), means))
 
     def note_validation(self) -> None:
         """Judge the validation loader that has just run."""
@@ -93,8 +102,10 @@ class Watchdog:
     def judge_losses(self, at_end: bool) -> Divergence | None:
         """Read, and return what was found. `at_end` says that no step will follow."""
         self.read()
+        # fp16 starts with skipped steps, and a short run may have no others.
+        may_lack_steps = self._components.engine.grad_scaler.is_enabled()
         for name, history in list(self.histories.items()):
-            if at_end and history.excess and history.last_good:
+            if at_end and history.excess and (history.last_good or not may_lack_steps):
                 self._judge(name, self._state.step, self._feeds.places(), at_end)
         return self._found
 
@@ -167,3 +178,7 @@ class Watchdog:
         self.histories, self._unread = defaultdict(History, saved), []
         self._onsets, self._probe.state = state.get("onsets", {}), state.get("probe", {})
         self._found = state["found"] and Divergence(**state["found"])
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from compressai_runner.models.entropy import float32_entropy_models
 from compressai_runner.models.reentrant import gradients_dropped, is_reentrant
 from compressai_runner.models.speed.fast import fast_forms
+from compressai_runner.support.errors import InputError, suggest
 from compressai_runner.support.patching import patched
 from compressai_runner.training.components import Components
 from compressai_runner.training.step.speedups import Speedups
@@ -92,7 +93,10 @@ class Passes:
         with self.engine.autocast():
             metrics = self._loss(batch)
         # One backward pass serves all the losses, since their parameters are disjoint.
-        first, *others = self.task.minimised
+        first, *others = names = self.task.minimised
+        if missing := [name for name in names if name not in metrics and name != "aux_loss"]:
+            cure = suggest(missing[0], metrics)
+            raise InputError(f"its loss() returns no '{missing[0]}' to minimise. {cure}", "task")
         total = sum((metrics.get(name, 0) for name in others), metrics[first])
         with _added_at_once(parameters), self.engine.autocast(enabled=False):
             self._backward(scale(total), parameters)
