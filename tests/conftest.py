@@ -42,7 +42,7 @@ def pytest_collection_finish():
 @pytest.fixture
 def untried_exports(monkeypatch):
     """Spares tests of other things the second process of each `export`, which takes seconds."""
-    from compressai_runner.codecs.learned import exporting
+    from compressai_runner.codecs import exporting
 
     monkeypatch.setattr(exporting, "try_bundle", lambda *_: None)
 

@@ -21,7 +21,7 @@ from compressai_runner import load_bundle
 from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.learned.coding.margin import MARGIN
 from compressai_runner.codecs.learned.formats import container
-from compressai_runner.codecs.learned.second_process import OTHER_ARITHMETIC
+from compressai_runner.codecs.second_process import OTHER_ARITHMETIC
 from compressai_runner.media.images.reading import read_image
 
 #: A place to code: a Python, a device, and variables for its environment.

@@ -104,7 +104,7 @@ def add_shared(parser: argparse._ActionsContainer, *flags: str) -> None:
     for flag in flags:
         parser.add_argument(flag, **_SHARED[flag])
     if "--peak" in flags:  # or `--peak -2000,3000` would be taken for two flags
-        parser._negative_number_matcher = re.compile(r"-\.?\d")
+        parser._negative_number_matcher = re.compile(r"-\.?\d")  # noqa: SLF001  # argparse's
 
 
 def after_imports(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def print_summary(config: Config) -> None:
         print(f"best.pt is from step {best['step']}, with {best['metric']} {best['value']:.4g}")
     if rollbacks := folder.record.get("rollbacks"):
         steps = listed([str(each["step"]) for each in rollbacks])
-        print(f"It diverged and went back {plural(len(rollbacks), 'time')}, from step {steps}")
+        print(f"It diverged and rolled back {plural(len(rollbacks), 'time')}, from step {steps}")
     if aim := config.data["loggers"].get("aim"):
         root = str(aim.get("repo", config.data["root"]))
         print(f"Browse it with: {_program()} ui {shlex.quote(root)}")

@@ -37,8 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
     lines = [(side, f"{name}, {plural(n, 'point')}; rate: {rate}") for side, name, n, rate in sides]
     lines.append(("Images", found.images))
     lines += _bd_rate(found) if isinstance(found, BdRate) else _gap(found)
-    estimated = any("estimate" in counted for counted in found.counted)
-    print("\n".join(f"{name:10}  {text}" for name, text in lines) + " (estimate)" * estimated)
+    mark = " (estimate)" if any("estimate" in counted for counted in found.counted) else ""
+    print("\n".join(f"{name:10}  {text}" for name, text in lines) + mark)
 
 
 def _bd_rate(found: Any) -> Iterator[tuple[str, str]]:
@@ -61,7 +61,7 @@ def _bd_rate(found: Any) -> Iterator[tuple[str, str]]:
         text = "{:+.2f}% to {:+.2f}% (95%, over {})".format(
             *found.rate_interval, found.rate_interval_over
         )
-        yield "Interval", text + f"; {verdict(found)}" * (max(found.seeds) > 1)
+        yield "Interval", f"{text}; {verdict(found)}" if max(found.seeds) > 1 else text
     yield "BD-rate", f"{found.rate:+.4f}%"
 
 

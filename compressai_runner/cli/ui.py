@@ -51,10 +51,10 @@ def _repo_for(given: str) -> Path:
     if holder := aim_repo.holder_above(path):
         return holder
     if not any(find_runs(path)):
-        dry = path / "dry-runs"
+        hint = f" Dry runs are in {dry}." if (dry := path / "dry-runs").is_dir() else ""
         raise InputError(
             f"{path} has no Aim repo, since there are no runs in it yet. Train one first, or name "
-            "the `root` of your runs." + f" Dry runs are in {dry}." * dry.is_dir()
+            f"the `root` of your runs.{hint}"
         )
     is_part = (path / "run.json").exists() or (path / "study.json").exists()
     above = [parent for parent in path.resolve().parents if (parent / ".aim").is_dir()]

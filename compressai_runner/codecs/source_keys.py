@@ -1,12 +1,16 @@
 """The options that say how a source is opened. A function takes them as `**keys: Unpack[...]`."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from compressai_runner.codecs.learned.opening.flags import TaskKeys, opening_options
 from compressai_runner.codecs.learned.opening.model_spec import ModelName
 from compressai_runner.config.coding_keys import PaddingKeys
+from compressai_runner.config.reading import read_override
+from compressai_runner.config.signatures import unpacked_keys
+from compressai_runner.media.padding import Padding
 from compressai_runner.media.samples import checked_keys
+from compressai_runner.support.errors import InputError, suggest
 
 _PADDING = ("pad_multiple", *PaddingKeys.__annotations__)
 
@@ -33,7 +37,7 @@ class SourceKeys(PaddingKeys, total=False):
     """
 
     model: ModelName
-    task: TaskKeys
+    task: str | Mapping[str, Any] | None
     weights_key: str | None
     weights_skip: Sequence[str] | None
     run_code: bool
@@ -43,14 +47,27 @@ class SourceKeys(PaddingKeys, total=False):
     peak: float | Sequence[float] | str | None
 
 
+def refuse_unknown(function: Callable[..., Any], keys: Mapping[str, Any]) -> None:
+    """Raise TypeError for a key that the function's `**keys` do not declare, as Python would."""
+    known = [*inspect.signature(function).parameters][:-1]
+    known += unpacked_keys(function).__annotations__
+    for key in keys:
+        if key not in known:
+            raise TypeError(f"{function.__name__}() has no argument '{key}'. {suggest(key, known)}")
+
+
 def opening_arguments(keys: SourceKeys) -> dict[str, Any]:
-    """Check the keys, and return them as arguments for `open_source`."""
-    of_task: dict[str, Any] = {key: keys.get(key) for key in _PADDING}
-    found = opening_options(
-        task=keys.get("task"),
-        weights_key=keys.get("weights_key"),
-        weights_skip=keys.get("weights_skip"),
-        run_code=keys.get("run_code", False),
-        **of_task | checked_keys(channels=keys.get("channels"), peak=keys.get("peak")),
-    )
-    return found | {"model": keys.get("model"), "edited_code": keys.get("edited_code", False)}
+    """Check the keys, and return them as arguments for `open_source`, with one `task` for all."""
+    given = {key: value for key, value in keys.items() if value is not None}
+    task: Any = given.get("task", {})
+    if isinstance(task, str):
+        task = read_override(f"task={task}").data["task"]
+        task = {"type": task} if isinstance(task, str) and task.isidentifier() else task
+    if task is not None and not isinstance(task, Mapping):
+        raise InputError("give a task's keys, as in '{forward: {noisy: false}}'.", "task")
+    task = {**(task or {}), **{key: given[key] for key in _PADDING if key in given}}
+    task |= checked_keys(channels=keys.get("channels"), peak=keys.get("peak"))
+    Padding.from_keys(task)  # a misspelt one need not wait for a model
+    others = {key: keys.get(key) for key in ("model", "weights_key", "weights_skip", "edited_code")}
+    # Even without `run_code`, a run's own config may name code.
+    return others | {"task": task, "run_code": keys.get("run_code") or None}

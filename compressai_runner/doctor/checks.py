@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.trials.round_trip import coding_faults
+from compressai_runner.codecs.round_trip import coding_faults
 from compressai_runner.config.loading import load_config
 from compressai_runner.data.workers import cores
 from compressai_runner.doctor.device import describe_device

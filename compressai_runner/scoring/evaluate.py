@@ -1,6 +1,5 @@
 """Scores sources on a folder of images or clips, as one rate-distortion curve."""
 
-import inspect
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned.coding.coders import coder_named
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.opening.loading import EDITED
-from compressai_runner.codecs.source_keys import SourceKeys, opening_arguments
+from compressai_runner.codecs.source_keys import SourceKeys, opening_arguments, refuse_unknown
 from compressai_runner.codecs.sources import files_of, open_source
 from compressai_runner.curves.of_runs.choice import Run
 from compressai_runner.curves.result.extending import loss
@@ -35,7 +34,7 @@ from compressai_runner.scoring.run_sources import (
 )
 from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support.console import say, warn
-from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import json_file, typed_path
 from compressai_runner.support.outputs import Loss, planned
 
@@ -116,10 +115,7 @@ def evaluate(
             model's `forward`, `update` or `compress` raises an exception.
         RunError: If a codec cannot code an image or decode its own bytes, or a metric fails.
     """
-    for key in keys:
-        if key not in EvaluateKeys.__annotations__:
-            known = [*inspect.signature(evaluate).parameters, *EvaluateKeys.__annotations__]
-            raise TypeError(f"evaluate() has no argument '{key}'. {suggest(key, known)}")
+    refuse_unknown(evaluate, keys)
     out = None if out is None else typed_path(out)
     chosen = METRICS.chosen(metrics)
     check_data(str(data))

@@ -206,11 +206,7 @@ class ImageTask(Task):
         """
         return self.codec_for(self.model, self._keys)
 
-    @classmethod
-    def codec_for(
-        cls, model: Any, keys: Mapping[str, Any], *, trained_so: bool = True
-    ) -> LearnedCodec:
-        return LearnedCodec(model, CodingOptions.from_keys(model, keys))
+    codec_for = LearnedCodec.from_task
 
     def training_callbacks(self) -> dict[str, Any]:
         if self._rate_target is None:

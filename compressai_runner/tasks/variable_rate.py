@@ -1,13 +1,12 @@
 """Image compression at several rates with one model."""
 
-from collections.abc import Collection, Generator, Mapping
+from collections.abc import Collection, Generator
 from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.codecs.learned.rate_control import (
     STAGE,
     Gains,
@@ -113,13 +112,7 @@ class VariableRateTask(ImageTask):
         output = self._with_lambda(self._at(x, level), self._lambdas.index_select(0, level).sum())
         return self.score(output, x) | {"level": level.float().sum()}
 
-    @classmethod
-    def codec_for(
-        cls, model: Any, keys: Mapping[str, Any], *, trained_so: bool = True
-    ) -> VariableRateCodec:
-        options = CodingOptions.from_keys(model, keys)
-        control = rate_control(model, keys, trained_so)
-        return VariableRateCodec(model, options, levels=keys.get("levels"), control=control)
+    codec_for = VariableRateCodec.from_task
 
     def keys_of_objective(self) -> dict[str, Any]:
         return super().keys_of_objective() | self._rate_keys

@@ -1,13 +1,11 @@
 """Video compression, for models with the interface of CompressAI's `ssf2020`."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.config.coding_keys import PaddingKeys
 from compressai_runner.config.distortion import Distortion
@@ -78,12 +76,7 @@ class VideoTask(ImageTask):
     def codec(self) -> LearnedVideoCodec:
         return self.codec_for(self.model, self._keys | {"leftovers": self._leftovers})
 
-    @classmethod
-    def codec_for(
-        cls, model: Any, keys: Mapping[str, Any], *, trained_so: bool = True
-    ) -> LearnedVideoCodec:
-        options = CodingOptions.from_keys(model, keys, CLIPS)
-        return LearnedVideoCodec(model, options, leftovers=keys.get("leftovers"))
+    codec_for = LearnedVideoCodec.from_task
 
     def _check_kind_of_model(self) -> None:
         self._leftovers = self.codec_for(self.model, self._keys).leftovers()  # or it refuses

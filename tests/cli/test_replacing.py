@@ -14,7 +14,7 @@ from helpers import Crash
 
 from compressai_runner import evaluate, export, report
 from compressai_runner.cli import main
-from compressai_runner.codecs.learned import exporting
+from compressai_runner.codecs import exporting
 from compressai_runner.reports import report as reporting
 from compressai_runner.scoring.scorer import Scorer
 from compressai_runner.support.errors import InputError

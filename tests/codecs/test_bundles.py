@@ -182,6 +182,8 @@ def test_what_is_no_bundle_of_this_release_is_named(bundle):
         load_bundle("bare.pth")
     with pytest.raises(InputError, match="not a PillowCodec"):
         export("webp:50", "webp.bundle")
+    with pytest.raises(TypeError, match=r"export\(\) has no argument 'pad_mod'.*pad_mode"):
+        export(bundle, "again", pad_mod="edge")
     edited(bundle, lambda b: b.update(bundle_version=6))
     with pytest.raises(InputError, match="newer release"):
         load_bundle(bundle)

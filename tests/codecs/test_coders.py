@@ -138,7 +138,7 @@ class NoContext(Joint):
 def test_a_subclass_that_fronts_do_not_suit_keeps_its_own_way(cls):
     codec = LearnedCodec(like_mbt2018(cls))
     data = codec.encode(photo()).data
-    assert data[0] == 2 and torch.equal(
+    assert data[0] == 3 and torch.equal(
         codec.decode(data), stock_round_trip(codec.model, photo())[1]
     )
 
@@ -152,7 +152,7 @@ def test_the_own_coder_writes_compressais_strings_and_each_coder_reads_all_files
             container.unpack(files["own"]).strings
             == codec.model.compress(pixels[None] / 255)["strings"]
         )
-    assert files["own"][0] == 2 and (files["fast"] == files["own"]) == (name != "mbt2018")
+    assert files["own"][0] == 3 and (files["fast"] == files["own"]) == (name != "mbt2018")
     expected = stock_round_trip(codec.model, pixels)[1].int()
     for reader in files:
         for data in files.values():

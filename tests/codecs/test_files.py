@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 import zlib
 from dataclasses import replace
@@ -149,7 +150,8 @@ def test_a_clip_decodes_to_the_frames_that_evaluate_scores(clip):
     errors = np.square(luma[0].astype(float) - luma[1]).mean(1)
     assert 10 * np.log10(255**2 / errors) == pytest.approx([f["psnr-y"] for f in row["frames"]])
     assert (folder / CLIP).with_suffix(".bin").read_bytes() == Path("a.bin").read_bytes()
-    assert 0 < Path("a.bin").stat().st_size - row["bytes"] < 50
+    line = re.search(rb"YUV4MPEG2 W96 H80 F[0-9:]+ Ip C420", Path("a.bin").read_bytes())[0]
+    assert 0 < Path("a.bin").stat().st_size - row["bytes"] - len(line) < 50
 
 
 @pytest.mark.parametrize(("chroma", "depth"), [("420", 8), ("422", 10), ("444", 8)])
@@ -202,7 +204,7 @@ def test_a_clip_comes_back_with_its_tags_in_a_header_that_ffmpeg_reads(clip, tag
     with av.open("in.y4m") as source, av.open("out.y4m") as decoded:
         ours, theirs = decoded.streams.video[0], source.streams.video[0]
         assert ours.sample_aspect_ratio == theirs.sample_aspect_ratio != 1
-    assert Path("b.bin").read_bytes()[0] == 20 and Path("a.bin").read_bytes()[0] == 19
+    assert Path("b.bin").read_bytes()[0] == Path("a.bin").read_bytes()[0] == 20
 
 
 def test_a_clip_whose_frames_each_say_how_they_are_interlaced_is_refused(clip, capsys):
@@ -225,9 +227,16 @@ def test_a_coded_clip_has_the_documented_layout():
     form, file = ClipFormat(96, 80, "420", 10, Fraction(30000, 1001)), io.BytesIO()
     with clip_file.writing(file, clip_file.Header(form, "bt601", "full", None)) as add:
         add(b"one"), add(b"2" * 200)
-    header = msgpack.packb([96, 80, "420", 10, [30000, 1001], "bt601", "full", None])
-    body = bytes([len(header)]) + header + b"\x03one\xc8\x01" + b"2" * 200
-    assert file.getvalue() == b"\x13" + zlib.crc32(b"\x13" + body).to_bytes(4, "big") + body
+
+    def laid_out(first, *line):
+        header = msgpack.packb([96, 80, "420", 10, [30000, 1001], "bt601", "full", None, *line])
+        body = bytes([len(header)]) + header + b"\x03one\xc8\x01" + b"2" * 200
+        return first + zlib.crc32(first + body).to_bytes(4, "big") + body
+
+    assert file.getvalue() == laid_out(b"\x14", b"YUV4MPEG2 W96 H80 F30000:1001 Ip C420p10")
+    for data in (file.getvalue(), laid_out(b"\x13")):
+        header, count, _ = clip_file.read(io.BytesIO(data))
+        assert (header, count) == (clip_file.Header(form, "bt601", "full", None), 2)
 
 
 def test_every_cut_and_every_altered_byte_of_a_clip_is_refused(video):
@@ -278,8 +287,8 @@ def test_a_wrong_bundle_medium_or_name_for_a_clip_is_named(clip, images, capsys,
         (["decode", "other", "image.bin", "out.png"], "it holds an image"),
         (["encode", "b", CLIP, "out.bin"], "this bundle codes images"),
         (["encode", "other", "in/a.png", "out.bin"], "this bundle codes video"),
-        (["decode", "v", "a.bin", "out.png"], "End its name in .y4m or .yuv"),
-        (["decode", "v", "a.bin", "out_96x80_10bit.yuv"], "Put 96x80_420_8bit in its name"),
+        (["decode", "v", "a.bin", "out.png", *SMALL], "End its name in .y4m or .yuv"),
+        (["decode", "v", "a.bin", "out_96x80_10bit.yuv", *SMALL], "Put 96x80_420_8bit in its name"),
         (["decode", "v", "a.bin", CLIP, *SMALL], "add --force"),
     ):
         assert main(words) == 2

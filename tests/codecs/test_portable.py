@@ -18,12 +18,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from compressai_runner import export, load_bundle
-from compressai_runner.codecs.learned.coding import margin, wavefront
+from compressai_runner.codecs.learned.coding import wavefront
 from compressai_runner.codecs.learned.coding.margin import MARGIN, STEP, Margin
 from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.second_process import OTHER_ARITHMETIC
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
+from compressai_runner.codecs.second_process import OTHER_ARITHMETIC
 from compressai_runner.support.errors import InputError, RunError
 
 TABLE = get_scale_table().double()
@@ -84,7 +84,7 @@ NEAR = st.builds(lambda n, m: n * STEP + m * MARGIN, st.integers(-1, 4), st.floa
 
 
 def first_safe_shift(decide):
-    for shift in margin.SHIFTS:
+    for shift in container.SHIFTS:
         found = decide(encoder := Margin(shift, watching=True))
         if encoder.is_kept:
             return found, Margin(shift, watching=False)
@@ -302,15 +302,15 @@ def test_a_model_that_cannot_run_in_float64_still_codes_and_is_said_not_to_trave
     torch.save(lively().state_dict(), "w.pth")
     export("own-kernel:w.pth", "b")
     said = capsys.readouterr()
-    assert "my kernel takes float32" in said.err and "will not travel" in said.err
-    assert "travel" not in said.out
+    assert "my kernel takes float32" in said.err and "may not decode on other machines" in said.err
+    assert "will decode" not in said.out
     codec = load_bundle("b")
     data = codec.encode(photo()).data
-    assert data[0] == 2 and torch.equal(
+    assert data[0] == 3 and torch.equal(
         codec.decode(data), stock_round_trip(codec.model, photo())[1]
     )
     assert codec.describe().items() >= {"coder": "fast", "arithmetic": "float32"}.items()
-    assert capsys.readouterr().err.count("will not travel") == 1
+    assert capsys.readouterr().err.count("may not decode on other machines") == 1
 
 
 OUTSIDE_TORCH = """
@@ -331,5 +331,5 @@ def test_export_finds_errors_beyond_the_margin_even_where_its_trial_decodes(warm
     torch.save(lively().state_dict(), "w.pth")
     export("w.pth", "b", model="outside.py:Outside")
     said = capsys.readouterr()
-    assert "will not travel" in said.err and "values moved by 1e-07" in said.err
-    assert "travel" not in said.out and Path("b").exists()
+    assert "may not decode on other machines" in said.err and "values moved by 1e-07" in said.err
+    assert "will decode" not in said.out and Path("b").exists()

@@ -48,7 +48,7 @@ def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sidecar")
     torch.save(lively("bmshj2018-factorized").state_dict(), folder / "w.pth")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("compressai_runner.codecs.learned.exporting.try_bundle", lambda *_: None)
+        patch.setattr("compressai_runner.codecs.exporting.try_bundle", lambda *_: None)
         return str(export(f"bmshj2018-factorized:{folder / 'w.pth'}", folder / "b"))
 
 

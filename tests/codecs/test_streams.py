@@ -41,7 +41,8 @@ def forged(data, **changes):
 
 def test_the_layout_is_the_documented_one():
     stream = container.CodedImage(768, 100, [[b"yyy"], [b"z"]], None, {}, b"MM", b"SSS")
-    assert container.pack(stream) == sealed(b"\x02", b"MMSSS\x80\x06\x64\x02\x03yyyz")
+    assert container.pack(stream) == sealed(b"\x03", plain := b"MMSSS\x80\x06\x64\x02\x03yyyz")
+    assert container.unpack(sealed(b"\x02", plain)) == stream
     travels = dataclasses.replace(stream, scheme=container.Scheme(True, shift=2, fronts=True))
     body = b"MMSSS\x80\x06\x64\x03\x81\x05\x02\x02\x03yyyz"
     assert container.pack(travels) == sealed(bytes([3 + 128 + 64 + 32]), body)

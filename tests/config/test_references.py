@@ -162,7 +162,7 @@ def test_a_stock_models_bundle_needs_no_variable_and_has_no_config(train, monkey
     for name in VALUES:
         monkeypatch.delenv(name)
     content = torch.load(export("runs/tiny", "codec.bundle"), weights_only=True)
-    assert (content["config"], content["bundle_version"], content["model"]["N"]) == (None, 2, 4)
+    assert (content["config"], content["bundle_version"], content["model"]["N"]) == (None, 5, 4)
 
 
 def test_a_member_of_a_study_gets_its_references(tiny):

@@ -91,13 +91,13 @@ def test_the_bytes_are_those_of_a_script_that_pads_at_the_bottom_and_right(mode)
 
 
 @pytest.mark.usefixtures("untried_exports")
-def test_a_bundle_keeps_its_padding_and_is_of_version_1_while_it_can_be(capsys):
+def test_a_bundle_keeps_its_padding(capsys):
     torch.save(Plain().state_dict(), "w.pth")
     export("bmshj2018-factorized:w.pth", "plain")
     export("plain", "again", pad_mode="edge")
     assert "keeps its own pad_mode" in capsys.readouterr().err
     export("bmshj2018-factorized:w.pth", "edge", pad_mode="edge")
-    versions = [torch.load(name)["bundle_version"] for name in ("plain", "again", "edge")]
-    assert versions == [1, 1, 2] and "task_keys" not in torch.load("plain")
+    keys = [torch.load(name)["task_keys"] for name in ("plain", "again", "edge")]
+    assert keys == [{}, {}, {"pad_mode": "edge"}]
     with pytest.raises(InputError, match="pad_side: expected 'centre' or 'bottom-right'"):
         export("plain", "again", pad_side="left")

@@ -148,7 +148,7 @@ def test_a_new_process_in_another_folder_exports_and_decodes(home, photos, warm)
     script = f"from compressai_runner.cli import main\nexit(any(map(main, {commands})))"
     done = run([sys.executable, "-c", script])
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Its files travel") == len(CODERS), done.stderr
+    assert done.stdout.count("will decode on other machines") == len(CODERS), done.stderr
     for name in CODERS:
         assert torch.equal(read_image(Path(f"{name}.png")).pixels, expected[name])
         assert Path(f"{name}.again").read_bytes() == Path(f"{name}.bin").read_bytes()

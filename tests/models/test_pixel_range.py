@@ -58,7 +58,7 @@ def test_weights_in_their_range_score_and_code_as_their_twin_for_0_to_1(image, l
     codec = load_bundle(export(thumbnails(*limits), "b", **options))
     error = codec.decode(codec.encode(photo(64, 128)).data) / 255 - photo(64, 128) / 255
     assert [-10 * error.square().mean().log10()] == pytest.approx(twin["psnr-rgb"], rel=1e-3)
-    assert torch.load("b")["bundle_version"] == 5  # which earlier releases refuse
+    assert torch.load("b")["bundle_version"] == 5
 
 
 def test_they_train_with_their_twins_loss_and_their_run_remembers_the_range(image, train):

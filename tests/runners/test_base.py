@@ -200,9 +200,9 @@ def test_a_phase_chooses_the_loaders(phase, ran):
 def test_a_later_run_keeps_the_engine_unless_a_flag_asks_for_another():
     runner = BaseRunner()
     trained(classification(), runner, engine={"precision": "bf16"})
-    trained(classification(), runner, engine=None)
+    trained(classification(), runner, cpu=False)
     assert runner.engine.precision == "bf16"
-    trained(classification(), runner, engine=None, fp16=True)
+    trained(classification(), runner, fp16=True)
     assert runner.engine.precision == "fp16"
 
 

@@ -205,7 +205,7 @@ def test_a_variable_rate_codec_of_the_runners_own_takes_other_bands(train, warm)
     assert expected_scores(held, decoded.permute(1, 2, 0), 4095)["psnr"] > 35  # it starts as a DCT
     with pytest.raises(InputError, match="int32 from 0 to 4095"):
         codec.encode(torch.full((6, 64, 64), -1, dtype=torch.int32))
-    assert torch.load("codec.bundle", weights_only=True)["bundle_version"] == 3
+    assert torch.load("codec.bundle", weights_only=True)["bundle_version"] == 5
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -128,7 +128,7 @@ def test_a_file_with_another_level_than_its_own_is_refused(trained):
 )
 def test_each_model_trains_and_codes_a_level_as_compressai_does(name, more):
     model, pixels = lively(name, **more).train(), photo(64, 64)
-    x, task = pixels[None] / 255, VariableRateTask(model, [5])
+    x, task = pixels[None] / 255, VariableRateTask(model, levels=[5])
     torch.manual_seed(0)
     found = task.loss(x)
     torch.manual_seed(0)

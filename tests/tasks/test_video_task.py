@@ -119,7 +119,7 @@ def test_a_clips_figures_are_those_of_compressais_eval_model(trained, monkeypatc
 def test_the_loss_is_the_mean_over_frames_on_the_image_tasks_scale(trained):
     model, clip = trained[1].model_module.eval(), torch.rand(1, 2, 3, 128, 128)
     with torch.no_grad():
-        output, found = model(list(clip.unbind(1))), VideoTask(model, 0.02).loss(clip)
+        output, found = model(list(clip.unbind(1))), VideoTask(model, lmbda=0.02).loss(clip)
     bits = sum(theirs.estimate_bits_frame(frame) for frame in output["likelihoods"])
     mse = (torch.stack(output["x_hat"], 1) - clip).square().mean()
     assert math.isclose(found["loss"], bits / (2 * 128**2) + 0.02 * 255**2 * mse, rel_tol=1e-5)

@@ -22,7 +22,7 @@ class Job(NamedTuple):
 def plan(
     inputs: Sequence[Path],
     out: str,
-    listing: Callable[[Path], Listing],
+    listing: Callable[[str], Listing],
     suffix: Callable[[Path], str],
 ) -> list[Job]:
     """Name the file to write for each input, and for each file that `listing` finds in a folder.
@@ -39,7 +39,8 @@ def plan(
         raise InputError(f"{target} is a file. For several files, name a folder to write to last.")
     jobs: dict[str, Job] = {}
     for path in inputs:
-        root, names, notes = listing(path) if path.is_dir() else Listing(path.parent, [path.name])
+        alone = Listing(path.parent, [path.name])
+        root, names, notes = listing(str(path)) if path.is_dir() else alone
         for note in notes:
             warn(note)
         for name in names:

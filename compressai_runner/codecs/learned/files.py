@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,7 @@ from compressai_runner.media.folders import (
     list_images,
 )
 from compressai_runner.media.images.reading import MAX_PIXELS
-from compressai_runner.media.images.writing import (
-    check_image_name,
-    endings_for,
-    save_image,
-)
+from compressai_runner.media.images.writing import check_image_name, endings_for
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import plural, warn
 from compressai_runner.support.errors import InputError, blaming
@@ -42,6 +38,7 @@ def encode_files(
     bundle: Path,
     inputs: Sequence[Path],
     out: str,
+    *,
     force: bool,
     level: float | None,
     max_bytes: int | None,
@@ -57,32 +54,32 @@ def encode_files(
         )
     if isinstance(codec, VariableRateCodec) and level is not None:
         codec = codec.at(level)
-    listing: Callable[[Path], Listing]
     if isinstance(codec, LearnedVideoCodec):
-        listing, work = _clips_in, functools.partial(_encode_clip, codec)
+        listing = functools.partial(list_clips, split=".")
+        work = functools.partial(_encode_clip, codec)
     else:
-        listing = functools.partial(_images_in, arrays=codec.medium.samples != RGB8)
+        arrays = codec.medium.samples != RGB8
+        listing = functools.partial(list_images, kind="train", split=".", arrays=arrays)
         work = functools.partial(_encode_image, codec, max_bytes)
-    jobs = batch.plan(inputs, out, listing, lambda _: SUFFIX)
-    batch.run(jobs, work, bundle, force)
+    batch.run(batch.plan(inputs, out, listing, lambda _: SUFFIX), work, bundle, force)
 
 
 def decode_files(
-    bundle: Path, inputs: Sequence[Path], out: str, force: bool, **opening: Any
+    bundle: Path, inputs: Sequence[Path], out: str, *, force: bool, **opening: Any
 ) -> None:
     """Decode each coded file among the inputs. `opening` has arguments of `load_bundle`."""
-    # A lone file is checked before the model is loaded, which takes seconds.
-    load = functools.cache(functools.partial(load_bundle, bundle, **opening))
-    jobs = batch.plan(inputs, out, _coded_in, lambda path: _ending(load().medium, path))
-    if len(jobs) > 1:
-        load()
+    codec = load_bundle(bundle, **opening)
+    decode = _decode_clip if isinstance(codec, LearnedVideoCodec) else _decode_image
 
     def work(source: Path, out: Output) -> str:
         try:
-            return (_decode_clip if _is_clip(source) else _decode_image)(load, source, out)
+            if not (os.access(source, os.R_OK) and source.is_file()):
+                raise UndecodableError("it cannot be read. Check its path and permissions.")
+            return decode(codec, source, out)
         except UndecodableError as error:
             raise UndecodableError(f"cannot decode {source}: {error}") from None
 
+    jobs = batch.plan(inputs, out, _coded_in, functools.partial(_ending, codec.medium))
     batch.run(jobs, work, bundle, force)
 
 
@@ -122,28 +119,17 @@ def _encode_clip(codec: LearnedVideoCodec, source: Path, out: Output) -> str:
     return f"{rate}, {plural(count, 'frame')}"
 
 
-def _decode_image(load: Callable[[], Any], source: Path, out: Output) -> str:
-    if not _is_readable(source):
-        raise UndecodableError("it is no file that can be read. Check its path and permissions.")
-    if source.stat().st_size > _MAX_BYTES:
-        raise UndecodableError("it is larger than any image that `encode` writes.")
-    sidecar = container.sidecar_of(container.unpack(data := source.read_bytes()))
-    check_image_name(out.path)  # which takes every ending that any format does
-    if isinstance(codec := load(), LearnedVideoCodec):
-        raise UndecodableError("it holds an image. Use the bundle that encoded it.")
-    check_image_name(out.path, samples := codec.medium.samples, sidecar)
-    pixels = codec.decode(data)
-    with out.writer() as file:
-        save_image(file, out.path.suffix.lower(), pixels, samples, sidecar)
-    return f"{pixels.shape[2]}x{pixels.shape[1]}"
+def _decode_image(codec: Any, source: Path, out: Output) -> str:
+    stream = container.unpack(data := _coded_image(source))
+    check_image_name(out.path, codec.medium.samples, container.sidecar_of(stream))
+    out.write(codec.decode_file(data, out.path.suffix))
+    return f"{stream.width}x{stream.height}"
 
 
-def _decode_clip(load: Callable[[], Any], source: Path, out: Output) -> str:
+def _decode_clip(codec: Any, source: Path, out: Output) -> str:
     with source.open("rb") as file:
         header, count, packets = clip_file.read(file)
         check_clip_name(out.path, form := header.form)
-        if not isinstance(codec := load(), LearnedVideoCodec):
-            raise UndecodableError("it holds video. Use the bundle that encoded it.")
         if header.padding != codec.header(form).padding:
             raise UndecodableError("it was padded in another way. Use the bundle that encoded it.")
         codec.check_form(form)
@@ -154,11 +140,17 @@ def _decode_clip(load: Callable[[], Any], source: Path, out: Output) -> str:
     return f"{form}, {plural(count, 'frame')}"
 
 
+def _coded_image(source: Path) -> bytes:
+    if source.stat().st_size > _MAX_BYTES:
+        raise UndecodableError("it is larger than any image that `encode` writes.")
+    return source.read_bytes()
+
+
 def _ending(medium: Any, coded: Path) -> str:
     """Return the ending for a folder. Imagery gets PNG's if only that holds its colour space."""
     with contextlib.suppress(InputError, OSError):  # which decoding it will report
-        if medium.samples != RGB8 and coded.stat().st_size <= _MAX_BYTES:
-            sidecar = container.sidecar_of(container.unpack(coded.read_bytes()))
+        if medium.samples != RGB8:
+            sidecar = container.sidecar_of(container.unpack(_coded_image(coded)))
             return endings_for(medium.samples, sidecar)[0]
     return medium.suffix
 
@@ -167,28 +159,9 @@ def _rate(size: int, pixels: int) -> str:
     return f"{size:,} bytes, {8 * size / pixels:.4f} bpp"
 
 
-def _images_in(folder: Path, arrays: bool) -> Listing:
-    return list_images(str(folder), "train", ".", arrays)
-
-
-def _clips_in(folder: Path) -> Listing:
-    return list_clips(str(folder), split=".")
-
-
-def _coded_in(folder: Path) -> Listing:
-    if not (listing := list_files(folder, {SUFFIX})).names:
+def _coded_in(folder: str) -> Listing:
+    if not (listing := list_files(Path(folder), {SUFFIX})).names:
         raise InputError(
             f"{folder} holds no {SUFFIX} file. Name files of other endings one by one."
         )
     return listing
-
-
-def _is_readable(path: Path) -> bool:
-    return os.access(path, os.R_OK) and path.is_file()
-
-
-def _is_clip(path: Path) -> bool:
-    if not _is_readable(path):  # which reading it will report
-        return False
-    with path.open("rb") as file:
-        return container.is_clip(file.read(1))

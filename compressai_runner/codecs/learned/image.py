@@ -8,6 +8,7 @@ import io
 import json
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from compressai_runner.codecs.learned.coding.rans import SymbolChecker
 from compressai_runner.codecs.learned.formats import container, shapes
 from compressai_runner.codecs.learned.formats.container import Scheme
 from compressai_runner.codecs.learned.model_codec import ModelCodec
+from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.media.images.originals import read_original
 from compressai_runner.media.images.refusals import OtherSamples
 from compressai_runner.media.images.writing import check_image_name, endings_for, save_image
@@ -52,6 +54,8 @@ _MAX_HEADER = 128
 class LearnedCodec(ModelCodec):
     """Codes images to files, with a model's `compress` and `decompress` and a short header."""
 
+    #: What a bundle calls this class. A subclass that sets none cannot be exported.
+    task_type = "image"
     #: The level at which a variable-rate codec encodes. It is None for other codecs.
     level: float | None = None
     #: Whether to warn, once, if symbols cannot be checked. A bundle's files may change machines.
@@ -59,13 +63,20 @@ class LearnedCodec(ModelCodec):
     #: The class or function that built the model, if the codec was opened from a file.
     factory: Any = None
 
+    @classmethod
+    def from_task(
+        cls, model: Any, keys: Mapping[str, Any], *, trained_so: bool = True
+    ) -> "LearnedCodec":
+        """Make the codec that a task's keys describe. See `Task.codec_for`."""
+        return cls(model, CodingOptions.from_keys(model, keys))
+
     @property
     def scheme(self) -> Scheme:
         """The scheme in which this codec writes, before any shift."""
         if self.coder == "own" or not self.writes_bytes:
             return Scheme()
-        float64 = self.coder == "portable" and self._runs_in_float64
-        return Scheme(float64, fronts=bool(self._path.loops))
+        fronts = bool(self._path.loops)
+        return Scheme(self.coder == "portable" and self.runs_in_float64, fronts=fronts)
 
     def encode(self, pixels: Tensor) -> Encoded:
         channels = self.medium.samples.channels
@@ -76,7 +87,22 @@ class LearnedCodec(ModelCodec):
             wanted = f"{samples.dtype} from 0 to {samples.peak}"
             raise InputError(f"pixels must be {wanted}, which stand for {samples}.")
         self._require_coder()
-        return self._encode(pixels, self.scheme)
+        scheme, x, (_, height, width) = self.scheme, self.model_input(pixels), pixels.shape
+        size = self.padding.size(height, width)
+
+        def compress() -> Any:
+            with calling(self.model, "compress"):
+                return self.model.compress(x, **self.arguments_of("compress"))
+
+        output, symbols, scheme = self._with_margin(compress, size, scheme)
+        _require_keys(output, "compress", "strings", "shape")
+        strings, shape = output["strings"], shapes.as_stored(output["shape"])
+        if self._shape_rule and shape == self._shape_rule.predict(*size):
+            shape = None
+        note = container.padding_note(self.padding, height, width)
+        stream = container.CodedImage(width, height, strings, shape, self._extras(output))
+        data = self._packed(replace(stream, level=self.level, padding=note, scheme=scheme), symbols)
+        return Encoded(data, max(container.payload_bytes(strings), len(data) - _MAX_HEADER))
 
     def encode_file(self, path: str | Path, max_bytes: int | None = None) -> Encoded:
         """Compress an image's file as the command `encode` does, with its alpha and profile.
@@ -111,32 +137,14 @@ class LearnedCodec(ModelCodec):
     def encode_within(self, pixels: Tensor, max_bytes: int, beside: int = 0) -> Encoded:
         raise InputError("this codec has one rate. For max_bytes, train the task variable_rate.")
 
-    def _encode(self, pixels: Tensor, scheme: Scheme) -> Encoded:
-        _, height, width = pixels.shape
-        size = self.padding.size(height, width)
-
-        def compress() -> Any:
-            with calling(self.model, "compress"):
-                return self.model.compress(x, **self.arguments_of("compress"))
-
-        x = self.model_input(pixels)
-        output, symbols, scheme = self._with_margin(compress, size, scheme)
-        _require_keys(output, "compress", "strings", "shape")
-        strings, shape = output["strings"], shapes.as_stored(output["shape"])
-        if self._shape_rule and shape == self._shape_rule.predict(*size):
-            shape = None
-        extras = self._extras(output)
-        note = container.padding_note(self.padding, height, width)
-        check = self._check(symbols.encoded_sum(container.strings_in(strings)), width, height, note)
-        stream = container.CodedImage(
-            width, height, strings, shape, extras, self._model_id, check, self.level, note, scheme
-        )
-        data = container.pack(stream)
-        return Encoded(data, max(container.payload_bytes(strings), len(data) - _MAX_HEADER))
+    def _packed(self, stream: container.CodedImage, symbols: SymbolChecker) -> bytes:
+        """Return the file of a stream, with the model's id and the symbols' checksum."""
+        check = self._check(symbols.encoded_sum(container.strings_in(stream.strings)), stream)
+        return container.pack(replace(stream, model_id=self._model_id, symbol_check=check))
 
     def decode(self, data: bytes) -> Tensor:
         stream = self._unpacked(data)
-        alpha, pixels = container.sidecar_of(stream).alpha, self._decode(stream)
+        alpha, pixels = container.sidecar_of(stream).alpha, self.decode_pixels(stream)
         return pixels if alpha is None else torch.cat([pixels, torch.from_numpy(alpha)[None]])
 
     def decode_file(self, data: bytes, ending: str | None = None) -> bytes:
@@ -168,7 +176,8 @@ class LearnedCodec(ModelCodec):
             )
         return stream
 
-    def _decode(self, stream: container.CodedImage) -> Tensor:
+    def decode_pixels(self, stream: container.CodedImage) -> Tensor:
+        """Decode the image of a parsed file, without its alpha."""
         padding = container.padding_of(stream, self.padding.multiple)
         size = padding.size(stream.height, stream.width)
         self._require_memory(size, stream.width, stream.height)
@@ -193,8 +202,7 @@ class LearnedCodec(ModelCodec):
         return self._rounded(padding.crop(output["x_hat"][0], stream.height, stream.width))
 
     def _require_same_symbols(self, stream: container.CodedImage, symbols: SymbolChecker) -> None:
-        check = self._check(symbols.decoded_sum(), stream.width, stream.height, stream.padding)
-        if stream.symbol_check not in (check, b""):
+        if stream.symbol_check not in (self._check(symbols.decoded_sum(), stream), b""):
             again = "" if stream.scheme.float64 else ", or encode it again with --coder portable"
             raise OtherSymbolsError(
                 "the decoded symbols are not the encoder's, so its arithmetic was different. "
@@ -209,18 +217,20 @@ class LearnedCodec(ModelCodec):
             "codec": type(self.model).__name__,
             "model_digest": self._digest.hex()[:16],
             "padding": str(self.padding),
-            "pad_multiple": self.padding.multiple,
             **self.task_keys(),
-            "container_version": self.scheme.version,
+            "container_version": container.VERSION,
             **(coder if self.writes_bytes else {}),
             "device": device_name(self.device),
             "threads": torch.get_num_threads(),
         }
 
     def task_keys(self) -> dict[str, Any]:
-        """Return the task's keys that make this codec of its model, other than `pad_multiple`."""
-        samples = {} if self.medium.samples == RGB8 else self.medium.samples.keys()
-        return self.padding.task_keys() | self.arguments.task_keys() | samples
+        """Return the task's keys that a rate point states."""
+        return self.options.task_keys()
+
+    def task(self) -> dict[str, Any]:
+        """Return the keys from which `from_task` makes this codec again, with their `type`."""
+        return {"type": self.task_type, **self.task_keys()}
 
     def check_samples(self, samples: SampleFormat) -> None:
         raise InputError(
@@ -240,11 +250,11 @@ class LearnedCodec(ModelCodec):
         self.prepare()
         reader.prepare()
         counted, reader = self.using(coder), reader.using(coder)
-        costs = macs = counted._costs(item, reader)
+        costs = macs = counted.costs(item, reader)
         area = math.prod(self.padding.size(item.height, item.width))
         if self._is_large(area):  # the overlap of its tiles is no work of the model's
             corner = Picture(item.name, item.pixels[:, : tiles.TILE, : tiles.TILE])
-            macs = counted._costs(corner, reader)
+            macs = counted.costs(corner, reader)
             area = math.prod(self.padding.size(corner.height, corner.width))
         state = [value for value in self.model.state_dict().values() if isinstance(value, Tensor)]
         work = [cost for name, cost in costs.items() if name != "forward"] or [costs["forward"]]
@@ -254,7 +264,7 @@ class LearnedCodec(ModelCodec):
             "peak_memory_bytes": sum(t.nbytes for t in state) + max(c.peak_bytes for c in work),
         }
 
-    def _costs(self, item: Any, reader: Any) -> dict[str, Cost]:
+    def costs(self, item: Any, reader: Any) -> dict[str, Cost]:
         """Run `compress` and `decompress` themselves, so that context models count as they work."""
         pixels, costs = item.pixels, {}
         with Cost() as costs["forward"]:
@@ -277,9 +287,9 @@ class LearnedCodec(ModelCodec):
         if self.writes_bytes:
             _ = self._digest, self._path, self._shape_rule, self.scheme
 
-    def encode_trial(self, pixels: Tensor, scheme: Scheme) -> list[bytes]:
+    def encode_trial(self, pixels: Tensor) -> list[bytes]:
         """Code a trial of this medium that is made of one picture, for `decode_trial`."""
-        return [self._encode(pixels, scheme).data]
+        return [self.encode(pixels).data]
 
     def decode_trial(self, files: list[bytes]) -> Tensor:
         """Return the pixels of the trial's last picture."""
@@ -303,11 +313,11 @@ class LearnedCodec(ModelCodec):
     def _model_id(self) -> bytes:
         return self._digest[: container.MODEL_BYTES]
 
-    def _check(self, symbol_sum: int, width: int, height: int, padding: Any = None) -> bytes:
+    def _check(self, symbol_sum: int, stream: container.CodedImage) -> bytes:
         # With the whole digest in it, this also tells apart two models of the same short id.
         level = "" if self.level is None else f" {self.level}"
-        content = self._digest + f"{width} {height} {symbol_sum}{level}{padding or ''}".encode()
-        return hashlib.sha256(content).digest()[: container.SYMBOL_BYTES]
+        text = f"{stream.width} {stream.height} {symbol_sum}{level}{stream.padding or ''}"
+        return hashlib.sha256(self._digest + text.encode()).digest()[: container.SYMBOL_BYTES]
 
     @functools.cached_property
     def _shape_rule(self) -> shapes.ShapeRule | None:
@@ -318,9 +328,8 @@ class LearnedCodec(ModelCodec):
                     x = self.trial_input(*size)
                     output = self.model.compress(x, **self.arguments_of("compress"))
                 found.append(output["shape"])
-            rule = shapes.ShapeRule(
-                unit, shapes.as_stored(found[0]), shapes.as_stored(found[1]), found[0]
-            )
+            small, large = map(shapes.as_stored, found)
+            rule = shapes.ShapeRule(unit, small, large, example=found[0])
             rule.predict(unit, unit)
         except Exception:  # a model that takes no small images, or has more than sizes in `shape`
             return None
@@ -336,17 +345,16 @@ class LearnedCodec(ModelCodec):
         return shapes.like(rule.example, stream.shape)
 
     @functools.cached_property
-    def _runs_in_float64(self) -> bool:
+    def runs_in_float64(self) -> bool:
         """Whether float64 gives the trial picture and size that float32 does. If not, it warns."""
         side = self.padding.length(64)
         pixels = self._rounded(self.trial_input(side, side)[0])
-        fronts = bool(self._path.loops)
-        # A portable codec would ask for this trial again while it decodes at a level.
         trial = copy.copy(self)
-        trial.coder, trial.warns_if_unchecked = "fast", False
+        trial.coder, trial.warns_if_unchecked = "portable", False
 
         def round_trip(float64: bool) -> Outcome:
-            files = trial.encode_trial(pixels, Scheme(float64, fronts=fronts))
+            trial.runs_in_float64 = float64
+            files = trial.encode_trial(pixels)
             decoded = self.medium.samples.in_8_bit_levels(trial.decode_trial(files))
             return sum(map(len, files)), decoded
 
@@ -356,8 +364,8 @@ class LearnedCodec(ModelCodec):
             return True
         if fault := trial_fault(usual, functools.partial(round_trip, True)):
             warn(
-                f"{type(self.model).__name__} cannot run in float64: {fault}. So its files will "
-                "not travel: they may decode only with the encoder's processor and torch release."
+                f"{type(self.model).__name__} cannot run in float64: {fault}. So its files may "
+                "not decode on other machines, or with another torch release."
             )
         return not fault
 

@@ -11,10 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from compressai_runner.codecs.codec import (
-    Codec,
-    Estimate,
-)
+from compressai_runner.codecs.codec import Codec, Estimate
 from compressai_runner.codecs.learned.coding import arithmetic, tiles
 from compressai_runner.codecs.learned.coding.coders import CodingPath, Outcome, find_path
 from compressai_runner.codecs.learned.coding.float64 import state_of
@@ -72,7 +69,7 @@ class ModelCodec(Codec):
 
     @property
     def options(self) -> CodingOptions:
-        """The present options, for another codec of the same model."""
+        """The present options. A trial may have changed the padding, and a scorer the medium."""
         return CodingOptions(self.medium, self.padding, self.arguments)
 
     def using(self: _Codec, coder: str | None) -> _Codec:

@@ -7,6 +7,7 @@ from typing import Any
 from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.medium import Medium
 from compressai_runner.media.padding import Padding
+from compressai_runner.media.samples import RGB8
 from compressai_runner.models.arguments import Arguments
 from compressai_runner.models.weights.own_keys import own_keys
 
@@ -28,3 +29,9 @@ class CodingOptions:
         given = {"pad_multiple": medium.pad_multiple} | own_keys(model) | given
         medium = medium.changed(**{key: given.get(key) for key in medium.options})
         return cls(medium, Padding.from_keys(given), Arguments(model, given))
+
+    def task_keys(self) -> dict[str, Any]:
+        """Return `pad_multiple`, and the keys of padding, calls and samples that are not usual."""
+        keys = {"pad_multiple": self.padding.multiple} | self.padding.task_keys()
+        keys |= self.arguments.task_keys()
+        return keys if self.medium.samples == RGB8 else keys | self.medium.samples.keys()

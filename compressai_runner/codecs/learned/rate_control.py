@@ -75,12 +75,13 @@ class Gains:
     def _tables(self, level: float) -> Any:
         """Return this level's hyper-latent tables, which depend on it with `vr_entbttlnck`."""
         model, bottleneck = self._model, self._model.entropy_bottleneck
-        key = level, model.Gain.dtype  # a file that travels has tables that were made in float64
+        key = level, model.Gain.dtype  # a portable file's tables were made in float64
         if key not in self._hyper_tables:
             step = model.lower_bound_zqstep(model.gayn2zqstep(1 / self._gain(level).view(1)))
-            with patched(bottleneck, "_buffers", dict(bottleneck._buffers)):
+            buffers = dict(bottleneck._buffers)  # noqa: SLF001  # torch's own dict
+            with patched(bottleneck, "_buffers", buffers):
                 bottleneck.update_variable(force=True, qs=step)
-                self._hyper_tables[key] = bottleneck._buffers
+            self._hyper_tables[key] = buffers
         return self._hyper_tables[key]
 
 

@@ -5,7 +5,7 @@ import contextlib
 import copy
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -32,7 +32,10 @@ class VariableRateCodec(LearnedCodec):
     It encodes at the middle level; `at` and `points` give codecs for the others.
     """
 
+    task_type = "variable_rate"
     level: float
+    #: Whether `at` made this codec, which then is one rate point.
+    is_point = False
 
     def __init__(
         self,
@@ -46,10 +49,17 @@ class VariableRateCodec(LearnedCodec):
         self.control = control or rate_control(model, {})
         self.levels = checked_levels(self.control.count, levels)
         self.level = self.levels[len(self.levels) // 2]
-        self._is_point = False
+
+    @classmethod
+    def from_task(
+        cls, model: Any, keys: Mapping[str, Any], *, trained_so: bool = True
+    ) -> "VariableRateCodec":
+        options = CodingOptions.from_keys(model, keys)
+        control = rate_control(model, keys, trained_so)
+        return cls(model, options, levels=keys.get("levels"), control=control)
 
     def points(self) -> Sequence["VariableRateCodec"]:
-        return [self] if self._is_point else [self.at(level) for level in self.levels]
+        return [self] if self.is_point else [self.at(level) for level in self.levels]
 
     def at(self, level: float) -> "VariableRateCodec":
         """Return a codec that shares this model and encodes at `level`."""
@@ -58,9 +68,11 @@ class VariableRateCodec(LearnedCodec):
         level = int(level) if level == int(level) else level
         self.prepare()  # once, for all the copies
         point = copy.copy(self)
-        point.level, point._is_point = level, True
+        point.level, point.is_point = level, True
         if "source" in self.origin:
-            source = self.origin["source"].removesuffix(f":{self.level}" * self._is_point)
+            source = self.origin["source"]
+            if self.is_point:
+                source = source.removesuffix(f":{self.level}")
             point.origin = {**self.origin, "source": f"{source}:{level}"}
         return point
 
@@ -95,14 +107,17 @@ class VariableRateCodec(LearnedCodec):
     def task_keys(self) -> dict[str, Any]:
         return super().task_keys() | self.control.task_keys()
 
-    def _decode(self, stream: container.CodedImage) -> Tensor:
+    def task(self) -> dict[str, Any]:
+        return super().task() | {"levels": self.levels}
+
+    def decode_pixels(self, stream: container.CodedImage) -> Tensor:
         has_stray_extras = stream.extras and isinstance(self.control, Gains)
         if stream.level is None or not self._has(stream.level) or has_stray_extras:
             raise UndecodableError(
                 f"its level is {stream.level}, and this codec's go {self._span}. "
                 "Use the bundle that encoded it."
             )
-        return LearnedCodec._decode(self.at(stream.level), stream)
+        return LearnedCodec.decode_pixels(self.at(stream.level), stream)
 
     def _has(self, level: float) -> bool:
         within = self.levels[0] <= level <= self.levels[-1]

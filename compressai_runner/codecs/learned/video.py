@@ -12,7 +12,6 @@ from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.learned.coding.coders import CodingPath
 from compressai_runner.codecs.learned.coding.transforms import video_transforms
 from compressai_runner.codecs.learned.formats import clip_file, container
-from compressai_runner.codecs.learned.formats.container import Scheme
 from compressai_runner.codecs.learned.image import LearnedCodec, decoding
 from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.codecs.twin import twin
@@ -38,21 +37,24 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
     Each clip's encoder and decoder have a twin of the model each, so it may keep state on `self`.
     """
 
+    task_type = "video"
     codes_in_one_call = False
 
-    def __init__(
-        self,
-        model: Any,
-        options: CodingOptions | None = None,
-        *,
-        leftovers: Mapping[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, model: Any, options: CodingOptions | None = None) -> None:
         if not is_video_model(model):
             raise InputError(f"{type(model).__name__} is no video model. Use ssf2020.", "model")
-        if leftovers:  # as they were before training, and are in a model that was just loaded
-            assign(model := twin(model), leftovers)
         super().__init__(model, options or CodingOptions.from_keys(model, {}, CLIPS))
         self.writes_bytes = True
+
+    @classmethod
+    def from_task(
+        cls, model: Any, keys: Mapping[str, Any], *, trained_so: bool = True
+    ) -> "LearnedVideoCodec":
+        options = CodingOptions.from_keys(model, keys, CLIPS)
+        # As they were before training, and are in a model that was just loaded.
+        if leftovers := keys.get("leftovers"):
+            assign(model := twin(model), leftovers)
+        return cls(model, options)
 
     def unused(self) -> "LearnedVideoCodec":
         """Return a twin, to run in place of this codec, whose model so never holds a frame."""
@@ -76,17 +78,17 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
         present, saved = attributes(twin(self.model)), model.state_dict()
         return {name: present.get(name, ABSENT) for name in changed() if name not in saved}
 
-    def encoder(self, form: ClipFormat, scheme: Scheme | None = None) -> Encoder:
-        scheme = scheme or self.scheme
-        return self.unused().own_encoder(form, scheme)
+    def encoder(self, form: ClipFormat) -> Encoder:
+        self.prepare()  # once, for all the twins
+        return self.unused().own_encoder(form)
 
     def decoder(self, form: ClipFormat) -> Callable[[bytes], Tensor]:
         return self.unused().own_decoder(form)
 
-    def own_encoder(self, form: ClipFormat, scheme: Scheme | None = None) -> Encoder:
+    def own_encoder(self, form: ClipFormat) -> Encoder:
         """Return an encoder that runs this very model, and may leave its state there."""
         colour, numbers = self.medium.settings.colour(form), itertools.count()
-        scheme, reference = scheme or self.scheme, None
+        scheme, reference = self.scheme, None
 
         def encode(planes: Planes) -> Packet:
             nonlocal reference
@@ -99,12 +101,8 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
             reference = x_hat.float().clamp(0, 1)
             # Or the end of the encoder's work on a GPU would count as the decoder's time.
             torch.get_device_module(self.device).synchronize(self.device)
-            sides = form.width, form.height
-            check = self._check(symbols.encoded_sum(container.strings_in(strings)), *sides)
-            stream = container.CodedImage(
-                *sides, strings, tuple(shape), {}, self._model_id, check, scheme=used
-            )
-            return Packet(container.pack(stream), container.payload_bytes(strings), intra)
+            stream = container.CodedImage(form.width, form.height, strings, (*shape,), scheme=used)
+            return Packet(self._packed(stream, symbols), container.payload_bytes(strings), intra)
 
         return encode
 
@@ -154,14 +152,17 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
         frames = (self.medium.samples.to_float(pixels.roll(2 * n, 2)) for n in range(3))
         return form, [*map(self.medium.settings.colour(form).to_planes, frames)]
 
-    def encode_trial(self, pixels: Tensor, scheme: Scheme) -> list[bytes]:
+    def encode_trial(self, pixels: Tensor) -> list[bytes]:
         form, frames = self.trial_clip(pixels)
-        return [packet.data for packet in map(self.encoder(form, scheme), frames)]
+        return [packet.data for packet in map(self.encoder(form), frames)]
 
     def decode_trial(self, files: list[bytes]) -> Tensor:
         first = container.unpack(files[0])
         *_, last = map(self.decoder(ClipFormat(first.width, first.height, "444", 8)), files)
         return self.medium.samples.quantize(last)
+
+    def task(self) -> dict[str, Any]:
+        return super().task() | self.medium.settings.model_dump(exclude={"frames"})
 
     def file_writer(self, file: IO[bytes], form: ClipFormat) -> FileWriter:
         return clip_file.writing(file, self.header(form))
@@ -177,7 +178,7 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
         output = twin(self.model)([x, x])
         return {**output, "x_hat": output["x_hat"][-1]}
 
-    def _costs(self, item: Any, reader: Any) -> dict[str, Cost]:
+    def costs(self, item: Any, reader: Any) -> dict[str, Cost]:
         """Count the clip's second frame, which is an inter frame unless all are intra."""
         encode, decode, costs = self.encoder(item.form), reader.decoder(item.form), {}
         for planes in self.medium.planes(item, stop=2):

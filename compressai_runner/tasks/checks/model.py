@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.trials.round_trip import coding_faults
+from compressai_runner.codecs.round_trip import coding_faults
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.models.entropy import is_quantile
 from compressai_runner.models.faults import explain

@@ -22,6 +22,7 @@ from compressai_runner.codecs.learned.coding.transforms import Transform, wrappe
 from compressai_runner.support.patching import patched
 
 _aten = torch.ops.aten
+_to_copy = _aten._to_copy.default  # noqa: SLF001  # what `Tensor.to` dispatches to
 _TORCHS_OWN = {*vars(nn.Module()), "_compiled_call_impl"} - {"_buffers"}
 
 
@@ -65,7 +66,8 @@ class Float64:
         with contextlib.ExitStack() as undo:
             if module not in self._narrow and "_buffers" in ours:
                 ours["_buffers"] = self._wide(ours["_buffers"])
-                undo.enter_context(patched(module, "_parameters", self._wide(module._parameters)))
+                weights = self._wide(module._parameters)  # noqa: SLF001  # torch's own dict
+                undo.enter_context(patched(module, "_parameters", weights))
             _replace_data(module, usual, ours)
             try:
                 yield
@@ -138,7 +140,8 @@ class _Promoting(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # A view or a change in place must reach the tensor itself, and not a copy of it.
-        shares = (func.is_view and func is not _aten.lift_fresh.default) or func._schema.is_mutable
+        shares = func._schema.is_mutable  # noqa: SLF001  # torch has no public way to ask
+        shares |= func.is_view and func is not _aten.lift_fresh.default
         if not self._is_on:  # the rest of the model may have left a float64 mask in a transform
             return func(*args[:shares], *map(_narrowed, args[shares:]), **kwargs)
         if func is _aten.round.default and args[0].is_floating_point():
@@ -160,11 +163,11 @@ def _widened(value: Any) -> Any:
         return [_widened(item) for item in value]
     if value is torch.float32:
         return torch.float64
-    return _aten._to_copy.default(value, dtype=torch.float64) if _is_narrow(value) else value
+    return _to_copy(value, dtype=torch.float64) if _is_narrow(value) else value
 
 
 def _narrowed(value: Any) -> Any:
     if type(value) is list:
         return [_narrowed(item) for item in value]
     is_wide = isinstance(value, Tensor) and value.dtype is torch.float64
-    return _aten._to_copy.default(value, dtype=torch.float32) if is_wide else value
+    return _to_copy(value, dtype=torch.float32) if is_wide else value

@@ -59,8 +59,9 @@ def video_transforms(model: nn.Module) -> list[Transform]:
         for side in ("encoder", "decoder")
         if (name := f"{part}_{side}") in children
     ]
-    warps = hasattr(model, "forward_prediction")
-    return found + [Transform(model, True, "forward_prediction")] * warps
+    if hasattr(model, "forward_prediction"):
+        found.append(Transform(model, True, "forward_prediction"))
+    return found
 
 
 class Calls:

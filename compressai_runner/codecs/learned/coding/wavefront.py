@@ -220,26 +220,16 @@ class _VariableRateFronts(_Fronts):
         return values * self.step + means
 
 
-def _compress_ar(model: Any, *args: Any, **kwargs: Any) -> bytes:
-    return _fronts_for(model, _bound(type(model)._compress_ar, model, *args, **kwargs)).encode()
-
-
-def _decompress_ar(model: Any, *args: Any, **kwargs: Any) -> None:
-    given = _bound(type(model)._decompress_ar, model, *args, **kwargs)
-    _fronts_for(model, given).decode(given["y_string"])
-
-
-def _bound(method: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    return inspect.signature(method).bind(*args, **kwargs).arguments
-
-
-def _fronts_for(model: Any, given: dict[str, Any]) -> _Fronts:
-    """Build the coder from the arguments of CompressAI's `_compress_ar` or `_decompress_ar`."""
-    params = given["params"][..., : given["height"], : given["width"]]
-    if "stage" not in given:
-        return _Fronts(model, given["y_hat"], params)
-    rate = given["scale"], given["rescale"], given["stage"]
-    return _VariableRateFronts(model, given["y_hat"], params, *rate)
+def _joint_loop(method: str, model: Any, *args: Any, **kwargs: Any) -> bytes | None:
+    """Stand in for CompressAI's `_compress_ar` or `_decompress_ar`, with its arguments."""
+    given = inspect.signature(getattr(type(model), method)).bind(model, *args, **kwargs).arguments
+    inputs = model, given["y_hat"], given["params"][..., : given["height"], : given["width"]]
+    rate = [given[name] for name in ("scale", "rescale", "stage") if name in given]
+    fronts = _VariableRateFronts(*inputs, *rate) if "stage" in given else _Fronts(*inputs)
+    if method == "_compress_ar":
+        return fronts.encode()
+    fronts.decode(given["y_string"])
+    return None
 
 
 def _compress_raster(codec: Any, y: Tensor, ctx_params: Tensor) -> dict[str, Any]:
@@ -260,7 +250,7 @@ def _decompress_raster(
     return {"y_hat": F.pad(padded, [-codec.padding] * 4)}
 
 
-_JOINT: dict[str, Any] = {"_compress_ar": _compress_ar, "_decompress_ar": _decompress_ar}
+_JOINT = {name: functools.partial(_joint_loop, name) for name in ("_compress_ar", "_decompress_ar")}
 _REPLACEMENTS: dict[type, dict[str, Any]] = {
     JointAutoregressiveHierarchicalPriors: _JOINT,
     JointAutoregressiveHierarchicalPriorsVbr: _JOINT,

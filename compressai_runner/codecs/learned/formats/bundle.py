@@ -16,7 +16,8 @@ from compressai_runner.user_code.identity import CodeId
 
 VERSION = 5
 _TASKS = ("image", "variable_rate", "video")
-_SINCE_VERSION_2 = ("task_keys", "code")
+# The task's keys that have a field of their own, beside `task_keys`.
+_FIELDS = {"type": "task", "pad_multiple": "pad_multiple", "levels": "levels"}
 
 
 class Bundle(BaseModel):
@@ -35,12 +36,23 @@ class Bundle(BaseModel):
     config: dict[str, Any] | None = None
     task_keys: dict[str, Any] = {}
     code: Code | None = None
-    #: What identifies a model's own code, and the `code` of its points. Earlier releases skip them.
+    #: What identifies a model's own code, and the `code` of its points.
     trained_code: CodeId | None = None
     code_digest: str | None = None
 
+    @classmethod
+    def of_task(cls, task: dict[str, Any], **others: Any) -> "Bundle":
+        """Make a bundle whose `whole_task` is this one."""
+        fields = {_FIELDS[key]: value for key, value in task.items() if key in _FIELDS}
+        keys = {key: value for key, value in task.items() if key not in _FIELDS}
+        return cls(**fields, task_keys=keys, **others)
+
+    def whole_task(self) -> dict[str, Any]:
+        """Return the task that makes the bundle's codec of its model."""
+        return self.task_keys | {key: getattr(self, field) for key, field in _FIELDS.items()}
+
     def content(self) -> dict[str, Any]:
-        """Return what to save, in the lowest version that will do, for earlier releases to open."""
+        """Return what to save. Raise InputError if that would give away a secret."""
         # Its codec needs these as they are, so they cannot be hidden as the model's arguments are.
         for key, value in leaves(self.task_keys, "task"):
             if redact_tree({key: without_values(value, words=True)}) != {key: value}:
@@ -48,16 +60,9 @@ class Bundle(BaseModel):
                     f"{key} is a secret or is from the environment, and a bundle would hold it. "
                     "Export with --task to give it another value."
                 )
-        content = dict(self) | {"code": self.code and self.code.content()}
-        if self.trained_code:
-            content["trained_code"] = self.trained_code.model_dump()
-        else:
-            del content["trained_code"], content["code_digest"]
-        if "pixel_range" in self.task_keys:
-            return {"bundle_version": 5, **content}
-        if self.task_keys or self.code:
-            return {"bundle_version": 3 if "peak" in self.task_keys else 2, **content}
-        return {"bundle_version": 1} | {k: content[k] for k in content if k not in _SINCE_VERSION_2}
+        code = self.code and self.code.content()
+        trained = self.trained_code and self.trained_code.model_dump()
+        return {"bundle_version": VERSION, **dict(self), "code": code, "trained_code": trained}
 
 
 def is_bundle(content: dict[str, Any]) -> bool:
@@ -89,7 +94,7 @@ def loss(path: Path, new: Bundle) -> str | None:
     ours, theirs = new.state_dict, earlier.state_dict
     if ours.keys() != theirs.keys() or not all(ours[key].equal(theirs[key]) for key in ours):
         return "is a bundle of other weights, without which its coded files cannot be decoded"
-    keys = ["task", "model", "pad_multiple", "levels", "task_keys"]
+    keys = ["model", *_FIELDS.values(), "task_keys"]
     keys += [key for key in ("code_digest", "code") if getattr(earlier, key)]  # these may be added
     if other := next((key for key in keys if getattr(earlier, key) != getattr(new, key)), None):
         return f"is a bundle with another '{other}', which its coded files may need"

@@ -14,7 +14,6 @@ from torch import nn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.secrets import line_of_secret
 from compressai_runner.user_code import forks
-from compressai_runner.user_code.identity import code_of, model_parts
 from compressai_runner.user_code.importing import import_file
 from compressai_runner.user_code.reach import module_of
 from compressai_runner.user_code.roots import Layout
@@ -69,16 +68,6 @@ def collect(factory: Any, model: nn.Module) -> Code:
                 "from os.environ there, or export without --with-code."
             )
     return Code(files=content, file=path, name=definition[1])
-
-
-def identified(factory: Any, model: nn.Module, digest: str | None) -> dict[str, Any]:
-    """Return the keys by which a bundle's reader notices other code. A stock model needs none."""
-    if digest is None:
-        return {}
-    return {
-        "code_digest": digest,
-        "trained_code": code_of(model_parts(model, factory)).model_dump(),
-    }
 
 
 def load(code: Code, bundle: Path) -> str:

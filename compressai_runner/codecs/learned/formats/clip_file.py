@@ -46,13 +46,8 @@ def writing(file: IO[bytes], header: Header) -> Iterator[Callable[[bytes], None]
     form = header.form
     rate = form.rate and form.rate.as_integer_ratio()
     clip = form.width, form.height, form.chroma, form.depth, rate
-    fields: list[object] = [*clip, header.matrix, header.colour_range, header.padding]
-    bare = replace(form, stated_range=None, tags=())
-    line, usual = (header_of(_stating(each, header.colour_range)) for each in (form, bare))
-    first = container.CLIP_BYTE
-    if line != usual:
-        fields, first = [*fields, line], container.TAGGED_CLIP_BYTE
-    crc = zlib.crc32(first)
+    line = header_of(_stating(form, header.colour_range))
+    crc = zlib.crc32(container.CLIP_BYTE)
 
     def write(packet: bytes) -> None:
         nonlocal crc
@@ -60,8 +55,8 @@ def writing(file: IO[bytes], header: Header) -> Iterator[Callable[[bytes], None]
         crc = zlib.crc32(record, crc)
         file.write(record)
 
-    file.write(first + bytes(4))
-    write(msgpack.packb(fields))
+    file.write(container.CLIP_BYTE + bytes(4))
+    write(msgpack.packb([*clip, header.matrix, header.colour_range, header.padding, line]))
     yield write
     file.seek(1)
     file.write(crc.to_bytes(4, "big"))
@@ -71,6 +66,8 @@ def read(file: IO[bytes]) -> tuple[Header, int, Iterator[bytes]]:
     """Check a whole coded clip, and return its header, its number of frames and their packets."""
     if not container.is_intact(file):
         raise UndecodableError(container.DAMAGED)
+    file.seek(0)
+    container.require_kind(file.read(1)[0], is_clip=True)
     try:
         count = sum(1 for _ in _records(file)) - 1
         records = _records(file)
@@ -80,6 +77,7 @@ def read(file: IO[bytes]) -> tuple[Header, int, Iterator[bytes]]:
         if not whole or chroma not in CHROMA_STEPS or colour_range not in ("full", "limited"):
             raise ValueError
         form = ClipFormat(width, height, chroma, depth, Fraction(*rate) if rate else None)
+        # Version 3 has no header line.
         form = _with_tags(form, *lines) if lines else _stating(form, colour_range)
         matrix = VideoSettings(matrix=matrix).matrix
     except (ValueError, TypeError, InputError, msgpack.UnpackException):

@@ -16,7 +16,7 @@ from compressai_runner.media.padding import MAX_LEAST, MODES, SIDES, Padding
 from compressai_runner.support.errors import from_newer_release
 
 VERSION = 3
-#: The version of a file with a sidecar, or with a clip's tags.
+# The version of a clip, and of the wrapper around an image that has a sidecar.
 _WHOLE_VERSION = 4
 #: The ending that coded files get in a folder, and by which `decode` finds them there.
 SUFFIX = ".bin"
@@ -29,7 +29,7 @@ INVALID = "its header is not valid. Get a whole copy."
 # The first byte holds the version, and these flags.
 _HAS_NOTES, _FLOAT64, _FRONTS, _CLIP = 0x80, 0x40, 0x20, 0x10
 #: The first byte of a coded clip, which `clip_file.py` lays out.
-CLIP_BYTE, TAGGED_CLIP_BYTE = bytes([VERSION | _CLIP]), bytes([_WHOLE_VERSION | _CLIP])
+CLIP_BYTE = bytes([_WHOLE_VERSION | _CLIP])
 _STRINGS, _SHAPE, _EXTRAS, _LEVEL, _PADDING, _SHIFT = range(6)
 
 
@@ -42,11 +42,6 @@ class Scheme:
     shift: int = 0
     #: Whether the symbols of a serial loop are in the order of `wavefront.py`.
     fronts: bool = False
-
-    @property
-    def version(self) -> int:
-        """The file's version. It is 2 if it can be, for earlier releases to decode."""
-        return VERSION if self.float64 or self.fronts else 2
 
 
 @dataclass(frozen=True)
@@ -96,18 +91,21 @@ def pack(stream: CodedImage) -> bytes:
     )
     strings = [item[0] for item in stream.strings] if usual else []
     notes = {} if usual else {_STRINGS: stream.strings}
-    notes |= {} if stream.shape is None else {_SHAPE: stream.shape}
-    notes |= {_EXTRAS: stream.extras} if stream.extras else {}
-    notes |= {} if stream.level is None else {_LEVEL: stream.level}
-    notes |= {} if stream.padding is None else {_PADDING: stream.padding}
-    notes |= {_SHIFT: stream.scheme.shift} if stream.scheme.shift else {}
+    optional = {
+        _SHAPE: stream.shape,
+        _EXTRAS: stream.extras or None,
+        _LEVEL: stream.level,
+        _PADDING: stream.padding,
+        _SHIFT: stream.scheme.shift or None,
+    }
+    notes |= {key: note for key, note in optional.items() if note is not None}
     parts = [stream.model_id, stream.symbol_check, varint(stream.width), varint(stream.height)]
     if notes:
         packed = msgpack.packb(notes, default=_number)
         parts += [varint(len(packed)), packed]
     parts += [varint(len(strings)), *(varint(len(s)) for s in strings[:-1]), *strings]
-    flags = _FLOAT64 * stream.scheme.float64 | _FRONTS * stream.scheme.fronts
-    return _sealed(stream.scheme.version | flags | _HAS_NOTES * bool(notes), b"".join(parts))
+    flags = {_HAS_NOTES: notes, _FLOAT64: stream.scheme.float64, _FRONTS: stream.scheme.fronts}
+    return _sealed(VERSION + sum(flag for flag in flags if flags[flag]), b"".join(parts))
 
 
 def with_sidecar(data: bytes, sidecar: bytes) -> bytes:
@@ -115,9 +113,16 @@ def with_sidecar(data: bytes, sidecar: bytes) -> bytes:
     return _sealed(_WHOLE_VERSION, varint(len(sidecar)) + sidecar + data) if sidecar else data
 
 
-def is_clip(data: bytes) -> bool:
-    """Return whether a coded file that begins with these bytes holds video."""
-    return data[:1] in (CLIP_BYTE, TAGGED_CLIP_BYTE)
+def require_kind(first: int, is_clip: bool) -> None:
+    """Raise UndecodableError unless an intact file's first byte is that of a clip, or an image."""
+    holds_clip = first in (CLIP_BYTE[0], 3 | _CLIP)
+    holds_image = first & ~_HAS_NOTES == 2 or first & ~(_HAS_NOTES | _FLOAT64 | _FRONTS) == VERSION
+    has_sidecar = is_clip and first == _WHOLE_VERSION  # an image's reader has unwrapped it
+    if not (holds_clip or holds_image or has_sidecar):
+        raise UndecodableError(from_newer_release("it"))
+    if holds_clip != is_clip:
+        held = "video" if holds_clip else "an image"
+        raise UndecodableError(f"it holds {held}. Use the bundle that encoded it.")
 
 
 def _sealed(first: int, body: bytes) -> bytes:
@@ -157,14 +162,10 @@ def sidecar_of(stream: CodedImage) -> Sidecar:
 
 
 def _unpack_bare(data: bytes) -> CodedImage:
-    intact = is_intact(io.BytesIO(data))
-    if not intact and data[:2] not in (b"\x01\x94", b"\x01\x95"):
+    if is_intact(io.BytesIO(data)):
+        require_kind(data[0], is_clip=False)
+    elif data[:2] not in (b"\x01\x94", b"\x01\x95"):  # version 1 has no checksum
         raise UndecodableError(DAMAGED)
-    if is_clip(data):
-        raise UndecodableError("it holds video. Use the bundle that encoded it.")
-    is_known = data[0] & ~_HAS_NOTES == 2 or data[0] & ~(_HAS_NOTES | _FLOAT64 | _FRONTS) == VERSION
-    if intact and not is_known:
-        raise UndecodableError(from_newer_release("it"))
     try:
         stream = _version_1(data) if data[0] == 1 else _since_version_2(data)
         sides = (stream.width, stream.height)
@@ -172,10 +173,7 @@ def _unpack_bare(data: bytes) -> CodedImage:
             raise ValueError
         if stream.level is not None and type(stream.level) not in (int, float):
             raise ValueError
-        numbers = (
-            *(stream.padding if stream.padding is not None else (0, 0, 0)),
-            stream.scheme.shift,
-        )
+        numbers = *((0, 0, 0) if stream.padding is None else stream.padding), stream.scheme.shift
         limits = zip(numbers, (len(SIDES), len(MODES), MAX_LEAST + 1, len(SHIFTS)), strict=True)
         if not all(type(n) is int and 0 <= n < limit for n, limit in limits):
             raise ValueError
@@ -216,7 +214,9 @@ def _since_version_2(data: bytes) -> CodedImage:
     if (count := read_varint(file)) > 2**16:
         raise ValueError
     lengths = [read_varint(file) for _ in range(count - 1)]
-    strings = [[_take(file, length)] for length in lengths] + ([[file.read()]] if count else [])
+    strings = [[_take(file, length)] for length in lengths]
+    if count:
+        strings.append([file.read()])
     strings = _as_lists(notes.get(_STRINGS, strings))
     shape, extras, level = notes.get(_SHAPE), notes.get(_EXTRAS, {}), notes.get(_LEVEL)
     scheme = Scheme(bool(data[0] & _FLOAT64), notes.get(_SHIFT, 0), bool(data[0] & _FRONTS))

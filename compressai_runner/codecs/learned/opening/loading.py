@@ -21,6 +21,8 @@ from compressai_runner.codecs.learned.opening.model_spec import (
 from compressai_runner.codecs.learned.opening.variables import Variables
 from compressai_runner.codecs.learned.trials.range_check import check_range
 from compressai_runner.codecs.learned.trials.sizes import check_model
+from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
+from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.config.components import MODELS, TASKS
 from compressai_runner.config.merging import merge
 from compressai_runner.config.references import references_in
@@ -49,6 +51,8 @@ from compressai_runner.user_code.reach import short_digest
 
 #: What the label of a codec ends in, if its code is not the one that trained it.
 EDITED = " (edited code)"
+# A bundle opens without the tasks, whose imports would slow down `encode` and `decode`.
+_BUNDLED = {kind.task_type: kind for kind in (LearnedCodec, VariableRateCodec, LearnedVideoCodec)}
 
 
 def load_bundle(
@@ -98,6 +102,7 @@ def load_bundle(
 def load_codec(
     path: Path,
     model: ModelName = None,
+    *,
     device: str = "auto",
     task: Spec | None = None,
     weights_key: str | None = None,
@@ -122,88 +127,95 @@ def load_codec(
         if ignored := [key for key, value in (task or {}).items() if own.get(key) != value]:
             warn(f"{path} is a bundle, which keeps its own {', '.join(ignored)}")
         return codec
-    if is_ours(checkpoint):
+    if ours := is_ours(checkpoint):
         check_last(path, checkpoint, is_named=not is_folder)
+        weights_key = None
     states = weights_in(checkpoint, path)
     config, trusted = config_of(path, checkpoint, run_code is not False)
     main = "model" if "model" in states else next(iter(states))
     spec = choose_spec(config.get("model"), model, path, trusted, config)
-    weights_key = None if is_ours(checkpoint) else weights_key
     skip = convert(weights_skip or [], Names, "weights_skip")
     variables = Variables(path, config, trusted or bool(run_code), model)
     saved = Candidates(states[main], str(path), weights_key, skip=skip)
     network, built = _build(variables.filled(spec, "model"), saved, target)
     set_own_keys(network, keys_in(checkpoint))
     spec = {**built, **{key: spec[key] for key in built if any(references_in(spec.get(key)))}}
+
     stored: Spec = {"type": "video" if is_video_model(network) else "image"}
-    stage = checkpoint.get("stage", {}).get("name") if config else None
-    stored = task_in(config, stage) if config else stored
+    if config:
+        stored = task_in(config, stage := checkpoint.get("stage", {}).get("name"))
     changed = _changed(stored, task or {}, path)
     factory = MODELS.resolve(spec["type"], "model")
     parts = model_parts(network, factory)
     if TASKS.is_built_in(changed["type"]):
         coding = variables.filled({k: v for k, v in changed.items() if k != "loss"}, "task")
-        codec = _built_in_codec(coding, network, trained_so=changed["type"] == stored["type"])
+        kind: Any = TASKS.resolve(changed["type"], "task")  # built, it might load a loss's code
+        codec = kind.codec_for(network, coding, trained_so=changed["type"] == stored["type"])
     elif trusted or changed["type"] != stored["type"]:  # the user has named that code
         models = {main: network}
-        for name, other in models_in(config, stage).items() if trusted else ():
-            other = variables.filled(other, f"models.{name}")
-            models[name], _ = _build(other, Candidates(states[name], str(path)), target)
+        if trusted:
+            for name, other in models_in(config, stage).items():
+                other = variables.filled(other, f"models.{name}")
+                models[name], _ = _build(other, Candidates(states[name], str(path)), target)
         own_task = TASKS.build(
             variables.filled(changed, "task"), "task", model=network, models=models
         )
-        codec = _codec_of(own_task, path)
+        try:
+            codec = own_task.codec()
+        except NotImplementedError:
+            raise InputError(f"the task of {path} has no codec() to score. Add one.") from None
         parts["task"] = [own_task, *list(models.values())[1:]]
     else:
         raise InputError(
             f"{path} was trained by the task {stored['type']!r}, whose code a checkpoint alone may "
             "not load. Name the file in its run's folder, or export a bundle from there."
         )
-    trained = kept_code.code_in(checkpoint, path, parts) if is_ours(checkpoint) else None
-    of_code = _of_code(trained, parts, checkpoint, path, edited_code)
+
+    is_known, source = is_registered(spec["type"]), str(path.absolute())
+    given = {"task": task, "weights_key": weights_key, "weights_skip": skip}
+    if model and not (trusted or is_known):
+        given["model"] = spec
+    origin = {
+        "source": f"{spec['type']}:{source}" if is_known and not config else source,
+        "label": config.get("name", spec["type"]),
+        "model": redact_tree(spec),
+        "options": redact_tree({key: value for key, value in given.items() if value}) or None,
+        "step": checkpoint["step"] if ours else None,
+        "config": redact_tree(config) or None,
+    }
+    trained = kept_code.code_in(checkpoint, path, parts) if ours else None
+    codec.origin = _with_code(origin, trained, parts, checkpoint, path, edited_code)
     if isinstance(codec, LearnedCodec):
         check_model(codec, str(path))
         if not config:  # which says how its weights were trained
             check_range(codec, str(path), "Add --task '{{pixel_range: {}}}'.")
         codec.factory = factory
-    bare = not config and is_registered(spec["type"])
-    given = {"task": task, "weights_key": weights_key, "weights_skip": skip}
-    given["model"] = spec if model and not (trusted or is_registered(spec["type"])) else None
-    given = {key: value for key, value in given.items() if value}
-    codec.origin = {
-        "source": f"{spec['type']}:" * bare + str(path.absolute()),
-        "label": config.get("name", spec["type"]),
-        "model": redact_tree(spec),
-        **({"options": redact_tree(given)} if given else {}),
-        **({"step": checkpoint["step"]} if is_ours(checkpoint) else {}),
-        **({"config": redact_tree(config)} if config else {}),
-    }
-    _note_code(codec, of_code)
     return codec
 
 
-def _of_code(
-    trained: CodeId | None, parts: Parts, content: Any, path: Path, edited_code: bool
+def _with_code(
+    origin: dict[str, Any],
+    trained: CodeId | None,
+    parts: Parts,
+    content: Any,
+    path: Path,
+    edited_code: bool,
 ) -> dict[str, Any]:
-    """Return a point's `code`, and its `edited_code` files. Without that flag, they are refused."""
+    """Complete an origin with its `code`. Edited code is refused, or else marked as such."""
     now = code_of(parts)
-    if trained is None:
-        return {"code": now.digest}
-    if files := trained.changed_files(now):
+    if trained and (files := trained.changed_files(now)):
         if not edited_code:
             raise kept_code.refusal(content, path, files, kept_code.USE_THE_FLAG)
-        digest = short_digest(f"{trained.digest} scored with {now.parts}")
-        return {"code": digest, "edited_code": files}
-    is_new_task = "task" in now.parts and "task" not in trained.parts
-    return {"code": (trained.followed_by(now) if is_new_task else trained).digest}
-
-
-def _note_code(codec: Codec, of_code: dict[str, Any]) -> None:
-    origin = dict(codec.origin) | {key: value for key, value in of_code.items() if value}
-    if "edited_code" in origin:
-        origin["label"] = origin.get("label", type(codec).__name__).removesuffix(EDITED) + EDITED
-        origin["options"] = origin.get("options", {}) | {"edited_code": True}
-    codec.origin = origin
+        origin = origin | {
+            "label": (origin["label"] or path.stem).removesuffix(EDITED) + EDITED,
+            "options": (origin.get("options") or {}) | {"edited_code": True},
+            "code": short_digest(f"{trained.digest} scored with {now.parts}"),
+            "edited_code": files,
+        }
+    elif trained and "task" in now.parts and "task" not in trained.parts:
+        trained = trained.followed_by(now)
+    origin = origin | {"code": origin.get("code") or (trained or now).digest}
+    return {key: value for key, value in origin.items() if value is not None}
 
 
 def _changed(task: Spec, changes: Spec, path: Path) -> Spec:
@@ -238,35 +250,19 @@ def _from_bundle(
     spec = Variables(path, found.config or {}, run_code, model).filled(spec, "model")
     network, _ = build_model(spec, Candidates(found.state_dict, str(path)))
     freeze_tables(network, found.state_dict, str(path))
-    task = {"type": found.task, "levels": found.levels, "pad_multiple": found.pad_multiple}
     with blaming(path):
-        codec = _built_in_codec(found.task_keys | task, network.to(device))
-    known = found.model_dump(include={"label", "model", "step", "config"}, exclude_none=True)
-    codec.origin = {"source": str(path.absolute()), **known}
+        codec = _BUNDLED[found.task].from_task(network.to(device), found.whole_task())
     codec.factory = MODELS.resolve(spec["type"], "model")
+    known = found.model_dump(include={"label", "model", "step", "config"})
+    origin = {"source": str(path.absolute()), **known, "code": found.code_digest}
     # The code in a bundle is the one that it was exported with.
     trained = None if found.code and run_code else found.trained_code
-    of_code = _of_code(trained, model_parts(network, codec.factory), content, path, edited_code)
-    if found.code_digest and "edited_code" not in of_code:
-        of_code["code"] = found.code_digest
-    _note_code(codec, of_code)
+    parts = model_parts(network, codec.factory)
+    codec.origin = _with_code(origin, trained, parts, content, path, edited_code)
     return codec
-
-
-def _built_in_codec(task: Spec, network: nn.Module, trained_so: bool = True) -> LearnedCodec:
-    """Ask a built-in task's class for its codec. The task itself might load a loss's code."""
-    kind: Any = TASKS.resolve(task["type"], "task")
-    return kind.codec_for(network, task, trained_so=trained_so)
 
 
 def _build(spec: Spec, saved: Candidates, device: torch.device) -> tuple[nn.Module, Spec]:
     network, spec = build_model(spec, saved)
     make_tables(network, saved.source)
     return network.to(device), spec
-
-
-def _codec_of(task: Any, path: Path) -> Codec:
-    try:
-        return task.codec()
-    except NotImplementedError:
-        raise InputError(f"the task of {path} has no codec() to score. Add one.") from None

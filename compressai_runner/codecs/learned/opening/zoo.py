@@ -1,33 +1,15 @@
 """Finds CompressAI's pretrained models in torch's hub cache, and downloads missing ones."""
 
 import hashlib
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from compressai_runner.support.errors import InputError, suggest
 
 
-def zoo_files(name: str, qualities: Sequence[float], metric: str) -> dict[int, Path]:
-    """Return a zoo model's checkpoint files by quality, downloading those that are missing.
-
-    No qualities means all. Unlike CompressAI's loader, this leaves unpickling to our safe reader.
-    """
-    urls = _urls(name, metric)
-    if unknown := [quality for quality in qualities if quality not in urls]:
-        raise InputError(f"{name} has the qualities {min(urls)} to {max(urls)}, not {unknown[0]}.")
-    return {int(quality): _fetch(urls[quality]) for quality in qualities or urls}
-
-
-def variable_rate_file(name: str, metric: str) -> Path | None:
-    """Return the one file of a variable-rate zoo model, or None if it has one for each quality."""
-    url = _urls(name, metric)
-    return _fetch(url) if isinstance(url, str) else None
-
-
-def _urls(name: str, metric: str) -> Any:
+def urls_of(name: str, metric: str) -> dict[int, str] | str:
+    """Return the addresses of a model's files by quality, or a variable-rate model's only one."""
     from compressai.zoo import image, image_vbr, video
 
     model_urls = image.model_urls | image_vbr.model_urls | video.model_urls
@@ -38,8 +20,11 @@ def _urls(name: str, metric: str) -> Any:
     return model_urls[name][metric]
 
 
-def _fetch(url: str) -> Path:
-    """Return the file in the cache, once its SHA-256 is seen to start as its name says."""
+def fetch(url: str) -> Path:
+    """Return the file in the cache, once its SHA-256 is seen to start as its name says.
+
+    Unlike CompressAI's loader, this leaves unpickling to our safe reader.
+    """
     file = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
     named = torch.hub.HASH_REGEX.search(file.name)
     prefix = named[1] if named else ""

@@ -56,7 +56,8 @@ class _Call:
     def __init__(self, name: str, inputs: list[Any], likelihoods: Tensor) -> None:
         self.name, self.likelihoods, (latents, *others) = name, likelihoods, inputs
         # A slice's context may have been cut from the whole tensor.
-        whole = latents if latents._base is None else latents._base
+        base = latents._base  # noqa: SLF001  # torch has no public name for it
+        whole = latents if base is None else base
         self.node, self._whole = latents.grad_fn, get_gradient_edge(whole)
         self._layout = whole.shape, whole.stride()
         self._view = latents.shape, latents.stride(), latents.storage_offset()
@@ -100,7 +101,8 @@ def _counted_calls(codec: ModelCodec) -> list[_Call]:
     for name, module in entropy_models(codec.model).items():
         module.register_forward_hook(functools.partial(note_call, name), with_kwargs=True)
     for module in codec.model.modules():
-        if module._parameters and not isinstance(module, torch.jit.ScriptModule):
+        has_weights = module._parameters  # noqa: SLF001  # `parameters()` skips unset ones
+        if has_weights and not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_hook(note_layer)
     x = codec.trial_input(*codec.padding.size(128, 128)).requires_grad_()
     with _StraightThrough():

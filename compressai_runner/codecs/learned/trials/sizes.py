@@ -68,7 +68,8 @@ def unset_argument(codec: LearnedCodec) -> str | None:
 
 def sides_of(padding: Padding) -> str:
     """Describe the padded sides, as in `multiples of 128, from 256 up`."""
-    return f"multiples of {padding.multiple}" + f", from {padding.least} up" * bool(padding.least)
+    least = f", from {padding.least} up" if padding.least else ""
+    return f"multiples of {padding.multiple}{least}"
 
 
 def least_size_found(model: Any, padding: Padding) -> str:
@@ -104,7 +105,8 @@ def with_least(codec: LearnedCodec, padding: Padding) -> Padding | Fault:
     """
     step, shortest = padding.multiple, padding.length(1)
     floors = [max(shortest, 3 * step if step <= 64 else step)]
-    floors += [] if padding.least else [side for side in _LARGER_SIDES if side > floors[0]]
+    if not padding.least:
+        floors += [side for side in _LARGER_SIDES if side > floors[0]]
     faults = []
     for side in dict.fromkeys(step * (padding.length(floor) // step | 1) for floor in floors):
         if (fault := _square(codec, side)) is None:

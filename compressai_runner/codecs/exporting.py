@@ -12,9 +12,7 @@ from compressai_runner.codecs.learned.formats import bundled_code
 from compressai_runner.codecs.learned.formats.bundle import Bundle, loss
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.opening.model_spec import option
-from compressai_runner.codecs.learned.second_process import try_bundle
-from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
-from compressai_runner.codecs.learned.video import LearnedVideoCodec
+from compressai_runner.codecs.second_process import try_bundle
 from compressai_runner.config.references import references_in
 from compressai_runner.models.weights.architectures import is_registered, stock_models
 from compressai_runner.store.checkpoint import storable
@@ -22,16 +20,15 @@ from compressai_runner.support.console import plural, say, warn
 from compressai_runner.support.environment import expanded
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.outputs import Output
+from compressai_runner.user_code.identity import code_of, model_parts
 from compressai_runner.user_code.importing import loaded_file
 from compressai_runner.user_code.sources import definition_of
 from compressai_runner.user_code.statements import file_of
 
-_TASKS = {LearnedCodec: "image", VariableRateCodec: "variable_rate", LearnedVideoCodec: "video"}
-
 
 def write_bundle(codec: Codec, out: Output, with_code: bool = False) -> None:
     """Write a learned codec as a bundle. Other codecs raise InputError."""
-    if not isinstance(codec, LearnedCodec) or type(codec) not in _TASKS:
+    if not isinstance(codec, LearnedCodec) or "task_type" not in vars(type(codec)):
         raise InputError(f"a bundle holds a learned model, not a {type(codec).__name__}.")
     cls = type(codec.model)
     if not codec.writes_bytes:
@@ -43,33 +40,34 @@ def write_bundle(codec: Codec, out: Output, with_code: bool = False) -> None:
     if stock_models().get(spec["type"].lower(), cls) is not cls:  # registered over a stock name
         spec["type"] = f"{cls.__module__}.{cls.__qualname__}"
     is_custom = spec["type"].lower() not in stock_models()
-    known: dict[str, Any] = {key: codec.origin.get(key) for key in ("label", "step")}
-    video = codec.medium.options if isinstance(codec, LearnedVideoCodec) else {}
-    settings = {key: value for key, value in video.items() if key != "frames"}
-    bundle = Bundle(
-        task=_TASKS[type(codec)],
-        levels=getattr(codec, "levels", None),
+    imports = (codec.origin.get("config") or {}).get("imports", [])
+    needs_code, digest = is_custom and not with_code, codec.origin.get("code")
+    bundle = Bundle.of_task(
+        storable(codec.task(), "task"),
         model=spec,
-        pad_multiple=codec.padding.multiple,
         state_dict=storable(codec.model.state_dict(), "model"),
-        task_keys=storable(codec.task_keys() | settings, "task"),
+        label=codec.origin.get("label"),
+        step=codec.origin.get("step"),
         code=bundled_code.collect(codec.factory, codec.model) if with_code and is_custom else None,
-        config=_needed_config(codec) if is_custom and not with_code else None,
-        **known,
-        **bundled_code.identified(codec.factory, codec.model, codec.origin.get("code")),
+        config={"imports": [*map(_without_folder, imports)]} if needs_code and imports else None,
+        code_digest=digest,
+        trained_code=code_of(model_parts(codec.model, codec.factory)) if digest else None,
     )
     out.check(lost := functools.partial(loss, new=bundle))
-    needs_code = is_custom and not bundle.code
-    imports, model = _readers_options(codec, spec["type"]) if needs_code else ([], None)
-    try_bundle(codec, bundle, imports, model)
+    modules: list[str] = []
+    model = None
+    if needs_code:
+        modules, model = _readers_options(codec.factory, spec["type"], imports)
+    try_bundle(codec, bundle, modules, model)
     with out.writer(lost) as file:
         torch.save(bundle.content(), file)
     if bundle.code:
         files = plural(len(bundle.code.files), "source file")
         say(f"The bundle holds {files} of {cls.__name__}. Its reader adds --run-code")
-    elif is_custom:
-        options = [option("--import", module) for module in imports]
-        options += [option("--model", model)] if model else []
+    elif needs_code:
+        options = [option("--import", module) for module in modules]
+        if model:
+            options.append(option("--model", model))
         say(
             f"Without --with-code, a bundle holds no code. Its reader needs that of {cls.__name__},"
             f" and adds {' '.join(options)}"
@@ -81,23 +79,17 @@ def write_bundle(codec: Codec, out: Output, with_code: bool = False) -> None:
         )
 
 
-def _needed_config(codec: LearnedCodec) -> dict[str, Any] | None:
-    """Return the little of a run's config that helps a reader: the modules to import."""
-    files = map(Path, _imports(codec))
-    imports = [file.name if file.is_absolute() else str(file) for file in files]
-    return {"imports": imports} if imports else None
+def _without_folder(module: str) -> str:
+    """Drop an absolute path's folders, which mean nothing to a reader."""
+    return file.name if (file := Path(module)).is_absolute() else str(file)
 
 
-def _imports(codec: LearnedCodec) -> list[str]:
-    return (codec.origin.get("config") or {}).get("imports", [])
-
-
-def _readers_options(codec: LearnedCodec, name: str) -> tuple[list[str], str | None]:
+def _readers_options(factory: Any, name: str, imports: list[str]) -> tuple[list[str], str | None]:
     """Return the `--import` and `--model` with which a command in this folder finds the model."""
-    modules = [_located(expanded(each)) for each in _imports(codec)]
+    modules = [_located(expanded(each)) for each in imports]
     if is_registered(name) and not modules:
-        modules = [_located(codec.factory.__module__)]
-    definition = definition_of(codec.factory)
+        modules = [_located(factory.__module__)]
+    definition = definition_of(factory)
     if definition and definition[0] != file_of(Path.cwd().joinpath(*name.split(".")[:-1])):
         name = f"{_typed(definition[0])}:{definition[1]}"
     return modules, None if is_registered(name) else name

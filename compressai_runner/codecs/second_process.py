@@ -36,10 +36,11 @@ OTHER_ARITHMETIC = {
 _SIDE = 256
 # A mean difference above this, in 8-bit levels, is more than the rounding of the synthesis.
 _MAX_LEVELS = 0.1
+_NOT_KNOWN = "it is not known whether files from this bundle will decode on other machines"
 
 
 def try_bundle(codec: LearnedCodec, bundle: Bundle, imports: list[str], model: str | None) -> None:
-    """Code a photo here and decode it there, and say whether the bundle's files travel.
+    """Code a photo here and decode it there, and say whether other machines will decode.
 
     `imports` and `model` are the options with which a reader finds the model's code. Raises
     InputError if `Apart.check` refuses the model, or if the bundle holds code and does not work
@@ -61,12 +62,10 @@ def try_bundle(codec: LearnedCodec, bundle: Bundle, imports: list[str], model: s
             "it without that flag, and send the repository too."
         )
     if "failure" in there:
-        warn(
-            f"whether its files travel is not known, since a new process fails: {there['failure']}"
-        )
+        warn(f"{_NOT_KNOWN}, since a new process fails: {there['failure']}")
     elif files and (fault := _fault(here, there)):
         warn(
-            f"the files of {name} will not travel. Under other arithmetic, {fault}. "
+            f"files from {name} may not decode on other machines. Under other arithmetic, {fault}. "
             "docs/limits.md lists the causes, under 'Coded files'."
         )
     elif files and not reader.warns_if_unchecked:  # it has warned of the model's own coder
@@ -74,8 +73,8 @@ def try_bundle(codec: LearnedCodec, bundle: Bundle, imports: list[str], model: s
     elif files:
         moved = f"{_largest_difference(here, there):.0e}".replace("0e+00", "0")
         say(
-            f"Its files travel: a trial decoded under other arithmetic, which moved values by "
-            f"{moved}. The margin is {MARGIN:.0e}"
+            "Files from this bundle will decode on other machines. In a trial under other "
+            f"arithmetic, values moved by {moved}, and the margin is {MARGIN:.0e}"
         )
 
 
@@ -83,10 +82,10 @@ def _code_here(codec: LearnedCodec, reader: LearnedCodec) -> tuple[list[bytes], 
     root, names, _ = list_images("sample:test", "infer")
     pixels = read_image(root / names[0]).pixels[:, :_SIDE, _SIDE // 2 : _SIDE // 2 + _SIDE]
     try:
-        files = codec.encode_trial(codec.medium.samples.from_photo(pixels), codec.scheme)
+        files = codec.encode_trial(codec.medium.samples.from_photo(pixels))
         return files, _decoded(reader, files)
     except (InputError, RunError) as error:
-        warn(f"whether its files travel is not known, since a trial fails here: {error}")
+        warn(f"{_NOT_KNOWN}, since a trial fails here: {error}")
         return [], {}
 
 
@@ -154,10 +153,9 @@ def main() -> None:
         samples = codec.medium.samples
         gray = samples.quantize(torch.full((samples.channels, 64, 64), 0.5))
         if codec.writes_bytes:
-            codec.decode_trial(codec.encode_trial(gray, codec.scheme))
+            codec.decode_trial(codec.encode_trial(gray))
         else:
             codec.estimate(gray)
     except Exception as error:
-        cause = cause_of(error)
-        sys.exit(cause.replace("\n", " "))
+        sys.exit(cause_of(error).replace("\n", " "))
     torch.save(outcome, folder / "outcome.pt")
