@@ -92,7 +92,7 @@ class SlurmLauncher:
                 self._alive[member] = f"{state} (job {self._ids[member]})"
 
     def _make_executor(self, parameters: dict[str, Any]) -> submitit.SlurmExecutor:
-        known = submitit.SlurmExecutor._valid_parameters()
+        known = submitit.SlurmExecutor._valid_parameters()  # noqa: SLF001
         for name in sorted(parameters.keys() - known):
             cure = f"{suggest(name, known)} Other options of sbatch go in additional_parameters."
             raise InputError(f"unknown key. {cure}", f"study.slurm.{name}")

@@ -82,6 +82,8 @@ class ImageTask(Task):
         self._keys |= {key: value for key, value in coding.items() if value is not None}
         self._options = CodingOptions.from_keys(model, self._keys, self.medium)
         self.medium = self._options.medium
+        if self.medium.samples != RGB8:  # perhaps by a subclass's own `medium`
+            self._keys |= self.medium.samples.keys()
         # A criterion of the user's may know other distortions.
         self.distortion = distortion = checked(distortion) if loss is None else distortion
         self._remarks: list[str] = []

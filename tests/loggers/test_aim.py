@@ -18,6 +18,7 @@ import aim
 import numpy as np
 import pytest
 from aim.storage.context import Context
+from aimrocks.errors import RocksIOError
 from helpers import Crash, CrashAfter, classification, record, rows, run, wait_for, with_callbacks
 
 from compressai_runner import AimLogger, BaseRunner
@@ -200,7 +201,7 @@ def test_the_table_has_a_runs_headline_columns_from_its_start_and_then_their_lat
 
 
 def test_the_index_never_lacks_a_live_run():
-    live, missed = AimRun("runs", None, "live"), []
+    live, found = AimRun("runs", None, "live"), []
     live.hparams({str(n): n for n in range(500)})
     upkeep, reader = Upkeep(Path("runs").resolve()), aim.Repo(str(Path("runs").resolve()))
     upkeep.index()
@@ -212,10 +213,11 @@ def test_the_index_never_lacks_a_live_run():
 
     (writer := threading.Thread(target=go_on)).start()
     while writer.is_alive():
-        index = reader.request_tree("meta", read_only=True, skip_read_optimization=True)
-        missed += [] if index.get(("meta", "chunks", live.run.hash, "attrs")) else [1]
-        del index
-    assert not missed and len(in_aim()["live"]["losses"]) == 15
+        with contextlib.suppress(RocksIOError):  # a compaction took a file from under the reader
+            index = reader.request_tree("meta", read_only=True, skip_read_optimization=True)
+            found.append(bool(index.get(("meta", "chunks", live.run.hash, "attrs"))))
+        index = None
+    assert found and all(found) and len(in_aim()["live"]["losses"]) == 15
     live.close()
 
 

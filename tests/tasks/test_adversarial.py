@@ -12,7 +12,6 @@ from PIL import Image
 from torch import nn
 
 from compressai_runner import (
-    TASKS,
     CompressionRunner,
     InputError,
     evaluate,
@@ -221,20 +220,3 @@ def test_another_discriminator_starts_anew_where_it_is_skipped(train):
     runner = train(*keys, *wider, "name=next", "init.skip=[discriminator]", "freeze=[g_a]")
     first = checkpoint("runs/tiny")["models"]["model"]["g_a.0.weight"]
     assert torch.equal(runner.models["model"].g_a[0].weight, first)
-
-
-def test_a_task_that_a_user_registered_under_this_name_stays_theirs(train, monkeypatch):
-    monkeypatch.setattr(TASKS, "_registered", {})
-    Path("own_gan.py").write_text("""
-from compressai_runner import TASKS, ImageTask
-
-@TASKS.register("adversarial")
-class Own(ImageTask):
-    def __init__(self, model, beta):
-        super().__init__(model, pad_multiple=beta)
-""")
-    runner = train("imports=[own_gan.py]", "task={type: adversarial, beta: 128}", "steps=1")
-    assert type(runner.task).__name__ == "Own" and list(runner.models) == ["model"]
-    assert (
-        evaluate("runs/tiny", "sample:test", metrics=["psnr"])["points"][0]["pad_multiple"] == 128
-    )

@@ -47,6 +47,6 @@ class Variables:
         cure = f"Export {unset[1]}" if unset else "If you trust the file, add --run-code"
         part, _, name = key.partition(".")
         if part in ("model", "task"):
-            typed = "type: NAME, " * (part == "model")
+            typed = "type: NAME, " if part == "model" else ""
             cure += f", or add --{part} '{{{typed}{name.partition('.')[0]}: VALUE}}'"
         raise InputError(f"{self._path} takes {key} from the environment, as {text!r}. {cure}.")
