@@ -40,6 +40,7 @@ def name_of(page):
     return str(page.relative_to(REPO))
 
 
+@pytest.mark.slow
 def test_the_pipeline_pages_examples_run_with_spawned_workers_as_on_macos(warm):
     spawn = "import multiprocessing; multiprocessing.set_start_method('spawn', force=True)"
     examples = blocks(REPO / "docs/extend/pipelines.md", "python")
@@ -49,6 +50,7 @@ def test_the_pipeline_pages_examples_run_with_spawned_workers_as_on_macos(warm):
     assert rows("runs/autoencoder", loader="valid") and "died" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_tutorials_commands_lead_from_its_model_to_its_table(capsys):
     write_files_of("start/tutorial.md")
     page = (REPO / "docs/start/tutorial.md").read_text()
@@ -68,6 +70,7 @@ def test_the_tutorials_commands_lead_from_its_model_to_its_table(capsys):
     assert re.search(r"MyCodec \| JPEG \(measured\) \| [-+]\d", Path(table).read_text())
 
 
+@pytest.mark.slow
 def test_the_commands_for_a_papers_repository_lead_from_its_checkpoint_to_an_ablation(warm, forget):
     shutil.copytree(REPO / "tests/papers/repository", "paper")
     for name, size in {"photos/a.png": (270, 280), "kodak/a.png": (100, 300)}.items():

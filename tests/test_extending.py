@@ -41,6 +41,7 @@ def evaluate(source, photos, out):
     return read(out)
 
 
+@pytest.mark.slow
 def test_they_reach_rows_bd_rates_and_the_report(photos, capsys):
     jpeg = evaluate("jpeg:3,10,30,60", photos, "jpeg.json")
     ours = evaluate("Thumbnail", photos, "thumbnail.json")
@@ -65,6 +66,7 @@ def test_they_reach_rows_bd_rates_and_the_report(photos, capsys):
     assert (found.rate, found.unit) == (pytest.approx(expected), "levels")
 
 
+@pytest.mark.slow
 def test_they_reach_a_runs_logs_aim_monitors_and_reference_curves(train, photos):
     settings = {
         "imports": "[mae_metric.py, thumbnail_codec.py, freezing.py]",
@@ -94,6 +96,7 @@ def test_they_reach_a_runs_logs_aim_monitors_and_reference_curves(train, photos)
     assert figure["layout"]["yaxis"]["title"]["text"] == "MAE (levels)"
 
 
+@pytest.mark.slow
 def test_they_reach_a_studys_anchors_and_report(tiny, photos, started, capsys):
     Path("s.yaml").write_text(f"""\
 base: {tiny}

@@ -5,7 +5,10 @@ import runpy
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import REPO, run
+
+pytestmark = pytest.mark.slow
 
 DEV_ONLY = """av playwright hypothesis bjontegaard png pytorch_optimizer markdown_it submitit
 comet_ml sklearn pillow_jxl tensorboard xdist pytest_timeout"""

@@ -20,6 +20,7 @@ from compressai_runner import (
 from compressai_runner.cli import main
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_goes_on_as_its_own_release_continued_it(capsys):
     shutil.copytree(REPO / "tests/released/run-1", "runs/v1")
     runner = run_config(load_config(Path("runs/v1/config.yaml"), ["steps=16"]))

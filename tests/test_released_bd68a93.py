@@ -70,6 +70,7 @@ def assert_same_scores(now, then):
             assert now[key] == pytest.approx(values, rel=0.03 if "bpp" in key else 2e-3), key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "overrides"),
     [("finished", ["steps=304", "log_every=1"]), ("stopped", []), ("staged", [])],
@@ -136,6 +137,7 @@ def test_a_finished_run_is_scored_as_then_and_exported_to_a_bundle_that_decodes_
     assert main(["decode", "now.bundle", "coded/env-portable.bin", "now.png", "--run-code"]) == 0
 
 
+@pytest.mark.slow
 def test_a_study_is_reported_again_without_training_or_measuring(started, capsys):
     then = read("stored/study/results/infer/curve.json")
     (file,) = run_sweep("study.yaml")["infer"]
@@ -145,6 +147,7 @@ def test_a_study_is_reported_again_without_training_or_measuring(started, capsys
     assert all(f"{bpp:.4f}" in table for bpp in then["results"]["bpp"])
 
 
+@pytest.mark.slow
 def test_a_study_grows_by_a_rate_and_trains_only_that(started):
     then = read("stored/study/results/infer/curve.json")["results"]["bpp"]
     (file,) = run_sweep("study.yaml", ["sweep.task.lmbda=[0.0005, 0.002, 0.01]"])["infer"]
@@ -152,6 +155,7 @@ def test_a_study_grows_by_a_rate_and_trains_only_that(started):
     assert read(file)["results"]["bpp"][::2] == then
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUNDLES)
 def test_a_bundle_gives_its_scores_again(name):
     version, data, options = BUNDLES[name]
@@ -172,6 +176,7 @@ def samples_of(file):
     return np.frombuffer(frames, np.uint8).astype(float)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(file.stem for file in RELEASED.glob("coded/*.bin")))
 def test_a_coded_file_decodes_to_its_recorded_samples(name):
     kind, (recorded,) = name.partition("-")[0], Path("recorded").glob(f"{name}.*")

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from helpers import rows, write_tree
 from PIL import Image
@@ -21,6 +22,7 @@ TALKATIVE = """
 """
 
 
+@pytest.mark.slow
 def test_a_models_further_tensors_are_logged_as_histograms_and_maps(train, photos, forget, capsys):
     write_tree({"talkative.py": TALKATIVE})
     model = "model={type: talkative.Model, N: 4, M: 6}"
@@ -36,6 +38,7 @@ def test_a_models_further_tensors_are_logged_as_histograms_and_maps(train, photo
     assert "no 'msak' among the model's: parts.y, parts.mask" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_each_set_of_images_keeps_its_own_rows_pictures_and_result(train, photos):
     own, other = (
         f"loaders.infer={{path: {photos}/{name}, limit: 1}}" for name in ("test", "train")

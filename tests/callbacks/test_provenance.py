@@ -4,6 +4,7 @@ import socket
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from helpers import git, run
 
@@ -22,6 +23,7 @@ def repo(folder="."):
     Path(folder, "tracked.py").write_text("new\n")
 
 
+@pytest.mark.slow
 def test_each_attempt_records_what_it_takes_to_repeat_it(train, capsys):
     repo()
     repo("other")
@@ -59,6 +61,7 @@ def test_each_attempt_records_what_it_takes_to_repeat_it(train, capsys):
     )
 
 
+@pytest.mark.slow
 def test_only_the_names_of_changed_scripts_and_notes_are_kept_unless_a_key_asks(train, monkeypatch):
     repo()
     Path("sub").mkdir()
@@ -91,6 +94,7 @@ def test_the_packages_are_recorded_where_there_is_no_pip(train, monkeypatch):
     assert "catalyst==22.4" in (FOLDER / "requirements.txt").read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_a_repo_with_no_commit_and_a_huge_diff_is_recorded_in_part(train):
     git("init", "-q")
     Path("huge.py").write_bytes(b"not UTF-8: \xff\n" * 1_000_000)
@@ -101,6 +105,7 @@ def test_a_repo_with_no_commit_and_a_huge_diff_is_recorded_in_part(train):
     assert len(diff) < 2_100_000
 
 
+@pytest.mark.slow
 def test_no_secret_reaches_any_file(train, monkeypatch):
     repo()
     git("remote", "add", "origin", "https://me:hunter2remote@example.invalid/r.git")

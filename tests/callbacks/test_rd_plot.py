@@ -1,10 +1,13 @@
 import json
 from pathlib import Path
 
+import pytest
 import skimage.data
 from PIL import Image
 
 from compressai_runner.curves.result import sets
+
+pytestmark = pytest.mark.slow
 
 
 def figure(run):

@@ -25,6 +25,7 @@ finally:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "text"),
     [
@@ -49,6 +50,7 @@ def test_the_resolved_config_is_printed_on_request(capsys):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_bad_input_found_late_is_still_short_and_exit_2(tiny, warm):
     done = run([sys.executable, *TRAIN, "--config", tiny, "loaders.train.crop=100"])
     cure, models_own_error = done.stderr.splitlines()
@@ -56,6 +58,7 @@ def test_bad_input_found_late_is_still_short_and_exit_2(tiny, warm):
     assert models_own_error.startswith("At 100x100: RuntimeError")
 
 
+@pytest.mark.slow
 def test_the_quick_start_ends_with_its_result_beside_jpegs(capsys):
     """All of `make demo` but for its length."""
     config = REPO / "conf/quickstart.yaml"
@@ -69,6 +72,7 @@ def test_the_quick_start_ends_with_its_result_beside_jpegs(capsys):
     assert "step 150 valid" in Path("runs/quickstart/train.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_dry_run_tries_every_loader_and_leaves_the_real_folder_alone(tiny, photos, monkeypatch):
     monkeypatch.setenv("DRY_RUN", "1")
     assert main(["train", "--config", str(tiny), f"loaders.infer.path={photos}", "steps=1e6"]) == 0
@@ -83,6 +87,7 @@ def last_step(folder="runs/tiny"):
     return json.loads(lines[-1])["step"] if lines else 0
 
 
+@pytest.mark.slow
 def test_real_signals_and_a_kill_leave_the_weights_of_an_unbroken_run(tiny, train):
     length = ["steps=140", "steps_per_epoch=14"]
     command = [*TRAIN, "--config", tiny, *length, "loggers.aim={}", "loaders.train.workers=1"]
@@ -135,6 +140,7 @@ sys.exit(any(process.exitcode for process in processes))
 """
 
 
+@pytest.mark.slow
 def test_six_runs_that_start_together_on_a_fresh_aim_repo_all_start(tiny, warm):
     done = run([sys.executable, "-c", TOGETHER, tiny])
     assert done.returncode == 0 and "warning: " not in done.stderr, done.stderr

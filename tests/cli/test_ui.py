@@ -69,6 +69,7 @@ def page():
         browser.close()
 
 
+@pytest.mark.slow
 def test_the_ui_shows_a_chart_an_image_a_drawn_figure_and_the_diff(page, ui):
     run = f"{ui}/runs/{record('runs/tiny')['aim_hash']}"
 

@@ -138,6 +138,7 @@ class KeepsTheShape(Plain):
 LEAKY = Blends, InClass, InGlobal, InGlobalByString, InFile, FromForward, InWeights, KeepsTheShape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", LEAKY, ids=lambda cls: cls.__name__)
 def test_a_decoder_that_uses_what_encoding_left_is_refused_wherever_that_lies(cls):
     with pytest.raises(InputError, match=f"decoder of {cls.__name__} {REFUSED}"):
@@ -153,6 +154,7 @@ def fit(photos, model, *held_out, **more):
     return runner
 
 
+@pytest.mark.slow
 def test_it_is_refused_before_training_and_by_export_and_the_attribute_is_named(photos):
     with pytest.raises(InputError, match=rf"{REFUSED}.*self\.half.*loaders\.infer=null"):
         fit(photos, Blends(), "infer", logdir="run")
@@ -204,6 +206,7 @@ class Awkward(Plain):
         return {"x_hat": mask * x_hat + self.noise(x_hat.shape) / 50}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "noise", [torch.rand, lambda shape: torch.tensor(np.random.default_rng().random(shape))]
 )
@@ -327,6 +330,7 @@ class Recurrent(Small):
         return self.remembered(super().decode_inter(*arguments))
 
 
+@pytest.mark.slow
 def test_a_recurrent_model_scores_each_clip_as_its_own_file_does_in_and_after_training(
     untried_exports,
 ):
@@ -369,6 +373,7 @@ class RecurrentInClass(Recurrent):
         return x_hat + RecurrentInClass.feature
 
 
+@pytest.mark.slow
 def test_a_video_decoder_that_shares_state_with_its_encoder_is_refused():
     write("a.y4m", moving(2), "W80 H64 F25:1 C420")
     with pytest.raises(InputError, match=REFUSED):
@@ -377,6 +382,7 @@ def test_a_video_decoder_that_shares_state_with_its_encoder_is_refused():
         VideoTask(SeesTheSource()).check_model(Plan({}, False, "infer"))
 
 
+@pytest.mark.slow
 def test_scoring_a_model_that_draws_noise_does_not_change_its_training(photos):
     class Noisy(Plain):
         def decompress(self, strings, shape):

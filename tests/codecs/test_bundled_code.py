@@ -46,6 +46,7 @@ def sent(untried_exports, forget):
     return "b"
 
 
+@pytest.mark.slow
 def test_a_bundles_code_runs_only_when_its_reader_says_so(sent, capsys):
     save(photo(), "a.png")
     commands = [
@@ -62,6 +63,7 @@ def test_a_bundles_code_runs_only_when_its_reader_says_so(sent, capsys):
     assert torch.load("again")["code"] == torch.load(sent)["code"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", ["../out.py", "/tmp/out.py", "a/../../out.py", "a.so", "net.py/a.py"]
 )
@@ -81,6 +83,7 @@ def test_a_bundle_does_not_run_on_other_code_of_the_same_name(sent):
         load_bundle(sent, run_code=True)
 
 
+@pytest.mark.slow
 def test_a_model_that_needs_more_than_its_source_is_not_exported_with_it(warm):
     Path("my code/parts/sizes.txt").write_text("4, 6")
     sizes = "SIZES = eval(open(__file__.replace('.py', '.txt')).read())"
@@ -97,6 +100,7 @@ def test_code_with_a_password_is_not_exported_and_the_message_names_only_its_lin
     assert not Path("b").exists() and "hunter22" not in str(refusal.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [

@@ -52,6 +52,7 @@ def edited(bundle, change):
     torch.save(content, bundle)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IMAGE_MODELS)
 def test_each_architecture_goes_from_bare_weights_to_the_picture_that_compressai_decodes(name):
     model, pixels = lively(name), photo(50, 60)
@@ -66,6 +67,7 @@ def test_each_architecture_goes_from_bare_weights_to_the_picture_that_compressai
     assert Path("coded").read_bytes()[0] & 64  # which stands for float64
 
 
+@pytest.mark.slow
 def test_another_process_with_another_thread_count_decodes_each_family():
     names = ["bmshj2018-hyperprior", "mbt2018-mean", "mbt2018", "elic2022-official"]
     expected = {}
@@ -119,6 +121,7 @@ def test_only_our_own_files_are_replaced_unasked(bundle):
     assert main(["decode", bundle, "coded", "in.png", "--force"]) == 0
 
 
+@pytest.mark.slow
 def test_a_bundle_of_own_code_opens_only_when_the_user_names_it(monkeypatch, capsys):
     monkeypatch.setattr(sys, "path", [*sys.path])
     Path("bundled_models.py").write_text(OWN)

@@ -82,6 +82,7 @@ class InLatentCodec(Joint):
         }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [Joint, Gated, InLatentCodec])
 def test_a_serial_loop_gives_compressais_size_and_picture_in_a_step_for_each_front(cls):
     codec, pixels = LearnedCodec(like_mbt2018(cls)), photo(128, 192)
@@ -94,6 +95,7 @@ def test_a_serial_loop_gives_compressais_size_and_picture_in_a_step_for_each_fro
     assert steps_of(network, lambda: own.encode(pixels)) == 12 * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offsets", [False, True])
 @pytest.mark.parametrize("recursive", [False, True])
 def test_the_variable_rate_loop_gives_compressais_picture_with_each_of_its_options(
@@ -143,6 +145,7 @@ def test_a_subclass_that_fronts_do_not_suit_keeps_its_own_way(cls):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bmshj2018-hyperprior", "mbt2018", "elic2022-official"])
 def test_the_own_coder_writes_compressais_strings_and_each_coder_reads_all_files(name):
     codec, pixels = LearnedCodec(ready(lively(name))), photo(64, 128)
@@ -172,6 +175,7 @@ def test_the_complexity_is_the_models_whichever_coder_runs():
         assert [each[key] for each in others] == pytest.approx([own[key]] * 2)
 
 
+@pytest.mark.slow
 def test_a_result_names_its_coder_and_another_coder_is_measured_again(capsys):
     torch.save(lively("mbt2018").state_dict(), "w.pth")
     command = ["evaluate", "mbt2018:w.pth", "--data", save(photo(), "a.png"), "--out", "r.json"]

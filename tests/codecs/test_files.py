@@ -67,6 +67,7 @@ def test_the_last_word_is_a_folder_for_several_files_or_if_it_looks_like_one(ima
     assert files_in("one") == files_in("two") == ["a.bin", "b.v2.bin"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -121,6 +122,7 @@ def clip(video):
     shutil.copytree(video, ".", dirs_exist_ok=True)
 
 
+@pytest.mark.slow
 def test_another_clips_file_is_refused_at_its_first_frame(clip, monkeypatch, capsys):
     assert main(["encode", "v", CLIP, "a.bin", *SMALL]) == 0
     write(Path(f"b{CLIP}"), moving(4, 80, 96)[::-1])
@@ -138,6 +140,7 @@ def test_another_clips_file_is_refused_at_its_first_frame(clip, monkeypatch, cap
         assert "holds something else" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_clip_decodes_to_the_frames_that_evaluate_scores(clip):
     assert main(["decode", "v", "a.bin", "out.yuv", *SMALL]) == 0
     keeping = ["--keep", "kept", "--coder", "portable"]
@@ -154,6 +157,7 @@ def test_a_clip_decodes_to_the_frames_that_evaluate_scores(clip):
     assert 0 < Path("a.bin").stat().st_size - row["bytes"] - len(line) < 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("chroma", "depth"), [("420", 8), ("422", 10), ("444", 8)])
 def test_ffmpeg_reads_a_decoded_y4m_as_the_source_and_finds_the_yuvs_samples(clip, chroma, depth):
     layout = chroma + "p10" * (depth > 8)
@@ -169,6 +173,7 @@ def test_ffmpeg_reads_a_decoded_y4m_as_the_source_and_finds_the_yuvs_samples(cli
     assert len(frames) == 2 and b"".join(frames) == Path("out.yuv").read_bytes()
 
 
+@pytest.mark.slow
 def test_encode_believes_a_stated_range_and_decode_states_it_again(clip):
     write("stated.y4m", moving(1), "W80 H64 F25:1 XCOLORRANGE=LIMITED")
     write("silent.y4m", moving(1), "W80 H64 F25:1")
@@ -188,6 +193,7 @@ def test_encode_believes_a_stated_range_and_decode_states_it_again(clip):
         assert decoded.streams.video[0].color_range == av.video.reformatter.ColorRange.MPEG
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tags",
     [
@@ -213,6 +219,7 @@ def test_a_clip_whose_frames_each_say_how_they_are_interlaced_is_refused(clip, c
     assert "Deinterlace it" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_both_kept_files_of_an_rgb_clip_say_full(clip):
     Path("rgb/one").mkdir(parents=True)
     for number in (1, 2):
@@ -256,6 +263,7 @@ def rewritten(change=lambda packets: packets, **fields):
             add(packet)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -276,6 +284,7 @@ def test_a_clip_with_a_valid_checksum_that_encode_did_not_write_gives_no_file(
     assert message in capsys.readouterr().err and not list(Path().glob("*out*"))
 
 
+@pytest.mark.slow
 def test_a_wrong_bundle_medium_or_name_for_a_clip_is_named(clip, images, capsys, monkeypatch):
     monkeypatch.setitem(MODELS, "small", Small)
     torch.save(Small().state_dict(), "other.pth")

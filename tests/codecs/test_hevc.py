@@ -10,6 +10,7 @@ from compressai_runner import evaluate
 from compressai_runner.codecs.sources import open_source
 
 
+@pytest.mark.slow
 def test_a_kodak_image_gets_the_points_with_which_the_set_matches_bpg(outside_data):
     """tools/bpg_test.py compares the whole set with the published curve, and takes a minute."""
     image = outside_data / "kodak/kodim23.png"

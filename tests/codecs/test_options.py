@@ -101,6 +101,7 @@ def test_the_file_is_what_pillow_writes_with_those_arguments(source, kind, argum
     assert open_source(source)[0].encode(photo()).data == file.getvalue()
 
 
+@pytest.mark.slow
 def test_jpeg2000_tuned_as_ffmpeg_gives_the_published_point(outside_data):
     published = json.loads((outside_data / "curves/kodak/jpeg2000.json").read_text())["results"]
     ours = evaluate("jpeg2000:40:tune=ffmpeg", outside_data / "kodak", **PSNR)["results"]
@@ -179,6 +180,7 @@ def test_an_early_avif_result_keeps_its_meaning_and_is_not_reused():
     assert row["bytes"] == curve.points[0].rows[0]["bytes"] != early["images"][0]["bytes"]
 
 
+@pytest.mark.slow
 def test_x264_tuned_for_psnr_gains_nothing_on_the_default_and_much_on_psy(outside_data):
     clip = outside_data / "video/raw/carphone_176x144_24f.y4m"
     evaluate("x264:22,27,32,37:tune=psnr", clip, "tuned.json", frames=8, **PSNR)
@@ -215,6 +217,7 @@ def test_jpeg_xl_has_a_bd_rate_in_psnr_only_on_purpose():
     assert bd_rate("jxl.json", "jpeg.json").names[0] == "JPEG XL (effort 3, untuned)"
 
 
+@pytest.mark.slow
 def test_a_runs_summary_claims_no_saving_over_untuned_jpeg_xl(tiny, photos, capsys):
     pytest.importorskip("pillow_jxl")
     references = "callbacks.rd_plot.references=['jxl:5,80', 'jpeg:5,80']"

@@ -50,6 +50,7 @@ def like(name, cls):
     return model
 
 
+@pytest.mark.slow
 def test_each_family_decodes_with_other_vector_instructions(untried_exports, warm, monkeypatch):
     wide = {"N": 32, "M": 48}
     families = {
@@ -90,6 +91,7 @@ def first_safe_shift(decide):
             return found, Margin(shift, watching=False)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(0, 63), NEAR, ERRORS), min_size=1, max_size=6))
 def test_a_scale_that_is_off_by_less_than_the_margin_gets_the_encoders_table(cases):
     gaussian = GaussianConditional(get_scale_table().tolist()).double()
@@ -104,6 +106,7 @@ def test_a_scale_that_is_off_by_less_than_the_margin_gets_the_encoders_table(cas
     assert torch.equal(indexes(decoder, scales * (1 + errors)), written)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(-300, 300), NEAR, ERRORS), min_size=1, max_size=6))
 def test_a_value_that_is_off_by_less_than_the_margin_rounds_as_in_the_encoder(cases):
     whole, near, errors = torch.tensor(cases, dtype=torch.float64).T
@@ -131,6 +134,7 @@ def test_scales_on_a_boundary_get_a_shift_without_which_another_machine_fails():
         codec.decode(container.pack(unshifted))
 
 
+@pytest.mark.slow
 def test_an_encoder_that_finds_no_safe_shift_writes_nothing():
     codec = portable(lively())
     codec.prepare()
@@ -295,6 +299,7 @@ class OwnKernel(ScaleHyperprior):
             raise TypeError("my kernel takes float32")
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_run_in_float64_still_codes_and_is_said_not_to_travel(
     monkeypatch, capsys
 ):
@@ -326,6 +331,7 @@ class Outside(ScaleHyperprior):
 """
 
 
+@pytest.mark.slow
 def test_export_finds_errors_beyond_the_margin_even_where_its_trial_decodes(warm, forget, capsys):
     write_tree({"outside.py": OUTSIDE_TORCH})
     torch.save(lively().state_dict(), "w.pth")

@@ -281,6 +281,7 @@ def test_a_file_with_a_sidecar_has_the_documented_layout_and_a_checksum_over_all
             codec.decode(data[:place] + bytes([data[place] ^ 4]) + data[place + 1 :])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "content",
     [

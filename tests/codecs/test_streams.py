@@ -88,6 +88,7 @@ FORGERIES = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(FORGERIES)
 def test_a_forgery_with_a_valid_checksum_never_gives_another_picture(codec, data, changes):

@@ -41,11 +41,13 @@ def tallest_inputs(codec):
     return tallest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("coder", ["fast", "portable"])
 def test_a_convolutional_model_gives_compressais_size_and_picture_in_tiles(coder):
     assert tallest_inputs(LearnedCodec(ready(lively())).using(coder)) == (256, 256)
 
 
+@pytest.mark.slow
 def test_a_transform_that_sees_further_gets_more_overlap_and_one_that_sees_all_gets_no_tiles():
     model = lively()
     model.g_a.append(nn.Conv2d(12, 12, 3, padding=4, dilation=4))
@@ -65,6 +67,7 @@ def test_a_transform_with_a_second_input_that_grows_with_the_image_gets_no_tiles
     assert tallest_inputs(LearnedCodec(ready(model))) == (256, 448)
 
 
+@pytest.mark.slow
 def test_the_own_coder_is_not_tiled_and_tiles_add_nothing_to_the_operations():
     codec = LearnedCodec(ready(lively()))
     assert tallest_inputs(codec.using("own")) == (448, 448)

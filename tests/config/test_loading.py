@@ -174,6 +174,7 @@ def test_a_wrong_override_is_named(override, message):
         load("", override)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", preset_names())
 def test_every_preset_resolves_and_its_resolved_form_gives_itself(preset):
     data = load("", f"base={preset}", "sweep=null", "loggers.csv=null", "name=1e-4", "seed=null")

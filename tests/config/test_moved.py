@@ -9,6 +9,7 @@ from helpers import rows
 from compressai_runner import load_config, run_config
 
 
+@pytest.mark.slow
 def test_a_member_of_a_renamed_study_goes_on_where_it_lies(train):
     train("name=old/a", "steps=2", "log_every=1")
     Path("runs/old").rename("runs/new")

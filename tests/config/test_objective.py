@@ -102,6 +102,7 @@ def test_such_a_key_can_be_removed_or_replaced():
         task("task.type=variable_rate", "task.lmbda=0.013")
 
 
+@pytest.mark.slow
 def test_a_variable_rate_task_has_a_level_at_the_lambda_and_distortion_that_it_replaces(train):
     model = "model={type: bmshj2018-hyperprior-vbr, N: 4, M: 6}"
     keys = "loaders.valid.limit=1", "loaders.train=null"
@@ -109,6 +110,7 @@ def test_a_variable_rate_task_has_a_level_at_the_lambda_and_distortion_that_it_r
     assert task.distortion == "ms-ssim" and task._lambdas[2].item() == pytest.approx(8.73)
 
 
+@pytest.mark.slow
 def test_a_users_task_gets_the_keys_of_the_objective_that_it_takes(train, tiny, forget):
     write_tree({"own.py": OWN_TASKS})
     task = train(SSIM, "task=own.Sub", "loaders.valid.limit=1", "loaders.train=null").task

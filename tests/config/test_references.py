@@ -69,6 +69,7 @@ def files_with_a_value():
     return run(["grep", "-rl", "walnut", "."]).stdout
 
 
+@pytest.mark.slow
 def test_a_run_records_references_and_notices_a_change_that_matters(train, monkeypatch):
     runner = train(*OWN, "callbacks.provenance={}")
     assert runner.model.flavour == "walnut-tea" and not files_with_a_value()
@@ -91,6 +92,7 @@ def test_a_run_records_references_and_notices_a_change_that_matters(train, monke
     assert train(*OWN[:2], "model.flavour=walnut-tea", "steps=2").step == 2
 
 
+@pytest.mark.slow
 def test_a_run_that_stored_the_values_goes_on_with_references(train, monkeypatch):
     train(f"model={{type: {NET}, width: 4, flavour: walnut-tea, hub_token: x}}", "steps=1")
     shutil.copy("runs/tiny/checkpoints/last.pt", "runs/tiny/checkpoints/old.pt")
@@ -99,6 +101,7 @@ def test_a_run_that_stored_the_values_goes_on_with_references(train, monkeypatch
     assert open_source("runs/tiny/checkpoints/old.pt")[0].model.flavour == "walnut-tea"
 
 
+@pytest.mark.slow
 def test_a_run_whose_config_has_digests_resumes_and_still_notices_a_change(train, monkeypatch):
     train(*OWN)
     config, record = Path("runs/tiny/config.yaml"), Path("runs/tiny/run.json")
@@ -114,6 +117,7 @@ def test_a_run_whose_config_has_digests_resumes_and_still_notices_a_change(train
     assert "env_digests" not in config.read_text()
 
 
+@pytest.mark.slow
 def test_a_stage_that_has_begun_notices_a_change_and_a_later_one_is_free(train, monkeypatch):
     monkeypatch.setenv("PART", "g_a")
     stages = "stages={one: {steps: 1, freeze: ${env:PART}}}"
@@ -127,6 +131,7 @@ def test_a_stage_that_has_begun_notices_a_change_and_a_later_one_is_free(train, 
         train(stages, "stages.two={steps: 1}")
 
 
+@pytest.mark.slow
 def test_a_codec_opens_elsewhere_or_names_the_variable_that_it_needs(train, monkeypatch, capsys):
     train(*OWN, f"imports={Path('referring.py').absolute()}")
     export("runs/tiny", "codec.bundle")
@@ -157,6 +162,7 @@ def test_a_codec_opens_elsewhere_or_names_the_variable_that_it_needs(train, monk
     assert load_bundle("codec.bundle", model=given).model.flavour == "plum"
 
 
+@pytest.mark.slow
 def test_a_stock_models_bundle_needs_no_variable_and_has_no_config(train, monkeypatch):
     train("model.N=${env:WIDTH}", "steps=1", OWN[-1])
     for name in VALUES:
@@ -192,6 +198,7 @@ def holding(word, *folders):
     return found
 
 
+@pytest.mark.slow
 def test_a_private_path_is_in_no_file_and_its_images_are_still_found(
     tiny, photos, started, monkeypatch, capsys
 ):
@@ -223,6 +230,7 @@ def test_a_private_path_is_in_no_file_and_its_images_are_still_found(
     assert "Export PRIVATE" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_bundle_is_refused_if_its_codec_needs_a_private_value(train):
     Path("asking.py").write_text(ASKING)
     train("model={type: asking.Net, N: 4, M: 6}", "task.forward.mood=${env:FLAVOUR}", "steps=1")

@@ -126,6 +126,7 @@ def test_compressais_clic_curves_are_told_from_the_validation_set_under_any_name
         bd_rate("a.json", "b.json")
 
 
+@pytest.mark.slow
 def test_the_shipped_anchors_are_what_the_tool_makes_of_the_published_files(curves):
     done = run([sys.executable, REPO / "tools/build_anchors.py", curves, "--out", "made.json"])
     assert done.returncode == 0, done.stderr

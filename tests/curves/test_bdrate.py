@@ -39,6 +39,7 @@ def test_elic_needs_7_024_percent_fewer_bits_than_vtm_on_kodak(capsys):
         assert fact in "\n".join(above)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @given(a=curves(27), b=curves(28))
 def test_each_method_agrees_with_the_bjontegaard_package(method, a, b):
@@ -212,6 +213,7 @@ def test_several_possible_comparisons_are_not_chosen_between():
         bd_rate("vtm", "vtm")
 
 
+@pytest.mark.slow
 def test_bdrate_and_runs_do_not_import_torch():
     script = (
         "import sys; from compressai_runner.cli import main\n"

@@ -183,6 +183,7 @@ class Lossless(Codec):
         return torch.from_numpy(pickle.loads(data))
 
 
+@pytest.mark.slow
 def test_a_lossless_point_has_the_cap_and_stands_only_in_the_way_of_a_bd_rate_that_uses_it():
     save(photo(), "a.png")
     result = evaluate(["jpeg:10,90", Lossless()], "a.png", "a.json", **PSNR)

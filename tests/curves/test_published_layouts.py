@@ -174,6 +174,7 @@ def test_a_list_of_points_loses_none_that_lacks_its_rate():
         read_curves(["a.json"])
 
 
+@pytest.mark.slow
 def test_the_tables_that_a_report_writes_are_read_back_as_its_curves():
     (x264,) = read_curves(["x264@uvg"])
     report(["x264@uvg"], None, "out", crops=False)

@@ -28,6 +28,7 @@ def stored_run(metric, mode, best, last, **latest):
     torch.save(content, LAST)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("metric", "mode", "best", "last", "is_ruined"),
     [

@@ -50,6 +50,7 @@ def test_over_seeds_the_interval_is_welchs():
     assert found.per_image and not found.confidence, "no second interval, which ignores the seeds"
 
 
+@pytest.mark.slow
 def test_a_curve_that_is_chosen_from_runs_keeps_its_name_and_its_seeds():
     variant(8, [0.98, 1]), variant(16, [0.9, 0.92])
     found = bd_rate("runs@model.N=8", "runs@model.N=16")
@@ -66,6 +67,7 @@ def test_the_first_curve_is_the_anchor_even_if_its_images_are_unknown():
         assert [row["Anchor"] for row in csv.DictReader(file)] == ["theirs (images unknown)"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["psnr-rgb", "ms-ssim-rgb"])
 def test_over_images_the_interval_is_that_of_a_jackknife(metric):
     random, count = np.random.default_rng(0), 40
@@ -93,6 +95,7 @@ def test_over_images_the_interval_is_that_of_a_jackknife(metric):
     assert (high - low) / 2 == pytest.approx(margin, rel=0.03)
 
 
+@pytest.mark.slow
 def test_the_interval_holds_the_true_figure_only_if_it_counts_the_seeds():
     with_seeds, without = (
         coverage(Case("", s, 8, of_images=0.005), 80)[0] for s in ((3, 3), (1, 1))

@@ -30,6 +30,7 @@ def read(text, columns=None, name="a.txt", encoding="utf-8"):
     return {c.name: c.pairs("psnr-rgb") for c in read_curves([name], Columns(columns))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [

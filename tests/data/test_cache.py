@@ -48,6 +48,7 @@ def samples(count=8, place=(), **changes):
     return taken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_cached_samples_are_the_uncached_ones_whatever_the_files(workers, monkeypatch):
     monkeypatch.setattr(cache, "_IMAGES_IN_A_JOB", 3)
@@ -64,6 +65,7 @@ def test_cached_samples_are_the_uncached_ones_whatever_the_files(workers, monkey
     assert len(list(Path("cache").rglob("*.pixels"))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("place", "workers"), [((), 0), ((6, 1, 2), 1)])
 def test_images_kept_on_the_device_give_the_same_samples(place, workers, monkeypatch, capsys):
     monkeypatch.setattr(cached_stream, "room_on", lambda device: 10**9)
@@ -148,6 +150,7 @@ def test_zeroed_images_are_decoded_again_once(damage, images, decoded, capsys):
         assert capsys.readouterr().err.count("is damaged") == warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [zero, lambda: os.truncate(zero(), 0)], ids=["zeroed", "cut"])
 @pytest.mark.parametrize("way", ["alone", "workers", "resident"])
 def test_damage_in_mid_run_changes_no_sample(damage, way, monkeypatch):
@@ -186,6 +189,7 @@ build_loader("train", {"path": "p", "crop": 32, "workers": 0}).prepare(torch.dev
 """
 
 
+@pytest.mark.slow
 def test_a_second_run_waits_for_the_builder_and_finishes_after_its_kill(warm, decoded, monkeypatch):
     with subprocess.Popen([sys.executable, "-c", BUILD]) as builder:
         try:
@@ -226,6 +230,7 @@ def test_a_cache_goes_after_a_month_without_use():
     assert not old.exists() and recent.exists()
 
 
+@pytest.mark.slow
 def test_a_run_is_the_same_with_the_cache_and_without(train):
     train("name=with")
     assert list(Path("cache").rglob("*.pixels"))

@@ -48,6 +48,7 @@ def test_a_shrunk_crop_is_what_pillow_gives(factor):
     assert (found - expected).abs().mean() < 0.3 / 255  # Pillow rounds between its two passes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [{"crop": [24, 40]}, {"crop": 32, "downscale": [0.4, 0.9]}])
 def test_a_sample_depends_only_on_its_seed_and_number(spec, monkeypatch):
     monkeypatch.setattr(cached_stream, "room_on", lambda device: 10**9)
@@ -84,6 +85,7 @@ def test_a_crop_that_cannot_be_is_refused(name, spec, message):
         build_loader(name, {"path": "a.png"} | spec)
 
 
+@pytest.mark.slow
 def test_a_run_trains_on_such_crops_and_each_side_is_checked(tiny, capsys):
     train = ["train", "--config", str(tiny), "loaders.train.downscale=[0.75,0.5]"]
     assert main([*train, "loaders.train.crop=[64,100]"]) == 2

@@ -54,6 +54,7 @@ def test_a_missing_or_empty_folder_is_refused(path, message):
         build_loader("train", {"path": path})
 
 
+@pytest.mark.slow
 @given(start=st.integers(0, 30), ranks=st.sampled_from([1, 2, 4]), seed=st.integers(0, 2**40))
 def test_a_sample_depends_on_its_number_alone(photos, start, ranks, seed):
     spec = {"path": str(photos), "crop": 16, "augment": ["hflip", "vflip", "shuffle_channels"]}
@@ -127,6 +128,7 @@ def test_held_out_images_share_a_batch_only_with_their_own_size():
     assert [(len(batch), batch.shape[2]) for batch in loader] == [(2, 8), (2, 9), (1, 8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [list, iter])
 def test_a_dataset_of_one_channel_is_repeated_with_a_warning(kind, fit, capsys):
     class Gray(torch.utils.data.IterableDataset):

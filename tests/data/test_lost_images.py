@@ -34,6 +34,7 @@ def reader(**changes):
     return make_resumable("train", stream, 0, 0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"workers": 2}, {"frames": 2}])
 @pytest.mark.parametrize("lose", [os.remove, lambda file: os.truncate(file, 200)])
 def test_a_run_that_loses_its_images_stops_before_any_substitute(lose, changes, capfd):

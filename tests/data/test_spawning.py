@@ -3,7 +3,10 @@
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import run
+
+pytestmark = pytest.mark.slow
 
 START = """
 import multiprocessing

@@ -66,6 +66,7 @@ def div2k(photos):
     return Path(archive)
 
 
+@pytest.mark.slow
 def test_a_fetched_set_is_listed_and_scored_by_its_name(div2k, photos, server, train, capsys):
     assert main(["data", "DIV2K-valid"]) == main(["data", "data:div2k-valid"]) == 0
     assert server.asked == ["/set.zip"]
@@ -175,6 +176,7 @@ def test_a_folder_of_the_users_is_not_overwritten(div2k, capsys):
     assert Path("home/div2k-valid/0.png").read_text() == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["server", "folder", "zip"])
 def test_the_real_kodak_files_pass_their_checksums(outside_data, way):
     files = sorted((outside_data / "kodak").glob("*.png"))

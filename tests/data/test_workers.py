@@ -36,6 +36,7 @@ class Killer:
             kill_a_worker()
 
 
+@pytest.mark.slow
 def test_a_run_whose_workers_are_killed_is_the_unbroken_one(train, capfd, monkeypatch):
     monkeypatch.setitem(sys.modules, "killing", sys.modules[__name__])
     keys = ["steps=8", "steps_per_epoch=8", "loaders.valid.split=train"]
@@ -47,6 +48,7 @@ def test_a_run_whose_workers_are_killed_is_the_unbroken_one(train, capfd, monkey
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_kills_in_the_middle_of_large_results_lose_and_repeat_none(capfd):
     results = prefetched(lambda n: torch.full((2**20,), n), zip(range(100)), 2)
     for number, result in enumerate(results):
@@ -56,6 +58,7 @@ def test_kills_in_the_middle_of_large_results_lose_and_repeat_none(capfd):
     assert number == 99 and capfd.readouterr().err.count("\n") == 6
 
 
+@pytest.mark.slow
 def test_a_job_that_always_kills_its_worker_ends_in_advice_after_the_earlier_results():
     def job(number):
         return os.kill(os.getpid(), signal.SIGKILL) if number == 30 else number
@@ -102,6 +105,7 @@ input()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "ending"), [("fork", "kill"), ("spawn", "exit")])
 def test_busy_workers_end_with_the_main_process(method, ending):
     with subprocess.Popen([sys.executable, "-c", STUCK, method], stdin=subprocess.PIPE) as process:

@@ -83,6 +83,7 @@ def model(name):
     return f"model={{type: patients.{name}, N: 4, M: 6}}"
 
 
+@pytest.mark.slow
 def test_the_command_tries_everything_and_leaves_nothing_behind(config, warm):
     before = set(os.listdir()) | {"inductor"}
     done = run([sys.executable, "-m", "compressai_runner", "doctor", "--config", config, "--json"])
@@ -105,6 +106,7 @@ def test_the_command_tries_everything_and_leaves_nothing_behind(config, warm):
     assert max(map(len, text.splitlines())) <= 100 and text.endswith("No problem was found.")
 
 
+@pytest.mark.slow
 def test_a_crash_is_reported_and_the_other_checks_go_on(config, warm, capsys, monkeypatch):
     monkeypatch.setenv("DOCTOR_TOKEN", "not-for-a-bug-report")
     assert main(["doctor", "--config", config, model("Crashing"), "--json"]) == 1
@@ -116,6 +118,7 @@ def test_a_crash_is_reported_and_the_other_checks_go_on(config, warm, capsys, mo
     assert "no kernel for " in said.out and "not-for-a-bug-report" not in said.out
 
 
+@pytest.mark.slow
 def test_a_hang_ends_at_the_deadline(config, capsys, monkeypatch):
     communicate = supervisor.subprocess.Popen.communicate
 
@@ -136,6 +139,7 @@ def test_a_hang_ends_at_the_deadline(config, capsys, monkeypatch):
     assert not psutil.pid_exists(int(Path("pid").read_text()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -149,23 +153,27 @@ def test_a_fault_in_the_config_is_bad_input(config, warm, capsys, overrides, mes
     assert message in said.err and not said.out
 
 
+@pytest.mark.slow
 def test_state_that_a_checkpoint_lacks_spoils_the_resume(config):
     report = diagnosed(config, model("Counting"), only=["plain", "resume"])
     assert report["problems"][0].startswith("stop and resume: it ends otherwise than an unbroken")
 
 
+@pytest.mark.slow
 def test_a_decoder_that_gives_another_picture_spoils_the_round_trip(config):
     report = diagnosed(config, model("Miscoding"), only=["plain", "round_trip"])
     assert report["problems"][0].startswith("coded round trip: decompress() does not give back")
     assert "Miscoding: decompress()" in report["warnings"][0]
 
 
+@pytest.mark.slow
 def test_a_batch_that_does_not_fit_gets_the_cure_and_no_estimate(config):
     report = diagnosed(config, model("Greedy"))
     assert report["problems"][0].startswith("plain step: out of memory. Lower the batch_size")
     assert len(report["problems"]) == 1 and report["estimate"] is None
 
 
+@pytest.mark.slow
 def test_a_step_of_ones_own_is_timed_without_speedups(config):
     report = diagnosed(config, "runner=patients.Own")
     assert report["checks"]["fast_layers"]["note"] == "the runner has its own train_step"
@@ -174,6 +182,7 @@ def test_a_step_of_ones_own_is_timed_without_speedups(config):
     assert not report["problems"]
 
 
+@pytest.mark.slow
 def test_video_is_tried_on_sample_frames(config):
     overrides = ["model=small_ssf.Small", "task.type=video", "optimizers.net=adam"]
     overrides += ["loaders.train={crop: 128, frames: 2, batch_size: 1, workers: 0}"]
@@ -181,6 +190,7 @@ def test_video_is_tried_on_sample_frames(config):
     assert statuses(report)["round_trip"] == "works"
 
 
+@pytest.mark.slow
 def test_a_cpu_times_part_of_a_large_batch_and_scales_it(config):
     report = diagnosed(config, "loaders.train={crop: 256, batch_size: 6}", only=["plain"])
     plain, found = report["checks"]["plain"], report["estimate"]

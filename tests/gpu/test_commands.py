@@ -31,6 +31,7 @@ class Preempt:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_train_resume_evaluate_export_encode_and_decode(tiny, photos, gpu, request, capsys):
     if gpu == "stand-in":
         request.getfixturevalue("untried_exports")
@@ -68,6 +69,7 @@ def test_train_resume_evaluate_export_encode_and_decode(tiny, photos, gpu, reque
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["bmshj2018-hyperprior", "mbt2018", "cheng2020-anchor", "elic2022-official"]
 )
@@ -88,6 +90,7 @@ def test_files_travel_from_the_gpu_to_the_cpu_and_back(name, untried_exports):
         assert (values - other_values).abs().max() < MARGIN / 10
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_that_every_speedup_works(tiny, gpu, monkeypatch):
     if gpu == "stand-in":
         monkeypatch.setitem(probes.WARM_UP_STEPS, "cuda", 4)

@@ -28,6 +28,7 @@ from compressai_runner.training.step.cuda_graph import CudaGraphs
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more",
     [{}, ADAM | {"accumulate": 3}, ADAM | {"callbacks": {"ema": {"decay": 0.5}}}],
@@ -39,6 +40,7 @@ def test_replayed_steps_train_as_plain_ones_do(fit, more):
     assert_alike(replayed, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
@@ -57,6 +59,7 @@ def test_context_models_are_replayed_across_validation(fit, photos, name, sizes)
     assert_alike(replayed, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["soap", "adam"])
 def test_a_replayed_nan_step_is_skipped_and_counted(fit, optimizer):
     class Poison:
@@ -71,6 +74,7 @@ def test_a_replayed_nan_step_is_skipped_and_counted(fit, optimizer):
     assert_alike(replayed, plain)
 
 
+@pytest.mark.slow
 def test_the_loss_scale_backs_off_under_replay(fit):
     more = ADAM | {"engine": {"precision": "fp16"}, "steps": 16}
     replayed, plain = fit(**more), fit(graph=False, **more)
@@ -80,6 +84,7 @@ def test_the_loss_scale_backs_off_under_replay(fit):
     assert replays(replayed) == (13, 13)
 
 
+@pytest.mark.slow
 def test_a_replayed_run_resumes_exactly(fit):
     more = {"steps": 14, "steps_per_epoch": 7}
     fit(logdir="whole", **more)
@@ -102,6 +107,7 @@ def move_a_weight(runner):
     runner.model.g_a[0].weight.data = runner.model.g_a[0].weight.data / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [set_lambda, set_betas, move_a_weight, lambda runner: runner.freeze("g_s")]
 )
@@ -142,6 +148,7 @@ def hooked(*sizes):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
@@ -161,6 +168,7 @@ def test_a_model_that_a_graph_would_get_wrong_runs_without_one(
     assert_alike(replayed, plain)
 
 
+@pytest.mark.slow
 def test_another_optimiser_steps_outside_the_graph(fit, capsys):
     more = {"optimizer": {"type": "sgd", "momentum": 0.9}, "scheduler": "warmup_decay", "steps": 6}
     replayed, plain = fit(**more), fit(graph=False, **more)
@@ -169,6 +177,7 @@ def test_another_optimiser_steps_outside_the_graph(fit, capsys):
     assert_alike(replayed, plain)
 
 
+@pytest.mark.slow
 def test_a_failed_capture_costs_no_step(fit, capsys, monkeypatch):
     def refuse(self, function):
         raise RuntimeError("operation not permitted when stream is capturing")
@@ -178,6 +187,7 @@ def test_a_failed_capture_costs_no_step(fit, capsys, monkeypatch):
     assert capsys.readouterr().out.count("RuntimeError") == 2
 
 
+@pytest.mark.slow
 def test_a_graph_that_outlives_a_failed_capture_keeps_drawing_what_a_checkpoint_holds(fit, capsys):
     class Uncapturable(torch.optim.SGD):
         def step(self):
@@ -203,12 +213,14 @@ def test_a_graph_that_outlives_a_failed_capture_keeps_drawing_what_a_checkpoint_
     assert_identical(replayed["models"], plain["models"])
 
 
+@pytest.mark.slow
 def test_the_update_is_still_replayed_after_inference_has_dropped_the_other_graph(fit, photos):
     train = {"path": str(photos), "crop": 64, "batch_size": 2, "workers": 0}
     loaders = {"train": train, "infer": {"path": str(photos), "every": 1, "limit": 1}}
     assert replays(fit(loaders=loaders, steps=12, steps_per_epoch=6)) == (3, 9)
 
 
+@pytest.mark.slow
 def test_a_finished_run_frees_its_graphs_without_the_garbage_collector(fit, monkeypatch):
     made, make = [], torch.cuda.CUDAGraph
 
@@ -225,12 +237,14 @@ def test_a_finished_run_frees_its_graphs_without_the_garbage_collector(fit, monk
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_step_with_ms_ssim_is_replayed(fit, photos):
     more = ADAM | {"task": {"type": "image", "distortion": "ms-ssim", "lmbda": 8.73}, "steps": 5}
     loaders = {"train": {"path": str(photos), "crop": 192, "batch_size": 1, "workers": 0}}
     assert replays(fit(loaders=loaders, **more)) == (2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="Triton needs a C compiler")
 def test_every_speedup_holds_and_nothing_waits_between_log_points(train, gpu, capsys):
     steps = 100 if gpu == "real" else 36

@@ -18,6 +18,7 @@ def test_a_form_has_the_originals_outputs_and_gradients(name, size):
     assert_form_is_right(name, size, "cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("place", "workers"), [((), 0), ((6, 1, 2), 1)])
 def test_images_kept_on_the_gpu_give_the_same_samples(photos, place, workers, capsys):
     def samples(**settings):

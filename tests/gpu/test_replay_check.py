@@ -84,6 +84,7 @@ def from_a_tensor_on_the_host():
     return lambda: float(count.add_(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
@@ -100,6 +101,7 @@ def test_what_a_step_changes_in_python_is_neither_frozen_nor_used_up_by_checks(f
     assert (used["fast_layers"], used["graph"], used["update_graph"]) == (True, False, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", [np.ones(1), torch.ones(1), [1.0]], ids=type)
 def test_what_a_callback_changes_unseen_is_caught_at_the_next_check(
     fit, capsys, monkeypatch, holder
@@ -117,6 +119,7 @@ def test_what_a_callback_changes_unseen_is_caught_at_the_next_check(
     assert "the steps since the last check may have had the old value" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broken", [0, 1], ids=["gradients", "update"])
 def test_a_graph_that_computes_something_else_never_makes_a_step(fit, capsys, monkeypatch, broken):
     capture, captures = CudaGraphs.capture, itertools.count()
@@ -132,6 +135,7 @@ def test_a_graph_that_computes_something_else_never_makes_a_step(fit, capsys, mo
     assert_alike(checked, fit(graph=False, steps=6, **ADAM))
 
 
+@pytest.mark.slow
 def test_checking_replays_does_not_change_training(fit, monkeypatch):
     class Normalised(ImageTask):
         def __init__(self, model):
@@ -146,6 +150,7 @@ def test_checking_replays_does_not_change_training(fit, monkeypatch):
     assert_identical(often.model.state_dict(), rarely.model.state_dict())
 
 
+@pytest.mark.slow
 def test_without_the_memory_to_check_a_graph_the_run_goes_on_without_it(fit, capsys, monkeypatch):
     rehearsing, calls = CudaGraphs.rehearsing, itertools.count()
 
@@ -160,6 +165,7 @@ def test_without_the_memory_to_check_a_graph_the_run_goes_on_without_it(fit, cap
     assert_alike(short_of_memory, fit(graph=False, steps=5, **ADAM))
 
 
+@pytest.mark.slow
 def test_a_graph_that_was_dropped_stays_dropped_on_resume(fit):
     more = ADAM | {"logdir": "run", "steps": 10, "steps_per_epoch": 5}
     with pytest.raises(Crash):

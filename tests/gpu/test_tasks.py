@@ -14,6 +14,7 @@ from compressai_runner.models.built_in.discriminator import PatchDiscriminator
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "steps"), [("mbt2018-mean-vbr", 13), ("mbt2018-vbr", 5)])
 def test_a_replayed_step_draws_its_own_level(fit, photos, capsys, model, steps):
     more = ADAM | {"model": {"type": model, "N": 4, "M": 6}, "task": "variable_rate"}
@@ -37,6 +38,7 @@ class Stepped(ScaleHyperprior):
         return output | {"x_hat": output["x_hat"] / gain}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_tensor", [True, False])
 def test_a_rate_argument_is_drawn_anew_in_each_step_with_or_without_a_graph(fit, as_tensor):
     task = {"type": "variable_rate", "lmbdas": [0.01, 0.02, 0.04], "rate_tensor": as_tensor}
@@ -49,6 +51,7 @@ def test_a_rate_argument_is_drawn_anew_in_each_step_with_or_without_a_graph(fit,
         assert [row[key] for row in replayed] == pytest.approx([row[key] for row in plain], 1e-4)
 
 
+@pytest.mark.slow
 def test_ssf2020_leaves_a_cuda_graph_and_trains_as_without_one(fit, capsys):
     Path("frames").mkdir()
     for n in range(3):
@@ -63,6 +66,7 @@ def test_ssf2020_leaves_a_cuda_graph_and_trains_as_without_one(fit, capsys):
     assert asked == pytest.approx(plain, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_adversarial_step_is_replayed_with_each_new_lambda_and_waits_for_nothing(fit):
     class NoWaiting:
         def before_step(self, runner):

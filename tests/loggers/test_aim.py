@@ -75,6 +75,7 @@ class Fails:
             raise Crash("a <b>bold</b> fault")
 
 
+@pytest.mark.slow
 def test_a_failed_run_says_so_until_it_is_resumed():
     with pytest.raises(Crash):
         attempt(epochs=2, fails=Fails())
@@ -105,6 +106,7 @@ class GoesBack:
             raise Crash
 
 
+@pytest.mark.slow
 def test_going_back_drops_the_later_rows_from_every_open_logger():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -121,6 +123,7 @@ def test_going_back_drops_the_later_rows_from_every_open_logger():
     assert [event.step for event in board.Scalars("train_per_step/loss")] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_moved_folder_keeps_its_run_and_a_copy_or_a_successor_gets_its_own():
     attempt("a")
     first, before = record("runs/a")["aim_hash"], losses("a")
@@ -142,6 +145,7 @@ def test_a_moved_folder_keeps_its_run_and_a_copy_or_a_successor_gets_its_own():
     assert (found["moved"]["hash"], found["moved"]["tags"]) == (first, ["finished"])
 
 
+@pytest.mark.slow
 def test_a_resume_sends_the_rows_that_aim_has_missed():
     attempt()
     BaseRunner().train(**classification(), num_epochs=2, logdir="runs/a")
@@ -149,6 +153,7 @@ def test_a_resume_sends_the_rows_that_aim_has_missed():
     assert in_aim()["a"]["losses"] == losses("a") and len(losses("a")) == 18
 
 
+@pytest.mark.slow
 def test_rebuilding_keeps_hashes_and_dates_and_tells_a_killed_run(capsys):
     attempt("study/a")
     Path("runs/study/study.json").write_text("{}")
@@ -167,6 +172,7 @@ def test_rebuilding_keeps_hashes_and_dates_and_tells_a_killed_run(capsys):
     assert found["study/a"]["tags"] == ["killed"] and record("runs/study/a") == killed
 
 
+@pytest.mark.slow
 def test_rebuilding_keeps_what_was_typed_in_aim_and_survives_a_damaged_repo(capsys):
     attempt()
     typed = AimRun("runs", None, None, run_hash=record("runs/a")["aim_hash"])
@@ -189,6 +195,7 @@ def test_rebuilding_keeps_what_was_typed_in_aim_and_survives_a_damaged_repo(caps
     assert list(in_aim("other")) == ["a"]
 
 
+@pytest.mark.slow
 def test_the_table_has_a_runs_headline_columns_from_its_start_and_then_their_latest_values():
     scored = AimRun("runs", None, "scored")
     scored.hparams({"loaders": {"train": {"crop": 64}, "infer": {"path": "."}}})
@@ -200,6 +207,7 @@ def test_the_table_has_a_runs_headline_columns_from_its_start_and_then_their_lat
     scored.close()
 
 
+@pytest.mark.slow
 def test_the_index_never_lacks_a_live_run():
     live, found = AimRun("runs", None, "live"), []
     live.hparams({str(n): n for n in range(500)})
@@ -234,6 +242,7 @@ sys.exit(7)
 """
 
 
+@pytest.mark.slow
 def test_a_process_whose_writes_fail_exits_and_its_run_is_not_called_finished():
     assert run([sys.executable, "-c", FULL_DISK], timeout=100).returncode == 7
     shutil.rmtree(".aim/check_ins")  # rather than wait for its heartbeat to be overdue
@@ -265,6 +274,7 @@ def server():
             kill_group(process)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_a_server_and_ends_though_that_stops(server, monkeypatch, capsys):
     process, address = server
     with pytest.raises(Crash):
@@ -331,6 +341,7 @@ def type_in_the_ui(**columns):
             database.execute(f"UPDATE run SET {column} = ?", (text,))
 
 
+@pytest.mark.slow
 def test_a_name_and_a_description_typed_in_the_ui_outlast_a_failure_and_a_resume():
     class Types:
         def after_step(self, runner):
@@ -347,6 +358,7 @@ def test_a_name_and_a_description_typed_in_the_ui_outlast_a_failure_and_a_resume
     }
 
 
+@pytest.mark.slow
 def test_scoring_a_run_on_other_images_leaves_its_settings(train, photos):
     quick = ["steps=1", "loggers.aim={}", "callbacks={pictures: null, rd_plot: null}"]
     train(*quick)

@@ -35,6 +35,7 @@ class Shows:
                 runner.loader_metrics["late, new"] = 1
 
 
+@pytest.mark.slow
 def test_everything_reaches_every_logger_and_aim_can_be_rebuilt_from_the_folder():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -85,6 +86,7 @@ def test_everything_reaches_every_logger_and_aim_can_be_rebuilt_from_the_folder(
     assert rebuilt == live and list(Path("runs").glob(".aim-until-*"))
 
 
+@pytest.mark.slow
 def test_the_aim_logger_serves_a_stock_catalyst_runner():
     given = classification() | {"callbacks": None, "engine": Engine("cpu")}
     logger = AimLogger(repo="repo", experiment="stock", name="plain")
@@ -126,6 +128,7 @@ sys.exit(main(sys.argv[1:]) or main([*sys.argv[1:], "steps=9"]))
 """
 
 
+@pytest.mark.slow
 def test_a_resumed_run_goes_on_in_its_comet_experiment_by_optimiser_step(tiny):
     quiet = "log_env_details: false, log_code: false, log_git_metadata: false, log_git_patch: false"
     quiet += ", log_env_network: false"  # which Comet's class for resuming does not take

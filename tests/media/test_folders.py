@@ -50,6 +50,7 @@ def untidy(folder, first):
     return sorted([*ODD_NAMES, "dot.png", "link.png", "linked/in.png"])
 
 
+@pytest.mark.slow
 def test_untidy_folders_are_trained_on_scored_and_reported(train, monkeypatch, capsys):
     monkeypatch.setenv("HOME", str(Path("home").resolve()))
     untidy(Path("home/Mes données [a]/learn"), 0)
@@ -71,6 +72,7 @@ def test_untidy_folders_are_trained_on_scored_and_reported(train, monkeypatch, c
     assert sum(name in page for name in names) >= 6 and "No crops" not in page
 
 
+@pytest.mark.slow
 def test_a_name_that_is_not_utf_8_is_trained_on_scored_and_reported(train, capsys):
     name = os.fsdecode(b"caf\xe9.png")
     try:
@@ -83,6 +85,7 @@ def test_a_name_that_is_not_utf_8_is_trained_on_scored_and_reported(train, capsy
     assert main(["report", "runs/tiny", "--anchor", "r.json", "--out", "page"]) == 0
 
 
+@pytest.mark.slow
 def test_every_skipped_training_image_is_named_before_the_first_step(train, capsys):
     put("p/good.png", height=256, width=256)
     Image.new("RGB", (229, 1024)).save("p/a.png")
@@ -109,6 +112,7 @@ def test_an_ms_ssim_loss_on_a_side_of_160_is_refused_before_training(train, load
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_conversion_is_stated_once_and_recorded_in_the_result(train, capsys):
     gray = np.asarray(Image.fromarray(PHOTO).convert("L"))
     for side, top in (("train", 0), ("test", 100)):
@@ -187,12 +191,14 @@ def test_a_copy_in_another_format_is_found_and_in_a_large_set_if_it_kept_its_nam
     assert "1 of its 3" in warnings_of("p", "t")[0]
 
 
+@pytest.mark.slow
 def test_a_test_folder_inside_the_training_folder_warns_and_the_run_goes_on(sets, train, capsys):
     Path("t").rename("p/kodak")
     assert train("loaders.train.path=p", "loaders.valid.path=p/kodak").step == 6
     assert capsys.readouterr().err.count("valid: 3 of its 3 images are in `train` too") == 1
 
 
+@pytest.mark.slow
 def test_other_peoples_files_give_one_picture_in_every_loader(outside_data):
     for file in (outside_data / "formats").glob("*/*"):
         Path("p", file.parent.name).mkdir(parents=True, exist_ok=True)

@@ -45,6 +45,7 @@ def test_a_note_that_encode_cannot_have_written_is_refused(note):
         container.unpack(container.pack(container.CodedImage(1, 1, [], padding=note)))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("untried_exports")
 def test_a_least_size_is_told_from_a_multiple(capsys):
     torch.save(FromTwoFiftySix().state_dict(), "w.pth")
@@ -69,6 +70,7 @@ def test_a_task_finds_the_least_size_for_validation():
     assert model.sizes[-1] == (256, 384)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["constant", "replicate", "reflect"])
 @pytest.mark.usefixtures("untried_exports")
 def test_the_bytes_are_those_of_a_script_that_pads_at_the_bottom_and_right(mode):

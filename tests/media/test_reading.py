@@ -140,6 +140,7 @@ def test_a_truncated_deep_file_has_a_header_but_is_refused(write):
         read("cut")
 
 
+@pytest.mark.slow
 def test_headers_and_eight_bit_files_are_read_without_importing_the_deep_decoders():
     write_png("deep.png", DEEP[..., :3])
     Image.fromarray(PHOTO).save("a.tif")

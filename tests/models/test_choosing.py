@@ -72,6 +72,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [NAME, "reads-its-sizes", SIZED])
 @pytest.mark.parametrize("form", FORMS)
 def test_weights_give_the_same_codec_however_they_are_wrapped(form, model):
@@ -103,6 +104,7 @@ def test_of_keys_that_share_a_tensor_one_is_enough():
     assert model[0].weight == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [NAME, "reads-its-sizes"])
 @pytest.mark.parametrize("kind", [torch.float16, torch.bfloat16])
 def test_weights_in_16_bits_keep_the_models_constants_and_get_whole_tables(model, kind):
@@ -114,6 +116,7 @@ def test_weights_in_16_bits_keep_the_models_constants_and_get_whole_tables(model
     assert opened(halved, model).identity() == opened(exact.state_dict(), model).identity()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [NAME, "reads-its-sizes"])
 @pytest.mark.parametrize(
     ("form", "names"),

@@ -103,6 +103,7 @@ def test_outside_training_and_afterwards_the_model_is_the_stock_one(name):
     assert [set(vars(layer)) for layer in model.modules()] == keys
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_forward_and_loss_are_one_graph_in_half_precision(name):
     model = MODELS[name](**SMALL[name])

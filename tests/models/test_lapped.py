@@ -117,6 +117,7 @@ def test_each_level_takes_more_bytes_for_a_better_picture():
     assert scores[-1] > 35
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "task"), [(LappedDct, ImageTask), (LappedDctVbr, VariableRateTask)]
 )
@@ -152,6 +153,7 @@ def test_bare_weights_show_their_sizes():
     assert load_codec(path, "lapped-dct").model.log_channel_gains.shape == (40,)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_as_an_unbroken_one(photos):
     def train(folder, **callbacks):
         CompressionRunner().train(
@@ -172,6 +174,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(photos):
     assert_identical(checkpoint("broken")["models"], checkpoint("whole")["models"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", [["studies/small", "sweep=null"], ["variable-rate"]])
 def test_a_presets_run_and_bundle_open_with_no_flag_for_code(preset, untried_exports, capsys):
     quiet = [f"callbacks.{name}=null" for name in QUIET]

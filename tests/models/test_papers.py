@@ -84,6 +84,7 @@ def log(home, name):
     return (home / "runs" / name / "train.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_a_crashed_run_resumes_bit_for_bit(home, photos, name, monkeypatch):
     monkeypatch.chdir(home)
@@ -103,6 +104,7 @@ def test_the_check_says_what_is_so_and_no_more_and_no_model_loses_the_fast_layer
     assert not any("no fast layers" in log(home, name) for name in FILES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_a_run_and_its_bare_weights_score_as_the_inference_loader_did(home, photos, name):
     data = ["--data", str(photos / "test/1.png")]
@@ -118,6 +120,7 @@ def test_a_run_and_its_bare_weights_score_as_the_inference_loader_did(home, phot
     assert [point["pad_multiple"] for point in found["points"]] == 2 * [MULTIPLES[name]]
 
 
+@pytest.mark.slow
 def test_a_model_that_needs_multiples_of_256_is_told_so_in_training_and_evaluation(
     home, photos, monkeypatch, capsys
 ):
@@ -132,6 +135,7 @@ def test_a_model_that_needs_multiples_of_256_is_told_so_in_training_and_evaluati
     assert "in h_a.2, a WindowAttention that was given [1, 4, 3, 3]" in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("untried_exports")
 def test_a_new_process_in_another_folder_exports_and_decodes(home, photos, warm):
     image, commands, expected = photos / "test/1.png", [], {}
@@ -156,6 +160,7 @@ def test_a_new_process_in_another_folder_exports_and_decodes(home, photos, warm)
         assert Path(f"{name}.bin").stat().st_size == scored["bytes"]
 
 
+@pytest.mark.slow
 def test_a_model_with_no_coder_is_exported_for_estimates_and_says_so(home, photos, capsys):
     model, image = ["--model", f"{home}/papers/{FILES['draft']}"], photos / "test/1.png"
     assert main(["export", home / "runs/draft", "--out", "draft.bundle"]) == 0

@@ -46,6 +46,7 @@ def test_weights_for_0_to_255_are_refused_with_the_key_that_sets_the_range(image
         train(SPEC, f"init_from={file}")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("untried_exports")
 @pytest.mark.parametrize(("limits", "typed"), [((0, 255), "255"), ((-1, 1), "[-1, 1]")])
 def test_weights_in_their_range_score_and_code_as_their_twin_for_0_to_1(image, limits, typed):
@@ -61,6 +62,7 @@ def test_weights_in_their_range_score_and_code_as_their_twin_for_0_to_1(image, l
     assert torch.load("b")["bundle_version"] == 5
 
 
+@pytest.mark.slow
 def test_they_train_with_their_twins_loss_and_their_run_remembers_the_range(image, train):
     keys = SPEC, "steps=1", "log_every=1", "loaders.valid.limit=1", "optimizers.net.lr=1e-12"
     train(*keys, "name=twin", f"init_from={thumbnails()}")

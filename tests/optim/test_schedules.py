@@ -36,6 +36,7 @@ def test_a_scheduler_that_fails_on_its_arguments_is_named(train):
         train("schedulers.net={type: StepLR, step_size: 0}")
 
 
+@pytest.mark.slow
 def test_a_run_that_would_train_only_its_quantiles_says_so(train, capsys):
     train("optimizers.net=null", "schedulers.net=null", "steps=1")
     assert "nothing but the quantiles" in capsys.readouterr().err

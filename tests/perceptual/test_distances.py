@@ -44,6 +44,7 @@ def torchvisions_download(monkeypatch):
     monkeypatch.setattr(torchvision.models, "vgg16", lambda pretrained: copy.deepcopy(vgg))
 
 
+@pytest.mark.slow
 @each_distance
 def test_it_agrees_with_its_library(name, torchvisions_download, monkeypatch):
     x_hat, x = batches()
@@ -78,6 +79,7 @@ def test_a_perfect_flat_image_has_a_finite_gradient(name):
     assert abs(found) < 1e-4 and x_hat.grad.isfinite().all()
 
 
+@pytest.mark.slow
 @each_distance
 def test_it_compiles_as_one_graph(name):
     compiled = torch.compile(loaded(name), fullgraph=True, backend="eager")
@@ -95,6 +97,7 @@ def test_building_it_offline_leaves_no_trace(name, capfd, monkeypatch):
     assert lpips.pretrained_networks.tv is DISTS_pytorch.DISTS_pt.models is torchvision.models
 
 
+@pytest.mark.slow
 @each_distance
 @pytest.mark.parametrize("size", [(17, 321), (325, 19)])
 def test_tiles_give_the_whole_images_score(name, size, monkeypatch):
@@ -110,6 +113,7 @@ def test_only_an_image_that_is_too_small_has_no_score(name):
     assert score(name, *pair(MIN_SIDE, MIN_SIDE), CPU) > 0
 
 
+@pytest.mark.slow
 def test_the_result_names_the_library_and_the_weights():
     for name, library in [("lpips", "lpips 0.1."), ("dists", "DISTS-pytorch 0.1")]:
         assert describe(name)["library"].startswith(library)
@@ -138,6 +142,7 @@ def test_a_missing_package_or_a_wrong_name_is_an_input_error(monkeypatch):
         METRICS.chosen(["lpip"])
 
 
+@pytest.mark.slow
 def test_importing_the_package_imports_none_of_the_libraries():
     script = "import sys, compressai_runner.scoring.metrics; print(*sys.modules)"
     imported = set(run([sys.executable, "-c", script], check=True).stdout.split())

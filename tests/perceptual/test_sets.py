@@ -38,6 +38,7 @@ def test_the_patches_are_a_grid_and_a_shifted_grid():
     assert patch_features(photo(255, 400), CPU).shape == (0, 2048)
 
 
+@pytest.mark.slow
 def test_the_features_are_torchvisions_with_its_documented_scaling():
     network = torchvision.models.inception_v3(
         aux_logits=False, init_weights=False, transform_input=True
@@ -103,6 +104,7 @@ def test_the_result_says_that_the_weights_are_not_the_usual_ones(name):
     assert "not comparable with papers'" in found["note"] and WEIGHTS_VARIABLE in found["note"]
 
 
+@pytest.mark.slow
 def test_a_file_of_the_usual_architecture_is_run_as_the_library_does(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:  # keep the random weights, and fetch none
         patch.setattr(feature_extractor_inceptionv3, "load_state_dict_from_url", lambda *_, **__: 0)

@@ -34,6 +34,7 @@ def scores(height, width, chroma="420", depth=8):
         return vmaf.finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("chroma", "depth"), [("420", 8), ("422", 10), ("444", 8), ("444", 10)])
 def test_each_frame_scores_as_in_another_implementation_and_nothing_is_printed(
     chroma, depth, capfd
@@ -57,6 +58,7 @@ def test_odd_sides_and_the_usual_widths_have_a_score():
         assert size_problem(width, 144) is None
 
 
+@pytest.mark.slow
 def test_any_temporary_folder_works_and_is_left_empty_also_after_a_failure(tmp_path, monkeypatch):
     folder = tmp_path / "a b:c'd,[e]=\\é;%s"
     folder.mkdir()

@@ -65,6 +65,7 @@ def test_a_rate_that_a_codec_cannot_reach_is_pointed_out(results):
     assert f"{gap:.0%} more bits than WebP" in text
 
 
+@pytest.mark.slow
 def test_a_named_codec_is_measured_on_the_results_images_and_kept(results, capsys, monkeypatch):
     monkeypatch.setenv("COMPRESSAI_RUNNER_CACHE", "cache")
     expected = bd_rate("jpeg.json", "webp.json").rate
@@ -93,6 +94,7 @@ def test_a_result_cannot_make_a_report_run_a_program(results):
     assert "runs a program. If you trust it" in crops(report(*results, "out"))[1]
 
 
+@pytest.mark.slow
 def test_a_changed_codec_or_image_gives_a_reason_and_no_picture(results):
     content = json.loads(Path("jpeg.json").read_text())
     for point in content["points"]:
@@ -107,6 +109,7 @@ def test_a_changed_codec_or_image_gives_a_reason_and_no_picture(results):
     assert not strips and "is gone" in text and "no longer the image that was measured" in text
 
 
+@pytest.mark.slow
 def test_a_runs_crops_need_no_flag_until_its_config_names_code(train, photos, monkeypatch):
     monkeypatch.syspath_prepend(".")
     train("steps=3", f"loaders.infer.path={photos}")

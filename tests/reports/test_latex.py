@@ -41,6 +41,7 @@ def widths(files):
     return dict(zip(files, map(float, found), strict=True))
 
 
+@pytest.mark.slow
 def test_each_table_compiles_and_fits_a_column_or_the_page():
     costs = {"parameters": 55_075_843, "kmacs_encoder": 1043.5, "kmacs_decoder": 1043.5}
     files = [

@@ -52,6 +52,7 @@ def hostile(tmp_path_factory):
     return root / "out"
 
 
+@pytest.mark.slow
 def test_the_page_draws_offline_and_shows_names_as_text(hostile):
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("install Chromium to test the page")
@@ -224,6 +225,7 @@ def test_curves_of_one_name_are_told_apart_and_an_anchor_is_not_its_own_test():
     ]
 
 
+@pytest.mark.slow
 def test_names_in_any_script_or_none_do_not_stop_a_report(recwarn):
     names = ["caf\udce9.png", "图像.png", "a\nb\0"]
     files = [ours(f"{n}.json", [1 - n / 9] * 3, names, name=name) for n, name in enumerate(names)]

@@ -47,6 +47,7 @@ def test_a_report_and_bdrate_give_each_curve_the_same_anchor_and_say_which(photo
     ]
 
 
+@pytest.mark.slow
 def test_runs_and_commands_share_one_cache_and_a_run_keeps_its_copy(
     train, photos, monkeypatch, capsys
 ):
@@ -70,6 +71,7 @@ def test_an_anchor_is_measured_although_the_cache_cannot_be_written(photos, monk
     assert bd_rate("jpeg", "ours.json").rate < 0
 
 
+@pytest.mark.slow
 def test_evaluate_keeps_the_seeds_of_runs_from_python_apart(fit, photos):
     for seed in (0, 1):
         fit(steps=1, seed=seed, logdir=f"runs/{seed}", engine={"device": "cpu"})
@@ -110,6 +112,7 @@ def test_one_seed_for_each_variant_gives_no_interval_and_no_verdict():
     assert "95%" not in next(Path("out/tables").glob("*ablation*.md")).read_text()
 
 
+@pytest.mark.slow
 def test_a_test_image_that_was_trained_on_is_named_in_the_result_and_in_every_table(
     train, photos, capsys
 ):

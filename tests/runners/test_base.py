@@ -127,6 +127,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("sized", [True, False])
 def test_meters_weigh_any_batch_by_its_true_size_before_callbacks_look(form, sized):
@@ -466,6 +467,7 @@ def test_the_timers_add_up_to_the_run():
     assert times["time_run"] >= 0.4 + times["time_data"] + times["time_step"] + times["time_eval"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++ on a CPU")
 def test_a_task_can_be_compiled():
     from compressai_runner import CompressionRunner, Task

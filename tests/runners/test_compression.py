@@ -27,6 +27,7 @@ def result(run="runs/tiny", loader="infer"):
     return json.loads(Path(run, "eval", f"{loader}.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("distortion", "lmbda", "crop"), [("mse", 0.01, 64), ("ms-ssim", 9, 192)])
 def test_losses_match_a_plain_pytorch_loop_step_for_step(photos, distortion, lmbda, crop):
     """The loop is the one that CompressAI documents, with its loss and its optimisers."""
@@ -66,6 +67,7 @@ def test_losses_match_a_plain_pytorch_loop_step_for_step(photos, distortion, lmb
     assert expected[-4] < 0.995 * expected[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["bmshj2018-hyperprior", "mbt2018"])
 def test_stock_compressai_loads_our_checkpoint_and_gets_our_numbers(train, photos, model, capsys):
     from compressai.utils.eval_model.__main__ import main as eval_model
@@ -85,6 +87,7 @@ def test_stock_compressai_loads_our_checkpoint_and_gets_our_numbers(train, photo
     assert parse_json_file("runs/tiny/eval/infer.json", "psnr")["xs"] == ours["bpp"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IMAGE_MODELS)
 def test_every_registered_image_model_trains_and_really_codes(train, name, capsys):
     save(photo(60, 100), "small.png")  # a context model takes seconds for a larger one
@@ -105,6 +108,7 @@ def test_every_registered_image_model_trains_and_really_codes(train, name, capsy
     assert list(Path("runs/tiny/images").rglob("latent_y.png"))
 
 
+@pytest.mark.slow
 def test_a_runs_result_has_the_complexity_on_its_largest_image(train):
     Path("mixed").mkdir()
     for name, height in [("a", 40), ("b", 100), ("c", 60)]:
@@ -117,6 +121,7 @@ def test_a_runs_result_has_the_complexity_on_its_largest_image(train):
     assert point["complexity_size"] == "50x100"
 
 
+@pytest.mark.slow
 def test_without_an_auxiliary_optimiser_real_and_estimated_rates_agree(train, photos):
     factorized = "model={type: bmshj2018-factorized, N: 8, M: 12}"
     recipe = ["optimizers.aux=null", "optimizers.net.lr=2e-2", "steps=120", "steps_per_epoch=60"]
@@ -133,6 +138,7 @@ def test_without_an_auxiliary_optimiser_real_and_estimated_rates_agree(train, ph
     )
 
 
+@pytest.mark.slow
 def test_evaluating_does_not_change_the_course_of_training(train, photos):
     elic = (
         "model={type: elic2022-official, N: 8, M: 12, groups: [4, 8]}"  # it trains on its medians
@@ -145,6 +151,7 @@ def test_evaluating_does_not_change_the_course_of_training(train, photos):
     assert_identical(quiet, busy)
 
 
+@pytest.mark.slow
 def test_best_holds_the_best_epochs_weights_and_not_the_last(train):
     spoil = "schedulers.net={type: StepLR, step_size: 2, gamma: 300}"
     train("optimizers.net={type: sgd, lr: 0.01}", spoil, "steps=9")
@@ -240,6 +247,7 @@ def test_a_users_model_without_compress_is_reported_as_an_estimate(train, photos
     assert result()["protocol"]["rate"] == "estimate" and result()["images"][0]["bytes"] is None
 
 
+@pytest.mark.slow
 def test_a_gap_between_real_and_estimated_rate_warns(train, photos, users_file, capsys):
     train(
         "model={type: users_models.Wasteful, N: 8, M: 12}", f"loaders.infer.path={photos}", *PLAIN
@@ -287,6 +295,7 @@ def test_bad_input_is_refused_before_the_run_leaves_a_trace(train, users_file, o
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_parts_can_be_frozen_or_given_their_own_optimiser(train):
     train("name=start", "steps=1")
     runner = train(
@@ -301,6 +310,7 @@ def test_parts_can_be_frozen_or_given_their_own_optimiser(train):
     assert not set(hyper) & set(runner.optimizers["net"].param_groups[0]["params"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_float32_and_is_scored_in_float32(train, precision):
     def losses(name):
@@ -314,6 +324,7 @@ def test_half_precision_follows_float32_and_is_scored_in_float32(train, precisio
     assert again.epoch_metrics["valid"]["loss"] == rows("runs/half", loader="valid")[0]["loss"]
 
 
+@pytest.mark.slow
 def test_the_adversarial_example_trains_both_models_in_the_built_in_step(train, photos):
     shutil.copytree(REPO / "examples", "examples")
     train("name=quickstart", "steps=1")
@@ -338,6 +349,7 @@ def test_the_adversarial_example_trains_both_models_in_the_built_in_step(train, 
     assert 0 < (saved["models"]["model"]["g_s.0.weight"] - start).abs().max() < 0.1
 
 
+@pytest.mark.slow
 def test_the_loss_that_was_asked_for_is_the_one_that_trains(train, photos):
     theirs = ["task={loss: RateDistortionLoss, distortion: ms-ssim, lmbda: 9}", "steps=1"]
     metrics = train(*theirs, "loaders.train.crop=192").epoch_metrics["valid"]

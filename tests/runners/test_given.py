@@ -32,6 +32,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_cell_that_is_run_again_with_another_lambda_is_refused(way, capsys):
     def cell(lmbda, logdir="run"):
@@ -89,6 +90,7 @@ class Counting(nn.CrossEntropyLoss):
         return super().forward(logits, targets)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheduled", [True, False])
 def test_objects_that_training_has_changed_go_on_and_so_do_new_ones(scheduled):
     class Halve:

@@ -58,6 +58,7 @@ def scored(monkeypatch):
     return names
 
 
+@pytest.mark.slow
 def test_webp_on_kodak_gives_the_published_points(outside_data):
     published = json.loads((outside_data / "curves/kodak/webp.json").read_text())["results"]
     ours = evaluate("webp:95,50", outside_data / "kodak", metrics=["psnr-rgb"])["results"]

@@ -63,6 +63,7 @@ def test_a_model_is_given_the_frames_own_pixels_in_the_order_of_their_numbers():
         assert torch.equal(codec.padding.crop(x[0], 64, 80), expected)
 
 
+@pytest.mark.slow
 def test_a_report_measures_an_anchor_on_the_frames_and_shows_crops():
     put("data/a")
     evaluate("x264:24,36", "data", "ours.json", workers=1)

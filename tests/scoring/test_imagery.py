@@ -61,6 +61,7 @@ def first_point(result, keys):
     return {key: result["results"][key][0] for key in keys}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.usefixtures("untried_exports")
 def test_a_run_keeps_bands_and_precision_from_its_files_to_the_decoded_one(train, kind):
@@ -195,6 +196,7 @@ def test_a_one_channel_model_and_its_bare_weights_name_the_key_that_they_need(fi
     assert results["bits-per-sample"] == results["bpp"] and "spectral-angle" not in results
 
 
+@pytest.mark.slow
 def test_a_variable_rate_codec_of_the_runners_own_takes_other_bands(train, warm):
     held = write_set()
     model = "model={type: lapped-dct-vbr, N: 4, M: 1536}"
@@ -221,6 +223,7 @@ def test_jpeg_2000_meets_its_ratio_at_the_full_depth(kind):
     assert imagecodecs.jpeg2k_decode(stream.read_bytes()).shape == held.squeeze().shape
 
 
+@pytest.mark.slow
 def test_results_compare_under_one_peak_only_and_a_report_says_that_it_stretches():
     write_set()
     for name, peak in (("a", 4095), ("b", 65535)):
@@ -269,6 +272,7 @@ class Inheriting(WithHead):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [WithHead, Inheriting])
 def test_a_users_task_may_mean_something_else_by_channels(train, task):
     runner = train(f"task={{type: {__name__}.{task.__name__}, channels: 16}}", "steps=1")

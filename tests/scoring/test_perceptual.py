@@ -31,6 +31,7 @@ def pixels_in(folder):
     return [read_image(file).pixels for file in sorted(Path(folder).glob("**/*.png"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_lpips_and_dists_are_measured_on_request_and_name_their_weights(workers):
     write_photos(2, 48)
@@ -44,6 +45,7 @@ def test_lpips_and_dists_are_measured_on_request_and_name_their_weights(workers)
         assert "timm/vgg16.tv_in1k" in result["protocol"]["perceptual"][name]["weights"]
 
 
+@pytest.mark.slow
 def test_fid_and_kid_are_of_the_whole_set_say_that_it_is_small_and_are_kept(capsys, monkeypatch):
     write_photos(3, 256)
     arguments = {"metrics": ["fid", "kid"], "keep": "k", "workers": 2}
@@ -97,6 +99,7 @@ def test_a_metric_cannot_take_a_built_in_name(name):
         METRICS.register(name)
 
 
+@pytest.mark.slow
 def test_a_run_logs_and_ranks_by_the_metrics_that_its_loader_names(train):
     write_photos(2, 48)
     keys = "loaders.infer={path: photos, every: 1}", "callbacks.best.monitor=infer.dists"

@@ -58,6 +58,7 @@ def test_jpeg_is_scored_as_pillow_and_scikit_image_score_it():
     )
 
 
+@pytest.mark.slow
 def test_webp_on_kodak_gives_the_published_point(outside_data):
     published = json.loads((outside_data / "curves/kodak/webp.json").read_text())["results"]
     kodak = map(read_image, (outside_data / "kodak").glob("*.png"))

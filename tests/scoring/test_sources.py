@@ -63,6 +63,7 @@ def decoded_by(codec, pixels):
     return codec.decode(codec.encode(pixels).data)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("untried_exports")
 def test_a_run_its_checkpoint_and_its_bundle_score_as_its_inference_loader_did(train, photos):
     train(f"loaders.infer.path={photos}", "loaders.valid=null", *NO_FIGURES)
@@ -78,6 +79,7 @@ def test_a_run_its_checkpoint_and_its_bundle_score_as_its_inference_loader_did(t
     assert result["points"][0]["source"] == str(Path("runs/tiny/checkpoints/last.pt").absolute())
 
 
+@pytest.mark.slow
 def test_a_run_may_name_own_code_but_a_loose_checkpoint_may_not(train):
     Path("run_models.py").write_text(OWN)
     train("model={type: run_models.Mine, width: 5}", "steps=1", "loaders.valid=null")
@@ -91,6 +93,7 @@ def test_a_run_may_name_own_code_but_a_loose_checkpoint_may_not(train):
     assert open_source("loose.pt", model="run_models.Mine")[0].model.N == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_other_peoples_checkpoints_decode_as_in_compressai(wrapper):
     name = "cheng2020-anchor-checkerboard" if wrapper == "old keys" else "bmshj2018-factorized"
@@ -176,6 +179,7 @@ def test_a_zoo_file_with_another_hash_is_refused_and_not_kept(monkeypatch):
     assert not list(cached.parent.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("untried_exports")
 def test_a_variable_rate_zoo_model_has_its_levels(monkeypatch):
     for name, urls in reversed(image_vbr.model_urls.items()):

@@ -101,6 +101,7 @@ def test_only_a_few_frames_are_held_at_a_time(monkeypatch):
     assert row["frame_count"] == 20 and max(most) <= 2
 
 
+@pytest.mark.slow
 def test_finished_clips_are_reused_until_a_setting_changes(capsys):
     write(NAME, moving(4))
     command = ["evaluate", "x264:25,35", "--data", "data", "--out", "a.json"]
@@ -156,6 +157,7 @@ def test_a_row_is_not_reused_once_its_clip_states_another_range():
     assert after["results"]["psnr-rgb"] < before["results"]["psnr-rgb"]
 
 
+@pytest.mark.slow
 def test_curves_are_compared_by_the_ranges_that_were_used_and_reopened_with_them():
     def measure(name, first, second, **options):
         stating("data/a.y4m", first), stating("data/b.y4m", second, top=300)

@@ -24,6 +24,7 @@ with RunFolder("runs/a").claimed():
 """
 
 
+@pytest.mark.slow
 def test_runs_shows_status_step_best_and_only_the_keys_that_differ(train, capsys):
     train("name=a", "steps=3", "task.lmbda=0.01")
     train("name=group/b", "steps=3", "task.lmbda=0.02", "log_every=1")
@@ -57,6 +58,7 @@ def test_a_damaged_run_hides_no_other_and_no_secret_is_shown(capsys):
     assert main(["runs", "nowhere"]) == 2
 
 
+@pytest.mark.slow
 def test_a_lost_record_is_worked_out_without_torch(train):
     train("steps=3")
     Path("runs/tiny/run.json").write_text("")

@@ -100,6 +100,7 @@ def assert_agreement(printed, lambdas, left_out=None):
         assert left_out in text if left_out else "left out:" not in text
 
 
+@pytest.mark.slow
 def test_sweep_bdrate_report_evaluate_and_aim_agree_through_a_studys_changes(study, capsys):
     def swept(*overrides):
         capsys.readouterr()

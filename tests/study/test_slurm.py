@@ -22,6 +22,7 @@ from compressai_runner.study.slurm_job import Job
 STUDY = ["sweep.task.lmbda=[0.01]", "study.launcher=slurm"]
 
 
+@pytest.mark.slow
 def test_a_job_saves_before_it_is_requeued_at_its_time_limit(tiny, monkeypatch):
     long = ["steps=1e6", "steps_per_epoch=1e6", "log_every=1", "optimizers.net.type=adam"]
     (member,) = load_study(tiny, [*STUDY, *long]).members

@@ -111,6 +111,7 @@ def test_a_coder_that_needs_a_gpu_passes_the_check_unless_the_members_stay_on_a_
         check_study(load_study("s.yaml", overrides))
 
 
+@pytest.mark.slow
 def test_a_repeat_does_only_what_is_new(started, photos, capsys, monkeypatch):
     monkeypatch.setattr(conclusion, "write_report", lambda *_, **__: None)  # drawing takes seconds
 
@@ -132,6 +133,7 @@ def test_a_repeat_does_only_what_is_new(started, photos, capsys, monkeypatch):
     assert "seed: 0 -> 1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_results_and_tables_of_earlier_images_and_steps_stay(started, photos, monkeypatch):
     monkeypatch.setattr(reporting, "pdf", lambda chart: b"pdf")
     monkeypatch.setattr(reporting, "build_gallery", lambda *_: reporting.Gallery())
@@ -153,6 +155,7 @@ def test_results_and_tables_of_earlier_images_and_steps_stay(started, photos, mo
     assert kept(2, 2) == (curves, third)
 
 
+@pytest.mark.slow
 def test_a_child_waits_for_its_parent_starts_from_its_weights_and_may_be_moved(started, train):
     warm = "study.warm_start={parent: 0.02, steps: 2, overrides: [optimizers.net.lr=1e-4]}"
     assert sweep(warm, "study.jobs=2") == 0
@@ -164,6 +167,7 @@ def test_a_child_waits_for_its_parent_starts_from_its_weights_and_may_be_moved(s
     assert sweep(warm, "root=moved") == 0 and len(started) == 2
 
 
+@pytest.mark.slow
 def test_a_failure_leaves_the_rest_reported_and_is_tried_again(started, failing, photos):
     overrides = [failing, f"loaders.infer.path={photos}/test/0.png"]
     with pytest.raises(
@@ -197,6 +201,7 @@ def test_the_children_of_a_ruined_parent_are_told_how_to_get_a_sound_one(started
     assert f"Delete {HIGH}, and sweep again" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_sweep_repeats_its_members_warnings_once(started, capsys):
     assert (
         sweep("sweep={task.target_bpp: [50, 60]}", "sweep.task.lmbda=null", "init.new=[g_a]") == 0
@@ -206,6 +211,7 @@ def test_the_sweep_repeats_its_members_warnings_once(started, capsys):
     assert said.count("`init` does nothing without init_from") == 1
 
 
+@pytest.mark.slow
 def test_a_study_ends_with_curves_bd_rates_and_one_aim_run(started, photos, capsys):
     overrides = [f"loaders.infer.path={photos}/test/0.png", "loggers.aim={}", "steps=1"]
     overrides += ["sweep.model.N=[4, 8]", "study.anchors=[jpeg, webp, vtm]"]
@@ -243,6 +249,7 @@ def test_a_study_ends_with_curves_bd_rates_and_one_aim_run(started, photos, caps
     assert len(list(Path("runs/.aim/meta/chunks").iterdir())) == 5
 
 
+@pytest.mark.slow
 def test_a_study_with_seeds_ends_with_its_ablation_table(started, photos, capsys, monkeypatch):
     monkeypatch.setattr(conclusion, "write_report", lambda *_, **__: None)
     overrides = [f"loaders.infer.path={photos}/test/0.png", "steps=1", "sweep.model.N=[4, 8]"]
@@ -280,6 +287,7 @@ def test_an_empty_record_does_not_block_a_study(started, capsys):
     assert json.loads(Path("runs/mine/study.json").read_text())["sweep"]
 
 
+@pytest.mark.slow
 def test_a_killed_sweeps_member_saves_and_ends_and_the_next_sweep_finishes(
     failing, warm, request, capsys
 ):

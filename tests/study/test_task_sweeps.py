@@ -13,6 +13,8 @@ from compressai_runner.reports import report
 from compressai_runner.scoring.evaluate import evaluate
 from compressai_runner.study import local, scheduling, worker
 
+pytestmark = pytest.mark.slow
+
 LIGHT = """\
 steps: 2
 optimizers: {net: {type: adam, lr: 3e-3}}

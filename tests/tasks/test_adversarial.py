@@ -48,6 +48,7 @@ def fit(model, batch=X, task=None, **more):
     return runner
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("built_in", [True, False])
 def test_one_backward_pass_gives_each_model_the_gradient_of_its_own_loss(built_in, monkeypatch):
     codec, critic = WithLatent(4, 6), PatchDiscriminator(4) if built_in else OnLatent()
@@ -122,6 +123,7 @@ STAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("untried_exports")
 def test_a_second_stage_brings_a_discriminator_resumes_exactly_and_exports_without_it(
     train, monkeypatch, photos
@@ -198,6 +200,7 @@ def l1(output, x):
     return dict.fromkeys(["loss", "l1"], F.l1_loss(output["x_hat"], x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", [{"loss": l1}, {"own_loss": True}])
 def test_the_adversarial_term_is_added_to_a_users_loss(own, capsys):
     found = fit(WithLoss(4, 6), task={"lmbda": 0.002, **own}).step_metrics
@@ -211,6 +214,7 @@ def test_the_type_alone_keeps_the_loss():
     assert load_config("quickstart", keys).data["task"]["loss"] == "own.L1"
 
 
+@pytest.mark.slow
 def test_another_discriminator_starts_anew_where_it_is_skipped(train):
     keys = "task.type=adversarial", "steps=1", "phase=train"
     train(*keys)

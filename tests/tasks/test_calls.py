@@ -21,6 +21,7 @@ def log():
     return Path("runs/tiny/train.log").read_text()
 
 
+@pytest.mark.slow
 def test_forward_gets_each_stages_arguments_and_its_defaults_get_a_line(train):
     runner = train(*SHORT, "model.type=habits.Switched", "task.forward={scale: 2}")
     assert runner.model.calls == {(True, False, 2), (False, False, 2)}
@@ -46,6 +47,7 @@ def test_arguments_that_do_not_fit_are_named(model, keys, message):
         ImageTask(model(), **keys).check({"valid": []})
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("untried_exports")
 def test_the_coders_arguments_go_into_results_and_bundles_and_tell_files_apart():
     torch.save(Switched().state_dict(), "w.pth")
@@ -62,6 +64,7 @@ def test_the_coders_arguments_go_into_results_and_bundles_and_tell_files_apart()
     assert point["compress"] == point["options"]["task"]["compress"] == {"flip": True}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("untried_exports")
 def test_a_model_with_a_qp_trains_and_codes_at_each_of_its_values(train, photos):
     task = "task={type: variable_rate, lmbdas: [0.1, 0.01, 0.001]}"
@@ -127,6 +130,7 @@ def test_levels_that_are_not_known_are_asked_for(model, keys, message):
         VariableRateTask(model(), **keys)
 
 
+@pytest.mark.slow
 def test_a_model_that_returns_its_loss_needs_only_a_key(train):
     with pytest.raises(InputError, match=r"task.own_loss: Vae returns a 'loss', and no 'x_hat'"):
         train(*SHORT, "model.type=habits.Vae")
@@ -136,6 +140,7 @@ def test_a_model_that_returns_its_loss_needs_only_a_key(train):
     assert ImageTask(model, own_loss=True).loss(x)["loss"] == model(x)["loss"]
 
 
+@pytest.mark.slow
 def test_the_manuals_wrapper_makes_such_a_model_write_files(train, photos, forget):
     write_files_of("train/models.md")
     Path("vae.py").write_text("from habits import Vae")

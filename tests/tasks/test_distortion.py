@@ -76,6 +76,7 @@ def test_variable_rate_and_video_take_weights_too():
             torch.testing.assert_close(found["loss"], found["bpp_estimate"] + 0.013 * distortion)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("untried_exports")
 def test_the_frozen_network_is_neither_stored_nor_copied_nor_needed_to_code(
     train, monkeypatch, photos

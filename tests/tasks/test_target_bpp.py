@@ -94,6 +94,7 @@ class Crasher(CrashAfter):
         super().__init__(self.at)
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_and_validation_does_not_move_it(train, monkeypatch):
     keys = ["task.target_bpp=0.5", "steps=28", "steps_per_epoch=13", "loaders.train.batch_size=1"]
     keys += [f"callbacks.crash={__name__}.Crasher", "optimizers.net=adam", "loaders.valid.limit=1"]
@@ -114,6 +115,7 @@ class OwnScore(ImageTask):
         return {"loss": (output["x_hat"] - x).abs().mean(), "bpp_noisy": output["x_hat"].mean()}
 
 
+@pytest.mark.slow
 def test_keys_that_a_users_score_passes_over_are_named(train, capsys):
     keys = f"type: {__name__}.OwnScore, target_bpp: 1, distortion: {{mse: 1, lpips: 1}}"
     train(f"task={{{keys}, loss: {__name__}.Scaled}}", "steps=1", "phase=train")

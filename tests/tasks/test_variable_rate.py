@@ -42,6 +42,7 @@ def trained(tiny, tmp_path_factory):
         return config, image, export(root / "tiny", root / "codec.bundle")
 
 
+@pytest.mark.slow
 def test_one_run_gives_one_curve_to_its_loader_to_evaluate_and_to_the_report(trained, capsys):
     config, image, bundle = trained
     own = json.loads((config.folder / "eval/infer.json").read_text())
@@ -63,6 +64,7 @@ def test_one_run_gives_one_curve_to_its_loader_to_evaluate_and_to_the_report(tra
     assert f"level 3  {own['results']['bpp'][1]:.4f} bpp" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_encode_takes_a_level_or_a_size_and_decode_needs_neither(trained, capsys):
     config, image, bundle = trained
     measured = json.loads((config.folder / "eval/infer.json").read_text())["images"]
@@ -97,6 +99,7 @@ def test_a_target_size_is_met_closely_between_the_levels():
     assert (codec.decode(data) - x_hat[0] * 255).abs().max() < 0.501
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_coded_by_the_task_of_its_own_stage(train):
     folder = train(
         f"model={{type: {MODELS[0]}, N: 4, M: 6}}",
@@ -152,6 +155,7 @@ def test_each_model_trains_and_codes_a_level_as_compressai_does(name, more):
     assert torch.equal(decoded, (x_hat[0] * 255).round().byte())
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_the_levels_that_it_would_have_drawn(fit):
     more = {"model": {"type": MODELS[0], "N": 4, "M": 6}, "task": "variable_rate"}
     more |= {"steps": 6, "steps_per_epoch": 3}

@@ -53,6 +53,7 @@ callbacks: {{provenance: null, best: null}}
     return root, run_config(load_config(root / "run.yaml"))
 
 
+@pytest.mark.slow
 def test_a_run_trains_and_is_scored_on_real_packets_beside_x264(trained):
     root, runner = trained
     first, second = rows(root / "ssf", per="step")
@@ -68,6 +69,7 @@ def test_a_run_trains_and_is_scored_on_real_packets_beside_x264(trained):
     assert any((root / "ssf/images").rglob("*reconstruction*"))
 
 
+@pytest.mark.slow
 def test_evaluate_repeats_the_runs_result_and_the_report_shows_it(trained):
     root, runner = trained
     result = evaluate(root / "ssf", root / "clips", "ours.json", frames=3)
@@ -84,6 +86,7 @@ def test_evaluate_repeats_the_runs_result_and_the_report_shows_it(trained):
     assert CLIP in Path("report/tables/clips-clips.csv").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_believes_a_stated_range_unless_it_was_stored_with_full(trained):
     root, runner = trained
     clip = write("a.y4m", moving(1), "W80 H64 F25:1 XCOLORRANGE=LIMITED")
@@ -147,6 +150,7 @@ def test_a_misfit_of_task_model_and_loader_names_its_key(trained, photos, train)
         train(f"loaders.infer.path={root / 'clips'}")
 
 
+@pytest.mark.slow
 def test_the_check_of_a_users_video_model_calls_it_with_frames():
     faults = VideoTask(Small()).check_model(Plan({}))
     assert [fault for fault in faults if "could not be checked" in fault] == []

@@ -14,6 +14,7 @@ from ranks import running_torchrun
 from compressai_runner.training.network import interface_of_nccl
 
 
+@pytest.mark.slow
 def test_the_ranks_save_at_the_signal_that_the_manuals_job_asks_for(tiny):
     (job,) = blocks(REPO / "docs/train/clusters.md", "bash")
     number = signal.Signals["SIG" + re.search(r"--signal=(\w+)@", job)[1]]
@@ -38,6 +39,7 @@ file.write_text(f"{file.read_text()}, after: {signals.received}")
 """
 
 
+@pytest.mark.slow
 def test_ranks_are_told_to_save_when_a_signal_ends_their_torchrun():
     def all_say(text):
         return lambda: all(Path(n).exists() and Path(n).read_text() == text for n in "01")

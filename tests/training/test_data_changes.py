@@ -28,6 +28,7 @@ def as_stored_earlier():
     torch.save(content, "runs/tiny/checkpoints/last.pt")
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_images_goes_on_and_another_image_of_the_same_size_does_not(train):
     for n in range(3):
         write_bmp(f"a/{n}.bmp", n)
@@ -54,6 +55,7 @@ def test_a_large_set_is_read_in_pieces_and_only_if_a_file_was_touched(monkeypatc
     assert source.content(first)["content"] != first["content"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_earlier", [False, True])
 def test_scores_of_other_validation_settings_are_not_compared(train, is_earlier):
     picture = np.full((192, 192, 3), 255, "uint8")
@@ -87,6 +89,7 @@ def test_photos_that_would_not_fit_the_gpu_are_refused_at_the_start(train, stand
     assert not Path("runs/tiny").exists()
 
 
+@pytest.mark.slow
 def test_the_crop_that_a_refusal_names_fits(train, large, monkeypatch):
     monkeypatch.setattr(memory, "free_memory", lambda device: 200_000_000)
     keys = [*QUICK, f"loaders.valid.path={large}", "steps=1"]

@@ -76,6 +76,7 @@ def as_released(run):
     Path(run, "run.json").write_text(json.dumps(facts))
 
 
+@pytest.mark.slow
 def test_no_way_of_scoring_or_shipping_takes_an_edited_model(train, edit, photo, capsys):
     infer = "loaders.infer.path=photo"
     own = train(*SMALL, KEPT, infer).results["infer"]
@@ -115,6 +116,7 @@ def test_no_way_of_scoring_or_shipping_takes_an_edited_model(train, edit, photo,
     assert point("loose.pt", model="renamed.py:Net")["psnr"] == trained["psnr"]
 
 
+@pytest.mark.slow
 def test_runs_have_one_digest_only_if_the_same_code_trained_them(train, edit, photo):
     loss = "task.loss=net.error"
     Path("net.py").write_text(
@@ -136,6 +138,7 @@ def test_runs_have_one_digest_only_if_the_same_code_trained_them(train, edit, ph
     assert point("runs/b")["code"] == code("runs/b") == mixed
 
 
+@pytest.mark.slow
 def test_a_result_keeps_no_rows_of_the_code_before(train, edit, photo):
     write_tree({"gains.py": "def gain():\n    return 1\n"})
     hook = "self.g_s.register_forward_hook(lambda _, __, y: y + gain())"
@@ -149,12 +152,14 @@ def test_a_result_keeps_no_rows_of_the_code_before(train, edit, photo):
     )
 
 
+@pytest.mark.slow
 def test_a_stock_run_has_no_digest(train, photo):
     runner = train(*SMALL[1:], "loaders.infer.path=photo")
     assert "code" not in runner.results["infer"]["points"][0] and "code" not in point("runs/tiny")
     assert code("runs/tiny") is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["package.Net", "registered-net"])
 def test_a_run_of_an_earlier_release_is_known_by_its_kept_source(train, edit, photo, kind):
     registered = "from compressai_runner import MODELS\n@MODELS.register('registered-net')\n"
@@ -170,6 +175,7 @@ def test_a_run_of_an_earlier_release_is_known_by_its_kept_source(train, edit, ph
         point("runs/tiny")
 
 
+@pytest.mark.slow
 def test_one_without_kept_source_is_known_by_its_files_hashes(train, edit, photo):
     train(*SMALL)
     digest = code("runs/tiny")
@@ -180,6 +186,7 @@ def test_one_without_kept_source_is_known_by_its_files_hashes(train, edit, photo
         point("runs/tiny")
 
 
+@pytest.mark.slow
 def test_a_sweep_trains_and_scores_no_member_with_other_code(
     tiny, edit, photo, started, monkeypatch
 ):

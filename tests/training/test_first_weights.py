@@ -33,6 +33,7 @@ def baseline():
     return weights
 
 
+@pytest.mark.slow
 def test_a_layer_is_put_in_and_the_run_says_what_it_loaded(train, baseline):
     keys = ["model.type=one-more-layer", "init_from=base.pth"]
     with pytest.raises(InputError, match="do not fit Deeper") as caught:
@@ -132,6 +133,7 @@ def test_groups_that_cannot_be_meant_are_refused(train, groups, message):
         train(f"optimizers.net.param_groups={groups}")
 
 
+@pytest.mark.slow
 def test_an_ablation_with_groups_resumes_bit_for_bit(train, baseline, monkeypatch):
     keys = ["model.type=one-more-layer", "init_from=base.pth", "init={skip: g_s.6, new: g_s.7}"]
     keys += ["optimizers.net.param_groups={g_s: 1e-2}", "callbacks.ablation_crash={}"]

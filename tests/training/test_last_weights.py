@@ -98,6 +98,7 @@ def test_the_last_weights_are_judged_by_the_first_and_the_best(fit, extensions, 
     assert not expected or runner.model.gain.item() == pytest.approx(0.9, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_stage_does_not_hand_on_ruined_weights(train):
     ruin = "callbacks.ruin={type: faults.Ruin, batches: [2], by: 4}"
     stages = "stages={a: {steps: 2}, b: {steps: 1}}"

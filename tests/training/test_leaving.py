@@ -89,6 +89,7 @@ def test_a_loader_that_fails_costs_no_step(name, batch, step, capsys):
     assert_same_run("broken", "whole")
 
 
+@pytest.mark.slow
 def test_a_killed_worker_of_ones_own_dataloader_does_not_end_the_run(monkeypatch, capsys):
     monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.2)
 
@@ -110,6 +111,7 @@ def test_a_killed_worker_of_ones_own_dataloader_does_not_end_the_run(monkeypatch
     assert_same_run("broken", "whole")
 
 
+@pytest.mark.slow
 def test_a_validation_folder_that_is_gone_for_a_while_costs_no_step(train, photos):
     shutil.copytree(photos / "test", "held")
     settings = ["loaders.valid.path=held", "loaders.valid.crop=64"]
@@ -129,6 +131,7 @@ def test_a_validation_folder_that_is_gone_for_a_while_costs_no_step(train, photo
     assert_same_run("runs/tiny", "runs/whole")
 
 
+@pytest.mark.slow
 def test_a_resume_with_other_source_says_so_and_records_it(train, forget, capsys):
     Path("layers_of_mine.py").write_text("GAIN = 1.0\n")
     Path("net.py").write_text(
@@ -162,6 +165,7 @@ def test_a_missing_last_checkpoint_is_said(capsys):
     assert_identical(resumed.model.state_dict(), classify("whole").model.state_dict())
 
 
+@pytest.mark.slow
 def test_a_lost_record_is_rebuilt(train, capsys):
     settings = ["steps=null", "loaders.valid.crop=64", "stages={a: {steps: 1}, b: {steps: 1}}"]
     train(*settings)

@@ -170,12 +170,14 @@ FATAL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", WARNED, ids=lambda cls: cls.__name__)
 def test_a_fault_that_training_can_live_with_is_explained_and_stops_nothing(cls):
     [found] = [text for text in faults(cls(), "infer") if WARNED[cls] in text]
     assert found.startswith(f"{cls.__name__}: ") and line_at_fault(cls) in found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", FATAL, ids=lambda cls: cls.__name__)
 def test_a_model_that_cannot_code_is_stopped_if_the_run_would_ask_it_to(cls):
     with pytest.raises(InputError, match=re.escape(FATAL[cls])) as caught:
@@ -202,6 +204,7 @@ def test_a_sound_model_gets_no_word():
     assert faults(Sound(), "infer") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
@@ -259,6 +262,7 @@ def test_the_check_leaves_weights_tables_attributes_and_random_state_as_they_wer
     assert rng.host_fingerprint(cpu) == draws and torch.equal(torch.get_rng_state(), generator)
 
 
+@pytest.mark.slow
 def test_a_run_is_the_one_that_it_would_be_with_no_check_at_all(photos, monkeypatch):
     checked = fit(Stateful, photos).model
     monkeypatch.setattr(ImageTask, "check_model", lambda *_: [])
@@ -267,6 +271,7 @@ def test_a_run_is_the_one_that_it_would_be_with_no_check_at_all(photos, monkeypa
     assert checked.calls == 2
 
 
+@pytest.mark.slow
 def test_a_layer_that_completes_itself_at_its_first_call_stays_complete(photos):
     class Late(Sound):
         def quantise(self, y, y_hat):
@@ -278,12 +283,14 @@ def test_a_layer_that_completes_itself_at_its_first_call_stays_complete(photos):
     assert fit(Late, photos, logdir="run", steps=3).step == 3
 
 
+@pytest.mark.slow
 def test_a_faulty_coder_only_warns_a_run_without_inference_and_only_at_its_first_start(photos):
     fit(NoShape, photos, logdir="run")
     assert fit(NoShape, photos, logdir="run", steps=3).step == 3
     assert Path("run/train.log").read_text().count("warning: NoShape: compress() must") == 1
 
 
+@pytest.mark.slow
 def test_unlike_quantisers_are_named_before_the_first_step_and_each_rate_has_its_name(photos):
     runner = fit(RoundsAboutZero, photos, "valid", "infer", logdir="run")
     log = Path("run/train.log").read_text()
@@ -307,6 +314,7 @@ class Wrapped(Sound):
         self.g_a.append(self.parts)
 
 
+@pytest.mark.slow
 def test_lazy_scripted_and_reparametrised_layers_pass_the_check_and_train(photos, capsys):
     assert fit(Wrapped, photos, "infer", optimizer="adam").step == 2
     assert "Wrapped:" not in capsys.readouterr().err

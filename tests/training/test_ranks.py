@@ -12,6 +12,8 @@ from ranks import torchrun
 
 from compressai_runner import BaseRunner
 
+pytestmark = pytest.mark.slow
+
 WITNESS = """
     import os, signal, torch
 

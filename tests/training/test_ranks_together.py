@@ -88,6 +88,7 @@ def ran(tmp_path_factory, photos):
     return folder, [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_ranks_go_back_together_though_only_one_was_ruined(ran):
     folder, (first, second) = ran
     (event,) = record(folder / "whole")["rollbacks"]

@@ -37,6 +37,7 @@ def events(run, *keys):
     return [tuple(each[key] for key in keys) for each in record(run)["rollbacks"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("by", "said"), [(4, "train.loss rose from"), (0, "NaN or inf")])
 def test_a_blow_up_is_undone_and_its_batches_passed_over(train, capsys, by, said):
     train(*SHORT, ruin(36, by=by))
@@ -68,6 +69,7 @@ class Interrupt:
                 raise Crash
 
 
+@pytest.mark.slow
 def test_rollbacks_do_not_depend_on_stops_or_saves(train):
     settings = [*SHORT, ruin(30, 44), "steps=36"]
     train(*settings, "name=whole", "log_every=1000")
@@ -85,6 +87,7 @@ def test_rollbacks_do_not_depend_on_stops_or_saves(train):
     assert record("runs/whole")["rollbacks"] == record("runs/broken")["rollbacks"]
 
 
+@pytest.mark.slow
 def test_a_blow_up_in_the_last_step_is_not_called_finished(train):
     train(*SHORT, "steps=36", "callbacks.ema=null", ruin(36))
     assert events("runs/tiny", "step", "back_to") == [(36, 24)]
@@ -93,6 +96,7 @@ def test_a_blow_up_in_the_last_step_is_not_called_finished(train):
     assert len(valid) == 3 and valid[2] < 1.5 * valid[1]
 
 
+@pytest.mark.slow
 def test_weights_in_doubt_are_not_coded(train, photos, capsys):
     infer = f"loaders.infer={{path: {photos}, limit: 1, every: 1}}"
     train(*SHORT, "steps=8", "steps_per_epoch=4", infer, "callbacks.rd_plot=null", ruin(3, by=0))
@@ -100,6 +104,7 @@ def test_weights_in_doubt_are_not_coded(train, photos, capsys):
     assert [row["step"] for row in rows("runs/tiny", loader="infer")] == [4, 8]
 
 
+@pytest.mark.slow
 def test_each_stage_has_its_own_history_and_learning_rate(train):
     stages = "stages={a: {steps: 24}, b: {steps: 12, task: {lmbda: 5}}}"
     train(*SHORT[1:], "steps=null", stages, ruin(2, 10, 45))
@@ -189,6 +194,7 @@ def test_best_pt_is_never_of_an_abandoned_epoch():
     assert_identical(checkpoint("run", "best")["models"]["model"], scores.weights[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_sized", [True, False])
 def test_an_epoch_of_ones_own_loader_loses_only_the_batches_around_the_trouble(is_sized):
     x, y = points(4)

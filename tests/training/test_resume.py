@@ -51,6 +51,7 @@ def unbroken(tiny, tmp_path_factory):
     return config.folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "at"),
     [
@@ -74,6 +75,7 @@ def test_a_broken_run_ends_bit_identical_with_another_worker_count(train, unbrok
     assert record("runs/tiny")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_crash_in_inference_costs_no_step(train, photos):
     settings = [*EVERYTHING, f"loaders.infer={{path: {photos}, limit: 1, every: 2}}"]
     settings += ["callbacks.pictures=null", "callbacks.rd_plot=null"]
@@ -88,6 +90,7 @@ def test_a_crash_in_inference_costs_no_step(train, photos):
     assert places[0] == places[1]
 
 
+@pytest.mark.slow
 def test_the_clock_saves_in_mid_epoch(train, unbroken):
     PLAN.update(how="crash", at=("train", 9))
     with pytest.raises(Crash):
@@ -97,6 +100,7 @@ def test_the_clock_saves_in_mid_epoch(train, unbroken):
     assert_same_run("runs/tiny", unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("seed", [3, None])
 def test_a_plain_pipeline_resumes_exactly_in_a_shuffled_pass(precision, seed):
@@ -160,6 +164,7 @@ def test_a_kill_right_after_the_last_checkpoint_still_ends_with_the_right_best(t
     assert record("runs/tiny")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_more_steps_extend_a_run_as_if_it_had_been_longer(train):
     constant = "schedulers.net=null"
     train(constant, "name=long", "steps=9")
@@ -177,6 +182,7 @@ def test_other_settings_are_refused_with_the_difference(train):
     assert files_of("runs") == before
 
 
+@pytest.mark.slow
 def test_data_may_move_but_not_change(train, photos):
     train()
     shutil.copytree(photos, "moved")
@@ -204,6 +210,7 @@ def test_a_run_whose_checkpoints_are_gone_does_not_start_over(train):
     assert len(rows("runs/tiny", per="step")) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["cut", "one bit"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, unbroken, capsys, damage):
     PLAN.update(how="crash", at=("train", 13))
@@ -221,6 +228,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, unbroken, caps
     assert_same_run("runs/tiny", unbroken)
 
 
+@pytest.mark.slow
 def test_a_write_that_runs_out_of_room_leaves_the_good_checkpoint(train):
     train("steps=3")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -235,6 +243,7 @@ def test_a_write_that_runs_out_of_room_leaves_the_good_checkpoint(train):
     assert train("steps=6").step == 6
 
 
+@pytest.mark.slow
 def test_load_from_takes_all_state_and_init_from_the_weights_alone(train):
     constant = "schedulers.net=null"
     train(constant, "name=whole")
@@ -332,6 +341,7 @@ def test_a_phase_without_validation_leaves_best_alone(train):
     assert checkpoint("runs/tiny", "best")["step"] == 6
 
 
+@pytest.mark.slow
 def test_load_from_follows_its_own_freeze_and_says_which_settings_stay(train, capsys):
     train("name=first", "steps=3", "freeze=g_s")
     runner = train("load_from=runs/first", "freeze=g_a", "optimizers.net.lr=0.5")
@@ -359,6 +369,7 @@ def test_what_code_froze_and_stock_patience_survive_a_resume():
     assert resumed.epoch_step == 3 and resumed.frozen_names() == ["0.weight", "0.bias"]
 
 
+@pytest.mark.slow
 def test_a_finished_run_hands_back_the_same_results_and_a_model_that_codes(train, photos):
     infer = f"loaders.infer={{path: {photos}, limit: 1}}"
     first, again = train(infer), train(infer)

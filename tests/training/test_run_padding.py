@@ -58,6 +58,7 @@ def from_python(image, steps=1, model=None, **more):
     return runner
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("untried_exports")
 def test_a_run_repeats_the_edge_in_validation_inference_evaluate_and_its_bundle(train, image):
     runner = train("steps=1", f"loaders.infer.path={image}", "callbacks.rd_plot=null")
@@ -72,6 +73,7 @@ def test_a_run_repeats_the_edge_in_validation_inference_evaluate_and_its_bundle(
     assert mode(evaluate("runs/tiny", image, pad_mode="zeros")) == "zeros"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "expected"), [(Narrow, "edge"), ({"type": "image", "pad_mode": "reflect"}, "reflect")]
 )
@@ -81,6 +83,7 @@ def test_a_run_from_python_records_its_padding_with_its_weights(image, task, exp
     assert mode(from_python(image, steps=0, init_from="run").results["infer"]) == expected
 
 
+@pytest.mark.slow
 def test_other_peoples_weights_get_zeros_until_they_are_trained_here(train, image):
     torch.save(Plain().state_dict(), "theirs.pth")
     keys = f"model={{type: {MODEL}, N: 4, M: 6}}", f"loaders.infer.path={image}", "steps=1"
@@ -93,6 +96,7 @@ def test_other_peoples_weights_get_zeros_until_they_are_trained_here(train, imag
     assert mode(from_python(image, steps=0, model=tuned.model).results["infer"]) == "edge"
 
 
+@pytest.mark.slow
 def test_an_earlier_run_from_python_keeps_zeros_however_often_it_is_extended(image):
     from_python(image, logdir="run")
     saved = torch.load("run/checkpoints/last.pt")
@@ -103,6 +107,7 @@ def test_an_earlier_run_from_python_keeps_zeros_however_often_it_is_extended(ima
         assert mode(from_python(image, steps, logdir="run").results["infer"]) == "zeros"
 
 
+@pytest.mark.slow
 def test_a_released_run_and_study_grow_with_their_unchanged_configs_and_keep_zeros(started):
     shutil.copytree(REPO / "tests/released/a75febd", ".", dirs_exist_ok=True)
     runner = run_config(load_config("v2.yaml", ["steps=301"]))

@@ -73,6 +73,7 @@ class OtherOnceCompiled(nn.Linear):
         return super().forward(x) * (1.1 if torch.compiler.is_compiling() else 1)
 
 
+@pytest.mark.slow
 def test_a_model_that_computes_something_else_once_compiled_is_not_compiled(capsys):
     model = functools.partial(OtherOnceCompiled, 4, 2)
     assert_identical(regress(model, "asked", compile=True), regress(model, "plain"))
@@ -83,6 +84,7 @@ def test_a_model_that_computes_something_else_once_compiled_is_not_compiled(caps
     assert used["checks"]["compile"]["loss"] == pytest.approx(1.1**2 - 1, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_step_with_random_numbers_matches_once_compiled_and_is_compiled_once(capsys):
     from torch._dynamo.utils import counters
 
@@ -148,6 +150,7 @@ class ThroughNumpy(ScaleHyperprior):
         return super().forward(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "reason"), [(Cancelling, "against the plain step, "), (ThroughNumpy, "TypeError")]
 )
@@ -203,6 +206,7 @@ class Stateful(ScaleHyperprior):
         return super().forward(x.mul_(0.9) * gain if self.training else x)
 
 
+@pytest.mark.slow
 def test_the_check_does_not_change_training(fit, monkeypatch):
     checked = fit(Stateful, logdir="checked", engine={"precision": "bf16"})
     assert not record("checked")["engine"]["checks"]["fast_layers"]["problem"]

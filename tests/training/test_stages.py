@@ -37,6 +37,7 @@ def staged(train):
     return lambda *overrides: train(STAGES, *more, *overrides)
 
 
+@pytest.mark.slow
 def test_each_stage_trains_with_its_own_settings_in_one_run(staged):
     staged()
     assert SEEN == [(4, 64, "SOAP")] * 4 + [(1, 128, "Adam")] * 3 + [(1, 192, "SOAP")] * 2
@@ -59,6 +60,7 @@ def test_each_stage_trains_with_its_own_settings_in_one_run(staged):
     assert checkpoint("runs/tiny", "first.best")["step"] == min((3, 4), key=losses.get)
 
 
+@pytest.mark.slow
 def test_a_run_that_breaks_in_and_between_stages_ends_as_an_unbroken_one(staged, monkeypatch):
     staged("name=whole")
     for step in (3, 4, 6, 8):
@@ -74,6 +76,7 @@ def test_a_run_that_breaks_in_and_between_stages_ends_as_an_unbroken_one(staged,
     assert not SEEN
 
 
+@pytest.mark.slow
 def test_stages_that_have_no_checkpoint_yet_may_change_and_the_others_not(staged):
     staged("stages.ssim=null")
     for change, message in [
@@ -89,6 +92,7 @@ def test_stages_that_have_no_checkpoint_yet_may_change_and_the_others_not(staged
     assert SEEN == [(1, 128, "Adam"), (1, 192, "SOAP")]
 
 
+@pytest.mark.slow
 def test_an_early_stop_ends_its_stage_and_the_next_has_all_its_steps(train):
     stop = "callbacks: {early_stop: {patience: 1, min_delta: 1e9}}"
     assert train(f"stages={{a: {{steps: 99, {stop}}}, b: {{steps: 2}}}}").step == 6 + 2
@@ -130,6 +134,7 @@ class Recounting(Counting):
     pass
 
 
+@pytest.mark.slow
 def test_a_runners_own_state_passes_only_to_a_stage_with_the_same_runner(train):
     other = f"{{steps: 1, runner: {__name__}.Recounting}}"
     stages = f"stages={{a: {{steps: 1}}, b: {other}, c: {other}}}"
@@ -137,12 +142,14 @@ def test_a_runners_own_state_passes_only_to_a_stage_with_the_same_runner(train):
     assert train(stages, f"runner={__name__}.Counting", *more).count == 2
 
 
+@pytest.mark.slow
 def test_a_dry_run_goes_through_every_stage(tiny):
     stages = "stages={a: {steps: 1e6}, b: {steps: 1e6, loaders: {train: {batch_size: 64}}}}"
     runner = run_config(load_config(tiny, [stages], dry_run=True))
     assert (runner.step, runner.loaders["train"].batch_size) == (6, 2)
 
 
+@pytest.mark.slow
 def test_a_staged_run_can_be_scored_later(train, photos):
     stages = "stages={a: {steps: 1}, b: {steps: 1, optimizers: {net: adam}}}"
     train(stages)

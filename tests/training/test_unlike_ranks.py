@@ -107,6 +107,7 @@ def unlike(ran):
     return ran
 
 
+@pytest.mark.slow
 def test_unlike_ranks_hold_one_model_after_every_step_of_soap(unlike):
     _, first, second = unlike
     assert_identical(first["codec"], second["codec"])

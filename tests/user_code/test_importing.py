@@ -37,6 +37,7 @@ def test_old_names_are_supplied_for_the_import_alone_and_listed_in_one_line(name
     assert not hasattr(compressai.ops, "ste_round")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packages", [False, True])
 @pytest.mark.parametrize(
     "imports",
@@ -65,6 +66,7 @@ def test_a_file_that_its_package_imports_runs_once():
     assert Path("ran").read_text() == "x"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["models/net.py:X", "models.net.X"])
 @pytest.mark.parametrize(
     ("base", "cause"),
