@@ -66,7 +66,7 @@ def read_defaults(target: str) -> Mapping[str, Any] | None:
 
 def _defaults_of_base(cls: ast.ClassDef, module: list[ast.stmt]) -> Mapping[str, Any] | None:
     """Return `read_defaults` of a class's first base, if it is imported from this package."""
-    base = ast.unparse(cls.bases[0]) if cls.bases else None
+    base = ast.unparse(cls.bases[0]) if cls.bases else "object"
     for each in module:
         if isinstance(each, ast.ImportFrom) and base in (alias.name for alias in each.names):
             package, _, path = (each.module or "").partition(".")
