@@ -21,7 +21,7 @@ from compressai_runner.codecs.standard.pillow import PillowCodec
 from compressai_runner.curves.compare.bdrate import rate_at
 from compressai_runner.curves.result.image_sets import ImageSet
 from compressai_runner.curves.result.result import RatePoint, Result
-from compressai_runner.media.images.medium import ImageMedium
+from compressai_runner.media.images.medium import images_of
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.media.item import Picture
 from compressai_runner.media.padding import Padding
@@ -111,7 +111,7 @@ def test_output_is_clamped_and_rounded_before_any_metric(compresses):
 
 def test_a_tasks_sample_format_reaches_its_codec_and_the_metrics():
     class DepthTask(ImageTask):
-        medium = ImageMedium(SampleFormat(channels=1, depth=16))
+        medium = images_of(SampleFormat(channels=1, depth=16))
 
     model = FactorizedPrior(4, 6).eval()
     model.g_a[0], model.g_s[-1] = conv(1, 4), deconv(4, 1)
@@ -120,7 +120,7 @@ def test_a_tasks_sample_format_reaches_its_codec_and_the_metrics():
     row, decoded = score(DepthTask(model).codec(), Picture("a", torch.from_numpy(depths)[None]))
     assert np.abs(depths - decoded[0].numpy()).max() > 2**15.5  # whose square overflows int32
     psnr = skimage.metrics.peak_signal_noise_ratio(depths, decoded[0].numpy(), data_range=65535)
-    assert row["psnr-rgb"] == pytest.approx(psnr)
+    assert row["psnr"] == pytest.approx(psnr)
 
 
 def test_ms_ssim_is_absent_for_a_small_image_and_the_count_is_kept():

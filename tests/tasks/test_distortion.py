@@ -69,7 +69,7 @@ def test_one_band_is_gray_and_other_numbers_of_bands_are_refused():
 def test_variable_rate_and_video_take_weights_too():
     weights, x = {"mse": 1, "lpips": 0.5}, photo(32, 32)[None] / 255
     levels = VariableRateTask(ScaleHyperpriorVbr(4, 4).eval(), levels=[3], distortion=weights)
-    video = VideoTask(Small().eval(), 0.013, weights)
+    video = VideoTask(Small().eval(), distortion=weights)
     with torch.no_grad():
         for found in (levels.loss(x), video.loss([x, x])):
             distortion = 65025 * found["mse"] + 250 * found["lpips"]
