@@ -1,44 +1,25 @@
 """Works out what a run's `run.json` said, from the run's other files."""
 
-import collections
 import contextlib
-import pickle
-import zipfile
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from compressai_runner.store.checkpoint_format import FORMAT_VERSION, Checkpoint, has_ended, is_ours
+from compressai_runner.store.checkpoint_format import Checkpoint, has_ended, is_ours
+from compressai_runner.support.errors import InputError
 from compressai_runner.user_code.identity import CodeId
 
 
 def facts_in(folder: Path, checkpoints: list[Path]) -> dict[str, Any]:
     """Return what the first readable checkpoint and the folder tell. Without one, nothing."""
-    for path in checkpoints:
-        if checkpoint := _without_tensors(path):
-            return _from_checkpoint(checkpoint) | _from_folder(folder, path)
+    for path in filter(Path.exists, checkpoints):
+        # Here, since listing sound runs must not wait for torch.
+        from compressai_runner.store.checkpoint import read_checkpoint
+
+        with contextlib.suppress(InputError):
+            if is_ours(checkpoint := read_checkpoint(path)):
+                return _from_checkpoint(checkpoint) | _from_folder(folder, path)
     return {}
-
-
-class _PlainData(pickle.Unpickler):
-    """Reads numbers, text, lists and dicts, and None for other objects. It imports nothing."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        return collections.OrderedDict if name == "OrderedDict" else lambda *arguments: None
-
-    def persistent_load(self, storage: Any) -> None:
-        return None
-
-
-def _without_tensors(path: Path) -> Checkpoint | None:
-    """Read a sound checkpoint of ours without torch, for which listing runs must not wait."""
-    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
-        (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-        checkpoint = _PlainData(archive.open(name)).load()
-        is_known = is_ours(checkpoint) and checkpoint["format_version"] <= FORMAT_VERSION
-        if is_known and not archive.testzip():
-            return checkpoint
-    return None
 
 
 def _from_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import inspect
 import re
 import sys
@@ -148,9 +147,10 @@ def device_guard(*objects: Any, files: Iterable[Path] = ()) -> contextlib.Abstra
     """
     if not (texts := [text for text in _texts(objects, files) if b"cuda" in text]):
         return contextlib.nullcontext()
-    # By name, since configs import this module and must not wait for torch.
-    module = importlib.import_module("compressai_runner.support.cuda_on_cpu")
-    return module.cuda_on_cpu(any(map(_NAMES_CUDA.search, texts)))
+    # Here, since configs import this module and must not wait for torch.
+    from compressai_runner.support.cuda_on_cpu import cuda_on_cpu
+
+    return cuda_on_cpu(any(map(_NAMES_CUDA.search, texts)))
 
 
 def _texts(objects: Any, files: Iterable[Path] = ()) -> list[bytes]:
