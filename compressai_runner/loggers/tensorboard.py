@@ -1,5 +1,6 @@
 """A TensorBoard logger. Catalyst's own uses samples as its x axis, and has no histograms."""
 
+import logging
 import time
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,9 @@ import numpy as np
 from tensorboardX import SummaryWriter
 
 from compressai_runner.loggers.base import Logger, Place, place_of
+
+# It would print a line for each NaN of each skipped step. The run reports those once, by itself.
+logging.getLogger("tensorboardX.x2num").setLevel(logging.ERROR)
 
 
 class TensorBoardLogger(Logger):
