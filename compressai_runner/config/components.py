@@ -17,7 +17,7 @@ TASKS = Registry("task", classes_in("tasks", "Task"), supplied=("model", "models
 """The tasks that `task` can name. The runner passes `model` and `models` to one that takes them."""
 LOSSES = Registry(
     "loss",
-    {"rate_distortion": "tasks.losses:RateDistortion"},
+    {"rate_distortion": "codecs.learned.losses:RateDistortion"},
     compressai="CRITERIONS",
     supplied=("lmbda", "distortion", "metric"),
 )

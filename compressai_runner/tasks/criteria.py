@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from compressai_runner.codecs.learned.losses import RateDistortion, loss_of_model
 from compressai_runner.config.components import LOSSES
 from compressai_runner.config.distortion import KEY, lambda_scale, scale_of, weights_of
 from compressai_runner.media.padding import Padding
@@ -13,7 +14,6 @@ from compressai_runner.media.samples import SampleFormat
 from compressai_runner.perceptual import distances
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError, blaming
-from compressai_runner.tasks.losses import RateDistortion, loss_of_model
 from compressai_runner.tasks.rate_target import RateTarget
 
 DEFAULT_LAMBDA = 0.013

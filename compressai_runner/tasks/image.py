@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.losses import bits_per_pixel
 from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.codecs.learned.trials.range_check import check_range
 from compressai_runner.config.coding_keys import CodingKeys
@@ -34,7 +35,6 @@ from compressai_runner.tasks.checks.memory import check_memory
 from compressai_runner.tasks.checks.model import model_faults
 from compressai_runner.tasks.checks.plan import Plan
 from compressai_runner.tasks.checks.subject import Subject
-from compressai_runner.tasks.losses import bits_per_pixel
 from compressai_runner.tasks.rate_target import RateTarget
 from compressai_runner.tasks.steering import SteerLambda
 from compressai_runner.tasks.task import Task

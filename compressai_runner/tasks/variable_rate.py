@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from compressai_runner.codecs.learned.losses import RateDistortion
 from compressai_runner.codecs.learned.rate_control import (
     STAGE,
     Gains,
@@ -25,7 +26,6 @@ from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.patching import patched
 from compressai_runner.tasks.image import ImageTask
-from compressai_runner.tasks.losses import RateDistortion
 
 
 class VariableRateTask(ImageTask):

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from pytorch_msssim import ms_ssim
 
 from compressai_runner import InputError, load_config
+from compressai_runner.codecs.learned.losses import RateDistortion
 from compressai_runner.codecs.learned.opening.model_spec import config_of, task_in
 from compressai_runner.config.difference import differences
 from compressai_runner.config.distortion import SCALES, checked, lambda_unit, weights_of
 from compressai_runner.config.loading import load_stored, stages_of, to_yaml
 from compressai_runner.config.merging import merge
 from compressai_runner.study.plan import load_study
-from compressai_runner.tasks.losses import RateDistortion
 
 SSIM = "task={lmbda: 8.73, distortion: ms-ssim}"
 OWN_TASKS = """\

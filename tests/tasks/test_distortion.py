@@ -13,9 +13,9 @@ from pytorch_msssim import ms_ssim
 from small_ssf import Small
 
 from compressai_runner import ImageTask, InputError, evaluate, export
+from compressai_runner.codecs.learned.losses import RateDistortion
 from compressai_runner.perceptual import distances
 from compressai_runner.support import snapshot
-from compressai_runner.tasks.losses import RateDistortion
 from compressai_runner.tasks.variable_rate import VariableRateTask
 from compressai_runner.tasks.video import VideoTask
 from compressai_runner.training.step.graph_guards import GraphGuards

@@ -9,7 +9,7 @@ from helpers import QUIET, assert_alike, assert_identical, classification
 from torch import nn
 
 from compressai_runner import BaseRunner, CompressionRunner, ImageTask, Task
-from compressai_runner.tasks.losses import ms_ssim
+from compressai_runner.codecs.learned.losses import ms_ssim
 
 
 @pytest.mark.filterwarnings("ignore:.*(use_reentrant|None of the inputs)")
