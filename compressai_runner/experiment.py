@@ -18,7 +18,6 @@ from compressai_runner.runners.session import FromConfig
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_digests
 from compressai_runner.store.stored_defaults import with_stored_defaults
-from compressai_runner.support.allocator import without_collecting
 from compressai_runner.support.console import warn
 from compressai_runner.support.environment import without_values
 from compressai_runner.support.errors import InputError, blaming
@@ -109,9 +108,8 @@ def run_stage(
     if stage.name:
         gc.collect()
     with blaming(stage.name and f"stage {stage.name}"), located(part.origins):
-        with without_collecting():
-            import_listed(data)
-            runner = RUNNERS.build(data["runner"], "runner")
+        import_listed(data)
+        runner = RUNNERS.build(data["runner"], "runner")
         if not hasattr(runner, "infer_step") or not hasattr(runner, "results"):
             raise InputError("it must subclass compressai_runner.CompressionRunner.", "runner")
         loggers = dict(data["loggers"])

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import flop_registry
+
+from compressai_runner.support.dispatching import DispatchMode
 
 # torch has a formula for each attention kernel but the CPU's. The kernels have no public names.
 _FLASH = torch.ops.aten._scaled_dot_product_flash_attention  # noqa: SLF001
@@ -15,7 +17,7 @@ _FLASH_ON_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # no
 _FLOPS = {_FLASH_ON_CPU: flop_registry[_FLASH], **flop_registry}
 
 
-class Cost(TorchDispatchMode):
+class Cost(DispatchMode):
     """Counts the work inside its `with` block, using the formulas of torch's flop counter.
 
     That counter itself is too slow for an autoregressive coder's million small operations.

@@ -11,14 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _get_current_dispatch_mode,
-    _pop_mode_temporarily,
-)
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_map_only
 
 from compressai_runner.codecs.learned.coding.transforms import Transform, wrapped
+from compressai_runner.support.dispatching import DispatchMode
 from compressai_runner.support.patching import patched
 
 _aten = torch.ops.aten
@@ -115,7 +112,7 @@ def without_promoting() -> contextlib.AbstractContextManager[Any]:
     return _pop_mode_temporarily() if rounding_in_force() else contextlib.nullcontext()
 
 
-class _Promoting(TorchDispatchMode):
+class _Promoting(DispatchMode):
     """Turns every float32 tensor that the thread makes or computes with into float64.
 
     Weights alone would not do: models write `torch.zeros(...)` and `.float()`, and CompressAI's do
