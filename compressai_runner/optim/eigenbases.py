@@ -12,8 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compressai_runner.support.products import times_transposed
+from compressai_runner.support.tf32 import without_tf32
+
 _MAX_SIDE = 10_000
 _MAX_KERNEL_AREA = 64
+# A bound on the error of a covariance, in units of rounding.
+_SHIFT = 8
 
 
 def _axes(shape: torch.Size) -> list[int]:
@@ -23,7 +28,7 @@ def _axes(shape: torch.Size) -> list[int]:
 def _covariance(stack: Tensor, axis: int) -> Tensor:
     """Return the covariance along one axis, for each tensor in the stack."""
     rows = stack.movedim(axis + 1, 1).flatten(2)
-    return rows @ rows.mT
+    return times_transposed(rows, rows)
 
 
 def first_state(gradient: Tensor, weight: float) -> dict[str, Any]:
@@ -70,7 +75,7 @@ class Eigenbases:
     def __init__(self, states: list[dict[str, Any]]) -> None:
         self._buckets: list[_Bucket] = []
         members: dict[int, list[tuple[dict[str, Any], int]]] = defaultdict(list)
-        for shape, same in itertools.groupby(states, lambda state: state["exp_avg"].shape):
+        for shape, same in itertools.groupby(states, lambda state: state["exp_avg_sq"].shape):
             alike = list(same)
             self._buckets.append(bucket := _Bucket(shape, len(alike)))
             for axis in _axes(shape):
@@ -90,11 +95,10 @@ class Eigenbases:
         """Rotate a flat tensor into the eigenbases, or out of them if `back` is true."""
         parts = []
         for bucket, x in self._stacks(flat):
-            # Each product moves the first axis to the end, so all of them restore the order.
-            for side, basis in self._factors(bucket):
-                x = x.reshape(bucket.count, side, -1).mT
-                if basis is not None:
-                    x = torch.bmm(x, basis.mT if back else basis)
+            # Each product moves the last axis to the front, so all of them restore the order.
+            for side, basis in reversed(self._factors(bucket)):
+                x = x.reshape(bucket.count, -1, side)
+                x = x.mT if basis is None else times_transposed(basis if back else basis.mT, x)
             parts.append(x.reshape(-1))
         return torch.cat(parts)
 
@@ -134,17 +138,10 @@ class Eigenbases:
         `variance` is permuted in place to follow the new order of the basis vectors.
         """
         orders = {}
-        for side, bases in self._bases.items():
-            old, covariance = bases.double(), self._covariances[side].double()
-            scale = covariance.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-200)[:, None, None]
-            moved = (covariance / scale) @ old
-            orders[side] = order = (old * moved).sum(1).argsort(dim=1, descending=True, stable=True)
-            # Adding a little of the old basis keeps the directions that no gradient has taken.
-            moved = moved.add_(old, alpha=1e-12).take_along_dim(order[:, None], 2)
-            new, failed = orthonormal(moved)
-            bases.copy_(
-                torch.where(failed[:, None, None], old.take_along_dim(order[:, None], 2), new)
-            )
+        with without_tf32():
+            for side, bases in self._bases.items():
+                new, orders[side] = iterated(bases, self._covariances[side])
+                bases.copy_(new)
         for bucket, stack in self._stacks(variance):
             for axis, rows in bucket.rows.items():
                 shape = [side if at == axis else 1 for at, side in enumerate(bucket.shape)]
@@ -159,19 +156,38 @@ def _pool(members: list[tuple[dict[str, Any], int]], key: str) -> Tensor:
     return pool
 
 
-def orthonormal(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the Q of each float64 matrix's QR factorisation, and whether it failed.
+def iterated(bases: Tensor, covariances: Tensor) -> tuple[Tensor, Tensor]:
+    """Sort each basis by its variances, and return the Q of `covariance @ basis`, and the order.
 
-    It uses three passes of Cholesky QR, of which the first is shifted so that it cannot break down.
-    Unlike `torch.linalg.qr`, that runs as one batched job on a GPU.
+    That product is too ill-conditioned for float32. But if `basis.T @ covariance @ basis` is
+    `L @ L.T`, then `basis @ L` has the same Q, and its columns are far from parallel. So Cholesky
+    QR serves, which unlike `torch.linalg.qr` runs as one batched job on a GPU.
     """
-    q = matrices / matrices.norm(dim=1, keepdim=True)
-    side = q.shape[1]
-    failed = torch.zeros(len(q), dtype=torch.bool, device=q.device)
-    for shift in (1e-15 * side**2, 0, 0):
-        gram = q.mT @ q
-        gram.diagonal(dim1=1, dim2=2).add_(shift)
+    side, dtype = bases.shape[1], torch.promote_types(bases.dtype, torch.float32)
+    old, covariance = bases.to(dtype), covariances.to(dtype)
+    trace = _diagonal(covariance).sum(1).clamp(min=torch.finfo(dtype).tiny)
+    covariance = covariance / trace[:, None, None]
+    seen = old.mT @ covariance @ old
+    # Rounding makes some variances of a singular covariance negative. The shift is just enough to
+    # lift them, and keeps the directions that no gradient has taken.
+    rounding = torch.finfo(bases.dtype).eps * (old.square() * _diagonal(covariance)[..., None]).sum(
+        1
+    )
+    _diagonal(seen).add_(_SHIFT * math.sqrt(side) * rounding + 1e-12)
+    order = _diagonal(seen).argsort(dim=1, descending=True, stable=True)
+    old = old.take_along_dim(order[:, None], 2)
+    seen = seen.take_along_dim(order[:, None], 2).take_along_dim(order[:, :, None], 1)
+    lower, failures = torch.linalg.cholesky_ex(seen)
+    new = old @ (lower / lower.norm(dim=1, keepdim=True))
+    for shift in (side * torch.finfo(dtype).eps, 0):  # with it, the first pass cannot break down
+        gram = new.mT @ new
+        _diagonal(gram).add_(shift)
         lower, info = torch.linalg.cholesky_ex(gram)
-        q = torch.linalg.solve_triangular(lower.mT, q, upper=True, left=False)
-        failed |= info != 0
-    return q, failed | ~q.isfinite().flatten(1).all(1)
+        new = torch.linalg.solve_triangular(lower.mT, new, upper=True, left=False)
+        failures = failures + info
+    failed = (failures != 0) | ~new.isfinite().flatten(1).all(1)
+    return torch.where(failed[:, None, None], old, new), order
+
+
+def _diagonal(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(dim1=1, dim2=2)

@@ -1,6 +1,6 @@
 """SOAP: Adam in the eigenbasis of each axis's gradient covariance (Vyas et al., arXiv 2409.11321).
 
-The arithmetic and the state dict match pytorch-optimizer's SOAP, and the tests compare the two.
+It takes the steps of pytorch-optimizer's SOAP and loads its state, and the tests compare the two.
 That one counts steps on the host and replaces its tensors, so a CUDA graph cannot replay it.
 """
 
@@ -73,7 +73,7 @@ class SOAP(torch.optim.Optimizer):
             group["step"] += 1
             if done and done % group["precondition_frequency"] == 0:
                 for pack in self._packs.get(number, ()):
-                    pack.bases.renew(pack.variance)
+                    pack.renew()
             for parameter in new:
                 if parameter.grad.is_sparse or parameter.is_complex():
                     raise InputError("SOAP takes no sparse or complex gradients. Use adam.")
@@ -123,7 +123,11 @@ class _Pack:
     def __init__(self, parameters: list[Tensor], state: dict[Tensor, Any]) -> None:
         self.parameters = parameters
         states = [state[p] for p in parameters]
-        self.momentum = self._gather(states, "exp_avg")
+        # Keeping the momentum in the eigenbases saves one of a step's three rotations.
+        for state in states:
+            if "exp_avg" in state:
+                state["rotated_avg"] = Eigenbases([state]).rotate(state.pop("exp_avg").flatten())
+        self.momentum = self._gather(states, "rotated_avg")
         self.variance = self._gather(states, "exp_avg_sq")
         self.bases = Eigenbases(states)
 
@@ -141,11 +145,17 @@ class _Pack:
         keep, weight1, weight2, size, rate = scalars  # all 0 in a skipped step
         gradient = torch.cat([p.grad.reshape(-1) for p in self.parameters])  # type: ignore[union-attr]
         gradient.masked_fill_(keep == 0, 0)
-        self.momentum.lerp_(gradient, weight1)
-        self.variance.lerp_(self.bases.rotate(gradient).square_(), weight2)
-        update = self.bases.rotate(self.momentum).div_(self.variance.sqrt().add_(eps))
+        rotated = self.bases.rotate(gradient)
+        self.momentum.lerp_(rotated, weight1)
+        self.variance.lerp_(rotated.square_(), weight2)
+        update = self.momentum / torch.sqrt(self.variance, out=rotated).add_(eps)
         update = self.bases.rotate(update, back=True).mul_(size)
         torch._foreach_sub_(self.parameters, self._views(update))
         if weight_decay:
             torch._foreach_mul_(self.parameters, 1 - rate * weight_decay)
         self.bases.observe(gradient, weight2)
+
+    def renew(self) -> None:
+        momentum = self.bases.rotate(self.momentum, back=True)
+        self.bases.renew(self.variance)
+        self.momentum.copy_(self.bases.rotate(momentum))

@@ -7,11 +7,12 @@ from compressai.layers import (
     GDN,
     GDN1,
 )
-from compressai.models.utils import conv
+from compressai.models.utils import conv, deconv
 from compressai.registry import MODELS
 from helpers import assert_identical
 from layers import LAYERS, assert_form_is_right, outputs_and_gradients, perturbed
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from compressai_runner import ImageTask
 from compressai_runner.models.entropy import float32_entropy_models
@@ -34,6 +35,28 @@ def packing_on_the_cpu(monkeypatch):
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_form_has_the_originals_outputs_and_gradients(name, size):
     assert_form_is_right(name, size, "cpu")
+
+
+@pytest.mark.parametrize("size", [(8, 12), (7, 9)])
+@pytest.mark.parametrize("name", ["rgb in", "rgb out", "rgb out, no bias", "grouped upsampling"])
+def test_so_has_a_form_for_cpus(name, size, monkeypatch):
+    monkeypatch.setattr(fast, "PACKING_DEVICES", ("cuda",))
+    grouped = lambda: nn.ConvTranspose2d(4, 6, (3, 4), (2, 3), (1, 0), (1, 2), 2, dilation=2), 4
+    make, channels, *_ = LAYERS.get(name, grouped)
+    monkeypatch.setitem(LAYERS, name, (make, channels, fast.bias_apart))
+    assert_form_is_right(name, size, "cpu")
+
+
+def test_a_large_float32_block_has_the_originals_outputs_and_gradients(monkeypatch):
+    monkeypatch.setattr(fast, "PACKING_DEVICES", ("cuda",))
+    torch.manual_seed(0)
+    block = nn.Sequential(conv(3, 32), GDN(32), GDN(32, inverse=True), deconv(32, 3))
+    block, x = perturbed(block).float(), torch.rand(2, 3, 64, 64)
+    expected = outputs_and_gradients(copy.deepcopy(block), x)
+    with fast.fast_forms([block]):
+        found = outputs_and_gradients(block, x)
+    for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+        assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
 
 @pytest.mark.parametrize("stop_gradient", [False, True])

@@ -6,9 +6,10 @@ import torch
 from helpers import assert_identical
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from compressai_runner import InputError
-from compressai_runner.optim.eigenbases import orthonormal
+from compressai_runner.optim.eigenbases import Eigenbases, first_state, iterated
 from compressai_runner.optim.optimizers import soap
 from compressai_runner.training.step.cuda_graph import CudaGraphs
 
@@ -88,15 +89,82 @@ def test_a_parameter_may_join_late_or_rest():
     assert all(not torch.equal(new, old) for new, old in zip(held[:2], before[:2], strict=True))
 
 
-@given(side=st.integers(2, 40), decades=st.integers(0, 12), seed=st.integers(0, 99))
-def test_bases_are_those_of_qr_however_ill_conditioned_the_matrix(side, decades, seed):
+def covariance_and_basis(side, rank, decades, graded):
+    """A float32 covariance that spans those decades, and a basis near its eigenvectors."""
+    spread = torch.logspace(0, -decades / 2, side, dtype=torch.float64)[:, None]
+    rows = spread * torch.randn(side, rank).double()
+    if not graded:
+        rows = torch.linalg.qr(torch.randn(side, side).double()).Q @ rows
+    earlier = rows + 0.3 * rows @ torch.randn(rank, rank).double() / rank**0.5
+    basis = torch.linalg.eigh(earlier @ earlier.T).eigenvectors.flip(1)
+    return (rows.float() @ rows.float().T)[None], basis.float()[None]
+
+
+@given(
+    side=st.integers(2, 100),
+    rank=st.integers(1, 200),
+    decades=st.integers(0, 30),
+    graded=st.booleans(),
+    unrelated=st.booleans(),
+    seed=st.integers(0, 99),
+)
+def test_float32_bases_are_those_of_qr_however_singular_the_covariance(
+    side, rank, decades, graded, unrelated, seed
+):
     torch.manual_seed(seed)
-    left, right = torch.linalg.qr(torch.randn(2, side, side, dtype=torch.float64)).Q
-    matrix = left * torch.logspace(0, -decades, side, dtype=torch.float64) @ right
-    (q,), failed = orthonormal(matrix[None])
-    assert not failed
-    torch.testing.assert_close(q.T @ q, torch.eye(side).double(), rtol=0, atol=1e-10)
-    assert (q.T @ matrix).tril(-1).abs().max() < 1e-10
+    covariance, basis = covariance_and_basis(side, rank, decades, graded)
+    if unrelated:
+        basis = torch.linalg.qr(torch.randn(1, side, side)).Q
+    (q,), (order,) = iterated(basis, covariance)
+    torch.testing.assert_close(q.T @ q, torch.eye(side), rtol=0, atol=1e-4)
+    moved = covariance[0].double() @ basis[0].double()[:, order]
+    assert (q.double().T @ moved).tril(-1).abs().max() < 1e-5 * covariance[0].trace()
+
+
+def test_channels_with_tiny_gradients_get_their_own_eigenvectors():
+    torch.manual_seed(0)
+    rows = torch.randn(2, 4, 50) * torch.tensor([8.0, 4, 2, 1])[:, None]
+    rows = torch.linalg.qr(torch.randn(2, 4, 4)).Q @ rows
+    large, tiny = rows @ rows.mT
+    covariance, basis = torch.block_diag(large, 1e-9 * tiny)[None], torch.eye(8)[None]
+    for _ in range(20):
+        basis, _ = iterated(basis, covariance)
+    expected = torch.linalg.eigh(tiny).eigenvectors.flip(1)
+    cosines = (basis[0, 4:, 4:] * expected).sum(0).abs()
+    torch.testing.assert_close(cosines, torch.ones(4), rtol=0, atol=1e-4)
+
+
+def test_bases_are_renewed_in_float32_without_its_shortcuts():
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+            if kernel is torch.ops.aten.bmm.default:
+                seen.add((args[0].dtype, torch.get_float32_matmul_precision()))
+            return kernel(*args, **kwargs or {})
+
+    seen, bases = set(), Eigenbases([first_state(torch.randn(4, 5), 0.01)])
+    torch.set_float32_matmul_precision("high")
+    try:
+        with Products():
+            bases.renew(torch.ones(20))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == {(torch.float32, "highest")}
+
+
+def test_large_float32_layers_take_the_steps_of_float64_ones():
+    torch.manual_seed(0)
+    first, gradients = torch.randn(2, 48, 40, 5, 5), torch.randn(6, 2, 48, 40, 5, 5)
+
+    def moved(dtype):
+        held = [torch.nn.Parameter(each.to(dtype, copy=True)) for each in first]
+        optimizer = soap(held, **SETTINGS)
+        for pair in gradients:
+            held[0].grad, held[1].grad = pair.to(dtype)
+            optimizer.step()
+        return torch.stack(held).float() - first
+
+    found, expected = moved(torch.float32), moved(torch.float64)
+    assert (found - expected).norm() < 0.01 * expected.norm()
 
 
 def test_zero_gradients_leave_all_finite():

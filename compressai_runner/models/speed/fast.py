@@ -20,11 +20,13 @@ from torch import Tensor, nn
 from compressai_runner.models.speed import layout
 from compressai_runner.models.speed.layout import channels_last, is_channels_last
 from compressai_runner.support.patching import patched
+from compressai_runner.support.products import linear
 
 FastForward = Callable[..., Any]
 
 # 3 channels of 2x2 pixels make 12, which is padded because tensor cores need a multiple of 8.
 _PACKED, _PADDED = 12, 16
+# `rgb_in` and `rgb_out` nearly double the arithmetic, which pays off only on tensor cores.
 PACKING_DEVICES = ("cuda",)
 
 
@@ -75,6 +77,40 @@ def rgb_out(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return image if layer.bias is None else image + layer.bias[:, None, None]
 
 
+class _UpToRgb(torch.autograd.Function):
+    """Packs the pixels as `rgb_out` does, but only in the forward pass, which is slow on a CPU."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        kernel = _packed_kernel(weight)[:, :_PACKED].flip(2, 3).transpose(0, 1)
+        return F.pixel_shuffle(F.conv2d(x, kernel, padding=1).contiguous(), 2)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        upstream = channels_last(upstream)
+        at_weight = torch.nn.grad.conv2d_weight(upstream, weight.shape, x, stride=2, padding=2)
+        return F.conv2d(upstream, weight, stride=2, padding=2), at_weight
+
+
+def bias_apart(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Compute a convolution from RGB, or a transposed one, and only then add its bias.
+
+    On a CPU, these are slow to find the bias's gradient themselves.
+    """
+    if not is_channels_last(x) or args or kwargs or torch.is_autocast_enabled("cpu"):
+        return type(layer).forward(layer, x, *args, **kwargs)
+    if not layer.transposed:
+        y = layer._conv_forward(x, layer.weight, None)  # noqa: SLF001
+    elif _doubles_to_rgb(layer):
+        y = _UpToRgb.apply(x, layer.weight)
+    else:
+        sizes = layer.stride, layer.padding, layer.output_padding
+        y = F.conv_transpose2d(x, layer.weight, None, *sizes, layer.groups, layer.dilation)
+    return y if layer.bias is None else y.add_(layer.bias[:, None, None])
+
+
 class _Normalise(torch.autograd.Function):
     """Computes GDN on a matrix with one row of channels for each pixel.
 
@@ -84,7 +120,7 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor, inverse: bool) -> Tensor:
-        norm = torch.addmm(beta, x * x, gamma.T)
+        norm = linear(x * x, gamma, beta)
         gain = norm.sqrt_() if inverse else norm.rsqrt_()
         ctx.save_for_backward(x, gamma, gain)
         ctx.inverse = inverse
@@ -100,7 +136,7 @@ class _Normalise(torch.autograd.Function):
             slope, half = (upstream * x).div_(gain), 0.5
         else:
             slope, half = (direct * x).mul_(gain).mul_(gain), -0.5
-        at_x = direct.addcmul_(x, slope @ gamma, value=2 * half)
+        at_x = direct.addcmul_(x, linear(slope, gamma.T), value=2 * half)
         return at_x, half * (slope.T @ (x * x)), half * slope.sum(0), None
 
 
@@ -155,9 +191,24 @@ def cumulative(layer: Any, x: Tensor, stop_gradient: bool) -> Tensor:
 def _halves_rgb(layer: Any, channels: int) -> bool:
     shape = layer.kernel_size, layer.stride, layer.padding, layer.dilation
     plain = layer.groups == 1 and layer.padding_mode == "zeros"
-    halves = plain and channels == 3 and shape == ((5, 5), (2, 2), (2, 2), (1, 1))
-    # The packed forms nearly double the arithmetic, which pays off only on tensor cores.
-    return halves and layer.weight.device.type in PACKING_DEVICES
+    return plain and channels == 3 and shape == ((5, 5), (2, 2), (2, 2), (1, 1))
+
+
+def _doubles_to_rgb(layer: Any) -> bool:
+    return _halves_rgb(layer, layer.out_channels) and layer.output_padding == (1, 1)
+
+
+def _form_for_convolution(layer: Any) -> FastForward | None:
+    is_pointwise = (layer.kernel_size, layer.padding) == ((1, 1), (0, 0))
+    if is_pointwise and layer.stride != (1, 1) and not layer.transposed:
+        return subsampling
+    packs = layer.weight.device.type in PACKING_DEVICES
+    on_a_cpu = bias_apart if layer.weight.is_cpu else None
+    if layer.transposed:
+        return rgb_out if packs and _doubles_to_rgb(layer) else on_a_cpu
+    if _halves_rgb(layer, layer.in_channels):
+        return rgb_in if packs else on_a_cpu
+    return None
 
 
 def form_for(layer: Any) -> FastForward | None:
@@ -167,13 +218,8 @@ def form_for(layer: Any) -> FastForward | None:
     """
     if "forward" in vars(layer):
         return None
-    if type(layer) is nn.Conv2d:
-        if (layer.kernel_size, layer.padding) == ((1, 1), (0, 0)) and layer.stride != (1, 1):
-            return subsampling
-        return rgb_in if _halves_rgb(layer, layer.in_channels) else None
-    if type(layer) is nn.ConvTranspose2d:
-        doubles = _halves_rgb(layer, layer.out_channels) and layer.output_padding == (1, 1)
-        return rgb_out if doubles else None
+    if type(layer) in (nn.Conv2d, nn.ConvTranspose2d):
+        return _form_for_convolution(layer)
     if layout.is_block(layer):
         return layout.block
     forms: dict[Any, FastForward] = {
