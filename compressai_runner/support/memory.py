@@ -21,8 +21,9 @@ _CGROUPS = {
 def free_memory(device: torch.device = CPU) -> int:
     """Return the bytes that this process can still allocate, within any container or job limit."""
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        # Not all that torch has reserved and not allocated is free: a live graph keeps its pool.
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
     limits = [psutil.virtual_memory().available, *_cgroup_room()]
     if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         limits.append(address_space - psutil.Process().memory_info().vms)
@@ -31,6 +32,8 @@ def free_memory(device: torch.device = CPU) -> int:
 
 def require_memory(needed: float, what: str, device: torch.device = CPU) -> None:
     """Raise `InputError` if fewer than `needed` bytes are free on the device."""
+    if device.type == "cuda" and needed <= torch.cuda.mem_get_info(device)[0]:
+        return  # emptying the cache would slow the work that follows
     if needed > (free := free_memory(device)):
         raise InputError(
             f"{what} needs about {needed / 1e9:.1f} GB of {device.type.upper()} memory, and "

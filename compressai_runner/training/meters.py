@@ -21,14 +21,7 @@ class Meter:
         self.weight: Any = weight
 
     def update(self, value: Any, weight: float = 1) -> None:
-        # Each operation here is a kernel launch, for each metric of each step.
-        value = torch.as_tensor(value, dtype=torch.float64).detach().reshape(())
-        if self.finite_only:
-            value, raw = value.nan_to_num(0.0, 0.0, 0.0), value
-            self.weight = _plus(self.weight, value == raw, weight)
-        else:
-            self.weight = self.weight + weight
-        self.total = _plus(self.total, value, weight)
+        update_meters([(self, value)], weight)
 
     def totals(self) -> tuple[float, float]:
         """Return the weighted sum and the sum of the weights. This waits for the device."""
@@ -43,8 +36,26 @@ class Meter:
         return self.mean, math.nan
 
 
-def _plus(total: Any, value: Tensor, weight: float) -> Tensor:
-    return torch.add(torch.as_tensor(total, dtype=torch.float64), value, alpha=weight)
+def update_meters(readings: Iterable[tuple[Any, Any]], weight: float) -> None:
+    """Give each meter its value. Those that are alike share the kernels, to save launches."""
+    alike = defaultdict(list)
+    for meter, value in readings:
+        if isinstance(meter, Meter):
+            if not isinstance(value, Tensor):
+                value = torch.as_tensor(value, dtype=torch.float64)
+            alike[meter.finite_only, value.device, value.dtype].append((meter, value.reshape(())))
+        else:
+            meter.update(value, weight)
+    for (finite_only, *_), pairs in alike.items():
+        meters, values = zip(*pairs, strict=True)
+        raw = torch.stack(values).detach().double()
+        kept = raw.nan_to_num(0.0, 0.0, 0.0) if finite_only else raw
+        counts = kept == raw if finite_only else torch.ones_like(raw)
+        sums = [meter.total for meter in meters] + [meter.weight for meter in meters]
+        sums = [torch.as_tensor(each, dtype=torch.float64) for each in sums]
+        sums = torch._foreach_add(sums, torch.cat([kept, counts]).unbind(), alpha=weight)  # noqa: SLF001
+        for meter, total, count in zip(meters, sums, sums[len(meters) :], strict=False):
+            meter.total, meter.weight = total, count
 
 
 def meter_totals(meters: Mapping[str, Any]) -> Totals:

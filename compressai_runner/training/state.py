@@ -12,7 +12,7 @@ from torch import Tensor
 from compressai_runner.config.schema import Settings
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.training.batches import batch_size
-from compressai_runner.training.meters import Meter, is_scalar
+from compressai_runner.training.meters import Meter, is_scalar, update_meters
 from compressai_runner.training.resumable_loader import length
 
 _COUNTERS = (
@@ -120,12 +120,14 @@ class RunState:
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         """Add to the batch's metrics, and add the scalars among them to the loader's means."""
         self.batch_metrics.update(metrics)
+        readings = []
         for name, value in metrics.items():
             if is_scalar(value):
                 if name not in self.batch_meters:
                     self.batch_meters[name] = Meter(finite_only=self.is_train_loader)
                 reading = value.detach() if isinstance(value, Tensor) else value
-                self.batch_meters[name].update(reading, self.batch_size)
+                readings.append((self.batch_meters[name], reading))
+        update_meters(readings, self.batch_size)
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:

@@ -122,8 +122,12 @@ class Updater:
             finite = self._finish_gradients(names)
             self._conclude(replay(finite) if replay else self.clip_and_step(finite, names), names)
         self.engine.copy_from_main(self._parameters(names))
-        for name in names:  # a CUDA graph needs the gradients at fixed addresses
-            self.optimizers[name].zero_grad(set_to_none=replay is None)
+        optimizers = [self.optimizers[name] for name in names]
+        if replay is None:
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+        elif gradients := [p.grad for p in held(optimizers) if p.grad is not None]:
+            torch._foreach_zero_(gradients)  # a CUDA graph needs them at fixed addresses
 
     def clip_and_step(self, finite: Tensor, names: list[str], may_read: bool = True) -> Tensor:
         """Clip and step, unless the loss or a gradient is not finite. Return whether all were."""

@@ -1,5 +1,6 @@
 """Steps that are replayed from CUDA graphs train as plain ones do."""
 
+import contextlib
 import gc
 import math
 import random
@@ -20,8 +21,11 @@ from helpers import (
     replays,
     rows,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from compressai_runner import CALLBACKS
+from compressai_runner import CALLBACKS, InputError
+from compressai_runner.support.memory import free_memory, require_memory
 from compressai_runner.training.step import replay
 from compressai_runner.training.step.cuda_graph import CudaGraphs
 
@@ -269,3 +273,55 @@ def test_every_speedup_holds_and_nothing_waits_between_log_points(train, gpu, ca
     # Crops differ too much for one step's loss to be held against another's.
     first, last = (row["aux_loss"] for row in rows("runs/tiny", per="step"))
     assert last < first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["soap", "adam"])
+def test_few_operations_of_a_step_run_outside_the_graphs(fit, optimizer):
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+            result = kernel(*args, **kwargs or {})
+            tensors = [each for each in tree_leaves([args, result]) if torch.is_tensor(each)]
+            if not kernel.is_view and any(tensor.is_cuda for tensor in tensors):
+                operations.append(kernel.overloadpacket.__name__)
+            return result
+
+    class OneStep:
+        def after_step(self, runner):
+            if runner.step == 12:
+                counting.enter_context(Count())
+            if runner.step == 13:
+                counting.close()
+
+    operations, counting = [], contextlib.ExitStack()
+    fit(callbacks={"one step": OneStep()}, optimizer=optimizer, steps=14, log_every=100)
+    assert 0 < len(operations) <= 30, " ".join(operations)
+
+
+def test_a_graphs_pool_is_free_only_once_the_graph_is_gone(gpu, monkeypatch):
+    device, size = torch.device("cuda", 0), 2**28 if gpu != "stand-in" else 2**10
+    before, graphs = free_memory(device), CudaGraphs(device)
+    graph = [graphs.capture(lambda: torch.zeros(size // 4, device=device).sum())]
+    if gpu == "stand-in":  # as torch's allocator: a pool is reserved until it is dead and emptied
+        pool = [size]
+        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: sum(pool))
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (before - sum(pool), before))
+        monkeypatch.setattr(torch.cuda, "empty_cache", lambda: graph or pool.clear())
+    with pytest.raises(InputError, match="GB of CUDA memory"):
+        require_memory(before - size / 2, "an image", device)
+    graph.clear()
+    require_memory(before - size / 2, "an image", device)
+
+
+@pytest.mark.slow
+def test_a_seeded_run_repeats_when_it_is_compiled_anew(fit, gpu, monkeypatch, tmp_path):
+    def weights(cache):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / cache))
+        torch.compiler.reset()
+        runner = fit(engine={"compile": True}, logdir=cache, steps=5)
+        assert record(cache)["engine"]["compile"]
+        return runner.model.state_dict()
+
+    if gpu == "stand-in":
+        pytest.skip("the stand-in cannot compile")
+    assert_identical(weights("first"), weights("second"))

@@ -1,4 +1,4 @@
-"""The fast layers and the training images, on the device."""
+"""The fast layers, SOAP's eigenbases and the training images, on the device."""
 
 import itertools
 
@@ -8,6 +8,7 @@ from helpers import assert_identical
 from layers import LAYERS, assert_form_is_right
 
 from compressai_runner.data.loaders import build_loader
+from compressai_runner.optim.eigenbases import Eigenbases, first_state
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -16,6 +17,24 @@ pytestmark = pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_form_has_the_originals_outputs_and_gradients(name, size):
     assert_form_is_right(name, size, "cuda")
+
+
+@pytest.mark.parametrize("rank", [3, 800])
+def test_bases_follow_a_covariance_that_was_gathered_in_tf32(rank):
+    spread = torch.logspace(0, -5, 192)[:, None] * torch.randn(192, rank)
+    gradient = (torch.linalg.qr(torch.randn(192, 192)).Q @ spread).cuda()
+    state = first_state(torch.randn_like(gradient), 0.01)
+    bases = Eigenbases([state])
+    torch.set_float32_matmul_precision("high")
+    try:
+        bases.observe(gradient.flatten(), torch.ones(()).cuda())
+        for _ in range(3):
+            bases.renew(torch.ones_like(gradient).flatten())
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    q, gradient = state["Q"][0].cpu(), gradient.cpu()
+    torch.testing.assert_close(q.T @ q, torch.eye(192), rtol=0, atol=1e-4)
+    assert (q[:, 100:].T @ gradient).norm() < 0.01 * gradient.norm()
 
 
 @pytest.mark.slow

@@ -73,8 +73,6 @@ class Device:
             "get_device_capability": lambda device=None: self.capability,
             "synchronize": lambda device=None: None,
             "mem_get_info": lambda device=None: (2**33, 2**33),
-            "memory_reserved": lambda device=None: 0,
-            "memory_allocated": lambda device=None: 0,
             "max_memory_reserved": lambda device=None: 0,
             "reset_peak_memory_stats": lambda device=None: None,
             "default_generators": (generator,),

@@ -78,6 +78,21 @@ def test_on_a_cpu_the_compiler_may_not_choose_channels_last(train, monkeypatch):
     assert seen == [False] and config.layout_optimization
 
 
+@pytest.mark.parametrize(("seed", "may_time"), [("0", False), ("null", True)])
+def test_only_a_run_without_a_seed_lets_the_compiler_time_kernels(
+    train, monkeypatch, seed, may_time
+):
+    seen, real = [], torch.compile
+
+    def compile(function, **settings):
+        seen.append(real(function, **settings).get_compiler_config()["deterministic"])
+        return function
+
+    monkeypatch.setattr(torch, "compile", compile)
+    train("engine.compile=true", "steps=1", "loaders.valid=null", f"seed={seed}")
+    assert seen == [not may_time]
+
+
 def test_a_step_of_ones_own_is_told_that_it_is_not_compiled(fit, capsys):
     class Own(CompressionRunner):
         def train_step(self, batch):

@@ -81,7 +81,10 @@ class Passes:
             enter(inductor.patch(layout_optimization=False))
         # Without this, the ninth run in a process would find the compiler's cache full.
         self._patches.callback(torch._dynamo.eval_frame.remove_from_cache, self.task.loss)  # noqa: SLF001
-        return torch.compile(self.task.loss, dynamic=False)
+        # A seeded run sets cuDNN's switch. Without this one, the compiler would time several forms
+        # of each sum, which round differently. It cannot be patched, since tracing resets it.
+        options: dict[str, Any] = {"deterministic": torch.backends.cudnn.deterministic}
+        return torch.compile(self.task.loss, dynamic=False, options=options)
 
     def run(
         self, batch: Any, parameters: list[Tensor], scale: Callable[[Tensor], Tensor]
