@@ -22,6 +22,9 @@ VGG = "timm/vgg16.tv_in1k"
 #: The shortest side that they take, since VGG-16 halves an image four times.
 MIN_SIDE = 16
 
+#: VGG-16's convolutions, by file and device. All losses and scores share them.
+_vggs: dict[tuple[Path, torch.device], nn.Module] = {}
+
 
 class Distance(nn.Module):
     """A frozen perceptual distance. It is 0 for equal images, and lower is better."""
@@ -49,7 +52,7 @@ class Distance(nn.Module):
 
 
 def load_distance(name: str, device: torch.device) -> Distance:
-    """Build a new frozen LPIPS or DISTS, without changing the global random state.
+    """Build a frozen LPIPS or DISTS, without changing the global random state.
 
     Args:
         name: One of `NAMES`.
@@ -61,9 +64,10 @@ def load_distance(name: str, device: torch.device) -> Distance:
     Raises:
         InputError: If the packages or the weights are missing.
     """
-    with rng.preserved(torch.device("cpu")):
-        network = _lpips() if name == "lpips" else _dists()
-    return Distance(name, network).to(device)
+    # A loss could not use layers that a score had built in inference mode.
+    with rng.preserved(torch.device("cpu")), torch.inference_mode(False):
+        network = _lpips(device) if name == "lpips" else _dists(device)
+        return Distance(name, network).to(device)
 
 
 def describe(name: str) -> dict[str, str]:
@@ -86,9 +90,9 @@ def describe(name: str) -> dict[str, str]:
     return found
 
 
-def _lpips() -> nn.Module:
+def _lpips(device: torch.device) -> nn.Module:
     library = import_extra("perceptual", "lpips", module="lpips")
-    with patched(library.pretrained_networks, "tv", _vgg_models("lpips")):
+    with patched(library.pretrained_networks, "tv", _vgg_models("lpips", device)):
         network = library.LPIPS(net="vgg", version="0.1", pretrained=False, verbose=False)
     heads = _shipped(library.LPIPS, "weights/v0.1/vgg.pth")
     for index, head in enumerate(network.lins):
@@ -96,9 +100,9 @@ def _lpips() -> nn.Module:
     return network
 
 
-def _dists() -> nn.Module:
+def _dists(device: torch.device) -> nn.Module:
     library = import_extra("perceptual", "dists", module="DISTS_pytorch")
-    with patched(library.DISTS_pt, "models", _vgg_models("dists")):
+    with patched(library.DISTS_pt, "models", _vgg_models("dists", device)):
         # It would look for its head in sys.prefix, which fails after `pip install --user`.
         network = library.DISTS(load_weights=False)
     head = _shipped(library.DISTS, "weights.pt")
@@ -112,7 +116,7 @@ def _shipped(network: type, file: str) -> dict[str, Tensor]:
     return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def _vgg_models(what: str) -> SimpleNamespace:
+def _vgg_models(what: str, device: torch.device) -> SimpleNamespace:
     """Return a stand-in for `torchvision.models`, whose `vgg16` has only its convolutions.
 
     Both libraries would download the weights from torchvision's host, and build a classifier of
@@ -120,6 +124,9 @@ def _vgg_models(what: str) -> SimpleNamespace:
     """
     from torchvision.models import vgg
 
-    features = vgg.make_layers(vgg.cfgs["D"])
-    features.load_state_dict(weights.read(VGG, what, prefix="features."))
-    return SimpleNamespace(vgg16=lambda **_: SimpleNamespace(features=features))
+    key = weights.find(VGG, what), torch.empty(0, device=device).device  # `cuda` gets its number
+    if key not in _vggs:
+        features = vgg.make_layers(vgg.cfgs["D"])
+        features.load_state_dict(weights.read(VGG, what, prefix="features."))
+        _vggs[key] = features.to(device)
+    return SimpleNamespace(vgg16=lambda **_: SimpleNamespace(features=_vggs[key]))

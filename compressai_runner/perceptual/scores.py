@@ -13,8 +13,8 @@ from compressai_runner.perceptual.distances import MIN_SIDE, load_distance
 from compressai_runner.support.extras import import_extra
 from compressai_runner.support.tf32 import without_tf32
 
-#: Images of more pixels than this are scored in tiles.
-MAX_WHOLE = 500_000
+#: Images of more pixels than this are cut into tiles. A tile with its margins has as many.
+MAX_WHOLE = 1_000_000
 # A feature of the last layer sees up to 105 pixels beyond its own 16. Both are multiples of 16, so
 # that a tile is pooled on the same grid as the whole image.
 _TILE, _MARGIN = 768, 112
@@ -32,8 +32,7 @@ def in_float32(device: torch.device) -> Iterator[None]:
 
 def memory_for(area: int) -> int:
     """Return the bytes that `score` takes for so many pixels, beside the images and the network."""
-    # On a CPU, LPIPS took 2580 for each pixel, DISTS 1930, and a tile 1.7 GB.
-    return min(area * 2800, 2_000_000_000)
+    return 1500 * min(area, MAX_WHOLE)  # on a CPU, they took up to 1,200 for each pixel
 
 
 def size_problem(name: str, width: int, height: int) -> str | None:
@@ -60,16 +59,16 @@ def score(name: str, original: Tensor, decoded: Tensor, device: torch.device) ->
     """
     if min(original.shape[1:]) < MIN_SIDE:
         return None
-    distance = _cached_distance(name, device)
+    network = _cached_distance(name, device).network
+    in_tiles = _lpips_in_tiles if name == "lpips" else _dists_in_tiles
     with in_float32(device):
-        if original[0].numel() <= MAX_WHOLE:
-            return distance(_as_batch(decoded, device), _as_batch(original, device)).item()
-        in_tiles = _lpips_in_tiles if name == "lpips" else _dists_in_tiles
-        return in_tiles(distance.network, original, decoded, device)
+        return in_tiles(network, original, decoded, device)
 
 
 def _as_batch(pixels: Tensor, device: torch.device) -> Tensor:
-    return pixels[None].to(device).float().contiguous() / 255
+    # A CPU would copy any other layout before and after each convolution.
+    layout = torch.channels_last if device.type == "cpu" else torch.contiguous_format
+    return pixels[None].to(device).float().contiguous(memory_format=layout) / 255
 
 
 def _layer_pairs(
@@ -81,12 +80,13 @@ def _layer_pairs(
     image's features once, and only the order of the sums differs.
     """
     height, width = original.shape[1:]
-    for corner in itertools.product(range(0, height, _TILE), range(0, width, _TILE)):
-        window = [slice(max(0, start - _MARGIN), start + _TILE + _MARGIN) for start in corner]
+    tile = _TILE if height * width > MAX_WHOLE else max(height, width) + _MARGIN
+    for corner in itertools.product(range(0, height, tile), range(0, width, tile)):
+        window = [slice(max(0, start - _MARGIN), start + tile + _MARGIN) for start in corner]
         top, left = (min(start, _MARGIN) for start in corner)
         pair = [layers(_as_batch(x[:, window[0], window[1]], device)) for x in (original, decoded)]
         for index, stride in enumerate(strides):
-            rows, columns = (slice(at // stride, (at + _TILE) // stride) for at in (top, left))
+            rows, columns = (slice(at // stride, (at + tile) // stride) for at in (top, left))
             # In strips, so that the callers' temporary tensors are small.
             strips = (each[index][..., rows, columns].split(32, dim=2) for each in pair)
             yield from ((index, x.clone(), y.clone()) for x, y in zip(*strips, strict=True))

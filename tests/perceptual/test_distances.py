@@ -13,7 +13,7 @@ from huggingface_hub import constants, hf_hub_download
 from safetensors import safe_open
 
 from compressai_runner import METRICS, InputError
-from compressai_runner.perceptual import scores
+from compressai_runner.perceptual import distances, scores
 from compressai_runner.perceptual.distances import MIN_SIDE, NAMES, describe, load_distance
 from compressai_runner.perceptual.scores import score
 
@@ -60,6 +60,17 @@ def test_it_agrees_with_its_library(name, torchvisions_download, monkeypatch):
         torch.testing.assert_close(loaded(name)(x_hat, x), expected.detach())
 
 
+def test_all_losses_and_scores_share_one_vgg(monkeypatch):
+    monkeypatch.setattr(distances, "_vggs", {})
+    with torch.inference_mode():
+        networks = [load_distance(name, CPU) for name in (*NAMES, *NAMES)]
+    sizes = {p.data_ptr(): p.numel() for network in networks for p in network.parameters()}
+    assert 14.7e6 < sum(sizes.values()) < 14.8e6
+    x_hat, x = batches()
+    networks[0](x_hat.requires_grad_(), x).sum().backward()
+    assert x_hat.grad.any()
+
+
 @each_distance
 def test_it_is_frozen_and_its_gradient_leads_to_the_original(name):
     distance = loaded(name).train()
@@ -101,7 +112,8 @@ def test_building_it_offline_leaves_no_trace(name, capfd, monkeypatch):
 @each_distance
 @pytest.mark.parametrize("size", [(17, 321), (325, 19)])
 def test_tiles_give_the_whole_images_score(name, size, monkeypatch):
-    whole = score(name, *pair(*size), CPU)
+    whole = loaded(name)(*(each[None] / 255 for each in pair(*size))).item()
+    assert score(name, *pair(*size), CPU) == pytest.approx(whole, abs=2e-6)
     monkeypatch.setattr(scores, "MAX_WHOLE", 0)
     monkeypatch.setattr(scores, "_TILE", 160)
     assert score(name, *pair(*size), CPU) == pytest.approx(whole, abs=2e-6)
