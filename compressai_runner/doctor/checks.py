@@ -15,6 +15,7 @@ from compressai_runner.codecs.round_trip import coding_faults
 from compressai_runner.config.loading import load_config
 from compressai_runner.data.workers import cores
 from compressai_runner.doctor.device import describe_device
+from compressai_runner.doctor.parts import REST, UPDATE, Multiplications, PartTimes
 from compressai_runner.doctor.probes import WARM_UP_STEPS, Activations, StopAt, Stopwatch
 from compressai_runner.doctor.report import SPEEDUPS, Report, Status
 from compressai_runner.doctor.samples import HELD_OUT
@@ -76,9 +77,11 @@ class _Checks:
         if self.device.type == "cpu":
             self.checks["graph"]["note"] = "it needs a GPU"
         functions = {"plain": self._plain, "resume": self._resume, "round_trip": self._round_trip}
+        functions["parts"] = self._parts
+        self.checks["parts"]["used"] = False  # so that a failure to measure them is no problem
         functions |= {key: functools.partial(self._speedup, key) for key in SPEEDUPS}
         quick = [key for key in used if key != "compile"]
-        for name in ["plain", *quick, "resume", "round_trip", *used, *SPEEDUPS]:
+        for name in ["plain", *quick, "resume", "round_trip", "parts", *used, *SPEEDUPS]:
             if self._no_step_runs():
                 break
             if _is_waiting(self.checks[name]) and not self._attempt(name, functions[name]):
@@ -151,7 +154,7 @@ class _Checks:
         probes = {"activations": activations} if is_cut else {}
         measured, engine = self._time(Speedups(), **probes)
         self.report["warnings"] = self.trials.warnings()  # those of the model check
-        for key in SPEEDUPS:
+        for key in (*SPEEDUPS, "parts"):
             if engine is None and not (key == "precision" and self.names_precision):
                 self.checks[key] |= {"used": False, "note": "the runner has its own train_step"}
         return {"status": Status.WORKS, **measured, "activation_bytes": activations.bytes}
@@ -212,6 +215,20 @@ class _Checks:
         size = "{}x{}".format(*HELD_OUT)
         note = f"{size} pixels are encoded in {encoding:,.0f} ms and decoded in {decoding:,.0f} ms"
         return {"status": Status.WORKS, "note": note, "encode_ms": encoding, "decode_ms": decoding}
+
+    def _parts(self) -> Check:
+        """Share out the plain layers' multiplications, and the time of a step that runs Python."""
+        counts, times = Multiplications(), PartTimes()
+        step = self.trials.run_folder().read_record()["step"] + 1
+        plain = Speedups(self._so_far().precision)  # the fast layers multiply more, or unseen
+        self.trials.train(plain, {"counts": counts, "stop": StopAt(step)})
+        self._time(self._so_far().without("graph").without("compile"), times=times)
+        spans, pixels = times.milliseconds(), self.trials.pixels_in_a_step / self.trials.accumulate
+        names = [name for name in counts.macs | spans if name not in (REST, UPDATE)]
+        parts = {name: {"ms_per_step": spans.get(name, 0.0)} for name in (*names, REST, UPDATE)}
+        for name, macs in counts.macs.items():
+            parts[name]["kmacs"] = macs / pixels / 1000
+        return {"status": Status.WORKS, "parts": parts}
 
     def _estimate(self) -> dict[str, Any] | None:
         used = [self.checks["plain"], *(c for k in SPEEDUPS if (c := self.checks[k])["used"])]

@@ -23,12 +23,14 @@ CHECKS = {
     "compile": "compiled",
     "resume": "stop and resume",
     "round_trip": "coded round trip",
+    "parts": "parts of a step",
 }
 SPEEDUPS = ("fast_layers", "precision", "graph", "compile")
 NO_TIME = "there was no time left for it"
 
 _PACKAGES = ("compressai-runner", "torch", "compressai", "catalyst", "aim", "numpy", "triton")
 _ERRORS = ("loss", "gradient")
+_COSTS = ("ms_per_step", "kmacs")
 _WIDTH = 100
 
 
@@ -73,8 +75,8 @@ def problems_in(report: Report) -> list[str]:
 
 def as_text(report: Report) -> str:
     """Format the report for the console."""
-    sections = [_header(report), _speedups(report), _other_checks(report), _conclusion(report)]
-    return "\n\n".join(filter(None, ("\n".join(lines) for lines in sections)))
+    sections = [_header, _speedups, _parts, _other_checks, _conclusion]
+    return "\n\n".join(filter(None, ("\n".join(section(report)) for section in sections)))
 
 
 def _header(report: Report) -> Iterator[str]:
@@ -110,6 +112,22 @@ def _speedups(report: Report) -> Iterator[str]:
         yield row(_label(name, check), check["status"], used, span, *errors)
         if check.get("note"):
             yield _field("", check["note"], indent=4)
+
+
+def _parts(report: Report) -> Iterator[str]:
+    check = report["checks"]["parts"]
+    if "parts" not in check:
+        yield _field(f"{CHECKS['parts']:18}{check['status']}", check.get("note", ""), indent=29)
+        return
+    row = "{:39}{:>10}{:>7}{:>18}{:>7}".format
+    yield row("", "ms a step", "", "kMACs a pixel", "").rstrip()
+    totals = {key: sum(part.get(key, 0) for part in check["parts"].values()) for key in _COSTS}
+    for name, part in [*check["parts"].items(), ("in all", totals)]:
+        cells = []
+        for key, total in totals.items():
+            is_known = key in part and total
+            cells += [f"{part[key]:,.1f}", f"{part[key] / total:.0%}"] if is_known else ["", ""]
+        yield row(name, *cells).rstrip()
 
 
 def _other_checks(report: Report) -> Iterator[str]:

@@ -52,6 +52,24 @@ class Hanging(ScaleHyperprior):
         open("pid", "w").write(str(os.getpid()))
         time.sleep(600)
 
+class Wait(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: time.sleep(0.1) or x.clone())
+    backward = staticmethod(lambda ctx, x: time.sleep(0.2) or x)
+
+class Waiting(torch.nn.Module):
+    def forward(self, x):
+        return Wait.apply(x) if self.training and len(x) == 3 else x
+
+class Listed(ScaleHyperprior):
+    def __init__(self, N, M):
+        super().__init__(N, M)
+        self.post = torch.nn.ModuleList([torch.nn.Conv2d(3, 3, 3, padding=1), Waiting()])
+
+    def forward(self, x):
+        output = super().forward(x)
+        x_hat = self.post[1](self.post[0](output["x_hat"]))
+        return output | {"x_hat": torch.nn.functional.conv2d(x_hat, torch.eye(3)[..., None, None])}
+
 class Own(CompressionRunner):
     def train_step(self, batch):
         self.update(self.task.loss(batch)["loss"])
@@ -93,6 +111,7 @@ def test_the_command_tries_everything_and_leaves_nothing_behind(config, warm):
     assert torch.__version__.startswith(report["versions"]["torch"])
     assert statuses(report) == {
         **dict.fromkeys(["plain", "fast_layers", "precision", "resume", "round_trip"], "works"),
+        "parts": "works",
         "graph": "not tried",
         "compile": "dropped",
     }
@@ -104,6 +123,22 @@ def test_the_command_tries_everything_and_leaves_nothing_behind(config, warm):
     text = as_text(report)
     assert "for 360,000 steps" in text and "InvalidCxxCompiler" in text
     assert max(map(len, text.splitlines())) <= 100 and text.endswith("No problem was found.")
+
+
+@pytest.mark.slow
+def test_time_and_multiplications_are_shared_out_among_the_top_level_modules(config):
+    report = diagnosed(config, model("Listed"), only=["plain", "fast_layers", "parts"])
+    parts = report["checks"]["parts"]["parts"]
+    modules = ["g_a", "h_a", "entropy_bottleneck", "h_s", "gaussian_conditional", "g_s", "post"]
+    assert list(parts) == [*modules, "the loss and the rest", "the update"]
+    # Each 5x5 convolution, with its GDN, has a quarter of the pixels of the one before.
+    analysis = (25 * 3 + 4) * 4 / 4 + (25 * 4 + 4) * 4 * (1 / 16 + 1 / 64) + 25 * 4 * 6 / 256
+    found = [1000 * parts[name]["kmacs"] for name in ("g_a", "g_s", "post")]
+    assert found == pytest.approx([analysis, analysis, 3 * 3 * 9])
+    assert 9 <= 1000 * parts["the loss and the rest"]["kmacs"] < 9.1  # with the auxiliary loss
+    assert parts["post"]["ms_per_step"] >= 300  # it sleeps in both passes
+    assert all(part["ms_per_step"] > 0 for part in parts.values())
+    assert "kMACs a pixel" in as_text(report) and "\npost " in as_text(report)
 
 
 @pytest.mark.slow
