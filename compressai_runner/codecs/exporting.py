@@ -58,7 +58,7 @@ def write_bundle(codec: Codec, out: Output, with_code: bool = False) -> None:
     model = None
     if needs_code:
         modules, model = _readers_options(codec.factory, spec["type"], imports)
-    try_bundle(codec, bundle, modules, model)
+    bundle.findings = try_bundle(codec, bundle, modules, model)
     with out.writer(lost) as file:
         torch.save(bundle.content(), file)
     if bundle.code:

@@ -66,6 +66,8 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
 def _faults(codec: LearnedCodec, size: tuple[int, int], rescaled: bool = False) -> list[Fault]:
     """Return faults only if two images both show some, since one may round badly by chance."""
     (pair,) = apart([copy.copy(codec)])  # whose trials are of the weights as they are now
+    if codec.writes_bytes and codec.codes_in_one_call:
+        codec.trial_shapes = pair.trial_shapes  # the slowest trial, and the same for all weights
     try:
         pair.check()
     except LeakError as error:

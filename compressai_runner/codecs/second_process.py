@@ -16,6 +16,7 @@ from compressai_runner.codecs.apart import apart
 from compressai_runner.codecs.codec import UndecodableError
 from compressai_runner.codecs.learned.coding.margin import MARGIN
 from compressai_runner.codecs.learned.formats.bundle import Bundle
+from compressai_runner.codecs.learned.formats.findings import Findings
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.opening.loading import load_bundle
 from compressai_runner.media.folders import list_images
@@ -39,12 +40,14 @@ _MAX_LEVELS = 0.1
 _NOT_KNOWN = "it is not known whether files from this bundle will decode on other machines"
 
 
-def try_bundle(codec: LearnedCodec, bundle: Bundle, imports: list[str], model: str | None) -> None:
+def try_bundle(
+    codec: LearnedCodec, bundle: Bundle, imports: list[str], model: str | None
+) -> Findings | None:
     """Code a photo here and decode it there, and say whether other machines will decode.
 
-    `imports` and `model` are the options with which a reader finds the model's code. Raises
-    InputError if `Apart.check` refuses the model, or if the bundle holds code and does not work
-    with that alone.
+    `imports` and `model` are the options with which a reader finds the model's code. Returns the
+    trials' findings, if the other process decoded with them. Raises InputError if `Apart.check`
+    refuses the model, or if the bundle holds code and does not work with that alone.
     """
     codec, name = copy.copy(codec).using("portable"), type(codec.model).__name__
     codec.warns_if_unchecked = True
@@ -53,7 +56,8 @@ def try_bundle(codec: LearnedCodec, bundle: Bundle, imports: list[str], model: s
     reader = cast(LearnedCodec, pair.reader)
     files, here = _code_here(codec, reader) if codec.scheme.float64 else ([], {})
     if not (files or bundle.code):
-        return
+        return None
+    bundle = bundle.model_copy(update={"findings": codec.findings()})
     there = _in_second_process(bundle, {"files": files, "imports": imports, "model": model})
     if "failure" in there and bundle.code:
         raise InputError(
@@ -76,6 +80,7 @@ def try_bundle(codec: LearnedCodec, bundle: Bundle, imports: list[str], model: s
             "Files from this bundle will decode on other machines. In a trial under other "
             f"arithmetic, values moved by {moved}, and the margin is {MARGIN:.0e}"
         )
+    return bundle.findings if "pixels" in there else None
 
 
 def _code_here(codec: LearnedCodec, reader: LearnedCodec) -> tuple[list[bytes], dict[str, Tensor]]:
@@ -91,7 +96,7 @@ def _code_here(codec: LearnedCodec, reader: LearnedCodec) -> tuple[list[bytes], 
 
 def _decoded(codec: LearnedCodec, files: list[bytes]) -> dict[str, Tensor]:
     """Decode a trial, and return its pixels and all the values that the decoder decided on."""
-    codec.prepare()
+    codec.prepare_coding()
     codec.decisions = [torch.zeros(1, dtype=torch.float64)]
     pixels = codec.medium.samples.in_8_bit_levels(codec.decode_trial(files))
     return {"pixels": pixels, "values": torch.cat(codec.decisions)}
@@ -152,10 +157,12 @@ def main() -> None:
                 outcome = _decoded(codec, list(map(bytes, job["files"])))
         samples = codec.medium.samples
         gray = samples.quantize(torch.full((samples.channels, 64, 64), 0.5))
-        if codec.writes_bytes:
-            codec.decode_trial(codec.encode_trial(gray))
-        else:
+        if not codec.writes_bytes:
             codec.estimate(gray)
+        elif outcome:
+            codec.encode_trial(gray)
+        else:
+            codec.decode_trial(codec.encode_trial(gray))
     except Exception as error:
         sys.exit(cause_of(error).replace("\n", " "))
     torch.save(outcome, folder / "outcome.pt")

@@ -339,3 +339,44 @@ def test_export_finds_errors_beyond_the_margin_even_where_its_trial_decodes(warm
     said = capsys.readouterr()
     assert "may not decode on other machines" in said.err and "values moved by 1e-07" in said.err
     assert "will decode" not in said.out and Path("b").exists()
+
+
+COUNTED = """
+from compressai.models import JointAutoregressiveHierarchicalPriors
+
+class Counted(JointAutoregressiveHierarchicalPriors):
+    def __init__(self, N=6, M=12, unused=0):
+        super().__init__(N, M)
+        self.compressed = []
+
+    def compress(self, x):
+        self.compressed.append(x.shape)
+        return super().compress(x)
+"""
+
+
+@pytest.mark.slow
+def test_a_reader_repeats_no_trial_unless_its_model_or_libraries_differ(warm, forget):
+    write_tree({"counted.py": COUNTED})
+    torch.save(lively("mbt2018").state_dict(), "w.pth")
+    export("w.pth", "b", model="counted.py:Counted")
+    content = torch.load("b", weights_only=True)
+    torch.save(content | {"findings": None}, "none")
+    torch.save(content | {"findings": content["findings"] | {"releases": "torch 2.0"}}, "older")
+    tried = load_bundle("none", model="counted.py:Counted")
+    data = tried.encode(photo()).data
+    assert container.unpack(data).scheme.fronts and container.unpack(data).shape is None
+
+    def tries(bundle, **arguments):
+        codec = load_bundle(bundle, model={"type": "counted.py:Counted", **arguments})
+        assert torch.equal(codec.decode(data), tried.decode(data))
+        has_tried = bool(codec.model.compressed)
+        assert codec.encode(photo()).data == data
+        return has_tried
+
+    assert not tries("b")
+    assert tries("older") and tries("b", unused=1)
+    content["findings"]["parts"]["loops"] = ["nowhere"]
+    torch.save(content, "damaged")
+    with pytest.raises(InputError, match="no valid 'findings'"):
+        tries("damaged")

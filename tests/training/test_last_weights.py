@@ -150,3 +150,10 @@ def test_an_average_does_not_hide_a_ruin_of_the_weights_that_would_train_on(fit)
     fit(callbacks=QUIET | {"ema": {}, "late": late})
     assert [each["step"] for each in record("run")["rollbacks"]] == [12]
     assert checkpoint("run")["training_weights"]["model"]["gain"] == pytest.approx(0.9, abs=0.01)
+
+
+def test_the_last_weights_are_scored_once_where_no_average_stands_in_for_them(fit, monkeypatch):
+    steps, read = [], Probe._read
+    monkeypatch.setattr(Probe, "_read", lambda *a: steps.append(a[0]._run.step) or read(*a))
+    fit()
+    assert steps == [0, 4, 8, 12]

@@ -22,10 +22,11 @@ from compressai_runner.codecs.codec import (
     WrongOutputError,
 )
 from compressai_runner.codecs.learned.coding import tiles
-from compressai_runner.codecs.learned.coding.coders import Outcome, trial_fault
+from compressai_runner.codecs.learned.coding.coders import CodingPath, Outcome, trial_fault
 from compressai_runner.codecs.learned.coding.rans import SymbolChecker
 from compressai_runner.codecs.learned.formats import container, shapes
 from compressai_runner.codecs.learned.formats.container import Scheme
+from compressai_runner.codecs.learned.formats.findings import Findings, is_plain, releases
 from compressai_runner.codecs.learned.model_codec import ModelCodec
 from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.media.images.originals import read_original
@@ -287,6 +288,20 @@ class LearnedCodec(ModelCodec):
         if self.writes_bytes:
             _ = self._digest, self._path, self._shape_rule, self.scheme
 
+    def findings(self) -> Findings | None:
+        """Return what the trials find, for a model that runs in float64 and has plain shapes."""
+        if not (self.writes_bytes and self.codes_in_one_call and self.runs_in_float64):
+            return None
+        found = Findings(releases=releases(), parts=self._path.parts(), shapes=self.trial_shapes)
+        return found if is_plain(found.shapes) else None
+
+    def take(self, found: Findings) -> None:
+        """Use another process's findings for this model, in place of the trials."""
+        self._path = CodingPath.of_parts(self.model, self._first_state, found.parts)
+        self.trial_shapes = found.shapes
+        if self.device.type == "cpu":  # another device may lack a kernel
+            self.runs_in_float64 = True
+
     def encode_trial(self, pixels: Tensor) -> list[bytes]:
         """Code a trial of this medium that is made of one picture, for `decode_trial`."""
         return [self.encode(pixels).data]
@@ -320,7 +335,8 @@ class LearnedCodec(ModelCodec):
         return hashlib.sha256(self._digest + text.encode()).digest()[: container.SYMBOL_BYTES]
 
     @functools.cached_property
-    def _shape_rule(self) -> shapes.ShapeRule | None:
+    def trial_shapes(self) -> list[Any]:
+        """The model's `shape` for two trial images, or none if it takes no small images."""
         unit, found = self.padding.length(64), []
         try:
             for size in ((unit, unit), (shapes.TALLER * unit, shapes.WIDER * unit)):
@@ -328,12 +344,13 @@ class LearnedCodec(ModelCodec):
                     x = self.trial_input(*size)
                     output = self.model.compress(x, **self.arguments_of("compress"))
                 found.append(output["shape"])
-            small, large = map(shapes.as_stored, found)
-            rule = shapes.ShapeRule(unit, small, large, example=found[0])
-            rule.predict(unit, unit)
-        except Exception:  # a model that takes no small images, or has more than sizes in `shape`
-            return None
-        return rule
+        except Exception:
+            return []
+        return found
+
+    @functools.cached_property
+    def _shape_rule(self) -> shapes.ShapeRule | None:
+        return shapes.rule_of(self.padding.length(64), self.trial_shapes)
 
     def _shape_for(self, stream: container.CodedImage, height: int, width: int) -> Any:
         if (rule := self._shape_rule) is None:

@@ -4,12 +4,13 @@ import hashlib
 import re
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from compressai_runner.models.entropy import is_halved
+from compressai_runner.models.entropy import is_halved, is_quantile
 from compressai_runner.support.errors import InputError, suggest
 
 Weights = dict[str, Tensor]
@@ -146,8 +147,17 @@ def unwrapped(weights: Mapping[str, Tensor]) -> Weights:
 
 def weights_digest(model: nn.Module) -> bytes:
     """Return a hash of the weights and tables that ignores their device and memory layout."""
+    return _digest(unwrap(model).state_dict())
+
+
+def trained_digest(model: nn.Module) -> bytes:
+    """Return a hash like `weights_digest`, without what is derived: tables and quantiles."""
+    return _digest({key: value for key, value in snapshot(model).items() if not is_quantile(key)})
+
+
+def _digest(state: Mapping[str, Any]) -> bytes:
     content = hashlib.sha256()
-    for key, value in sorted(unwrap(model).state_dict().items()):
+    for key, value in sorted(state.items()):
         if isinstance(value, Tensor) and value.numel():
             content.update(f"{key}{list(value.shape)}".encode())
             content.update(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

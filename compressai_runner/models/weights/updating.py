@@ -1,13 +1,18 @@
 """Makes a model in training ready to code: solved quantiles, masked weights, fresh tables."""
 
+import contextlib
 import functools
 import inspect
+import statistics
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from compressai_runner.models.entropy import bottlenecks, entropy_models, is_a
+from compressai_runner.support.patching import patched
+
+_QUANTILE = "_standardized_quantile"
 
 
 def update_tables(model: Any) -> None:
@@ -16,6 +21,22 @@ def update_tables(model: Any) -> None:
         for child in model.values():
             update_tables(child)
         return
+    with contextlib.ExitStack() as undo:
+        for module in entropy_models(model).values():
+            if _asks_scipy(module):  # for one number, after an import of most of a second
+                undo.enter_context(patched(module, _QUANTILE, statistics.NormalDist().inv_cdf))
+        _update(model)
+
+
+def _asks_scipy(module: Any) -> bool:
+    """Return whether the module takes the normal quantile as the installed CompressAI does."""
+    from compressai.entropy_models import GaussianConditional
+
+    is_stock = getattr(module, _QUANTILE, None) is getattr(GaussianConditional, _QUANTILE)
+    return is_stock and type(module).update is GaussianConditional.update
+
+
+def _update(model: Any) -> None:
     before = {m: _cdfs(m) for m in entropy_models(model).values()}
     _call_update(model, is_codec=bool(before) or hasattr(model, "compress"))
     if not hasattr(model, "compress"):

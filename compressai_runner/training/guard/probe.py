@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from compressai_runner.curves.of_runs.ruin import FACTOR, Reading, is_ruined, reading_of
 from compressai_runner.data.streams.stream import ShuffledStream
 from compressai_runner.models.restoring import restored
+from compressai_runner.models.weights.state_dicts import trained_digest
 from compressai_runner.support import rng
 from compressai_runner.tasks.task import Task
 from compressai_runner.training.batches import cloned, to_device
@@ -41,6 +42,8 @@ class Probe:
         """Forget the samples and their scores. `factor` replaces the usual ones."""
         self._factor = factor
         self._batch: Any = None
+        #: At a run's end, the readings so far, by step and weights.
+        self._last_readings: dict[tuple[Any, ...], Reading] = {}
         #: Where the samples are from, the `first` and `best` scores, and the step `last_good`.
         self.state: dict[str, Any] = {}
 
@@ -112,8 +115,17 @@ class Probe:
             rng.seed_all(rng.derive(self._run.run_seed, "probe"))
             for model in models:
                 model.eval()
-            return reading_of(to_floats(task.loss(cloned(self._batch))))
+            if not self._run.is_finished:
+                return self._read(task)
+            # The end is judged before and after coding, with two sets of weights that may be equal.
+            key = self._run.step, task.objective_id(), *map(trained_digest, models)
+            if key not in self._last_readings:
+                self._last_readings[key] = self._read(task)
+            return self._last_readings[key]
         return []
+
+    def _read(self, task: Task) -> Reading:
+        return reading_of(to_floats(task.loss(cloned(self._batch))))
 
     def _draw(self) -> Any:
         """Draw a stream's samples or, after a resume, another loader's first batch again."""

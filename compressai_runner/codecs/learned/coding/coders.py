@@ -23,6 +23,7 @@ from compressai_runner.codecs.learned.coding.transforms import (
 )
 from compressai_runner.codecs.learned.coding.wavefront import Loop, by_fronts, serial_loops
 from compressai_runner.codecs.learned.formats.container import Scheme
+from compressai_runner.codecs.learned.formats.findings import Parts
 from compressai_runner.config.schema import Word
 from compressai_runner.config.signatures import convert
 from compressai_runner.models.entropy import entropy_models
@@ -61,13 +62,32 @@ class CodingPath:
         shared: Sequence[Transform] = (),
     ) -> None:
         self.model, self.transforms, self.loops = model, transforms, loops
-        self._threaded = [*transforms, *shared]
+        self._shared = shared
         #: Whether the transforms take in the work at the image's own size, on both sides.
         self.has_both_sides = len({each.is_synthesis for each in transforms}) == 2
         self._float64 = Float64(state, transforms)
         self._blocks = [
             t for t in transforms if t.method == "forward" and layout.is_block(t.module)
         ]
+
+    @classmethod
+    def of_parts(cls, model: nn.Module, state: State, parts: Parts) -> "CodingPath":
+        """Make the path whose `parts` are these. Raise AttributeError if the model lacks one."""
+        transforms, shared = (
+            [Transform(model.get_submodule(name), side) for name, side in named.items()]
+            for named in (parts.transforms, parts.shared)
+        )
+        serial = [*map(model.get_submodule, parts.loops)]
+        loops = [loop for loop in serial_loops(model) if loop.module in serial]
+        return cls(model, state, transforms, loops, shared)
+
+    def parts(self) -> Parts:
+        names = {module: name for name, module in self.model.named_modules()}
+        return Parts(
+            transforms={names[each.module]: each.is_synthesis for each in self.transforms},
+            shared={names[each.module]: each.is_synthesis for each in self._shared},
+            loops=[names[loop.module] for loop in self.loops],
+        )
 
     def in_channels_last(
         self, is_wanted: bool, size: tuple[int, int]
@@ -92,7 +112,7 @@ class CodingPath:
                 stack.enter_context(margin.on_tables(self.model))
                 stack.enter_context(self._float64.running(margin.round))
             else:
-                stack.enter_context(arithmetic.on_one_thread(but=self._threaded))
+                stack.enter_context(arithmetic.on_one_thread(but=[*self.transforms, *self._shared]))
             yield
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
 from compressai_runner.codecs.learned.formats.bundled_code import Code
+from compressai_runner.codecs.learned.formats.findings import Findings
 from compressai_runner.config.reading import leaves
 from compressai_runner.store.checkpoint import read_checkpoint
 from compressai_runner.support.environment import without_values
@@ -39,6 +40,7 @@ class Bundle(BaseModel):
     #: What identifies a model's own code, and the `code` of its points.
     trained_code: CodeId | None = None
     code_digest: str | None = None
+    findings: Findings | None = None
 
     @classmethod
     def of_task(cls, task: dict[str, Any], **others: Any) -> "Bundle":
@@ -62,7 +64,9 @@ class Bundle(BaseModel):
                 )
         code = self.code and self.code.content()
         trained = self.trained_code and self.trained_code.model_dump()
-        return {"bundle_version": VERSION, **dict(self), "code": code, "trained_code": trained}
+        findings = self.findings and dict(self.findings, parts=self.findings.parts.model_dump())
+        nested = {"code": code, "trained_code": trained, "findings": findings}
+        return {"bundle_version": VERSION, **dict(self), **nested}
 
 
 def is_bundle(content: dict[str, Any]) -> bool:

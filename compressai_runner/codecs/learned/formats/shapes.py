@@ -58,6 +58,17 @@ class ShapeRule:
         return fits(self.small, shape)
 
 
+def rule_of(unit: int, found: list[Any]) -> ShapeRule | None:
+    """Return the rule behind the two trial images' shapes, unless they hold more than sizes."""
+    try:
+        small, large = map(as_stored, found)
+        rule = ShapeRule(unit, small, large, example=found[0])
+        rule.predict(unit, unit)
+    except Exception:  # comparing arrays raises errors of several kinds
+        return None
+    return rule
+
+
 def as_stored(shape: Any) -> Any:
     """Convert every sequence in a shape to a tuple, as reading it from a file does."""
     if isinstance(shape, dict):

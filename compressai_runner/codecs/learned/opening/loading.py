@@ -9,7 +9,7 @@ from torch import nn
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned.coding.coders import coder_named
-from compressai_runner.codecs.learned.formats import bundle, bundled_code
+from compressai_runner.codecs.learned.formats import bundle, bundled_code, findings
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.opening.model_spec import (
     ModelName,
@@ -259,6 +259,13 @@ def _from_bundle(
     trained = None if found.code and run_code else found.trained_code
     parts = model_parts(network, codec.factory)
     codec.origin = _with_code(origin, trained, parts, content, path, edited_code)
+    is_same_code = codec.origin.get("code") == found.code_digest
+    is_same = is_same_code and {**spec, "type": found.model["type"]} == found.model
+    if is_same and found.findings and found.findings.releases == findings.releases():
+        try:
+            codec.take(found.findings)
+        except AttributeError:
+            raise InputError(f"{path} has no valid 'findings'. Export it again.") from None
     return codec
 
 

@@ -1,6 +1,7 @@
 """Tries a model's `forward` on small images, to find the sizes that it takes, and its faults."""
 
 import bisect
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -107,21 +108,24 @@ def with_least(codec: LearnedCodec, padding: Padding) -> Padding | Fault:
     floors = [max(shortest, 3 * step if step <= 64 else step)]
     if not padding.least:
         floors += [side for side in _LARGER_SIDES if side > floors[0]]
-    faults = []
+    faults, square = [], functools.cache(functools.partial(_square, codec))
     for side in dict.fromkeys(step * (padding.length(floor) // step | 1) for floor in floors):
-        if (fault := _square(codec, side)) is None:
+        if (fault := square(side)) is None:
             break
         faults.append(fault)
     else:
         return faults[0]
-    if side == shortest or (fault := _square(codec, shortest)) is None:
+    if side == shortest or (fault := square(shortest)) is None:
         return padding
     if padding.least:
         return fault
     # One step down from an odd multiple is an even one, which more models take. So both are tried.
     sides = range(shortest + step, side + 1, step)
-    first = bisect.bisect_left(sides, True, key=lambda n: _takes(codec, n, min(n + step, side)))
-    return replace(padding, least=sides[first])
+
+    def takes(least: int) -> bool:
+        return not (square(least) or square(min(least + step, side)))
+
+    return replace(padding, least=sides[bisect.bisect_left(sides, True, key=takes)])
 
 
 def _diagnosed(codec: LearnedCodec, failure: Fault) -> Fault:
@@ -130,10 +134,6 @@ def _diagnosed(codec: LearnedCodec, failure: Fault) -> Fault:
         return fault  # at the roundest size, no fault of size hides the real one
     fitted = (with_least(codec, Padding(multiple)) for multiple in _MULTIPLES)
     return replace(failure, padding=next((p for p in fitted if isinstance(p, Padding)), None))
-
-
-def _takes(codec: LearnedCodec, *sides: int) -> bool:
-    return not any(_square(codec, side) for side in set(sides))
 
 
 def _square(codec: LearnedCodec, side: int) -> Fault | None:
