@@ -80,6 +80,20 @@ _SHARED: dict[str, dict[str, Any]] = {
         "metavar": "NAME",
         "help": "portable (the default of encode), fast (that of evaluate), or the model's own",
     },
+    "--search": {
+        "type": positive,
+        "metavar": "STEPS",
+        "help": "optimise each image's latents for the model's loss; try 30",
+    },
+    "--lmbda": {
+        "type": lambda text: text.split(","),
+        "metavar": "A,B",
+        "help": "the search's lambda, one for each rate point (default: the run's)",
+    },
+    "--distortion": {
+        "metavar": "NAME",
+        "help": "and its distortion, as ms-ssim or '{mse: 1, lpips: 0.5}' (default: the run's)",
+    },
     "--frames": {"type": positive, "metavar": "N", "help": "of each clip (default: all)"},
     "--intra-period": {"type": int, "metavar": "N", "help": "default: 0, for the first frame only"},
     "--matrix": {"help": "bt709 (default), bt601 or bt2020"},
@@ -88,6 +102,7 @@ _SHARED: dict[str, dict[str, Any]] = {
         "help": "full, limited, or auto (default): as each clip states, else full",
     },
 }
+SEARCH_FLAGS = ("--search", "--lmbda", "--distortion")
 VIDEO_FLAGS = ("--frames", "--intra-period", "--matrix", "--colour-range")
 
 

@@ -2,7 +2,13 @@
 
 import argparse
 
-from compressai_runner.cli._options import VIDEO_FLAGS, add_shared, after_imports, positive
+from compressai_runner.cli._options import (
+    SEARCH_FLAGS,
+    VIDEO_FLAGS,
+    add_shared,
+    after_imports,
+    positive,
+)
 from compressai_runner.support.files import typed_path
 
 
@@ -15,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rate = parser.add_mutually_exclusive_group()
     level = "such as 3 or 3.5, with a variable-rate bundle"
     rate.add_argument("--level", type=float, metavar="N", help=level)
-    fitting = "or the highest level whose file fits"
+    fitting = "or the highest level whose file fits; with --search, any bundle takes it"
     rate.add_argument("--max-bytes", type=positive, metavar="N", help=fitting)
-    add_shared(parser, "--model", "--import", "--device", "--run-code", "--coder")
+    add_shared(parser, "--model", "--import", "--device", "--run-code", "--coder", *SEARCH_FLAGS)
     video = parser.add_argument_group("video", "The bundle's settings come before these defaults.")
     add_shared(video, *VIDEO_FLAGS)
 

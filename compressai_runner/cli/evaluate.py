@@ -6,6 +6,7 @@ from typing import Any
 
 import compressai_runner
 from compressai_runner.cli._options import (
+    SEARCH_FLAGS,
     SOURCE_FLAGS,
     VIDEO_FLAGS,
     add_shared,
@@ -50,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--workers", type=positive, metavar="N", help="for standard codecs (default: all cores)")
     add("--keep", type=typed_path, metavar="FOLDER", help="for each bitstream and decoded picture")
-    add_shared(parser, *SOURCE_FLAGS, "--device", "--coder", "--force")
+    add_shared(parser, *SOURCE_FLAGS, "--device", "--coder", *SEARCH_FLAGS, "--force")
     video = parser.add_argument_group("video", "A run's own settings come before these defaults.")
     add_shared(video, *VIDEO_FLAGS)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter

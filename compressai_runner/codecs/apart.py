@@ -66,7 +66,11 @@ def apart(codecs: Sequence[Codec]) -> list[Apart]:
         if isinstance(codec, LearnedCodec):
             codec.prepare_coding()
     # In one call, so that the levels of a model share one twin of it.
-    return [Apart(*pair) for pair in zip(codecs, twin([*codecs]), strict=True)]
+    readers = twin([*codecs])
+    for reader in readers:
+        if isinstance(reader, LearnedCodec):
+            reader.search = None  # the trials of a decoder need none
+    return [Apart(*pair) for pair in zip(codecs, readers, strict=True)]
 
 
 def runs_users_code(codec: Codec) -> bool:

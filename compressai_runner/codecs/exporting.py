@@ -50,6 +50,7 @@ def write_bundle(codec: Codec, out: Output, with_code: bool = False) -> None:
         step=codec.origin.get("step"),
         code=bundled_code.collect(codec.factory, codec.model) if with_code and is_custom else None,
         config={"imports": [*map(_without_folder, imports)]} if needs_code and imports else None,
+        objective=codec.objective,
         code_digest=digest,
         trained_code=code_of(model_parts(codec.model, codec.factory)) if digest else None,
     )

@@ -11,10 +11,11 @@ from typing_extensions import Unpack
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.exporting import write_bundle
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.objective import Objective
 from compressai_runner.codecs.learned.opening import zoo
 from compressai_runner.codecs.learned.opening.loading import load_codec
 from compressai_runner.codecs.learned.opening.model_spec import ModelName
-from compressai_runner.codecs.learned.rate_control import rate_control
+from compressai_runner.codecs.learned.rate_control import ZOO_LAMBDAS, rate_control
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.source_keys import SourceKeys, opening_arguments, refuse_unknown
 from compressai_runner.codecs.standard import CODECS
@@ -121,6 +122,7 @@ def _at_levels(codec: Codec, levels: str, text: str) -> Codec:
         numbers = numbers_of(levels, text)
         chosen = VariableRateCodec(codec.model, codec.options, levels=numbers, control=control)
     chosen.origin, chosen.factory = codec.origin, codec.factory
+    chosen.objective = codec.objective if isinstance(codec, VariableRateCodec) else None
     return chosen
 
 
@@ -152,4 +154,8 @@ def _zoo(text: str, options: dict[str, Any]) -> list[Codec]:
     if unknown := [quality for quality in numbers if quality not in urls]:
         raise InputError(f"{name} has the qualities {min(urls)} to {max(urls)}, not {unknown[0]}.")
     qualities = dict.fromkeys(map(int, numbers or urls))
-    return [opened(urls[quality], f"zoo:{name}:{quality}:{metric}") for quality in qualities]
+    codecs = [opened(urls[quality], f"zoo:{name}:{quality}:{metric}") for quality in qualities]
+    for quality, each in zip(qualities, codecs, strict=True):
+        if isinstance(each, LearnedCodec) and each.codes_in_one_call and not each.objective:
+            each.objective = Objective(lmbdas=[ZOO_LAMBDAS[metric][quality - 1]], distortion=metric)
+    return codecs

@@ -79,12 +79,15 @@ class Pixels:
 
     def _reproduced(self, point: RatePoint, row: Row, item: Any, medium: Any) -> Any:
         """Return an item as a point's codec decodes it, which must give the PSNR in its row."""
+        from compressai_runner.codecs.learned.search.settings import searching
         from compressai_runner.codecs.sources import open_source
         from compressai_runner.scoring.scorer import Scorer
 
         recorded = medium.shown_scores(row).get("psnr-rgb", np.nan)
         with contextlib.redirect_stdout(io.StringIO()):  # `evaluate` has said all of that
             codecs = open_source(str(point.source), **self._options(point))
+        if search := point.settings.get("search"):
+            codecs = searching(codecs, **search)
         for codec in codecs:
             scorer = Scorer([codec], ["psnr-rgb"], **medium.options)
             medium.check_size(codec, item)

@@ -1,6 +1,6 @@
 """Scores sources on a folder of images or clips, as one rate-distortion curve."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned.coding.coders import coder_named
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.opening.loading import EDITED
+from compressai_runner.codecs.learned.search.settings import searching
 from compressai_runner.codecs.source_keys import SourceKeys, opening_arguments, refuse_unknown
 from compressai_runner.codecs.sources import files_of, open_source
 from compressai_runner.curves.of_runs.choice import Run
@@ -70,6 +71,9 @@ def evaluate(
     device: str = "auto",
     workers: int | None = None,
     coder: str | None = None,
+    search: int | None = None,
+    lmbda: float | Sequence[float] | None = None,
+    distortion: str | Mapping[str, Any] | None = None,
     keep: str | Path | None = None,
     force: bool = False,
     **keys: Unpack[EvaluateKeys],
@@ -100,6 +104,10 @@ def evaluate(
             time. `portable` writes the files that `encode` does, which decode on other machines.
             `own` runs the model's code as it is, for times to put in a paper. A `Codec` that
             `load_bundle` returned keeps its coder by default.
+        search: The steps of a search for each image's latents, with learned image codecs. The
+            curve's name then says so, and the encoding time includes it.
+        lmbda: The search's lambda, or a list with one for each rate point. By default, the run's.
+        distortion: The search's distortion, as in a task. By default, the run's, or else `mse`.
         keep: A folder in which to save each bitstream and decoded picture, in a subfolder for each
             rate point.
         force: Whether to replace `out`, whatever it holds.
@@ -124,6 +132,8 @@ def evaluate(
         check_folder(keep, typed_path(data))
     codecs, runs, of_runs = _open(sources, device=device, **opening_arguments(keys))
     codecs = [c.using(coder) if isinstance(c, LearnedCodec) else c for c in codecs]
+    codecs = searching(codecs, search, lmbda, distortion)
+    name = _with_search(name or _name(codecs, out), codecs)
     scorer = Scorer(codecs, chosen, device, **{key: keys.get(key) for key in _OF_THE_MEDIUM})
     root, names, notes = scorer.medium.find(str(data))
     items = [scorer.medium.open(root / n, n) for n in progress(names, "reading", unit=" files")]
@@ -135,7 +145,7 @@ def evaluate(
         test = FileSource(root, names, str(root), samples=scorer.medium.samples)
         note_training_images(codecs, runs, test, [item.digest for item in items])
     score_files(scorer, items, journal, workers or cores(), _say_finished, keep)
-    result = scorer.result(name or _name(codecs, out), root.resolve())
+    result = scorer.result(name, root.resolve())
     result = replace(result, notes=tuple(of_runs))
     content = result.as_json()
     if out:
@@ -175,6 +185,14 @@ def _open(
         raise InputError("there is no source to evaluate. Give one.")
     note_settings(codecs, runs := runs_of(codecs))
     return codecs, runs, [*notes, *check_one_curve(codecs, runs)]
+
+
+def _with_search(name: str, codecs: Sequence[Codec]) -> str:
+    """Add the codecs' search to their curve's name. All must have the same."""
+    steps = {c.search.steps if isinstance(c, LearnedCodec) and c.search else 0 for c in codecs}
+    if len(steps) > 1:
+        raise InputError("the sources differ in their search. Evaluate them apart.")
+    return f"{name} (search {max(steps)})" if any(steps) else name
 
 
 def _name(codecs: Sequence[Codec], out: Path | None) -> str:

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from compressai_runner.codecs.learned.losses import RateDistortion, loss_of_model
+from compressai_runner.codecs.learned.losses import MIN_SIDES, RateDistortion, loss_of_model
 from compressai_runner.config.components import LOSSES
 from compressai_runner.config.distortion import KEY, lambda_scale, scale_of, weights_of
 from compressai_runner.media.padding import Padding
-from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.media.samples import SampleFormat
 from compressai_runner.perceptual import distances
 from compressai_runner.support.console import warn
@@ -17,7 +16,6 @@ from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.tasks.rate_target import RateTarget
 
 DEFAULT_LAMBDA = 0.013
-_MIN_SIDES = {"ms-ssim": MS_SSIM_MIN_SIDE} | dict.fromkeys(distances.NAMES, distances.MIN_SIDE)
 
 
 def build(loss: Any, own_loss: bool, lmbda: float, distortion: Any) -> Any:
@@ -73,7 +71,7 @@ def prepare_networks(criterion: Any, samples: SampleFormat, device: torch.device
 def check_side(distortion: Any, side: int, padding: Padding, key: str) -> None:
     """Raise `InputError` if a term of the distortion cannot measure images of this side."""
     for name in weights_of(distortion):
-        if side < (least := _MIN_SIDES.get(name, 0)):
+        if side < (least := MIN_SIDES.get(name, 0)):
             fault = (
                 f"{name.upper()} needs sides over {least - 1} pixels, and here is one of {side}."
             )

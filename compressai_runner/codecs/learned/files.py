@@ -48,9 +48,11 @@ def encode_files(
     """Encode each image or clip among the inputs. `opening` has arguments of `load_bundle`."""
     codec = load_bundle(bundle, **opening)
     codec.medium = codec.medium.changed(**video)
-    if (level, max_bytes) != (None, None) and not isinstance(codec, VariableRateCodec):
+    needs_levels = level is not None or (max_bytes and not opening.get("search"))
+    if needs_levels and not isinstance(codec, VariableRateCodec):
         raise InputError(
-            f"{bundle} has one rate. For --level and --max-bytes, train the task variable_rate."
+            f"{bundle} has one rate. For --level and --max-bytes, train the task variable_rate. "
+            "With --search, --max-bytes can also shrink an image's file."
         )
     if isinstance(codec, VariableRateCodec) and level is not None:
         codec = codec.at(level)

@@ -24,11 +24,13 @@ from compressai_runner.codecs.codec import (
 from compressai_runner.codecs.learned.coding import tiles
 from compressai_runner.codecs.learned.coding.coders import CodingPath, Outcome, trial_fault
 from compressai_runner.codecs.learned.coding.rans import SymbolChecker
+from compressai_runner.codecs.learned.coding.transforms import wrapped
 from compressai_runner.codecs.learned.formats import container, shapes
 from compressai_runner.codecs.learned.formats.container import Scheme
 from compressai_runner.codecs.learned.formats.findings import Findings, is_plain, releases
 from compressai_runner.codecs.learned.model_codec import ModelCodec
 from compressai_runner.codecs.learned.options import CodingOptions
+from compressai_runner.codecs.learned.search.encoder import Search
 from compressai_runner.media.images.originals import read_original
 from compressai_runner.media.images.refusals import OtherSamples
 from compressai_runner.media.images.writing import check_image_name, endings_for, save_image
@@ -50,6 +52,7 @@ _KEYS_IN_DIGEST = (
 )
 # Bytes beyond these are payload too: a model may send a picture's worth of numbers as its `shape`.
 _MAX_HEADER = 128
+_OF_THE_ENCODER = "kmacs_encoder", "peak_memory_bytes"
 
 
 class LearnedCodec(ModelCodec):
@@ -87,12 +90,16 @@ class LearnedCodec(ModelCodec):
         if (samples := self.medium.samples) != RGB8 and not samples.holds(pixels):
             wanted = f"{samples.dtype} from 0 to {samples.peak}"
             raise InputError(f"pixels must be {wanted}, which stand for {samples}.")
+        return Search(self).encode(pixels) if self.search else self.encode_plainly(pixels)
+
+    def encode_plainly(self, pixels: Tensor, wrapper: Any = None) -> Encoded:
+        """Encode without a search. A `wrapper`, as for `wrapped`, may supply the latents."""
         self._require_coder()
         scheme, x, (_, height, width) = self.scheme, self.model_input(pixels), pixels.shape
-        size = self.padding.size(height, width)
+        size, transforms = self.padding.size(height, width), self.transforms if wrapper else ()
 
         def compress() -> Any:
-            with calling(self.model, "compress"):
+            with calling(self.model, "compress"), wrapped(transforms, wrapper):
                 return self.model.compress(x, **self.arguments_of("compress"))
 
         output, symbols, scheme = self._with_margin(compress, size, scheme)
@@ -110,7 +117,7 @@ class LearnedCodec(ModelCodec):
 
         Args:
             path: The image file.
-            max_bytes: With a variable-rate codec, the size into which the coded file must fit.
+            max_bytes: The size into which the file must fit, with a variable rate or a search.
 
         Returns:
             The coded file.
@@ -136,7 +143,22 @@ class LearnedCodec(ModelCodec):
         return Encoded(container.with_sidecar(coded.data, packed), coded.payload_bytes)
 
     def encode_within(self, pixels: Tensor, max_bytes: int, beside: int = 0) -> Encoded:
-        raise InputError("this codec has one rate. For max_bytes, train the task variable_rate.")
+        """Encode into `max_bytes`, of which `beside` are taken already, by a search."""
+        if not self.search:
+            cure = "For max_bytes, add a search, or train the task variable_rate."
+            raise InputError(f"this codec has one rate. {cure}")
+        coded = Search(self).encode(pixels, max_bytes - beside, fill=self.level is not None)
+        if (least := len(coded.data) + beside) > max_bytes:
+            raise InputError(
+                f"the search found no file of {max_bytes:,} bytes. Its smallest has {least:,}. "
+                "Give it more steps, or use a model for a lower rate."
+            )
+        return coded
+
+    def check_size(self, width: int, height: int) -> None:
+        super().check_size(width, height)
+        if self.search:
+            Search(self).check_size(width, height)
 
     def _packed(self, stream: container.CodedImage, symbols: SymbolChecker) -> bytes:
         """Return the file of a stream, with the model's id and the symbols' checksum."""
@@ -219,6 +241,7 @@ class LearnedCodec(ModelCodec):
             "model_digest": self._digest.hex()[:16],
             "padding": str(self.padding),
             **self.task_keys(),
+            **({"search": self.search.describe(self.level)} if self.search else {}),
             "container_version": container.VERSION,
             **(coder if self.writes_bytes else {}),
             "device": device_name(self.device),
@@ -247,6 +270,11 @@ class LearnedCodec(ModelCodec):
 
         `reader` is the twin that decodes, and which this warms up. By default, there is none.
         """
+        if self.search:  # whose own work and memory are not counted, so the encoder has no figures
+            plain = copy.copy(self)
+            plain.search = None
+            found = plain.complexity(item, reader)
+            return {key: found[key] for key in found if key not in _OF_THE_ENCODER}
         reader, coder = reader or self, "fast" if self.coder == "portable" else None
         self.prepare()
         reader.prepare()
@@ -304,7 +332,7 @@ class LearnedCodec(ModelCodec):
 
     def encode_trial(self, pixels: Tensor) -> list[bytes]:
         """Code a trial of this medium that is made of one picture, for `decode_trial`."""
-        return [self.encode(pixels).data]
+        return [self.encode_plainly(pixels).data]
 
     def decode_trial(self, files: list[bytes]) -> Tensor:
         """Return the pixels of the trial's last picture."""

@@ -20,6 +20,8 @@ from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.models.outputs import predicted_bits, scalars
 from compressai_runner.perceptual import distances
 
+#: The shortest side that a term can measure.
+MIN_SIDES = {"ms-ssim": MS_SSIM_MIN_SIDE} | dict.fromkeys(distances.NAMES, distances.MIN_SIDE)
 # Of the five scales, from Wang, Simoncelli and Bovik (2003), as in pytorch-msssim.
 _MS_SSIM_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
 
@@ -108,7 +110,7 @@ class RateDistortion(nn.Module):
                 self._networks.get(name, device)
 
     def forward(
-        self, output: dict[str, Any], target: Tensor, lmbda: Tensor | None = None
+        self, output: dict[str, Any], target: Tensor, lmbda: Tensor | float | None = None
     ) -> dict[str, Tensor]:
         """Return the `loss`, `bpp_loss` and each term. A `lmbda` stands in for the module's own."""
         loss = rate = bits_per_pixel(output, target)

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,7 +17,9 @@ from compressai_runner.codecs.learned.coding.coders import CodingPath, Outcome, 
 from compressai_runner.codecs.learned.coding.float64 import state_of
 from compressai_runner.codecs.learned.coding.margin import Margin
 from compressai_runner.codecs.learned.coding.rans import SymbolChecker
+from compressai_runner.codecs.learned.coding.transforms import Transform
 from compressai_runner.codecs.learned.formats.container import SHIFTS, Scheme, payload_bytes
+from compressai_runner.codecs.learned.objective import Objective, SearchSettings
 from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.models import outputs
 from compressai_runner.models.arguments import further_parameters
@@ -55,6 +57,9 @@ class ModelCodec(Codec):
     coder = "fast"
     #: If it is a list, it gets the values on which a float64 decoder decides. See `Margin`.
     decisions: list[Tensor] | None = None
+    #: The loss that the model was trained for, if it is known, and the search that `encode` does.
+    objective: Objective | None = None
+    search: SearchSettings | None = None
 
     def __init__(self, model: Any, options: CodingOptions | None = None) -> None:
         options = options or CodingOptions.from_keys(model, {})
@@ -72,6 +77,11 @@ class ModelCodec(Codec):
         """The present options. A trial may have changed the padding, and a scorer the medium."""
         return CodingOptions(self.medium, self.padding, self.arguments)
 
+    @property
+    def transforms(self) -> Sequence[Transform]:
+        """The parts of the model between its pixels and its latents."""
+        return self._path.transforms
+
     def using(self: _Codec, coder: str | None) -> _Codec:
         """Return a codec that shares this model and has this coder. None means the same."""
         if coder in (None, self.coder):
@@ -81,6 +91,8 @@ class ModelCodec(Codec):
         return other
 
     def estimate(self, pixels: Tensor) -> Estimate | None:
+        if self.search:  # `forward` would predict the plain file
+            return None
         x = self.model_input(pixels)
         with self._tiling(*x.shape[-2:]), self.exact(), calling(self.model, "forward"):
             output = self.forward(x)

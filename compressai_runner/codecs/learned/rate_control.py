@@ -21,9 +21,11 @@ from compressai_runner.support.patching import patched
 MAX_LEVELS = 1024
 #: The `*-vbr` models' name for their variable-rate path. Stage 1 is the fixed-rate model.
 STAGE = 2
-# CompressAI's lambdas for its eight qualities.
-_MSE_LAMBDAS = [0.0018, 0.0035, 0.0067, 0.013, 0.025, 0.0483, 0.0932, 0.18]
-_MS_SSIM_LAMBDAS = [2.4, 4.58, 8.73, 16.64, 31.73, 60.5, 115.37, 220.0]
+#: CompressAI's lambdas for its eight qualities.
+ZOO_LAMBDAS = {
+    "mse": [0.0018, 0.0035, 0.0067, 0.013, 0.025, 0.0483, 0.0932, 0.18],
+    "ms-ssim": [2.4, 4.58, 8.73, 16.64, 31.73, 60.5, 115.37, 220.0],
+}
 _LAMBDA = re.compile(r"_?(lmbda|lambda|lamda|lmbd|lmb|lamb|lam)_?", re.IGNORECASE)
 _INDEX = re.compile(r"qp|q|q_?index|q_?idx|quality|level|rate_?(idx|index)?", re.IGNORECASE)
 
@@ -182,7 +184,7 @@ def _values_and_lambdas(name: str, keys: Mapping[str, Any]) -> tuple[list[Any], 
         return values, _lambdas(keys, len(values)) or (values if is_lambda else None)
     lambdas = _lambdas(keys, None)
     if is_lambda and not lambdas and not keys.get("own_loss"):  # whose scale may be any
-        lambdas = _usual_lambdas(keys, _MSE_LAMBDAS)
+        lambdas = _usual_lambdas(keys, ZOO_LAMBDAS["mse"])
     if not lambdas:
         if keys.get("own_loss"):
             raise InputError(f"list the values of `{name}` to train at.", "task.rate_values")
@@ -192,7 +194,8 @@ def _values_and_lambdas(name: str, keys: Mapping[str, Any]) -> tuple[list[Any], 
 
 
 def _usual_lambdas(keys: Mapping[str, Any], for_mse: Sequence[float]) -> list[float]:
-    return list(_MS_SSIM_LAMBDAS if lambda_scale(keys.get("distortion")) == "ms-ssim" else for_mse)
+    scale = lambda_scale(keys.get("distortion"))
+    return list(ZOO_LAMBDAS[scale] if scale == "ms-ssim" else for_mse)
 
 
 def _lambdas(keys: Mapping[str, Any], count: int | None) -> list[float] | None:

@@ -80,22 +80,25 @@ class VariableRateCodec(LearnedCodec):
         """Encode at the highest level whose file fits into `max_bytes`, found by bisection.
 
         Where sizes do not rise with the level, a higher one might fit too. `beside` bytes of
-        the limit are taken already.
+        the limit are taken already. A search starts from that level, or from the lowest.
         """
         fine = _STEPS_IN_A_LEVEL if self.control.has_fractions else 1
-        encode = functools.cache(lambda step: self.at(step / fine).encode(pixels))
+        encode = functools.cache(lambda step: self.at(step / fine).encode_plainly(pixels))
         steps: Sequence[int] = range(self.levels[0] * fine, self.levels[-1] * fine + 1)
         if not self.control.has_fractions:  # a higher `qp` may mean more bits, or fewer
             falls = len(encode(steps[0]).data) > len(encode(steps[-1]).data)
             steps = self.levels[::-1] if falls else self.levels
         room = max_bytes - beside
         fitting = bisect.bisect_right(steps, room, key=lambda step: len(encode(step).data))
-        if not fitting:
+        if not (fitting or self.search):
             least = len(encode(steps[0]).data) + beside
             raise InputError(f"no level fits into {max_bytes:,} bytes. The lowest needs {least:,}.")
-        found = steps[fitting - 1]
-        whole = encode(found + -found % fine)  # the next, whose header is shorter
-        return whole if len(whole.data) <= room else encode(found)
+        found = steps[max(fitting - 1, 0)]
+        if len(encode(whole := found + -found % fine).data) <= room:
+            found = whole  # the next, whose header is shorter
+        if self.search:
+            return LearnedCodec.encode_within(self.at(found / fine), pixels, max_bytes, beside)
+        return encode(found)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"level": self.level}

@@ -68,7 +68,7 @@ def _seed(curve: Result) -> str:
 def _identity(point: RatePoint) -> str:
     """Return what a point shares with the same point under another seed."""
     own = {k: _without_seed(str(v)) for k, v in settings(point.config).items() if k != "seed"}
-    facts = [point.settings.get(key) for key in ("level", "setting", "code")]
+    facts = [point.settings.get(key) for key in ("level", "setting", "code", "search")]
     # A study's member has its place in the grid, whatever has been changed or moved since.
     return repr((point.settings.get("place") or sorted(own.items()), facts))
 

@@ -55,7 +55,8 @@ def loss(
 
 def _facts(point: RatePoint, protocol: Mapping[str, Any]) -> dict[str, Any]:
     """Return what makes a point's codec, as a result file would spell it."""
-    facts = {**point.settings, **protocol.get("video", {}), **protocol.get("samples", {})}
+    facts = {"search": None, **point.settings}
+    facts |= protocol.get("video", {}) | protocol.get("samples", {})
     facts = {key: value for key, value in facts.items() if key not in _CIRCUMSTANCES}
     if "model_digest" not in facts:
         facts["source"] = point.source

@@ -84,7 +84,7 @@ class Tiles:
         def apply(x: Tensor) -> Tensor:
             return run(x, *args[1:], **kwargs)
 
-        for overlap in sorted({self._whole_units(each) for each in _OVERLAPS}):
+        for overlap in sorted({_whole_units(each, self._unit) for each in _OVERLAPS}):
             half = overlap + self._unit
             try:
                 step = side // args[0].shape[-2]
@@ -102,9 +102,9 @@ class Tiles:
     ) -> Tensor:
         """Apply `run` to `x` in tiles. One element of `x` stands for `step` pixels each way."""
         _, _, height, width = x.shape
-        output = None
-        for top, bottom, first_row, end_row in self._spans(height * step, overlap, tile):
-            for left, right, first_column, end_column in self._spans(width * step, overlap, tile):
+        output, sizes = None, (overlap, tile, self._unit)
+        for top, bottom, first_row, end_row in spans(height * step, *sizes):
+            for left, right, first_column, end_column in spans(width * step, *sizes):
                 piece = x[..., top // step : bottom // step, left // step : right // step]
                 piece = run(piece.clone())  # which may work in place
                 scale = (bottom - top) // piece.shape[-2]
@@ -117,17 +117,17 @@ class Tiles:
         assert output is not None
         return output
 
-    def _spans(self, length: int, overlap: int, tile: int) -> Iterator[tuple[int, int, int, int]]:
-        """Yield the start and end of each tile along a side, and those of the part that is kept."""
-        count = math.ceil(length / tile)
-        cuts = sorted(
-            {min(self._whole_units(length * n / count), length) for n in range(count + 1)}
-        )
-        for start, end in itertools.pairwise(cuts):
-            yield max(start - overlap, 0), min(end + overlap, length), start, end
 
-    def _whole_units(self, length: float) -> int:
-        return math.ceil(length / self._unit) * self._unit
+def spans(length: int, overlap: int, tile: int, unit: int) -> Iterator[tuple[int, int, int, int]]:
+    """Yield the start and end of each tile along a side, and those of the part that is kept."""
+    count = math.ceil(length / tile)
+    cuts = sorted({min(_whole_units(length * n / count, unit), length) for n in range(count + 1)})
+    for start, end in itertools.pairwise(cuts):
+        yield max(start - overlap, 0), min(end + overlap, length), start, end
+
+
+def _whole_units(length: float, unit: int) -> int:
+    return math.ceil(length / unit) * unit
 
 
 def _form(step: int, *arguments: Any) -> str:

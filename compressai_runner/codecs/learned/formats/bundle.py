@@ -8,6 +8,7 @@ from torch import Tensor
 
 from compressai_runner.codecs.learned.formats.bundled_code import Code
 from compressai_runner.codecs.learned.formats.findings import Findings
+from compressai_runner.codecs.learned.objective import Objective
 from compressai_runner.config.reading import leaves
 from compressai_runner.store.checkpoint import read_checkpoint
 from compressai_runner.support.environment import without_values
@@ -36,6 +37,7 @@ class Bundle(BaseModel):
     step: int | None = None
     config: dict[str, Any] | None = None
     task_keys: dict[str, Any] = {}
+    objective: Objective | None = None
     code: Code | None = None
     #: What identifies a model's own code, and the `code` of its points.
     trained_code: CodeId | None = None
@@ -66,6 +68,7 @@ class Bundle(BaseModel):
         trained = self.trained_code and self.trained_code.model_dump()
         findings = self.findings and dict(self.findings, parts=self.findings.parts.model_dump())
         nested = {"code": code, "trained_code": trained, "findings": findings}
+        nested["objective"] = self.objective and self.objective.model_dump()
         return {"bundle_version": VERSION, **dict(self), **nested}
 
 

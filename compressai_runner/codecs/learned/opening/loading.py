@@ -1,6 +1,6 @@
 """Opens a run, a checkpoint or a bundle as a Codec."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned.coding.coders import coder_named
 from compressai_runner.codecs.learned.formats import bundle, bundled_code, findings
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.objective import objective_of
 from compressai_runner.codecs.learned.opening.model_spec import (
     ModelName,
     choose_spec,
@@ -19,6 +20,7 @@ from compressai_runner.codecs.learned.opening.model_spec import (
     task_in,
 )
 from compressai_runner.codecs.learned.opening.variables import Variables
+from compressai_runner.codecs.learned.search.settings import searching
 from compressai_runner.codecs.learned.trials.range_check import check_range
 from compressai_runner.codecs.learned.trials.sizes import check_model
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
@@ -62,6 +64,9 @@ def load_bundle(
     device: str = "auto",
     run_code: bool = False,
     coder: str | None = None,
+    search: int | None = None,
+    lmbda: float | None = None,
+    distortion: str | Mapping[str, Any] | None = None,
 ) -> Codec:
     """Open a bundle that `export` wrote, and return its codec.
 
@@ -79,6 +84,9 @@ def load_bundle(
         coder: How to encode. `portable`, the default, writes files that decode on other machines.
             `fast` stays in float32, and `own` runs the model's code as it is. Each decodes the
             files of all three.
+        search: The steps for which `encode` searches for each image's latents. By default, none.
+        lmbda: The search's lambda. By default, the run's, which an older bundle does not record.
+        distortion: The search's distortion, as in a task. By default, the run's, or else `mse`.
 
     Returns:
         The codec, ready to `encode` and `decode`. A variable-rate one encodes at its middle level,
@@ -96,7 +104,7 @@ def load_bundle(
         raise InputError(f"{path} is not a bundle. Make one of it with `compressai-runner export`.")
     codec = _from_bundle(path, content, model, choose_device(device), run_code)
     codec.warns_if_unchecked = True
-    return codec.using(coder or "portable")
+    return searching([codec.using(coder or "portable")], search, lmbda, distortion)[0]
 
 
 def load_codec(
@@ -190,7 +198,19 @@ def load_codec(
         if not config:  # which says how its weights were trained
             check_range(codec, str(path), "Add --task '{{pixel_range: {}}}'.")
         codec.factory = factory
+        keys = (stored | _given_task(path, config)) | (task or {})
+        of_levels = codec.control.lambdas if isinstance(codec, VariableRateCodec) else None
+        codec.objective = objective_of(keys, of_levels, checkpoint if ours else {})
     return codec
+
+
+def _given_task(path: Path, config: Spec) -> Spec:
+    """Return the task's keys that a run from Python recorded. A criterion counts as its `loss`."""
+    folder = RunFolder(path.absolute().parent.parent)
+    if config or path.absolute().parent != folder.checkpoints or not folder.record_file.is_file():
+        return {}
+    given = folder.read_record().get("given", {})
+    return {"loss": given.get("criterion")} | given.get("task", {})
 
 
 def _with_code(
@@ -252,7 +272,7 @@ def _from_bundle(
     freeze_tables(network, found.state_dict, str(path))
     with blaming(path):
         codec = _BUNDLED[found.task].from_task(network.to(device), found.whole_task())
-    codec.factory = MODELS.resolve(spec["type"], "model")
+    codec.factory, codec.objective = MODELS.resolve(spec["type"], "model"), found.objective
     known = found.model_dump(include={"label", "model", "step", "config"})
     origin = {"source": str(path.absolute()), **known, "code": found.code_digest}
     # The code in a bundle is the one that it was exported with.
