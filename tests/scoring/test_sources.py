@@ -161,6 +161,7 @@ def test_the_zoo_comes_from_torchs_cache_and_codes_with_compressais_own_bytes(mo
     size, pixels = stock_round_trip(theirs, photo())
     assert codec.encode(photo()).payload_bytes == size
     assert torch.equal(decoded_by(codec, photo()), pixels)
+    assert codec.objective.model_dump() == {"lmbdas": [4.58], "distortion": "ms-ssim"}
     cached.unlink()
     with pytest.raises(InputError, match=f"cannot download .* put it in {cached.parent}"):
         open_source(f"zoo:{HYPERPRIOR}:2:ms-ssim")

@@ -198,7 +198,7 @@ def load_codec(
         if not config:  # which says how its weights were trained
             check_range(codec, str(path), "Add --task '{{pixel_range: {}}}'.")
         codec.factory = factory
-        keys = (stored | _given_task(path, config)) | (task or {})
+        keys = {**stored, **_given_task(path, config), **(task or {})}
         of_levels = codec.control.lambdas if isinstance(codec, VariableRateCodec) else None
         codec.objective = objective_of(keys, of_levels, checkpoint if ours else {})
     return codec

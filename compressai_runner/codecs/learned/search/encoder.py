@@ -167,5 +167,5 @@ class Search:
 
 
 def _shrunk(area: Area, scale: int) -> Area:
-    _, rows, columns = area
-    return ..., *(slice(each.start // scale, each.stop // scale) for each in (rows, columns))
+    rows, columns = (slice(each.start // scale, each.stop // scale) for each in area[1:])
+    return ..., rows, columns
