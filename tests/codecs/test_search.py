@@ -85,8 +85,11 @@ def gain_untrained(codec):
     ],
 )
 def test_compressais_models_get_a_lower_loss(name, coder):
-    kind = VariableRateCodec if "vbr" in name else LearnedCodec
-    g = gain_untrained(kind(ready(spread(lively(name)))).using(coder)); print('@@',name,g); assert g > 0.02
+    model, kind = ready(spread(lively(name))), LearnedCodec
+    if "vbr" in name:  # whose offsets from the bins' centres are small once it is trained
+        kind = VariableRateCodec
+        model.QuantABCD[-1].weight.data *= 0.01
+    assert gain_untrained(kind(model).using(coder)) > 0.2
 
 
 @pytest.mark.slow
@@ -104,7 +107,7 @@ def test_models_with_their_own_rounding_get_a_lower_loss(monkeypatch, forget):
         LearnedCodec.from_task(ready(spread(WindowCodec(), 256)), {"pad_multiple": 256}),
         LearnedCodec(two_pass),
     ):
-        print('@@',gain_untrained(codec))
+        assert gain_untrained(codec) > 0.2, type(codec.model)
 
 
 def rounded_without_gradient(x):
