@@ -87,11 +87,13 @@ class _UpToRgb(torch.autograd.Function):
         return F.pixel_shuffle(F.conv2d(x, kernel, padding=1).contiguous(), 2)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
         upstream = channels_last(upstream)
-        at_weight = torch.nn.grad.conv2d_weight(upstream, weight.shape, x, stride=2, padding=2)
-        return F.conv2d(upstream, weight, stride=2, padding=2), at_weight
+        at_x = F.conv2d(upstream, weight, stride=2, padding=2)
+        if not ctx.needs_input_grad[1]:
+            return at_x, None
+        return at_x, torch.nn.grad.conv2d_weight(upstream, weight.shape, x, stride=2, padding=2)
 
 
 def bias_apart(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -128,7 +130,7 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, gamma, gain = ctx.saved_tensors
         direct = upstream * gain
         # The gradient at the norm is `half * slope`.
@@ -137,6 +139,8 @@ class _Normalise(torch.autograd.Function):
         else:
             slope, half = (direct * x).mul_(gain).mul_(gain), -0.5
         at_x = direct.addcmul_(x, linear(slope, gamma.T), value=2 * half)
+        if not any(ctx.needs_input_grad[1:]):
+            return at_x, None, None, None
         return at_x, half * (slope.T @ (x * x)), half * slope.sum(0), None
 
 
