@@ -228,6 +228,9 @@ def test_a_model_that_does_not_round_by_torch_is_refused():
     model.forward = lambda x: {"x_hat": model.g_s((model.g_a(x) + 0.5).floor()), "bpp": 1}
     with pytest.raises(InputError, match="finds no latents in ScaleHyperprior"):
         searched(LearnedCodec(model)).encode(photo())
+    model.forward = lambda x: {"loss": model.g_a(x).round().sum()}
+    with pytest.raises(InputError, match="that returns 'x_hat'"):
+        searched(LearnedCodec(model)).encode(photo())
 
 
 @pytest.fixture
@@ -245,6 +248,8 @@ def test_one_rate_meets_a_size_below_the_plain_files_or_refuses(bare, capsys):
     assert main([*words[:3], "a.bin", *words[3:], str(limit)]) == 0
     assert 0.9 * limit < Path("a.bin").stat().st_size <= limit
     assert main(["decode", "b", "a.bin", "out.png"]) == 0
+    with pytest.raises(InputError, match="found no file of 5 bytes"):  # as when alpha takes more
+        load_bundle("b", search=1).encode_within(photo(), 5, beside=50)
     assert main([*words[:3], "b.bin", "--search", "2", "--max-bytes", "20"]) == 2
     assert "found no file of 20 bytes" in capsys.readouterr().err and not Path("b.bin").exists()
 

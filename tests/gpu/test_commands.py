@@ -19,6 +19,7 @@ from compressai_runner.cli import main
 from compressai_runner.codecs.learned.coding.margin import MARGIN
 from compressai_runner.doctor import probes
 from compressai_runner.doctor.report import CHECKS, as_text
+from compressai_runner.models.built_in.lapped import LappedDct
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -105,3 +106,17 @@ def test_the_doctor_finds_that_every_speedup_works(tiny, gpu, monkeypatch):
     timed = report["checks"]["graph"]["ms_per_step"]
     assert report["estimate"]["ms_per_step"] == pytest.approx(timed)
     assert "compute capability" in as_text(report) and not report["problems"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("untried_exports")
+def test_a_search_gives_a_file_that_decodes_better_on_the_cpu():
+    torch.save(LappedDct(8, 48).state_dict(), "w.pth")
+    bundle, pixels = export("lapped-dct:w.pth", "b", task={"lmbda": 0.013}), piece(64, 64)
+    reader = load_bundle(bundle, device="cpu")
+
+    def loss(search):
+        data = load_bundle(bundle, device="cuda", search=search).encode(pixels).data
+        return len(data) / 512 + 0.013 * (reader.decode(data).float() - pixels).square().mean()
+
+    assert loss(10) < loss(None)

@@ -198,16 +198,16 @@ def load_codec(
         if not config:  # which says how its weights were trained
             check_range(codec, str(path), "Add --task '{{pixel_range: {}}}'.")
         codec.factory = factory
-        keys = {**stored, **_given_task(path, config), **(task or {})}
+        keys = {**stored, **(_given_task(path) if ours and not config else {}), **(task or {})}
         of_levels = codec.control.lambdas if isinstance(codec, VariableRateCodec) else None
         codec.objective = objective_of(keys, of_levels, checkpoint if ours else {})
     return codec
 
 
-def _given_task(path: Path, config: Spec) -> Spec:
+def _given_task(path: Path) -> Spec:
     """Return the task's keys that a run from Python recorded. A criterion counts as its `loss`."""
     folder = RunFolder(path.absolute().parent.parent)
-    if config or path.absolute().parent != folder.checkpoints or not folder.record_file.is_file():
+    if path.absolute().parent != folder.checkpoints or not folder.record_file.is_file():
         return {}
     given = folder.read_record().get("given", {})
     return {"loss": given.get("criterion")} | given.get("task", {})

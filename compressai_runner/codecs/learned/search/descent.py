@@ -13,6 +13,7 @@ from compressai_runner.codecs.learned.coding.transforms import Transform, wrappe
 from compressai_runner.codecs.learned.model_codec import ModelCodec
 from compressai_runner.codecs.learned.search.rounding import Rounding, about_last_means, soft_round
 from compressai_runner.models.faults import calling
+from compressai_runner.models.outputs import lacks
 from compressai_runner.models.speed.fast import form_for
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.patching import patched
@@ -57,17 +58,17 @@ def descend(
 
     `x` is the padded picture, and `sizes` has each latent's quantiser step, or 0 to hold it.
     """
-    generator = torch.Generator(codec.device).manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     latents = {of: each.detach().requires_grad_() for of, each in start.items()}
     # torch's own Adam would import the compiler, which takes longer than a small image's search.
     moments = {of: each.new_zeros(2, *each.shape) for of, each in start.items()}
     with _prepared(codec), about_last_means(codec.model):
-        quick_steps = _BF16_SHARE * steps if _suits_bf16(codec, x, start, loss) else 0
+        quick = _BF16_SHARE * steps if steps > 2 and _suits_bf16(codec, x, start, loss) else 0
         for step in range(steps):
             done = step / steps
             temperature = _FIRST_TEMPERATURE * (_LAST_TEMPERATURE / _FIRST_TEMPERATURE) ** done
             rounding = functools.partial(soft_round, temperature=temperature, generator=generator)
-            output = _forward(codec, x, latents, rounding, bf16=step + 1 < quick_steps)
+            output = _forward(codec, x, latents, rounding, bf16=step + 1 < quick)
             slopes = torch.autograd.grad(loss(output), [*latents.values()], materialize_grads=True)
             pace = _PACE * min(1, math.sqrt(_LONG / steps)) * (1 - 0.9 * done)
             pace *= math.sqrt(1 - _BETAS[1] ** (step + 1)) / (1 - _BETAS[0] ** (step + 1))
@@ -84,8 +85,10 @@ def trial(codec: ModelCodec, side: int) -> tuple[Tensor, Latents]:
     """Return a made-up picture of at least this side, and its latents."""
     latents: Latents = {}
     x = codec.trial_input(*codec.padding.size(side, side))
-    with codec.exact(), wrapped(codec.transforms, functools.partial(noting, latents)):
-        codec.forward(x)
+    watching = wrapped(codec.transforms, functools.partial(noting, latents))
+    with codec.exact(), calling(codec.model, "forward"), watching:
+        if missing := lacks(codec.forward(x)):
+            raise InputError(f"--search needs a forward() that returns '{missing}'.")
     return x, latents
 
 
@@ -95,9 +98,9 @@ def quantiser_steps(codec: ModelCodec) -> Latents:
     That is 1 in most models, but some scale their latents by a gain before they round them.
     """
     x, found = trial(codec, 64)
-    generator, rounded = torch.Generator(codec.device).manual_seed(0), []
+    generator, rounded = torch.Generator().manual_seed(0), []
     # Noise reaches beyond any dead zone.
-    latents = {of: each.normal_(0, 3, generator=generator) for of, each in found.items()}
+    latents = {of: 3 * torch.randn(t.shape, generator=generator).to(t) for of, t in found.items()}
     gains = {of: t.requires_grad_().new_zeros(t.shape[1], 1, 1) for of, t in latents.items()}
 
     def note(values: Tensor) -> Tensor:
@@ -128,7 +131,7 @@ def _forward(
         with torch.autocast("cpu", torch.bfloat16):
             return run(*args, **kwargs).float()
 
-    with calling(codec.model, "forward"), wrapped(codec.transforms, call), Rounding(rounding):
+    with wrapped(codec.transforms, call), Rounding(rounding):
         return codec.forward(x)
 
 
@@ -136,12 +139,12 @@ def _suits_bf16(codec: ModelCodec, x: Tensor, latents: Latents, loss: Loss) -> b
     """Return whether the CPU has bf16, and that is fine enough for this model, rate and picture."""
     if not (x.is_cpu and _HAS_BF16):
         return False
-    plain = loss(_forward(codec, x, latents, torch.round))
+    plain = loss(_forward(codec, x, latents, torch.round)).item()
     try:
-        quick = loss(_forward(codec, x, latents, torch.round, bf16=True))
-    except InputError:
+        quick = loss(_forward(codec, x, latents, torch.round, bf16=True)).item()
+    except Exception:  # a layer of the model's own has no such form
         return False
-    return bool((quick - plain).abs() < _BF16_ERROR * plain)
+    return abs(quick - plain) < _BF16_ERROR * plain
 
 
 @contextlib.contextmanager
@@ -149,6 +152,7 @@ def _prepared(codec: ModelCodec) -> Iterator[None]:
     """Compute gradients in the block, but none of a weight, and with the synthesis' fast layers."""
     layers = [m for each in codec.transforms if each.is_synthesis for m in each.modules()]
     with codec.exact(), torch.enable_grad(), contextlib.ExitStack() as undo:
+        undo.enter_context(calling(codec.model, "forward"))
         for weight in codec.model.parameters():
             undo.callback(weight.requires_grad_, weight.requires_grad)
             weight.requires_grad_(False)

@@ -22,6 +22,7 @@ from compressai_runner.codecs.learned.search.descent import (
 from compressai_runner.config.distortion import weights_of
 from compressai_runner.data.workers import progress
 from compressai_runner.models.complexity import Cost
+from compressai_runner.perceptual import distances
 from compressai_runner.support.allocator import keep_freed_memory
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
@@ -30,9 +31,7 @@ from compressai_runner.support.memory import require_memory
 # For a size: the most searches, the share of it that is near enough, and a first guess at the power
 # of lambda that sizes follow.
 _TRIES, _NEAR, _POWER = 6, 0.97, 0.25
-_TRIAL_SIDE, _WORKSPACE_FACTOR, _OVERLAP = 256, 1.5, 64
-
-
+_TRIAL_SIDE, _OVERLAP = 256, 64
 #: The index of a rectangle in a picture, or in latents.
 Area = tuple[Any, slice, slice]
 
@@ -58,7 +57,7 @@ class Search:
     @torch.inference_mode(False)
     def check_size(self, width: int, height: int) -> None:
         """Refuse an image that is too small for the distortion, or too large for the memory."""
-        self._check_sides(height, width)
+        self._check_distortion(height, width)
         windows = self._windows(*self._codec.padding.size(height, width))
         area = max((r.stop - r.start) * (c.stop - c.start) for (_, r, c), _ in windows)
         if area > _TRIAL_SIDE**2:
@@ -66,7 +65,8 @@ class Search:
             loss = self._loss(x, torch.ones(x.shape[2:], dtype=torch.bool), self._lmbda)
             with Cost() as cost:
                 descend(self._codec, x, latents, self._sizes, loss, 1)
-            needed = _WORKSPACE_FACTOR * cost.peak_bytes / x[0, 0].numel() * area
+            tensors = cost.peak_bytes / x[0, 0].numel() * area
+            needed = 1.5 * tensors + min(2 * tensors, 2**30)  # with workspaces, and freed blocks
             require_memory(needed, f"a search in an image of {width}x{height}", self._codec.device)
 
     @torch.inference_mode(False)
@@ -76,7 +76,7 @@ class Search:
         Lambda is lowered as far as that takes. To `fill` the room, it may also be doubled, and the
         file of the least distortion is returned.
         """
-        self._check_sides(*pixels.shape[1:])
+        self._check_distortion(*pixels.shape[1:])
         keep_freed_memory()
         latents: Latents = {}
         found = [self._judged(pixels, noting, latents)]
@@ -84,7 +84,8 @@ class Search:
         factor, most, power = 1.0, 2 if fill else 1, _POWER
         for tried in range(_TRIES):
             last, size = factor, len(found[-1].file.data)
-            factor = min(most, factor * min(2, room * (1 + _NEAR) / 2 / size) ** (1 / power))
+            wanted = min(max(room * (1 + _NEAR) / 2 / size, 0.1), 2)
+            factor = min(most, factor * wanted ** (1 / power))
             if tried and size <= room and (size >= _NEAR * room or last == most):
                 break
             self._improve(latents, pixels, self._lmbda * factor)
@@ -122,11 +123,10 @@ class Search:
             for seen, own in windows:
                 parts, sizes = {}, {}
                 for of, whole in latents.items():
-                    scale = len(is_image) // whole.shape[2]
+                    outer, inner = (_in_latents(area, padded, whole) for area in (seen, own))
                     is_free = torch.zeros_like(whole[0, 0])
-                    is_free[_shrunk(own, scale)] = 1
-                    parts[of] = whole[_shrunk(seen, scale)]
-                    sizes[of] = self._sizes[of] * is_free[_shrunk(seen, scale)]
+                    is_free[inner] = 1
+                    parts[of], sizes[of] = whole[outer], self._sizes[of] * is_free[outer]
                 x = self._codec.arguments.pixel_range.to_model(self._floats(padded[seen]))
                 loss = self._loss(x, is_image[seen], lmbda)
                 descend(self._codec, x, parts, sizes, loss, self._steps, bar.update)
@@ -157,15 +157,18 @@ class Search:
             for c in tiles.spans(width, *sizes)
         ]
 
-    def _check_sides(self, height: int, width: int) -> None:
+    def _check_distortion(self, height: int, width: int) -> None:
         for name in weights_of(self._criterion.distortion):
             if min(height, width) < (least := MIN_SIDES.get(name, 0)):
                 raise InputError(f"a search for {name} needs sides of {least} pixels or more.")
+            if name in distances.NAMES and self._codec.medium.samples.channels not in (1, 3):
+                raise InputError(f"{name} is for RGB or gray images. Search for mse or ms-ssim.")
 
     def _floats(self, pixels: Tensor) -> Tensor:
         return self._codec.medium.samples.to_float(pixels[None].to(self._codec.device))
 
 
-def _shrunk(area: Area, scale: int) -> Area:
-    rows, columns = (slice(each.start // scale, each.stop // scale) for each in area[1:])
+def _in_latents(area: Area, image: Tensor, latents: Tensor) -> Area:
+    sides = zip(area[1:], image.shape[1:], latents.shape[2:], strict=True)
+    rows, columns = (slice(s.start * n // of, math.ceil(s.stop * n / of)) for s, of, n in sides)
     return ..., rows, columns

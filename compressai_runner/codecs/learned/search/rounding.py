@@ -22,7 +22,7 @@ def soft_round(values: Tensor, temperature: float, generator: torch.Generator) -
     logit. As the temperature falls, it becomes plain rounding.
     """
     low = values.floor()
-    noise = torch.rand(values.shape, generator=generator, device=values.device).logit_(1e-6)
+    noise = torch.rand(values.shape, generator=generator).to(values.device).logit_(1e-6)
     odds = noise.add_((values - low).logit(1e-4), alpha=1 / temperature)
     return low + (odds / _SOFTNESS).sigmoid()
 
