@@ -87,9 +87,19 @@ def _as_linear(layer: Any) -> Callable[[Tensor], Tensor]:
     def forward(x: Tensor) -> Tensor:
         if x.shape[2:] != (1, 1):
             return nn.Conv2d.forward(layer, x)
-        return F.linear(x.flatten(1), layer.weight.flatten(1), layer.bias)[..., None, None]
+        return _linear(x.flatten(1), layer.weight.flatten(1), layer.bias)[..., None, None]
 
     return forward
+
+
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Multiply a front. In float64, MKL takes rows in fours, and two or three left over are slow.
+
+    Float32 is left as it is, since its last bits are part of a file.
+    """
+    if rows.dtype != torch.float64 or len(rows) < 3 or len(rows) % 4 < 2:
+        return F.linear(rows, weight, bias)
+    return F.linear(F.pad(rows, (0, 0, 0, -len(rows) % 4)), weight, bias)[: len(rows)]
 
 
 class _Fronts:
@@ -105,23 +115,25 @@ class _Fronts:
 
     def encode(self) -> bytes:
         """Quantise the latents, and return their string."""
-        encoder, tables = ans.BufferedRansEncoder(), self._tables()
+        fronts: list[tuple[Tensor, Tensor]] = []
 
-        def write(latents: Tensor, means: Tensor, indexes: Tensor) -> Tensor:
-            symbols = self.quantize(latents, means)
-            encoder.encode_with_indexes(_listed(symbols), _listed(indexes), *tables)
+        def keep(latents: Tensor, scales: Tensor, means: Tensor) -> Tensor:
+            fronts.append((symbols := self.quantize(latents, means), scales))
             return symbols
 
-        self._sweep(write)
-        return encoder.flush()
+        self._sweep(keep)
+        # No front depends on the tables of those before it, so all are looked up and coded at once.
+        symbols, scales = map(torch.cat, zip(*fronts, strict=True))
+        indexes = _listed(self.indexes(scales))
+        return ans.RansEncoder().encode_with_indexes(_listed(symbols), indexes, *self._tables())
 
     def decode(self, string: bytes) -> None:
         """Fill in the latents from their string."""
         decoder, tables = ans.RansDecoder(), self._tables()
         decoder.set_stream(string)
 
-        def read(latents: Tensor, means: Tensor, indexes: Tensor) -> Tensor:
-            symbols = decoder.decode_stream(_listed(indexes), *tables)
+        def read(latents: Tensor, scales: Tensor, means: Tensor) -> Tensor:
+            symbols = decoder.decode_stream(_listed(self.indexes(scales)), *tables)
             return torch.from_numpy(np.array(symbols, np.int32)).to(means.device).view_as(means)
 
         self._sweep(read)
@@ -159,12 +171,12 @@ class _Fronts:
         with without_promoting() if self._is_stock else contextlib.nullcontext():
             for front in _fronts(rows, columns, reach, weight.device):
                 around = F.embedding(front[:, None] + taps, latents).flatten(1)
-                predicted = F.linear(around, weight, context.bias)[..., None, None]
+                predicted = _linear(around, weight, context.bias)[..., None, None]
                 merged = self.merge(params.index_select(0, front), predicted)
                 scales, means = self.module.entropy_parameters(merged).flatten(1).chunk(2, 1)
                 if rounding:
                     means = rounding(means / _MEANS_STEP) * _MEANS_STEP
-                symbols = code(latents.index_select(0, front), means, self.indexes(scales))
+                symbols = code(latents.index_select(0, front), scales, means)
                 latents.index_copy_(0, front, self.dequantize(symbols, scales, means))
         self.padded[0] = latents.T.view(channels, rows, columns)
 
