@@ -213,10 +213,15 @@ class EngineConfig(ConfigSection):
 
 
 class InitConfig(ConfigSection):
-    """The settings under `init`, which say how far the model may differ from `init_from`'s."""
+    """The settings under `init`, which say what weights a new run begins with."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
+    transforms: Literal["klt"] | None = None
+    """Starts the model's transforms as a linear codec that is fitted to the first batches, and its
+    entropy model on those latents. Weights from `init_from` or `load_from` take its place. The
+    other keys here say how far the model may differ from the one in `init_from`.
+    """
     key: str | None = None
     """Picks the weights under this key or prefix, such as `ema`, if the file has several sets."""
     new: Names = []
@@ -271,7 +276,7 @@ class Settings(ConfigSection):
     training script, or a state dict.
     """
     init: dict[str, Any] = {}
-    """Allows the model to differ from the one in `init_from`, and picks among its weights."""
+    """Gives the model a linear start, or allows it to differ from the one in `init_from`."""
     load_from: Annotated[str, BeforeValidator(str)] | None = None
     """Loads all the training state of another run, including its step count."""
     log_every: Count | None = None

@@ -9,6 +9,7 @@ from typing import Any
 from catalyst import dl
 
 from compressai_runner.config.references import Reference
+from compressai_runner.config.schema import InitConfig, validate
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.runners.given import Given
 from compressai_runner.store.run_folder import RunFolder
@@ -19,6 +20,7 @@ from compressai_runner.support.files import duplicate
 from compressai_runner.training.checkpoints import source_changes
 from compressai_runner.training.checkpoints.data_changes import data_facts
 from compressai_runner.training.checkpoints.first_weights import FirstWeights, load_first_weights
+from compressai_runner.training.checkpoints.linear_start import FirstTransforms, start_transforms
 from compressai_runner.training.checkpoints.padding import settle_padding
 from compressai_runner.training.checkpoints.saver import Checkpoints
 from compressai_runner.training.checkpoints.snapshots import (
@@ -86,7 +88,7 @@ class Session:
         #: Whether the training loop has begun, and has not yet ended cleanly.
         self.in_loop = False
         self._open = contextlib.ExitStack()
-        self._first: FirstWeights | None = None
+        self._first: FirstWeights | FirstTransforms | None = None
 
     # Starting.
 
@@ -131,14 +133,23 @@ class Session:
                 self.status.note_changes(list(start.changed_files), parts.trains)
         return True
 
+    @property
+    def _starts_linear(self) -> bool:
+        """Whether the run, if it has no weights to start from, gets a linear start."""
+        init = validate(InitConfig, self._state.settings.init, "init")
+        return init.transforms is not None and self._components.trains
+
     def _claim(self, folder: RunFolder | None) -> Start:
         """Lock the folder and decide the start.
 
-        Locking makes the folder. So a new run decides first, and a wrong `init_from` leaves none.
+        Locking makes the folder. So a new run decides first, and a start that fails leaves none.
         """
         start_if_new = None if folder and folder.last.exists() else self._decide(None)
         if folder and start_if_new and start_if_new.kind == "init_from":
             load_first_weights(self._components, start_if_new, self._state.settings)  # do they fit?
+        if start_if_new and start_if_new.kind == "fresh" and self._starts_linear:
+            briefly = self._config.check_only
+            self._first = start_transforms(self._state, self._components, briefly=briefly)
         if folder:
             self._open.enter_context(folder.claimed())
             self._state.folder = folder
@@ -167,6 +178,10 @@ class Session:
         facts |= source_changes.facts(source_changes.parts_of(parts, self._runner), start)
         facts |= self.stage.facts(start.steps_before) | settle_padding(parts, start, state.logdir)
         self.checkpoints.facts = facts | self._given_facts()
+        if start.kind != "fresh":
+            self._first = None  # a run that had lost last.pt has found an earlier checkpoint
+        elif self._starts_linear:
+            parts.engine.copy_from_main(parts.main_model.parameters())
         if start.has_state:
             if parts.trains:
                 check_optimizers(parts.optimizers, start.checkpoint, start.path)
@@ -205,15 +220,17 @@ class Session:
             say(f"Stage {stage}: steps {start.steps_before + 1} to {state.settings.steps}.")
         if start.kind == "init_from":
             say(f"Starting from the weights in {start.path}.")
-            if self._first:
-                self._first.announce()
-        elif start.kind == "fresh" and state.settings.init:
-            warn("`init` does nothing without init_from, so the model starts as initialised")
+        elif start.kind == "fresh" and (
+            keys := sorted(state.settings.init.keys() - {"transforms"})
+        ):
+            warn(f"init.{keys[0]} does nothing without init_from")
         elif start.has_state and not (stage and state.step == start.steps_before):
             verb = "Resuming" if self._components.trains else "Evaluating"
             say(f"{verb} from step {state.step} ({start.path}).")
             if start.checkpoint.get("after_error"):
                 warn("it was saved after an error in mid-step, so the run will not be exact")
+        if self._first:
+            self._first.announce()
 
     def _open_loggers(self, builders: dict[str, Callable[..., Any]], start: Start) -> None:
         runner, states = self._runner, start.checkpoint["loggers"] if start.is_own else {}

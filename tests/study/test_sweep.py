@@ -208,7 +208,7 @@ def test_the_sweep_repeats_its_members_warnings_once(started, capsys):
     )
     said = capsys.readouterr().err
     assert "warning: task.target_bpp=50: task.target_bpp is 50, but training ended at" in said
-    assert said.count("`init` does nothing without init_from") == 1
+    assert said.count("init.new does nothing without init_from") == 1
 
 
 @pytest.mark.slow
