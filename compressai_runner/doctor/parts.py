@@ -79,8 +79,8 @@ class PartTimes:
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
         self._steps, self._since = -1, 0.0
-        #: The parts that are running, each inside the one before. The last is charged.
-        self._running: list[str] = []
+        #: The part to which time is being charged. None stops the clock.
+        self._running: str | None = None
         self._seen: set[Any] = set()
 
     def milliseconds(self) -> dict[str, float]:
@@ -106,37 +106,34 @@ class PartTimes:
         self._seen.clear()
 
     def _switch(self, name: str | None) -> None:
-        """Charge the time up to now, and then start a part, or with None end the latest."""
-        torch.get_device_module(self._device).synchronize(self._device)
-        now = time.perf_counter()
-        if self._running:
-            self._seconds[self._running[-1]] += now - self._since
-        self._running = [*self._running, name] if name else self._running[:-1]
-        self._since = now
+        if name != self._running:
+            torch.get_device_module(self._device).synchronize(self._device)
+            now = time.perf_counter()
+            if self._running:
+                self._seconds[self._running] += now - self._since
+            self._running, self._since = name, now
 
     @contextlib.contextmanager
-    def _charged_to(self, name: str) -> Iterator[None]:
+    def _charged_to(self, name: str | None) -> Iterator[None]:
+        before = self._running
         self._switch(name)
         yield
-        self._switch(None)
+        self._switch(before)
 
     @contextlib.contextmanager
     def _forward(self, name: str, inputs: Any) -> Iterator[list[Any]]:
         outputs: list[Any] = []
-        self._new_nodes(inputs)  # those are not this part's
-        with self._charged_to(name):
-            yield outputs
-        for node in self._new_nodes(outputs):
-            self._hooks.enter_context(node.register_prehook(lambda *_: self._switch(name)))
-            self._hooks.enter_context(node.register_hook(lambda *_: self._switch(None)))
+        with self._charged_to(None):
+            self._claim(inputs, REST)
+            with self._charged_to(name):
+                yield outputs
+            self._claim(outputs, name)
 
-    def _new_nodes(self, tensors: Any) -> list[Any]:
-        """Return the steps of the backward pass that lead from these, and were not seen before."""
+    def _claim(self, tensors: Any, name: str) -> None:
+        """Charge a part for the backward pass from these tensors, as far as no other has it."""
         waiting = [each.grad_fn for each in tree_leaves(tensors) if isinstance(each, Tensor)]
-        found = []
         while waiting:
             if (node := waiting.pop()) is not None and node not in self._seen:
                 self._seen.add(node)
-                found.append(node)
+                self._hooks.enter_context(node.register_prehook(lambda _: self._switch(name)))
                 waiting += [earlier for earlier, _ in node.next_functions]
-        return found
