@@ -47,13 +47,19 @@ def test_so_has_a_form_for_cpus(name, size, monkeypatch):
     assert_form_is_right(name, size, "cpu")
 
 
-def test_a_large_float32_block_has_the_originals_outputs_and_gradients(monkeypatch):
+@pytest.mark.parametrize("traced", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_large_float32_block_has_the_originals_outputs_and_gradients(monkeypatch, traced):
     monkeypatch.setattr(fast, "PACKING_DEVICES", ("cuda",))
     torch.manual_seed(0)
     block = nn.Sequential(conv(3, 32), GDN(32), GDN(32, inverse=True), deconv(32, 3))
     block, x = perturbed(block).float(), torch.rand(2, 3, 64, 64)
     expected = outputs_and_gradients(copy.deepcopy(block), x)
     with fast.fast_forms([block]):
+        if traced:
+            whole = torch.compile(
+                lambda x: layout.block(block, x), fullgraph=True, backend="aot_eager"
+            )
+            block.forward = whole
         found = outputs_and_gradients(block, x)
     for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
