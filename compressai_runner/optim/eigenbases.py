@@ -17,8 +17,6 @@ from compressai_runner.support.tf32 import without_tf32
 
 _MAX_SIDE = 10_000
 _MAX_KERNEL_AREA = 64
-# A bound on the error of a covariance, in units of rounding.
-_SHIFT = 8
 
 
 def _axes(shape: torch.Size) -> list[int]:
@@ -168,12 +166,10 @@ def iterated(bases: Tensor, covariances: Tensor) -> tuple[Tensor, Tensor]:
     trace = _diagonal(covariance).sum(1).clamp(min=torch.finfo(dtype).tiny)
     covariance = covariance / trace[:, None, None]
     seen = old.mT @ covariance @ old
-    # Rounding makes some variances of a singular covariance negative. The shift is just enough to
-    # lift them, and keeps the directions that no gradient has taken.
-    rounding = torch.finfo(bases.dtype).eps * (old.square() * _diagonal(covariance)[..., None]).sum(
-        1
-    )
-    _diagonal(seen).add_(_SHIFT * math.sqrt(side) * rounding + 1e-12)
+    # Rounding makes some variances of a singular covariance negative. The shift lifts them, and
+    # keeps the directions that no gradient has taken. It is small for channels of small gradients.
+    scales = (old.square() * _diagonal(covariance)[..., None]).sum(1)
+    _diagonal(seen).add_((2 * side + 16) * torch.finfo(bases.dtype).eps * scales + 1e-12)
     order = _diagonal(seen).argsort(dim=1, descending=True, stable=True)
     old = old.take_along_dim(order[:, None], 2)
     seen = seen.take_along_dim(order[:, None], 2).take_along_dim(order[:, :, None], 1)

@@ -4,7 +4,7 @@ import pytest
 import pytorch_optimizer
 import torch
 from helpers import assert_identical
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -108,6 +108,7 @@ def covariance_and_basis(side, rank, decades, graded):
     unrelated=st.booleans(),
     seed=st.integers(0, 99),
 )
+@example(side=192, rank=1, decades=8, graded=True, unrelated=True, seed=0)
 def test_float32_bases_are_those_of_qr_however_singular_the_covariance(
     side, rank, decades, graded, unrelated, seed
 ):
