@@ -38,7 +38,7 @@ BENCHMARK = {
     "precision-high-rate": "--only precision --scale 0.2",
     "overhead": "--only overhead --scale 0.2",
 }
-PARTS = ["doctor", "tests", "run", *BENCHMARK]
+PARTS = ["doctor", "tests", "run", "repeat", *BENCHMARK]
 
 Command = list[Any]
 
@@ -46,8 +46,9 @@ Command = list[Any]
 def commands_of(part: str, options: argparse.Namespace, scratch: Path) -> list[Command]:
     if part == "doctor":
         return [[*RUNNER, "doctor", f"engine.device={options.device}"]]
-    if part == "tests":
-        return [[sys.executable, "-m", "pytest", "-m", "gpu", "-v", "--tb=short", REPO / "tests"]]
+    if part in ("tests", "repeat"):  # compiling twice would take much of the others' time
+        which = ["-m", "gpu", "-k", "compiled_anew" if part == "repeat" else "not compiled_anew"]
+        return [[sys.executable, "-m", "pytest", *which, "-v", "--tb=short", REPO / "tests"]]
     if part == "run":
         return real_run(options, scratch)
     data = ["--photos", options.photos, "--kodak", options.kodak, "--device", options.device]
