@@ -53,8 +53,8 @@ def update_meters(readings: Iterable[tuple[Any, Any]], weight: float) -> None:
         counts = kept == raw if finite_only else torch.ones_like(raw)
         sums = [meter.total for meter in meters] + [meter.weight for meter in meters]
         sums = [torch.as_tensor(each, dtype=torch.float64) for each in sums]
-        sums = torch._foreach_add(sums, torch.cat([kept, counts]).unbind(), alpha=weight)  # noqa: SLF001
-        for meter, total, count in zip(meters, sums, sums[len(meters) :], strict=False):
+        new = torch._foreach_add(sums, torch.cat([kept, counts]).unbind(), alpha=weight)  # noqa: SLF001
+        for meter, total, count in zip(meters, new, new[len(meters) :], strict=False):
             meter.total, meter.weight = total, count
 
 

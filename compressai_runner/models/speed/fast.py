@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from compressai.entropy_models import EntropyBottleneck
 from compressai.layers import GDN, MaskedConv2d
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 from compressai_runner.models.speed import layout
 from compressai_runner.models.speed.layout import channels_last, is_channels_last
@@ -93,7 +94,7 @@ class _UpToRgb(torch.autograd.Function):
         at_x = F.conv2d(upstream, weight, stride=2, padding=2)
         if not ctx.needs_input_grad[1]:
             return at_x, None
-        return at_x, torch.nn.grad.conv2d_weight(upstream, weight.shape, x, stride=2, padding=2)
+        return at_x, conv2d_weight(upstream, weight.shape, x, stride=2, padding=2)
 
 
 def bias_apart(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
