@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from compressai_runner.config.loading import Config
-from compressai_runner.curves.compare.bdrate import rate_at
 from compressai_runner.curves.result.measures import NoBdRate
 from compressai_runner.curves.result.result import Result
 from compressai_runner.curves.result.result_file import read_result
@@ -37,6 +36,8 @@ def print_summary(config: Config) -> None:
 
 
 def _comparison(folder: RunFolder, loader: str) -> Iterator[str]:
+    from compressai_runner.curves.compare.bdrate import rate_at  # SciPy takes half a second
+
     result = read_result(folder.result(loader))
     step = result.points[0].settings["step"]
     yield f"{loader}: {result.images.counted} at step {step}. {result.description}."

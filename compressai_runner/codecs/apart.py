@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from compressai_runner.codecs import leaks
-from compressai_runner.codecs.codec import Codec, WrongOutputError
+from compressai_runner.codecs.codec import Codec, Estimate, WrongOutputError
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.trials.causality import check_estimate
 from compressai_runner.codecs.twin import twin
@@ -26,6 +26,12 @@ class Apart:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.codec, name)
+
+    def estimate(self, pixels: Tensor) -> Estimate | None:
+        codec = self.codec
+        if isinstance(codec, LearnedCodec) and codec.writes_bytes and not runs_users_code(codec):
+            return codec.estimate(pixels, with_picture=False)  # the decoder's is what is scored
+        return codec.estimate(pixels)
 
     def decode(self, data: bytes) -> Tensor:
         if not isinstance(data, bytes | bytearray | memoryview):

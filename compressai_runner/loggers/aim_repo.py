@@ -14,6 +14,7 @@ from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import find_runs
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import claimed, typed_path
+from compressai_runner.support.patching import patched
 
 
 def is_server(repo: str) -> bool:
@@ -25,6 +26,27 @@ def root_of(repo: str | Path) -> Path:
     """Return the folder that holds `.aim`, given that folder or `.aim` itself."""
     root = typed_path(repo).resolve()
     return root.parent if root.name == ".aim" else root
+
+
+def create(root: Path) -> None:
+    """Make an empty repo. Aim would start another Python for its migrations, at a second's cost."""
+    import aim
+    from aim.storage.structured.db import DB
+    from alembic.migration import MigrationContext
+    from alembic.operations import Operations
+    from alembic.script import ScriptDirectory
+
+    (root / ".aim").mkdir()
+    database = DB.from_path(str(root / ".aim"))
+    scripts = ScriptDirectory(str(Path(aim.__file__).parent / "storage" / "migrations"))
+    with database.engine.begin() as connection:
+        with Operations.context(context := MigrationContext.configure(connection)):
+            for script in reversed(list(scripts.walk_revisions())):
+                script.module.upgrade()
+        context.stamp(scripts, "head")
+    database.engine.dispose()
+    with patched(database, "run_upgrades", lambda: None):  # the repo gets this very object
+        aim.Repo(str(root), init=True).close()
 
 
 def chunks_of(root: Path) -> Path:

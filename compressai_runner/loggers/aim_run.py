@@ -16,7 +16,14 @@ import numpy as np
 
 from compressai_runner.loggers import aim_status
 from compressai_runner.loggers.aim_exit import limit_exit_handler
-from compressai_runner.loggers.aim_repo import disconnect, is_server, record_at, root_of, valid_hash
+from compressai_runner.loggers.aim_repo import (
+    create,
+    disconnect,
+    is_server,
+    record_at,
+    root_of,
+    valid_hash,
+)
 from compressai_runner.loggers.aim_rewind import drop_after
 from compressai_runner.loggers.base import Place
 from compressai_runner.store.run_folder import RunFolder
@@ -90,7 +97,7 @@ class AimRun:
         if (root / ".aim").exists():
             return
         with tempfile.TemporaryDirectory(prefix=".aim-partial-", dir=root) as aside:
-            self._aim.Repo(aside, init=True).close()
+            create(Path(aside))
             Path(aside, ".aim").rename(root / ".aim")
 
     def _open(self, path: str, experiment: str | None, run_hash: str | None) -> None:

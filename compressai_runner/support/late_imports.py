@@ -36,6 +36,7 @@ PUT_OFF = {
     ],
     "catalyst.loggers.comet": ["comet_ml"],
     "tensorboardX.comet_utils": ["comet_ml"],
+    "tensorboardX.record_writer": ["boto3"],
     "accelerate.commands.config.sagemaker": ["boto3"],
     "aim.ext.utils": ["fastapi.responses"],
 }

@@ -25,6 +25,7 @@ _PLAIN = (bool, int, float, str, bytes, type(None), ModuleType)
 # Anything larger is taken to be a data set that the model holds, and is not saved.
 _MAX_OBJECTS = 200_000
 _MAX_ELEMENTS = 2**24
+_LIBRARIES = {*sys.stdlib_module_names, "torch"}
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     random.Random: (random.Random.getstate, random.Random.setstate),
     np.random.RandomState: (lambda g: g.get_state(legacy=False), lambda g, s: g.set_state(s)),
@@ -158,7 +159,7 @@ def _is_bare_iterator(value: Any) -> bool:
 
 def _is_user_defined(definition: Any) -> bool:
     module = str(definition.__module__)
-    if module.partition(".")[0] in (*sys.stdlib_module_names, "torch"):
+    if module.partition(".")[0] in _LIBRARIES:
         return False
     return is_users_file(getattr(sys.modules.get(module), "__file__", None) or module)
 

@@ -23,6 +23,7 @@ from helpers import Crash, CrashAfter, classification, record, rows, run, wait_f
 
 from compressai_runner import AimLogger, BaseRunner
 from compressai_runner.cli import main, ui
+from compressai_runner.loggers import aim_repo
 from compressai_runner.loggers.aim_run import AimRun
 from compressai_runner.loggers.aim_ui import Upkeep
 from compressai_runner.loggers.base import Place
@@ -366,3 +367,19 @@ def test_scoring_a_run_on_other_images_leaves_its_settings(train, photos):
     train(*quick, "phase=infer", f"loaders.infer.path={photos}/test/0.png")
     assert Path("runs/tiny/eval/infer.json").exists()
     assert (Path("runs/tiny/hparams.json").read_text(), in_aim()["tiny"]["hparams"]) == before
+
+
+@pytest.mark.slow
+def test_a_new_repo_has_the_tables_that_aim_would_make_and_takes_no_process(tmp_path, monkeypatch):
+    def content(root):
+        with contextlib.closing(sqlite3.connect(root / ".aim/run_metadata.sqlite")) as database:
+            # Alembic writes a table's constraints in any order.
+            lines = (line for sql in database.iterdump() for line in sql.splitlines())
+            return sorted(line.strip(" ,") for line in lines), (root / ".aim/VERSION").read_text()
+
+    for name in ("theirs", "ours"):
+        (tmp_path / name).mkdir()
+    aim.Repo(str(tmp_path / "theirs"), init=True).close()
+    monkeypatch.delattr("subprocess.Popen")
+    aim_repo.create(tmp_path / "ours")
+    assert content(tmp_path / "ours") == content(tmp_path / "theirs")

@@ -17,7 +17,7 @@ from compressai_runner.codecs.learned.coding.coders import CodingPath, Outcome, 
 from compressai_runner.codecs.learned.coding.float64 import state_of
 from compressai_runner.codecs.learned.coding.margin import Margin
 from compressai_runner.codecs.learned.coding.rans import SymbolChecker
-from compressai_runner.codecs.learned.coding.transforms import Transform
+from compressai_runner.codecs.learned.coding.transforms import Transform, wrapped
 from compressai_runner.codecs.learned.formats.container import SHIFTS, Scheme, payload_bytes
 from compressai_runner.codecs.learned.objective import Objective, SearchSettings
 from compressai_runner.codecs.learned.options import CodingOptions
@@ -90,11 +90,19 @@ class ModelCodec(Codec):
         other.coder = coder or self.coder
         return other
 
-    def estimate(self, pixels: Tensor) -> Estimate | None:
+    def estimate(self, pixels: Tensor, *, with_picture: bool = True) -> Estimate | None:
+        """Run `forward`. Without the picture, the syntheses are skipped and give a blank one."""
         if self.search:  # `forward` would predict the plain file
             return None
         x = self.model_input(pixels)
-        with self._tiling(*x.shape[-2:]), self.exact(), calling(self.model, "forward"):
+        skipped = [] if with_picture else [t for t in self.transforms if t.is_synthesis]
+        blank = x.new_zeros(()).expand_as(x)
+        with (
+            self._tiling(*x.shape[-2:]),
+            wrapped(skipped, lambda *_: blank),
+            self.exact(),
+            calling(self.model, "forward"),
+        ):
             output = self.forward(x)
         predicted = outputs.predicted_bits(output, x)
         if predicted is None or "x_hat" not in output:  # a model that returns its own loss
