@@ -47,23 +47,30 @@ class Apart:
                 raise
             raise leaks.refusal(self.codec, fails=True) from error
 
-    def check(self, size: tuple[int, int] | None = None) -> None:
+    def check(self, size: tuple[int, int] | None = None) -> bool:
         """Try the codec on made-up pictures, for ways to a score that no decoder could reach.
 
         Args:
             size: A height and a width to try if a user's own codec takes no small picture.
+
+        Returns:
+            Whether a trial was decoded.
 
         Raises:
             InputError: If the decoder uses what is not in the file, or if a latent's estimated
                 distribution depends on that latent.
         """
         if not runs_users_code(reader := self.reader):
-            return
+            return False
         if not reader.writes_bytes:
             if isinstance(reader, LearnedCodec):
                 check_estimate(reader)
-        elif not leaks.check(reader) and size and not isinstance(reader, LearnedCodec):
-            leaks.check(reader, size)
+            return False
+        if leaks.check(reader):
+            return True
+        return (
+            size is not None and not isinstance(reader, LearnedCodec) and leaks.check(reader, size)
+        )
 
 
 def apart(codecs: Sequence[Codec]) -> list[Apart]:

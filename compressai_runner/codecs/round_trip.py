@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from compressai_runner.codecs.apart import Apart, apart
-from compressai_runner.codecs.codec import LeakError, OtherSymbolsError, WrongOutputError
+from compressai_runner.codecs.codec import Codec, LeakError, OtherSymbolsError, WrongOutputError
+from compressai_runner.codecs.learned.coding.wavefront import serial_loops
 from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.trials.sizes import Fault, forward_failure, with_least
@@ -17,7 +18,7 @@ from compressai_runner.media.samples import SampleFormat
 from compressai_runner.models.entropy import likelihood_tensors
 from compressai_runner.models.faults import explain
 from compressai_runner.models.outputs import lacks
-from compressai_runner.models.restoring import rescale_activations
+from compressai_runner.models.restoring import rescale_activations, restored
 from compressai_runner.models.weights.updating import make_codable, update_tables
 from compressai_runner.support.errors import InputError, RunError, is_out_of_memory
 
@@ -55,39 +56,55 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
             return [Fault(f"on an image of {size[1]}x{size[0]}, {faults[0].text}")]
     if faults:
         return faults
-    with codec.exact():
-        rescale_activations(model, lambda: codec.forward(codec.model_input(_noise(codec, size, 0))))
+    with restored([model]):
+        with codec.exact():
+            noise = codec.model_input(_noise(codec, size, 0))
+            rescale_activations(model, lambda: codec.forward(noise))
+        leaks = _leaks(pair := _paired(codec))
+        faults = leaks or _differences(pair, size, rescaled=True)
+    if leaks is None and (leaks := _leaks(_paired(codec))):  # perhaps only our scaling fails
+        return leaks
     # Our rescaling may cause an exception, so only a decoder that goes its own way is fatal.
-    faults = _faults(codec, size, rescaled=True)
     astray = OtherSymbolsError | LeakError
     return [replace(each, fatal=isinstance(each.cause, astray)) for each in faults]
 
 
-def _faults(codec: LearnedCodec, size: tuple[int, int], rescaled: bool = False) -> list[Fault]:
-    """Return faults only if two images both show some, since one may round badly by chance."""
-    (pair,) = apart([copy.copy(codec)])  # whose trials are of the weights as they are now
-    if codec.writes_bytes and codec.codes_in_one_call:
-        codec.trial_shapes = pair.trial_shapes  # the slowest trial, and the same for all weights
+def _faults(codec: LearnedCodec, size: tuple[int, int]) -> list[Fault]:
+    """Return the faults with the weights as they are. A leak would explain any others."""
+    faults = _differences(_paired(codec), size, rescaled=False)
+    return faults and (_leaks(_paired(codec)) or faults)
+
+
+def _paired(codec: LearnedCodec) -> Apart:
+    # Of the codec's own trials, only that of a serial loop depends on the weights.
+    return apart([copy.copy(codec) if serial_loops(codec.model) else codec])[0]
+
+
+def _leaks(pair: Apart) -> list[Fault] | None:
+    """Return the decoder's use of what is not in the file, or None if no trial decoded."""
     try:
-        pair.check()
+        return [] if pair.check() else None
     except LeakError as error:
         return [Fault(str(error), True, error)]
-    if not codec.codes_in_one_call:
+
+
+def _differences(pair: Apart, size: tuple[int, int], rescaled: bool) -> list[Fault]:
+    """Return faults only if two images both show some, since one may round badly by chance."""
+    if not pair.codes_in_one_call:
         return []
-    first = _attempt(pair, _noise(codec, size, 0), rescaled)
-    return first and _attempt(pair, _noise(codec, size, 1), rescaled)
+    first = _attempt(pair, _noise(pair.codec, size, 0), rescaled)
+    return first and _attempt(pair, _noise(pair.codec, size, 1), rescaled)
 
 
-def _noise(codec: LearnedCodec, size: tuple[int, int], seed: int) -> Tensor:
+def _noise(codec: Codec, size: tuple[int, int], seed: int) -> Tensor:
     generator, samples = torch.Generator().manual_seed(seed), codec.medium.samples
     shape = samples.channels, *size
     return torch.randint(samples.peak + 1, shape, generator=generator, dtype=samples.dtype)
 
 
 def _attempt(codec: Apart, pixels: Tensor, rescaled: bool) -> list[Fault]:
-    model, samples = codec.model, codec.medium.samples
     with codec.exact():
-        output, again = (codec.forward(codec.model_input(pixels)) for _ in range(2))
+        output = codec.forward(codec.model_input(pixels))
     if (missing := lacks(output)) and not codec.writes_bytes:
         return [
             Fault(f"it has no compress(), and forward() returns no '{missing}' to score.", True)
@@ -97,15 +114,9 @@ def _attempt(codec: Apart, pixels: Tensor, rescaled: bool) -> list[Fault]:
         if not ((p > 0) & (p <= 1.001)).all():  # which our own scaling may have brought about
             text = f"its likelihoods '{name}' range from {p.min():.3g} to {p.max():.3g}. "
             return [] if rescaled else [Fault(f"{text}They must be probabilities, above zero.")]
-    pictures = [codec.pixels_of(o, *pixels.shape[1:]) for o in (output, again) if "x_hat" in o]
-    if pictures and _distance(samples, *pictures) > _MAX_LEVELS:
-        text = "forward() gives another picture at each call, even after eval(). If it adds noise, "
-        text += "let it round unless self.training."
-        if codec.arguments.of("forward"):
-            text += " Or, if task.forward asks for noise, undo that in task.eval_forward."
-        return [Fault(text)]
+    picture = codec.pixels_of(output, *pixels.shape[1:]) if "x_hat" in output else None
     if not codec.writes_bytes:
-        return []
+        return _randomness(codec, pixels, picture)
     method = "compress"
     try:
         data = codec.encode(pixels).data
@@ -114,12 +125,16 @@ def _attempt(codec: Apart, pixels: Tensor, rescaled: bool) -> list[Fault]:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        if rescaled and isinstance(error, RunError):  # our scaling has made a recursion diverge
-            return []
-        return [_failure(method, error, codec)]
+        diverges = rescaled and isinstance(error, RunError)  # a recursion, by our scaling
+        failures = [] if diverges else [_failure(method, error, codec)]
+        return _randomness(codec, pixels, picture) or failures
     faults = _rate_faults(container.strings_in(container.unpack(data).strings), likelihoods)
-    distance = _distance(samples, pictures[0], decoded) if pictures else 0
-    if distance > _MAX_LEVELS and not _codes_as_compressai(model):
+    distance = 0 if picture is None else _distance(codec.medium.samples, picture, decoded)
+    if distance <= _MAX_LEVELS:  # which also shows that `forward` repeats itself
+        return faults
+    if random := _randomness(codec, pixels, picture):
+        return random
+    if not _codes_as_compressai(codec.model):
         text = (
             f"decompress() does not give back the picture of forward(): they differ by "
             f"{distance:.1f} of 255 levels on average. Either forward() and compress() quantise "
@@ -128,6 +143,21 @@ def _attempt(codec: Apart, pixels: Tensor, rescaled: bool) -> list[Fault]:
         )
         faults.append(Fault(text))
     return faults
+
+
+def _randomness(codec: Apart, pixels: Tensor, picture: Tensor | None) -> list[Fault]:
+    """Return a fault if `forward` does not give this picture again."""
+    if picture is None:
+        return []
+    with codec.exact():
+        again = codec.pixels_of(codec.forward(codec.model_input(pixels)), *pixels.shape[1:])
+    if _distance(codec.medium.samples, picture, again) <= _MAX_LEVELS:
+        return []
+    text = "forward() gives another picture at each call, even after eval(). If it adds noise, "
+    text += "let it round unless self.training."
+    if codec.arguments.of("forward"):
+        text += " Or, if task.forward asks for noise, undo that in task.eval_forward."
+    return [Fault(text)]
 
 
 def _distance(samples: SampleFormat, first: Tensor, second: Tensor) -> float:

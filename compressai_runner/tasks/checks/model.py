@@ -147,12 +147,19 @@ def _cut_gradient(subject: Subject, side: int, fast: list[nn.Module]) -> list[st
     ):  # its `x_hat`, if it has one, need not be what the loss is computed from
         return []
     x = torch.rand(2, codec.medium.samples.channels, side, side, device=codec.device)
+
+    def leads_back(images: Tensor) -> bool:
+        x_hat = codec.forward(images := images.detach().requires_grad_())["x_hat"]
+        (gradient,) = gradients_of(x_hat.square().mean(), [images], model)
+        return gradient is not None and bool(gradient.any())
+
     with fast_forms(fast):
-        rescale_activations(model, lambda: codec.forward(x))
-        x_hat = codec.forward(x.requires_grad_())["x_hat"]
-        (gradient,) = gradients_of(x_hat.square().mean(), [x], model)
-    if gradient is not None and gradient.any():
-        return []
+        with contextlib.suppress(Exception):  # batch normalisation may refuse a single image
+            if leads_back(x[:1]):
+                return []
+        rescale_activations(model, lambda: codec.forward(x))  # a gate may start at zero
+        if leads_back(x):
+            return []
     return [
         "no gradient leads from x_hat back to the image, so the encoder will learn only to save "
         "bits. round() and detach() cut it: in training, add noise or use quantize_ste."
