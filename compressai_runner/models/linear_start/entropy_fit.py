@@ -19,7 +19,7 @@ from compressai_runner.models.outputs import predicted_bits
 from compressai_runner.support.patching import patched
 
 # Adam's learning rate for a weight is this over the root of its layer's inputs. A bias has its own.
-_PACE, _BIAS_RATE = 0.05, 0.02
+_PACE, _BIAS_RATE = 0.08, 0.005
 
 
 def fit_entropy_model(trials: Sequence[Trial], of_rate: list[Tensor], steps: int) -> None:
