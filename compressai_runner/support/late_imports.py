@@ -60,7 +60,7 @@ class _Finder:
         others = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         if spec and type(spec.loader) is SourceFileLoader:
-            spec.loader.exec_module = functools.partial(_execute, spec.loader.exec_module)
+            vars(spec.loader)["exec_module"] = functools.partial(_execute, spec.loader.exec_module)
         return spec
 
 

@@ -67,7 +67,7 @@ class Bundle(BaseModel):
         code = self.code and self.code.content()
         trained = self.trained_code and self.trained_code.model_dump()
         findings = self.findings and dict(self.findings, parts=self.findings.parts.model_dump())
-        nested = {"code": code, "trained_code": trained, "findings": findings}
+        nested: dict[str, Any] = {"code": code, "trained_code": trained, "findings": findings}
         nested["objective"] = self.objective and self.objective.model_dump()
         return {"bundle_version": VERSION, **dict(self), **nested}
 
