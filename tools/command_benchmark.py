@@ -9,7 +9,6 @@ import compileall
 import functools
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -231,7 +230,7 @@ def timed(folder: Path, words: tuple[str, ...]) -> tuple[float, float]:
             said += line
             if "http://127.0.0.1:" in line and not served:
                 served = time.perf_counter()
-                process.send_signal(signal.SIGINT)
+                process.terminate()
         _, status, usage = os.wait4(process.pid, 0)
     if status and not served:
         raise SystemExit(f"{folder} failed:\n{said}")
