@@ -9,6 +9,7 @@ lambda, by fine-tuning. The anchor is the same three models without a search. Th
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -48,20 +49,22 @@ def measure(run: Path, images: Path, options: argparse.Namespace) -> None:
     points = rate_points(run, options.out, options.tuning)
     codecs = [codec for point in points for codec in open_source(point, device="cpu")]
 
-    def seconds(steps: int | None) -> float:
-        """Score the points, and return the CPU's seconds for one image."""
+    def scored(steps: int | None) -> tuple[Path, float, float, float]:
+        """Return the result's file, its mean rate and PSNR, and the CPU's seconds for one image."""
         file, start = options.out / f"{run.name}-search-{steps or 0}.json", time.process_time()
         file.unlink(missing_ok=True)
-        result = evaluate(codecs, images, file, metrics=["psnr-rgb"], search=steps)
-        return (time.process_time() - start) / len(result["images"])
+        rows = evaluate(codecs, images, file, metrics=["psnr-rgb"], search=steps)["images"]
+        bpp, psnr = (statistics.fmean(row[key] for row in rows) for key in ("bpp", "psnr-rgb"))
+        return file, bpp, psnr, (time.process_time() - start) / len(rows)
 
     for codec in codecs:
         codec.prepare()  # type: ignore[attr-defined]
-    plain, anchor = seconds(None), options.out / f"{run.name}-search-0.json"
+    anchor, plain_bpp, plain_psnr, plain_seconds = scored(None)
     for steps in options.steps:
-        added = seconds(steps) - plain
-        gain = bd_rate(anchor, options.out / f"{run.name}-search-{steps}.json")
-        print(f"| {run.name} | {steps} | {gain.rate:+.1f}% | {added:.1f} |", flush=True)
+        file, bpp, psnr, seconds = scored(steps)
+        gains = f"{bd_rate(anchor, file).rate:+.1f}% | {bpp / plain_bpp - 1:+.1%}"
+        gains += f" | {psnr - plain_psnr:+.2f} dB | {seconds - plain_seconds:.1f}"
+        print(f"| {run.name} | {steps} | {gains} |", flush=True)
 
 
 def main() -> None:
@@ -76,7 +79,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for image in sorted(options.kodak.glob("*.png"))[:: options.every]:
             Path(folder, image.name).symlink_to(image.resolve())
-        print("| Run | Steps | BD-rate | Seconds added for an image |\n|---|---|---|---|")
+        print(
+            "| Run | Steps | BD-rate | Bytes | PSNR | Seconds added |", "|---" * 6 + "|", sep="\n"
+        )
         for run in options.runs:
             measure(run.resolve(), Path(folder), options)
 
