@@ -7,7 +7,7 @@ BIN := .venv/bin
 .PHONY: demo test quick lint reference gpu
 
 demo: .venv/.installed
-	$(BIN)/python -m compressai_runner.train --config conf/quickstart.yaml
+	$(BIN)/python -m compressai_runner.train --config conf/demo.yaml
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder

@@ -3,6 +3,7 @@
 base: models/bmshj2018-hyperprior
 steps: 500000
 steps_per_epoch: 10000
+init: {transforms: klt}
 engine: {device: cuda}
 loaders:
   train: {path: photos/train, crop: 256, batch_size: 16}

@@ -1,8 +1,9 @@
-# A small codec that beats JPEG after about five minutes on two CPU cores.
+# A small codec that beats JPEG after about three minutes on two CPU cores.
 name: quickstart
 steps: 2500
 steps_per_epoch: 500
 model: {type: bmshj2018-hyperprior, N: 32, M: 48}
+init: {transforms: klt}
 task: {lmbda: 0.0035}
 loaders:
   # Seven photos hold few colours; shuffling the channels makes up for it.

@@ -2,6 +2,7 @@
 base: quickstart
 name: variable-rate
 model: {type: lapped-dct-vbr, N: 32, M: 512}
+init: null # this model is a linear codec already
 task: {type: variable_rate, pad_mode: edge}
 loaders:
   train: {batch_size: 4, augment: [hflip, vflip, transpose, shuffle_channels]}

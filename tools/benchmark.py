@@ -49,14 +49,14 @@ class Plan:
 
 PLANS = {
     "cpu": Plan(
-        models=[({"type": HYPERPRIOR, "N": 64, "M": 96}, 1.2)],
+        models=[({"type": HYPERPRIOR, "N": 64, "M": 96}, 1.3)],
         batch={"batch_size": 8, "crop": 128},
         window=10,
         preset="quickstart",
         race={"model": {"type": HYPERPRIOR, "N": 32, "M": 48}, "lmbda": 0.0035,
               "batch_size": 3, "crop": 128},
         baseline_steps=10_000,
-        our_steps=(200, 300, 450, 700, 1000, 2500),
+        our_steps=(25, 50, 100, 200, 1000),
         measures=("step", "race"),
     ),
     "cuda": Plan(
@@ -72,7 +72,7 @@ PLANS = {
         race={"model": {"type": HYPERPRIOR, "N": 128, "M": 192}, "lmbda": 0.013,
               "batch_size": 16, "crop": 256},
         baseline_steps=50_000,
-        our_steps=(1500, 3000, 5000, 9000, 20_000),
+        our_steps=(300, 700, 1500, 5000, 20_000),
         measures=("step", "race", "precision", "overhead"),
     ),
 }  # fmt: skip
@@ -226,7 +226,7 @@ class Bench:
                 f"{first['seconds']:.0f} s ({first['step']:,} steps) against {goal['loss']:.3f} in "
                 f"{goal['seconds']:.0f} s"
             )
-        yield f"Wall clock to the baseline's Kodak loss after {steps:,} steps", "10x", measured
+        yield f"Wall clock to the baseline's Kodak loss after {steps:,} steps", "40x", measured
 
     def precision(self) -> Iterator[Row]:
         for lmbda in (0.013, 0.18):
@@ -289,7 +289,7 @@ def plot(curve: list[Any], ours: list[Any], file: Path, title: str) -> None:
     axes.axhline(curve[-1]["loss"], color="#777777", linestyle=":")
     axes.set(xscale="log", xlabel="Seconds since the process started", ylabel="Kodak loss")
     axes.set_title(f"{title}; the labels count steps", size=10)
-    axes.set_xticks([tick for tick in (10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
+    axes.set_xticks([tick for tick in (5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
                      if axes.get_xlim()[0] <= tick <= axes.get_xlim()[1]])  # fmt: skip
     axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
     axes.grid(alpha=0.3)

@@ -1,4 +1,4 @@
-"""Trains the whole quick start, and checks that it needs a fifth fewer bits than JPEG on Kodak.
+"""Trains the whole demo, and checks that it needs a fifth fewer bits than JPEG on Kodak.
 
     python tools/quickstart_test.py DATA
 
@@ -28,12 +28,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     data = parser.parse_args().data.resolve()
-    command = [sys.executable, "-m", "compressai_runner.train", "--config", "quickstart"]
+    command = [sys.executable, "-m", "compressai_runner.train", "--config", "demo"]
     kodak = f"loaders.infer={json.dumps({'path': str(data / 'kodak'), 'every': 99})}"
     anchors = {"published": means(data / "curves/kodak/jpeg.json")}
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([*command, kodak], cwd=folder, check=True)
-        results = Path(folder, "runs/quickstart/eval")
+        results = Path(folder, "runs/demo/eval")
         ours = means(results / "infer.json")
         anchors["measured"] = means(results / "references/infer/jpeg.json")
 
@@ -44,7 +44,7 @@ def main() -> None:
         share = bpp / np.exp(np.interp(psnr, jpeg["psnr-rgb"], np.log(jpeg["bpp"])))
         passed = passed and share <= MOST_OF_JPEGS_RATE
         print(f"{share:.3f} of JPEG's {name} rate; the most allowed is {MOST_OF_JPEGS_RATE}")
-    sys.exit(0 if passed else "The quick start falls short.")
+    sys.exit(0 if passed else "The demo falls short.")
 
 
 if __name__ == "__main__":

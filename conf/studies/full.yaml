@@ -5,6 +5,7 @@ steps: 500000
 steps_per_epoch: 5000
 # The size that CompressAI's zoo uses at high rates, so that all eight points share one model.
 model: {type: bmshj2018-hyperprior, N: 192, M: 320}
+init: {transforms: klt}
 task: {distortion: mse}
 loaders:
   train: {path: "data:div2k-train", crop: 256, batch_size: 16}

@@ -5,6 +5,7 @@ name: small-study
 steps: 2000
 steps_per_epoch: 500
 model: {type: lapped-dct, N: 32, M: 320}
+init: null # this model is a linear codec already
 task: {pad_mode: edge}
 loaders:
   train: {batch_size: 4, augment: [hflip, vflip, transpose, shuffle_channels]}

@@ -59,17 +59,17 @@ def test_bad_input_found_late_is_still_short_and_exit_2(tiny, warm):
 
 
 @pytest.mark.slow
-def test_the_quick_start_ends_with_its_result_beside_jpegs(capsys):
+def test_the_demo_ends_with_its_result_beside_jpegs(capsys):
     """All of `make demo` but for its length."""
-    config = REPO / "conf/quickstart.yaml"
-    assert main(["train", "--config", str(config), "steps=150", "loaders.train.crop=64"]) == 0
+    config = REPO / "conf/demo.yaml"
+    assert main(["train", "--config", str(config), "steps=40", "loaders.train.crop=64"]) == 0
     output = capsys.readouterr().out
-    result = json.loads(Path("runs/quickstart/eval/infer.json").read_text())["results"]
+    result = json.loads(Path("runs/demo/eval/infer.json").read_text())["results"]
     assert f"this codec  {result['bpp'][0]:.4f} bpp at {result['psnr-rgb'][0]:.2f} dB" in output
-    assert re.search(r"JPEG +0\.\d+ bpp at \d+\.\d+ dB", output) and result["psnr-rgb"][0] > 17
-    assert re.search(r"step 150/150 \[[\d.]+ steps/s, 00:00 left, bpp_noisy [\d.]+  psnr", output)
-    assert "The run is in runs/quickstart" in output and output.endswith(" ui runs\n")
-    assert "step 150 valid" in Path("runs/quickstart/train.log").read_text()
+    assert re.search(r"JPEG +0\.\d+ bpp at \d+\.\d+ dB", output) and result["psnr-rgb"][0] > 24
+    assert re.search(r"step 40/40 \[[\d.]+ steps/s, 00:00 left, bpp_noisy [\d.]+  psnr", output)
+    assert "The run is in runs/demo" in output and output.endswith(" ui runs\n")
+    assert "step 40 valid" in Path("runs/demo/train.log").read_text()
 
 
 @pytest.mark.slow
