@@ -299,7 +299,9 @@ class RunConfig(ConfigSection):
     root: str = "runs"
     """Names the folder that holds the runs. Aim's repo is `<root>/.aim`."""
     seed: Whole | None = None
-    """Seeds the random generators. `null` draws a seed, and turns on cuDNN's benchmark mode."""
+    """Seeds the random generators. `null` draws a seed, and lets cuDNN and the compiler choose
+    kernels by timing them.
+    """
     epochs: Count | None = None
     """Sets the length of the run in passes over the data, instead of `steps`. Each pass is rounded
     up to whole batches.

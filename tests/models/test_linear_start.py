@@ -177,6 +177,14 @@ def test_the_fit_lowers_the_rate_and_leaves_the_transforms_alone(name):
     assert all(map(torch.equal, *weights))
 
 
+@pytest.mark.slow
+def test_the_fit_leaves_none_of_a_hyperpriors_scales_dead():
+    started(model := ScaleHyperprior(16, 16), steps=100)
+    with torch.no_grad():
+        scales = model.h_s(model.h_a(model.g_a(TRAIN).abs()))
+    assert (scales.amax((0, 2, 3)) > 0).all()
+
+
 class Squashed(Codec):
     def forward(self, x):
         output = super().forward(x)

@@ -12,14 +12,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from compressai_runner.models.linear_start.trial import Trial
 from compressai_runner.models.outputs import predicted_bits
 from compressai_runner.support.patching import patched
 
-# Adam's learning rate for a weight is this over the root of its layer's inputs. A bias has its own.
-_PACE, _BIAS_RATE = 0.08, 0.005
+# Adam's learning rate for a weight is `_PACE` over the number of its layer's inputs, up to a most.
+_PACE, _MOST_RATE, _BIAS_RATE = 1.5, 0.03, 0.005
 
 
 def fit_entropy_model(trials: Sequence[Trial], of_rate: list[Tensor], steps: int) -> None:
@@ -39,7 +40,7 @@ def fit_entropy_model(trials: Sequence[Trial], of_rate: list[Tensor], steps: int
     transforms = list(_outside(model, set(of_rate)))
     kept: list[dict[int, Any]] = [{} for _ in trials]
     for trial, outputs in itertools.islice(itertools.cycle(zip(trials, kept, strict=True)), steps):
-        with _replaying(transforms, outputs), torch.enable_grad():
+        with _replaying(transforms, outputs), _reviving(model), torch.enable_grad():
             x, output = trial.until(model)
             bits: Any = predicted_bits(output, x)
             (bits / x[:, 0].numel()).backward(inputs=parameters)
@@ -50,7 +51,7 @@ def fit_entropy_model(trials: Sequence[Trial], of_rate: list[Tensor], steps: int
 
 
 def _rate_for(parameter: Tensor) -> float:
-    return _PACE / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else _BIAS_RATE
+    return min(_PACE / parameter[0].numel(), _MOST_RATE) if parameter.ndim > 1 else _BIAS_RATE
 
 
 def _outside(module: nn.Module, of_rate: set[Tensor]) -> Iterator[nn.Module]:
@@ -61,6 +62,21 @@ def _outside(module: nn.Module, of_rate: set[Tensor]) -> Iterator[nn.Module]:
             yield from _outside(child, of_rate)
         elif own:
             yield child
+
+
+@contextlib.contextmanager
+def _reviving(model: nn.Module) -> Iterator[None]:
+    """Give each ReLU a leaky gradient. Otherwise a quarter of a hyperprior's scales die at 0."""
+
+    def relu(x: Tensor) -> Tensor:
+        leaky = F.leaky_relu(x, 0.1)
+        return leaky + (x.relu() - leaky).detach()
+
+    with contextlib.ExitStack() as undo:
+        for each in model.modules():
+            if type(each) is nn.ReLU:
+                undo.enter_context(patched(each, "forward", relu))
+        yield
 
 
 @contextlib.contextmanager
