@@ -52,7 +52,7 @@ def test_val_size_holds_samples_out_and_scores_them_after_each_epoch():
 @pytest.mark.slow
 def test_without_a_criterion_it_is_a_codec():
     X = skimage.data.coffee()[:64, :512].reshape(64, 8, 64, 3).transpose(1, 3, 0, 2)
-    codec = Estimator({"type": "bmshj2018-factorized", "N": 8, "M": 8}, lr=1e-2, batch_size=4)
+    codec = Estimator({"type": "bmshj2018-factorized", "N": 8, "M": 8}, lr=3e-3, batch_size=4)
     brief, longer = (clone(codec).set_params(epochs=n).fit(X) for n in (1, 30))
     errors = [
         skimage.metrics.mean_squared_error(X, fitted.predict(X)) for fitted in (brief, longer)
