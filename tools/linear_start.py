@@ -2,7 +2,7 @@
 
     python tools/linear_start.py --photos PHOTOS --kodak KODAK [--only PART...]
 
-Both starts get the default recipe, at the learning rate that is best for each. Every figure is the
+Both starts get the default recipe, each at a tuned learning rate. Every figure is the
 Kodak loss of a whole run, since the schedule spans the run. Runs are kept in --out, so that the
 work can be done in parts. It takes about two hours on one core.
 """
@@ -79,10 +79,18 @@ class Runs:
             at = best
 
     def sooner(self, model: str) -> list[str]:
-        """Return the table's row for each seed. Only the first model is tuned in full."""
+        """Return the table's row for each seed.
+
+        Only the first model's usual start is tuned at full length. The others' linear start takes
+        the first one's learning rate, and is tuned only if that falls short.
+        """
         is_first, rows = model == FIRST, []
         usual_rate = self.best_rate(model, "usual", USUAL if is_first else TUNING)
         linear_rate = self.best_rate(FIRST, "klt", TUNING)
+        if self.loss(model, "klt", TUNING, linear_rate) > self.loss(
+            model, "usual", USUAL, usual_rate
+        ):
+            linear_rate = self.best_rate(model, "klt", TUNING)
         for seed in range(3 if is_first else 1):
             goal = self.loss(model, "usual", USUAL, usual_rate, seed)
             losses = [self.loss(model, "klt", steps, linear_rate, seed) for steps in LINEAR]
