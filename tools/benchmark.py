@@ -25,6 +25,7 @@ from typing import Any
 
 from PIL import Image
 
+from compressai_runner.data.workers import cores
 from compressai_runner.support.files import write_json, write_text
 from compressai_runner.support.startup import TORCH_VARIABLES
 
@@ -268,7 +269,7 @@ def hardware(device: str) -> str:
         import torch
 
         return f"{torch.cuda.get_device_name()}, torch {version('torch')}"
-    return f"{os.cpu_count()} {platform.machine()} cores, torch {version('torch')}"
+    return f"{cores()} of {os.cpu_count()} {platform.machine()} cores, torch {version('torch')}"
 
 
 def plot(curve: list[Any], ours: list[Any], file: Path, title: str) -> None:
