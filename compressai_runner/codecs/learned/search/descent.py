@@ -62,6 +62,7 @@ def descend(
     latents = {of: each.detach().requires_grad_() for of, each in start.items()}
     # torch's own Adam would import the compiler, which takes longer than a small image's search.
     moments = {of: each.new_zeros(2, *each.shape) for of, each in start.items()}
+    sizes = sizes | {of: _hyper_sizes(start[of], sizes[of]) for of in list(start)[1:]}
     with _prepared(codec), about_last_means(codec.model):
         quick = _BF16_SHARE * steps if steps > 2 and _suits_bf16(codec, x, start, loss) else 0
         for step in range(steps):
@@ -72,13 +73,22 @@ def descend(
             slopes = torch.autograd.grad(loss(output), [*latents.values()], materialize_grads=True)
             pace = _PACE * min(1, math.sqrt(_LONG / steps)) * (1 - 0.9 * done)
             pace *= math.sqrt(1 - _BETAS[1] ** (step + 1)) / (1 - _BETAS[0] ** (step + 1))
-            for number, (of, slope) in enumerate(zip(latents, slopes, strict=True)):
+            for of, slope in zip(latents, slopes, strict=True):
                 mean, square = moments[of]
                 mean.lerp_(slope.nan_to_num(0, 0, 0), 1 - _BETAS[0])
                 square.lerp_(slope.square().nan_to_num_(0), 1 - _BETAS[1])
                 move = mean / (square.sqrt() + 1e-8) * sizes[of]
-                start[of].sub_(move, alpha=pace * (_HYPER_FACTOR if number else 1))
+                start[of].sub_(move, alpha=pace)
             after_step()
+
+
+def _hyper_sizes(latents: Tensor, sizes: Tensor) -> Tensor:
+    """Let hyper-latents move faster, but hold the channels that the model does not use.
+
+    In those, any other symbol costs the most bits there are, and no gradient leads back from it.
+    """
+    spread = latents.amax((2, 3), keepdim=True) - latents.amin((2, 3), keepdim=True)
+    return _HYPER_FACTOR * sizes * (spread > sizes / 2)
 
 
 def trial(codec: ModelCodec, side: int) -> tuple[Tensor, Latents]:
