@@ -16,6 +16,7 @@ from small_ssf import Small
 from compressai_runner import evaluate, export, load_bundle
 from compressai_runner.cli import main
 from compressai_runner.codecs.learned.coding import tiles
+from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.search.descent import quantiser_steps
 from compressai_runner.codecs.learned.search.rounding import Rounding, about_last_means, soft_round
@@ -334,3 +335,15 @@ def test_a_result_says_that_it_was_searched_and_is_kept_apart(bare, capsys):
         evaluate([load_bundle("b"), load_bundle("b", search=2)], "a.png")
     page = report("r.json", "plain.json", "out").read_text(encoding="utf-8")
     assert 'alt="lapped-dct (search 8)"' in page  # a crop, which must have the row's PSNR
+
+
+def test_hyper_latents_that_carry_nothing_are_left_as_they_are():
+    model = spread(lively("bmshj2018-hyperprior"))
+    model.h_a[-1].weight.data.zero_()
+    codec = LearnedCodec(ready(model))
+    pixels = codec.decode(codec.encode(photo(128, 128)).data)
+    plain, found = (
+        container.unpack(each.encode(pixels).data).strings
+        for each in (codec, searched(codec, lmbda=1))
+    )
+    assert found[0] != plain[0] and found[1] == plain[1]
