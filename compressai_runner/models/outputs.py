@@ -31,6 +31,13 @@ def predicted_bits(output: Mapping[str, Any], x: Tensor) -> Tensor | None:
     return None
 
 
+def bits_per_pixel(output: dict[str, Any], target: Tensor) -> Tensor:
+    """Return the rate that the output predicts, in bits per pixel of `target`."""
+    if (bits := predicted_bits(output, target)) is None:
+        raise KeyError("likelihoods")
+    return bits / (target.numel() / target.shape[1])
+
+
 def scalars(output: Mapping[str, Any], x: Tensor) -> dict[str, Tensor]:
     """Return the means of the entries that hold one number, or one for each image of `x`."""
     return {

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from compressai_runner.codecs.learned.image import LearnedCodec
-from compressai_runner.codecs.learned.losses import bits_per_pixel
 from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.codecs.learned.trials.range_check import check_range
 from compressai_runner.config.coding_keys import CodingKeys
@@ -23,7 +22,7 @@ from compressai_runner.data.streams.stream import Stream
 from compressai_runner.media.padding import Padding
 from compressai_runner.media.samples import RGB8
 from compressai_runner.models.entropy import in_float32
-from compressai_runner.models.outputs import as_dict
+from compressai_runner.models.outputs import as_dict, bits_per_pixel
 from compressai_runner.models.weights.architectures import is_video_model
 from compressai_runner.models.weights.own_keys import keys_in, own_keys
 from compressai_runner.perceptual import distances

@@ -17,20 +17,13 @@ from compressai_runner.config.distortion import (
 )
 from compressai_runner.config.schema import Positive
 from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
-from compressai_runner.models.outputs import predicted_bits, scalars
+from compressai_runner.models.outputs import bits_per_pixel, scalars
 from compressai_runner.perceptual import distances
 
 #: The shortest side that a term can measure.
 MIN_SIDES = {"ms-ssim": MS_SSIM_MIN_SIDE} | dict.fromkeys(distances.NAMES, distances.MIN_SIDE)
 # Of the five scales, from Wang, Simoncelli and Bovik (2003), as in pytorch-msssim.
 _MS_SSIM_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
-
-
-def bits_per_pixel(output: dict[str, Any], target: Tensor) -> Tensor:
-    """Return the rate that the output predicts, in bits per pixel of `target`."""
-    if (bits := predicted_bits(output, target)) is None:
-        raise KeyError("likelihoods")
-    return bits / (target.numel() / target.shape[1])
 
 
 def loss_of_model(output: dict[str, Any], target: Tensor) -> dict[str, Tensor]:

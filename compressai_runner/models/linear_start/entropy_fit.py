@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from compressai_runner.models.linear_start.trial import Trial
-from compressai_runner.models.outputs import predicted_bits
+from compressai_runner.models.outputs import bits_per_pixel
 from compressai_runner.support.patching import patched
 
 # Adam's learning rate for a weight is `_PACE` over the number of its layer's inputs, up to a most.
@@ -42,8 +42,7 @@ def fit_entropy_model(trials: Sequence[Trial], of_rate: list[Tensor], steps: int
     for trial, outputs in itertools.islice(itertools.cycle(zip(trials, kept, strict=True)), steps):
         with _replaying(transforms, outputs), _reviving(model), torch.enable_grad():
             x, output = trial.until(model)
-            bits: Any = predicted_bits(output, x)
-            (bits / x[:, 0].numel()).backward(inputs=parameters)
+            bits_per_pixel(output, x).backward(inputs=parameters)
         nn.utils.clip_grad_norm_(parameters, 1)
         adam.step()
         adam.zero_grad()

@@ -33,16 +33,9 @@ class Filters:
     #: Each channel's standard deviation, which is 0 for a channel that is not used.
     spread: Tensor
 
-    def at(self, scale: int) -> "Filters":
-        """Return those of the tensor's `pixel_unshuffle` to a coarser scale."""
-        factor = scale // self.scale
-        analysis, synthesis = (
-            _tiled(f, self.scale, factor) for f in (self.analysis, self.synthesis)
-        )
-        return Filters(analysis, synthesis, scale, self.spread.repeat_interleave(factor**2))
-
 
 def _tiled(filters: Tensor, step: int, factor: int) -> Tensor:
+    """Return the filters of a tensor's `pixel_unshuffle`, whose positions were `step` apart."""
     far = step * (factor - 1)
     places = itertools.product(range(0, far + 1, step), repeat=2)
     moved = [F.pad(filters, (left, far - left, top, far - top)) for top, left in places]
@@ -54,10 +47,8 @@ def design(path: Path, pictures: Tensor) -> list[Filters]:
 
     `pictures` are samples of the first layer's input as pixels, less their mean.
     """
-    bands, links = (
-        pictures.shape[1],
-        list(itertools.starmap(_link, itertools.pairwise(path.layers))),
-    )
+    bands = pictures.shape[1]
+    links = [_link(layer, following) for layer, following in itertools.pairwise(path.layers)]
     steps = itertools.pairwise([1, *(scale for scale, _ in links), 1])
     is_lapped = all(
         _sees_around(each) for each, (a, b) in zip(path.layers, steps, strict=True) if a != b
@@ -65,16 +56,17 @@ def design(path: Path, pictures: Tensor) -> list[Filters]:
     basis = torch.eye(bands).view(bands, bands, 1, 1)
     found = [pixels := Filters(basis, basis, 1, pictures.std((0, 2, 3)))]
     for layer, (scale, channels) in zip(path.layers, links, strict=False):
+        lapping = _lapping(scale, is_lapped)
         if layer in path.analysis:
             blocks = _tiled(basis, basis.shape[2], scale // basis.shape[2])
-            sources = _components(blocks, pictures, _lapping(scale, is_lapped)[0])
+            sources = _components(blocks, pictures, lapping[0])
         room = channels - (layer.knee is not None)  # a rectifier needs a constant channel
         basis, spread = _leading(sources, scale, room)
         if layer is path.analysis[-1]:
             sources = basis * spread[:, None, None, None]
         unused = channels - len(basis)
         whole = F.pad(basis, (0, 0, 0, 0, 0, 0, 0, unused))
-        analysis, synthesis = (each.T @ whole @ each for each in _lapping(scale, is_lapped))
+        analysis, synthesis = (each.T @ whole @ each for each in lapping)
         found.append(Filters(analysis, synthesis, scale, F.pad(spread, (0, unused))))
     return [*found, pixels]
 
@@ -136,7 +128,8 @@ def _leading(sources: Tensor, side: int, count: int) -> tuple[Tensor, Tensor]:
 
 def kernel_of(layer: Layer, given: Filters, wanted: Filters) -> Tensor:
     """Return the weight, as (outputs, inputs, size, size), that turns one tensor into the other."""
-    inputs, outputs = given.at(layer.scales[0]).synthesis, wanted.at(layer.scales[1]).analysis
+    inputs = _tiled(given.synthesis, given.scale, layer.scales[0] // given.scale)
+    outputs = _tiled(wanted.analysis, wanted.scale, layer.scales[1] // wanted.scale)
     is_transposed = isinstance(layer.module, nn.ConvTranspose2d)
     coarse, fine = (inputs, outputs) if is_transposed else (outputs, inputs)
     step, block = sorted(layer.scales)

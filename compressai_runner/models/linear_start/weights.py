@@ -43,10 +43,8 @@ class Writer:
         level, offset = 1.0, self._mean  # by which a layer's input is multiplied, and then raised
         for number, layer in enumerate(self._path.layers):
             given, wanted = self._filters[number : number + 2]
-            ins, outs = (
-                (layer.scales[0] // given.scale) ** 2,
-                (layer.scales[1] // wanted.scale) ** 2,
-            )
+            ins = (layer.scales[0] // given.scale) ** 2
+            outs = (layer.scales[1] // wanted.scale) ** 2
             weight = self._kernels[number] * gain ** shares[number]
             level *= gain ** shares[number]
             if number == down - 1:
