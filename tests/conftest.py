@@ -13,6 +13,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # Catalyst imports Comet wherever it is installed.
 os.environ["COMET_ERROR_TRACKING_ENABLE"] = "false"
 os.environ["COMET_DISABLE_AUTO_LOGGING"] = "1"
+# The other trackers send nothing either.
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+os.environ |= {"WANDB_X_DISABLE_STATS": "true", "WANDB_X_DISABLE_MACHINE_INFO": "true"}
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
 os.environ.pop("DRY_RUN", None)
 
 if importlib.util.find_spec("hypothesis"):  # the GPU tests must run without it

@@ -23,6 +23,7 @@ def test_configs_are_checked_and_curves_compared_without_the_slow_imports():
 
 
 SLOW = {"torch_geometric", "torchvision", "sklearn", "comet_ml", "pandas", "scipy.stats"}
+SLOW |= {"mlflow", "wandb"}
 DECODE = """
 import sys
 from compressai_runner.cli import main

@@ -79,7 +79,9 @@ LOGGERS = Registry(
         "csv": "loggers.metric_files:CsvLogger",
         "jsonl": "loggers.metric_files:JsonlLogger",
         "media": "loggers.media:MediaLogger",
+        "mlflow": "loggers.mlflow_run:MlflowRun",
         "tensorboard": "loggers.tensorboard:TensorBoardLogger",
+        "wandb": "loggers.wandb_run:wandb",
     },
     supplied=("logdir",),
 )

@@ -1,16 +1,14 @@
 """Makes Catalyst's Comet logger keep one experiment for a run, and count in optimiser steps."""
 
 import inspect
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import comet_ml
 from catalyst.loggers.comet import CometLogger
 
-from compressai_runner.loggers.aim_repo import record_at
 from compressai_runner.loggers.base import place_of
-from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.loggers.tracker import Link
 
 
 class CometRun(CometLogger):
@@ -18,26 +16,15 @@ class CometRun(CometLogger):
 
     def __init__(self, **arguments: Any) -> None:
         self._arguments = arguments
-        self._folder: RunFolder | None = None
-        self._key: str | None = None
         # Offline, closing writes the archive, and all is lost if that is cut short.
         self._is_offline = self.has_own_time_limit = arguments.get("comet_mode") == "offline"
 
     def join_run(self, runner: Any, state: dict[str, Any]) -> None:
-        self._folder = runner.folder
-        self._key = self._arguments.get("experiment_id") or self._earlier_key(state)
-        super().__init__(**self._arguments | {"experiment_id": self._key})
-        if self._key or not self._is_offline:  # an offline one exists only once it has ended
-            self._remember()
-
-    def _earlier_key(self, state: dict[str, Any]) -> str | None:
-        """Return the key of the folder's experiment, unless it is a copy of another's folder."""
-        if self._folder is None:
-            return None
-        known = self._folder.record.get("comet") or state
-        former, key = Path(known.get("folder", "")), known.get("key")
-        is_taken = key and record_at(former).get("comet", {}).get("key") == key
-        return None if is_taken and not former.samefile(self._folder.path) else key
+        self._link = Link("comet", runner.folder, state)
+        key = self._arguments.get("experiment_id") or self._link.key
+        super().__init__(**self._arguments | {"experiment_id": key})
+        if key or not self._is_offline:  # an offline one exists only once it has ended
+            self._link.remember(self.experiment.get_key())
 
     def _get_experiment(self, mode: str, experiment_id: str | None = None) -> Any:
         if experiment_id and self._is_offline:  # this class takes fewer arguments than the first
@@ -47,15 +34,8 @@ class CometRun(CometLogger):
             }
         return super()._get_experiment(mode, experiment_id)
 
-    def _remember(self) -> None:
-        self._key = self.experiment.get_key()
-        if self._folder:
-            self._folder.note(comet=self.state_dict())
-
     def state_dict(self) -> dict[str, Any]:
-        if not (self._key and self._folder):
-            return {}
-        return {"key": self._key, "folder": str(self._folder.path.resolve())}
+        return self._link.state_dict()
 
     def log_metrics(self, metrics: dict[str, Any], scope: str, runner: Any) -> None:
         # Validation batches all belong to one step, so only their mean is kept.
@@ -73,7 +53,7 @@ class CometRun(CometLogger):
 
     def close_log(self) -> None:
         super().close_log()
-        self._remember()
+        self._link.remember(self.experiment.get_key())
 
 
 def _by_step(runner: Any) -> Any:

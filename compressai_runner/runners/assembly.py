@@ -18,6 +18,7 @@ from compressai_runner.config import defaults, dry_runs
 from compressai_runner.config.components import CALLBACKS, LOGGERS, MODELS, TASKS
 from compressai_runner.config.schema import as_spec
 from compressai_runner.data.streams.stream import Stream
+from compressai_runner.loggers.stock import in_place_of
 from compressai_runner.optim.schedules import WarmupDecay
 from compressai_runner.optim.stepping import held
 from compressai_runner.runners import slots, supervised
@@ -149,6 +150,7 @@ class Assembly:
         usual: dict[str, Any] = {} if has_console else {"console": {}}
         if self._state.logdir:
             usual |= defaults.FOLDER_LOGGERS
+        given = {name: in_place_of(logger) for name, logger in given.items()}
         return slots.prepare_named(LOGGERS, "loggers", {**usual, **given})
 
     def describe(self, warnings: list[str]) -> None:

@@ -12,6 +12,7 @@ from compressai_runner.support.errors import InputError
 EXTRAS = {
     "comet": ("comet_ml", "comet-ml>=3.40"),
     "jxl": ("pillow_jxl", "pillow-jxl-plugin>=1.3"),
+    "mlflow": ("mlflow", "mlflow-skinny>=3.1"),
     "perceptual": (
         "lpips",
         "lpips>=0.1.4,<0.2",
@@ -22,6 +23,7 @@ EXTRAS = {
     "sklearn": ("sklearn", "scikit-learn>=1.6"),
     "slurm": ("submitit", "submitit>=1.5"),
     "video": ("av", "av>=14"),
+    "wandb": ("wandb", "wandb>=0.22"),
 }
 
 

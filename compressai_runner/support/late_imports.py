@@ -28,13 +28,15 @@ PUT_OFF = {
     "compressai.datasets.pointcloud.shapenet": ["pandas"],
     "compressai.datasets.utils": ["requests"],
     "compressai.entropy_models.entropy_models": ["scipy.stats"],
-    "catalyst.settings": ["comet_ml", "matplotlib", "pandas", "sklearn"],
+    "catalyst.settings": ["comet_ml", "matplotlib", "mlflow", "pandas", "sklearn", "wandb"],
     "catalyst.callbacks.metrics.confusion_matrix": ["catalyst.contrib.utils.visualization"],
     "catalyst.callbacks.metrics.scikit_learn": ["sklearn"],
     "catalyst.contrib.utils": [
         f"catalyst.contrib.utils.{name}" for name in ("report", "thresholds", "visualization")
     ],
     "catalyst.loggers.comet": ["comet_ml"],
+    "catalyst.loggers.mlflow": ["mlflow", "mlflow.tracking.fluent"],
+    "catalyst.loggers.wandb": ["wandb"],
     "tensorboardX.comet_utils": ["comet_ml"],
     "tensorboardX.record_writer": ["boto3"],
     "accelerate.commands.config.sagemaker": ["boto3"],
@@ -49,6 +51,18 @@ _LARGE = ("torch", "torch._dynamo", "catalyst.dl", "aim")
 def install() -> None:
     """Apply this to the modules that are imported from now on."""
     sys.meta_path.insert(0, _Finder())
+    if "catalyst.settings" in sys.modules:  # too late: it has imported Comet, if that is installed
+        _unhook_comet()
+
+
+def _unhook_comet() -> None:
+    """Remove the hooks by which Comet starts an experiment of its own with each run of MLflow."""
+    finder = getattr(sys.modules.get("comet_ml"), "MODULE_FINDER", None)
+    for module, functions in getattr(finder, "patcher_functions", {}).items():
+        if module.startswith("mlflow."):
+            for hooks in functions.values():
+                hooks["before"].clear()
+                hooks["after"].clear()
 
 
 class _Finder:
