@@ -29,3 +29,9 @@ def write(path, frames, header=None, mark=b"FRAME\n"):
         parts = [f"YUV4MPEG2 {header}\n".encode(), *(mark + part for part in parts)]
     path.write_bytes(b"".join(parts))
     return path
+
+
+def packets(codec, clip):
+    """The bytes of each frame, from a codec that codes one at a time."""
+    encode, groups = codec.encoder(clip.form), codec.schedule(clip.length)
+    return [encode([planes], g).data for planes, g in zip(clip.frames(), groups, strict=True)]

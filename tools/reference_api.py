@@ -13,7 +13,7 @@ import docstring_parser
 
 import compressai_runner
 from compressai_runner.codecs.source_keys import SourceKeys
-from compressai_runner.config.coding_keys import PaddingKeys
+from compressai_runner.config.coding_keys import FrameKeys, PaddingKeys
 from compressai_runner.config.registry import Registry
 from compressai_runner.config.signatures import unpacked_keys
 
@@ -44,7 +44,7 @@ def meanings(factory: Any) -> dict[str, str]:
     params = [each for each in parsed(factory).params if each.args[0] == "param"]
     if keys := unpacked_keys(factory):
         params = [each for each in params if not each.arg_name.startswith("**")]
-        for group in (PaddingKeys, SourceKeys, keys):  # a TypedDict does not know its bases
+        for group in (PaddingKeys, FrameKeys, SourceKeys, keys):  # a TypedDict hides its bases
             if group.__annotations__.keys() <= keys.__annotations__.keys():
                 params += parsed(group).params
     return {each.arg_name: each.description or "" for each in params}

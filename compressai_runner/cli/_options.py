@@ -96,6 +96,8 @@ _SHARED: dict[str, dict[str, Any]] = {
     },
     "--frames": {"type": positive, "metavar": "N", "help": "of each clip (default: all)"},
     "--intra-period": {"type": int, "metavar": "N", "help": "default: 0, for the first frame only"},
+    "--reset-period": {"type": int, "metavar": "N", "help": "of a model's state (default: never)"},
+    "--chroma": {"metavar": "FILTER", "help": "to enlarge it: bicubic (default) or nearest"},
     "--matrix": {"help": "bt709 (default), bt601 or bt2020"},
     "--colour-range": {
         "metavar": "RANGE",
@@ -103,7 +105,14 @@ _SHARED: dict[str, dict[str, Any]] = {
     },
 }
 SEARCH_FLAGS = ("--search", "--lmbda", "--distortion")
-VIDEO_FLAGS = ("--frames", "--intra-period", "--matrix", "--colour-range")
+VIDEO_FLAGS = (
+    "--frames",
+    "--intra-period",
+    "--reset-period",
+    "--matrix",
+    "--colour-range",
+    "--chroma",
+)
 
 
 #: The options of a command that opens a run, a checkpoint or a bundle.

@@ -1,7 +1,7 @@
 """Keeps a codec's decoder apart from its encoder, so that it gets nothing but bytes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -10,16 +10,15 @@ from compressai_runner.codecs.codec import Codec, Estimate, WrongOutputError
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.trials.causality import check_estimate
 from compressai_runner.codecs.twin import twin
+from compressai_runner.codecs.video import Decoder, VideoCodec
 from compressai_runner.config.signatures import is_of_this_package
+from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.models.weights.architectures import is_stock
 from compressai_runner.support.errors import is_out_of_memory
 
 
 class Apart:
-    """Stands in for `codec`, but decodes with `reader`, a twin that sees none of the images.
-
-    A video codec needs no more than `check`, since it makes twins for each clip.
-    """
+    """Stands in for `codec`, but decodes with `reader`, a twin that sees none of the images."""
 
     def __init__(self, codec: Codec, reader: Codec) -> None:
         self.codec, self.reader = codec, reader
@@ -32,6 +31,9 @@ class Apart:
         if isinstance(codec, LearnedCodec) and codec.writes_bytes and not runs_users_code(codec):
             return codec.estimate(pixels, with_picture=False)  # the decoder's is what is scored
         return codec.estimate(pixels)
+
+    def decoder(self, form: ClipFormat) -> Decoder:
+        return cast(VideoCodec, self.reader).decoder(form)
 
     def decode(self, data: bytes) -> Tensor:
         if not isinstance(data, bytes | bytearray | memoryview):
@@ -63,7 +65,7 @@ class Apart:
         if not runs_users_code(reader := self.reader):
             return False
         if not reader.writes_bytes:
-            if isinstance(reader, LearnedCodec):
+            if isinstance(reader, LearnedCodec) and reader.codes_in_one_call:
                 check_estimate(reader)
             return False
         if leaks.check(reader):

@@ -36,24 +36,9 @@ def write_bundle(codec: Codec, out: Output, with_code: bool = False) -> None:
             f"{cls.__name__} has no compress() and decompress(), so `evaluate` will estimate this "
             "bundle's rate, and `encode` will refuse it. Export it again when it has them."
         )
-    spec = dict(codec.origin["model"])
-    if stock_models().get(spec["type"].lower(), cls) is not cls:  # registered over a stock name
-        spec["type"] = f"{cls.__module__}.{cls.__qualname__}"
-    is_custom = spec["type"].lower() not in stock_models()
-    imports = (codec.origin.get("config") or {}).get("imports", [])
-    needs_code, digest = is_custom and not with_code, codec.origin.get("code")
-    bundle = Bundle.of_task(
-        storable(codec.task(), "task"),
-        model=spec,
-        state_dict=storable(codec.model.state_dict(), "model"),
-        label=codec.origin.get("label"),
-        step=codec.origin.get("step"),
-        code=bundled_code.collect(codec.factory, codec.model) if with_code and is_custom else None,
-        config={"imports": [*map(_without_folder, imports)]} if needs_code and imports else None,
-        objective=codec.objective,
-        code_digest=digest,
-        trained_code=code_of(model_parts(codec.model, codec.factory)) if digest else None,
-    )
+    bundle = bundle_of(codec, with_code)
+    spec, imports = bundle.model, (codec.origin.get("config") or {}).get("imports", [])
+    needs_code = _is_custom(spec) and not with_code
     out.check(lost := functools.partial(loss, new=bundle))
     modules: list[str] = []
     model = None
@@ -73,11 +58,48 @@ def write_bundle(codec: Codec, out: Output, with_code: bool = False) -> None:
             f"Without --with-code, a bundle holds no code. Its reader needs that of {cls.__name__},"
             f" and adds {' '.join(options)}"
         )
+    if bundle.intra and _is_custom(bundle.intra.model) and not with_code:
+        say(f"Its reader also needs {bundle.intra.model['type']}, the intra codec, and --run-code")
     for key, text in dict(references_in(spec)).items():
         say(
             f"The bundle holds {text} for model.{key}, and not its value. Its reader sets that and "
             "adds --run-code, or gives the argument in --model"
         )
+
+
+def bundle_of(codec: LearnedCodec, with_code: bool) -> Bundle:
+    """Describe a codec that was opened from a file, and a video model's intra codec."""
+    cls, spec = type(codec.model), dict(codec.origin["model"])
+    if stock_models().get(spec["type"].lower(), cls) is not cls:  # registered over a stock name
+        spec["type"] = f"{cls.__module__}.{cls.__qualname__}"
+    imports = (codec.origin.get("config") or {}).get("imports", [])
+    needs_code, digest = _is_custom(spec) and not with_code, codec.origin.get("code")
+    has_code, intra = _is_custom(spec) and with_code, getattr(codec, "intra", None)
+    return Bundle.of_task(
+        storable(codec.task(), "task"),
+        model=spec,
+        state_dict=storable(codec.model.state_dict(), "model"),
+        label=codec.origin.get("label"),
+        step=codec.origin.get("step"),
+        code=bundled_code.collect(codec.factory, codec.model) if has_code else None,
+        config={"imports": [*map(_without_folder, imports)]} if needs_code and imports else None,
+        objective=codec.objective,
+        code_digest=digest,
+        trained_code=code_of(model_parts(codec.model, codec.factory)) if digest else None,
+        intra=intra and intra_bundle(intra.codec, with_code),
+    )
+
+
+def intra_bundle(codec: LearnedCodec, with_code: bool) -> Bundle:
+    """Describe an intra codec. Its class is named by its file, since no `--model` is for it."""
+    bundle, definition = bundle_of(codec, with_code), definition_of(codec.factory)
+    if _is_custom(bundle.model) and definition and not with_code:
+        bundle.model["type"] = f"{_typed(definition[0])}:{definition[1]}"
+    return bundle
+
+
+def _is_custom(spec: dict[str, Any]) -> bool:
+    return spec["type"].lower() not in stock_models()
 
 
 def _without_folder(module: str) -> str:

@@ -16,7 +16,7 @@ from compressai_runner.codecs.codec import Codec, LeakError
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.codecs.twin import twin
-from compressai_runner.models.attributes import assign, attributes, watching
+from compressai_runner.models.attributes import watching
 from compressai_runner.support import rng
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import is_out_of_memory
@@ -111,37 +111,25 @@ class _ImageTrial:
 
 
 class _ClipTrial:
-    """A recurrent model's encoder cannot decode, so it lends the attributes that only it sets."""
-
     def __init__(self, codec: LearnedVideoCodec) -> None:
-        self._codec = codec
+        self._codec, self._reader = codec, twin(codec)
         self.written: list[str] = []
 
     def encode(self, pixels: Tensor) -> list[bytes]:
-        self._form, self._frames = self._codec.trial_clip(pixels)
-        encoder, decoder = self._codec.unused(), self._codec.unused()
-        by_encoder, by_decoder = watching(encoder.model), watching(decoder.model)
-        files = [packet.data for packet in map(encoder.own_encoder(self._form), self._frames)]
-        attempt(decoder, list, map(decoder.own_decoder(self._form), files))
-        held, shared = attributes(encoder.model), by_decoder()
-        own = (name for name in by_encoder() if name not in shared)
-        self.written = [name for name in own if not isinstance(held[name], bool | str)]
+        self._pixels, encoder = pixels, twin(self._codec)
+        changed = watching(encoder.model)
+        files = encoder.encode_trial(pixels)
+        self.written = changed()
         return files
 
     def decode_beside(self, files: list[bytes], with_its_attributes: bool) -> Tensor:
         """Encode and decode by turns, as the scorer does."""
-        encoder, decoder, pictures = self._codec.unused(), self._codec.unused(), []
-        encode, decode = encoder.own_encoder(self._form), decoder.own_decoder(self._form)
-        for planes in self._frames:
-            data, held = encode(planes).data, attributes(encoder.model)
-            if with_its_attributes:
-                assign(decoder.model, {name: held[name] for name in self.written if name in held})
-            pictures.append(decode(data))
-        return self._codec.medium.samples.quantize(torch.cat(pictures))
+        encoder = twin(self._codec)
+        decoder = encoder if with_its_attributes else twin(self._codec)
+        return decoder.decode_trial(encoder.trial_packets(self._pixels))
 
     def decode(self, files: list[bytes]) -> Tensor:
-        pictures = [*map(self._codec.decoder(self._form), files)]
-        return self._codec.medium.samples.quantize(torch.cat(pictures))
+        return self._reader.decode_trial(files)
 
 
 def _picture(codec: Codec, size: tuple[int, int], low: float, high: float) -> Tensor:

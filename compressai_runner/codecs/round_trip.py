@@ -1,29 +1,40 @@
 """Compares a model's `compress` and `decompress` with its `forward`, on images of noise."""
 
 import copy
+import functools
+import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from compressai_runner.codecs import leaks
 from compressai_runner.codecs.apart import Apart, apart
 from compressai_runner.codecs.codec import Codec, LeakError, OtherSymbolsError, WrongOutputError
 from compressai_runner.codecs.learned.coding.wavefront import serial_loops
 from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.trials.sizes import Fault, forward_failure, with_least
+from compressai_runner.codecs.learned.video import LearnedVideoCodec
+from compressai_runner.media.clips.schedule import Group
 from compressai_runner.media.padding import Padding
 from compressai_runner.media.samples import SampleFormat
 from compressai_runner.models.entropy import likelihood_tensors
 from compressai_runner.models.faults import explain
 from compressai_runner.models.outputs import lacks
 from compressai_runner.models.restoring import rescale_activations, restored
+from compressai_runner.models.video.interface import method_name
+from compressai_runner.models.video.state import differences
 from compressai_runner.models.weights.updating import make_codable, update_tables
+from compressai_runner.support import rng
+from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, RunError, is_out_of_memory
 
 # Two pictures whose mean difference, in 8-bit levels, is above this differ by more than rounding.
 _MAX_LEVELS = 0.5
+# And two that one decoder makes of one packet, by more than a GPU's kernels vary.
+_MAX_DRIFT = 0.01
 # From here up, the coder's 16-bit tables and escape codes no longer follow the likelihood.
 _RARE_BITS, _ESCAPE_BITS = 10, 36
 _BITS_FOR_A_STRING = 96
@@ -32,17 +43,20 @@ _BITS_FOR_A_STRING = 96
 def coding_faults(codec: LearnedCodec) -> list[Fault]:
     """Code images of noise, and return the faults found in the model's coding.
 
-    This changes the model's weights and tables, which the caller must restore. Of a video model,
-    only the decoder's independence is tried. An estimate that cannot be reached raises InputError.
+    This changes the model's weights and tables, which the caller must restore. An estimate that
+    cannot be reached raises InputError.
     """
-    model, is_image = codec.model.eval(), codec.codes_in_one_call
-    if is_image and not codec.padding.least:  # a run without held-out images has not looked for it
+    model = codec.model.eval()
+    if not (codec.writes_bytes or codec.codes_in_one_call):
+        return []
+    if not codec.padding.least:  # a run without held-out images has not looked for it
         found = with_least(codec, codec.padding)
         codec.padding = found if isinstance(found, Padding) else codec.padding
     width = codec.padding.length(128)
     size = width + codec.padding.multiple, width  # not square, like most real images
-    if is_image and (failure := forward_failure(codec, *size)):
-        return [Fault(f"forward() fails on an image of {size[1]}x{size[0]}: {failure.text}")]
+    if failure := forward_failure(codec, *size):
+        method = method_name(model, "forward")
+        return [Fault(f"{method}() fails on an image of {size[1]}x{size[0]}: {failure.text}")]
     if codec.writes_bytes:
         try:
             make_codable(model)
@@ -60,10 +74,10 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
         with codec.exact():
             noise = codec.model_input(_noise(codec, size, 0))
             rescale_activations(model, lambda: codec.forward(noise))
-        leaks = _leaks(pair := _paired(codec))
-        faults = leaks or _differences(pair, size, rescaled=True)
-    if leaks is None and (leaks := _leaks(_paired(codec))):  # perhaps only our scaling fails
-        return leaks
+        leaked = _leaks(pair := _paired(codec))
+        faults = leaked or _differences(pair, size, rescaled=True)
+    if leaked is None and (leaked := _leaks(_paired(codec))):  # perhaps only our scaling fails
+        return leaked
     # Our rescaling may cause an exception, so only a decoder that goes its own way is fatal.
     astray = OtherSymbolsError | LeakError
     return [replace(each, fatal=isinstance(each.cause, astray)) for each in faults]
@@ -90,10 +104,9 @@ def _leaks(pair: Apart) -> list[Fault] | None:
 
 def _differences(pair: Apart, size: tuple[int, int], rescaled: bool) -> list[Fault]:
     """Return faults only if two images both show some, since one may round badly by chance."""
-    if not pair.codes_in_one_call:
-        return []
-    first = _attempt(pair, _noise(pair.codec, size, 0), rescaled)
-    return first and _attempt(pair, _noise(pair.codec, size, 1), rescaled)
+    attempt = _attempt if pair.codes_in_one_call else _attempt_clip
+    first = attempt(pair, _noise(pair.codec, size, 0), rescaled)
+    return first and attempt(pair, _noise(pair.codec, size, 1), rescaled)
 
 
 def _noise(codec: Codec, size: tuple[int, int], seed: int) -> Tensor:
@@ -135,13 +148,78 @@ def _attempt(codec: Apart, pixels: Tensor, rescaled: bool) -> list[Fault]:
     if random := _randomness(codec, pixels, picture):
         return random
     if not _codes_as_compressai(codec.model):
-        text = (
-            f"decompress() does not give back the picture of forward(): they differ by "
-            f"{distance:.1f} of 255 levels on average. Either forward() and compress() quantise "
-            "differently (about other means, or with another step), or decompress() leaves out "
-            "something that forward() does. Real PSNR will differ from validation's."
+        faults.append(_other_picture(distance))
+    return faults
+
+
+def _other_picture(distance: float) -> Fault:
+    return Fault(
+        f"decompress() does not give back the picture of forward(): they differ by "
+        f"{distance:.1f} of 255 levels on average. Either forward() and compress() quantise "
+        "differently (about other means, or with another step), or decompress() leaves out "
+        "something that forward() does. Real PSNR will differ from validation's."
+    )
+
+
+def _attempt_clip(pair: Apart, pixels: Tensor, rescaled: bool) -> list[Fault]:
+    """Return the faults of the first group of frames that shows any, in a video model's words."""
+    faults = _clip_faults(pair, pixels, rescaled)
+    usual = r"\b(forward|compress|decompress)\(\)"
+    return [replace(each, text=re.sub(usual, r"\1_frame()", each.text)) for each in faults]
+
+
+def _clip_faults(pair: Apart, pixels: Tensor, rescaled: bool) -> list[Fault]:
+    """Code a clip. States may differ, so long as the encoder's decodes as the decoder's does."""
+    codec, reader = cast(tuple[LearnedVideoCodec, ...], (pair.codec, pair.reader))
+    encoders, decoders, found = None, None, list[Fault]()
+    for x, group in codec.trial_clip(pixels):
+        size, method, lent = (x.shape[2], x.shape[3]), "compress", None
+        unlike = differences(encoders, decoders)
+        try:
+            encoded, after = codec.encode_group(x, size, group, encoders)
+            decode = functools.partial(reader.decode_group, encoded.data, size, group)
+            method, lent = "decompress", unlike and leaks.attempt(reader, decode, encoders)
+            with rng.preserved(reader.device):
+                pictures, decoded = decode(decoders)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            if lent:
+                return [_drift(unlike, group)]
+            diverges = rescaled and isinstance(error, RunError)
+            return found if diverges else [_failure(method, error, pair)]
+        if lent and 255 * (lent[0] - pictures).abs().mean() > _MAX_DRIFT:
+            return [_drift(unlike, group)]
+        if not (found or (group.is_intra and codec.intra)):
+            found = _unlike_forward(codec, x, decoders, encoded.data, pictures)
+        encoders, decoders = after, decoded
+    return found
+
+
+def _drift(names: list[str], group: Group) -> Fault:
+    text = (
+        f"its encoder and its decoder drift apart: after frame {group.start - 1}, they differ in "
+        f"{listed(names)}. compress() must return the state that decompress() does, made only of "
+        "what has been quantised."
+    )
+    return Fault(text, True, LeakError(text))
+
+
+def _unlike_forward(
+    codec: LearnedVideoCodec, x: Tensor, state: Any, data: bytes, pictures: Tensor
+) -> list[Fault]:
+    """Compare a packet with what `forward_frame` makes of the same frames and state."""
+    pixel_range = codec.arguments.pixel_range
+    with codec.exact():  # its state may have another form than a decoder's
+        output = (
+            leaks.attempt(codec, codec.forward_group, pixel_range.to_model(x)[None], state) or {}
         )
-        faults.append(Fault(text))
+    strings = container.strings_in(container.unpack(data).strings)
+    faults = _rate_faults(strings, likelihood_tensors(output.get("likelihoods", {})))
+    if "x_hat" in output:
+        distance = 255 * (pixel_range.picture(output["x_hat"][0]) - pictures).abs().mean().item()
+        if distance > _MAX_LEVELS:
+            faults.append(_other_picture(distance))
     return faults
 
 

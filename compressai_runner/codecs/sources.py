@@ -17,6 +17,7 @@ from compressai_runner.codecs.learned.opening.loading import load_codec
 from compressai_runner.codecs.learned.opening.model_spec import ModelName
 from compressai_runner.codecs.learned.rate_control import ZOO_LAMBDAS, rate_control
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
+from compressai_runner.codecs.learned.video import VariableRateVideoCodec
 from compressai_runner.codecs.source_keys import SourceKeys, opening_arguments, refuse_unknown
 from compressai_runner.codecs.standard import CODECS
 from compressai_runner.codecs.standard.registry import numbers_of, standard_codecs
@@ -106,16 +107,25 @@ def export(
             f"a bundle is a torch file, and {out} is the name of another format, which `export` "
             f"does not write. Name it {out.with_suffix('.bundle')}."
         )
-    codecs = _open(source, device="cpu", **opening_arguments(keys))
-    if len(codecs) > 1:
-        raise InputError(f"{source} is {len(codecs)} codecs, and a bundle holds one. Choose one.")
-    (output,) = planned([out], force, files_of(codecs))
-    write_bundle(codecs[0], output, with_code)
+    codec = open_one(source, "cpu", keys)
+    (output,) = planned([out], force, files_of([codec]))
+    write_bundle(codec, output, with_code)
     return out
 
 
+def open_one(source: str | Path, device: str, keys: SourceKeys) -> Codec:
+    """Open a source that is one model, with all its levels."""
+    codecs = _open(source, device=device, **opening_arguments(keys))
+    if len(codecs) > 1:
+        raise InputError(f"{source} is {len(codecs)} codecs, and a bundle holds one. Choose one.")
+    return codecs[0]
+
+
 def _at_levels(codec: Codec, levels: str, text: str) -> Codec:
-    if not isinstance(codec, LearnedCodec):
+    if isinstance(codec, VariableRateVideoCodec):
+        with blaming(text):
+            return codec.scored_at(numbers_of(levels, text))
+    if not (isinstance(codec, LearnedCodec) and codec.codes_in_one_call):
         raise InputError(f"{text}: only a variable-rate model has levels. Leave out :{levels}.")
     with blaming(text):
         control = getattr(codec, "control", None) or rate_control(codec.model, {}, trained_so=False)

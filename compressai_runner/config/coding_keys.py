@@ -24,28 +24,39 @@ class PaddingKeys(TypedDict, total=False):
     pad_mode: str | None
 
 
-class CodingKeys(PaddingKeys, total=False):
-    """The padding, the further arguments of the model's methods, and the format of the samples.
+class FrameKeys(PaddingKeys, total=False):
+    """The padding, the further arguments of the model's methods, and the form of its pixels.
 
     Args:
         forward: Further keyword arguments for the model's `forward`.
         eval_forward: Arguments that are merged over those of `forward` outside training.
         compress: Further keyword arguments for the model's `compress`.
         decompress: Further keyword arguments for the model's `decompress`.
-        channels: The number of bands, for images that are not RGB, such as 1 or 6. CompressAI's
-            architectures are then built for that many.
-        peak: The largest sample, for images that are not of 8 bits, such as 4095. Signed samples
-            take a range, such as `[-2000, 3000]`, and floats one with decimal points, such as
-            `[0.0, 1.0]`. The model sees this range as 0 to 1, and PSNR is measured against it.
         pixel_range: The values in which the model takes and returns pixels, if those are not 0 to
             1: the value of white, such as 255, or black and white, such as `[-1, 1]`. The loss and
             the metrics still get pictures from 0 to 1.
+        colour: What the model takes and returns: `rgb`, the default, or `ycbcr`, which is 4:4:4 in
+            the full range of BT.709. The loss and the metrics still get RGB.
     """
 
     forward: dict[str, Any] | None
     eval_forward: dict[str, Any] | None
     compress: dict[str, Any] | None
     decompress: dict[str, Any] | None
+    pixel_range: float | Sequence[float] | None
+    colour: str | None
+
+
+class CodingKeys(FrameKeys, total=False):
+    """Those keys, and the format of an image's samples.
+
+    Args:
+        channels: The number of bands, for images that are not RGB, such as 1 or 6. CompressAI's
+            architectures are then built for that many.
+        peak: The largest sample, for images that are not of 8 bits, such as 4095. Signed samples
+            take a range, such as `[-2000, 3000]`, and floats one with decimal points, such as
+            `[0.0, 1.0]`. The model sees this range as 0 to 1, and PSNR is measured against it.
+    """
+
     channels: int | None
     peak: float | Sequence[float] | None
-    pixel_range: float | Sequence[float] | None

@@ -24,7 +24,7 @@ _INCIDENTAL_KEYS = (
     *("loggers.*", "engine.device", "engine.compile", "engine.graph", "engine.fast_layers"),
     *("loaders.infer*", "loaders.valid*"),
     *("loaders.*.workers", "loaders.*.cache", f"{DIGESTS}*"),
-    f"*task.{INHERITED}",
+    *(f"*task.{INHERITED}", "*task.activation_checkpointing"),
 )
 # These may also change on resume. Data may move, because its content is checked instead.
 _FREE_KEYS = ("steps", "epochs", "loaders.*.path", "divergence.*")

@@ -10,9 +10,13 @@ from pydantic import BeforeValidator
 from compressai_runner.support.errors import InputError, suggest
 
 KEY = "task.distortion"
+#: The squared errors of the planes of BT.709's YCbCr, in full range and at full size.
+PLANES = ("mse-y", "mse-u", "mse-v")
 #: What each term is multiplied by, so that one lambda gives rates of the same order with any.
 #: That of MS-SSIM is the ratio of CompressAI's two lambdas for its quality 4.
-SCALES = {"mse": 255**2, "ms-ssim": 1280, "lpips": 500, "dists": 500}
+SCALES = {"mse": 255**2, "ms-ssim": 1280, "lpips": 500, "dists": 500} | dict.fromkeys(
+    PLANES, 255**2
+)
 #: The entry among the weights that says on whose scale lambda is, where the terms would mislead.
 SCALE = "scale"
 #: CompressAI's least and largest lambda on each scale, and a value that lies between the scales.
@@ -48,7 +52,7 @@ def lambda_scale(distortion: Any) -> str:
     if isinstance(distortion, Mapping) and distortion.get(SCALE):
         return _spelt(distortion[SCALE])
     terms = [name for name, weight in weights_of(distortion).items() if weight is not None]
-    return "ms-ssim" if "ms-ssim" in terms and "mse" not in terms else "mse"
+    return "ms-ssim" if "ms-ssim" in terms and not {"mse", *PLANES} & {*terms} else "mse"
 
 
 def scale_of(lmbda: float) -> str:

@@ -206,8 +206,7 @@ class _Checks:
         if not codec.writes_bytes:
             return {"status": Status.NOT_TRIED, "note": "the model has no compress()"}
         # A model this new has latents of zero, which any coder gets right. This enlarges them.
-        is_plain = isinstance(codec, LearnedCodec) and codec.codes_in_one_call
-        if faults := coding_faults(codec) if is_plain else []:
+        if faults := coding_faults(codec) if isinstance(codec, LearnedCodec) else []:
             status = Status.FAILS if any(fault.fatal for fault in faults) else Status.DIFFERS
             return {"status": status, "note": faults[0].text}
         result = runner.results["infer"]["results"]

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from compressai_runner.config import signatures
-from compressai_runner.models.pixel_range import Limits, PixelRange
+from compressai_runner.models.pixel_range import ColourSpace, Limits, PixelRange
+from compressai_runner.models.video.interface import is_video_model, method_name, method_of
 from compressai_runner.support.errors import InputError
 
 #: The task's keys that hold arguments, each with the model's method that gets them.
@@ -18,12 +19,12 @@ METHODS = {
 
 
 def further_parameters(model: Any, method: str) -> dict[str, inspect.Parameter]:
-    """Return a method's named parameters after the image, or after `strings` and `shape`."""
-    if not callable(function := getattr(model, method, None)):
+    """Return a method's named parameters after its inputs, such as `x` and a video's `state`."""
+    if not callable(function := method_of(model, method)):
         return {}
     named = signatures.parameters(function)[0]
     positional = [name for name, p in named.items() if p.kind is not p.KEYWORD_ONLY]
-    inputs = positional[: 2 if method == "decompress" else 1]
+    inputs = positional[: 1 + (method == "decompress") + is_video_model(model)]
     return {name: p for name, p in named.items() if name not in inputs}
 
 
@@ -40,8 +41,10 @@ class Arguments:
         }
         self._checked = {key: _checked(model, key, given) for key, given in self._given.items()}
         limits = 1 if keys.get("pixel_range") is None else keys["pixel_range"]
-        #: The range of the pictures that the methods take and return.
-        self.pixel_range = PixelRange(*signatures.convert(limits, Limits, "task.pixel_range"))
+        low, high = signatures.convert(limits, Limits, "task.pixel_range")
+        colour = signatures.convert(keys.get("colour") or "rgb", ColourSpace, "task.colour")
+        #: The range and the colours of the pictures that the methods take and return.
+        self.pixel_range = PixelRange(low, high, colour)
 
     def of(self, method: str, training: bool = False) -> dict[str, Any]:
         """Return the keyword arguments of one of the three methods."""
@@ -58,10 +61,11 @@ class Arguments:
 def _checked(model: Any, key: str, given: dict[str, Any]) -> dict[str, Any]:
     if not given:
         return {}
-    if not callable(method := getattr(model, METHODS[key], None)):
-        raise InputError(f"{type(model).__name__} has no {key}(). Remove it.", f"task.{key}")
+    name = method_name(model, METHODS[key])
+    if not callable(method := method_of(model, METHODS[key])):
+        raise InputError(f"{type(model).__name__} has no {name}(). Remove it.", f"task.{key}")
     named, takes_any = signatures.parameters(method)
     if not takes_any:
-        owner = f"{type(model).__name__}.{METHODS[key]}()"
+        owner = f"{type(model).__name__}.{name}()"
         signatures.check_names(given, further_parameters(model, METHODS[key]), owner, f"task.{key}")
     return signatures.check_arguments(method, given, named, f"task.{key}")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from compressai_runner.models.video.interface import method_name
 from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
 
 
@@ -17,8 +18,8 @@ def calling(model: nn.Module, method: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, InputError | RunError) or is_out_of_memory(error):
             raise
-        message = f"{type(model).__name__}.{method}() fails: {explain(error, model)}"
-        raise InputError(message) from error
+        owner = f"{type(model).__name__}.{method_name(model, method)}()"
+        raise InputError(f"{owner} fails: {explain(error, model)}") from error
 
 
 def explain(error: BaseException, model: nn.Module) -> str:

@@ -1,12 +1,16 @@
-"""The values in which a model takes and returns pixels. All else works from 0 to 1."""
+"""The values in which a model takes and returns pixels. All else is RGB from 0 to 1."""
 
 import contextlib
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import AfterValidator, BeforeValidator, FiniteFloat
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from compressai_runner.config.schema import Word
+from compressai_runner.support.ycbcr import rgb_of, ycbcr_of
 
 
 def _from_zero(value: Any) -> Any:
@@ -22,37 +26,60 @@ def _rising(limits: tuple[float, float]) -> tuple[float, float]:
 Limits = Annotated[
     tuple[FiniteFloat, FiniteFloat], BeforeValidator(_from_zero), AfterValidator(_rising)
 ]
+ColourSpace = Annotated[Literal["rgb", "ycbcr"], Word]
 
 
 @dataclass(frozen=True)
 class PixelRange:
-    """The values that a model has for black and for white."""
+    """The values that a model has for black and for white, and the colours of its channels."""
 
     low: float = 0
     high: float = 1
+    #: `ycbcr` is BT.709 in full range, so that gray has the middle chroma.
+    colour: str = "rgb"
 
     @property
     def is_usual(self) -> bool:
+        return self._is_unit and self.colour == "rgb"
+
+    @property
+    def _is_unit(self) -> bool:
         return self.low == 0 and self.high == 1
 
     def to_model(self, x: Tensor) -> Tensor:
-        """Scale pixels from 0 to 1 to this range."""
-        return x if self.is_usual else x * (self.high - self.low) + self.low
+        """Convert pixels from 0 to 1, of (..., channels, height, width), to the model's."""
+        if self.colour == "ycbcr":
+            red, green, blue = x.unbind(-3)
+            y, cb, cr = ycbcr_of(red, green, blue)
+            x = torch.stack([y, cb + 0.5, cr + 0.5], dim=-3)
+        return x if self._is_unit else x * (self.high - self.low) + self.low
 
     def from_model(self, x_hat: Tensor) -> Tensor:
-        """Scale pixels in this range to 0 to 1."""
-        return x_hat if self.is_usual else (x_hat - self.low) / (self.high - self.low)
+        """Convert the model's pixels to those from 0 to 1."""
+        if self.is_usual:
+            return x_hat
+        x_hat = x_hat.to(torch.promote_types(x_hat.dtype, torch.float32))
+        x_hat = (x_hat - self.low) / (self.high - self.low)
+        if self.colour == "rgb":
+            return x_hat
+        y, cb, cr = x_hat.unbind(-3)
+        return torch.stack(rgb_of(y, cb - 0.5, cr - 0.5), dim=-3)
+
+    def picture(self, x_hat: Tensor) -> Tensor:
+        """Clamp the model's pixels in their own colours, and convert them."""
+        return self.from_model(x_hat.clamp(self.low, self.high))
 
     def clamping(self, shape: tuple[int, ...]) -> contextlib.AbstractContextManager[Any]:
         """Return a context in which pictures of this shape are clamped to this range.
 
         CompressAI's `decompress` ends in `clamp_(0, 1)`, whatever its weights were trained on.
         """
-        return contextlib.nullcontext() if self.is_usual else _Clamping(self, shape)
+        return contextlib.nullcontext() if self._is_unit else _Clamping(self, shape)
 
     def task_keys(self) -> dict[str, Any]:
-        """Return the task's key for this range, unless it is the default."""
-        return {} if self.is_usual else {"pixel_range": [self.low, self.high]}
+        """Return the task's keys for this range and these colours, without the defaults."""
+        keys: dict[str, Any] = {} if self._is_unit else {"pixel_range": [self.low, self.high]}
+        return keys if self.colour == "rgb" else keys | {"colour": self.colour}
 
 
 class _Clamping(TorchFunctionMode):

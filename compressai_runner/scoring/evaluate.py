@@ -20,6 +20,7 @@ from compressai_runner.curves.result.remarks import remarks
 from compressai_runner.curves.result.result import RatePoint
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.workers import cores, progress
+from compressai_runner.media.clips.settings import VideoSettings
 from compressai_runner.media.folders import check_data
 from compressai_runner.media.medium import tally
 from compressai_runner.scoring.jobs import score_files
@@ -40,7 +41,7 @@ from compressai_runner.support.files import json_file, typed_path
 from compressai_runner.support.outputs import Loss, planned
 
 Source = str | Path | Codec
-_OF_THE_MEDIUM = ("frames", "intra_period", "channels", "peak", "matrix", "colour_range")
+_OF_THE_MEDIUM = (*VideoSettings.model_fields, "channels", "peak")
 
 
 class EvaluateKeys(SourceKeys, total=False):
@@ -50,15 +51,20 @@ class EvaluateKeys(SourceKeys, total=False):
         frames: For video, the most frames to take from the start of each clip. By default, all.
         intra_period: For video, the frames from one intra frame to the next. With 0, the default,
             only the first frame is intra.
+        reset_period: For video, the inter frames after which a model's state is made anew from its
+            last picture. With 0, the default, it never is.
         matrix: For video, the colour matrix: `bt709` (the default), `bt601` or `bt2020`.
         colour_range: For video, `full`, `limited`, or `auto`, the default, which is what each clip
             states, or else `full`.
+        chroma: For video, how chroma is enlarged: `bicubic` (the default) or `nearest`.
     """
 
     frames: int | None
     intra_period: int | None
+    reset_period: int | None
     matrix: str | None
     colour_range: str | None
+    chroma: str | None
 
 
 def evaluate(

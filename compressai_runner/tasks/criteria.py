@@ -7,7 +7,7 @@ import torch
 
 from compressai_runner.codecs.learned.losses import MIN_SIDES, RateDistortion, loss_of_model
 from compressai_runner.config.components import LOSSES
-from compressai_runner.config.distortion import KEY, lambda_scale, scale_of, weights_of
+from compressai_runner.config.distortion import KEY, PLANES, lambda_scale, scale_of, weights_of
 from compressai_runner.media.padding import Padding
 from compressai_runner.media.samples import SampleFormat
 from compressai_runner.perceptual import distances
@@ -64,6 +64,8 @@ def prepare_networks(criterion: Any, samples: SampleFormat, device: torch.device
         if name in distances.NAMES and samples.channels not in (1, 3):
             message = f"{name} is for RGB or gray images, not {samples.channels} bands."
             raise InputError(f"{message} Use mse or ms-ssim.", KEY)
+        if name in PLANES and samples.channels != 3:
+            raise InputError(f"{name} is for RGB images, not {samples}. Use mse.", KEY)
     with blaming(key=KEY):
         criterion.load_networks(device)
 

@@ -23,7 +23,7 @@ from compressai_runner.media.padding import Padding
 from compressai_runner.media.samples import RGB8
 from compressai_runner.models.entropy import in_float32
 from compressai_runner.models.outputs import as_dict, bits_per_pixel
-from compressai_runner.models.weights.architectures import is_video_model
+from compressai_runner.models.video.interface import is_video_model
 from compressai_runner.models.weights.own_keys import keys_in, own_keys
 from compressai_runner.perceptual import distances
 from compressai_runner.store.checkpoint import Checkpoint
@@ -48,7 +48,8 @@ class ImageTask(Task):
         lmbda: The weight of distortion against rate, on CompressAI's scale. A higher one gives more
             bits and better quality. For MS-SSIM, 2.4 to 220 is usual.
         distortion: The distortion to minimise: `mse`, `ms-ssim`, `lpips` or `dists`, or a mapping
-            of their weights, such as `{mse: 1, lpips: 0.5}`.
+            of their weights, such as `{mse: 1, lpips: 0.5}`. `mse-y`, `mse-u` and `mse-v` weigh
+            the planes of YCbCr.
         loss: The criterion, by default `rate_distortion`. It may be a name, a mapping of `type` and
             arguments, or a class like CompressAI's criteria, which gets `lmbda` and `distortion`
             (or `metric`) if it names them. It may also be a function or module, which is called
@@ -77,7 +78,11 @@ class ImageTask(Task):
         check_names(coding, CodingKeys.__annotations__, type(self).__name__, "task")
         self.model = model
         #: The keys of its codec. Those of padding that are not set follow the model's weights.
-        self._keys: dict[str, Any] = {"pad_multiple": pad_multiple, "pixel_range": 1}
+        self._keys: dict[str, Any] = {
+            "pad_multiple": pad_multiple,
+            "pixel_range": 1,
+            "colour": "rgb",
+        }
         self._keys |= {key: value for key, value in coding.items() if value is not None}
         self._options = CodingOptions.from_keys(model, self._keys, self.medium)
         self.medium = self._options.medium
@@ -140,7 +145,9 @@ class ImageTask(Task):
         if self.model.training:
             return self._in_its_range(self.model, x, arguments)
         padded = self._padding.pad(x)
-        output = dict(self._in_its_range(self.model, padded, arguments))
+        return self._unpadded(dict(self._in_its_range(self.model, padded, arguments)), x, padded)
+
+    def _unpadded(self, output: dict[str, Any], x: Tensor, padded: Tensor) -> dict[str, Any]:
         if "x_hat" in output:
             output["x_hat"] = self._padding.crop(output["x_hat"], *x.shape[-2:])
         if "bpp" in output and "likelihoods" not in output:  # it has counted the padding's pixels
@@ -173,7 +180,7 @@ class ImageTask(Task):
         return in_float32(self._score, self._device.type, output, x, added)
 
     def _score(self, output: dict[str, Any], x: Tensor, added: Tensor | None) -> dict[str, Tensor]:
-        result = self.criterion(output, x)
+        result = self._judged(output, x)
         metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
         # Training adds noise where coding rounds, and neither rate is the one that bytes give.
         rate = "bpp_noisy" if self.model.training else "bpp_estimate"
@@ -194,6 +201,9 @@ class ImageTask(Task):
         if self.model.training and isinstance(aux_loss := self._aux_loss(), Tensor):  # or a plain 0
             metrics["aux_loss"] = aux_loss
         return metrics
+
+    def _judged(self, output: dict[str, Any], x: Tensor) -> Any:
+        return self.criterion(output, x)
 
     def _aux_loss(self) -> Any:
         return self.model.aux_loss() if hasattr(self.model, "aux_loss") else 0
@@ -294,10 +304,13 @@ class ImageTask(Task):
     def check_weights(self, checkpoint: Checkpoint, source: str) -> None:
         if not is_of_this_package(type(self)):
             return  # it may scale the pixels by itself
-        recorded = keys_in(checkpoint).get("pixel_range")
-        if recorded and self._options.arguments.pixel_range.is_usual:
-            message = f"the weights in {source} were trained on another. Set it to {recorded}."
-            raise InputError(message, "task.pixel_range")
+        recorded, own = keys_in(checkpoint), self._options.arguments.pixel_range.task_keys()
+        for key in ("pixel_range", "colour"):
+            if key in recorded and key not in own:
+                cure = f"Set it to {recorded[key]}."
+                raise InputError(
+                    f"the weights in {source} were trained on another. {cure}", f"task.{key}"
+                )
         check_range(self._trial_codec(), source, "Add 'task.pixel_range={}'.")
 
     def _subject(self) -> Subject:

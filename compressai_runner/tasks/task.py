@@ -1,7 +1,7 @@
 """The base class of the tasks that a CompressionRunner trains."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -12,6 +12,10 @@ from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.medium import Medium
 from compressai_runner.store.checkpoint import Checkpoint
 from compressai_runner.tasks.checks.plan import Plan
+
+#: Takes an optimiser step on a batch, and returns its metrics. It is also told whether most such
+#: batches have this form, and so can share a CUDA graph.
+Update = Callable[[Any, bool], dict[str, Any]]
 
 
 class Task:
@@ -90,6 +94,16 @@ class Task:
         return {}
 
     # The rest is between the package and its own tasks, and may change.
+
+    #: The method that `engine.compile` compiles, and why the step cannot be a CUDA graph.
+    compiled_method = "loss"
+    graph_obstacle: str | None = None
+    #: Whether `train_on` calls `update` only once.
+    steps_once = True
+
+    def train_on(self, batch: Any, update: Update) -> dict[str, Any]:
+        """Have the built-in step train on a batch, and return its metrics."""
+        return update(batch, True)
 
     @classmethod
     def medium_for(cls, keys: Mapping[str, Any]) -> Medium:

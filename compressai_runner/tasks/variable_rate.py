@@ -13,8 +13,6 @@ from compressai_runner.codecs.learned.rate_control import (
     Gains,
     Lambdas,
     RateValues,
-    checked_levels,
-    rate_control,
 )
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.config.coding_keys import CodingKeys
@@ -22,10 +20,8 @@ from compressai_runner.config.distortion import Distortion, checked, lambda_scal
 from compressai_runner.config.schema import Count, Whole
 from compressai_runner.data.sources import image_in
 from compressai_runner.models.entropy import bottlenecks
-from compressai_runner.support.console import listed
-from compressai_runner.support.errors import InputError, blaming
-from compressai_runner.support.patching import patched
 from compressai_runner.tasks.image import ImageTask
+from compressai_runner.tasks.levels import Levels
 
 
 class VariableRateTask(ImageTask):
@@ -86,17 +82,8 @@ class VariableRateTask(ImageTask):
             "rate_tensor": rate_tensor,
         }
         self._keys |= self._rate_keys | {"levels": levels}
-        self._control = control = rate_control(model, self._keys)
-        with blaming(key="task.levels"):
-            self.levels = checked_levels(control.count, levels)
-        if not (control.lambdas or own_loss):
-            raise InputError("give each level's lambda, or the first and the last.", "task.lmbdas")
-        lambdas = control.lambdas or [0.0] * control.count
-        if len(lambdas) != control.count:
-            raise InputError(f"it has {control.count} gains for {len(lambdas)} lambdas.", "model")
-        self._levels = torch.tensor(self.levels, device=self._device)
-        self._lambdas = torch.tensor(lambdas, device=self._device)
-        self._values = torch.tensor(getattr(control, "values", []), device=self._device)
+        self._levels = Levels(model, self._keys)
+        self._control, self.levels = self._levels.control, self._levels.trained
         self._bottlenecks = list(bottlenecks(model).values())
 
     def loss(self, batch: Any) -> dict[str, Tensor]:
@@ -105,11 +92,9 @@ class VariableRateTask(ImageTask):
         if not self.model.training:
             scores = [self.score(self._held_out(x, level), x) for level in self.levels]
             return {key: torch.stack([each[key] for each in scores]).mean() for key in scores[0]}
-        # As a tensor, so that a compiled step or a replayed graph draws anew each time.
-        level = self._levels.index_select(
-            0, torch.randint(len(self._levels), (1,), device=self._device)
-        )
-        output = self._with_lambda(self._at(x, level), self._lambdas.index_select(0, level).sum())
+        level = self._levels.draw(1)
+        lmbda = self._levels.lambdas.index_select(0, level).sum()
+        output = self._with_lambda(self._at(x, level), lmbda)
         return self.score(output, x) | {"level": level.float().sum()}
 
     codec_for = VariableRateCodec.from_task
@@ -131,11 +116,7 @@ class VariableRateTask(ImageTask):
                 run = torch.compiler.disable(run)
             # The models detach their gains, so the quantiser's steps keep their order in training.
             return run(x, self.model.Gain.detach().index_select(0, level))
-        if control.as_tensor:
-            values = self._values.index_select(0, level).repeat(len(x))
-            return self._forward(x, {control.name: values})
-        # Reading the level waits for the device, so the step is not replayed as a CUDA graph.
-        return self._forward(x, control.arguments("forward", int(level)))
+        return self._forward(x, control.drawn(level, len(x)))
 
     def _at_gain(self, x: Tensor, gain: Tensor) -> dict[str, Any]:
         """Run the model with `gain` as its only level, since it takes no tensor as a level."""
@@ -152,7 +133,7 @@ class VariableRateTask(ImageTask):
             at = {"stage": STAGE, "s": level}
         else:
             at = self._control.arguments("forward", level, len(x))
-        return self._with_lambda(self._forward(x, at), self._lambdas[level])
+        return self._with_lambda(self._forward(x, at), self._levels.lambdas[level])
 
     def _with_lambda(self, output: dict[str, Any], lmbda: Tensor) -> dict[str, Any]:
         return output if self._own_loss else {**output, "lmbda": lmbda}
@@ -165,16 +146,10 @@ class VariableRateTask(ImageTask):
 
     def _check_kind_of_model(self) -> None:
         super()._check_kind_of_model()
-        if not isinstance(control := self._control, Gains):
-            values = listed([f"{control.values[level]:g}" for level in self.levels])
-            self._remarks.append(f"levels: {control.name} = {values}")
+        self._remarks += self._levels.remarks()
 
     def _trained_arguments(self) -> Collection[str]:
         return {*super()._trained_arguments(), *self._control.arguments("forward", 0)}
 
     def _other_ways(self) -> Generator[None, None, None]:
-        if isinstance(self._control, Gains):
-            return
-        for level in self.levels:
-            with patched(self, "_levels", self._levels.new_tensor([level])):
-                yield
+        return self._levels.each_in_turn()

@@ -35,6 +35,9 @@ def check_run(state: RunState, components: Components, extensions: Extensions) -
     It writes nothing, and leaves the models and the random state as they were.
     """
     if (task := components.task) is not None:
+        if state.settings.accumulate > 1 and not task.steps_once:
+            cure = "Remove it, or set task.gradient=sequence."
+            raise InputError(f"the task takes a step for each frame. {cure}", "accumulate")
         names = _check_task(task, components, extensions)
         # A user's runner or callback may add metrics, and then no name can be ruled out.
         adding = (getattr(each, "adds_metrics", True) for each in extensions.named.values())

@@ -5,7 +5,7 @@ their keys, and validation, in which ranks have unequal numbers of batches, neve
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -31,6 +31,18 @@ def called_through(wrappers: Mapping[nn.Module, nn.Module]) -> Iterator[None]:
         for model, wrapper in wrappers.items():
             stack.enter_context(patched(model, _CALL, _detour(model, wrapper)))
         yield
+
+
+def as_one_call(model: nn.Module, function: Callable[[Any], Any], batch: Any) -> Any:
+    """Run a function as the model's `forward`. Its wrapper would not see its other methods."""
+    with contextlib.ExitStack() as undo:
+
+        def forward(given: Any) -> Any:
+            undo.close()  # those methods may call the real one
+            return function(given)
+
+        undo.enter_context(patched(model, "forward", forward))
+        return model(batch)
 
 
 def _detour(model: nn.Module, wrapper: nn.Module) -> Any:

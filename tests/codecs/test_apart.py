@@ -347,7 +347,7 @@ def test_a_recurrent_model_scores_each_clip_as_its_own_file_does_in_and_after_tr
     assert not main(["encode", "a.bundle", "clips/b.y4m", "b.bin", *options])
     assert not main(["decode", "a.bundle", "b.bin", "b.y4m", *options[:2]])
     with open("b.bin", "rb") as file:
-        size = sum(map(len, clip_file.read(file)[2]))
+        size = sum(len(packet) for packet, _ in clip_file.read(file)[1])
     frames = (open_clip(Path(name), name).frames() for name in ("clips/b.y4m", "b.y4m"))
     errors = [(a[0].float() - b[0]).square().mean() for a, b in zip(*frames, strict=True)]
     psnr = np.mean([10 * np.log10(255**2 / error.item()) for error in errors])
@@ -378,7 +378,7 @@ def test_a_video_decoder_that_shares_state_with_its_encoder_is_refused():
     write("a.y4m", moving(2), "W80 H64 F25:1 C420")
     with pytest.raises(InputError, match=REFUSED):
         evaluate(codec_of(RecurrentInClass(), VideoTask), "a.y4m")
-    with pytest.raises(InputError, match=rf"{REFUSED}.*self\.source"):
+    with pytest.raises(InputError, match=r"drift apart.*self\.source"):
         VideoTask(SeesTheSource()).check_model(Plan({}, False, "infer"))
 
 

@@ -24,6 +24,7 @@ from compressai_runner.cli import main
 from compressai_runner.codecs.learned import files
 from compressai_runner.codecs.learned.formats import clip_file
 from compressai_runner.media.clips.formats import ClipFormat
+from compressai_runner.media.clips.schedule import Schedule
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.models.restoring import rescale_activations
 from compressai_runner.support.errors import InputError
@@ -183,7 +184,7 @@ def test_encode_believes_a_stated_range_and_decode_states_it_again(clip):
         return Path("b.bin").read_bytes()
 
     def frames(name, *flags):
-        return list(clip_file.read(io.BytesIO(coded(name, *flags)))[2])
+        return list(clip_file.read(io.BytesIO(coded(name, *flags)))[1])
 
     assert frames("stated", "--colour-range", "full") == frames("silent") != frames("stated")
     assert frames("silent", "--colour-range", "limited") == frames("stated")
@@ -232,18 +233,16 @@ def test_both_kept_files_of_an_rgb_clip_say_full(clip):
 
 def test_a_coded_clip_has_the_documented_layout():
     form, file = ClipFormat(96, 80, "420", 10, Fraction(30000, 1001)), io.BytesIO()
-    with clip_file.writing(file, clip_file.Header(form, "bt601", "full", None)) as add:
+    given = clip_file.Header(form, "bt601", "full", None, Schedule(7, 8, 33, 32))
+    with clip_file.writing(file, given) as add:
         add(b"one"), add(b"2" * 200)
-
-    def laid_out(first, *line):
-        header = msgpack.packb([96, 80, "420", 10, [30000, 1001], "bt601", "full", None, *line])
-        body = bytes([len(header)]) + header + b"\x03one\xc8\x01" + b"2" * 200
-        return first + zlib.crc32(first + body).to_bytes(4, "big") + body
-
-    assert file.getvalue() == laid_out(b"\x14", b"YUV4MPEG2 W96 H80 F30000:1001 Ip C420p10")
-    for data in (file.getvalue(), laid_out(b"\x13")):
-        header, count, _ = clip_file.read(io.BytesIO(data))
-        assert (header, count) == (clip_file.Header(form, "bt601", "full", None), 2)
+    line = b"YUV4MPEG2 W96 H80 F30000:1001 Ip C420p10"
+    fields = [96, 80, "420", 10, [30000, 1001], "bt601", "full", None, line, [7, 8, 33, 32]]
+    header = msgpack.packb(fields)
+    body = bytes([len(header)]) + header + b"\x03one\xc8\x01" + b"2" * 200
+    assert file.getvalue() == b"\x14" + zlib.crc32(b"\x14" + body).to_bytes(4, "big") + body
+    found, packets = clip_file.read(file)
+    assert found == given and [group[:3] for _, group in packets] == [(0, 1, True), (1, 6, False)]
 
 
 def test_every_cut_and_every_altered_byte_of_a_clip_is_refused(video):
@@ -256,8 +255,8 @@ def test_every_cut_and_every_altered_byte_of_a_clip_is_refused(video):
 
 def rewritten(change=lambda packets: packets, **fields):
     with open("a.bin", "rb") as file:
-        header, _, packets = clip_file.read(file)
-        packets = change(list(packets))
+        header, packets = clip_file.read(file)
+        packets = change([packet for packet, _ in packets])
     with open("a.bin", "wb") as file, clip_file.writing(file, replace(header, **fields)) as add:
         for packet in packets:
             add(packet)
@@ -267,8 +266,12 @@ def rewritten(change=lambda packets: packets, **fields):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"change": lambda packets: packets[1:]}, "does not begin with an intra frame"),
-        ({"change": lambda packets: [*packets, b"junk"]}, "cut or altered"),
+        ({"change": lambda packets: packets[1:]}, "header is not valid"),
+        ({"change": lambda packets: [*packets[1:], packets[0]]}, "cannot decode"),
+        ({"change": lambda packets: [*packets[:-1], b"junk"]}, "cut or altered"),
+        ({"schedule": Schedule(10**12, 10**6, 1)}, "header is not valid"),
+        ({"schedule": Schedule(25, 8)}, "does not fit the clip's"),
+        ({"schedule": Schedule(4, 0)}, "header is not valid"),
         ({"change": lambda packets: []}, "header is not valid"),
         ({"matrix": "bt1"}, "header is not valid"),
         ({"colour_range": "auto"}, "header is not valid"),

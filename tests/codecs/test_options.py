@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import av
 import numpy as np
 import pytest
-from clips import moving, write
+from clips import moving, packets, write
 from coding import photo, save
 from curve_files import stored_run
 from PIL import Image
@@ -115,7 +115,7 @@ def test_a_tuning_is_the_encoders_own_and_stays_low_delay(name, tune):
     """The encoders list their settings in a stream, where those of their own `tune` can be read."""
     clip = open_clip(write("a.y4m", moving(3), "W80 H64 F25:1 C420"), "a")
     (codec,) = open_source(f"{name}:30:tune={tune}")
-    assert all(packet.data for packet in map(codec.encoder(clip.form), clip.frames()))
+    assert all(packets(codec, clip))
 
     def listed(tune, parameters):
         coder = av.CodecContext.create(f"lib{name}", "w")

@@ -77,8 +77,7 @@ def test_a_task_of_another_type_keeps_the_objective(way):
 @pytest.mark.parametrize(
     ("key", "value", "kind"),
     [
-        ("loss", "own.L1", "video"),
-        ("own_loss", "true", "video"),
+        ("loss", "own.L1", "variable_rate"),
         ("target_bpp", 0.2, "variable_rate"),
         ("lmbda", 0.9, "variable_rate"),  # which none of its levels comes near
     ],
@@ -107,7 +106,7 @@ def test_a_variable_rate_task_has_a_level_at_the_lambda_and_distortion_that_it_r
     model = "model={type: bmshj2018-hyperprior-vbr, N: 4, M: 6}"
     keys = "loaders.valid.limit=1", "loaders.train=null"
     task = train(SSIM, "task.type=variable_rate", model, *keys).task
-    assert task.distortion == "ms-ssim" and task._lambdas[2].item() == pytest.approx(8.73)
+    assert task.distortion == "ms-ssim" and task._levels.lambdas[2].item() == pytest.approx(8.73)
 
 
 @pytest.mark.slow

@@ -42,15 +42,15 @@ class Off(VideoCodec):
     def encoder(self, form):
         errors = itertools.chain([self.first], itertools.repeat(self.error))
 
-        def encode(planes):
-            error = next(errors)
+        def encode(frames, group):
+            error, (planes,) = next(errors), frames
             data = pickle.dumps([plane.numpy() + error for plane in planes])
             return Packet(data + bytes(60_000 // self.error))
 
         return encode
 
     def decoder(self, form):
-        return lambda data: tuple(map(torch.from_numpy, pickle.loads(data)))
+        return lambda data, group: [tuple(map(torch.from_numpy, pickle.loads(data)))]
 
 
 def measure(name, data, first):

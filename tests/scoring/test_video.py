@@ -7,7 +7,7 @@ import av
 import numpy as np
 import pytest
 import torch
-from clips import moving, write
+from clips import moving, packets, write
 from compressai.utils.video.bench.__main__ import compute_metrics_for_frame
 from curve_files import ours
 
@@ -33,9 +33,7 @@ def test_a_row_is_what_compressai_measures_on_the_stream_as_a_file(name, contain
     result = evaluate(f"{name}:30", clip.path, intra_period=2)
     (row,), codec = result["images"], X26xCodec(name, 30)
     codec.medium = codec.medium.changed(intra_period=2)
-    Path("stream").write_bytes(
-        b"".join(p.data for p in map(codec.encoder(clip.form), clip.frames()))
-    )
+    Path("stream").write_bytes(b"".join(packets(codec, clip)))
     assert row["bytes"] == Path("stream").stat().st_size
     assert b"options:" not in Path("stream").read_bytes()
     assert row["bitrate"] == pytest.approx(row["bytes"] * 8 / (3 / 50) / 1000)
@@ -70,8 +68,7 @@ def test_a_row_is_what_compressai_measures_on_the_stream_as_a_file(name, contain
 def test_the_psnr_of_each_plane_is_that_of_ffmpegs_filter(name, container, tag):
     frames = moving(2, chroma=tag[:3], depth=int(tag[4:] or 8))
     clip = clips.open_clip(write("a.y4m", frames, f"W80 H64 F25:1 C{tag}"), "a")
-    packets = map(X26xCodec(name, 30).encoder(clip.form), clip.frames())
-    Path(f"a.{container}").write_bytes(b"".join(packet.data for packet in packets))
+    Path(f"a.{container}").write_bytes(b"".join(packets(X26xCodec(name, 30), clip)))
     (row,) = evaluate(f"{name}:30", clip.path)["images"]
     with av.open(
         f"movie=a.{container},setpts=N/25/TB[a];movie=a.y4m[b];[a][b]psnr=f=psnr.txt",

@@ -110,7 +110,7 @@ def test_the_ms_ssim_of_the_loss_has_the_librarys_value_and_gradient(size):
     photo = torch.from_numpy(skimage.data.astronaut()).permute(2, 0, 1) / 255
     x = torch.stack([photo[:, top : top + size[0], : size[1]] for top in (0, 200)])
     x_hat = (x + 0.1 * torch.randn_like(x)).requires_grad_()
-    ours, theirs = ms_ssim(x_hat, x), pytorch_msssim.ms_ssim(x_hat, x, data_range=1)
+    ours, theirs = ms_ssim(x_hat, x).mean(), pytorch_msssim.ms_ssim(x_hat, x, data_range=1)
     torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=0)
     slopes = (torch.autograd.grad(value, x_hat) for value in (ours, theirs))
     torch.testing.assert_close(*slopes, rtol=1e-4, atol=1e-9)
@@ -120,10 +120,12 @@ def test_an_ms_ssim_that_is_clamped_to_zero_still_leads_towards_the_image():
     x = torch.from_numpy(skimage.data.astronaut()[:176, :176]).permute(2, 0, 1)[None] / 255
     x_hat = torch.full_like(x, -0.1).requires_grad_()
     theirs = pytorch_msssim.ms_ssim(x_hat, x, data_range=1)
-    assert theirs == ms_ssim(x_hat, x) == 0 and not torch.autograd.grad(theirs, x_hat)[0].any()
+    assert (
+        theirs == ms_ssim(x_hat, x).mean() == 0 and not torch.autograd.grad(theirs, x_hat)[0].any()
+    )
     optimizer = torch.optim.Adam([x_hat], lr=0.05, maximize=True)
     for _ in range(15):
         optimizer.zero_grad()
-        ms_ssim(x_hat, x).backward()
+        ms_ssim(x_hat, x).mean().backward()
         optimizer.step()
     assert pytorch_msssim.ms_ssim(x_hat, x, data_range=1) > 0.3

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,6 +49,8 @@ def encode_files(
     """Encode each image or clip among the inputs. `opening` has arguments of `load_bundle`."""
     codec = load_bundle(bundle, **opening)
     codec.medium = codec.medium.changed(**video)
+    if max_bytes and isinstance(codec, LearnedVideoCodec):
+        raise InputError("--max-bytes is for images. For a clip, choose a --level.")
     needs_levels = level is not None or (max_bytes and not opening.get("search"))
     if needs_levels and not isinstance(codec, VariableRateCodec):
         raise InputError(
@@ -112,13 +115,15 @@ def _encode_clip(codec: LearnedVideoCodec, source: Path, out: Output) -> str:
         codec.check_form(clip.form)
     count = codec.medium.frame_count(clip)
     encode = codec.encoder(clip.form)
-    with out.writer() as file, codec.file_writer(file, clip.form) as write:
-        for planes in progress(clip.frames(stop=count), total=count, unit=" frames"):
-            write(packet := encode(planes).data)
+    frames = iter(progress(clip.frames(stop=count), total=count, unit=" frames"))
+    with out.writer() as file, codec.file_writer(file, clip.form, count) as write:
+        for group in codec.schedule(count):
+            write(packet := encode(itertools.islice(frames, group.length), group).data)
             out.check_written(file, packet)
         size = file.tell()
     rate = _rate(size, clip.width * clip.height * count)
-    return f"{rate}, {plural(count, 'frame')}"
+    level = "" if codec.level is None else f", level {codec.level}"
+    return f"{rate}, {plural(count, 'frame')}{level}"
 
 
 def _decode_image(codec: Any, source: Path, out: Output) -> str:
@@ -130,15 +135,17 @@ def _decode_image(codec: Any, source: Path, out: Output) -> str:
 
 def _decode_clip(codec: Any, source: Path, out: Output) -> str:
     with source.open("rb") as file:
-        header, count, packets = clip_file.read(file)
-        check_clip_name(out.path, form := header.form)
-        if header.padding != codec.header(form).padding:
+        header, packets = clip_file.read(file)
+        form, count = header.form, header.schedule.length
+        check_clip_name(out.path, form)
+        if header.padding != codec.header(form, count).padding:
             raise UndecodableError("it was padded in another way. Use the bundle that encoded it.")
         codec.check_form(form)
         decode, colour = codec.decoder(form), header.colour
         with clip_writer(out, form) as write:
-            for packet in progress(packets, total=count, unit=" frames"):
-                write(colour.to_planes(decode(packet)))
+            frames = itertools.chain.from_iterable(itertools.starmap(decode, packets))
+            for rgb in progress(frames, total=count, unit=" frames"):
+                write(colour.to_planes(rgb))
     return f"{form}, {plural(count, 'frame')}"
 
 

@@ -7,13 +7,14 @@ import hashlib
 import io
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from compressai_runner.codecs.codec import (
     Encoded,
@@ -48,7 +49,7 @@ from compressai_runner.support.errors import InputError, blaming, describe, is_o
 # The task's keys that change what a model's strings mean.
 _KEYS_IN_DIGEST = (
     *("compress", "decompress", "rate_argument", "rate_values"),
-    *("channels", "peak", "pixel_range"),
+    *("channels", "peak", "pixel_range", "colour"),
 )
 # Bytes beyond these are payload too: a model may send a picture's worth of numbers as its `shape`.
 _MAX_HEADER = 128
@@ -94,23 +95,41 @@ class LearnedCodec(ModelCodec):
 
     def encode_plainly(self, pixels: Tensor, wrapper: Any = None) -> Encoded:
         """Encode without a search. A `wrapper`, as for `wrapped`, may supply the latents."""
+        return self._encode_input(self.model_input(pixels), pixels.shape[1:], wrapper)
+
+    def encode_floats(self, x: Tensor) -> Encoded:
+        """Encode a batch of one picture from 0 to 1, which is not rounded to pixels."""
+        padded = self.arguments.pixel_range.to_model(self.padding.pad(x))
+        return self._encode_input(padded, x.shape[2:], None)
+
+    def _encode_input(self, x: Tensor, size: Sequence[int], wrapper: Any) -> Encoded:
         self._require_coder()
-        scheme, x, (_, height, width) = self.scheme, self.model_input(pixels), pixels.shape
-        size, transforms = self.padding.size(height, width), self.transforms if wrapper else ()
+        transforms = self.transforms if wrapper else ()
 
         def compress() -> Any:
             with calling(self.model, "compress"), wrapped(transforms, wrapper):
                 return self.model.compress(x, **self.arguments_of("compress"))
 
-        output, symbols, scheme = self._with_margin(compress, size, scheme)
+        return self._encoded(compress, size, is_packet=False)[0]
+
+    def _encoded(
+        self, compress: Callable[[], Any], size: Sequence[int], is_packet: bool
+    ) -> tuple[Encoded, Any]:
+        """Call the model for a picture of this size, and return its file and the model's output.
+
+        A clip's packet always has its `shape`, and leaves the padding to the clip's header.
+        """
+        height, width = size
+        padded = self.padding.size(height, width)
+        output, symbols, scheme = self._with_margin(compress, padded, self.scheme)
         _require_keys(output, "compress", "strings", "shape")
         strings, shape = output["strings"], shapes.as_stored(output["shape"])
-        if self._shape_rule and shape == self._shape_rule.predict(*size):
+        if not is_packet and self._shape_rule and shape == self._shape_rule.predict(*padded):
             shape = None
-        note = container.padding_note(self.padding, height, width)
+        note = None if is_packet else container.padding_note(self.padding, height, width)
         stream = container.CodedImage(width, height, strings, shape, self._extras(output))
         data = self._packed(replace(stream, level=self.level, padding=note, scheme=scheme), symbols)
-        return Encoded(data, max(container.payload_bytes(strings), len(data) - _MAX_HEADER))
+        return Encoded(data, max(container.payload_bytes(strings), len(data) - _MAX_HEADER)), output
 
     def encode_file(self, path: str | Path, max_bytes: int | None = None) -> Encoded:
         """Compress an image's file as the command `encode` does, with its alpha and profile.
@@ -166,7 +185,7 @@ class LearnedCodec(ModelCodec):
         return container.pack(replace(stream, model_id=self._model_id, symbol_check=check))
 
     def decode(self, data: bytes) -> Tensor:
-        stream = self._unpacked(data)
+        stream = self.unpacked(data)
         alpha, pixels = container.sidecar_of(stream).alpha, self.decode_pixels(stream)
         return pixels if alpha is None else torch.cat([pixels, torch.from_numpy(alpha)[None]])
 
@@ -189,7 +208,8 @@ class LearnedCodec(ModelCodec):
         save_image(file, name.suffix.lower(), self.decode(data), samples, sidecar)
         return file.getvalue()
 
-    def _unpacked(self, data: bytes) -> container.CodedImage:
+    def unpacked(self, data: bytes) -> container.CodedImage:
+        """Parse a file, and raise UndecodableError unless this model wrote it."""
         self._require_coder()
         stream = container.unpack(data)
         if stream.model_id not in (self._model_id, b""):
@@ -201,6 +221,16 @@ class LearnedCodec(ModelCodec):
 
     def decode_pixels(self, stream: container.CodedImage) -> Tensor:
         """Decode the image of a parsed file, without its alpha."""
+        return self._rounded(self.reconstruct(stream)[0])
+
+    def at_level_of(self, stream: container.CodedImage) -> Self:
+        """Return the codec for the level that a file states."""
+        return self
+
+    def reconstruct(self, stream: container.CodedImage) -> Tensor:
+        """Return the model's `x_hat` for a parsed file, without the padding."""
+        if (codec := self.at_level_of(stream)).level != self.level:
+            return codec.reconstruct(stream)
         padding = container.padding_of(stream, self.padding.multiple)
         size = padding.size(stream.height, stream.width)
         self._require_memory(size, stream.width, stream.height)
@@ -222,7 +252,7 @@ class LearnedCodec(ModelCodec):
             raise WrongOutputError(
                 f"decompress() gives an x_hat of the shape {found}, not {wanted}."
             )
-        return self._rounded(padding.crop(output["x_hat"][0], stream.height, stream.width))
+        return padding.crop(output["x_hat"], stream.height, stream.width)
 
     def _require_same_symbols(self, stream: container.CodedImage, symbols: SymbolChecker) -> None:
         if stream.symbol_check not in (self._check(symbols.decoded_sum(), stream), b""):
@@ -238,7 +268,7 @@ class LearnedCodec(ModelCodec):
         coder = {"coder": name, "arithmetic": "float64" if float64 else "float32"}
         return {
             "codec": type(self.model).__name__,
-            "model_digest": self._digest.hex()[:16],
+            "model_digest": self.digest.hex()[:16],
             "padding": str(self.padding),
             **self.task_keys(),
             **({"search": self.search.describe(self.level)} if self.search else {}),
@@ -263,7 +293,7 @@ class LearnedCodec(ModelCodec):
         )
 
     def identity(self) -> str:
-        return f"{self._digest.hex()} {code_digest(self.model)}"
+        return f"{self.digest.hex()} {code_digest(self.model)}"
 
     def complexity(self, item: Any, reader: Any = None) -> dict[str, float]:
         """Count the parameters, and the work and memory that coding this item really takes.
@@ -308,13 +338,13 @@ class LearnedCodec(ModelCodec):
 
     def prepare(self) -> None:
         """Run the trials that the first use would run, so that they are not counted as its cost."""
-        _ = self._digest, self._bytes_per_pixel
+        _ = self.digest, self._bytes_per_pixel
         self.prepare_coding()
 
     def prepare_coding(self) -> None:
         """Run those of the trials that encode, which a twin then need not do."""
         if self.writes_bytes:
-            _ = self._digest, self._path, self._shape_rule, self.scheme
+            _ = self.digest, self._path, self._shape_rule, self.scheme
 
     def findings(self) -> Findings | None:
         """Return what the trials find, for a model that runs in float64 and has plain shapes."""
@@ -335,7 +365,7 @@ class LearnedCodec(ModelCodec):
         return [self.encode_plainly(pixels).data]
 
     def decode_trial(self, files: list[bytes]) -> Tensor:
-        """Return the pixels of the trial's last picture."""
+        """Return the trial's pixels."""
         return self.decode(files[-1])
 
     def _require_coder(self) -> None:
@@ -346,7 +376,8 @@ class LearnedCodec(ModelCodec):
             )
 
     @functools.cached_property
-    def _digest(self) -> bytes:
+    def digest(self) -> bytes:
+        """A hash of the weights, and of the keys that change what the strings mean."""
         keys = {key: value for key, value in self.task_keys().items() if key in _KEYS_IN_DIGEST}
         text = json.dumps(keys, sort_keys=True, default=repr) if keys else ""
         settings = f"{self.padding.multiple}{text}".encode()
@@ -354,13 +385,13 @@ class LearnedCodec(ModelCodec):
 
     @property
     def _model_id(self) -> bytes:
-        return self._digest[: container.MODEL_BYTES]
+        return self.digest[: container.MODEL_BYTES]
 
     def _check(self, symbol_sum: int, stream: container.CodedImage) -> bytes:
         # With the whole digest in it, this also tells apart two models of the same short id.
         level = "" if self.level is None else f" {self.level}"
         text = f"{stream.width} {stream.height} {symbol_sum}{level}{stream.padding or ''}"
-        return hashlib.sha256(self._digest + text.encode()).digest()[: container.SYMBOL_BYTES]
+        return hashlib.sha256(self.digest + text.encode()).digest()[: container.SYMBOL_BYTES]
 
     @functools.cached_property
     def trial_shapes(self) -> list[Any]:

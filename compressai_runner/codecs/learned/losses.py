@@ -9,6 +9,7 @@ from pytorch_msssim.ssim import _ssim
 from torch import Tensor, nn
 
 from compressai_runner.config.distortion import (
+    PLANES,
     SCALES,
     Distortion,
     checked,
@@ -19,6 +20,7 @@ from compressai_runner.config.schema import Positive
 from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.models.outputs import bits_per_pixel, scalars
 from compressai_runner.perceptual import distances
+from compressai_runner.support.ycbcr import ycbcr_of
 
 #: The shortest side that a term can measure.
 MIN_SIDES = {"ms-ssim": MS_SSIM_MIN_SIDE} | dict.fromkeys(distances.NAMES, distances.MIN_SIDE)
@@ -33,7 +35,7 @@ def loss_of_model(output: dict[str, Any], target: Tensor) -> dict[str, Tensor]:
 
 
 def ms_ssim(x_hat: Tensor, target: Tensor) -> Tensor:
-    """Compute pytorch-msssim's MS-SSIM for values from 0 to 1, in a form that a CUDA graph allows.
+    """Compute pytorch-msssim's MS-SSIM of each channel, in a form that a CUDA graph allows.
 
     The library's own version makes the host wait three times: it uploads its window and its
     weights, and the backward pass of its `prod` looks for zeros.
@@ -56,7 +58,7 @@ def ms_ssim(x_hat: Tensor, target: Tensor) -> Tensor:
         x_hat, target = (F.avg_pool2d(each, 2, padding=padding) for each in (x_hat, target))
     similarity, _ = _ssim(x_hat, target, data_range=1, win=window)
     product = product * similarity.relu() ** _MS_SSIM_WEIGHTS[-1]
-    return torch.where(product == 0, error.detach() - error, product).mean()
+    return torch.where(product == 0, error.detach() - error, product)
 
 
 class _Networks:
@@ -82,12 +84,12 @@ class RateDistortion(nn.Module):
 
     For `mse` the distortion is `255^2 * MSE`, and for `ms-ssim` it is `1 - MS-SSIM`. For weights,
     it is the weighted sum of `255^2 * MSE`, `1280 * (1 - MS-SSIM)`, `500 * LPIPS` and
-    `500 * DISTS`, which is divided by 1280 if it has MS-SSIM and no MSE.
+    `500 * DISTS`, which is divided by 1280 if it has MS-SSIM and no MSE. `mse-y`, `mse-u` and
+    `mse-v` are the MSEs of the planes of YCbCr, on the scale of `mse`.
 
     Args:
         lmbda: The weight of distortion against rate, on CompressAI's scale. The task supplies it.
-        distortion: `mse`, `ms-ssim`, `lpips` or `dists`, or a mapping of their weights. The task
-            supplies it.
+        distortion: One term's name, or a mapping of their weights. The task supplies it.
     """
 
     def __init__(self, lmbda: Positive = 0.013, distortion: Distortion = "mse") -> None:
@@ -105,22 +107,32 @@ class RateDistortion(nn.Module):
     def forward(
         self, output: dict[str, Any], target: Tensor, lmbda: Tensor | float | None = None
     ) -> dict[str, Tensor]:
-        """Return the `loss`, `bpp_loss` and each term. A `lmbda` stands in for the module's own."""
+        """Return the `loss`, `bpp_loss` and each term.
+
+        A `lmbda` stands in for the module's own. It may have an entry for each picture.
+        """
         loss = rate = bits_per_pixel(output, target)
         factor = self.lmbda if lmbda is None else lmbda
         unit, terms = lambda_unit(self.distortion), {}
+        is_each = isinstance(factor, Tensor) and factor.ndim == 1
         for name, weight in weights_of(self.distortion).items():
             x_hat = output["x_hat"] if weight else output["x_hat"].detach()
-            terms[name.replace("-", "_")] = value = self._measure(name, x_hat, target)
+            value = self._measure(name, x_hat, target, "none" if is_each else "mean")
+            value = value.reshape(len(target), -1).mean(1) if is_each else value.mean()
+            terms[name.replace("-", "_")] = value.mean()
             if weight:
                 error = 1 - value if name == "ms-ssim" else value
-                loss = loss + factor * (weight * SCALES[name] / unit) * error
+                loss = loss + (factor * (weight * SCALES[name] / unit) * error).mean()
         return {"loss": loss, "bpp_loss": rate, **terms}
 
-    def _measure(self, name: str, x_hat: Tensor, target: Tensor) -> Tensor:
+    def _measure(self, name: str, x_hat: Tensor, target: Tensor, reduction: str) -> Tensor:
+        """Return values whose mean is the term. Under `none`, each picture has a row of them."""
         if name == "mse":
-            return F.mse_loss(x_hat, target)
+            return F.mse_loss(x_hat, target, reduction=reduction)
+        if name in PLANES:
+            red, green, blue = (x_hat - target).unbind(1)
+            return ycbcr_of(red, green, blue)[PLANES.index(name)].square()
         if name == "ms-ssim":
             return ms_ssim(x_hat, target)
         as_rgb = (each.expand(-1, 3, -1, -1) for each in (x_hat, target))  # one band is gray
-        return self._networks.get(name, target.device)(*as_rgb).mean()
+        return self._networks.get(name, target.device)(*as_rgb)

@@ -25,6 +25,7 @@ from compressai_runner.models import outputs
 from compressai_runner.models.arguments import further_parameters
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.faults import calling
+from compressai_runner.models.video.interface import method_of
 from compressai_runner.support.cuda_on_cpu import cuda_on_cpu
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.memory import require_memory
@@ -53,6 +54,7 @@ class ModelCodec(Codec):
     #: Whether the model's `forward`, `compress` and `decompress` each take one tensor whole, which
     #: tiles, the trial round trip and the maps of latents rely on.
     codes_in_one_call = True
+    frames_per_call = 1
     #: One of `coders.CoderName`. Whichever it is, the codec decodes the files of all three.
     coder = "fast"
     #: If it is a list, it gets the values on which a float64 decoder decides. See `Margin`.
@@ -88,6 +90,13 @@ class ModelCodec(Codec):
             return self
         other = copy.copy(self)
         other.coder = coder or self.coder
+        return other
+
+    def as_reference(self: _Codec) -> _Codec:
+        """Return a codec whose decoded pictures are exact enough to predict others from."""
+        other = copy.copy(self)
+        vars(other).pop("_tiles", None)
+        other._path = self._path.with_exact_pictures()  # noqa: SLF001
         return other
 
     def estimate(self, pixels: Tensor, *, with_picture: bool = True) -> Estimate | None:
@@ -196,6 +205,7 @@ class ModelCodec(Codec):
     @contextlib.contextmanager
     def _checking(self, size: tuple[int, int]) -> Iterator[SymbolChecker]:
         most = MAX_SYMBOLS_PER_PIXEL * self.medium.samples.rgb_images * math.prod(size)
+        most *= self.frames_per_call
         symbols = SymbolChecker(most, self.checks, trims_tables=self.coder != "own")
         clamping = self.arguments.pixel_range.clamping((self.medium.samples.channels, *size))
         with symbols.installed(), self.exact(), clamping:
@@ -262,7 +272,7 @@ class ModelCodec(Codec):
 
 def _has(model: Any, name: str) -> bool:
     """Return whether the model has this method, and it is not an empty or unimplemented stub."""
-    method = getattr(model, name, None)
+    method = method_of(model, name)
     code = getattr(method, "__code__", None)
     is_stub = code and not code.co_freevars and set(code.co_names) <= {"NotImplementedError"}
     return callable(method) and not is_stub

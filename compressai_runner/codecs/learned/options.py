@@ -10,6 +10,7 @@ from compressai_runner.media.padding import Padding
 from compressai_runner.media.samples import RGB8
 from compressai_runner.models.arguments import Arguments
 from compressai_runner.models.weights.own_keys import own_keys
+from compressai_runner.support.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,12 @@ class CodingOptions:
         given = {key: value for key, value in keys.items() if value is not None}
         given = {"pad_multiple": medium.pad_multiple} | own_keys(model) | given
         medium = medium.changed(**{key: given.get(key) for key in medium.options})
-        return cls(medium, Padding.from_keys(given), Arguments(model, given))
+        arguments = Arguments(model, given)
+        if arguments.pixel_range.colour != "rgb" and medium.samples.channels != RGB8.channels:
+            raise InputError(
+                f"it converts RGB, and not {medium.samples}. Remove it.", "task.colour"
+            )
+        return cls(medium, Padding.from_keys(given), arguments)
 
     def task_keys(self) -> dict[str, Any]:
         """Return `pad_multiple`, and the keys of padding, calls and samples that are not usual."""

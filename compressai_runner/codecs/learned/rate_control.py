@@ -15,6 +15,7 @@ from compressai_runner.config.distortion import lambda_scale
 from compressai_runner.config.schema import Positive
 from compressai_runner.config.signatures import check_names, convert
 from compressai_runner.models.arguments import further_parameters
+from compressai_runner.models.video.interface import is_video_model, method_name
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.patching import patched
 
@@ -26,7 +27,7 @@ ZOO_LAMBDAS = {
     "mse": [0.0018, 0.0035, 0.0067, 0.013, 0.025, 0.0483, 0.0932, 0.18],
     "ms-ssim": [2.4, 4.58, 8.73, 16.64, 31.73, 60.5, 115.37, 220.0],
 }
-_LAMBDA = re.compile(r"_?(lmbda|lambda|lamda|lmbd|lmb|lamb|lam)_?", re.IGNORECASE)
+_LAMBDA = re.compile(r"_?(lmbda|lambda|lamda|lmbd|lmb|lamb|lam)s?_?", re.IGNORECASE)
 _INDEX = re.compile(r"qp|q|q_?index|q_?idx|quality|level|rate_?(idx|index)?", re.IGNORECASE)
 
 
@@ -88,7 +89,10 @@ class Gains:
 
 
 class RateArgument:
-    """The levels of a model whose methods take the rate as an argument, with a value for each."""
+    """The levels of a model whose methods take the rate as an argument, with a value for each.
+
+    A method that has a further argument such as `lmbda` gets the level's lambda too.
+    """
 
     has_fractions = False
 
@@ -97,10 +101,18 @@ class RateArgument:
         self.as_tensor = convert(keys.get("rate_tensor") or False, bool, "task.rate_tensor")
         self.values, self.lambdas = _values_and_lambdas(self.name, keys)
         self.count = len(self.values)
-        self._device = next(model.parameters()).device
+        device = next(model.parameters()).device
+        self._values = torch.tensor(self.values, device=device)
+        self._lambdas = torch.tensor(self.lambdas or [], device=device)
+        named = {m: further_parameters(model, m) for m in ("forward", "compress", "decompress")}
+        free = named["forward"].keys() - {self.name, *(keys.get("forward") or ())}
+        beside = min(filter(_LAMBDA.fullmatch, free), default=None) if self.lambdas else None
+        self._lambda_names = {method: beside for method in named if beside in named[method]}
         # `compress` may have another name for it, and `decompress` may read it from its strings.
-        in_compress = _among(further_parameters(model, "compress"), [self.name])
-        in_decompress = further_parameters(model, "decompress").keys() & {self.name, in_compress}
+        in_compress = _among(
+            {n: p for n, p in named["compress"].items() if n != beside}, [self.name]
+        )
+        in_decompress = named["decompress"].keys() & {self.name, in_compress}
         self._names = {
             "forward": self.name,
             "compress": in_compress or self.name,
@@ -109,17 +121,36 @@ class RateArgument:
 
     def arguments(self, method: str, level: float, images: int = 1) -> dict[str, Any]:
         """Return the arguments that make one of the model's methods work at this level."""
-        name, value = self._names[method], self.values[int(level)]
+        tables = {self._names[method]: self.values, self._lambda_names.get(method): self.lambdas}
+        found = {name: table[int(level)] for name, table in tables.items() if name}
         if method == "forward" and self.as_tensor:
-            return {self.name: torch.full((images,), value, device=self._device)}
-        return {name: value} if name else {}
+            return {
+                n: torch.full((images,), v, device=self._values.device) for n, v in found.items()
+            }
+        return found
+
+    def drawn(self, levels: Tensor, images: int) -> dict[str, Any]:
+        """Return the arguments of `forward` for levels on the device: one, or each image's."""
+        if not self.as_tensor:
+            # Reading the level waits for the device, so the step is not replayed as a CUDA graph.
+            return self.arguments("forward", int(levels))
+        tables = {self.name: self._values, self._lambda_names.get("forward"): self._lambdas}
+        levels = levels.expand(images)
+        return {name: table.index_select(0, levels) for name, table in tables.items() if name}
 
     def task_keys(self) -> dict[str, Any]:
         keys = {"rate_argument": self.name, "rate_values": self.values}
+        if self._lambda_names:
+            keys["lmbdas"] = self.lambdas
         return keys | ({"rate_tensor": True} if self.as_tensor else {})
 
     def coding(self, level: float) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+
+def has_levels(keys: Mapping[str, Any]) -> bool:
+    """Return whether a video task's keys ask for several rates."""
+    return any(keys.get(key) for key in ("rate_argument", "rate_values", "lmbdas"))
 
 
 def rate_control(
@@ -151,16 +182,19 @@ def checked_levels(count: int, levels: Sequence[float] | None) -> list[int]:
 
 def _forwards_argument(model: Any, keys: Mapping[str, Any]) -> str:
     named, owner = further_parameters(model, "forward"), type(model).__name__
+    forward = f"{method_name(model, 'forward')}()"
     if name := keys.get("rate_argument"):
         if named:  # or it may be one of its `**kwargs`
-            check_names([str(name)], named, f"{owner}.forward()", "task.rate_argument")
+            check_names([str(name)], named, f"{owner}.{forward}", "task.rate_argument")
         return str(name)
     free = {name: p for name, p in named.items() if name not in (keys.get("forward") or ())}
     if found := _among(free, []):
         return found
     if free:
         cure = f"Say which of {', '.join(free)} does."
-        raise InputError(f"{owner}.forward() must choose the rate. {cure}", "task.rate_argument")
+        raise InputError(f"{owner}.{forward} must choose the rate. {cure}", "task.rate_argument")
+    if is_video_model(model):
+        raise InputError(f"{owner} has no levels. Give {forward} an argument such as qp.", "model")
     raise InputError(
         f"{owner} has no levels. Use bmshj2018-hyperprior-vbr, mbt2018-mean-vbr or mbt2018-vbr, or "
         "a model whose forward() takes an argument such as qp or lmbda.",
@@ -172,7 +206,8 @@ def _among(named: Mapping[str, Any], preferred: list[str]) -> str | None:
     """Return the parameter that chooses the rate, if only one has such a name or is required."""
     usual = [name for name in named if _LAMBDA.fullmatch(name) or _INDEX.fullmatch(name)]
     required = [name for name, p in named.items() if p.default is p.empty]
-    choices = [n for n in preferred if n in named], usual, required
+    indexes = [name for name in usual if _INDEX.fullmatch(name)]
+    choices = [n for n in preferred if n in named], usual, required, indexes
     return next((names[0] for names in choices if len(names) == 1), None)
 
 

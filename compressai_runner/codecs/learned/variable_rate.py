@@ -8,7 +8,9 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from compressai_runner.codecs.codec import Encoded, UndecodableError
 from compressai_runner.codecs.learned.formats import container
@@ -49,6 +51,8 @@ class VariableRateCodec(LearnedCodec):
         self.control = control or rate_control(model, {})
         self.levels = checked_levels(self.control.count, levels)
         self.level = self.levels[len(self.levels) // 2]
+        #: The levels on the device, for those who draw among them there.
+        self.level_numbers = torch.tensor(self.levels, device=self.device)
 
     @classmethod
     def from_task(
@@ -61,10 +65,9 @@ class VariableRateCodec(LearnedCodec):
     def points(self) -> Sequence["VariableRateCodec"]:
         return [self] if self.is_point else [self.at(level) for level in self.levels]
 
-    def at(self, level: float) -> "VariableRateCodec":
+    def at(self, level: float) -> Self:
         """Return a codec that shares this model and encodes at `level`."""
-        if not self._has(level):
-            raise InputError(f"there is no level {level:g}. Choose a number {self._span}.")
+        self.require_level(level)
         level = int(level) if level == int(level) else level
         self.prepare()  # once, for all the copies
         point = copy.copy(self)
@@ -75,6 +78,10 @@ class VariableRateCodec(LearnedCodec):
                 source = source.removesuffix(f":{self.level}")
             point.origin = {**self.origin, "source": f"{source}:{level}"}
         return point
+
+    def require_level(self, level: float) -> None:
+        if not self._has(level):
+            raise InputError(f"there is no level {level:g}. Choose a number {self._span}.")
 
     def encode_within(self, pixels: Tensor, max_bytes: int, beside: int = 0) -> Encoded:
         """Encode at the highest level whose file fits into `max_bytes`, found by bisection.
@@ -113,14 +120,14 @@ class VariableRateCodec(LearnedCodec):
     def task(self) -> dict[str, Any]:
         return super().task() | {"levels": self.levels}
 
-    def decode_pixels(self, stream: container.CodedImage) -> Tensor:
+    def at_level_of(self, stream: container.CodedImage) -> Self:
         has_stray_extras = stream.extras and isinstance(self.control, Gains)
         if stream.level is None or not self._has(stream.level) or has_stray_extras:
             raise UndecodableError(
                 f"its level is {stream.level}, and this codec's go {self._span}. "
                 "Use the bundle that encoded it."
             )
-        return LearnedCodec.decode_pixels(self.at(stream.level), stream)
+        return self.at(stream.level)
 
     def _has(self, level: float) -> bool:
         within = self.levels[0] <= level <= self.levels[-1]
@@ -132,9 +139,9 @@ class VariableRateCodec(LearnedCodec):
         return f"from {self.levels[0]} to {self.levels[-1]}{whole}"
 
     @functools.cached_property
-    def _digest(self) -> bytes:
+    def digest(self) -> bytes:
         """A digest unlike that of the same weights at a fixed rate, whose files name no level."""
-        return hashlib.sha256(super()._digest + b"levels").digest()
+        return hashlib.sha256(super().digest + b"levels").digest()
 
     def _at_level(self) -> contextlib.AbstractContextManager[None]:
         return self.control.coding(self.level)

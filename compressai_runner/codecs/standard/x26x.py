@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from compressai_runner.codecs.codec import UndecodableError
@@ -12,6 +13,7 @@ from compressai_runner.codecs.video import Decoder, Encoder, Packet, VideoCodec
 from compressai_runner.media.clips import pyav
 from compressai_runner.media.clips.formats import CHROMA_STEPS, ClipFormat
 from compressai_runner.media.clips.reading import Planes
+from compressai_runner.media.clips.schedule import Group
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.memory import require_memory
 
@@ -63,7 +65,8 @@ class X26xCodec(VideoCodec):
         own = {"crf": str(self.crf), f"{self.name}-params": self._parameters}
         coder = pyav.encoder(self.name, form, own | self._options)
 
-        def encode(planes: Planes) -> Packet:
+        def encode(frames: Iterable[Planes], group: Group) -> Packet:
+            (planes,) = frames
             frame = pyav.frame_of(planes, form)
             frame.pts = next(numbers)
             try:
@@ -79,12 +82,12 @@ class X26xCodec(VideoCodec):
     def decoder(self, form: ClipFormat) -> Decoder:
         av, coder = pyav.module(), pyav.decoder(_DECODERS[self.name])
 
-        def decode(data: bytes) -> Planes:
+        def decode(data: bytes, group: Group) -> list[Planes]:
             try:
                 (frame,) = coder.decode(av.Packet(data))
             except (av.FFmpegError, ValueError) as error:
                 raise UndecodableError(f"a packet gave no frame: {error}") from None
-            return pyav.planes_of(frame, form)
+            return [pyav.planes_of(frame, form)]
 
         return decode
 

@@ -9,9 +9,7 @@ from torch import Tensor
 from compressai_runner.media.clips.formats import CHROMA_STEPS, ClipFormat
 from compressai_runner.media.clips.reading import Planes
 from compressai_runner.media.samples import RGB8
-
-#: The shares of red and blue in luma.
-MATRICES = {"bt709": (0.2126, 0.0722), "bt601": (0.299, 0.114), "bt2020": (0.2627, 0.0593)}
+from compressai_runner.support.ycbcr import rgb_of, ycbcr_of
 
 
 @dataclass(frozen=True)
@@ -21,27 +19,25 @@ class Colour:
     form: ClipFormat
     matrix: str
     limited: bool
+    #: How chroma is enlarged: `bicubic` or `nearest`.
+    upsampling: str = "bicubic"
 
     def to_rgb(self, planes: Planes) -> Tensor:
-        """Convert planes to unclamped RGB floats of (3, height, width), with bicubic chroma."""
+        """Convert planes to unclamped RGB floats of (3, height, width)."""
         scaled = zip(planes, self._scales, strict=True)
         y, u, v = ((plane.float() - zero) / span for plane, (zero, span) in scaled)
         chroma = torch.stack([u, v])[None]
         if self.form.chroma != "444":
             steps = tuple(map(float, CHROMA_STEPS[self.form.chroma]))
-            chroma = F.interpolate(chroma, scale_factor=steps, mode="bicubic")
+            chroma = F.interpolate(chroma, scale_factor=steps, mode=self.upsampling)
         u, v = chroma[0, :, : self.form.height, : self.form.width]
-        of_red, of_blue = MATRICES[self.matrix]
-        red, blue = y + 2 * (1 - of_red) * v, y + 2 * (1 - of_blue) * u
-        green = (y - of_red * red - of_blue * blue) / (1 - of_red - of_blue)
-        return self._as_stored(torch.stack([red, green, blue]))
+        return self._as_stored(torch.stack(rgb_of(y, u, v, self.matrix)))
 
     def to_planes(self, rgb: Tensor) -> Planes:
         """Convert RGB floats to planes. Chroma is averaged over the pixels that share it."""
-        (red, green, blue), (of_red, of_blue) = self._as_stored(rgb), MATRICES[self.matrix]
-        y = of_red * red + (1 - of_red - of_blue) * green + of_blue * blue
-        chroma = torch.stack([(blue - y) / (2 - 2 * of_blue), (red - y) / (2 - 2 * of_red)])
-        u, v = F.avg_pool2d(chroma, CHROMA_STEPS[self.form.chroma], ceil_mode=True)
+        red, green, blue = self._as_stored(rgb)
+        y, *chroma = ycbcr_of(red, green, blue, self.matrix)
+        u, v = F.avg_pool2d(torch.stack(chroma), CHROMA_STEPS[self.form.chroma], ceil_mode=True)
         scaled = zip((y, u, v), self._scales, strict=True)
         return tuple(self._whole(plane * span + zero) for plane, (zero, span) in scaled)
 

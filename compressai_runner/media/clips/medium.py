@@ -1,6 +1,8 @@
-"""Video as a medium. The encoder, the decoder and the metrics hold one frame at a time."""
+"""Video as a medium. The encoder, the decoder and the metrics hold one packet's frames."""
 
 import contextlib
+import functools
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -40,7 +42,7 @@ from compressai_runner.support.outputs import Output
 _VIDEO_PROTOCOL = {
     "bpp": "8 * bytes / (width * height * frames) of the unpadded clip; bitrate is in kbit/s",
     "quality": "of each decoded frame, clamped and rounded to the clip's bit depth",
-    "chroma": "enlarged bicubically for RGB, and averaged on the way back",
+    "chroma": "enlarged for RGB, bicubically unless video says otherwise, and averaged back",
     "psnr-yuv": "(4 psnr-y + psnr-u + psnr-v) / 6",
     "psnr-yuv-611": "(6 psnr-y + psnr-u + psnr-v) / 8",
     "means": "a clip's is the mean over its frames, in dB for PSNR; each clip counts once",
@@ -101,16 +103,16 @@ class ClipMedium(Medium):
     def score(
         self, codec: Any, item: Clip, metrics: MetricFunctions, warm_up: bool, keep: Kept | None
     ) -> Scored:
-        form, frames, payload = item.form, [], 0
+        form, count, frames, payload = item.form, self.frame_count(item), [], 0
         colour, used = self.settings.colour(form), self.settings.range_of(form)
         if warm_up:
-            list(self._round_trips(codec, item, 2))
+            list(itertools.islice(self._round_trips(codec, item), 2))
         with contextlib.ExitStack() as stack:
             if keep:
                 # Planes made of RGB are in the range used. Others are in what their file says.
                 kept = replace(form, stated_range=used) if form.is_from_rgb else form
                 file = stack.enter_context(Output(keep.bitstream, force=True).writer())
-                save_data = stack.enter_context(codec.file_writer(file, kept))
+                save_data = stack.enter_context(codec.file_writer(file, kept, count))
                 save = stack.enter_context(clip_writer(Output(keep.decoded, force=True), kept))
             whole = {
                 name: stack.enter_context(metric.start(form))
@@ -118,23 +120,26 @@ class ClipMedium(Medium):
                 if isinstance(metric, ClipMetric)
             }
             metrics = {name: metric for name, metric in metrics.items() if name not in whole}
-            for original, trip in self._round_trips(codec, item, self.settings.frames):
+            for originals, trip in self._round_trips(codec, item):
                 payload += trip.payload_bytes
-                if isinstance(trip.decoded, Tensor):  # a codec gives whichever it works in
-                    rgb, planes = trip.decoded, colour.to_planes(trip.decoded)
-                else:
-                    rgb, planes = colour.to_rgb(trip.decoded), trip.decoded
                 if keep:
                     save_data(trip.data)
-                    save(planes)
-                measured = _quality(original, planes, rgb, colour, metrics) | trip.times
-                frame = {"intra": trip.encoded.intra, "bytes": len(trip.data), **measured}
-                frames.append(exact.marked(frame, blank_psnrs(original, exact.PLANES)))
-                for metric in whole.values():
-                    metric.add(original, planes)
+                shares = _shares(trip, len(originals))
+                for original, decoded, share in zip(originals, trip.decoded, shares, strict=True):
+                    if isinstance(decoded, Tensor):  # a codec gives whichever it works in
+                        rgb, planes = decoded, colour.to_planes(decoded)
+                    else:
+                        rgb, planes = colour.to_rgb(decoded), decoded
+                    if keep:
+                        save(planes)
+                    measured = _quality(original, planes, rgb, colour, metrics)
+                    blank = blank_psnrs(original, exact.PLANES)
+                    frames.append(exact.marked(share | measured, blank))
+                    for metric in whole.values():
+                        metric.add(original, planes)
             for name, metric in whole.items():
                 frames = [f | {name: v} for f, v in zip(frames, metric.finish(), strict=True)]
-        total, count = sum(frame["bytes"] for frame in frames), len(frames)
+        total = sum(frame["bytes"] for frame in frames)
         row = {
             "name": item.name,
             "width": form.width,
@@ -148,19 +153,20 @@ class ClipMedium(Medium):
             **rate_columns(total, payload, form.width * form.height * count),
             "bitrate": form.rate and float(8 * total * form.rate / count / 1000),
         }
-        for key in (*measured, *whole):
+        for key in (*measured, *trip.times, *whole):
             values = [frame[key] for frame in frames if frame[key] is not None]
             row[key] = statistics.fmean(values) if values else None
         row |= exact.psnr_means(frames) | exact.tally(frames)
         row |= {"digest": item.digest, "conversions": [*item.conversions], "frames": frames}
         return Scored(row, RGB8.quantize(rgb))
 
-    def _round_trips(
-        self, codec: Any, item: Clip, stop: int | None
-    ) -> Iterator[tuple[Planes, RoundTrip]]:
-        encode, decode = codec.encoder(item.form), codec.decoder(item.form)
-        for original in self.planes(item, stop=stop):
-            yield original, RoundTrip(codec, encode, decode, original)
+    def _round_trips(self, codec: Any, item: Clip) -> Iterator[tuple[list[Planes], RoundTrip]]:
+        """Yield each group's frames, and what became of them."""
+        coders, frames = (codec.encoder(item.form), codec.decoder(item.form)), self.planes(item)
+        for group in codec.schedule(self.frame_count(item)):
+            originals = list(itertools.islice(frames, group.length))
+            encode, decode = (functools.partial(coder, group=group) for coder in coders)
+            yield originals, RoundTrip(codec, encode, decode, originals)
 
     def frame_count(self, item: Clip) -> int:
         """Return how many of a clip's frames are coded."""
@@ -181,7 +187,7 @@ class ClipMedium(Medium):
 
     def protocol(self, rows: Sequence[Row] = ()) -> dict[str, Any]:
         """Return the rules. The range is the one that was used, and `auto` only if both were."""
-        video, used = self.options, {row["colour_range"] for row in rows}
+        video, used = self.settings.recorded(), {row["colour_range"] for row in rows}
         if len(used) == 1:
             video["colour_range"] = used.pop()
         return PROTOCOL | _VIDEO_PROTOCOL | {"video": video}
@@ -200,6 +206,14 @@ class ClipMedium(Medium):
 
 
 CLIPS = ClipMedium()
+
+
+def _shares(trip: RoundTrip, count: int) -> list[Row]:
+    """Share out a packet's bytes and times evenly among its frames."""
+    each, rest = divmod(len(trip.data), count)
+    times = {key: seconds / count for key, seconds in trip.times.items()}
+    sizes = (each + (number < rest) for number in range(count))
+    return [{"intra": trip.encoded.intra, "bytes": size, **times} for size in sizes]
 
 
 def _quality(

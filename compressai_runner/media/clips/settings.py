@@ -17,6 +17,7 @@ def _spelling(value: Any) -> str:
 Matrix = Annotated[Literal["bt709", "bt601", "bt2020"], BeforeValidator(_spelling)]
 #: `auto` is the range that each clip states, or else `full`.
 RangeSetting = Annotated[Literal["auto", "full", "limited"], Word]
+Chroma = Annotated[Literal["bicubic", "nearest"], Word]
 
 
 class VideoSettings(ConfigSection):
@@ -28,6 +29,14 @@ class VideoSettings(ConfigSection):
     frames: Count | None = None
     matrix: Matrix = "bt709"
     colour_range: RangeSetting = "auto"
+    #: The inter frames after which a learned codec's state is made anew. 0 means never.
+    reset_period: Whole = 0
+    chroma: Chroma = "bicubic"
+
+    def recorded(self) -> dict[str, Any]:
+        """Return what results and bundles state. The last two are left out at their defaults."""
+        always = self.model_dump(exclude={"reset_period", "chroma"})
+        return always | self.model_dump(exclude_defaults=True)
 
     def range_of(self, form: ClipFormat) -> ColourRange:
         """Return the colour range in which clips of this format are converted."""
@@ -37,4 +46,4 @@ class VideoSettings(ConfigSection):
 
     def colour(self, form: ClipFormat) -> Colour:
         """Return the converter between YUV and RGB for clips of this format."""
-        return Colour(form, self.matrix, self.range_of(form) == "limited")
+        return Colour(form, self.matrix, self.range_of(form) == "limited", self.chroma)

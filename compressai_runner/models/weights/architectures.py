@@ -19,6 +19,7 @@ from compressai_runner.config.signatures import parameters
 from compressai_runner.models.channels import FIRST_LAYERS, build_for_channels, channels_in
 from compressai_runner.models.entropy import is_halved
 from compressai_runner.models.speed import layout
+from compressai_runner.models.video.interface import is_video_model
 from compressai_runner.models.weights.choosing import AmbiguousWeights, Candidates
 from compressai_runner.models.weights.state_dicts import MisfitError, grouped, load_weights
 from compressai_runner.support.errors import InputError, describe
@@ -58,11 +59,6 @@ def is_registered(name: str) -> bool:
     from compressai.registry import MODELS as theirs
 
     return MODELS.knows(name) or name in theirs or name.lower() in theirs
-
-
-def is_video_model(model: Any) -> bool:
-    """Return whether a model, or its class, has the frame-coding methods of `ssf2020`."""
-    return hasattr(model, "encode_keyframe") and hasattr(model, "encode_inter")
 
 
 def build_model(spec: Spec, saved: Candidates) -> tuple[nn.Module, Spec]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from compressai_runner.models.entropy import bottlenecks, entropy_models, is_a
+from compressai_runner.models.video.interface import method_of
 from compressai_runner.support.patching import patched
 
 _QUANTILE = "_standardized_quantile"
@@ -38,8 +39,9 @@ def _asks_scipy(module: Any) -> bool:
 
 def _update(model: Any) -> None:
     before = {m: _cdfs(m) for m in entropy_models(model).values()}
-    _call_update(model, is_codec=bool(before) or hasattr(model, "compress"))
-    if not hasattr(model, "compress"):
+    codes = method_of(model, "compress") is not None
+    _call_update(model, is_codec=bool(before) or codes)
+    if not codes:
         return
     # A model's own `update` may ignore `force`, or overlook one of several entropy models.
     for module, table in before.items():

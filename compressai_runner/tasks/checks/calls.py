@@ -11,6 +11,7 @@ from compressai_runner.media.padding import Padding
 from compressai_runner.models.arguments import further_parameters
 from compressai_runner.models.faults import explain
 from compressai_runner.models.outputs import as_dict, lacks
+from compressai_runner.models.video.interface import method_of
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.checks.subject import Subject
 
@@ -52,6 +53,8 @@ def metric_names(subject: Subject, side: int, remarks: list[str]) -> list[str]:
     try:
         with subject.model.register_forward_hook(note_keys):
             metrics = subject.task.loss(subject.noise(side))
+    except InputError:
+        raise
     except Exception as error:
         if "loss" in keys and (missing := lacks(keys)) and not subject.has_own_loss:
             message = f"{name} returns a 'loss', and no '{missing}'. To train on that loss, set"
@@ -75,7 +78,7 @@ def defaults_kept(model: Any, given: Collection[str]) -> list[str]:
     """
     named = further_parameters(model, "forward")
     kept = [f"{n}={p.default!r}" for n, p in named.items() if n not in given]
-    if not kept or getattr(model.forward, "__module__", "").startswith("compressai."):
+    if not kept or getattr(method_of(model, "forward"), "__module__", "").startswith("compressai."):
         return []
     return [
         f"forward: {type(model).__name__} trains with the default {', '.join(kept)}. "
@@ -91,8 +94,7 @@ def _refuse(codec: LearnedCodec, fault: sizes.Fault) -> NoReturn:
             "several rates, set task.type=variable_rate.",
             "task.forward",
         )
-    message = f"{model} does not work as an image model: {fault.text}"
-    raise InputError(message, "model") from fault.cause
+    raise InputError(f"{model} {sizes.does_not_work(codec, fault)}", "model") from fault.cause
 
 
 def _cause(fault: sizes.Fault) -> str:

@@ -172,13 +172,15 @@ def _coding_faults(subject: Subject, loader: str | None) -> list[str]:
         return []
     faults = coding_faults(codec)
     if loader and (fatal := [fault for fault in faults if fault.fatal]):
+        what = "an image" if codec.codes_in_one_call else "a clip"
         raise InputError(
-            f"{type(subject.model).__name__} cannot code an image: {fatal[0].text.rstrip('.')}. "
+            f"{type(subject.model).__name__} cannot code {what}: {fatal[0].text.rstrip('.')}. "
             f"Mend that, or train without real coding: loaders.{loader}=null.",
             "model",
         ) from fatal[0].cause
     found = [fault.text for fault in faults]
-    if not codec.writes_bytes and not any(fault.fatal for fault in faults):
+    is_estimated = codec.codes_in_one_call and not codec.writes_bytes
+    if is_estimated and not any(fault.fatal for fault in faults):
         found.append(
             "it needs both compress() and decompress() to write files. Until it has them, its "
             "rate is estimated from the likelihoods, and labelled so."

@@ -106,8 +106,11 @@ class Step:
     def __call__(self, batch: Any) -> Metrics:
         if self.findings is None:
             self._check(batch)
+        return self.passes.task.train_on(batch, self._update)
+
+    def _update(self, batch: Any, is_usual: bool) -> Metrics:
         recheck = self._state.step % STEPS_BETWEEN_REPLAY_CHECKS == 1
-        if self.findings is None:  # still unchecked, since this batch is not finite
+        if self.findings is None or not is_usual:  # a batch that is not finite leaves it unchecked
             metrics, finite = self._forward_and_backward(batch)
         else:
             metrics, finite = self._compute_gradients(batch, recheck)
@@ -245,7 +248,9 @@ class Step:
             modules, parameters = model.named_modules(), model.named_parameters()
             hooked += [n or "the model" for n, m in modules if _has_any(m, _MODULE_HOOKS)]
             hooked += [n for n, p in parameters if _has_any(p, _TENSOR_HOOKS)]
-        return f"there is a hook inside the step ({hooked[0]})" if hooked else None
+        if hooked:
+            return f"there is a hook inside the step ({hooked[0]})"
+        return self.passes.task.graph_obstacle
 
 
 def _has_any(owner: Any, names: tuple[str, ...]) -> bool:

@@ -12,10 +12,12 @@ from torch.utils._pytree import tree_map_only
 from compressai_runner.models.entropy import float32_entropy_models
 from compressai_runner.models.reentrant import gradients_dropped, is_reentrant
 from compressai_runner.models.speed.fast import fast_forms
+from compressai_runner.models.video.interface import is_video_model
 from compressai_runner.support.errors import InputError, suggest
 from compressai_runner.support.patching import patched
 from compressai_runner.training.components import Components
 from compressai_runner.training.step.speedups import Speedups
+from compressai_runner.training.wrapping import as_one_call
 
 Metrics = dict[str, Any]
 
@@ -80,11 +82,18 @@ class Passes:
             # It would make all convolutions channels_last, where a strided 1x1 one crashes.
             enter(inductor.patch(layout_optimization=False))
         # Without this, the ninth run in a process would find the compiler's cache full.
-        self._patches.callback(torch._dynamo.eval_frame.remove_from_cache, self.task.loss)  # noqa: SLF001
+        method = getattr(self.task, name := self.task.compiled_method)
+        self._patches.callback(torch._dynamo.eval_frame.remove_from_cache, method)  # noqa: SLF001
         # A seeded run sets cuDNN's switch. Without this one, the compiler would time several forms
         # of each sum, which round differently. It cannot be patched, since tracing resets it.
         options: dict[str, Any] = {"deterministic": torch.backends.cudnn.deterministic}
-        return torch.compile(self.task.loss, dynamic=False, options=options)
+        compiled = torch.compile(method, dynamic=False, options=options)
+
+        def loss(batch: Any) -> Metrics:
+            with patched(self.task, name, compiled):
+                return self.task.loss(batch)
+
+        return loss
 
     def run(
         self, batch: Any, parameters: list[Tensor], scale: Callable[[Tensor], Tensor]
@@ -94,7 +103,11 @@ class Passes:
         Returns the batch's metrics, and whether its loss is finite.
         """
         with self.engine.autocast():
-            metrics = self._loss(batch)
+            model = self.components.main_model
+            if model in self.components.updater.wrappers and is_video_model(model):
+                metrics = as_one_call(model, self._loss, batch)
+            else:
+                metrics = self._loss(batch)
         # One backward pass serves all the losses, since their parameters are disjoint.
         first, *others = names = self.task.minimised
         if missing := [name for name in names if name not in metrics and name != "aux_loss"]:

@@ -62,7 +62,7 @@ class CodingPath:
         shared: Sequence[Transform] = (),
     ) -> None:
         self.model, self.transforms, self.loops = model, transforms, loops
-        self._shared = shared
+        self._state, self._shared = state, shared
         #: Whether the transforms take in the work at the image's own size, on both sides.
         self.has_both_sides = len({each.is_synthesis for each in transforms}) == 2
         self._float64 = Float64(state, transforms)
@@ -80,6 +80,11 @@ class CodingPath:
         serial = [*map(model.get_submodule, parts.loops)]
         loops = [loop for loop in serial_loops(model) if loop.module in serial]
         return cls(model, state, transforms, loops, shared)
+
+    def with_exact_pictures(self) -> "CodingPath":
+        """Return a path whose transforms are only the encoder's, for pictures that feed a state."""
+        analyses = [each for each in self.transforms if not each.is_synthesis]
+        return CodingPath(self.model, self._state, analyses, self.loops)
 
     def parts(self) -> Parts:
         names = {module: name for name, module in self.model.named_modules()}

@@ -50,7 +50,7 @@ def hyper_analyses(model: nn.Module) -> list[Transform]:
     return [Transform(module, False) for name, module in named if name.split(".")[-1] == "h_a"]
 
 
-def video_transforms(model: nn.Module) -> list[Transform]:
+def ssf_transforms(model: nn.Module) -> list[Transform]:
     """Return the encoders, the decoders and the warping of a model that is laid out as ssf2020."""
     children = dict(model.named_children())
     found = [

@@ -43,6 +43,8 @@ class Bundle(BaseModel):
     trained_code: CodeId | None = None
     code_digest: str | None = None
     findings: Findings | None = None
+    #: The image codec of a video model that has only inter frames.
+    intra: "Bundle | None" = None
 
     @classmethod
     def of_task(cls, task: dict[str, Any], **others: Any) -> "Bundle":
@@ -69,6 +71,7 @@ class Bundle(BaseModel):
         findings = self.findings and dict(self.findings, parts=self.findings.parts.model_dump())
         nested: dict[str, Any] = {"code": code, "trained_code": trained, "findings": findings}
         nested["objective"] = self.objective and self.objective.model_dump()
+        nested["intra"] = self.intra and self.intra.content()
         return {"bundle_version": VERSION, **dict(self), **nested}
 
 
@@ -85,9 +88,16 @@ def parse(content: dict[str, Any], path: Path) -> Bundle:
     except ValidationError as error:
         key = error.errors()[0]["loc"][0]
         raise InputError(f"{path} has no valid '{key}'. Export it again.") from None
-    if not isinstance(bundle.model.get("type"), str):
+    if not all(
+        isinstance(each.model.get("type"), str) for each in (bundle, bundle.intra or bundle)
+    ):
         raise InputError(f"{path} names no model. Export it again.")
     return bundle
+
+
+def _weights(bundle: Bundle) -> dict[str, Tensor]:
+    of_intra = bundle.intra.state_dict if bundle.intra else {}
+    return bundle.state_dict | {f"intra codec {key}": value for key, value in of_intra.items()}
 
 
 def loss(path: Path, new: Bundle) -> str | None:
@@ -98,7 +108,7 @@ def loss(path: Path, new: Bundle) -> str | None:
         earlier = None
     if earlier is None:
         return "is not a bundle of this release"
-    ours, theirs = new.state_dict, earlier.state_dict
+    ours, theirs = _weights(new), _weights(earlier)
     if ours.keys() != theirs.keys() or not all(ours[key].equal(theirs[key]) for key in ours):
         return "is a bundle of other weights, without which its coded files cannot be decoded"
     keys = ["model", *_FIELDS.values(), "task_keys"]

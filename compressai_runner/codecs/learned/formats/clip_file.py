@@ -1,10 +1,11 @@
 """Writes and reads a coded clip, a packet at a time. docs/reference/formats.md gives its layout."""
 
 import contextlib
+import itertools
 import os
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import astuple, dataclass, replace
 from fractions import Fraction
 from typing import IO
 
@@ -21,6 +22,7 @@ from compressai_runner.media.clips.formats import (
     header_of,
 )
 from compressai_runner.media.clips.reading import MAX_LINE
+from compressai_runner.media.clips.schedule import Group, Schedule
 from compressai_runner.media.clips.settings import Matrix, VideoSettings
 from compressai_runner.support.errors import InputError
 
@@ -34,6 +36,7 @@ class Header:
     colour_range: ColourRange
     #: What `container.padding_note` gave for the frames.
     padding: tuple[int, int, int] | None
+    schedule: Schedule
 
     @property
     def colour(self) -> Colour:
@@ -56,14 +59,15 @@ def writing(file: IO[bytes], header: Header) -> Iterator[Callable[[bytes], None]
         file.write(record)
 
     file.write(container.CLIP_BYTE + bytes(4))
-    write(msgpack.packb([*clip, header.matrix, header.colour_range, header.padding, line]))
+    colour = header.matrix, header.colour_range
+    write(msgpack.packb([*clip, *colour, header.padding, line, astuple(header.schedule)]))
     yield write
     file.seek(1)
     file.write(crc.to_bytes(4, "big"))
 
 
-def read(file: IO[bytes]) -> tuple[Header, int, Iterator[bytes]]:
-    """Check a whole coded clip, and return its header, its number of frames and their packets."""
+def read(file: IO[bytes]) -> tuple[Header, Iterator[tuple[bytes, Group]]]:
+    """Check a whole coded clip, and return its header, and each packet with its group."""
     if not container.is_intact(file):
         raise UndecodableError(container.DAMAGED)
     file.seek(0)
@@ -72,17 +76,35 @@ def read(file: IO[bytes]) -> tuple[Header, int, Iterator[bytes]]:
         count = sum(1 for _ in _records(file)) - 1
         records = _records(file)
         fields = msgpack.unpackb(next(records, b""), use_list=False)
-        width, height, chroma, depth, rate, matrix, colour_range, padding, *lines = fields
+        width, height, chroma, depth, rate, matrix, colour_range, padding, *later = fields
         whole = all(type(n) is int and n > 0 for n in (width, height, depth, count, *(rate or ())))
         if not whole or chroma not in CHROMA_STEPS or colour_range not in ("full", "limited"):
             raise ValueError
         form = ClipFormat(width, height, chroma, depth, Fraction(*rate) if rate else None)
-        # Version 3 has no header line.
-        form = _with_tags(form, *lines) if lines else _stating(form, colour_range)
+        # Version 3 has neither a header line nor a schedule.
+        form = _with_tags(form, later[0]) if later else _stating(form, colour_range)
+        schedule = _schedule(later[1], count) if later[1:] else Schedule(count)
         matrix = VideoSettings(matrix=matrix).matrix
     except (ValueError, TypeError, InputError, msgpack.UnpackException):
         raise UndecodableError(container.INVALID) from None
-    return Header(form, matrix, colour_range, padding), count, records
+    packets = zip(records, schedule, strict=True) if later[1:] else _frames_of_ssf(records)
+    return Header(form, matrix, colour_range, padding, schedule), packets
+
+
+def _schedule(numbers: tuple[int, ...], packets: int) -> Schedule:
+    """Return a stored schedule, or raise ValueError unless it has a group for each packet."""
+    if not all(type(number) is int and number >= 0 for number in numbers):
+        raise ValueError
+    schedule = Schedule(*numbers)
+    if sum(1 for _ in itertools.islice(schedule, packets + 1)) != packets:
+        raise ValueError
+    return schedule
+
+
+def _frames_of_ssf(packets: Iterable[bytes]) -> Iterator[tuple[bytes, Group]]:
+    """Tell the kind of each frame as version 3 did: an intra frame of ssf2020 has two strings."""
+    for number, packet in enumerate(packets):
+        yield packet, Group(number, 1, is_intra=len(container.unpack(packet).strings) == 2)
 
 
 def _stating(form: ClipFormat, used: ColourRange) -> ClipFormat:

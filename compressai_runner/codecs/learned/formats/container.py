@@ -253,6 +253,8 @@ def _from_msgpack(data: bytes) -> Any:
 
 def _as_lists(value: Any) -> Any:
     # CompressAI's decoders assert that `strings` is a list, and add tuples to `shape`.
+    if isinstance(value, dict):
+        return {key: _as_lists(item) for key, item in value.items()}
     return [_as_lists(item) for item in value] if isinstance(value, tuple) else value
 
 

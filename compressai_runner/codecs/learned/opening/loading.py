@@ -11,6 +11,7 @@ from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned.coding.coders import coder_named
 from compressai_runner.codecs.learned.formats import bundle, bundled_code, findings
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.intra import Intra
 from compressai_runner.codecs.learned.objective import objective_of
 from compressai_runner.codecs.learned.opening.model_spec import (
     ModelName,
@@ -31,12 +32,8 @@ from compressai_runner.config.references import references_in
 from compressai_runner.config.schema import Names
 from compressai_runner.config.signatures import convert
 from compressai_runner.curves.of_runs.ruin import check_last
-from compressai_runner.models.weights.architectures import (
-    Spec,
-    build_model,
-    is_registered,
-    is_video_model,
-)
+from compressai_runner.models.video.interface import is_video_model
+from compressai_runner.models.weights.architectures import Spec, build_model, is_registered
 from compressai_runner.models.weights.choosing import Candidates
 from compressai_runner.models.weights.own_keys import keys_in, set_own_keys
 from compressai_runner.models.weights.tables import freeze_tables, make_tables
@@ -156,7 +153,14 @@ def load_codec(
     factory = MODELS.resolve(spec["type"], "model")
     parts = model_parts(network, factory)
     if TASKS.is_built_in(changed["type"]):
-        coding = variables.filled({k: v for k, v in changed.items() if k != "loss"}, "task")
+        coding = {k: v for k, v in changed.items() if k not in ("loss", "intra")}
+        coding = dict(variables.filled(coding, "task"))
+        kept = checkpoint.get("parts", {}).get("task", {}).get("intra") if ours else None
+        if task and "intra" in task:  # whole, since a stored one might name code
+            coding["intra"] = task["intra"]
+        elif kept and changed["type"] == "video":
+            may_run = run_code or (trusted and run_code is None)
+            coding["intra"] = _intra(path, kept, target, bool(may_run), edited_code)
         kind: Any = TASKS.resolve(changed["type"], "task")  # built, it might load a loss's code
         codec = kind.codec_for(network, coding, trained_so=changed["type"] == stored["type"])
     elif trusted or changed["type"] != stored["type"]:  # the user has named that code
@@ -270,8 +274,10 @@ def _from_bundle(
     spec = Variables(path, found.config or {}, run_code, model).filled(spec, "model")
     network, _ = build_model(spec, Candidates(found.state_dict, str(path)))
     freeze_tables(network, found.state_dict, str(path))
+    intra = found.intra and _intra(path, content["intra"], device, run_code, edited_code)
+    keys = found.whole_task() | {"intra": intra}
     with blaming(path):
-        codec = _BUNDLED[found.task].from_task(network.to(device), found.whole_task())
+        codec = _BUNDLED[found.task].from_task(network.to(device), keys)
     codec.factory, codec.objective = MODELS.resolve(spec["type"], "model"), found.objective
     known = found.model_dump(include={"label", "model", "step", "config"})
     origin = {"source": str(path.absolute()), **known, "code": found.code_digest}
@@ -287,6 +293,22 @@ def _from_bundle(
         except AttributeError:
             raise InputError(f"{path} has no valid 'findings'. Export it again.") from None
     return codec
+
+
+def _intra(
+    path: Path, content: Any, device: torch.device, run_code: bool, edited_code: bool
+) -> Intra:
+    """Open the intra codec that a file holds. Only a trusted file may name its code."""
+    if not (isinstance(content, dict) and bundle.is_bundle(content)):
+        raise InputError(f"{path} has no valid 'intra'. Export it again.")
+    spec = bundle.parse(content, path).model
+    if not (run_code or is_registered(spec["type"])):
+        raise UntrustedCode(
+            f"the intra codec in {path} is {spec['type']!r}, which could do anything that you can. "
+            "If you trust the file, add --run-code."
+        )
+    named = None if is_registered(spec["type"]) else spec
+    return Intra(_from_bundle(path, content, named, device, run_code, edited_code))
 
 
 def _build(spec: Spec, saved: Candidates, device: torch.device) -> tuple[nn.Module, Spec]:

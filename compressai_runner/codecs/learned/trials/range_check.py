@@ -5,10 +5,9 @@ from compressai_runner.media.folders import list_images
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.models.outputs import predicted_bits
 from compressai_runner.models.pixel_range import PixelRange
-from compressai_runner.models.weights.architectures import is_video_model
 from compressai_runner.support.errors import InputError, is_out_of_memory
 
-_RANGES = {"1": PixelRange(), "255": PixelRange(0, 255), "[-1,1]": PixelRange(-1, 1)}
+_RANGES = {"1": (0, 1), "255": (0, 255), "[-1,1]": (-1, 1)}
 # On the trial's photo, untrained weights have up to 11 dB, and briefly trained ones over 25.
 _USELESS_DB = 15
 _FAR_BETTER_DB = 6
@@ -22,10 +21,11 @@ def check_range(codec: LearnedCodec, source: str, cure: str) -> None:
     `cure` says how to set the range, with `{}` for its value.
     """
     own = codec.arguments.pixel_range
-    if is_video_model(codec.model) or not (found := _trial(codec, own)) or found[0] > _USELESS_DB:
+    if not codec.codes_in_one_call or not (found := _trial(codec, own)) or found[0] > _USELESS_DB:
         return
     needed = max(_USELESS_DB, found[0] + _FAR_BETTER_DB)
-    for typed, other in _RANGES.items():
+    for typed, (low, high) in _RANGES.items():
+        other = PixelRange(low, high, own.colour)
         better = None if other == own else _trial(codec, other)
         if better and better[0] > needed and better[1] < _MAX_BPP:
             raise InputError(

@@ -16,6 +16,7 @@ from compressai_runner.models.arguments import further_parameters
 from compressai_runner.models.channels import channels_in
 from compressai_runner.models.faults import explain
 from compressai_runner.models.outputs import lacks
+from compressai_runner.models.video.interface import method_name
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError, is_out_of_memory
 
@@ -44,9 +45,10 @@ def check_model(codec: LearnedCodec, source: str) -> None:
     if given.multiple > 1024:
         raise InputError(f"the pad multiple must be from 1 to 1024, not {given.multiple}.")
     if name := unset_argument(codec):
+        kind = "type: variable_rate, " if codec.codes_in_one_call else ""
         raise InputError(
-            f"the forward() of {model} needs `{name}`. If that chooses the rate, add --task "
-            f"'{{type: variable_rate, rate_values: [...]}}'. Else add --task "
+            f"the {method_name(codec.model, 'forward')}() of {model} needs `{name}`. If that "
+            f"chooses the rate, add --task '{{{kind}rate_values: [...]}}'. Else add --task "
             f"'{{forward: {{{name}: VALUE}}}}'."
         )
     if isinstance(found := fit_padding(codec), Padding):
@@ -54,11 +56,19 @@ def check_model(codec: LearnedCodec, source: str) -> None:
         if found != given:
             say(least_size_found(codec.model, found))
     elif found.padding is None:
-        raise InputError(f"{model} does not work as an image model: {found.text}")
+        raise InputError(f"{model} {does_not_work(codec, found)}")
     else:
         flags = [f"--{k.replace('_', '-')} {v}" for k, v in keys_to_set(given, found).items()]
         needed = sides_of(found.padding)
         raise InputError(f"{model} needs sides that are {needed}. Add {' '.join(flags)}.")
+
+
+def does_not_work(codec: LearnedCodec, fault: Fault) -> str:
+    """Word a fault that no padding avoids."""
+    if codec.codes_in_one_call:
+        return f"does not work as an image model: {fault.text}"
+    cure = "If it codes only inter frames, its task needs an `intra` codec."
+    return f"does not work as a video model: {fault.text}\n{cure}"
 
 
 def unset_argument(codec: LearnedCodec) -> str | None:

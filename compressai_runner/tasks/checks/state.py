@@ -1,0 +1,92 @@
+"""Checks that all a video model remembers passes through its state."""
+
+from typing import Any
+
+from torch import Tensor
+
+from compressai_runner.codecs.learned.trials.sizes import unset_argument
+from compressai_runner.codecs.learned.video import LearnedVideoCodec
+from compressai_runner.models.attributes import watching
+from compressai_runner.models.faults import calling, explain
+from compressai_runner.models.restoring import rescale_activations, restored
+from compressai_runner.models.video.interface import is_adapted
+from compressai_runner.models.video.state import differences, opaque_leaves
+from compressai_runner.support import rng
+from compressai_runner.support.console import listed
+from compressai_runner.support.errors import InputError, is_out_of_memory
+
+
+def check_state(codec: LearnedVideoCodec) -> None:
+    """Raise InputError unless a frame and a state give the same output whenever they are passed."""
+    model, name = codec.model, type(codec.model).__name__
+    _check_signature(codec)
+    side = codec.padding.length(128)
+    x = codec.trial_input(side, side)
+    with restored([model], keep_new=True), codec.exact():
+        _first_state(codec, x)
+        with calling(model, "forward"):
+            codec.forward(x)
+    with restored([model]), codec.exact(), calling(model, "forward"):
+        rescale_activations(model, lambda: codec.forward(x))  # or its latents would all be zero
+        state = codec.forward_group(x[:, None], codec.first_state(x))["state"]
+        changed = watching(model)
+        with rng.preserved(codec.device):
+            first = codec.forward_group(x.flip(3)[:, None], state)
+        with rng.preserved(codec.device):
+            codec.forward(x.flip(2))
+        again = codec.forward_group(x.flip(3)[:, None], state)
+        written = [f"self.{each}" for each in changed()]
+    for place, leaf in opaque_leaves(first["state"]).items():
+        raise InputError(
+            f"in what {name}.forward_frame() returns, {place} is a {type(leaf).__name__}. Make the "
+            "state of tensors and numbers, in tuples, lists and dicts.",
+            "model",
+        )
+    if differences(_tensors(first), _tensors(again)):
+        cause = f"It keeps {listed(written)}. Pass that in the state"
+        if not written:
+            cause = "It changes a tensor of its state in place, or keeps one in a global. Copy that"
+        raise InputError(
+            f"the state of {name} does not round-trip: forward_frame() gives another output for "
+            f"the same frame and state. {cause}, as the wrapper in docs/kinds/video.md does.",
+            "model",
+        )
+
+
+def _tensors(output: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what a model returns only to be logged, such as a time."""
+    return {key: output.get(key) for key in ("x_hat", "likelihoods", "bpp", "loss", "state")}
+
+
+def _check_signature(codec: LearnedVideoCodec) -> None:
+    model, name = codec.model, type(codec.model).__name__
+    if unset := unset_argument(codec):
+        raise InputError(
+            f"{name}.forward_frame() needs `{unset}`. Add task.forward.{unset}, or, if that "
+            "chooses the rate, task.rate_values and task.lmbdas.",
+            "task.forward",
+        )
+    defining = (c for c in type(model).__mro__ if vars(c).keys() & {"forward", "forward_inter"})
+    if is_adapted(model) and "forward_inter" not in vars(next(defining, type(model))):
+        raise InputError(
+            f"{name} overrides forward(), which is not called: frames are trained one at a time. "
+            "Override forward_keyframe() and forward_inter(), or write forward_frame().",
+            "model",
+        )
+
+
+def _first_state(codec: LearnedVideoCodec, x: Tensor) -> None:
+    """Try the intra frame, whose failure most often means that the model has none."""
+    try:
+        codec.first_state(x)
+    except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        name, cause = type(codec.model).__name__, explain(error, codec.model)
+        if codec.intra:
+            raise InputError(f"{name}.state_from() fails: {cause}", "model") from error
+        raise InputError(
+            f"{name}.forward_frame() fails on an intra frame, whose state is None: {cause}\n"
+            "If it codes only inter frames, name an image codec's run or bundle in task.intra.",
+            "model",
+        ) from error
