@@ -73,10 +73,9 @@ class Provenance(Callback):
             name = folder.name + "_" * sum(f.name == folder.name for f in folders.values())
             folders[name], named[name] = folder, repo
         for name, folder in folders.items():
-            if (text := git.report(folder, self.whole_diff)) is not None:
-                yield f"git/{name}.diff", text
-            elif name in named:
-                warn(f"'{named[name]}' is not a git checkout, so its diff is not recorded")
+            if name in named and (reason := git.obstacle(folder)):
+                warn(f"the diff of '{named[name]}' is not recorded, since {reason}")
+            yield f"git/{name}.diff", git.report(folder, self.whole_diff)
 
 
 def _package_file(name: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""Reads a folder's git state. Without git, or outside a repo, there is nothing to report."""
+"""Reads a folder's git state. Where there is no diff, it says why."""
 
 import os
 import subprocess
@@ -48,17 +48,28 @@ def tracks(file: Path) -> bool:
     return _git(file.parent, "ls-files", "--error-unmatch", "--", file.name) is not None
 
 
-def report(folder: Path, whole: bool) -> str | None:
+def obstacle(folder: Path) -> str | None:
+    """Return why git cannot read a folder, if it cannot. It may find no repo, or distrust one."""
+    command = ["git", "rev-parse", "--show-toplevel"]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=MAX_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"git cannot be run: {error}"
+    said = done.stderr.decode(errors="replace").partition("\n")[0].removeprefix("fatal: ")
+    return f"git says: {said}" if done.returncode else None
+
+
+def report(folder: Path, whole: bool) -> str:
     """Return the commit and status as comment lines, followed by a patch for `git apply`.
 
     Unless `whole`, the patch is of source code and configs, and the status alone names the rest.
-    The result is None if `folder` is not in a git repo.
+    Where there is no patch, the last line says why.
     """
-    if (top := _git(folder, "rev-parse", "--show-toplevel")) is None:
-        return None
+    if reason := obstacle(folder):
+        return f"# No diff, since {reason}\n"
     commit = _git(folder, "rev-parse", "--verify", "HEAD")
     facts = {
-        "repository": top,
+        "repository": _git(folder, "rev-parse", "--show-toplevel"),
         "commit": commit or "none yet",
         "branch": _git(folder, "branch", "--show-current"),
         "remote": _git(folder, "remote", "get-url", "origin"),
@@ -69,4 +80,9 @@ def report(folder: Path, whole: bool) -> str | None:
     plain = ("--no-color", "--no-ext-diff", "--no-textconv", "--src-prefix=a/", "--dst-prefix=b/")
     files = [] if whole else [f":(top,icase)*.{suffix}" for suffix in _SOURCE]
     diff = _git(folder, "diff", *plain, base.strip(), "--", *files)
+    if diff is None:
+        lines.append("No diff, since `git diff` failed.")
+    elif not diff:
+        kind = "file" if whole else "source file or config"
+        lines.append(f"No diff, since no tracked {kind} differs from this commit.")
     return "".join(f"# {line}\n" for line in lines) + (diff or "")

@@ -83,7 +83,26 @@ def test_no_git_never_stops_a_run(train, monkeypatch):
     repo()
     monkeypatch.setenv("PATH", "")
     assert train(ON).step == 6
-    assert not (FOLDER / "git").exists() and (FOLDER / "pip_list.txt").exists()
+    assert (
+        (FOLDER / "git/workdir.diff").read_text().startswith("# No diff, since git cannot be run")
+    )
+    assert (FOLDER / "pip_list.txt").exists()
+
+
+@pytest.mark.slow
+def test_where_there_is_no_diff_one_line_says_why(train, monkeypatch):
+    def last_line(name, *settings):
+        train(ON, "steps=1", "loaders.valid=null", f"name={name}", *settings)
+        return Path(f"runs/{name}/provenance/1/git/workdir.diff").read_text().splitlines()[-1]
+
+    monkeypatch.setenv("LC_ALL", "C")
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(Path.cwd().parent))
+    assert last_line("outside").startswith("# No diff, since git says: not a git repository")
+    repo()
+    git("checkout", "tracked.py")
+    said = "# No diff, since no tracked {} differs from this commit."
+    assert last_line("clean") == said.format("source file or config")
+    assert last_line("whole", "callbacks.provenance.whole_diff=true") == said.format("file")
 
 
 def test_the_packages_are_recorded_where_there_is_no_pip(train, monkeypatch):
