@@ -1,5 +1,6 @@
 """Shows what the codec does to the first images of each inference loader."""
 
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
@@ -17,13 +18,14 @@ from compressai_runner.visuals import figures, maps
 from compressai_runner.visuals.inspection import inspect_model
 
 Outputs = Annotated[bool | Names, Field(union_mode="left_to_right")]
+_Pictures = Iterator[tuple[str, Any]]
 
 
 class Pictures(Callback):
     """Logs pictures of what the codec does to the first images of each inference loader.
 
     They show the original, the reconstruction and the error and, where the model allows, the bits,
-    latents and entropy models. Their captions give the image's rate and PSNR.
+    latents and entropy models. A caption gives the kind of picture, and then the rate and PSNR.
 
     Args:
         count: How many images of each loader to show.
@@ -49,32 +51,37 @@ class Pictures(Callback):
             if len(self._labels) < self.count:
                 label = PurePosixPath(picture.name).with_suffix("").as_posix()
                 self._labels.append(picture.name if label in self._labels else label)
-                caption = runner.inference_scoring.captions.get(picture.name, "")
-                captioned = runner.superlogger.captioned(caption)
-                with only_warning(f"some pictures of {picture.name} are"), captioned:
-                    self._show(runner, self._labels[-1], picture, decoded)
+                with only_warning(f"some pictures of {picture.name} are"):
+                    for kind, image in self._pictures(runner, self._labels[-1], picture, decoded):
+                        self._log(runner, picture, kind, image)
 
-    def _show(self, runner: Any, label: str, picture: Picture, decoded: Tensor) -> None:
+    def _log(self, runner: Any, picture: Picture, kind: str, image: Any) -> None:
+        scores = runner.inference_scoring.captions.get(picture.name)
+        caption = f"{kind}, {scores}" if scores and kind != "original" else kind
+        with runner.superlogger.captioned(caption):
+            runner.log_image(f"{self._labels[-1]}/{kind}", image)
+
+    def _pictures(self, runner: Any, label: str, picture: Picture, decoded: Tensor) -> _Pictures:
+        """Yield each picture with its kind, and log the histograms."""
         medium = runner.inference_scoring.scorer.medium
         for name, pixels in (("original", picture.pixels), ("reconstruction", decoded)):
-            shown = medium.visible(pixels, picture.pixels)
-            runner.log_image(f"{label}/{name}", maps.captioned(shown, medium.picture_note))
-        runner.log_image(f"{label}/error", maps.error_map(picture.pixels, decoded, medium.samples))
+            yield name, maps.captioned(medium.visible(pixels, picture.pixels), medium.picture_note)
+        yield "error", maps.error_map(picture.pixels, decoded, medium.samples)
         codec = runner.inference_scoring.scorer.codecs[runner.inference_scoring.shown]
         if not isinstance(codec, LearnedCodec) or not codec.codes_in_one_call:
-            self._show_outputs(runner, label, {})
+            yield from self._outputs(runner, label, {})
             return
         seen = inspect_model(codec, picture.pixels)
         if seen.bits:  # likelihoods without a spatial layout would draw as zero bits
-            runner.log_image(f"{label}/bits", maps.bit_map(seen.bits_per_pixel, medium.samples))
+            yield "bits", maps.bit_map(seen.bits_per_pixel, medium.samples)
         for name, bits in seen.bits.items():
             self._rates[name] = self._rates.get(name, 0) + bits.sum((1, 2)) / decoded[0].numel()
         for name, latent in seen.latents.items():
-            runner.log_image(f"{label}/latent_{name}", maps.feature_maps(latent, seen.bits[name]))
+            yield f"latent_{name}", maps.feature_maps(latent, seen.bits[name])
             runner.log_distribution(f"{label}/latent_{name}", latent)
-        self._show_outputs(runner, label, seen.extras)
+        yield from self._outputs(runner, label, seen.extras)
 
-    def _show_outputs(self, runner: Any, label: str, extras: dict[str, Tensor]) -> None:
+    def _outputs(self, runner: Any, label: str, extras: dict[str, Tensor]) -> _Pictures:
         patterns = ["*"] if self.outputs is True else self.outputs or []
         for pattern in patterns:
             if not matching(extras, pattern) and pattern not in self._missing:
@@ -85,7 +92,7 @@ class Pictures(Callback):
             if any(matching([name], pattern) for pattern in patterns):
                 runner.log_distribution(f"{label}/output_{name}", tensor)
                 if (drawn := maps.tensor_map(tensor)) is not None:
-                    runner.log_image(f"{label}/output_{name}", drawn)
+                    yield f"output_{name}", drawn
 
     def on_loader_end(self, runner: Any) -> None:
         if not self._rates:

@@ -241,7 +241,9 @@ class AimRun:
             self._track(headlines, None, Place(place.step, place.epoch, None), **_HEADLINE)
 
     def image(self, tag: str, image: np.ndarray | str, place: Place, caption: str) -> None:
-        caption = f"{caption}, {tag}" if caption else tag  # the UI cuts a long one's end
+        # The UI cuts a long caption's end. So the tag goes last, without what the caption has said.
+        name = tag.removesuffix(f"/{caption.partition(',')[0]}")
+        caption = f"{caption}, {name}" if caption else tag
         self._track(self._aim.Image(image, caption=caption), tag, place, kind="image")
 
     def figure(self, tag: str, data: dict[str, Any], place: Place) -> None:

@@ -27,7 +27,10 @@ class Status:
 
     def begin(self, trains: bool) -> None:
         """Start an attempt. One that only scores a run leaves that run's status as it is."""
-        record = self._state.folder.record if self._state.folder else {}
+        folder = self._state.folder
+        record = folder.record if folder else {}
+        if trains and folder and not folder.last.exists():
+            record = {}  # it starts again, so nothing that befell an earlier attempt is its own
         usual: dict[str, Any] = {"status": "finished", "error": None}
         usual |= {"rollbacks": [], "source_changes": []}
         self.facts = {key: record.get(key, value) for key, value in usual.items()}

@@ -52,7 +52,8 @@ def test_each_set_of_images_keeps_its_own_rows_pictures_and_result(train, photos
         (row,) = rows("runs/tiny", loader=loader)
         assert [row["psnr"]] == result["results"]["psnr-rgb"]
         with Image.open(f"runs/tiny/images/{loader}/00000001/0/bits.png") as picture:
-            assert picture.info["Description"] == f"{row['bpp']:.3f} bpp, {row['psnr']:.2f} dB"
+            caption = picture.info["Description"]
+        assert caption == f"bits, {row['bpp']:.3f} bpp, {row['psnr']:.2f} dB"
     (earlier,) = Path("runs/tiny/eval/earlier").iterdir()
     assert json.loads(earlier.read_text())["results"] == first["results"]
 

@@ -89,7 +89,7 @@ def test_the_ui_shows_a_chart_an_image_a_drawn_figure_and_the_diff(page, ui):
     image = page.locator("img[src^='data:image/png']").first
     expect(image).to_be_visible()
     assert image.evaluate("image => image.naturalWidth") >= 165
-    expect(page.get_by_text(re.compile(r"\d bpp, [\d.]+ dB, 0/bits"))).to_be_visible()
+    expect(page.get_by_text(re.compile(r"^bits, [\d.]+ bpp, [\d.]+ dB, 0$"))).to_be_visible()
 
     page.goto(f"{run}/figures")
     page.get_by_text("rate_distortion").click()

@@ -27,7 +27,7 @@ from compressai_runner.loggers import aim_repo
 from compressai_runner.loggers.aim_run import AimRun
 from compressai_runner.loggers.aim_ui import Upkeep
 from compressai_runner.loggers.base import Place
-from compressai_runner.support.errors import InputError
+from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.processes import kill_group
 
 STEPS = Context({"loader": "train", "per": "step"})
@@ -46,6 +46,10 @@ def in_aim(root="runs"):
     for each in repo.iter_runs():
         loss, lines = each.get_metric("loss", STEPS), each.get_terminal_logs()
         steps, (values, *_) = loss.data.items_list() if loss else ([], [[]])
+        images = {
+            info["name"]: each.get_image_sequence(info["name"], Context(info["context"])).values
+            for info in each.collect_sequence_info("images")["images"]
+        }
         found[each.name] = each[...] | {
             "hash": each.hash,
             "tags": sorted(each.tags),
@@ -53,12 +57,8 @@ def in_aim(root="runs"):
             "dates": (each.creation_time, each.end_time),
             "losses": sorted(zip(steps, values, strict=True)),
             "last": loss and each.meta_run_tree["traces", STEPS.idx, "loss", "last"],
-            "images": {
-                image["name"]: each.get_image_sequence(
-                    image["name"], Context(image["context"])
-                ).values.sparse_list()[0]
-                for image in each.collect_sequence_info("images")["images"]
-            },
+            "images": {name: values.sparse_list()[0] for name, values in images.items()},
+            "captions": [values.last_value().caption for values in images.values()],
             "log": [line.data for line in lines.values.values()] if lines else [],
         }
     repo.structured_db.session_cls.remove()
@@ -89,6 +89,36 @@ def test_a_failed_run_says_so_until_it_is_resumed():
     resumed = in_aim()["a"]
     assert [resumed[key] for key in ("tags", "error", "description")] == [["finished"], None, ""]
     assert len(resumed["log"]) == len(Path("runs/a/train.log").read_text().splitlines())
+
+
+@pytest.mark.slow
+def test_a_diverged_run_that_starts_again_lists_none_of_its_earlier_rollbacks(train):
+    quick = ["loggers.aim={}", "divergence.patience=1", "loaders.valid=null"]
+    with pytest.raises(RunError, match="Start it again with a lower learning rate"):
+        train(*quick, "optimizers.net={type: adam, lr: 1000}")
+    assert "Went back" in in_aim()["tiny"]["description"]
+    with pytest.raises(Crash):
+        train(*quick, f"callbacks.fails={__name__}.FailsAtOnce")
+    found = in_aim()["tiny"]
+    assert (found["tags"], found["rollbacks"]) == (["failed"], [])
+    assert "Went back" not in found["description"]
+    train(*quick)
+    assert [in_aim()["tiny"][key] for key in ("tags", "description")] == [["finished"], ""]
+
+
+class FailsAtOnce:
+    def before_run(self, runner):
+        raise Crash
+
+
+@pytest.mark.slow
+def test_a_caption_begins_with_the_kind_of_picture_and_an_original_has_no_rate(train, photos):
+    infer = f"loaders.infer.path={photos}/test/0.png"
+    train("steps=1", "loggers.aim={}", "loaders.valid=null", "callbacks.rd_plot=null", infer)
+    (row,) = rows("runs/tiny", loader="infer")
+    found, scores = in_aim()["tiny"]["captions"], f"{row['bpp']:.3f} bpp, {row['psnr']:.2f} dB"
+    kinds = ("reconstruction", "error", "bits", "latent_y", "latent_z")
+    assert sorted(found) == sorted(["original, 0", *(f"{kind}, {scores}, 0" for kind in kinds)])
 
 
 class GoesBack:
