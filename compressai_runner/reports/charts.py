@@ -30,7 +30,8 @@ def curves(section: Section, metric: str, view: View | None = None) -> Chart:
     ]
     rates = [rate for curve in subjects if curve.has(key) for rate, _ in curve.pairs(metric, key)]
     chart = rate_distortion(series, section.measure(metric), key, 1.15 * max(rates))
-    return view.applied(chart, metric, metric == section.metrics[0]) if view else chart
+    results = sum(curve.has(key) for curve in subjects)
+    return view.applied(chart, metric, metric == section.metrics[0], results) if view else chart
 
 
 def by_frame(section: Section) -> list[Chart]:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from compressai_runner.curves.compare.bdrate import BdRate
 from compressai_runner.curves.result.measures import RATE_UNITS, Measure
 from compressai_runner.curves.result.result import RatePoint, Result
 from compressai_runner.reports.pixels import Pixels, Unavailable, crops_of
@@ -46,8 +47,8 @@ class Gallery:
     """The pictures of one section of the report."""
 
     rankings: list[Ranking] = field(default_factory=list)
-    #: The same crop of one image in the original and as each curve decodes it, with a title.
-    strips: list[tuple[str, list[Tile]]] = field(default_factory=list)
+    #: A title, why the image was chosen, and one crop of it in the original and from each curve.
+    strips: list[tuple[str, str, list[Tile]]] = field(default_factory=list)
     #: What is left out, and why.
     notes: list[str] = field(default_factory=list)
     #: Those of the notes that the user can act on, by allowing a run's code.
@@ -66,9 +67,13 @@ def build_gallery(section: Section, crops: bool, run_code: bool) -> Gallery:
         gallery.notes = [f"No crops: these results have no rows for single {section.images.noun}s."]
     else:
         first = gallery.rankings[0]
-        for tile in [*first.best[:1], *(first.worst or first.unranked)[:1]]:
+        chosen = [("Best", tile) for tile in first.best[:1]]
+        chosen += [("Worst", tile) for tile in first.worst[:1]]
+        chosen += [("Unranked", tile) for tile in first.unranked[: 2 - len(chosen)]]
+        for rank, tile in chosen:
             try:
-                _add_strip(section, tile.image, pixels, gallery)
+                title, tiles = _strip(section, tile.image, pixels, gallery)
+                gallery.strips.append((title, f"{rank} for {first.title}", tiles))
             except Unavailable as reason:
                 gallery.notes.append(f"No crops of {tile.title}: {reason}")
         gallery.notes = list(dict.fromkeys(gallery.notes))
@@ -77,9 +82,16 @@ def build_gallery(section: Section, crops: bool, run_code: bool) -> Gallery:
     return gallery
 
 
+def _closest_comparison(section: Section, curve: Result) -> BdRate | None:
+    """Return the BD-rate that ranks most images, against the nearest anchor, in whatever order."""
+    own = (c for c in section.comparisons if c.test is curve and c.metric == section.metrics[0])
+    found = (each.outcome for each in own if isinstance(each.outcome, BdRate))
+    return min(found, key=lambda f: (-len(f.per_image), abs(f.rate), f.names), default=None)
+
+
 def _ranking(section: Section, curve: Result, pixels: Pixels) -> Ranking:
     """Rank images by their own BD-rates if there are any, else by quality at the middle rate."""
-    measure, found = section.measure(section.metrics[0]), section.main_figure(curve)
+    measure, found = section.measure(section.metrics[0]), _closest_comparison(section, curve)
     middle = curve.by_rate[len(curve.points) // 2]
     if found and found.per_image:
         basis = f"by BD-rate against {found.names[0]}"
@@ -108,8 +120,10 @@ def _ranking(section: Section, curve: Result, pixels: Pixels) -> Ranking:
     return Ranking(title, best_tiles, worst_tiles, unranked, more)
 
 
-def _add_strip(section: Section, image: str, pixels: Pixels, gallery: Gallery) -> None:
-    """Code one image with each curve, and add the same crop of each to the gallery."""
+def _strip(
+    section: Section, image: str, pixels: Pixels, gallery: Gallery
+) -> tuple[str, list[Tile]]:
+    """Code one image with each curve, and return a title and the crops. `gallery` gets notes."""
     (title, original), offers = pixels.original(image), []
     for curve in section.curves:
         shown = curve.by_seed[0]  # a mean over seeds has no pixels
@@ -137,7 +151,7 @@ def _add_strip(section: Section, image: str, pixels: Pixels, gallery: Gallery) -
         raise Unavailable("no curve could be decoded.")
     place, pictures = crops_of(original, decoded)
     tiles = [replace(tile, picture=url) for tile, url in zip(tiles, pictures, strict=True)]
-    gallery.strips.append((f"{title}, {place}", tiles))
+    return f"{title}, {place}", tiles
 
 
 def _nearest(

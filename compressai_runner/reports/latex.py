@@ -8,38 +8,43 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from compressai_runner.reports.latex_text import SIZE, escaped, one_line, width, wrapped
+from compressai_runner.reports.latex_text import SIZE, escaped, one_line, width
 from compressai_runner.reports.tables import Column, Table
+from compressai_runner.visuals.labels import shortened, wrapped
 
 # In points. CVPR's column is 237 wide and its page 496; IEEE's are wider.
 COLUMN_WIDTH, PAGE_WIDTH = 236, 490
 _GAP = 8
-# Names are broken into lines down to this width, and after this many letters they are cut.
-_LEAST_TEXT, _MAX_LETTERS = 48, 240
+# Names and headings are broken into lines down to this width.
+_LEAST_TEXT = 48
 
 
 @dataclass
 class _Shown:
-    """A column with its cells as text, and the width that it is given."""
+    """A column with its title and cells as they are printed, and the width that it is given."""
 
     column: Column
+    title: str
     cells: list[str]
     room: float = 0
 
     def __post_init__(self) -> None:
         # A minus is as wide as a plus.
         cells = [cell.replace("-", "+") for cell in self.cells] if self.column.spec else self.cells
-        heading = min(max(map(width, self.column.title.split())), 1.5 * _LEAST_TEXT)
+        heading = min(max(map(width, self.title.split())), _LEAST_TEXT)
         self.most = max(heading, *map(width, cells))
         self.least = self.most if self.column.spec else min(self.most, max(heading, _LEAST_TEXT))
-        self.most = max(self.most, width(self.column.title))
+        self.most = max(self.most, width(self.title))
 
 
 def latex(table: Table, compact: bool = False) -> str:
     """Return a table to `\\input` inside the paper's own `table` or `table*`, with its caption."""
     kinds, limit = (("compact",), COLUMN_WIDTH) if compact else (("compact", "full"), PAGE_WIDTH)
+    if compact and table.compact:
+        table = table.compact
+    titles = shortened([column.title for column in table.columns])
     columns = [
-        _Shown(column, [_shortened(column.show(row[n])) for row in table.rows])
+        _Shown(column, titles[n], shortened([column.show(row[n]) for row in table.rows]))
         for n, column in enumerate(table.columns)
         if column.latex in kinds
     ]
@@ -52,10 +57,6 @@ def latex(table: Table, compact: bool = False) -> str:
     # In a comment too, TeX would read `^^M` as a line's end.
     above = "".join(f"% {one_line(line).replace('^^', '^ ^')}\n" for line in comments)
     return f"{above}{{{font}%\n{body}}}%\n"
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _MAX_LETTERS else f"{text[: _MAX_LETTERS - 3]}..."
 
 
 def _parts(columns: list[_Shown], keys: int, limit: float) -> Iterator[list[_Shown]]:
@@ -89,7 +90,7 @@ def _tabular(part: list[_Shown], limit: float) -> str:
     sides = ["r" if each.column.spec else "l" for each in part]
 
     def lines(text: str, place: int, edge: str) -> str:
-        found = [escaped(line) for line in wrapped(text, part[place].room + 0.01)]
+        found = [escaped(line) for line in wrapped(one_line(text), part[place].room + 0.01, width)]
         begin, body = rf"\begin{{tabular}}[{edge}]{{@{{}}{sides[place]}@{{}}}}", r"\\".join(found)
         return body if len(found) == 1 else rf"{begin}{body}\end{{tabular}}"
 
@@ -98,15 +99,18 @@ def _tabular(part: list[_Shown], limit: float) -> str:
             return re.sub(r"[-+]?[\d.]+", r"$\g<0>$", text)
         return lines(text, place, "t") if text else "--"
 
-    heading = [lines(each.column.title, place, "b") for place, each in enumerate(part)]
-    rows = [map(cell, range(len(part)), row) for row in zip(*(c.cells for c in part), strict=True)]
+    heading = [lines(each.title, place, "b") for place, each in enumerate(part)]
+    texts = zip(*(each.cells for each in part), strict=True)
+    rows = [" & ".join(map(cell, range(len(part)), row)) for row in texts]
+    # Without a gap, names of several lines would run together.
+    end = r" \\\addlinespace[2pt]" if any(r"\\" in row for row in rows) else r" \\"
     return "\n".join(
         [
             rf"\begin{{tabular}}{{@{{}}{''.join(sides)}@{{}}}}",
             r"\toprule",
             " & ".join(heading) + r" \\",
             r"\midrule",
-            *(" & ".join(row) + r" \\" for row in rows),
+            *(row + end for row in rows),
             r"\bottomrule",
             r"\end{tabular}",
         ]

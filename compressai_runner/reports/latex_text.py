@@ -68,17 +68,6 @@ def width(text: str) -> float:
     return _EM * sum(_character(char)[1] for char in unicodedata.normalize("NFC", one_line(text)))
 
 
-def wrapped(text: str, limit: float) -> list[str]:
-    """Break text into lines of at most this width: after spaces and marks, or else anywhere."""
-    lines = [""]
-    for piece in re.findall(r"[^ =/_,]+[ =/_,]*|.", one_line(text)):
-        for part in [piece] if width(piece.rstrip()) <= limit else piece:
-            if lines[-1] and width((lines[-1] + part).rstrip()) > limit:
-                lines.append("")
-            lines[-1] += part
-    return [line.strip() for line in lines]
-
-
 @functools.lru_cache(maxsize=4096)
 def _character(char: str) -> tuple[str, float]:
     """Return a character's LaTeX, and its width in ems."""

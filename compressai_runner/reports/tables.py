@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from compressai_runner.config.difference import as_typed, distinctions
@@ -40,12 +40,14 @@ _MAIN_COSTS = ("parameters", "kmacs_decoder", "decoding_time")
 class Column:
     """A table's column. `spec` is the format of its numbers, and is empty if it holds text.
 
-    `latex` is the smallest of the LaTeX tables that has it, if any does.
+    `latex` is the smallest of the LaTeX tables that has it, if any does. A column without any
+    cell is dropped, unless it `is_required`.
     """
 
     title: str
     spec: str = ""
     latex: Literal["compact", "full"] | None = "full"
+    is_required: bool = False
 
     def show(self, cell: Cell) -> str:
         """Format a cell as text. A pair becomes a range, and None an empty string."""
@@ -55,7 +57,7 @@ class Column:
 
 
 CURVE = Column("Curve", latex="compact")
-BD_RATE = Column("BD-rate (%)", "+.2f", "compact")
+BD_RATE = Column("BD-rate (%)", "+.2f", "compact", is_required=True)
 _INTERVAL = Column("95% interval", "+.2f", "compact")
 
 
@@ -72,15 +74,19 @@ class Table:
     keys: int = 1
     #: Those of the notes that are about the curves themselves, such as which runs are left out.
     remarks: Sequence[str] = ()
+    #: What stands for it in one column of a paper, if leaving out columns is not enough.
+    compact: "Table | None" = None
 
 
 def _table(
     section: Section, name: str, title: str, rows: Rows, notes: Sequence[str] = (), keys: int = 1
 ) -> Table:
-    """Make a table with the curves' remarks, and drop its empty columns but for the BD-rate's."""
+    """Make a table with the curves' remarks, and drop the empty columns that are not required."""
     columns = list(rows[0]) if rows else []
     full = [list(row.values()) for row in rows]
-    kept = [n for n, c in enumerate(columns) if c is BD_RATE or any(r[n] is not None for r in full)]
+    kept = [
+        n for n, c in enumerate(columns) if c.is_required or any(r[n] is not None for r in full)
+    ]
     cells = [[row[n] for n in kept] for row in full]
     notes = without_values(list(dict.fromkeys([*section.remarks, *notes])))
     return Table(name, title, [columns[n] for n in kept], cells, notes, keys, section.remarks)
@@ -96,7 +102,7 @@ def bd_rates(section: Section, metric: str) -> Table:
         gap = each.outcome if isinstance(each.outcome, RateGap) else None
         return {
             CURVE: each.test.label,
-            Column("Anchor", latex="compact"): each.anchor.label,
+            Column("Anchor"): each.anchor.label,
             BD_RATE: found and found.rate,
             _INTERVAL: found and found.rate_interval,
             Column(measure.heading("BD-{}"), gain): found and found.quality,
@@ -106,13 +112,32 @@ def bd_rates(section: Section, metric: str) -> Table:
             Column(measure.heading("{} range"), value): found and found.interval,
             Column("Points", latex=None): found and f"{found.points[1]} and {found.points[0]}",
             Column("Method", latex=None): found and found.method,
-            Column("Rate gap of a single point (%)", "+.2f", "compact"): gap and gap.rate,
+            Column("Rate gap of a single point (%)", "+.2f"): gap and gap.rate,
             Column(measure.heading("At {}"), value): gap and gap.at,
         }
 
     comparisons = [each for each in section.comparisons if each.metric == metric]
     title, notes = f"BD-rate in {measure.title}", _notes(section, comparisons)
-    return _table(section, f"bd-rate-{metric}", title, [*map(row, comparisons)], notes, keys=2)
+    table = _table(section, f"bd-rate-{metric}", title, [*map(row, comparisons)], notes, keys=2)
+    return replace(table, compact=_table(section, table.name, title, _crossed(comparisons), notes))
+
+
+def _crossed(comparisons: list[Comparison]) -> Rows:
+    """Return a row for each curve, and a column for each anchor. One leaves room for intervals."""
+    outcomes = {(each.test.label, each.anchor.label): each.outcome for each in comparisons}
+    anchors, rows = dict.fromkeys(anchor for _, anchor in outcomes), []
+    for curve in dict.fromkeys(curve for curve, _ in outcomes):
+        row: dict[Column, Any] = {Column(BD_RATE.title, latex="compact"): curve}
+        for anchor in anchors:
+            outcome = outcomes.get((curve, anchor))
+            found = outcome if isinstance(outcome, BdRate) else None
+            gap = outcome if isinstance(outcome, RateGap) else None
+            row[replace(BD_RATE, title=f"vs. {anchor}")] = found and found.rate
+            if len(anchors) == 1:
+                row[_INTERVAL] = found and found.rate_interval
+            row[Column(f"One point's rate gap vs. {anchor}", "+.2f", "compact")] = gap and gap.rate
+        rows.append(row)
+    return rows
 
 
 def ablation(section: Section, metric: str) -> Table:

@@ -36,12 +36,21 @@ class View:
             name, known = min(unknown), listed(list(dict.fromkeys(metrics)))
             raise InputError(f"there is a range for {name}, but no chart. There are: {known}.")
 
-    def applied(self, chart: Chart, metric: str, is_first: bool) -> Chart:
-        """Return a chart of curves with this view's ranges. A range without a curve is not used."""
+    def applied(self, chart: Chart, metric: str, is_first: bool, results: int) -> Chart:
+        """Return a chart of curves with this view's ranges. A range without a curve is not used.
+
+        The first `results` series are the results, and the others are anchors.
+        """
         assert chart.ranges
         chosen = self.qualities.get(metric) or (self.qualities.get("") if is_first else None)
         across, up = _filled(chart, self.rates) or chart.ranges
-        return replace(chart, ranges=(across, chosen or up), inset=_filled(chart, self.inset))
+        if inset := _filled(chart, self.inset):
+            # Only the nearest anchor, since a range that reaches down to JPEG enlarges nothing.
+            rates, own = inset[0], chart.series[:results]
+            anchors = [each for each in chart.series[results:] if height_range([each], rates)]
+            heights = filter(None, (height_range([*own, each], rates) for each in anchors))
+            inset = rates, min(heights, key=lambda ends: ends[1] - ends[0], default=inset[1])
+        return replace(chart, ranges=(across, chosen or up), inset=inset)
 
 
 def _filled(chart: Chart, rates: Range | None) -> tuple[Range, Range] | None:

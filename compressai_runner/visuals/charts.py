@@ -2,7 +2,6 @@
 
 import html
 import math
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +10,11 @@ import numpy as np
 import plotly.graph_objects as go
 
 from compressai_runner.curves.result.measures import RATE_TITLES, Measure
+from compressai_runner.visuals.labels import shortened, wrapped
 
 _MAX_MARKERS = 60
+# What Aim's Figures tab has room for in a window of 1280 pixels.
+_TABLE_WIDTH, _TABLE_LETTERS = 800, 120
 
 Range = tuple[float, float]
 
@@ -33,10 +35,6 @@ class Series:
     hidden: bool = False
     #: A shaded band around it, as x with the lowest and the highest y there.
     band: Sequence[tuple[float, float, float]] = ()
-
-    def label_lines(self, width: int) -> list[str]:
-        """Wrap the label into at most four lines of `width` characters."""
-        return textwrap.wrap(self.label, width, max_lines=4, break_on_hyphens=False)
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,10 @@ class Chart:
         return all(
             len(each.points) <= _MAX_MARKERS for each in self.series if each.marker and each.dash
         )
+
+    def legend(self, letters: int) -> list[list[str]]:
+        """Return the lines of each series' label, of at most so many letters."""
+        return [wrapped(name, letters) for name in shortened([each.label for each in self.series])]
 
 
 def rate_distortion(series: list[Series], measure: Measure, rate_key: str, right: float) -> Chart:
@@ -127,7 +129,9 @@ def plotly_json(chart: Chart) -> dict[str, Any]:
         "hovermode": "closest",
     }
     bands = [_band(each) for each in chart.series if each.band]
-    return {"data": [*bands, *(_trace(each, chart) for each in chart.series)], "layout": layout}
+    named = zip(chart.series, chart.legend(32), strict=True)
+    traces = [_trace(each, lines, chart) for each, lines in named]
+    return {"data": [*bands, *traces], "layout": layout}
 
 
 def logged_figure(chart: Chart, title: str) -> go.Figure:
@@ -143,25 +147,29 @@ def logged_table(
     title: str, header: Sequence[str], rows: Sequence[Sequence[str]], notes: Sequence[str] = ()
 ) -> go.Figure:
     """Return a table of text as a figure for the loggers, since Aim has no tables of its own."""
-    columns = [[*map(_text, column)] for column in zip(*rows, strict=True)]
-    widths = [4 + min(40, max(map(len, column))) for column in zip(header, *rows, strict=True)]
+    columns = [shortened(column) for column in zip(*rows, strict=True)]
+    widths = [4 + min(40, max(map(len, [header[n], *each]))) for n, each in enumerate(columns)]
+    # Plotly breaks a cell only at its spaces, and hides the rest of a long name.
+    letters = [max(12, _TABLE_LETTERS * width // sum(widths) - 3) for width in widths]
+    cells = [[wrapped(cell, letters[n]) for cell in each] for n, each in enumerate(columns)]
+    height = sum(29 + 16 * max(map(len, row)) for row in zip(*cells, strict=True))
     style = {"align": "left", "line": {"color": "#e9ebef"}, "height": 26}
     table = go.Table(
         columnwidth=widths,
         header={"values": [f"<b>{_text(each)}</b>" for each in header], **style},
-        cells={"values": columns, **style},
+        cells={"values": [[*map(_lines, column)] for column in cells], **style},
     )
-    lines = [_text(line) for note in notes for line in textwrap.wrap(note, 130)]
+    lines = [line for note in notes for line in wrapped(note, _TABLE_LETTERS)]
     margin = {"t": 50, "r": 14, "b": 14 + 18 * len(lines), "l": 14}
-    size = {"width": 900, "height": 136 + 45 * len(rows) + margin["b"]}
+    size = {"width": _TABLE_WIDTH, "height": 136 + height + margin["b"]}
     figure = go.Figure(table, {"title": _text(title), "margin": margin, "template": "none"} | size)
     if lines:
         place = {"x": 0, "y": 0, "xref": "paper", "yref": "paper", "yanchor": "top"}
-        figure.add_annotation(text="<br>".join(lines), showarrow=False, align="left", **place)
+        figure.add_annotation(text=_lines(lines), showarrow=False, align="left", **place)
     return figure
 
 
-def _trace(series: Series, chart: Chart) -> dict[str, Any]:
+def _trace(series: Series, label: list[str], chart: Chart) -> dict[str, Any]:
     line, size = series.dash and chart.ranges, 7 if chart.ranges else 12
     markers = series.marker and (chart.has_markers or not line)
     hover = "%{fullData.name}<br>%{text}<br>" if series.texts else "%{fullData.name}<br>"
@@ -169,7 +177,7 @@ def _trace(series: Series, chart: Chart) -> dict[str, Any]:
     return {
         "x": [x for x, _ in series.points],
         "y": [y for _, y in series.points],
-        "name": "<br>".join(map(_text, series.label_lines(32))),
+        "name": _lines(label),
         **({"legendgroup": series.label} if series.band else {}),  # a click hides its band too
         "text": [*map(_text, series.texts)],
         "mode": "lines+markers" if line and markers else "lines" if line else "markers",
@@ -195,6 +203,10 @@ def _band(series: Series) -> dict[str, Any]:
         "showlegend": False,
         "hoverinfo": "skip",
     }
+
+
+def _lines(lines: Sequence[str]) -> str:
+    return "<br>".join(map(_text, lines))
 
 
 def _text(words: str) -> str:

@@ -57,6 +57,20 @@ def test_crops_are_the_codecs_own_pixels_with_a_standard_codec_matched_to_the_ra
         assert np.array_equal(tiles["JPEG"], jpeg.crop(box))
 
 
+def test_the_best_and_worst_images_are_labelled_and_the_same_for_any_order_of_anchors(results):
+    evaluate("avif:30,60:speed=9", "images", "avif.json", metrics=["psnr-rgb"], workers=1)
+    nearest = bd_rate("webp.json", "avif.json")
+    assert abs(nearest.rate) < abs(bd_rate("jpeg.json", "avif.json").rate)
+    ranked = sorted(nearest.per_image, key=nearest.per_image.get)
+    for anchors in (results, results[::-1]):
+        strips, text = crops(report("avif.json", anchors, "out"))
+        assert [name for name, *_ in strips] == [ranked[0], ranked[-1]]
+        assert re.findall(r"<p>(\w+) for AVIF.*, by BD-rate against WebP<", text) == [
+            "Best",
+            "Worst",
+        ]
+
+
 def test_a_rate_that_a_codec_cannot_reach_is_pointed_out(results):
     evaluate("webp:0", "images", "low.json", metrics=["psnr-rgb"], workers=1)
     strips, text = crops(report("low.json", "jpeg.json", "out"))

@@ -9,6 +9,7 @@ from curve_files import RATES, ours
 from helpers import run
 
 from compressai_runner import report
+from compressai_runner.reports import report as reporting
 from compressai_runner.reports.latex import latex
 from compressai_runner.reports.latex_text import escaped
 from compressai_runner.reports.tables import CURVE, Column, Table
@@ -63,6 +64,34 @@ def test_each_table_compiles_and_fits_a_column_or_the_page():
     assert len(found) == 10
     for file, width in found.items():
         assert 100 < width <= (237 if "compact" in file.name else 496), file
+
+
+@pytest.mark.slow
+def test_the_compact_bd_rate_table_has_a_row_for_each_curve_and_a_column_for_each_anchor(
+    monkeypatch,
+):
+    monkeypatch.setattr(reporting, "pdf", lambda chart: b"")
+    names = [f"{NAMES[2]}, model.N={n}" for n in range(5)]
+    files = [ours(f"{n}.json", [(n + 1) / 10] * 5, name=name) for n, name in enumerate(names)]
+    factors = {"VTM (published)": 1, "WebP (measured)": 2, "bmshj2018-hyperprior (published)": 4}
+    anchors = [ours(f"a{k}.json", [k] * 5, name=name) for name, k in factors.items()]
+    report(files, anchors, "out")
+    (file,) = Path("out/tables").glob("*bd-rate*-compact.tex")
+    heading, body = file.read_text().split(r"\midrule")
+    assert re.findall(r"VTM|WebP|bmshj2018-", heading.split("toprule")[1]) == [
+        "VTM",
+        "WebP",
+        "bmshj2018-",
+    ]
+    assert [re.findall(r"\$(.+?)\$", row) for row in body.strip().splitlines()[:5]] == [
+        [f"{10 * (n + 1) / k - 100:.2f}" for k in factors.values()] for n in range(5)
+    ]
+    log = compiled(rf"\setbox0\hbox{{\input{{{file}}}}}\typeout{{\the\wd0,\the\ht0,\the\dp0}}")
+    width, *heights = map(float, re.search(r"(\S+)pt,(\S+)pt,(\S+)pt", log).groups())
+    assert width <= 237 and sum(heights) < 400  # a page has about 640
+
+    report(files, anchors[0], "out")
+    assert "$-90.00$ & $-90.00$ to $-90.00$" in file.read_text(), "one leaves room for intervals"
 
 
 def test_columns_that_cannot_fit_go_on_below_and_none_is_lost():
