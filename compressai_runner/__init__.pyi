@@ -27,6 +27,7 @@ from .scoring.evaluate import evaluate as evaluate
 from .scoring.metrics import METRICS as METRICS
 from .store.runs import RunSummary as RunSummary
 from .store.runs import list_runs as list_runs
+from .study.evaluating import evaluate_study as evaluate_study
 from .study.sweep import run_sweep as run_sweep
 from .support.errors import InputError as InputError
 from .support.errors import RunError as RunError

@@ -5,9 +5,10 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from compressai_runner.config.components import RUNNERS
+from compressai_runner.config.components import LOGGERS, RUNNERS
 from compressai_runner.config.difference import differences
 from compressai_runner.config.digests import DIGESTS
 from compressai_runner.config.loading import Config, load_stored, located, stages_of
@@ -16,7 +17,7 @@ from compressai_runner.config.references import is_reference
 from compressai_runner.config.schema import Settings
 from compressai_runner.runners.session import FromConfig
 from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.store.runs import stored_digests
+from compressai_runner.store.runs import label_of, stored_config, stored_digests
 from compressai_runner.store.stored_defaults import with_stored_defaults
 from compressai_runner.support.console import warn
 from compressai_runner.support.environment import without_values
@@ -63,9 +64,38 @@ def run_checked(config: Config, code: Mapping[str, str | None]) -> Any:
     for stage, part in _stages(config)[1:]:  # find a later stage's faults before the first trains
         run_stage(config, part, stage, check_only=True)
     for stage, part in _stages(config):
-        runner = None  # the stage before may hold most of a GPU
+        runner: Any = None  # the stage before may hold most of a GPU
         runner = run_stage(config, part, stage, code=code)
+    if runner.engine.is_main_process and has_other_label(config):
+        update_names(config)
     return runner
+
+
+def has_other_label(config: Config) -> bool:
+    """Return whether the config's run is stored under another `label`."""
+    (folder := RunFolder(config.folder)).read_record()
+    return label_of(folder, stored_config(folder)) != config.data.get("label")
+
+
+def update_names(config: Config) -> None:
+    """Give a stored run the config's `label`, and bring its name and history in Aim up to date."""
+    folder = RunFolder(config.folder)
+    with folder.claimed():
+        folder.note(label=config.data.get("label"))
+        if spec := aim_logger_of(config.data):
+            logger = LOGGERS.build(spec, "loggers.aim")
+            try:
+                logger.log_status(folder.record, SimpleNamespace(folder=folder))
+            finally:
+                logger.close_log()
+
+
+def aim_logger_of(data: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the settings of a config's Aim logger, with its repo and name, if it has one."""
+    if not (spec := data["loggers"].get("aim")) or spec["type"] != "aim":
+        return None
+    name = f"{data['label']}: {data['name']}" if "label" in data else data["name"]
+    return {"repo": data["root"], "name": name} | spec
 
 
 def check_config(config: Config) -> dict[str, Parts]:
@@ -113,8 +143,8 @@ def run_stage(
         if not hasattr(runner, "infer_step") or not hasattr(runner, "results"):
             raise InputError("it must subclass compressai_runner.CompressionRunner.", "runner")
         loggers = dict(data["loggers"])
-        if loggers.get("aim") and loggers["aim"]["type"] == "aim":
-            loggers["aim"] = {"repo": data["root"], "name": data["name"]} | loggers["aim"]
+        if aim := aim_logger_of(data):
+            loggers["aim"] = aim
         runner.train(
             model={"model": data["model"], **data["models"]} if "models" in data else data["model"],
             task=data["task"],

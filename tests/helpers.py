@@ -157,6 +157,7 @@ from aim.sdk.index_manager import RepoIndexManager
 repo, runs = aim.Repo(sys.argv[1]), {}
 for run_hash in repo.list_all_runs():
     RepoIndexManager.get_index_manager(repo).index(run_hash)
+for run_hash in repo.list_all_runs():  # reading opens the index, which then stays as it is
     run = aim.Run(run_hash, repo=repo, read_only=True)
     info = run.collect_sequence_info(("images", "figures", "distributions", "texts"))
     metrics = {}

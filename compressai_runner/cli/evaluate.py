@@ -1,4 +1,4 @@
-"""Score runs, checkpoints, bundles or standard codecs on images or clips, as one curve."""
+"""Score runs, checkpoints, bundles or standard codecs as one curve, or a whole study."""
 
 import argparse
 import json
@@ -17,11 +17,14 @@ from compressai_runner.curves.compare.settings import described_samples
 from compressai_runner.curves.result.measures import is_of_a_band
 from compressai_runner.curves.result.result_file import our_result
 from compressai_runner.media.folders import check_data
+from compressai_runner.store.runs import is_study
+from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import to_json, typed_path
 
 _SOURCES = """\
 sources:
   runs/first                       a run folder, which means its last.pt
+  runs/study                       a study, whose variants are reported, unless --out is FILE.json
   best.pt, codec.bundle            a checkpoint or a bundle; a bare checkpoint needs --model
   runs/vbr:0,3,7                   only those levels of a variable-rate model
   mbt2018:checkpoint.pth.tar       a bare checkpoint with its architecture
@@ -42,7 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add: Any = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="see below")
     add("--data", required=True, metavar="PATH", help="a folder, an image or a clip")
-    add("--out", required=True, type=typed_path, metavar="FILE.json", help="its rows are reused")
+    out = "its rows are reused; a study needs none, or takes a folder for its report"
+    add("--out", type=typed_path, metavar="FILE.json", help=out)
     add("--name", help="the curve's name in tables and figures")
     add(
         "--metrics",
@@ -60,8 +64,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     check_data(arguments.data)  # a wrong path need not wait for torch
+    first, out = typed_path(arguments.sources[0]), arguments.out
+    is_file = out and (out.suffix.lower() == ".json" or (out.exists() and not out.is_dir()))
+    is_of_study = len(arguments.sources) == 1 and is_study(first) and not is_file
+    if not out and not is_of_study:
+        raise InputError("name a file for the result, as in --out result.json.")
     options = after_imports(arguments)
     options["metrics"] = (arguments.metrics or "").replace(",", " ").split() or None
+    if is_of_study:
+        compressai_runner.evaluate_study(options.pop("sources")[0], **options)
+        return
     content = compressai_runner.evaluate(**options)
     result = our_result(json.loads(to_json(content)), arguments.out)
     print(f"{result.name}: {result.images.counted}. {result.description}.")

@@ -9,6 +9,7 @@ from compressai_runner.cli._options import add_shared, after_imports
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     results = "result files, tables, runs, published curves such as elic, or codecs such as hevc"
+    results += "; Ours=FILE or Ours=FOLDER names a curve"
     parser.add_argument("results", metavar="RESULT", nargs="+", help=results)
     anchor = (
         "what to compare with, such as vtm or hevc; may be repeated (default: the first result)"

@@ -31,4 +31,5 @@ def _cells(run: RunSummary) -> tuple[str, ...]:
     best = "-"
     if run.best and run.best["value"] is not None:
         best = f"{run.best['metric']} {run.best['value']:.5g} at {run.best['step']}"
-    return run.name, run.status, str(run.step), best, label(run.differences)
+    name = f"{run.name} ({run.label})" if run.label else run.name
+    return name, run.status, str(run.step), best, label(run.differences)

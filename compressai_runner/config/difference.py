@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.config import distortion
-from compressai_runner.config.components import MODELS, TASKS
+from compressai_runner.config.components import MODELS, OPTIMIZERS, SCHEDULERS, TASKS
 from compressai_runner.config.digests import DIGESTS, agrees
 from compressai_runner.config.loading import Config, located, stages_of
 from compressai_runner.config.objective import INHERITED
@@ -20,7 +20,8 @@ from compressai_runner.user_code.importing import import_listed, search_in
 
 # These keys do not affect the trained model.
 _INCIDENTAL_KEYS = (
-    *("format_version", "name", "root", "phase", "log_every", "checkpoint_minutes", "imports"),
+    *("format_version", "name", "label", "root", "phase", "log_every", "checkpoint_minutes"),
+    "imports",
     *("loggers.*", "engine.device", "engine.compile", "engine.graph", "engine.fast_layers"),
     *("loaders.infer*", "loaders.valid*"),
     *("loaders.*.workers", "loaders.*.cache", f"{DIGESTS}*"),
@@ -156,7 +157,32 @@ def _fixed_on_resume(old: Config, new: Config) -> tuple[dict[str, Any], dict[str
         counted = "epochs" if "epochs" in config else "steps"
         return _without(affecting_the_model(config), free) | {"counted in": counted}
 
-    return fixed(old.data), fixed(new.data)
+    before, after = fixed(old.data), fixed(new.data)
+    if new.file.is_file() and (one_sided := before.keys() ^ after.keys()):
+        usual = own_defaults(new)
+        for key in one_sided & usual.keys():
+            if before.get(key, after.get(key)) == usual[key]:
+                before[key] = after[key] = usual[key]
+    return before, after
+
+
+def own_defaults(config: Config) -> dict[str, Any]:
+    """Return the default arguments that only an import tells, such as a CompressAI model's `M`."""
+    data = config.data
+    parts = [("model", MODELS, data["model"]), ("task", TASKS, data["task"])]
+    for key, kind in {"models": MODELS, "optimizers": OPTIMIZERS, "schedulers": SCHEDULERS}.items():
+        parts += [(f"{key}.{name}", kind, spec) for name, spec in data.get(key, {}).items() if spec]
+    found = {}
+    search_in(Path.cwd(), config.file.parent)
+    with contextlib.suppress(InputError):  # the run's own checks name what cannot be imported
+        import_listed(data)
+        for key, kind, spec in parts:
+            if not kind.is_built_in(spec["type"]):
+                for name, parameter in parameters(kind.resolve(spec["type"], key))[0].items():
+                    value = parameter.default
+                    if isinstance(value, int | float | str | list | tuple):
+                        found[f"{key}.{name}"] = list(value) if isinstance(value, tuple) else value
+    return found
 
 
 def _not_taken(config: Config) -> list[str]:

@@ -60,6 +60,12 @@ def _run_name(name: str) -> str:
     return name
 
 
+def _one_line(value: Any) -> str:
+    if isinstance(value, dict | list) or not (words := str(value).split()):
+        raise ValueError("expected text. Put it in quotes")
+    return " ".join(words)
+
+
 Number = BeforeValidator(_not_bool)
 Word = BeforeValidator(_lower_case)
 Count = Annotated[int, Number, Field(ge=1, le=10**12)]
@@ -296,6 +302,8 @@ class RunConfig(ConfigSection):
 
     name: Annotated[str, AfterValidator(_run_name)]
     """Names the run, whose folder is `<root>/<name>`. The default is the config file's name."""
+    label: Annotated[str, BeforeValidator(_one_line)] | None = None
+    """Names the run's curve in figures, tables and Aim, as in `Ours`. It may change later."""
     root: str = "runs"
     """Names the folder that holds the runs. Aim's repo is `<root>/.aim`."""
     seed: Whole | None = None
@@ -372,9 +380,13 @@ class StudyConfig(ConfigSection):
     is `[x264]`. Others are what `report --anchor` takes, such as `vtm` or a result file, and apply
     to the loaders whose images they fit.
     """
+    names: dict[str, Any] = {}
+    """Gives variants their names in figures, tables and Aim. Each name maps to swept values, as in
+    `Ours: {model.N: 32}` or `Ours: model.N=32`, or to one value that only its variant has.
+    """
     baseline: Any = None
-    """Names the variant that the ablation table compares the others with, by its swept values: as
-    in `{model.N: 32}` or `model.N=32`, or by one value that only it has. The default is the first.
+    """Selects the variant that the ablation table compares the others with, by its name, or by its
+    values as in `names`. The default is the first.
     """
     warm_start: dict[str, Any] | None = None
     """Trains one rate point in full, and fine-tunes the others from it."""

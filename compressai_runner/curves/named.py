@@ -2,9 +2,11 @@
 
 A name may end in `@SET`, which chooses a standard set, or says which one a file was measured on. It
 may also end in `@LOADER`, `@FOLDER` or `@CURVE`, which choose among the curves of runs or a file.
+`TITLE=` in front gives them another name.
 """
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,19 +27,50 @@ from compressai_runner.support.files import typed_path
 def read_curves(names: Sequence[str | Path], columns: Columns | None = None) -> list[Result]:
     """Read the named curves in order, and join those that differ only in lambda or seed.
 
-    Folders with the same `@` ending are read together, since their runs may be of one curve.
+    Folders with the same title and `@` ending are read together, as they may be of one curve.
     """
-    groups: dict[object, tuple[list[str | Path], str | None]] = {}
+    groups: dict[tuple[int | None, str | None, str | None], list[str | Path]] = {}
     for place, name in enumerate(names):
-        base, tag = _without_tag(name)
-        groups.setdefault(("runs", tag) if _is_folder(base) else place, ([], tag))[0].append(base)
-    curves = [curve for group in groups.values() for curve in _read(*group, columns or Columns())]
+        title, source = split_title(name)
+        base, tag = _without_tag(source)
+        groups.setdefault((None if _is_folder(base) else place, tag, title), []).append(base)
+    curves = []
+    for (_, tag, title), bases in groups.items():
+        curves += _titled(_read(bases, tag, columns or Columns()), title)
     places: dict[str, int] = {}
     for place, curve in enumerate(curves):
         places.setdefault(curve.origin, place)
     of_runs = [curve for curve in curves if curve.runs]
     found = of_runs + over_seeds([curve for curve in curves if not curve.runs])
     return sorted(found, key=lambda c: places[(c if c.runs or not c.seeds else c.seeds[0]).origin])
+
+
+def split_title(name: str | Path) -> tuple[str | None, str | Path]:
+    """Split `TITLE=FILE` at the first `=` that a file or a folder follows. Paths may hold one."""
+
+    def is_source(text: str) -> bool:
+        parts = text.split("@")
+        paths = ("@".join(parts[: n + 1]) for n in range(len(parts)))
+        return any(path and os.path.exists(typed_path(path)) for path in paths)
+
+    if isinstance(name, str) and not is_source(name):
+        for found in re.finditer("=", name):
+            if (title := name[: found.start()].strip()) and is_source(name[found.end() :]):
+                return title, name[found.end() :]
+    return None, name
+
+
+def _titled(curves: list[Result], title: str | None) -> list[Result]:
+    """Give curves a title. If they had several names, it goes in front of each."""
+    if not title:
+        return curves
+    are_several = len({curve.name for curve in over_seeds(curves)}) > 1
+    found = []
+    for curve in curves:
+        name = f"{title}, {curve.name}" if are_several else title
+        seeds = (replace(s, name=s.name.replace(curve.name, name, 1)) for s in curve.seeds)
+        found.append(replace(curve, name=name, seeds=(*seeds,)))
+    return found
 
 
 def called(curves: Sequence[Result], name: str) -> list[Result]:

@@ -8,6 +8,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from compressai_runner.curves.compare.interpolation import Rules
+from compressai_runner.curves.named import split_title
 from compressai_runner.curves.read.headings import Columns
 from compressai_runner.curves.result.result import Result
 from compressai_runner.reports import charts, tables
@@ -49,7 +50,8 @@ def report(
     Args:
         results: One or several result files, tables, run folders, folders of runs, published curves
             such as `elic`, or standard codecs such as `hevc`, which are measured on the others'
-            images. Runs that differ only in their seed give one curve, with a band.
+            images. Runs that differ only in their seed give one curve, with a band. `Ours=` in
+            front of a file or a folder names its curve.
         anchor: One or several curves to compute BD-rates against, named as in `results`. With None,
             the first curve on each set of images is the anchor.
         out: The folder to write. It must be new or empty, or hold an earlier report whose
@@ -81,7 +83,7 @@ def report(
     rules, view = Rules.checked(method, rising_part), View.checked(rate_range, quality_range, inset)
     names = _listed(results), _listed(anchor or [])
     folder = Output(typed_path(out), force)
-    check_folder(folder, [typed_path(name) for name in (*names[0], *names[1])])
+    check_folder(folder, [typed_path(split_title(name)[1]) for name in (*names[0], *names[1])])
     sections = build_sections(*names, rules, Columns(columns), baseline)
     view.check_metrics([metric for section in sections for metric in section.metrics])
     return write_report(sections, folder, view, crops, run_code)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.codecs.codec import Codec
+from compressai_runner.codecs.learned.opening.loading import EDITED
 from compressai_runner.config import grid
 from compressai_runner.config.difference import distinctions, label
 from compressai_runner.curves.of_runs.choice import RATES, STARTS, Run, choose, runs_under
@@ -69,19 +70,23 @@ def check_one_curve(codecs: Sequence[Codec], of_codecs: Sequence[Run | None]) ->
     are_members = all(run.variant is not None for run in runs)
     if are_members or len(rates) < len(runs) or "model.type" in keys:
         pairs = zip(families, apart, strict=True)
-        names = [grid.describe(r.variant or {}) or label(own) or r.label for r, own in pairs]
+        names = [r.name or grid.describe(r.variant or {}) or label(o) or r.label for r, o in pairs]
         raise InputError(
             f"these runs are {len(families)} variants, and so no single curve: "
-            f"{listed([f'{name!r}' for name in names], 4)}. Evaluate each by itself."
+            f"{listed([f'{name!r}' for name in names], 4)}. Evaluate each by itself, or a whole "
+            "study without a result file, as in `evaluate STUDY --data SET`."
         )
     return [*notes, f"The points of one curve differ in {listed(keys)}."] if keys else notes
 
 
 def note_settings(codecs: Sequence[Codec], runs: Sequence[Run | None]) -> None:
-    """Give the codecs of runs from Python their recorded settings, which tell seeds apart."""
+    """Give the codecs their runs' names, and those from Python the settings that tell seeds."""
     for codec, run in zip(codecs, runs, strict=True):
         if "config" not in codec.origin and run and run.config:
             codec.origin = {**codec.origin, "config": run.config}
+        if run and run.name:
+            mark = EDITED if "edited_code" in codec.origin else ""
+            codec.origin = {**codec.origin, "label": run.name + mark}
 
 
 def note_training_images(

@@ -34,6 +34,7 @@ class RunSummary:
         updated: When the run's record was last written, as an ISO 8601 time in UTC.
         differences: The dotted config keys in which it differs from the other runs listed, with its
             own values.
+        label: The name of its curve, if the user has given one.
     """
 
     name: str
@@ -43,6 +44,7 @@ class RunSummary:
     best: dict[str, Any] | None = None
     updated: str | None = None
     differences: dict[str, Any] = field(default_factory=dict)
+    label: str | None = None
 
 
 def list_runs(root: str | Path = "runs") -> list[RunSummary]:
@@ -71,7 +73,7 @@ def list_runs(root: str | Path = "runs") -> list[RunSummary]:
         name = str(folder.path.relative_to(root)) if folder.path != root else root.resolve().name
         try:
             config = stored_settings(folder)
-            runs.append(_summary(name, folder))
+            runs.append(_summary(name, folder, config))
         except (InputError, OSError) as error:  # one bad run must not hide the others
             warn(str(error))
             runs.append(RunSummary(name, folder.path, "unreadable"))
@@ -125,10 +127,17 @@ def stored_digests(folder: RunFolder) -> dict[str, Any]:
     return {DIGESTS: record[DIGESTS]} if DIGESTS in record else {}
 
 
-def _summary(name: str, folder: RunFolder) -> RunSummary:
+def label_of(folder: RunFolder, config: dict[str, Any]) -> str | None:
+    """Return a run's `label`. Its record has one that was changed after it had finished."""
+    label = folder.record.get("label", config.get("label"))
+    return None if label is None else str(label)
+
+
+def _summary(name: str, folder: RunFolder, config: dict[str, Any]) -> RunSummary:
     record = folder.read_record()
     status = record.get("status", "unreadable")
     if status == "running" and not folder.is_claimed():
         status = "killed"
     step, best = record.get("step", 0), record.get("best")
-    return RunSummary(name, folder.path, status, step, best, record.get("updated"))
+    label = label_of(folder, config)
+    return RunSummary(name, folder.path, status, step, best, record.get("updated"), label=label)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from statistics import multimode
 from typing import Any
@@ -14,7 +14,7 @@ from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import DamagedRecord, is_blank, read_versioned, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SUBFOLDERS = ("logs", "results", "report", SUMMARY)
 
@@ -31,6 +31,15 @@ class StudyRecord:
     baseline: grid.Values
     #: The steps or epochs that each member is to train for, by its label, in the grid's order.
     lengths: dict[str, int]
+    #: The name of each member's folder, where that is not its label.
+    folders: dict[str, str] = field(default_factory=dict)
+    #: The names that the user has given to variants, by the `grid.label` of their values.
+    names: dict[str, str] = field(default_factory=dict)
+    #: What the curves are compared with. None leaves that to each set's medium.
+    anchors: list[str] | None = None
+
+    def folder_of(self, label: str) -> Path:
+        return self.folder / self.folders.get(label, label)
 
     def variants(self) -> dict[str, grid.Values]:
         """Return each member's swept values other than the rate and the seed, by its label."""
@@ -42,8 +51,8 @@ class StudyRecord:
         return {grid.label(p): f"{self.folder.name}/{grid.label(p | {'seed': 0})}" for p in points}
 
     def write(self) -> None:
-        facts = {"sweep": self.sweep, "members": [*self.lengths], "rate": self.rate}
-        facts |= {"baseline": self.baseline, "lengths": self.lengths}
+        facts = {key: value for key, value in asdict(self).items() if key != "folder"}
+        facts["members"] = [*self.lengths]
         write_json(self.folder / STUDY_FILE, {"format_version": FORMAT_VERSION, **facts})
 
 
@@ -56,24 +65,27 @@ def read_study(folder: Path) -> StudyRecord | None:
     record = read_versioned(file, FORMAT_VERSION, damaged)
     try:
         record = record if "lengths" in record else _completed(record["sweep"], folder)
-        keys = ("sweep", "rate", "baseline", "lengths")
-        return StudyRecord(folder, *(record[key] for key in keys))
+        keys = [each.name for each in fields(StudyRecord) if each.name in record]
+        return StudyRecord(folder, **{key: record[key] for key in keys})
     except (KeyError, TypeError, AttributeError):
         raise DamagedRecord(damaged) from None
 
 
-def check_study_folder(folder: Path) -> None:
-    """Raise `InputError` unless a study may be written into the folder."""
+def earlier_record(folder: Path) -> StudyRecord | None:
+    """Return a folder's record, if it has a sound one. Refuse a folder that is not for a study."""
+    record = None
     if RunFolder(folder).record_file.exists():
         raise InputError(f"{folder} holds a single run. Give the study another name (name=...).")
     try:
-        if not read_study(folder) and (taken := [n for n in _SUBFOLDERS if (folder / n).exists()]):
+        record = read_study(folder)
+        if not record and (taken := [name for name in _SUBFOLDERS if (folder / name).exists()]):
             raise InputError(f"{folder} holds {taken[0]}, but is not a study. Use another name.")
     except DamagedRecord:
         file = folder / STUDY_FILE
         if not is_blank(file) and not any(folder.glob("*/run.json")):
             raise InputError(f"{file} is not a study's record. Use another name.") from None
         warn(f"{file} is damaged, and is written again from the config")
+    return record
 
 
 def length_of(config: Mapping[str, Any]) -> int:

@@ -1,7 +1,6 @@
 """Checks every member's model, code, data, crops and weights before any member is started."""
 
 import contextlib
-import functools
 import io
 import json
 from pathlib import Path
@@ -9,28 +8,29 @@ from typing import Any
 
 from tqdm import tqdm
 
-from compressai_runner.config.loading import located
+from compressai_runner.config.loading import Config, located, stages_of
 from compressai_runner.curves.result.image_sets import fingerprint
 from compressai_runner.data.loaders import build_loader, items_in
 from compressai_runner.experiment import check_config
-from compressai_runner.media.samples import SampleFormat
 from compressai_runner.store import kept_code
 from compressai_runner.store.checkpoint import DamagedCheckpoint, read_checkpoint
+from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.study.member import Member, changed
 from compressai_runner.study.plan import Study
 from compressai_runner.support.errors import InputError, blaming, needed_a_gpu
 from compressai_runner.tasks.declaration import medium_in, medium_of_task
+from compressai_runner.training.checkpoints.data_changes import data_facts
+from compressai_runner.training.engine import build_engine
 from compressai_runner.user_code.identity import CodeId, Parts, code_of
 from compressai_runner.user_code.importing import import_listed, search_in
 
 
-def check_study(study: Study) -> dict[str, Any]:
+def check_study(study: Study, checker: "Checker | None" = None) -> dict[str, Any]:
     """Check every member and fill in its `images`. Return the inference loaders by fingerprint."""
-    checker, compared = _Checker(), set[Any]()
+    checker = checker or Checker()
     for member in tqdm(study.members, "checking", unit=" members", leave=False, disable=None):
         with blaming(f"member {member.label}"):
-            stages = checker.check(member, study.ranks * study.nodes)
-            _check_code(member, stages, study, compared)
+            checker.check(member, study)
     _check_comparable(study)
     return checker.by_fingerprint
 
@@ -74,37 +74,68 @@ def _check_comparable(study: Study) -> None:
             raise InputError(message, f"task.{key}")
 
 
-class _Checker:
+class Checker:
     """Checks members, and shares loaders between them, since listing a large data set is slow."""
 
     def __init__(self) -> None:
         self.by_fingerprint: dict[str, Any] = {}
-        self._loaders: dict[str, Any] = {}
+        self._built: dict[str, Any] = {}
         self._fingerprints: dict[int, str] = {}
+        self._compared: set[Any] = set()
 
-    def check(self, member: Member, ranks: int) -> dict[str, Parts]:
-        """Check a member. If it has work to do, return the parts of each of its stages."""
-        config, data = member.config, member.config.data
-        search_in(Path.cwd(), config.file.parent)
+    def check(self, member: Member, study: Study) -> None:
+        """Check a member, and fill in its `images` and its `code`."""
+        config, ranks = member.config, study.ranks * study.nodes
+        if config.data["phase"] in ("all", "infer"):
+            for name, loader in self._loaders(config, "infer").items():
+                with located(config.origins):
+                    member.images[name] = self._fingerprint(loader)
         with located(config.origins):
-            import_listed(data)
-            load = functools.partial(self._loader, samples=medium_of_task(data["task"]).samples)
-            for name, spec in data["loaders"].items():
-                if name.startswith("infer") and data["phase"] in ("all", "infer"):
-                    member.images[name] = self._fingerprint(load(name, spec))
+            for name, spec in config.data["loaders"].items():
                 if name.startswith("train") and spec["batch_size"] % ranks:
                     message = f"{ranks} ranks cannot share it equally. Use a multiple of {ranks}."
                     raise InputError(message, f"loaders.{name}.batch_size")
-            if member.need() is None:
-                return {}
-            loaders = {name: load(name, spec) for name, spec in data["loaders"].items()}
-        return _preflight(member, loaders)
+        if member.need():
+            _check_code(member, _preflight(member, self._loaders(config)), study, self._compared)
 
-    def _loader(self, name: str, spec: dict[str, Any], samples: SampleFormat) -> Any:
-        key = json.dumps([name, spec, samples.keys()], sort_keys=True)
-        if key not in self._loaders:
-            self._loaders[key] = build_loader(name, spec, samples)
-        return self._loaders[key]
+    def has_images_of(self, member: Member, run: RunFolder) -> bool:
+        """Return whether a run was trained on the member's images, wherever they lie now."""
+        checkpoint = read_checkpoint(run.last)
+        stage = checkpoint.get("stage", {}).get("name")
+        loaders = self._loaders(stages_of(member.config).get(stage, member.config), "train")
+        try:
+            data_facts(loaders, build_engine({"device": "cpu"}), checkpoint)
+        except InputError:
+            return False
+        return True
+
+    def has_code_of(self, member: Member, run: RunFolder) -> bool:
+        """Return whether all of a run's steps were taken with the code that the member has."""
+        checkpoint = read_checkpoint(run.last)
+        if not checkpoint.get("sources") and not kept_code.trained_code(run):
+            return True  # none of it is the user's
+        stages = _preflight(member, self._loaders(member.config))
+        if parts := stages.get(checkpoint.get("stage", {}).get("name") or ""):
+            then = kept_code.code_in(checkpoint, run.last, parts)
+            return not then.changed_files(code_of(parts)) and not run.record.get("source_changes")
+        if run.path.parent == member.config.folder.parent:
+            return True  # the study's own runs are trusted, as when it goes on with them
+        raise InputError("its model can be built only on a GPU")
+
+    def _loaders(self, config: Config, kind: str = "") -> dict[str, Any]:
+        """Return a config's loaders by name: those of one kind, or all."""
+        search_in(Path.cwd(), config.file.parent)
+        found = {}
+        with located(config.origins):
+            import_listed(config.data)
+            samples = medium_of_task(config.data["task"]).samples
+            for name, spec in config.data["loaders"].items():
+                if name.startswith(kind):
+                    key = json.dumps([name, spec, samples.keys()], sort_keys=True)
+                    if key not in self._built:
+                        self._built[key] = build_loader(name, spec, samples)
+                    found[name] = self._built[key]
+        return found
 
     def _fingerprint(self, loader: Any) -> str:
         if id(loader) not in self._fingerprints:

@@ -1,9 +1,10 @@
-"""Ends a sweep: reports the study's curves and BD-rates, as `report` of its folder would."""
+"""Reports a study's curves and BD-rates, as `report` of its folder would, from its record."""
 
+import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from compressai_runner.config import grid
 from compressai_runner.config.loading import located
 from compressai_runner.curves.compare.bdrate import BdRate
 from compressai_runner.curves.compare.interpolation import Rules
+from compressai_runner.curves.grouping import grouped
 from compressai_runner.curves.of_runs.curves import run_curves
 from compressai_runner.curves.result import extending
 from compressai_runner.curves.result.measures import Measure
@@ -26,93 +28,146 @@ from compressai_runner.reports.report import write_report
 from compressai_runner.reports.sections import Section
 from compressai_runner.reports.view import View
 from compressai_runner.scoring.references import reference_codecs
+from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.study_record import StudyRecord
 from compressai_runner.study.plan import Study
-from compressai_runner.study.summary import log_summary, quality_range
+from compressai_runner.study.summary import Aim, Summary, aim_of, extent_of, show_members
 from compressai_runner.study.table import as_text
-from compressai_runner.support.console import say
+from compressai_runner.support.console import say, warn
+from compressai_runner.support.environment import expanded
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import json_file, slug
 from compressai_runner.support.outputs import Loss, Output
 
 
-def named_anchors(study: Study) -> list[Named] | None:
-    """Check `study.anchors`, and return them. None leaves the choice to each set's medium."""
-    if "anchors" not in study.settings.model_fields_set:
-        return None
+def check_anchors(study: Study) -> None:
+    """Refuse `study.anchors` if one of them cannot be read or built."""
     with located(study.origins), blaming(key="study.anchors"):
-        anchors = [Named(name) for name in study.settings.anchors]
-        for anchor in anchors:
-            if anchor.is_codec:
-                reference_codecs(str(anchor.name))
-    return anchors
+        for name in study.settings.anchors:
+            if Named(name).is_codec:
+                reference_codecs(name)
 
 
-def conclude(
-    study: Study, anchors: list[Named] | None, loaders: dict[str, Any]
-) -> dict[str, list[Path]]:
-    """Write the study's curves and reports, and return the result files by loader's name.
+def conclude(study: Study, loaders: dict[str, Any], failed: Sequence[str]) -> dict[str, list[Path]]:
+    """End a sweep with its reports, and return the result files by inference loader.
 
-    `loaders` holds the config's inference loaders, by their images' fingerprint. Results on images
-    that a loader had before are reported too, after those on its present ones.
+    `loaders` holds those loaders by their images' fingerprint, and `failed` the members' labels.
     """
-    names = dict.fromkeys(name for member in study.members for name in member.images)
-    if not names:
+    pairs = (pair for member in study.members for pair in member.images.items())
+    present = {name: [i for _, i in own] for name, own in grouped(pairs, lambda p: p[0]).items()}
+    conclusion = Conclusion(study.record(), present, loaders)
+    conclusion.summary.note_failures(failed, len(study.members), "members")
+    show_members(study)
+    try:
+        results = {name: conclusion.report(name) for name in present}
+    except InputError:
+        conclusion.log(aim_of(study))  # or Aim would go on showing an earlier sweep's success
+        raise
+    for name in conclusion.sets[len(present) :]:  # their curves may have other names by now
+        try:
+            conclusion.report(name)
+        except InputError:
+            warn(f"the scores on {name} are not of the present members. Run `evaluate` on it again")
+    conclusion.log(aim_of(study))
+    if not conclusion.sets:
         say("There are no curves, since no member was scored on an `infer` loader.")
-        return {}
-    results: dict[str, list[Path]] = {}
-    found: dict[str, list[Section]] = {}
-    ablations = []
-    for name in names:
-        found[name], results[name] = _sections(study, name, anchors, loaders)
-        for section in found[name]:
+    return results
+
+
+class Conclusion:
+    """Writes a study's curves and reports, one set after another, and then its summary.
+
+    A set is an inference loader, or what `evaluate` has scored. Results on images that a set had
+    before are reported too, after those on its present ones.
+
+    Args:
+        study: The study's record.
+        present: The fingerprints of the sets that have just been scored, by name.
+        loaders: The config's inference loaders, by fingerprint.
+    """
+
+    def __init__(
+        self,
+        study: StudyRecord,
+        present: Mapping[str, Collection[str]],
+        loaders: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._study, self._present, self._loaders = study, present, loaders or {}
+        self._sections: dict[str, list[Section]] = {}
+        self._curves: dict[str, list[Result]] = {}
+        self.summary = Summary(study.folder)
+        members = (RunFolder(study.folder_of(label)) for label in study.lengths)
+        #: The names of all sets, with the `present` ones first.
+        self.sets = [*dict.fromkeys([*present, *(n for m in members for n, _ in m.results())])]
+
+    def report(self, name: str, copy: Output | None = None) -> list[Path]:
+        """Write and print a set's curves and report, and return the files of its present images.
+
+        `copy` is a folder that gets those too.
+        """
+        study, files = self._study, []
+        found = self._compared(name)
+        present = self._present.get(name) or [str(each.images.fingerprint) for each in found[:1]]
+        curves = self._curves[name]
+        for section in found:
+            images, folder = str(section.images.fingerprint), study.folder / "results" / name
+            if section is not found[0] or images not in present:
+                folder /= f"{slug(section.images.title)}-{images[:12]}"
+            own = [curve for curve in curves if curve.images.fingerprint == images]
+            written = list(_write_curves(study, own, folder, curves))
+            if images in present:
+                files += written
             heading = f"{name}, {section.images.counted}"
-            if len(found[name]) > 1:
+            if len(found) > 1:
                 heading += f" of {section.images.title}"
             say("\n".join(_lines(heading, section)))
             if section.baseline:
                 table = tables.ablation(section, section.ablation[0].metric)
-                ablations.append(f"\n{heading}: {table.title}\n{as_text(table)}")
-        if found[name]:
-            # The sweep has imported the config's code already, so the report may too.
-            loss = functools.partial(report_folder.loss, sections=found[name])
+                say(f"\n{heading}: {table.title}\n{as_text(table)}")
+        if found:
+            loss = functools.partial(report_folder.loss, sections=found)
             out = _cleared(study.folder / "report" / name, loss, study)
-            page = write_report(found[name], out, View(), crops=True, run_code=True)
-            say(f"The report is {page}")
-    log_summary(study, found)
-    for text in ablations:
-        say(text)
-    return results
+            # The members' code has been run already, so the report may run it too.
+            page = write_report(found, out, View(), crops=True, run_code=True)
+            say(f"The report is {page}, and the curves are in {study.folder / 'results' / name}")
+        if copy:
+            page = write_report(found[:1], copy, View(), crops=True, run_code=True)
+            for file in files:
+                Output(copy.path / "results" / file.name, force=True).write(file.read_bytes())
+            say(f"The report is also {page}")
+        return files
+
+    def log(self, aim: Aim | None) -> None:
+        """Log the curves and BD-rates of all sets that have any."""
+        for name in self.sets:
+            with contextlib.suppress(InputError):
+                self.summary.add_curves(name, self._compared(name), self._study.rate)
+        self.summary.log({"sweep": self._study.sweep}, aim)
+
+    def _compared(self, name: str) -> list[Section]:
+        """Return a set's curves, compared with their anchors and baseline."""
+        if name not in self._sections:
+            curves = run_curves([self._study.folder], name, nested=False)
+            curves = [curve for curve in curves if curve.images.loader == name]
+            curves.sort(key=lambda c: c.images.fingerprint not in self._present.get(name, ()))
+            self._curves[name] = [_at(curve, self._loaders) for curve in curves]
+            found = sections.by_images(self._curves[name])
+            for section in found:
+                loader = self._loaders.get(str(section.images.fingerprint))
+                _add_anchors(self._study, section, loader)
+                sections.conclude(section, Rules())
+            self._sections[name] = found
+        return self._sections[name]
 
 
-def _sections(
-    study: Study, name: str, anchors: list[Named] | None, loaders: dict[str, Any]
-) -> tuple[list[Section], list[Path]]:
-    """Compare one loader's curves. Return them, and the result files of its present images."""
-    present, files = {member.images.get(name) for member in study.members}, []
-    curves = run_curves([study.folder], name, nested=False)
-    curves = [curve for curve in curves if curve.images.loader == name]
-    curves.sort(key=lambda curve: curve.images.fingerprint not in present)
-    found = sections.by_images([_at(curve, loaders) for curve in curves])
-    for section in found:
-        images, folder = str(section.images.fingerprint), study.folder / "results" / name
-        if section is not found[0] or images not in present:
-            folder /= f"{slug(section.images.title)}-{images[:12]}"
-        written = list(_write_curves(study, section, folder, curves))
-        if images in present:
-            files += written
-        _add_anchors(study, section, anchors, loaders.get(images))
-        sections.conclude(section, Rules())
-    return found, files
-
-
-def _at(curve: Result, loaders: dict[str, Any]) -> Result:
+def _at(curve: Result, loaders: Mapping[str, Any]) -> Result:
     """Return a curve with the folder in which the config's loader finds its images now."""
     folder = folder_of(loaders.get(str(curve.images.fingerprint)))
     return replace(curve, images=replace(curve.images, path=str(folder))) if folder else curve
 
 
 def _write_curves(
-    study: Study, section: Section, folder: Path, every: list[Result]
+    study: StudyRecord, curves: list[Result], folder: Path, every: list[Result]
 ) -> Iterator[Path]:
     """Write one result file for each variant and seed. Each of `every` gets a file somewhere."""
 
@@ -121,9 +176,12 @@ def _write_curves(
         is_lost = all(extending.loss(file, curve.points, curve.protocol) for curve in singles)
         return "holds a curve that the study no longer has" if is_lost else None
 
-    variants = {member.label: grid.label(member.variant) for member in study.members}
+    variants = {}
+    for point in grid.points(study.sweep):
+        variant = {key: value for key, value in point.items() if key != study.rate}
+        variants[study.folder_of(grid.label(point)).name] = grid.label(variant)
     written: set[str] = set()
-    for whole in section.tests:
+    for whole in curves:
         for curve in whole.by_seed:
             stem = variants[curve.runs[0].name] or "curve"
             if stem in written:  # its points are of different code or settings
@@ -135,7 +193,7 @@ def _write_curves(
             yield out.path
 
 
-def _cleared(path: Path, loss: Loss, study: Study) -> Output:
+def _cleared(path: Path, loss: Loss, study: StudyRecord) -> Output:
     """Return an output, once what it would lose has been moved into `earlier`.
 
     A refusal would come only after the training, and these names are not the user's choice.
@@ -150,19 +208,18 @@ def _cleared(path: Path, loss: Loss, study: Study) -> Output:
     return out
 
 
-def _add_anchors(study: Study, section: Section, anchors: list[Named] | None, loader: Any) -> None:
+def _add_anchors(study: StudyRecord, section: Section, loader: Any) -> None:
     """Give a section its anchors, and keep a copy of those that are measured."""
-    if anchors is None:
-        anchors = [*map(Named, medium_of(section.tests[0]).references)]
+    usual = medium_of(section.tests[0]).references
     items = loader and functools.partial(items_in, loader, samples=loader.medium.samples)
-    for named in anchors:
+    for anchor in usual if study.anchors is None else study.anchors:
         before = len(section.anchors)
         try:
-            sections.add(section, named, resources=Resources(items))
+            sections.add(section, Named(expanded(anchor)), resources=Resources(items))
         except InputError as refusal:  # an encoder that fails must not cost the study its report
-            section.notes.append(f"{named.name} is left out here: {refusal}")
+            section.notes.append(f"{anchor} is left out here: {refusal}")
         for curve in (each for each in section.anchors[before:] if each.is_anchor):
-            parts = [slug(str(named.name)), str(curve.images.fingerprint)[:12]]
+            parts = [slug(anchor), str(curve.images.fingerprint)[:12]]
             name = "-".join(filter(None, [*parts, grid.label(curve.video | curve.samples)]))
             keep_copy(curve, study.folder / "results" / "anchors" / f"{name}.json")
 
@@ -172,7 +229,6 @@ def _lines(heading: str, section: Section) -> Iterator[str]:
         yield f"\n{heading}: BD-rates by pchip (below 0 saves bits)"
     for each in section.comparisons:
         if isinstance(found := each.outcome, BdRate):
-            over = quality_range(found, each.metric)
-            found = f"{found.rate:+.2f}% over {over}, from {found.points[1]} points"
+            found = f"{found.rate:+.2f}% over {extent_of(found, each.metric)}"
         metric = Measure(each.metric).title
         yield f"  {each.test.label} against {each.anchor.label}, {metric}: {found}"

@@ -8,6 +8,7 @@ from compressai_runner.config.grid import Values
 from compressai_runner.config.loading import Config, load_stored
 from compressai_runner.curves.result.result_file import read_result
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.study_record import length_of
 from compressai_runner.support.errors import InputError
 
 Need = Literal["train", "score"]
@@ -22,6 +23,8 @@ class Member:
     variant: Values
     config: Config
     parent: "Member | None" = None
+    #: The run outside the study that stands for it, until that has been copied in.
+    copy_of: RunFolder | None = None
     #: The fingerprint of each inference loader's images, known once the member has been checked.
     images: dict[str, str] = field(default_factory=dict)
     #: The digest of each stage's code, known once a member that is to train has been checked.
@@ -29,11 +32,20 @@ class Member:
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(self.config.folder)
+        return RunFolder(self.copy_of.path if self.copy_of else self.config.folder)
+
+    @property
+    def length(self) -> int:
+        return length_of(self.config.data)
 
     @property
     def log(self) -> Path:
-        return self.config.folder.parent / "logs" / f"{self.label}.log"
+        return self.config.folder.parent / "logs" / f"{self.config.folder.name}.log"
+
+    def move_to(self, name: str) -> None:
+        """Give it the folder of this name in its study."""
+        study = self.config.data["name"].rpartition("/")[0]
+        self.config = changed(self.config, name=f"{study}/{name}")
 
     def stored(self) -> dict[str, Any] | None:
         """Return the settings stored in the run's folder, or None if it has no results yet."""

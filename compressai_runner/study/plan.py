@@ -13,11 +13,11 @@ from compressai_runner.config.merging import with_bases
 from compressai_runner.config.reading import Layer, leaves, read_override
 from compressai_runner.config.references import references_in, with_references
 from compressai_runner.config.schema import StudyConfig, WarmStartConfig, validate
-from compressai_runner.experiment import check_same_run
-from compressai_runner.store.stored_defaults import with_stored_defaults
+from compressai_runner.store.study_record import StudyRecord, variants_of
 from compressai_runner.study import slurm_options
-from compressai_runner.study.baseline import baseline_of
 from compressai_runner.study.member import Member, changed
+from compressai_runner.study.variants import baseline_of, names_of
+from compressai_runner.support.environment import without_values
 from compressai_runner.support.errors import InputError, blaming
 from compressai_runner.support.files import typed_path
 
@@ -37,10 +37,25 @@ class Study:
     nodes: int
     #: The swept values of the variant that the others are compared with, without the seed.
     baseline: grid.Values
+    #: The names of variants, as in `StudyRecord`.
+    names: dict[str, str]
 
     @property
     def folder(self) -> Path:
         return self.root / self.name
+
+    @property
+    def parents_first(self) -> list[Member]:
+        return sorted(self.members, key=lambda member: member.parent is not None)
+
+    def record(self) -> StudyRecord:
+        lengths = {member.label: member.length for member in self.members}
+        folders = {member.label: member.config.folder.name for member in self.members}
+        folders = {label: name for label, name in folders.items() if name != label}
+        has_anchors = "anchors" in self.settings.model_fields_set
+        anchors = without_values(self.settings.anchors) if has_anchors else None
+        facts = self.sweep, self.settings.rate, self.baseline, lengths, folders, self.names, anchors
+        return StudyRecord(self.folder, *facts)
 
 
 def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool = False) -> Study:
@@ -60,7 +75,8 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
             settings.rate = "task.target_bpp"
         ranks, nodes = slurm_options.shape(settings)
         points = grid.points(sweep)
-        baseline = baseline_of(settings, sweep)
+        names = names_of(settings, sweep, whole.data.get("label") and str(whole.data["label"]))
+        baseline = baseline_of(settings, sweep, names)
         warm, warm_layers = _warm_start(settings, points, whole.origins)
     below = [*layers, *changes, Layer({"sweep": None})]
     above = _overrides_inside(sweep, changes)
@@ -83,28 +99,27 @@ def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool 
     name = members[0].config.data["name"]
     if dry_run:
         _, name = dry_runs.place("", name)
+    variants = variants_of(sweep, settings.rate)
     for member in members:
         config = loading.as_dry_run(member.config, ranks * nodes) if dry_run else member.config
         loggers = config.data["loggers"]
         if loggers["aim"] and loggers["aim"]["type"] == "aim":  # so that Aim groups the members
             loggers = loggers | {"aim": {"experiment": name} | loggers["aim"]}
-        member.config = changed(config, name=f"{name}/{member.label}", loggers=loggers)
+        shown = names.get(grid.label(variants[member.label]))
+        member.config = changed(config, name=f"{name}/{member.label}", label=shown, loggers=loggers)
     by_label = {member.label: member for member in members}
-    for member in members:
-        with blaming(f"member {member.label}"):
-            if member.label in parents:
-                _start_from(member, by_label[parents[member.label]])
-            member.config = with_stored_defaults(member.config)
-            check_same_run(member.config, "Give this study another name (name=...).")
+    for label, parent in parents.items():
+        with blaming(f"member {label}"):
+            _start_from(by_label[label], by_label[parent])
     root = typed_path(members[0].config.data["root"])
-    return Study(name, root, settings, sweep, members, whole.origins, ranks, nodes, baseline)
+    return Study(name, root, settings, sweep, members, whole.origins, ranks, nodes, baseline, names)
 
 
 def _check_nothing_private(whole: Layer) -> None:
     """Refuse a private value among the settings that become folders' names and SLURM's scripts."""
     private = {each.text for each in whole.references}
     for key, text in references_in(with_references(whole.data, whole.references)):
-        if text in private and key.startswith(("sweep.", "study.slurm.")):
+        if text in private and key.startswith(("sweep.", "study.slurm.", "label")):
             cure = "Write the value itself, or let the shell fill it in."
             raise InputError(f"the study's files would show the value of {text}. {cure}", key)
 
@@ -175,10 +190,8 @@ def _warm_start(
 def _start_from(member: Member, parent: Member) -> None:
     if any(member.config.data.get(k) != parent.config.data.get(k) for k in ("model", "models")):
         raise InputError(f"a warm start needs the model of {parent.label}, and this is another.")
-    # A study that was moved keeps the path that its members started from, which is not read again.
-    before = (member.stored() or {}).get("init_from", "") if member.folder.last.exists() else ""
-    source = before if Path(before).name == parent.label else str(parent.config.folder)
-    member.parent, member.config = parent, changed(member.config, init_from=source)
+    member.parent = parent
+    member.config = changed(member.config, init_from=str(parent.config.folder))
 
 
 def _check_ladders(sweep: dict[str, Any], config: Config) -> None:

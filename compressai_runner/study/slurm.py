@@ -120,4 +120,5 @@ def without_aim_files(config: Config) -> Config:
 
 
 def _job_name(member: Member) -> str:
-    return f"{member.label}-{short_digest(os.fsencode(member.config.folder.resolve()))}"
+    folder = member.config.folder
+    return f"{folder.name}-{short_digest(os.fsencode(folder.resolve()))}"

@@ -1,25 +1,39 @@
 """Logs a study's summary as a run in Aim. It has a run folder too, so that `rebuild` keeps it."""
 
-import shlex
-from collections.abc import Iterator
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from compressai_runner.config.reading import leaves
 from compressai_runner.curves.compare.bdrate import BdRate
 from compressai_runner.curves.result.measures import Measure
+from compressai_runner.experiment import aim_logger_of, has_other_label, update_names
 from compressai_runner.loggers.aim import AimLogger
-from compressai_runner.loggers.aim_repo import is_server
+from compressai_runner.loggers.aim_repo import holder_above, is_server
 from compressai_runner.loggers.media import MediaLogger
 from compressai_runner.reports import charts
 from compressai_runner.reports.sections import Comparison, Section
 from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.store.runs import SUMMARY
+from compressai_runner.store.runs import SUMMARY, find_runs, is_summary, stored_config
 from compressai_runner.study.plan import Study
-from compressai_runner.support.console import say
+from compressai_runner.support.console import listed, say
+from compressai_runner.support.environment import expanded
+from compressai_runner.support.errors import InputError
+from compressai_runner.support.files import slug
 from compressai_runner.visuals.charts import Chart, logged_figure, logged_table
 
 _HEADER = ("Curve", "Anchor", "Metric", "BD-rate", "95% interval", "Range")
+
+
+class Aim(NamedTuple):
+    """Where a summary is in Aim."""
+
+    repo: str
+    experiment: str | None
+    name: str | None
 
 
 @dataclass
@@ -48,13 +62,13 @@ def _row(each: Comparison) -> list[str]:
     if not isinstance(found, BdRate):
         return [*names, "no BD-rate", "", str(found)]
     interval = "{:+.2f}% to {:+.2f}%".format(*found.rate_interval) if found.rate_interval else ""
-    return [*names, f"{found.rate:+.2f}%", interval, quality_range(found, each.metric)]
+    return [*names, f"{found.rate:+.2f}%", interval, extent_of(found, each.metric)]
 
 
-def quality_range(found: BdRate, metric: str) -> str:
-    """Format the qualities that a BD-rate is over, such as `30.33 to 35.26 dB`."""
+def extent_of(found: BdRate, metric: str) -> str:
+    """Format what a BD-rate is over, such as `30.33 to 35.26 dB, from 4 points`."""
     low, high = (f"{value:.{Measure(metric).decimals}f}" for value in found.interval)
-    return f"{low} to {high} {found.unit}".rstrip()
+    return f"{low} to {high} {found.unit}".rstrip() + f", from {found.points[1]} points"
 
 
 def _rates(loader: str, section: Section) -> Iterator[dict[str, Any]]:
@@ -63,7 +77,7 @@ def _rates(loader: str, section: Section) -> Iterator[dict[str, Any]]:
         if isinstance(found := each.outcome, BdRate):
             rate: dict[str, Any] = {"loader": loader, "curve": each.test.label}
             rate |= {"anchor": each.anchor.label, "images": section.images.title}
-            rate |= {"metric": each.metric, "percent": found.rate}
+            rate |= {"metric": each.metric, "percent": found.rate, "points": found.points[1]}
             if found.rate_interval:
                 rate["interval"] = list(found.rate_interval)
             yield rate
@@ -83,44 +97,95 @@ def _curves(section: Section, metric: str, rate_key: str) -> Chart:
     return replace(chart, series=[replace(s, texts=t) if any(t) else s for s, t in pairs])
 
 
-def log_summary(study: Study, sections: dict[str, list[Section]]) -> None:
-    """Log the study's curves and BD-rates to its `summary` folder, and to Aim if it is on."""
-    folder = RunFolder(study.folder / SUMMARY)
-    loggers: list[MediaLogger | AimLogger] = [MediaLogger(folder.path)]
-    aim = study.members[0].config.data["loggers"].get("aim") or {}
-    repo = aim.get("repo", study.root)
-    if aim.get("type") == "aim":
-        loggers.append(AimLogger(repo, aim["experiment"], study.name))
-    rates: list[dict[str, Any]] = []
-    figures, headlines = {}, []
-    for loader, found in sections.items():
-        for number, section in enumerate(found, 1):
-            place, suffix = f"{loader}, {section.images.title}", f"-{number}" if number > 1 else ""
-            title = f"{study.name}: {place}"
-            rates += _rates(loader, section)
+class Summary:
+    """Collects what the run of a whole study or search shows, and then logs it."""
+
+    def __init__(self, study: Path) -> None:
+        self._folder = RunFolder(study / SUMMARY)
+        #: Plotly figures and arrays of pixels, by their loader, if they have one, and their name.
+        self.figures: dict[tuple[str | None, str], Any] = {}
+        #: The lines of its description.
+        self.headlines: list[str] = []
+        self.hparams: dict[str, Any] = {}
+        self._status: dict[str, Any] = {}
+
+    def note_failures(self, labels: Sequence[str], total: int, noun: str) -> None:
+        """Mark it as failed for these members, or else as finished. Without this, it stays."""
+        error = f"{len(labels)} of {total} {noun} failed, and are missing here: {listed(labels)}"
+        self._status = {"status": "finished", "error": None}
+        if labels:
+            self._status = {"status": "failed", "error": error}
+
+    def add_curves(self, loader: str, sections: list[Section], rate_key: str) -> None:
+        """Add the curves and BD-rates of one inference loader."""
+        for number, section in enumerate(sections, 1):
+            images, suffix = section.images.title, f"-{number}" if number > 1 else ""
+            place = images if slug(images) == loader else f"{loader}, {images}"
+            title = f"{self._folder.path.resolve().parent.name}: {place}"
+            self.hparams.setdefault("bd_rates", []).extend(_rates(loader, section))
             for metric in section.metrics:
-                chart = _curves(section, metric, study.settings.rate)
-                figures[loader, f"curves/{metric}{suffix}"] = logged_figure(chart, title)
+                chart = _curves(section, metric, rate_key)
+                self.figures[loader, f"curves/{metric}{suffix}"] = logged_figure(chart, title)
             if rows := [_row(each) for each in _once(section)]:
                 title += ". A BD-rate below 0 saves bits"
                 table = logged_table(title, _HEADER, rows, section.remarks)
-                figures[loader, f"bd_rates{suffix}"] = table
-                main = (row for row in rows if row[2] == rows[0][2])
-                headlines += [f"{place}, {r[2]}: {r[0]} against {r[1]}: {r[3]}." for r in main]
-            headlines += section.remarks
-    with folder.claimed():
-        folder.note(status="finished", description="\n".join(dict.fromkeys(headlines)))
-        for logger in loggers:
-            try:
-                logger.log_hparams({"sweep": study.sweep, "bd_rates": rates}, _Place(folder))
-                for (loader, tag), figure in figures.items():
-                    logger.log_figure(tag, figure, _Place(folder, loader))
-                if isinstance(logger, AimLogger):
-                    logger.log_status(folder.record, _Place(folder))
-            finally:
-                logger.close_log()
-    if len(loggers) > 1:
-        say(f"The curves are in Aim, as the run '{study.name}' of {repo}.")
-        if study.settings.launcher == "slurm" and not is_server(str(repo)):
-            root = shlex.quote(str(study.root))
-            say(f"To add the members, run: compressai-runner rebuild {root}")
+                self.figures[loader, f"bd_rates{suffix}"] = table
+            for curve, anchor, metric, rate, _, over in (r for r in rows if r[2] == rows[0][2]):
+                said = f"{rate} over {over}" if rate.endswith("%") else rate
+                self.headlines.append(f"{place}, {metric}: {curve} against {anchor}: {said}.")
+            self.headlines += section.remarks
+
+    def log(self, settings: dict[str, Any], aim: Aim | None) -> None:
+        """Log it, with the study's settings, to the `summary` folder, and to Aim if it is on."""
+        folder = self._folder
+        loggers: list[MediaLogger | AimLogger] = [MediaLogger(folder.path)]
+        if aim:
+            loggers.append(AimLogger(*aim))
+        with folder.claimed():
+            status = {"status": folder.record.get("status", "finished")} | self._status
+            folder.note(**status, description="\n".join(dict.fromkeys(self.headlines)))
+            for logger in loggers:
+                try:
+                    logger.log_hparams(settings | self.hparams, _Place(folder))
+                    for (loader, tag), figure in self.figures.items():
+                        log = logger.log_image if hasattr(figure, "shape") else logger.log_figure
+                        log(tag, figure, _Place(folder, loader))
+                    if isinstance(logger, AimLogger):
+                        logger.log_status(folder.record, _Place(folder))
+                finally:
+                    logger.close_log()
+        if aim:
+            say(f"The summary is in Aim, as the run '{aim.name}' of {aim.repo}.")
+
+
+def aim_of(study: Study) -> Aim | None:
+    """Return where a study's config puts its summary in Aim, if it does."""
+    spec = aim_logger_of(study.members[0].config.data)
+    return Aim(spec["repo"], spec["experiment"], study.name) if spec else None
+
+
+def earlier_aim(study: Path) -> Aim | None:
+    """Return where a study's last sweep has put its summary in Aim, if it has."""
+    record = RunFolder(study / SUMMARY).read_record()
+    if "aim_hash" not in record:
+        return None
+    member = next(run for run in find_runs(study) if not is_summary(run))
+    spec = stored_config(member).get("loggers", {}).get("aim") or {}
+    holder = holder_above(study)
+    repo = expanded(spec["repo"]) if "repo" in spec else holder and os.path.relpath(holder)
+    return Aim(repo, record.get("aim_experiment"), record.get("aim_name")) if repo else None
+
+
+def show_members(study: Study) -> None:
+    """Give Aim the members that it lacks or has under another name.
+
+    Those are the copies of other runs, and SLURM's jobs, which cannot write to its folder.
+    """
+    for member in study.members:
+        spec, record = aim_logger_of(member.config.data), member.folder.read_record()
+        is_behind = spec and record.get("aim_name") != spec["name"]
+        if spec and study.settings.launcher == "slurm" and not is_server(spec["repo"]):
+            is_behind = True
+        if member.folder.has_results and (is_behind or has_other_label(member.config)):
+            with contextlib.suppress(InputError):  # someone else is working on it
+                update_names(member.config)

@@ -70,6 +70,23 @@ def warn(message: str) -> None:
     _log.warning(_printable(f"warning: {message}"))
 
 
+@contextlib.contextmanager
+def warning_once() -> Iterator[None]:
+    """Inside the block, print each warning only the first time."""
+    said: set[str] = set()
+
+    def is_new(entry: logging.LogRecord) -> bool:
+        is_repeat = entry.levelno >= logging.WARNING and entry.msg in said
+        said.add(entry.msg)
+        return not is_repeat
+
+    _log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        _log.removeFilter(is_new)
+
+
 class _Forgiving:
     """An output stream that drops what is written once nobody reads it any more."""
 

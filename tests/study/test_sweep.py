@@ -180,6 +180,7 @@ def test_a_failure_leaves_the_rest_reported_and_is_tried_again(started, failing,
     assert said in record("runs/tiny/summary")["description"]
     Path("mended").touch()
     (file,) = run_sweep("s.yaml", overrides)["infer"]
+    assert [record("runs/tiny/summary")[key] for key in ("status", "error")] == ["finished", None]
     assert len(read(file)["points"]) == 2
     assert [label for label, _ in started] == [HIGH.name, LOW.name, HIGH.name]
     assert not files_with_the_secret()
@@ -237,7 +238,7 @@ def test_a_study_ends_with_curves_bd_rates_and_one_aim_run(started, photos, caps
         assert f"model.N=8 against {codec} (measured), PSNR: {expected:+.2f}%" in said.out
     assert sweep(*overrides) == 0 and started == []
     runs = [path.name for path in Path("runs/.aim/meta/chunks").iterdir()]
-    assert runs == [record("runs/tiny/summary")["aim_hash"]]
+    assert len(runs) == 5 and record("runs/tiny/summary")["aim_hash"] in runs
     (figure,) = Path("runs/tiny/summary/images").rglob("psnr-rgb.figure.json")
     names = [trace["name"] for trace in read(figure)["data"]]
     assert names == ["model.N=4", "model.N=8", "JPEG (measured)", "WebP (measured)"]

@@ -13,7 +13,7 @@ from compressai_runner.config import grid
 from compressai_runner.config.difference import settings
 from compressai_runner.curves.grouping import grouped
 from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.store.runs import find_runs, is_summary, stored_settings
+from compressai_runner.store.runs import find_runs, is_summary, label_of, stored_settings
 from compressai_runner.store.study_record import StudyRecord, length_of, read_study
 
 #: The keys that move a run along its curve, and those that say which weights it started from.
@@ -33,12 +33,19 @@ class Run:
     study: StudyRecord | None
     #: Its swept values other than the rate and the seed, if it is in that study's grid.
     variant: grid.Values | None
-    #: Its folder's name or, if that is linked into a study, the link's.
+    #: Its label in that grid, or else its folder's name.
     label: str
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         return settings(self.config)
+
+    @property
+    def name(self) -> str | None:
+        """The name that the user has given to its curve, if any."""
+        if self.study and self.variant is not None:
+            return self.study.names.get(grid.label(self.variant))
+        return label_of(self.folder, self.config)
 
     @property
     def rate(self) -> str:
@@ -79,9 +86,12 @@ def runs_under(paths: Iterable[Path]) -> list[Run]:
     """Return each run at or under these folders once. A study's members are in its grid's order."""
 
     @functools.cache
-    def study_in(folder: Path) -> tuple[StudyRecord | None, dict[str, grid.Values]]:
-        study = read_study(folder)
-        return study, study.variants() if study else {}
+    def study_in(folder: Path) -> tuple[StudyRecord | None, dict[str, tuple[grid.Values, str]]]:
+        """Return a study, and each member's variant and label by its folder's name."""
+        if not (study := read_study(folder)):
+            return None, {}
+        variants = study.variants().items()
+        return study, {study.folder_of(label).name: (values, label) for label, values in variants}
 
     found: dict[Path, Run] = {}
 
@@ -90,15 +100,15 @@ def runs_under(paths: Iterable[Path]) -> list[Run]:
             folder.read_record()
             typed = Path(os.path.abspath(folder.path))
             place = typed if study_in(typed.parent.resolve())[0] else real
-            study, variants = study_in(place.parent.resolve())
-            config, variant = stored_settings(folder), variants.get(place.name)
-            found[real] = Run(folder, config, is_named, study, variant, place.name)
+            study, members = study_in(place.parent.resolve())
+            variant, label = members.get(place.name, (None, place.name))
+            found[real] = Run(folder, stored_settings(folder), is_named, study, variant, label)
 
     @functools.cache
     def add_members(study: Path) -> None:
         """Add all of a grid, since a member may never have started, or be a link."""
-        for label in study_in(study.resolve())[1]:
-            add(RunFolder(study / label), False)
+        for name in study_in(study.resolve())[1]:
+            add(RunFolder(study / name), False)
 
     for path in paths:
         add_members(path)

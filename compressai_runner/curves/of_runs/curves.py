@@ -145,6 +145,8 @@ def _variants(members: list[_Scored], with_study: bool) -> list[Result]:
         parts = [study.folder.name] if with_study or not variant else []
         if variant:
             parts.append(grid.describe(variant))
+        if given := group[0].run.name:
+            parts = [given]
         if "seed" in study.sweep:  # last, where the mean over the seeds drops it
             parts.append(f"seed={seed}")
         is_baseline = bool(variant) and grid.label(variant) == grid.label(study.baseline)
@@ -159,19 +161,21 @@ def _variants(members: list[_Scored], with_study: bool) -> list[Result]:
     # A seed that lacks a point is a curve of its own, and no baseline beside a fuller one.
     fullest = max((len(curve.points) for curve in curves if curve.is_baseline), default=0)
     if study.baseline and not fullest and len(curves) > 1:
-        note = f"The study's baseline, {grid.describe(study.baseline)}, has no curve here."
+        name = study.names.get(grid.label(study.baseline), grid.describe(study.baseline))
+        note = f"The study's baseline, {name}, has no curve here."
         return [replace(curve, notes=(note,)) for curve in curves]
     return [replace(c, is_baseline=c.is_baseline and len(c.points) == fullest) for c in curves]
 
 
 def _plain(scored: list[_Scored]) -> list[Result]:
-    """Join runs by their settings, and name each curve by the keys that set it apart."""
+    """Join runs by their settings, and name each curve by their labels or what sets it apart."""
     # Fine-tuned points have their own starts. That splits a curve only if a lambda repeats.
     curves = over_seeds([*map(_join, _split(scored, [(*RATES, *STARTS), RATES]))])
-    named = []
+    named, names = [], {each.run.folder.path: each.run.name for each in scored}
     for curve, keys in zip(curves, distinctions([*map(shared_settings, curves)]), strict=True):
         own = label({k: v for k, v in keys.items() if not (k == "seed" and curve.seeds)})
-        named.append(replace(curve, name=own or _own_name(curve)))
+        given = " + ".join(dict.fromkeys(filter(None, map(names.get, curve.runs))))
+        named.append(replace(curve, name=given or own or _own_name(curve)))
     return named
 
 
