@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import av
 import numpy as np
 
 STEPS = {"420": (2, 2), "422": (1, 2), "444": (1, 1)}
@@ -29,6 +30,29 @@ def write(path, frames, header=None, mark=b"FRAME\n"):
         parts = [f"YUV4MPEG2 {header}\n".encode(), *(mark + part for part in parts)]
     path.write_bytes(b"".join(parts))
     return path
+
+
+def coded(path, frames, codec="ffv1", layout="yuv420p", *, times=None, prepare=None, **settings):
+    """Frames of planes in a container, at 25 a second. `settings` are the encoder's attributes."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    flags = {"movflags": "faststart"} if str(path).endswith(".mp4") else {}
+    with av.open(str(Path(path).absolute()), "w", options=flags) as file:
+        stream = file.add_stream(codec, rate=25)
+        stream.height, stream.width = frames[0][0].shape
+        for key, value in {"pix_fmt": layout, "thread_count": 1, **settings}.items():
+            setattr(stream.codec_context, key, value)
+        if prepare:
+            prepare(stream)
+        for time, planes in zip(times or range(len(frames)), frames, strict=True):
+            frame = av.VideoFrame(stream.width, stream.height, layout)
+            for plane, own in zip(frame.planes, planes, strict=True):
+                np.frombuffer(plane, own.dtype).reshape(len(own), -1)[:, : own.shape[1]] = own
+            frame.pts = time
+            for key in settings.keys() & {"colorspace", "color_range"}:
+                setattr(frame, key, settings[key])
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return Path(path)
 
 
 def packets(codec, clip):

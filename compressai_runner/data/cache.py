@@ -14,7 +14,7 @@ import secrets
 import shutil
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -35,7 +35,6 @@ from compressai_runner.support.files import atomic_writer, cache_folder, locked
 FORMAT_VERSION = 2
 UNUSED_DAYS = 30
 SECONDS_BETWEEN_COMMITS = 20.0
-_IMAGES_IN_A_JOB = 16
 _MAX_DECODERS = 32
 
 
@@ -72,6 +71,8 @@ def size_in(stamp: str) -> int:
 
 class DecodedCache:
     """Keeps the decoded images of the folder `root` in one memory-mapped file."""
+
+    images_in_a_job = 16
 
     def __init__(self, root: Path, samples: SampleFormat = RGB8) -> None:
         self.root, self.samples = root, samples
@@ -127,6 +128,13 @@ class DecodedCache:
             self._checked.add(name)
         return stored.view(self.samples.dtype).view(-1, entry.height, entry.width)
 
+    def file_of(self, name: str) -> Path:
+        return self.root / name
+
+    def reader(self) -> Callable[[str], Tensor]:
+        """Return a function that decodes images by name, or raises InputError."""
+        return lambda name: read_image(self.root / name, samples=self.samples).pixels
+
     def bytes_of(self, image: CachedImage | Header) -> int:
         """Return the room that an image takes."""
         return self.samples.dtype.itemsize * self.samples.channels * image.height * image.width
@@ -140,8 +148,7 @@ class DecodedCache:
         if not self._has_warned:
             self._has_warned = True
             warn(f"the cache of {self.root} is damaged, so its images are decoded again as needed")
-        entry, path = self.entries[name], self.root / name
-        pixels = read_image(path, samples=self.samples).pixels
+        entry, path, pixels = self.entries[name], self.file_of(name), self.reader()(name)
         if pixels.shape[1:] != (entry.height, entry.width) or _checksum(pixels) != entry.checksum:
             raise InputError(f"{path} has changed, and its copy in the cache is damaged")
         with contextlib.suppress(OSError), self._file.open("r+b") as file:
@@ -178,7 +185,7 @@ class DecodedCache:
         fresh = {
             name: entry
             for name, entry in entries.items()
-            if entry.stamp == (stamps.get(name) or stamp(self.root / name))
+            if entry.stamp == (stamps.get(name) or stamp(self.file_of(name)))
         }
         live = sum(map(self.bytes_of, fresh.values()))
         if fresh and self._file.stat().st_blocks * 512 <= 2 * live + 2**20:
@@ -199,7 +206,7 @@ class DecodedCache:
             jobs: list[Entries] = []
             end = file.tell()
             for number, (name, (width, height, losses)) in enumerate(new.items()):
-                if number % _IMAGES_IN_A_JOB == 0:
+                if number % self.images_in_a_job == 0:
                     jobs.append({})
                 jobs[-1][name] = CachedImage(stamps[name], end, height, width, losses)
                 end += self.bytes_of(new[name])
@@ -218,11 +225,11 @@ class DecodedCache:
 
     def _decode(self, planned: Entries) -> Entries:
         """Write images to their places, and return their entries with checksum and upright size."""
-        written = {}
+        written, read = {}, self.reader()
         with self._file.open("r+b") as file:  # a full disk would kill a writer to a map
             for name, entry in planned.items():
                 try:
-                    pixels = read_image(self.root / name, samples=self.samples).pixels
+                    pixels = read(name)
                 except InputError:
                     continue  # it is reported when training reads it
                 if pixels.nbytes == self.bytes_of(entry):  # otherwise the file has just changed

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from compressai_runner.config.schema import LoaderConfig, crop_sides
@@ -29,6 +29,8 @@ _BYTES_TO_READ, _PIECES, _LEAST_PIECE = 2**28, 3, 1024
 
 class FileSource(Source):
     """Reads the image files `names` under the folder `root`."""
+
+    noun = "images"
 
     def __init__(
         self,
@@ -58,7 +60,13 @@ class FileSource(Source):
 
     def read(self, index: int) -> Picture:
         """Read an image. Raise InputError if it is bad, or RunError if training has lost many."""
-        name = self.names[index]
+        return self._read(self.names[index])
+
+    def read_all(self, names: Sequence[str]) -> Iterator[Picture]:
+        """Read these images one at a time, as `read` does."""
+        return map(self._read, names)
+
+    def _read(self, name: str) -> Picture:
         try:
             return self._picture(name)
         except InputError as error:
@@ -99,7 +107,7 @@ class FileSource(Source):
         content = hashlib.sha256()
         for name in self.names:
             content.update(ascii((name, self.file_size(name))).encode())
-        return f"{len(self)} images, digest {content.hexdigest()[:12]}"
+        return f"{len(self)} {self.noun}, digest {content.hexdigest()[:12]}"
 
     def content(self, known: Mapping[str, str]) -> dict[str, str]:
         """Return digests of the files' `stamps` and `content`, or `known` if its stamps hold."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compressai_runner.config.schema import LoaderConfig, crop_sides
-from compressai_runner.data.frames import files_of
+from compressai_runner.data.frames import files_of, played
 from compressai_runner.data.sources import Source, check_size
 from compressai_runner.data.workers import JOBS_AHEAD, prefetched, workers_for
 from compressai_runner.media.clips.medium import CLIPS
@@ -95,15 +95,18 @@ class HeldOut:
 
     def _survey(self, index: int) -> tuple[tuple[int, ...], tuple[str, ...]]:
         with for_scoring():
-            first, *_ = pictures = self.source.pictures(index)
-            channels, height, width = self._cropped(first).shape
-        return (len(pictures) * channels, height, width), first.conversions
+            first, *_ = [
+                (self._cropped(p).shape, p.conversions) for p in self.source.pictures(index)
+            ]
+        (channels, height, width), conversions = first
+        return ((self.config.frames or 1) * channels, height, width), conversions
 
     def _batch(self, indices: list[int]) -> Any:
+        if frames := self.config.frames:
+            runs = [played(map(self._cropped, self.source.pictures(n)), frames) for n in indices]
+            return self.medium.samples.to_float(torch.stack(runs))
         pictures = [each for index in indices for each in self.source.pictures(index)]
         images = self.medium.samples.to_float(torch.stack(list(map(self._cropped, pictures))))
-        if self.config.frames:
-            return images.unflatten(0, (len(indices), -1))
         if not self.named:
             return images
         return {

@@ -9,12 +9,21 @@ from torch.utils.data import IterableDataset
 from compressai_runner.config.components import DATASETS
 from compressai_runner.config.schema import LoaderConfig, complete_loader, loader_kind
 from compressai_runner.data.file_source import FileSource
-from compressai_runner.data.frames import FrameSource, runs_of
+from compressai_runner.data.frames import FrameSource, Runs
 from compressai_runner.data.held_out import ClipSet, HeldOut
 from compressai_runner.data.sources import DatasetSource, iterate, pictures_in
 from compressai_runner.data.streams.cached_stream import CachedStream
 from compressai_runner.data.streams.stream import SequentialStream, ShuffledStream, Stream
-from compressai_runner.media.folders import SAMPLES, holds_clips, list_images
+from compressai_runner.data.video_files import VideoFiles
+from compressai_runner.data.workers import workers_for
+from compressai_runner.media.clips.numbered import numbered_clips
+from compressai_runner.media.folders import (
+    SAMPLES,
+    holds_clips,
+    is_clip,
+    list_frames_or_clips,
+    list_images,
+)
 from compressai_runner.media.images.refusals import OtherSamples
 from compressai_runner.media.item import Item
 from compressai_runner.media.samples import RGB8, SampleFormat
@@ -93,16 +102,36 @@ def _of_images(
 
 
 def _of_frames(path: str, frames: int, config: LoaderConfig, kind: str) -> Stream | HeldOut:
-    root, names, _ = list_images(path, kind, config.split)
+    root, names, notes = list_frames_or_clips(path, kind, config.split)
     # Training takes a run from every frame on, and validation sees no frame twice.
-    runs = runs_of(names, frames, 1 if kind == "train" else frames)[: config.limit]
-    files = FileSource(root, list(dict.fromkeys(name for run in runs for name in run)), str(root))
+    stride = 1 if kind == "train" else frames
+    if is_clip(names[0]):
+        return _of_video(
+            VideoFiles(root, names[: config.limit], notes), frames, stride, config, kind
+        )
+    runs = Runs(numbered_clips(names), frames, stride, config.limit)
+    files = FileSource(root, runs.names, str(root), notes=notes)
     if kind != "train":
         return HeldOut(FrameSource(files, runs), config)
     skipped = files.keep_croppable(config)
+    runs.keep_whole([name in files.headers for name in runs.names])
     if not len(source := FrameSource(files, runs)):
         raise InputError(f"no run is usable: {skipped[0]}. Lower `crop`, or use other frames.")
     return _ready(ShuffledStream(source, config), skipped)
+
+
+def _of_video(
+    files: VideoFiles, frames: int, stride: int, config: LoaderConfig, kind: str
+) -> Stream | HeldOut:
+    skipped = files.keep_croppable(config)
+    if skipped and (kind != "train" or not len(files)):
+        raise skipped[0]
+    runs = Runs(files.frame_names(), frames, stride, config.limit)
+    files.use(runs.names)
+    if kind == "train":
+        return _ready(ShuffledStream(FrameSource(files, runs), config), skipped)
+    files.fill_cache(workers_for(config.workers))  # or each short run would cost a seek, each time
+    return HeldOut(FrameSource(files, runs), config)
 
 
 def _ready(stream: ShuffledStream, skipped: list[InputError]) -> Stream:

@@ -1,7 +1,7 @@
 """Defines a source of indexed images, and finds the images in a Dataset's items and batches."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ class Source:
     def __str__(self) -> str:
         return f"{plural(len(self), 'image')} in {self.description}"
 
-    def pictures(self, index: int, seed: int = 0) -> list[Picture]:
+    def pictures(self, index: int, seed: int = 0) -> Iterable[Picture]:
         """Read an item's one image, or its frames. Any randomness in that follows `seed`."""
         raise NotImplementedError
 

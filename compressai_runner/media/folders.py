@@ -19,6 +19,10 @@ SUFFIXES = {
 }
 _ARRAYS = {".npy", ".j2k"}  # which are listed only as `list_images` says
 CLIP_SUFFIXES = {".yuv", ".y4m"}
+VIDEO_SUFFIXES = CLIP_SUFFIXES | {
+    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts"),
+    *(".m2ts", ".mxf", ".flv", ".wmv", ".ogv", ".nut", ".ivf", ".h264", ".264", ".hevc", ".265"),
+}
 # Image formats that are not read. They get a note, since a user may expect them to be in the set.
 _UNREAD = {".heic", ".heif", ".jxl", ".exr", ".hdr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"}
 _UNREAD |= {".dcm", ".nii"}
@@ -49,18 +53,22 @@ class Listing(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def list_images(path: str, kind: str, split: str | None = None, arrays: bool = False) -> Listing:
+def list_images(
+    path: str, kind: str, split: str | None = None, arrays: bool = False, video: bool = False
+) -> Listing:
     """List the images at `path` for a loader of this kind, or raise InputError if there are none.
 
     `path` is a folder, one file, a list of files, `sample:NAME` or `data:NAME`. In a folder that is
     divided into splits, `split` or else `kind` chooses one. Beside other images, `.npy` files
-    count only with `arrays`, since a folder of photos may hold their labels.
+    count only with `arrays`, since a folder of photos may hold their labels. With `video`,
+    video files are listed too.
     """
+    suffixes = SUFFIXES | VIDEO_SUFFIXES if video else SUFFIXES
     if path.startswith("sample:"):
         return _samples(path)
     root = fetched_sets.locate(path) if path.startswith(fetched_sets.PREFIX) else typed_path(path)
     if os.path.isfile(root):
-        return _in_file(root, SUFFIXES | _ARRAYS if arrays else SUFFIXES)
+        return _in_file(root, suffixes | _ARRAYS if arrays else suffixes)
     if not os.path.isdir(root):
         raise InputError(f"there is no folder {root} (from {Path.cwd()}). {_cure_for(root)}")
     with _listable():
@@ -68,10 +76,10 @@ def list_images(path: str, kind: str, split: str | None = None, arrays: bool = F
         if split != "." and (listed := _vimeo(root, part)):
             return Listing(root, listed)
         if file := _split_list(root, kind, split):
-            return _in_list(file, SUFFIXES, root / "sequences")
+            return _in_list(file, suffixes, root / "sequences")
         root = _split_folder(root, kind, split)
-        found = _walk(root, SUFFIXES | _UNREAD | _ARRAYS)
-    names = [name for name in found if _suffix(name) in SUFFIXES]
+        found = _walk(root, suffixes | _UNREAD | _ARRAYS)
+    names = [name for name in found if _suffix(name) in suffixes]
     if arrays or not names:
         names = [name for name in found if _suffix(name) not in _UNREAD]
     notes = []
@@ -81,10 +89,29 @@ def list_images(path: str, kind: str, split: str | None = None, arrays: bool = F
     if not names:
         beside = "".join(f" ({note})" for note in notes)
         cure = "Put PNG, JPEG, WebP, BMP, TIFF or PPM in it."
-        if kind == "infer":
-            cure += " For video, convert the clips to .y4m."
+        if kind == "infer" or video:
+            cure += " For video, put .mp4, .mkv, .y4m or .yuv files in it."
         raise InputError(f"{root} holds no images{beside}. {cure}")
     return Listing(root, names, tuple(notes))
+
+
+def list_frames_or_clips(path: str, kind: str, split: str | None = None) -> Listing:
+    """List the video files at `path`, or its images if they are more, as frames would be."""
+    root, names, notes = list_images(path, kind, split, video=True)
+    clips, images = [n for n in names if is_clip(n)], [n for n in names if not is_clip(n)]
+    taken, others = (images, clips) if len(images) > len(clips) else (clips, images)
+    if others:
+        some = f"{len(others):,} of the files, such as {root / others[0]}"
+        notes += (f"left out, since a set is of video files or of frames: {some}",)
+    return Listing(root, taken, notes)
+
+
+def is_clip(name: str) -> bool:
+    return _suffix(name) in VIDEO_SUFFIXES
+
+
+def is_raw_clip(name: str) -> bool:
+    return _suffix(name) in CLIP_SUFFIXES
 
 
 def list_clips(path: str, split: str | None = None) -> Listing:

@@ -175,7 +175,9 @@ import sys, time, torch
 from pathlib import Path
 from compressai_runner.data import cache
 from compressai_runner.data.loaders import build_loader
-read, cache.SECONDS_BETWEEN_COMMITS, cache._IMAGES_IN_A_JOB = cache.read_image, 0, 1
+read, cache.SECONDS_BETWEEN_COMMITS, cache.DecodedCache.images_in_a_job = (
+    cache.read_image, 0, 1
+)
 
 def stalling(path, done=[], **keys):
     if len(done) == 5:

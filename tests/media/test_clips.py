@@ -9,11 +9,12 @@ from clips import moving, write
 from compressai.utils.video.eval_model import __main__ as theirs
 from PIL import Image
 
-from compressai_runner.data.frames import runs_of
+from compressai_runner.data.frames import Runs
 from compressai_runner.data.loaders import build_loader
 from compressai_runner.media.clips.colour import Colour
 from compressai_runner.media.clips.formats import ClipFormat, form_in_name
 from compressai_runner.media.clips.medium import CLIPS
+from compressai_runner.media.clips.numbered import numbered_clips
 from compressai_runner.media.clips.reading import open_clip
 from compressai_runner.support.errors import InputError
 
@@ -53,7 +54,7 @@ def test_the_usual_names_give_a_clips_form_and_say_what_is_assumed(name, form, a
         ("a_80x64_8bit_yuv420p10le.yuv", 8, "more than one bit depth"),
         ("a_80x64_420_444.yuv", 8, "more than one chroma"),
         ("a_80x64_nv12.yuv", 8, "Convert it to planar"),
-        ("a_80x64_12bit.yuv", 10, "8 or 10"),
+        ("a_80x64_16bit.yuv", 10, "8, 10 or 12"),
         ("a_80x60.yuv", 8, "960 bytes beyond 2 frames of 80x60.*Correct"),
         ("a_80x64.yuv", 10, "look like 10 bit"),
         ("a_80x64_10bit.yuv", 8, "samples over 1023"),
@@ -168,8 +169,8 @@ def test_a_run_is_consecutive_frames_of_one_clip_under_one_crop_and_flip():
     ],
 )
 def test_no_run_spans_a_missing_frame(numbers, runs):
-    found = runs_of([f"{n}.png" for n in numbers], 2, 1)
-    assert found == [[f"{n}.png" for n in run] for run in runs]
+    found = Runs(numbered_clips([f"{n}.png" for n in numbers]), 2, 1)
+    assert [found.names[a:b] for a, b in found.spans] == [[f"{n}.png" for n in r] for r in runs]
 
 
 def test_vimeos_lists_choose_the_clips_and_validation_sees_no_frame_twice():
@@ -181,5 +182,9 @@ def test_vimeos_lists_choose_the_clips_and_validation_sees_no_frame_twice():
     assert run[0, :, 0, 0, 0].tolist() == [1, 2, 3, 4, 5, 6, 7]
     valid = build_loader("valid", {"path": "v", "frames": 3})
     assert [levels(b)[0, :, 0, 0, 0].tolist() for b in valid] == [[11, 12, 13], [14, 15, 16]]
-    with pytest.raises(InputError, match="the longest has 7"):
-        build_loader("train", spec | {"frames": 8})
+    run = levels(next(build_loader("train", spec | {"frames": 129}).batches(seed=0)))
+    assert run[0, :, 0, 0, 0].tolist() == np.pad(range(1, 8), (0, 122), "reflect").tolist()
+    (run,) = build_loader("valid", {"path": "v", "frames": 9})
+    assert levels(run)[0, :, 0, 0, 0].tolist() == [11, 12, 13, 14, 15, 16, 17, 16, 15]
+    with pytest.raises(InputError, match="no clip has two frames"):
+        build_loader("train", spec | {"path": "v/sequences/00001/0000/im1.png"})

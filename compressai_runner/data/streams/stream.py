@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from compressai_runner.config.schema import LoaderConfig, crop_sides
-from compressai_runner.data.frames import files_of
+from compressai_runner.data.frames import files_of, played
 from compressai_runner.data.sources import Source, check_size, iterate
 from compressai_runner.data.streams.cropping import Cropper
 from compressai_runner.data.workers import cores, prefetched, workers_for
@@ -88,7 +88,7 @@ class ShuffledStream(Stream):
         if not files or config.cache is False:
             return
         # Nothing is saved by decoding all images for a run that does not get through them.
-        enough = math.ceil(len(files) / (self.batch_size * (config.frames or 1)))
+        enough = math.ceil(len(files.headers) / (self.batch_size * (config.frames or 1)))
         if config.cache or batches is None or batches > enough:
             files.fill_cache(cores() if config.workers is None else config.workers)
 
@@ -112,11 +112,11 @@ class ShuffledStream(Stream):
         return self.choose(seed, number, self._cut)
 
     def _cut(self, index: int, seed: int) -> Tensor:
-        first, *_ = pictures = self.source.pictures(index, seed)
+        first = next(pictures := iter(self.source.pictures(index, seed)))
         check_size(first.name, first.width, first.height, self.cropper.size)
         window = self.cropper.draw(first.height, first.width, np.random.default_rng(seed))
-        crops = [window.cut(picture.pixels) for picture in pictures]
-        return torch.stack(crops) if self.config.frames else crops[0]
+        crops = (window.cut(picture.pixels) for picture in itertools.chain([first], pictures))
+        return played(crops, self.config.frames) if self.config.frames else next(crops)
 
     def choose(self, seed: int, number: int, take: Callable[[int, int], T]) -> T:
         """Return `take(index, sample_seed)` for sample `number`, skipping unreadable images."""

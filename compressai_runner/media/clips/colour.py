@@ -24,9 +24,11 @@ class Colour:
 
     def to_rgb(self, planes: Planes) -> Tensor:
         """Convert planes to unclamped RGB floats of (3, height, width)."""
-        scaled = zip(planes, self._scales, strict=True)
-        y, u, v = ((plane.float() - zero) / span for plane, (zero, span) in scaled)
-        chroma = torch.stack([u, v])[None]
+        scaled = zip(planes, self._scales, strict=False)
+        y, *others = ((plane.float() - zero) / span for plane, (zero, span) in scaled)
+        if self.form.chroma == "400":
+            return y.repeat(3, 1, 1)
+        chroma = torch.stack(others)[None]
         if self.form.chroma != "444":
             steps = tuple(map(float, CHROMA_STEPS[self.form.chroma]))
             chroma = F.interpolate(chroma, scale_factor=steps, mode=self.upsampling)
@@ -39,7 +41,8 @@ class Colour:
         y, *chroma = ycbcr_of(red, green, blue, self.matrix)
         u, v = F.avg_pool2d(torch.stack(chroma), CHROMA_STEPS[self.form.chroma], ceil_mode=True)
         scaled = zip((y, u, v), self._scales, strict=True)
-        return tuple(self._whole(plane * span + zero) for plane, (zero, span) in scaled)
+        planes = tuple(self._whole(plane * span + zero) for plane, (zero, span) in scaled)
+        return planes[: len(self.form.shapes)]
 
     @property
     def rgb_peak(self) -> int:

@@ -13,9 +13,9 @@ from compressai_runner.support.files import SOFTWARE
 
 ColourRange = Annotated[Literal["full", "limited"], Word]
 
-#: The luma samples that share a chroma sample, down and across.
-CHROMA_STEPS = {"420": (2, 2), "422": (1, 2), "444": (1, 1)}
-DEPTHS = (8, 10)
+#: The luma samples that share a chroma sample, down and across. 4:0:0 has no chroma.
+CHROMA_STEPS = {"420": (2, 2), "422": (1, 2), "444": (1, 1), "400": (1, 1)}
+DEPTHS = (8, 10, 12)
 MAX_SIDE = 16384
 OUR_TAG = f"XSOFTWARE={SOFTWARE}"
 
@@ -47,8 +47,9 @@ class ClipFormat:
     rate: Fraction | None = None
     #: Whether the planes stand for 8-bit RGB frames, which 10-bit 4:4:4 holds without loss.
     is_from_rgb: bool = False
-    #: The colour range that its file states, if any.
+    #: The colour range and the matrix that its file states, if any.
     stated_range: ColourRange | None = None
+    stated_matrix: str | None = None
     #: Its `.y4m` header's words other than the size and the rate, such as `It` and `A16:11`.
     tags: tuple[str, ...] = field(default=(), compare=False)
 
@@ -56,7 +57,7 @@ class ClipFormat:
         if not (min(self.width, self.height) > 0 and max(self.width, self.height) <= MAX_SIDE):
             raise InputError(f"its sides must be from 1 to {MAX_SIDE}, not {self}")
         if self.depth not in DEPTHS:
-            raise InputError(f"it has {self.depth} bits. Convert it to 8 or 10")
+            raise InputError(f"it has {self.depth} bits. Convert it to 8, 10 or 12")
 
     def __str__(self) -> str:
         return f"{self.width}x{self.height}, {':'.join(self.chroma)}, {self.depth} bit"
@@ -71,7 +72,9 @@ class ClipFormat:
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
-        """The (rows, columns) of the Y, U and V planes."""
+        """The (rows, columns) of the Y, U and V planes, or of Y alone."""
+        if self.chroma == "400":
+            return [(self.height, self.width)]
         down, across = CHROMA_STEPS[self.chroma]
         chroma = -(-self.height // down), -(-self.width // across)
         return [(self.height, self.width), chroma, chroma]

@@ -16,11 +16,12 @@ from compressai_runner.config.schema import validate
 from compressai_runner.curves.result import exact
 from compressai_runner.curves.result.result import Row
 from compressai_runner.media.clips.colour import Colour
+from compressai_runner.media.clips.containers import open_coded
 from compressai_runner.media.clips.numbered import list_frame_folders, open_frame_folder
 from compressai_runner.media.clips.reading import Clip, Planes, open_clip
 from compressai_runner.media.clips.settings import VideoSettings
 from compressai_runner.media.clips.writing import clip_writer
-from compressai_runner.media.folders import Listing, holds_images, list_clips
+from compressai_runner.media.folders import Listing, holds_images, is_raw_clip, list_clips
 from compressai_runner.media.images.medium import PROTOCOL
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import (
@@ -85,7 +86,9 @@ class ClipMedium(Medium):
         return list_frame_folders(path, split)
 
     def open(self, path: Path, name: str) -> Clip:
-        return open_frame_folder(path, name) if path.is_dir() else open_clip(path, name)
+        if path.is_dir():
+            return open_frame_folder(path, name)
+        return open_clip(path, name) if is_raw_clip(path.name) else open_coded(path, name)
 
     def planes(self, item: Clip, start: int = 0, stop: int | None = None) -> Iterator[Planes]:
         """Yield the Y, U and V of a clip's frames, converted by these settings if it is of RGB."""
@@ -93,6 +96,14 @@ class ClipMedium(Medium):
         for frame in item.frames(start, stop):
             is_rgb = item.form.is_from_rgb
             yield colour.to_planes(RGB8.to_float(torch.stack(frame))) if is_rgb else frame
+
+    def pixels(self, item: Clip, start: int = 0, stop: int | None = None) -> Iterator[Tensor]:
+        """Yield a clip's frames as 8-bit RGB."""
+        colour = self.settings.colour(item.form)
+        for frame in item.frames(start, stop):
+            yield RGB8.quantize(
+                torch.stack(frame) if item.form.is_from_rgb else colour.to_rgb(frame)
+            )
 
     def check_size(self, codec: Any, item: Clip) -> None:
         codec.check_form(item.form)
@@ -175,8 +186,8 @@ class ClipMedium(Medium):
     def show(self, item: Clip) -> Picture:
         """Return the last frame that is coded."""
         count = self.frame_count(item)
-        (planes,) = self.planes(item, count - 1, count)
-        return Picture(item.name, RGB8.quantize(self.settings.colour(item.form).to_rgb(planes)))
+        (pixels,) = self.pixels(item, count - 1, count)
+        return Picture(item.name, pixels)
 
     def excerpt(self, rows: Sequence[Row]) -> tuple[Medium, str]:
         count = min([_SHOWN_FRAME, *(len(row["frames"]) for row in rows if "frames" in row)])

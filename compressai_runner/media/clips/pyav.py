@@ -21,8 +21,8 @@ Preset = Literal[
 _RATE = 25
 
 
-def module() -> Any:
-    return import_extra("video", "x264 or x265")
+def module(what: str = "x264 or x265") -> Any:
+    return import_extra("video", what)
 
 
 def library(name: str) -> str:
@@ -65,12 +65,13 @@ def planes_of(frame: Any, form: ClipFormat) -> Planes:
 
 def pixel_format(form: ClipFormat) -> str:
     """Return FFmpeg's name for the format, such as `yuv420p` or `yuv444p10le`."""
-    return f"yuv{form.chroma}p" if form.depth == 8 else f"yuv{form.chroma}p{form.depth}le"
+    layout = "gray" if form.chroma == "400" else f"yuv{form.chroma}p"
+    return layout if form.depth == 8 else f"{layout}{form.depth}le"
 
 
 def _samples(frame: Any, form: ClipFormat) -> list[np.ndarray]:
     """Return views of a frame's planes, without the padding at the ends of their rows."""
     return [
-        np.frombuffer(plane, form.dtype).reshape(rows, -1)[:, :columns]
-        for plane, (rows, columns) in zip(frame.planes, form.shapes, strict=True)
+        np.frombuffer(plane, form.dtype).reshape(plane.height, -1)[:, : plane.width]
+        for plane in frame.planes[: len(form.shapes)]
     ]

@@ -1,5 +1,6 @@
 """The one reader of raw video, `.yuv` and `.y4m`. It holds one frame at a time."""
 
+import contextlib
 import hashlib
 import itertools
 from collections.abc import Iterator
@@ -44,19 +45,34 @@ class Clip(Item):
 
     def frames(self, start: int = 0, stop: int | None = None) -> Iterator[Planes]:
         """Yield the frames from `start` up to `stop`. Raise InputError if the file has changed."""
-        with self.path.open("rb") as file:
+        with reading(self.path), self.path.open("rb") as file:
+            self.check_unchanged()
             if is_y4m(self.path):
                 file.readline(MAX_LINE)
             for _ in itertools.islice(_frame_starts(file, self.path, self.form), start, stop):
-                if _stamp(self.path) != self.stamp:
-                    raise InputError(f"{self.path} has changed. Run the command again.")
+                self.check_unchanged()
                 yield _planes(file.read(self.form.frame_bytes), self.form)
+
+    def check_unchanged(self) -> None:
+        if stamp_of(self.path) != self.stamp:
+            raise InputError("it has changed. Run the command again")
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn any failure to read a clip into an InputError that names it."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}.") from None
 
 
 def open_clip(path: Path, name: str) -> Clip:
     """Check and describe a clip. It reads the whole file, to find any fault before the work."""
-    try:
-        stamp = _stamp(path)
+    with reading(path):
+        stamp = stamp_of(path)
         with path.open("rb") as file:
             notes: tuple[str, ...] = ()
             if is_y4m(path):
@@ -72,10 +88,6 @@ def open_clip(path: Path, name: str) -> Clip:
                 content.update(data)
         if not length:
             raise InputError("it holds no frames. Remove it")
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}.") from None
     return Clip(path, name, form, length, content.hexdigest()[:16], notes, stamp)
 
 
@@ -83,7 +95,12 @@ def is_y4m(path: Path) -> bool:
     return path.suffix.lower() == ".y4m"
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def bytes_of(planes: Planes, form: ClipFormat) -> bytes:
+    """Return a frame as a raw file holds it."""
+    return b"".join(plane.numpy().astype(form.dtype).tobytes() for plane in planes)
+
+
+def stamp_of(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 

@@ -46,4 +46,6 @@ class VideoSettings(ConfigSection):
 
     def colour(self, form: ClipFormat) -> Colour:
         """Return the converter between YUV and RGB for clips of this format."""
-        return Colour(form, self.matrix, self.range_of(form) == "limited", self.chroma)
+        return Colour(
+            form, form.stated_matrix or self.matrix, self.range_of(form) == "limited", self.chroma
+        )

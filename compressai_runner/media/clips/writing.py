@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from compressai_runner.media.clips.formats import OUR_TAG, ClipFormat, form_in_name, header_of
-from compressai_runner.media.clips.reading import Planes, is_y4m
+from compressai_runner.media.clips.reading import Planes, bytes_of, is_y4m
 from compressai_runner.media.folders import CLIP_SUFFIXES
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.outputs import Output
@@ -40,7 +40,7 @@ def clip_writer(out: Output, form: ClipFormat) -> Iterator[Callable[[Planes], No
         def write(planes: Planes) -> None:
             if is_y4m(out.path):
                 file.write(b"FRAME\n")
-            file.write(frame := b"".join(p.numpy().astype(form.dtype).tobytes() for p in planes))
+            file.write(frame := bytes_of(planes, form))
             out.check_written(file, frame)
 
         yield write
