@@ -1,6 +1,7 @@
 """The values in which a model takes and returns pixels. All else is RGB from 0 to 1."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -49,21 +50,14 @@ class PixelRange:
     def to_model(self, x: Tensor) -> Tensor:
         """Convert pixels from 0 to 1, of (..., channels, height, width), to the model's."""
         if self.colour == "ycbcr":
-            red, green, blue = x.unbind(-3)
-            y, cb, cr = ycbcr_of(red, green, blue)
-            x = torch.stack([y, cb + 0.5, cr + 0.5], dim=-3)
-        return x if self._is_unit else x * (self.high - self.low) + self.low
+            return _Mix.apply(x, _maps(self.low, self.high, x.device)[0])
+        return x if self.is_usual else x * (self.high - self.low) + self.low
 
     def from_model(self, x_hat: Tensor) -> Tensor:
         """Convert the model's pixels to those from 0 to 1."""
-        if self.is_usual:
-            return x_hat
-        x_hat = x_hat.to(torch.promote_types(x_hat.dtype, torch.float32))
-        x_hat = (x_hat - self.low) / (self.high - self.low)
-        if self.colour == "rgb":
-            return x_hat
-        y, cb, cr = x_hat.unbind(-3)
-        return torch.stack(rgb_of(y, cb - 0.5, cr - 0.5), dim=-3)
+        if self.colour == "ycbcr":
+            return _Mix.apply(x_hat, _maps(self.low, self.high, x_hat.device)[1])
+        return x_hat if self.is_usual else (x_hat - self.low) / (self.high - self.low)
 
     def picture(self, x_hat: Tensor) -> Tensor:
         """Clamp the model's pixels in their own colours, and convert them."""
@@ -80,6 +74,36 @@ class PixelRange:
         """Return the task's keys for this range and these colours, without the defaults."""
         keys: dict[str, Any] = {} if self._is_unit else {"pixel_range": [self.low, self.high]}
         return keys if self.colour == "rgb" else keys | {"colour": self.colour}
+
+
+@functools.cache
+def _maps(low: float, high: float, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the affine maps from RGB to YCbCr in this range and back, each as three rows."""
+    span, middle = high - low, (low + high) / 2
+    planes = torch.stack(ycbcr_of(*torch.eye(3, dtype=torch.float64)))
+    offsets = planes.new_tensor([low, middle, middle])
+    colours = torch.stack(rgb_of(*torch.eye(3, dtype=torch.float64))) / span
+    there = torch.column_stack([span * planes, offsets])
+    back = torch.column_stack([colours, -(colours * offsets).sum(1)])
+    return there.float().to(device), back.float().to(device)
+
+
+class _Mix(torch.autograd.Function):
+    """Maps three channels in three kernels. A matrix product would be rounded under autocast."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor) -> Tensor:
+        ctx.rows = rows
+        return _mixed(x, rows[:, :3], rows[:, 3])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return _mixed(upstream, ctx.rows[:, :3].T, ctx.rows.new_zeros(3)), None
+
+
+def _mixed(x: Tensor, matrix: Tensor, offsets: Tensor) -> Tensor:
+    first, second, third = zip(x.split(1, dim=-3), matrix.T[..., None, None], strict=True)
+    return offsets[:, None, None].addcmul(*first).addcmul_(*second).addcmul_(*third)
 
 
 class _Clamping(TorchFunctionMode):

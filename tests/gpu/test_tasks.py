@@ -8,6 +8,7 @@ import torch
 from compressai.models import ScaleHyperprior
 from helpers import ADAM, assert_alike, replays, rows
 from PIL import Image
+from stateful import Whole
 
 from compressai_runner.models.built_in.discriminator import PatchDiscriminator
 
@@ -64,6 +65,26 @@ def test_ssf2020_leaves_a_cuda_graph_and_trains_as_without_one(fit, capsys):
     fit(logdir="plain", graph=False, steps=4, **more)
     asked, plain = ([row["loss"] for row in rows(name, per="step")] for name in ("asked", "plain"))
     assert asked == pytest.approx(plain, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "replayed"),
+    [({}, 3), ({"gradient": "frame"}, 15), ({"activation_checkpointing": True}, 0)],
+)
+@pytest.mark.parametrize("optimizer", [ADAM, {}], ids=["adam", "soap"])
+def test_a_video_step_is_replayed_unless_it_checkpoints(fit, keys, replayed, optimizer):
+    def train(**more):
+        torch.manual_seed(0)
+        clips = list(torch.rand(6, 2, 5, 3, 16, 16))
+        task = {"type": "video", "frame_weights": [0.5, 1.5], "pad_multiple": 8, **keys}
+        return fit(
+            {"model": Whole()}, task=task, loaders={"train": clips}, steps=6, **optimizer, **more
+        )
+
+    runner = train()
+    assert replays(runner)[0] == replayed
+    assert_alike(runner, train(graph=False))
 
 
 @pytest.mark.slow

@@ -26,8 +26,6 @@ class Intra:
     def __init__(self, codec: object) -> None:
         if not (isinstance(codec, LearnedCodec) and codec.codes_in_one_call):
             raise InputError("name a run, a bundle or a checkpoint of an image model.", KEY)
-        if not codec.writes_bytes:
-            raise InputError("its model has no compress(), so its bytes cannot be counted.", KEY)
         if codec.medium.samples != RGB8:
             raise InputError(f"it codes {codec.medium.samples}. Name a codec of photos.", KEY)
         self.codec = codec.as_reference()

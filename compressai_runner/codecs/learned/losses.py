@@ -1,5 +1,6 @@
 """The rate-distortion loss, on CompressAI's scale of lambda."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,24 @@ def ms_ssim(x_hat: Tensor, target: Tensor) -> Tensor:
     return torch.where(product == 0, error.detach() - error, product)
 
 
+def _squared_errors(x_hat: Tensor, target: Tensor) -> dict[str, Tensor]:
+    """Return each picture's MSE in RGB and in the planes of YCbCr, from one pass over its pixels.
+
+    All follow from the mean products of the three channels' errors, since the planes are linear.
+    """
+    errors = (x_hat - target).flatten(2)
+    products = errors @ errors.mT / errors.shape[2]
+    terms = products.flatten(1) @ _quadratic_forms(errors.device).to(errors.dtype)
+    return dict(zip(("mse", *PLANES), terms.unbind(1), strict=True))
+
+
+@functools.cache
+def _quadratic_forms(device: torch.device) -> Tensor:
+    """Return the weights of those nine products in each of the four terms."""
+    planes = (torch.outer(plane, plane) for plane in ycbcr_of(*torch.eye(3)))
+    return torch.stack([torch.eye(3) / 3, *planes]).flatten(1).T.to(device)
+
+
 class _Networks:
     """Loads each perceptual distance at its first use, so that coding alone needs none.
 
@@ -115,23 +134,27 @@ class RateDistortion(nn.Module):
         factor = self.lmbda if lmbda is None else lmbda
         unit, terms = lambda_unit(self.distortion), {}
         is_each = isinstance(factor, Tensor) and factor.ndim == 1
-        for name, weight in weights_of(self.distortion).items():
+        weights = weights_of(self.distortion)
+        squared = _squared_errors(output["x_hat"], target) if weights.keys() & {*PLANES} else {}
+        for name, weight in weights.items():
             x_hat = output["x_hat"] if weight else output["x_hat"].detach()
-            value = self._measure(name, x_hat, target, "none" if is_each else "mean")
-            value = value.reshape(len(target), -1).mean(1) if is_each else value.mean()
+            value = (
+                squared[name] if name in squared else self._measure(name, x_hat, target, is_each)
+            )
+            if not is_each:
+                value = value.mean()
+            elif value.ndim > 1:
+                value = value.flatten(1).mean(1)
             terms[name.replace("-", "_")] = value.mean()
             if weight:
                 error = 1 - value if name == "ms-ssim" else value
                 loss = loss + (factor * (weight * SCALES[name] / unit) * error).mean()
         return {"loss": loss, "bpp_loss": rate, **terms}
 
-    def _measure(self, name: str, x_hat: Tensor, target: Tensor, reduction: str) -> Tensor:
-        """Return values whose mean is the term. Under `none`, each picture has a row of them."""
+    def _measure(self, name: str, x_hat: Tensor, target: Tensor, is_each: bool) -> Tensor:
+        """Return values whose mean is the term. With `is_each`, each picture has a row."""
         if name == "mse":
-            return F.mse_loss(x_hat, target, reduction=reduction)
-        if name in PLANES:
-            red, green, blue = (x_hat - target).unbind(1)
-            return ycbcr_of(red, green, blue)[PLANES.index(name)].square()
+            return F.mse_loss(x_hat, target, reduction="none" if is_each else "mean")
         if name == "ms-ssim":
             return ms_ssim(x_hat, target)
         as_rgb = (each.expand(-1, 3, -1, -1) for each in (x_hat, target))  # one band is gray

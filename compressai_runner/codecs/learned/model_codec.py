@@ -113,19 +113,23 @@ class ModelCodec(Codec):
             calling(self.model, "forward"),
         ):
             output = self.forward(x)
+        if self.writes_bytes and outputs.lacks(output):  # a model that returns its own loss
+            return None
+        bits = self.predicted_bits(output, x)
+        del x  # before the pixels are made, since a large image's is hundreds of megabytes
+        return Estimate(bits, self.pixels_of(output, *pixels.shape[1:]))
+
+    def predicted_bits(self, output: Mapping[str, Any], x: Tensor) -> float:
+        """Return the size that the output of `forward` predicts for `x`, whose picture it has."""
         predicted = outputs.predicted_bits(output, x)
-        if predicted is None or "x_hat" not in output:  # a model that returns its own loss
-            if self.writes_bytes:
-                return None
+        if predicted is None or "x_hat" not in output:
             raise InputError(
                 f"{type(self.model).__name__} has no compress(), and its forward() returns no "
                 f"'{outputs.lacks(output)}', so there is nothing to score. Add one of the two."
             )
-        del x  # before the pixels are made, since a large image's is hundreds of megabytes
-        bits = predicted.item()
-        if not math.isfinite(bits):
+        if not math.isfinite(bits := predicted.item()):
             raise RunError("the model gives NaN or infinite likelihoods, so it cannot code.")
-        return Estimate(bits, self.pixels_of(output, *pixels.shape[1:]))
+        return bits
 
     def check_size(self, width: int, height: int) -> None:
         self._require_memory(self.padding.size(height, width), width, height)

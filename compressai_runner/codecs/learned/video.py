@@ -5,20 +5,20 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from compressai_runner.codecs.codec import Encoded, UndecodableError
+from compressai_runner.codecs.codec import Encoded, Estimate, UndecodableError
 from compressai_runner.codecs.learned.coding.coders import CodingPath, Outcome, find_path
 from compressai_runner.codecs.learned.coding.transforms import ssf_transforms
 from compressai_runner.codecs.learned.formats import clip_file, container
 from compressai_runner.codecs.learned.formats.container import CodedImage, Scheme
 from compressai_runner.codecs.learned.image import LearnedCodec, decoding
-from compressai_runner.codecs.learned.intra import Intra
+from compressai_runner.codecs.learned.intra import KEY, Intra
 from compressai_runner.codecs.learned.model_codec import MAX_SYMBOLS_PER_PIXEL
 from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.codecs.learned.rate_control import checked_levels, has_levels, rate_control
@@ -73,6 +73,7 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
     # A clip.
 
     def encoder(self, form: ClipFormat) -> Encoder:
+        self._require_coder()
         self.prepare()
         colour, size, state = self.medium.settings.colour(form), (form.height, form.width), None
 
@@ -96,6 +97,34 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
 
         return decode
 
+    def estimator(self, form: ClipFormat) -> Callable[[Iterable[Planes], Group], Estimate]:
+        """Return a function like an encoder, for a model that has only `forward_frame`."""
+        colour, state = self.medium.settings.colour(form), None
+
+        def estimate(frames: Iterable[Planes], group: Group) -> Estimate:
+            nonlocal state
+            x = torch.stack([colour.to_rgb(planes) for planes in frames]).to(self.device)
+            with self.exact(), calling(self.model, "forward"):
+                bits, pictures, state = self._estimated(self.padding.pad(x), group, state)
+                if self._restarts_after(group):
+                    last = self.arguments.pixel_range.to_model(pictures[-1:])
+                    state = interface.state_from(self.model, last)
+            return Estimate(bits, self.padding.crop(pictures, form.height, form.width).cpu())
+
+        return estimate
+
+    def _estimated(self, x: Tensor, group: Group, state: Any) -> tuple[float, Tensor, Any]:
+        """Return the bits that padded frames would take, their pictures and the next state."""
+        codec = self._intra_codec() if group.is_intra and self.intra else self
+        given = codec.arguments.pixel_range.to_model(codec.padding.pad(x))
+        if codec is self:
+            output = self.forward_group(given[None], None if group.is_intra else state)
+        else:
+            output = codec.forward(given)
+        bits = codec.predicted_bits(output, given)
+        x_hat = codec.padding.crop(output["x_hat"].reshape(given.shape), *x.shape[2:])
+        return bits, codec.arguments.pixel_range.picture(x_hat), output.get("state")
+
     def check_form(self, form: ClipFormat) -> None:
         self.check_settings(codes=True)
         super().check_form(form)
@@ -105,8 +134,10 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
 
     def check_settings(self, codes: bool) -> None:
         """Raise InputError if the model lacks a method that the settings, or coding, need."""
-        if codes:
-            interface.require_methods(self.model, "compress", "decompress")
+        if codes and any(interface.method_of(self.model, m) for m in ("compress", "decompress")):
+            self._require_coder()
+            if self.intra and not self.intra.codec.writes_bytes:
+                raise InputError("its model has no compress(), so it cannot code a frame.", KEY)
         if self.medium.settings.reset_period and not self._can_reset:
             raise InputError(
                 f"{type(self.model).__name__} has no state_from(x_hat), which makes a new state of "
@@ -156,10 +187,9 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
             output = self.at_level_of(stream).decompressed(stream, group, state)
             pictures, state = pixel_range.picture(output["x_hat"][0]), output["state"]
         if self._restarts_after(group):
-            scheme = Scheme(stream.scheme.float64)
+            scheme, last = Scheme(stream.scheme.float64), pixel_range.to_model(pictures[-1:])
             with self._coding(padded, scheme), calling(self.model, "state_from"):
-                picture = pixel_range.to_model(pictures[-1:]).float()  # which float64 overrules
-                state = interface.state_from(self.model, picture)
+                state = interface.state_from(self.model, last.float())  # float64 overrules that
         return pictures, state
 
     def decompressed(self, stream: CodedImage, group: Group, state: Any) -> dict[str, Any]:
@@ -200,6 +230,9 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
         codec.decisions, codec.checks = self.decisions, self.checks
         return codec
 
+    def _require_coder(self) -> None:
+        interface.require_methods(self.model, "compress", "decompress")
+
     def decode(self, data: bytes) -> Tensor:
         raise InputError("a video codec decodes clips. Use `compressai-runner decode`.")
 
@@ -226,6 +259,8 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
 
     def costs(self, item: Any, reader: Any) -> dict[str, Cost]:
         """Count the clip's second packet, which has inter frames unless all are intra."""
+        if not self.writes_bytes:
+            raise InputError("only coding is counted")
         encode, decode, costs = self.encoder(item.form), reader.decoder(item.form), {}
         frames = self.medium.planes(item)
         for group in itertools.islice(self.schedule(item.length), 2):

@@ -33,12 +33,12 @@ class Colour:
             steps = tuple(map(float, CHROMA_STEPS[self.form.chroma]))
             chroma = F.interpolate(chroma, scale_factor=steps, mode=self.upsampling)
         u, v = chroma[0, :, : self.form.height, : self.form.width]
-        return self._as_stored(torch.stack(rgb_of(y, u, v, self.matrix)))
+        return self._as_stored(torch.stack(rgb_of(y, u, v, matrix=self.matrix)))
 
     def to_planes(self, rgb: Tensor) -> Planes:
         """Convert RGB floats to planes. Chroma is averaged over the pixels that share it."""
         red, green, blue = self._as_stored(rgb)
-        y, *chroma = ycbcr_of(red, green, blue, self.matrix)
+        y, *chroma = ycbcr_of(red, green, blue, matrix=self.matrix)
         u, v = F.avg_pool2d(torch.stack(chroma), CHROMA_STEPS[self.form.chroma], ceil_mode=True)
         scaled = zip((y, u, v), self._scales, strict=True)
         planes = tuple(self._whole(plane * span + zero) for plane, (zero, span) in scaled)

@@ -226,7 +226,10 @@ def form_for(layer: Any) -> FastForward | None:
     if type(layer) in (nn.Conv2d, nn.ConvTranspose2d):
         return _form_for_convolution(layer)
     if layout.is_block(layer):
-        return layout.block
+        # On a CPU, a few layers do not repay converting the wide input of a 1x1 convolution.
+        first, *others = (each for each in layer.modules() if hasattr(each, "kernel_size"))
+        is_slight = first.weight.is_cpu and first.kernel_size == (1, 1) and len(others) < 3
+        return None if is_slight else layout.block
     forms: dict[Any, FastForward] = {
         GDN.forward: gdn,
         MaskedConv2d.forward: masked_convolution,

@@ -1,5 +1,6 @@
 """Checks that all a video model remembers passes through its state."""
 
+import contextlib
 from typing import Any
 
 from torch import Tensor
@@ -18,39 +19,45 @@ from compressai_runner.support.errors import InputError, is_out_of_memory
 
 def check_state(codec: LearnedVideoCodec) -> None:
     """Raise InputError unless a frame and a state give the same output whenever they are passed."""
-    model, name = codec.model, type(codec.model).__name__
+    model = codec.model
     _check_signature(codec)
     side = codec.padding.length(128)
     x = codec.trial_input(side, side)
     with restored([model], keep_new=True), codec.exact():
         _first_state(codec, x)
         with calling(model, "forward"):
-            codec.forward(x)
-    with restored([model]), codec.exact(), calling(model, "forward"):
-        rescale_activations(model, lambda: codec.forward(x))  # or its latents would all be zero
-        state = codec.forward_group(x[:, None], codec.first_state(x))["state"]
-        changed = watching(model)
-        with rng.preserved(codec.device):
-            first = codec.forward_group(x.flip(3)[:, None], state)
-        with rng.preserved(codec.device):
-            codec.forward(x.flip(2))
-        again = codec.forward_group(x.flip(3)[:, None], state)
-        written = [f"self.{each}" for each in changed()]
-    for place, leaf in opaque_leaves(first["state"]).items():
-        raise InputError(
+            fault = _round_trip_fault(codec, x)
+    # New weights may round all latents to zero. A failure under our own scaling is no fault.
+    with restored([model]), codec.exact(), contextlib.suppress(Exception):
+        rescale_activations(model, lambda: codec.forward(x))
+        fault = fault or _round_trip_fault(codec, x)
+    if fault:
+        raise InputError(fault, "model")
+
+
+def _round_trip_fault(codec: LearnedVideoCodec, x: Tensor) -> str | None:
+    """Pass one frame and state twice, with another clip in between."""
+    name, frame = type(codec.model).__name__, x.flip(3)[:, None]
+    state = codec.forward_group(x[:, None], codec.first_state(x))["state"]
+    for place, leaf in opaque_leaves(state).items():
+        return (
             f"in what {name}.forward_frame() returns, {place} is a {type(leaf).__name__}. Make the "
-            "state of tensors and numbers, in tuples, lists and dicts.",
-            "model",
+            "state of tensors and numbers, in tuples, lists and dicts."
         )
-    if differences(_tensors(first), _tensors(again)):
+    changed = watching(codec.model)
+    with rng.preserved(codec.device):
+        first = codec.forward_group(frame, state)
+    with rng.preserved(codec.device):
+        codec.forward(x.flip(2))
+    if not differences(_tensors(first), _tensors(codec.forward_group(frame, state))):
+        return None
+    cause = "It changes a tensor of its state in place, or keeps one in a global. Copy that"
+    if written := [f"self.{each}" for each in changed()]:
         cause = f"It keeps {listed(written)}. Pass that in the state"
-        if not written:
-            cause = "It changes a tensor of its state in place, or keeps one in a global. Copy that"
-        raise InputError(
-            f"the state of {name} does not round-trip: forward_frame() gives another output for "
-            f"the same frame and state. {cause}, as the wrapper in docs/kinds/video.md does.",
-            "model",
-        )
+    return (
+        f"the state of {name} does not round-trip: forward_frame() gives another output for the "
+        f"same frame and state. {cause}, as the wrapper in docs/kinds/video.md does."
+    )
 
 
 def _tensors(output: dict[str, Any]) -> dict[str, Any]:

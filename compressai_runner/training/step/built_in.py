@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compressai_runner.models.reentrant import gradients_dropped
 from compressai_runner.optim.stepping import held
 from compressai_runner.support.allocator import keep_freed_memory
 from compressai_runner.support.console import say, warn
@@ -109,8 +110,15 @@ class Step:
         return self.passes.task.train_on(batch, self._update)
 
     def _update(self, batch: Any, is_usual: bool) -> Metrics:
+        if not is_usual:
+            # A graph's gradients stay as zeros, with which an optimiser would move unused weights.
+            with gradients_dropped(held(self.updater.optimizers.values())):
+                metrics, finite = self._forward_and_backward(batch)
+                self.engine.note_loss(finite)
+                self.updater.apply(self._names)
+            return metrics
         recheck = self._state.step % STEPS_BETWEEN_REPLAY_CHECKS == 1
-        if self.findings is None or not is_usual:  # a batch that is not finite leaves it unchecked
+        if self.findings is None:  # still unchecked, since this batch is not finite
             metrics, finite = self._forward_and_backward(batch)
         else:
             metrics, finite = self._compute_gradients(batch, recheck)
