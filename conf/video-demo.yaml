@@ -15,5 +15,5 @@ loaders:
   train: {path: clip.mp4, frames: 3, crop: 64, batch_size: 8, workers: 0}
 steps_per_epoch: 500
 stages:
-  short: {steps: 1500}
-  long: {steps: 600, loaders: {train: {frames: 9}}}
+  short: {steps: 2000}
+  long: {steps: 1400, loaders: {train: {frames: 9}}}

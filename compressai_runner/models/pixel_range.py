@@ -1,7 +1,6 @@
 """The values in which a model takes and returns pixels. All else is RGB from 0 to 1."""
 
 import contextlib
-import functools
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from compressai_runner.config.schema import Word
+from compressai_runner.support.constants import kept
 from compressai_runner.support.ycbcr import rgb_of, ycbcr_of
 
 
@@ -50,13 +50,13 @@ class PixelRange:
     def to_model(self, x: Tensor) -> Tensor:
         """Convert pixels from 0 to 1, of (..., channels, height, width), to the model's."""
         if self.colour == "ycbcr":
-            return _Mix.apply(x, _maps(self.low, self.high, x.device)[0])
+            return _Mix.apply(x, kept(_maps, self.low, self.high, x.device)[0])
         return x if self.is_usual else x * (self.high - self.low) + self.low
 
     def from_model(self, x_hat: Tensor) -> Tensor:
         """Convert the model's pixels to those from 0 to 1."""
         if self.colour == "ycbcr":
-            return _Mix.apply(x_hat, _maps(self.low, self.high, x_hat.device)[1])
+            return _Mix.apply(x_hat, kept(_maps, self.low, self.high, x_hat.device)[1])
         return x_hat if self.is_usual else (x_hat - self.low) / (self.high - self.low)
 
     def picture(self, x_hat: Tensor) -> Tensor:
@@ -76,7 +76,6 @@ class PixelRange:
         return keys if self.colour == "rgb" else keys | {"colour": self.colour}
 
 
-@functools.cache
 def _maps(low: float, high: float, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return the affine maps from RGB to YCbCr in this range and back, each as three rows."""
     span, middle = high - low, (low + high) / 2

@@ -20,7 +20,15 @@ from PIL import Image
 from small_ssf import Small
 from stateful import Grouped, Paper, Whole
 
-from compressai_runner import InputError, evaluate, export, load_config, run_config
+from compressai_runner import (
+    CompressionRunner,
+    Engine,
+    InputError,
+    evaluate,
+    export,
+    load_config,
+    run_config,
+)
 from compressai_runner.cli import main
 from compressai_runner.codecs.sources import open_source
 from compressai_runner.media.clips.schedule import Schedule
@@ -370,6 +378,31 @@ def test_drift_is_named_before_any_step_and_a_state_that_only_the_encoder_needs_
 def test_keys_that_cannot_work_together_are_refused(keys, message):
     with pytest.raises(InputError, match=message):
         VideoTask(Grouped(), **keys)
+
+
+def test_an_engines_wrapper_sees_one_call_for_each_backward_pass():
+    calls = []
+
+    class Wrapping(Engine):
+        def wrap(self, model, name):
+            wrapper = torch.nn.Sequential(model)
+            wrapper.register_forward_hook(lambda *_: calls.append(name))
+            return wrapper
+
+    task, clips = {"type": "video", **SMALL}, [torch.rand(1, 3, 3, 16, 16)]
+    given = {"task": task, "loaders": {"train": clips}, "steps": 2, "callbacks": QUIET}
+    CompressionRunner().train(model=Whole(), engine=Wrapping(device="cpu"), **given)
+    assert calls == ["model"] * 2
+
+
+@pytest.mark.slow
+def test_the_recipes_call_compiles_as_one_graph_without_a_warning(recwarn):
+    keys = {"colour": "ycbcr", "distortion": {"mse-y": 1}, "frame_weights": WEIGHTS, **SMALL}
+    task, clip = VideoTask(Whole().eval(), **keys), torch.rand(1, 3, 3, 16, 16)
+    expected = task.loss(clip)
+    task._loss_of_call = torch.compile(task._loss_of_call, backend="eager", fullgraph=True)
+    torch.testing.assert_close(task.loss(clip), expected)
+    assert not [each for each in recwarn if "Dynamo" in str(each.message)]
 
 
 def test_a_step_for_each_frame_refuses_to_accumulate(fit):

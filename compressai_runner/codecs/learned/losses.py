@@ -1,6 +1,5 @@
 """The rate-distortion loss, on CompressAI's scale of lambda."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +20,7 @@ from compressai_runner.config.schema import Positive
 from compressai_runner.media.quality import MS_SSIM_MIN_SIDE
 from compressai_runner.models.outputs import bits_per_pixel, scalars
 from compressai_runner.perceptual import distances
+from compressai_runner.support.constants import kept
 from compressai_runner.support.ycbcr import ycbcr_of
 
 #: The shortest side that a term can measure.
@@ -69,11 +69,10 @@ def _squared_errors(x_hat: Tensor, target: Tensor) -> dict[str, Tensor]:
     """
     errors = (x_hat - target).flatten(2)
     products = errors @ errors.mT / errors.shape[2]
-    terms = products.flatten(1) @ _quadratic_forms(errors.device).to(errors.dtype)
+    terms = products.flatten(1) @ kept(_quadratic_forms, errors.device).to(errors.dtype)
     return dict(zip(("mse", *PLANES), terms.unbind(1), strict=True))
 
 
-@functools.cache
 def _quadratic_forms(device: torch.device) -> Tensor:
     """Return the weights of those nine products in each of the four terms."""
     planes = (torch.outer(plane, plane) for plane in ycbcr_of(*torch.eye(3)))
