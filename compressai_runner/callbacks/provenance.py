@@ -84,7 +84,8 @@ def _package_file(name: str) -> Path | None:
 
 
 def _config(runner: Runner) -> Iterator[tuple[str, str]]:
-    yield "config.yaml", recorded_yaml(plain(runner.hparams), runner.superlogger.references)
+    settings = runner.superlogger.given | plain(runner.hparams)
+    yield "config.yaml", recorded_yaml(settings, runner.superlogger.references)
 
 
 def _system(runner: Runner) -> Iterator[tuple[str, str]]:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from compressai_runner.data.worker_process import Worker, WorkerDied
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import RunError
+from compressai_runner.support.notebook import CellBar, in_jupyter
 
 JOBS_AHEAD = 2  # for each worker
 _MAX_DEATHS_IN_A_ROW = 4
@@ -37,10 +38,10 @@ def workers_for(chosen: int | None, few_images: bool = False) -> int:
 
 def progress(items: Iterable[Any] | None, title: str | None = None, **options: Any) -> tqdm:
     """Return a progress bar that is silent for quick work, and updates a log file every 30 s."""
-    pace = (
-        {"delay": 2} if sys.stderr.isatty() else {"delay": 5, "mininterval": 30, "maxinterval": 60}
-    )
-    return tqdm(items, title, leave=False, **{"unit": " images"} | pace | options)
+    is_watched = in_jupyter() or sys.stderr.isatty()
+    pace = {"delay": 2} if is_watched else {"delay": 5, "mininterval": 30, "maxinterval": 60}
+    bar = CellBar if in_jupyter() else tqdm
+    return bar(iterable=items, desc=title, leave=False, **{"unit": " images"} | pace | options)
 
 
 def prefetched(
