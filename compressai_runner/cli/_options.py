@@ -98,7 +98,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--intra-period": {"type": int, "metavar": "N", "help": "default: 0, for the first frame only"},
     "--reset-period": {"type": int, "metavar": "N", "help": "of a model's state (default: never)"},
     "--chroma": {"metavar": "FILTER", "help": "to enlarge it: bicubic (default) or nearest"},
-    "--matrix": {"help": "bt709 (default), bt601 or bt2020"},
+    "--matrix": {"help": "bt709, bt601, bt2020, or auto (default): as stated, else bt709"},
     "--colour-range": {
         "metavar": "RANGE",
         "help": "full, limited, or auto (default): as each clip states, else full",

@@ -65,7 +65,7 @@ class VideoCodec(Codec):
         self.check_size(form.width, form.height)
 
     def encode(self, pixels: Tensor) -> Encoded:
-        raise InputError("a video codec takes clips, as .yuv or .y4m, and no images.")
+        raise InputError("a video codec takes clips, and no images.")
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"video": self.medium.settings.recorded()}

@@ -129,12 +129,14 @@ class ClipSet(HeldOut):
     """An inference loader whose batches are Clips. The first `frames` of each are scored."""
 
     def __init__(self, path: str, config: LoaderConfig) -> None:
-        root, names, _ = CLIPS.find(path, config.split)
+        root, names, notes = CLIPS.find(path, config.split)
         self.root, self.medium = root, CLIPS.changed(frames=config.frames)
         self.batch_size, self.every, self.metrics = 1, config.every or 1, config.metrics or []
-        self.clips = [CLIPS.open(root / name, name) for name in names[: config.limit]]
+        listed = CLIPS.listed(path)
+        self.clips = [CLIPS.open(root / n, n, listed.get(n)) for n in names[: config.limit]]
         self.description = f"{plural(len(self.clips), 'clip')} in {root}"
         self.notes = [f"{clip.name}: {note}" for clip in self.clips for note in clip.conversions]
+        self.notes += notes
 
     def __len__(self) -> int:
         return len(self.clips)

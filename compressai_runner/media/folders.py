@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,8 +19,8 @@ SUFFIXES = {
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
 }
 _ARRAYS = {".npy", ".j2k"}  # which are listed only as `list_images` says
-CLIP_SUFFIXES = {".yuv", ".y4m"}
-VIDEO_SUFFIXES = CLIP_SUFFIXES | {
+_RAW_CLIPS = {".yuv", ".y4m"}
+_CLIPS = _RAW_CLIPS | {
     *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts"),
     *(".m2ts", ".mxf", ".flv", ".wmv", ".ogv", ".nut", ".ivf", ".h264", ".264", ".hevc", ".265"),
 }
@@ -63,7 +64,7 @@ def list_images(
     count only with `arrays`, since a folder of photos may hold their labels. With `video`,
     video files are listed too.
     """
-    suffixes = SUFFIXES | VIDEO_SUFFIXES if video else SUFFIXES
+    suffixes = SUFFIXES | _CLIPS if video else SUFFIXES
     if path.startswith("sample:"):
         return _samples(path)
     root = fetched_sets.locate(path) if path.startswith(fetched_sets.PREFIX) else typed_path(path)
@@ -107,28 +108,34 @@ def list_frames_or_clips(path: str, kind: str, split: str | None = None) -> List
 
 
 def is_clip(name: str) -> bool:
-    return _suffix(name) in VIDEO_SUFFIXES
+    return _suffix(name) in _CLIPS
 
 
 def is_raw_clip(name: str) -> bool:
-    return _suffix(name) in CLIP_SUFFIXES
+    return _suffix(name) in _RAW_CLIPS
+
+
+def sequence_list(path: str) -> tuple[Path, str] | None:
+    """Return the file and any class, if `path` is a list of sequences: `FILE.json@CLASS`."""
+    found = re.fullmatch(r"(.*\.json)(?:@([^/]+))?", path, re.IGNORECASE)
+    return (typed_path(found[1]), found[2] or "") if found else None
 
 
 def list_clips(path: str, split: str | None = None) -> Listing:
-    """List the `.yuv` and `.y4m` files at `path`, or raise InputError if there are none."""
+    """List the video files at `path`, or raise InputError if there are none."""
     root = typed_path(path)
     if os.path.isfile(root):
-        found = _in_file(root, CLIP_SUFFIXES)
-        if all(_suffix(name) in CLIP_SUFFIXES for name in found.names):
+        found = _in_file(root, _CLIPS)
+        if all(map(is_clip, found.names)):
             return found
     if os.path.isdir(root):
         with _listable():
             root = _split_folder(root, "infer", split)
-            if names := _walk(root, CLIP_SUFFIXES):
+            if names := _walk(root, _CLIPS):
                 return Listing(root, names)
     raise InputError(
-        f"there is no .yuv or .y4m video at {path} (from {Path.cwd()}). Check the path, or convert "
-        "the clips, as by: ffmpeg -i clip.mp4 clip.y4m"
+        f"there is no video at {path} (from {Path.cwd()}). Name .y4m, .yuv, .mp4 or .mkv files, or "
+        "folders of numbered images."
     )
 
 
@@ -139,10 +146,12 @@ def list_files(root: Path, suffixes: Collection[str]) -> Listing:
 
 
 def holds_clips(path: str, split: str | None = None) -> bool:
-    """Return whether there is raw video at `path`, and no image."""
+    """Return whether there is video at `path`, and no image."""
+    if sequence_list(path):
+        return True
     with contextlib.suppress(InputError):
         names = list_images(path, "infer", split).names  # which takes any single file
-        return _suffix(names[0]) in CLIP_SUFFIXES
+        return is_clip(names[0])
     with contextlib.suppress(InputError):
         return bool(list_clips(path, split))
     return False

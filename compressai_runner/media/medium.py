@@ -83,7 +83,11 @@ class Medium:
         """List the files to score in a folder, or the one file that `path` is."""
         raise NotImplementedError
 
-    def open(self, path: Path, name: str) -> Item:
+    def listed(self, path: str) -> Mapping[str, Row]:
+        """Return what `path` says of each item beside its name, if it is a list that says more."""
+        return {}
+
+    def open(self, path: Path, name: str, listed: Row | None = None) -> Item:
         """Read a file once, to check it and learn its size, without keeping its samples."""
         raise NotImplementedError
 
@@ -132,8 +136,8 @@ class Medium:
 
 
 def subject_of(row: Row) -> str:
-    """Return all that a row depends on in its item: the samples, and the range that they state."""
-    return " ".join(filter(None, [row["digest"], row.get("stated_range")]))
+    """Return all that a row depends on in its item: the samples, and their stated colours."""
+    return " ".join(filter(None, map(row.get, ("digest", "stated_range", "stated_matrix"))))
 
 
 def rate_columns(total: int, payload: int, pixels: int) -> Row:

@@ -5,6 +5,7 @@ import gc
 import json
 import math
 import tempfile
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,8 @@ class Vmaf:
 
     def __init__(self, form: ClipFormat) -> None:
         self._av = _require_libvmaf()
-        self._form = form
+        # FFmpeg would rescale gray on its way to the filter, which reads only the luma.
+        self._form = replace(form, chroma="444") if form.chroma == "400" else form
         self._count = 0
         self._folder = tempfile.TemporaryDirectory(prefix="vmaf-")
         self._log = Path(self._folder.name) / "scores.json"
@@ -155,7 +157,7 @@ class Vmaf:
         return [*sources, sink]
 
     def _frame(self, planes: Planes) -> Any:
-        frame = pyav.frame_of(planes, self._form)
+        frame = pyav.frame_of(planes * 3 if len(planes) == 1 else planes, self._form)
         frame.pts = self._count
         return frame
 

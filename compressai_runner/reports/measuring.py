@@ -217,6 +217,6 @@ def file_of(curve: Result, name: str) -> Path:
 def opened(medium: Any, file: Path, row: dict[str, Any]) -> Any:
     """Open an item's file, or raise NotAtHand if it is no longer what the row was measured on."""
     with contextlib.suppress(InputError, ValueError):
-        if (item := medium.open(file, row["name"])).digest == row.get("digest"):
+        if (item := medium.open(file, row["name"], row.get("listed"))).digest == row.get("digest"):
             return item
     raise NotAtHand(f"{file} is no longer the {medium.noun} that was measured.")

@@ -53,7 +53,8 @@ class EvaluateKeys(SourceKeys, total=False):
             only the first frame is intra.
         reset_period: For video, the inter frames after which a model's state is made anew from its
             last picture. With 0, the default, it never is.
-        matrix: For video, the colour matrix: `bt709` (the default), `bt601` or `bt2020`.
+        matrix: For video, the colour matrix: `bt709`, `bt601`, `bt2020`, or `auto`, the default,
+            which is what each clip states, or else `bt709`.
         colour_range: For video, `full`, `limited`, or `auto`, the default, which is what each clip
             states, or else `full`.
         chroma: For video, how chroma is enlarged: `bicubic` (the default) or `nearest`.
@@ -93,8 +94,8 @@ def evaluate(
         sources: One source, or several. Each is a run's folder, a checkpoint, a bundle, text such
             as `zoo:mbt2018:1,2` or `jpeg:20,50`, or a `Codec`. Runs that would not be on the
             others' curve in a report, such as unfinished ones, are left out and named.
-        data: A folder of images or clips, one such file, or a set such as `sample:test` or
-            `data:kodak`.
+        data: A folder of images or clips, one such file, a list of them, or a set such as
+            `sample:test` or `data:kodak`.
         out: The JSON file to write the result to, if any. Rows that it holds already are not
             measured again, unless something that they depend on has changed. The new result must
             have each of its points, images and metrics.
@@ -140,9 +141,14 @@ def evaluate(
     codecs = [c.using(coder) if isinstance(c, LearnedCodec) else c for c in codecs]
     codecs = searching(codecs, search, lmbda, distortion)
     name = _with_search(name or _name(codecs, out), codecs)
-    scorer = Scorer(codecs, chosen, device, **{key: keys.get(key) for key in _OF_THE_MEDIUM})
+    options: dict[str, Any] = {key: keys.get(key) for key in _OF_THE_MEDIUM}
+    listed = codecs[0].medium.listed(str(data))
+    if options["intra_period"] is None:
+        options["intra_period"] = _listed_period(listed, data)
+    scorer = Scorer(codecs, chosen, device, **options)
     root, names, notes = scorer.medium.find(str(data))
-    items = [scorer.medium.open(root / n, n) for n in progress(names, "reading", unit=" files")]
+    reading = progress(names, "reading", unit=" files")
+    items = [scorer.medium.open(root / name, name, listed.get(name)) for name in reading]
     if out:
         (output,) = planned([out], force, [*files_of(codecs), *(root / n for n in names)])
         output.check(_foreseen_loss(scorer, items))
@@ -161,6 +167,17 @@ def evaluate(
     for note in (*notes, *converted, *scorer.problems(), *remarks([result])):
         warn(note)
     return content
+
+
+def _listed_period(listed: Mapping[str, Any], data: str | Path) -> int | None:
+    """Return the intra period that a list of sequences asks for, if any. Its -1 is our 0."""
+    periods = {max(0, each["intra_period"]) for each in listed.values() if "intra_period" in each}
+    if len(periods) > 1:
+        raise InputError(
+            f"{data} has the intra periods {sorted(periods)}, and a result has one. Give "
+            "--intra-period, or choose a class with FILE.json@CLASS."
+        )
+    return periods.pop() if periods else None
 
 
 def _foreseen_loss(scorer: Scorer, items: Sequence[Any]) -> Loss:

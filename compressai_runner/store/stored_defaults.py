@@ -6,12 +6,15 @@ from compressai_runner.config.loading import Config
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_config
 
+_EARLIER = {"colour_range": "full", "matrix": "bt709"}
+
 
 def with_stored_defaults(config: Config) -> Config:
-    """Return the config with its run's `colour_range: full`, once the default, if it sets none."""
+    """Return the config with the earlier defaults of video that its run has, where it sets none."""
     task, folder = config.data["task"], RunFolder(config.folder)
-    if task["type"] != "video" or "task.colour_range" in config.origins or not folder.has_results:
+    if task["type"] != "video" or not folder.has_results:
         return config
-    if stored_config(folder).get("task", {}).get("colour_range") != "full":
-        return config
-    return replace(config, data=config.data | {"task": task | {"colour_range": "full"}})
+    stored = stored_config(folder).get("task", {})
+    unset = (key for key in _EARLIER if f"task.{key}" not in config.origins)
+    kept = {key: _EARLIER[key] for key in unset if stored.get(key) == _EARLIER[key]}
+    return replace(config, data=config.data | {"task": task | kept})

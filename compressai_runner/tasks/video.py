@@ -25,7 +25,7 @@ from compressai_runner.config.schema import Count, NonNegative, Positive, Whole,
 from compressai_runner.config.signatures import check_names
 from compressai_runner.media.clips.medium import CLIPS
 from compressai_runner.media.clips.schedule import Group, Schedule
-from compressai_runner.media.clips.settings import Chroma, Matrix, RangeSetting
+from compressai_runner.media.clips.settings import Chroma, MatrixSetting, RangeSetting
 from compressai_runner.media.medium import Medium
 from compressai_runner.models.outputs import bits_per_pixel, lacks, scalars
 from compressai_runner.models.video import interface
@@ -93,7 +93,8 @@ class VideoTask(ImageTask):
             first frame is intra.
         reset_period: For inference, the inter frames after which the state is made anew from the
             last decoded picture. By default, it never is.
-        matrix: For inference, the colour matrix between YUV and RGB: `bt709`, `bt601` or `bt2020`.
+        matrix: For inference, the colour matrix between YUV and RGB: `bt709`, `bt601`, `bt2020`,
+            or `auto`, which is what each clip states, or else `bt709`.
         colour_range: For inference, the range of the clips' samples: `full`, `limited`, or `auto`,
             which is what each clip states, or else `full`.
         chroma: For inference, how chroma is enlarged: `bicubic`, the default, or `nearest`.
@@ -126,7 +127,7 @@ class VideoTask(ImageTask):
         scored_levels: list[Whole] | None = None,
         intra_period: Whole = 0,
         reset_period: Whole | None = None,
-        matrix: Matrix = "bt709",
+        matrix: MatrixSetting = "auto",
         colour_range: RangeSetting = "auto",
         chroma: Chroma | None = None,
         pad_multiple: Count = 128,
@@ -340,7 +341,7 @@ class VideoTask(ImageTask):
     def _wrong_medium(self, loader: str) -> str:
         if loader.startswith("infer"):
             cure = "Name their folder; if it holds images, add `frames`."
-            return f"video is scored on .yuv or .y4m files, or on folders of frames. {cure}"
+            return f"video is scored on video files, or on folders of frames. {cure}"
         return "video needs runs of frames. Add frames: 3 to it."
 
     def _check_crop(self, side: int, key: str) -> None:

@@ -14,7 +14,7 @@ import msgpack
 import numpy as np
 import pytest
 import torch
-from clips import moving, write
+from clips import coded, moving, write
 from coding import lively, photo, save
 from compressai.registry import MODELS
 from small_ssf import Small
@@ -229,6 +229,25 @@ def test_both_kept_files_of_an_rgb_clip_say_full(clip):
     assert main(["decode", "v", str(next(Path("k").rglob("*.bin"))), "out.y4m", *SMALL]) == 0
     for path in (Path("out.y4m"), next(Path("k").rglob("*.y4m"))):
         assert b" XCOLORRANGE=FULL" in path.read_bytes().partition(b"\n")[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["a.mkv", "frames", "gray.y4m"])
+def test_any_kind_of_clip_decodes_to_the_very_file_that_was_scored(clip, source):
+    coded("a.mkv", moving(2), colorspace=9)
+    own = ["--matrix", "auto", *SMALL]
+    Path("frames").mkdir()
+    write("gray.y4m", [frame[:1] for frame in moving(2, depth=10)], "W80 H64 F25:1 Cmono10")
+    for n in (1, 2):
+        save(photo(64, 80, top=100 + n), f"frames/{n}.png")
+    assert main(["encode", "v", source, "b.bin", *own]) == 0
+    assert main(["decode", "v", "b.bin", "out.y4m", *SMALL]) == 0
+    assert main(["evaluate", "v", "--data", source, "--out", "r.json", "--keep", "k", *own]) == 0
+    assert Path("out.y4m").read_bytes() == next(Path("k").rglob("*.y4m")).read_bytes()
+    with av.open("out.y4m") as file:
+        layout = {"a.mkv": "yuv420p", "frames": "yuv444p10le", "gray.y4m": "gray10le"}[source]
+        assert [frame.format.name for frame in file.decode()] == [layout] * 2
+    assert (b"XMATRIX=BT2020" in Path("out.y4m").read_bytes()[:128]) == (source == "a.mkv")
 
 
 def test_a_coded_clip_has_the_documented_layout():

@@ -199,11 +199,11 @@ def test_a_result_on_uvg_meets_the_published_curves_whatever_its_frame_rate(fps)
     [
         ("webp:50", "data", {}, "is video. Its sources are"),
         ("x264:30", "empty", {}, r"For video, .* \.y4m"),
-        ("x264:30", "sample:test", {}, r"no \.yuv or \.y4m"),
+        ("x264:30", "sample:test", {}, "no video at"),
         (["x264:30", "webp:50"], "data", {}, "Evaluate them apart"),
         ("webp:50", "sample:test", {"frames": 3}, "a setting for video"),
         ("x264:60", "data", {}, "from 1 to 51"),
-        ("x264:30", "data", {"matrix": "bt470"}, "matrix: expected 'bt709'"),
+        ("x264:30", "data", {"matrix": "bt470"}, "matrix: expected 'auto', 'bt709'"),
         ("x264:30", "odd_81x64.yuv", {}, "whole chroma samples"),
     ],
 )

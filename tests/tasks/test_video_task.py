@@ -89,18 +89,18 @@ def test_evaluate_repeats_the_runs_result_and_the_report_shows_it(trained):
 @pytest.mark.slow
 def test_a_run_believes_a_stated_range_unless_it_was_stored_with_full(trained):
     root, runner = trained
-    clip = write("a.y4m", moving(1), "W80 H64 F25:1 XCOLORRANGE=LIMITED")
+    clip = write("a.y4m", moving(1), "W80 H64 F25:1 XCOLORRANGE=LIMITED XMATRIX=BT601")
     row, _ = Scorer([runner.task.codec()]).score(0, open_clip(clip, "a"), warm_up=False)
-    assert row["colour_range"] == "limited"
+    assert (row["colour_range"], row["matrix"]) == ("limited", "bt601")
     Path("old/checkpoints").mkdir(parents=True)
     Path("old/checkpoints/last.pt").symlink_to(root / "ssf/checkpoints/last.pt")
     Path("old/run.json").write_bytes((root / "ssf/run.json").read_bytes())
-    config = (root / "ssf/config.yaml").read_text()
-    Path("old/config.yaml").write_text(config.replace("colour_range: auto", "colour_range: full"))
+    config = (root / "ssf/config.yaml").read_text().replace("range: auto", "range: full")
+    Path("old/config.yaml").write_text(config.replace("matrix: auto", "matrix: bt709"))
     assert evaluate("old", clip)["protocol"]["video"]["colour_range"] == "full"
     again = ["root=.", "name=old", "phase=infer", f"loaders.infer.path={clip}"]
     result = run_config(load_config(root / "run.yaml", again)).results["infer"]
-    assert result["protocol"]["video"]["colour_range"] == "full"
+    assert {"full", "bt709"} <= {*result["protocol"]["video"].values()}
     with pytest.raises(InputError, match="colour_range: full -> auto"):
         run_config(load_config(root / "run.yaml", [*again, "task.colour_range=auto"]))
 
@@ -140,7 +140,7 @@ def test_a_misfit_of_task_model_and_loader_names_its_key(trained, photos, train)
     for name, spec, message in (
         ("train", frames, "Add frames: 3"),
         ("train", frames | {"frames": 2, "crop": 64}, r"train\.crop: use a multiple of 128"),
-        ("infer", {"path": str(photos)}, r"\.yuv or \.y4m"),
+        ("infer", {"path": str(photos)}, "scored on video files"),
     ):
         with pytest.raises(InputError, match=message):
             runner.task.check({name: build_loader(name, spec)})

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,10 @@ from compressai_runner.codecs.learned.opening.loading import load_bundle
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.data.workers import progress
-from compressai_runner.media.clips.reading import open_clip
 from compressai_runner.media.clips.writing import check_clip_name, clip_writer
 from compressai_runner.media.folders import (
-    CLIP_SUFFIXES,
     Listing,
-    list_clips,
+    is_clip,
     list_files,
     list_images,
 )
@@ -30,6 +28,7 @@ from compressai_runner.media.images.writing import check_image_name, endings_for
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import plural, warn
 from compressai_runner.support.errors import InputError, blaming
+from compressai_runner.support.files import typed_path
 from compressai_runner.support.outputs import Output
 
 _MAX_BYTES = 4 * MAX_PIXELS
@@ -60,13 +59,23 @@ def encode_files(
     if isinstance(codec, VariableRateCodec) and level is not None:
         codec = codec.at(level)
     if isinstance(codec, LearnedVideoCodec):
-        listing = functools.partial(list_clips, split=".")
+        listing = functools.partial(codec.medium.find, split=".")
         work = functools.partial(_encode_clip, codec)
     else:
         arrays = codec.medium.samples != RGB8
         listing = functools.partial(list_images, kind="train", split=".", arrays=arrays)
         work = functools.partial(_encode_image, codec, max_bytes)
-    batch.run(batch.plan(inputs, out, listing, lambda _: SUFFIX), work, bundle, force)
+    if inputs[0].is_dir() and out.endswith(SUFFIX) and _is_one_clip(inputs, listing):
+        jobs = [batch.Job(inputs[0], typed_path(out))]
+    else:
+        jobs = batch.plan(inputs, out, listing, lambda _: SUFFIX)
+    batch.run(jobs, work, bundle, force)
+
+
+def _is_one_clip(inputs: Sequence[Path], listing: Callable[[str], Listing]) -> bool:
+    """Return whether the inputs are one folder, whose images are the frames of one clip."""
+    root, names, _ = listing(str(inputs[0]))
+    return len(inputs) == len(names) == 1 and inputs[0].samefile(root / names[0])
 
 
 def decode_files(
@@ -89,7 +98,7 @@ def decode_files(
 
 
 def _encode_image(codec: Any, max_bytes: int | None, source: Path, out: Output) -> str:
-    if source.suffix.lower() in CLIP_SUFFIXES:
+    if is_clip(source.name):
         raise InputError(f"{source} is video, and this bundle codes images.")
     data = codec.encode_file(source, max_bytes).data
     out.write(data)
@@ -101,9 +110,9 @@ def _encode_image(codec: Any, max_bytes: int | None, source: Path, out: Output) 
 
 
 def _encode_clip(codec: LearnedVideoCodec, source: Path, out: Output) -> str:
-    if source.suffix.lower() not in CLIP_SUFFIXES:
-        raise InputError(f"{source} is no .y4m or .yuv clip, and this bundle codes video.")
-    clip = open_clip(source, source.name)
+    if not (source.is_dir() or is_clip(source.name)):
+        raise InputError(f"{source} is no clip or folder of frames, and this bundle codes video.")
+    clip = codec.medium.open(source, source.name)
     if "Im" in clip.form.tags:
         raise InputError(
             f"{source} says for each frame whether it is interlaced, which is not kept. "
@@ -115,8 +124,9 @@ def _encode_clip(codec: LearnedVideoCodec, source: Path, out: Output) -> str:
         codec.check_form(clip.form)
     count = codec.medium.frame_count(clip)
     encode = codec.encoder(clip.form)
-    frames = iter(progress(clip.frames(stop=count), total=count, unit=" frames"))
-    with out.writer() as file, codec.file_writer(file, clip.form, count) as write:
+    frames = iter(progress(codec.medium.planes(clip, stop=count), total=count, unit=" frames"))
+    written = codec.medium.settings.written(clip.form)
+    with out.writer() as file, codec.file_writer(file, written, count) as write:
         for group in codec.schedule(count):
             write(packet := encode(itertools.islice(frames, group.length), group).data)
             out.check_written(file, packet)

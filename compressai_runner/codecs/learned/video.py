@@ -150,7 +150,7 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
 
     def header(self, form: ClipFormat, length: int) -> clip_file.Header:
         """Return what the decoder of a clip needs beside its packets."""
-        matrix, used = self.medium.settings.matrix, self.medium.settings.range_of(form)
+        matrix, used = self.medium.settings.matrix_of(form), self.medium.settings.range_of(form)
         padding = container.padding_note(self.padding, form.height, form.width)
         return clip_file.Header(form, matrix, used, padding, self.schedule(length))
 

@@ -99,6 +99,9 @@ class X26xCodec(VideoCodec):
                 f"{self.name} needs whole chroma samples and sides of {least} or more, and this is "
                 f"{form}. Crop or pad the clip."
             )
+        layouts = pyav.module().Codec(f"lib{self.name}", "w").video_formats
+        if pyav.pixel_format(form) not in (layout.name for layout in layouts):
+            raise InputError(f"this {self.name} takes no clip of {form}. Convert it to fewer bits.")
         require_memory(form.width * form.height * self.worker_memory, str(form))
 
     def describe(self) -> dict[str, Any]:

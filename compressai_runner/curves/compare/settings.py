@@ -13,11 +13,12 @@ from compressai_runner.support.errors import InputError
 def described_settings(curve: Result) -> tuple[str, str, str]:
     """Return a curve's intra period, frame count and colour conversion, as text."""
     video = curve.video
-    used = "each clip's own" if video.get("colour_range") == "auto" else video.get("colour_range")
+    own = {key: "each clip's own" for key in video if video[key] == "auto"}
+    matrix, used = map((video | own).get, ("matrix", "colour_range"))
     return (
         str(video.get("intra_period") or "first frame only"),
         f"up to {video['frames']}" if video.get("frames") else "all",
-        f"{video.get('matrix')}, {used} range",
+        f"{matrix}, {used} range",
     )
 
 
@@ -37,12 +38,12 @@ def check_settings(a: Result, b: Result) -> list[str]:
             f"{a.name} was measured with the colour matrix {colours[0]}, and {b.name} with "
             f"{colours[1]}. Evaluate both with the same --matrix and --colour-range."
         )
-    ranges = _clip_ranges(a), _clip_ranges(b)
-    if a.video.get("colour_range") == "auto" and ranges[0] != ranges[1]:
-        raise InputError(
-            f"the clips of {a.name} stated other colour ranges than those of {b.name}. Evaluate "
-            "both on the same files, or with the same --colour-range."
-        )
+    for key in ("colour_range", "matrix"):
+        if a.video.get(key) == "auto" and _of_clips(a, key) != _of_clips(b, key):
+            raise InputError(
+                f"the clips of {a.name} stated another {key} than those of {b.name}. Evaluate "
+                f"both on the same files, or with the same --{key.replace('_', '-')}."
+            )
     return [
         f"The {title} differs: {first} for {a.name}, and {second} for {b.name}."
         for title, (first, second) in zip(("intra period", "frame count"), others, strict=True)
@@ -104,9 +105,9 @@ def described_samples(curve: Result) -> str:
     return f"channels={keys['channels']} and peak={keys['peak']}" if keys else "8-bit RGB"
 
 
-def _clip_ranges(curve: Result) -> set[tuple[str, str]]:
+def _of_clips(curve: Result, key: str) -> set[tuple[str, str]]:
     rows = (row for point in curve.points_of_seeds for row in point.rows)
-    return {(str(row.get("digest")), str(row.get("colour_range"))) for row in rows}
+    return {(str(row.get("digest")), str(row.get(key))) for row in rows}
 
 
 def _check_samples(a: Result, b: Result) -> list[str]:

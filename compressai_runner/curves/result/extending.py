@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from compressai_runner.curves.result.measures import axis_of, is_quality
+from compressai_runner.curves.result.protocol import UNSTATED
 from compressai_runner.curves.result.result import RatePoint, Row
 from compressai_runner.curves.result.result_file import read_result
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError
 
 # They say where and how a point was measured, or where its weights lay. None makes it another
-# codec, and `colour_range` is only known after the work.
+# codec, and `video` is in the protocol too.
 _CIRCUMSTANCES = {
     *("device", "machine", "threads", "library", "coder", "arithmetic", "container_version"),
-    *("key", "kept", "complexity", "complexity_size", "left_out", "trained_on", "colour_range"),
+    *("key", "kept", "complexity", "complexity_size", "left_out", "trained_on", "video"),
     *("source", "label", "model", "options", "config", "step"),
 }
 
@@ -56,7 +57,9 @@ def loss(
 def _facts(point: RatePoint, protocol: Mapping[str, Any]) -> dict[str, Any]:
     """Return what makes a point's codec, as a result file would spell it."""
     facts = {"search": None, **point.settings}
-    facts |= protocol.get("video", {}) | protocol.get("samples", {})
+    if video := protocol.get("video"):  # `auto` is only settled by the work
+        facts |= UNSTATED | {key: value for key, value in video.items() if value != "auto"}
+    facts |= protocol.get("samples", {})
     facts = {key: value for key, value in facts.items() if key not in _CIRCUMSTANCES}
     if "model_digest" not in facts:
         facts["source"] = point.source

@@ -29,7 +29,7 @@ RATES = {
 #: The size and scores of one image or clip at one rate point. See docs/reference/formats.md.
 Row = dict[str, Any]
 #: The keys of a row that are no scores.
-ROW_FACTS = ("name", "width", "height", "digest", "left_out")
+ROW_FACTS = ("name", "width", "height", "digest", "left_out", "listed")
 
 
 @dataclass(frozen=True)

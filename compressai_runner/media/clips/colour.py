@@ -44,6 +44,13 @@ class Colour:
         planes = tuple(self._whole(plane * span + zero) for plane, (zero, span) in scaled)
         return planes[: len(self.form.shapes)]
 
+    def both(self, decoded: Planes | Tensor) -> tuple[Planes, Tensor]:
+        """Return a frame as planes and as RGB, from whichever of them a codec works in."""
+        if not isinstance(decoded, Tensor):
+            return decoded, self.to_rgb(decoded)
+        planes = self.to_planes(decoded)
+        return planes, self.to_rgb(planes) if self.form.chroma == "400" else decoded
+
     @property
     def rgb_peak(self) -> int:
         """The largest RGB sample, at the bit depth in which the clip is stored."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from compressai_runner.media.clips import pyav
-from compressai_runner.media.clips.formats import DEPTHS, ClipFormat, ColourRange
+from compressai_runner.media.clips.formats import DEPTHS, ClipFormat, ColourRange, layout_tag
 from compressai_runner.media.clips.reading import Clip, Planes, bytes_of, reading, stamp_of
 from compressai_runner.support.errors import InputError
 
@@ -172,7 +172,7 @@ def _form_of(frame: Any, stream: Any, turn: Turn) -> tuple[ClipFormat, list[str]
         notes.append("interlaced, so each pair of fields is one frame")
     if sum(each.disposition.name != "attached_pic" for each in stream.container.streams.video) > 1:
         notes.append(f"only stream {stream.index} of its video streams is read")
-    tags = ["I?" if frame.interlaced_frame else "Ip"]
+    tags = ["I?" if frame.interlaced_frame else "Ip", layout_tag(form)]
     if aspect := stream.sample_aspect_ratio:
         tags.append(
             "A{}:{}".format(*(1 / aspect if turn.transposes else aspect).as_integer_ratio())

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, TypeVar
 from compressai_runner.config.schema import Word
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import SOFTWARE
+from compressai_runner.support.ycbcr import MATRICES
 
 ColourRange = Annotated[Literal["full", "limited"], Word]
 
@@ -21,6 +22,8 @@ OUR_TAG = f"XSOFTWARE={SOFTWARE}"
 
 _RENAME = "Name it like Beauty_1920x1080_120fps_420_8bit.yuv, or convert it to .y4m"
 _RANGE_TAGS: dict[str, ColourRange] = {"XCOLORRANGE=FULL": "full", "XCOLORRANGE=LIMITED": "limited"}
+# Our own, since .y4m has no tag for it. Other programs pass over it.
+_MATRIX_TAGS = {f"XMATRIX={matrix.upper()}": matrix for matrix in MATRICES}
 _SIZES = {"qcif": (176, 144), "cif": (352, 288), "4cif": (704, 576)}
 # 480p and 576p come in several widths.
 _LINES = {"720": (1280, 720), "1080": (1920, 1080), "2160": (3840, 2160)}
@@ -84,10 +87,13 @@ class ClipFormat:
         return sum(map(math.prod, self.shapes)) * (2 if self.depth > 8 else 1)
 
 
-def form_in_name(stem: str) -> tuple[ClipFormat, tuple[str, ...]]:
+def form_in_name(
+    stem: str, size: tuple[int, int] | None = None
+) -> tuple[ClipFormat, tuple[str, ...]]:
     """Parse a clip's format from its file's name, and return it with notes on what was assumed.
 
     The default is 8-bit 4:2:0, since the names in JVET's test sets give only what differs from it.
+    A `size` comes before the name's.
     """
     text = re.sub(r"(?<![a-z0-9])(\d\d?b(?:its?)?)(?=4\d\d)", r"\1_", stem.lower())  # 8b444
     words = re.findall(r"[a-z0-9]+", text)
@@ -98,7 +104,7 @@ def form_in_name(stem: str) -> tuple[ClipFormat, tuple[str, ...]]:
     if not sizes:
         text = re.sub(rf"(?<![\dx])({'|'.join(_LINES)})p(?![a-z])[_-]?", _as_size, text)
         sizes = [size for size in _LINES.values() if "{}x{}_".format(*size) in text]
-    size = _one(sizes, "size")
+    size = size or _one(sizes, "size")
     if size is None:
         raise InputError(f"its name gives no size. {_RENAME}")
     layouts = [found for word in words if (found := re.fullmatch(_CHROMA, word))]
@@ -123,6 +129,8 @@ def rate_in_name(stem: str) -> Fraction | None:
     text = stem.lower()
     rates = re.findall(rf"(?<![\d.])({_NUMBER})[-_]?(?:fps|hz)", text)
     bare = re.findall(rf"\dx\d+[_p@]({_NUMBER})(?![a-z0-9.]|[-_](?:bit|frames))", text)
+    # `60p` is a rate, but `240p` and up are heights.
+    bare += [n for n in re.findall(rf"\dx\d+_({_NUMBER})p(?![a-z0-9])", text) if float(n) <= 120]
     return _one([_rate(n) for n in rates or bare if n not in CHROMA_STEPS], "frame rate") or None
 
 
@@ -134,7 +142,9 @@ def form_in_header(line: bytes) -> ClipFormat:
     """Parse a clip's format from its `.y4m` header."""
     magic, *words = [word.decode("latin-1") for word in line.split()] or [""]
     tags = {word[0]: word[1:] for word in words}
-    layout = re.fullmatch(r"(420|422|444)(?:jpeg|mpeg2|paldv|p(\d\d?))?", tags.get("C", "420"))
+    layout = re.fullmatch(
+        r"(420|422|444|mono)(?:jpeg|mpeg2|paldv|p?(\d\d?))?", tags.get("C", "420")
+    )
     try:
         if magic != "YUV4MPEG2" or not line.endswith(b"\n"):
             raise ValueError
@@ -143,20 +153,30 @@ def form_in_header(line: bytes) -> ClipFormat:
     except (KeyError, ValueError):
         raise InputError("it has no valid YUV4MPEG2 header. If it is raw, call it .yuv") from None
     if layout is None:
-        raise InputError(f"it is C{tags['C']:.20}. Convert it to 4:2:0, 4:2:2 or 4:4:4")
+        raise InputError(f"it is C{tags['C']:.20}. Convert it to 4:2:0, 4:2:2, 4:4:4 or mono")
     rate = Fraction(frames, seconds) if min(frames, seconds) > 0 else None
     stated = next((_RANGE_TAGS[word] for word in words if word in _RANGE_TAGS), None)
     kept = tuple(word for word in words if word[0] not in "WHF" and word != OUR_TAG)
-    return ClipFormat(*size, layout[1], int(layout[2] or 8), rate, stated_range=stated, tags=kept)
+    matrix = next((_MATRIX_TAGS[word] for word in words if word in _MATRIX_TAGS), None)
+    planes = layout[1].replace("mono", "400"), int(layout[2] or 8)
+    return ClipFormat(*size, *planes, rate, stated_range=stated, stated_matrix=matrix, tags=kept)
+
+
+def layout_tag(form: ClipFormat) -> str:
+    """Return the word of a `.y4m` header that gives the chroma format and the depth."""
+    if form.chroma == "400":
+        return f"Cmono{form.depth}" if form.depth > 8 else "Cmono"
+    return f"C{form.chroma}p{form.depth}" if form.depth > 8 else f"C{form.chroma}"
 
 
 def header_of(form: ClipFormat) -> bytes:
     """Return a clip's `.y4m` header, without the line's end."""
     frames, seconds = form.rate.as_integer_ratio() if form.rate else (0, 0)
-    layout = f"C{form.chroma}p{form.depth}" if form.depth > 8 else f"C{form.chroma}"
-    tags = [*form.tags] or ["Ip", layout]
+    tags = [*form.tags] or ["Ip", layout_tag(form)]
     if form.stated_range and not _RANGE_TAGS.keys() & tags:
         tags.append(f"XCOLORRANGE={form.stated_range.upper()}")
+    if form.stated_matrix and not _MATRIX_TAGS.keys() & tags:
+        tags.append(f"XMATRIX={form.stated_matrix.upper()}")
     line = f"YUV4MPEG2 W{form.width} H{form.height} F{frames}:{seconds} {' '.join(tags)}"
     return line.encode("latin-1")
 

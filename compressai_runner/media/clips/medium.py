@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,24 @@ from torch import Tensor
 
 from compressai_runner.config.schema import validate
 from compressai_runner.curves.result import exact
+from compressai_runner.curves.result.protocol import effective_period
 from compressai_runner.curves.result.result import Row
 from compressai_runner.media.clips.colour import Colour
 from compressai_runner.media.clips.containers import open_coded
 from compressai_runner.media.clips.numbered import list_frame_folders, open_frame_folder
 from compressai_runner.media.clips.reading import Clip, Planes, open_clip
+from compressai_runner.media.clips.sequence_lists import Entry, read_sequences
 from compressai_runner.media.clips.settings import VideoSettings
 from compressai_runner.media.clips.writing import clip_writer
-from compressai_runner.media.folders import Listing, holds_images, is_raw_clip, list_clips
+from compressai_runner.media.folders import (
+    Listing,
+    holds_images,
+    is_clip,
+    is_raw_clip,
+    list_clips,
+    list_frames_or_clips,
+    sequence_list,
+)
 from compressai_runner.media.images.medium import PROTOCOL
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import (
@@ -49,6 +60,7 @@ _VIDEO_PROTOCOL = {
     "means": "a clip's is the mean over its frames, in dB for PSNR; each clip counts once",
     "times": "seconds for each frame, from planes on the host to bytes and back",
 }
+_STATED = {"colour_range": "stated_range", "matrix": "stated_matrix"}
 # An inter frame that is quick to reach, for a report's crops.
 _SHOWN_FRAME = 4
 
@@ -77,18 +89,30 @@ class ClipMedium(Medium):
         return replace(self, settings=validate(VideoSettings, self.options | given))
 
     def find(self, path: str, split: str | None = None) -> Listing:
-        """List the raw clips at `path` or, if it has only images, their folders."""
-        try:
+        """List the video files at `path`, or else the folders of its images."""
+        if sequence_list(path):
+            return read_sequences(path)[0]
+        if not holds_images(path, split):
             return list_clips(path, split)
-        except InputError:
-            if not holds_images(path, split):
-                raise
+        with contextlib.suppress(InputError):
+            clips = list_clips(path, split)
+            # Frames may lie beside the .mp4 that they came from, and a thumbnail beside its video.
+            mostly = list_frames_or_clips(path, "infer", split).names
+            if any(map(is_raw_clip, clips.names)) or is_clip(mostly[0]):
+                return clips
         return list_frame_folders(path, split)
 
-    def open(self, path: Path, name: str) -> Clip:
+    def listed(self, path: str) -> Mapping[str, Row]:
+        return read_sequences(path)[1] if sequence_list(path) else {}
+
+    def open(self, path: Path, name: str, listed: Row | None = None) -> Clip:
+        entry = Entry.model_validate(listed or {})
+        size = (entry.width, entry.height) if entry.width and entry.height else None
         if path.is_dir():
-            return open_frame_folder(path, name)
-        return open_clip(path, name) if is_raw_clip(path.name) else open_coded(path, name)
+            clip: Clip = open_frame_folder(path, name)
+        else:
+            clip = open_clip(path, name, size) if is_raw_clip(path.name) else open_coded(path, name)
+        return _as_listed(clip, entry) if listed else clip
 
     def planes(self, item: Clip, start: int = 0, stop: int | None = None) -> Iterator[Planes]:
         """Yield the Y, U and V of a clip's frames, converted by these settings if it is of RGB."""
@@ -109,19 +133,18 @@ class ClipMedium(Medium):
         codec.check_form(item.form)
 
     def subject(self, item: Clip) -> str:
-        return subject_of({"digest": item.digest, "stated_range": item.form.stated_range})
+        return subject_of({"digest": item.digest} | _stated(item))
 
     def score(
         self, codec: Any, item: Clip, metrics: MetricFunctions, warm_up: bool, keep: Kept | None
     ) -> Scored:
         form, count, frames, payload = item.form, self.frame_count(item), [], 0
-        colour, used = self.settings.colour(form), self.settings.range_of(form)
+        colour = self.settings.colour(form)
         if warm_up:
             list(itertools.islice(self._round_trips(codec, item), 2))
         with contextlib.ExitStack() as stack:
             if keep:
-                # Planes made of RGB are in the range used. Others are in what their file says.
-                kept = replace(form, stated_range=used) if form.is_from_rgb else form
+                kept = self.settings.written(form)
                 file = stack.enter_context(Output(keep.bitstream, force=True).writer())
                 save_data = stack.enter_context(codec.file_writer(file, kept, count))
                 save = stack.enter_context(clip_writer(Output(keep.decoded, force=True), kept))
@@ -137,14 +160,11 @@ class ClipMedium(Medium):
                     save_data(trip.data)
                 shares = _shares(trip, len(originals))
                 for original, decoded, share in zip(originals, trip.decoded, shares, strict=True):
-                    if isinstance(decoded, Tensor):  # a codec gives whichever it works in
-                        rgb, planes = decoded, colour.to_planes(decoded)
-                    else:
-                        rgb, planes = colour.to_rgb(decoded), decoded
+                    planes, rgb = colour.both(decoded)
                     if keep:
                         save(planes)
                     measured = _quality(original, planes, rgb, colour, metrics)
-                    blank = blank_psnrs(original, exact.PLANES)
+                    blank = blank_psnrs(original, exact.PLANES[: len(original)])
                     frames.append(exact.marked(share | measured, blank))
                     for metric in whole.values():
                         metric.add(original, planes)
@@ -157,8 +177,10 @@ class ClipMedium(Medium):
             "height": form.height,
             "chroma": "rgb" if form.is_from_rgb else form.chroma,
             "bit_depth": colour.rgb_peak.bit_length(),
-            "colour_range": used,
-            "stated_range": form.stated_range,
+            "colour_range": self.settings.range_of(form),
+            "matrix": colour.matrix,
+            **_stated(item),
+            **({"listed": item.listed} if item.listed else {}),
             "frame_count": count,
             "frame_rate": form.rate and float(form.rate),
             **rate_columns(total, payload, form.width * form.height * count),
@@ -197,26 +219,56 @@ class ClipMedium(Medium):
         return row["frames"][: self.settings.frames][-1]
 
     def protocol(self, rows: Sequence[Row] = ()) -> dict[str, Any]:
-        """Return the rules. The range is the one that was used, and `auto` only if both were."""
-        video, used = self.settings.recorded(), {row["colour_range"] for row in rows}
-        if len(used) == 1:
-            video["colour_range"] = used.pop()
+        """Return the rules. The matrix and the range are those used, and `auto` if several were."""
+        video = self.settings.recorded()
+        for key in _STATED:
+            if video[key] == "auto" and len(used := {row[key] for row in rows}) == 1:
+                video[key] = used.pop()
         return PROTOCOL | _VIDEO_PROTOCOL | {"video": video}
 
     def problems(self, rows: Sequence[Row]) -> list[str]:
         found = []
         if name := next((row["name"] for row in rows if not row["frame_rate"]), None):
             found.append(f"there is no bitrate, since {name} gives no frame rate, such as _30fps")
-        overruled = [r["name"] for r in rows if r["stated_range"] not in (None, r["colour_range"])]
-        if overruled:
-            found.append(
-                f"colour_range is {self.settings.colour_range}, against the header of "
-                f"{listed(overruled)}. With auto, a header is believed"
-            )
+        for key, stated in _STATED.items():
+            used = self.options[key]
+            overruled = [row["name"] for row in rows if row.get(stated) not in (None, used)]
+            if overruled and used != "auto":
+                found.append(
+                    f"{key} is {used}, against the header of {listed(overruled)}. With auto, a "
+                    "header is believed"
+                )
+        own = self.settings.intra_period
+        for row in rows:
+            asked, count = row.get("listed", {}).get("intra_period", own), row["frame_count"]
+            if effective_period(asked, count) != effective_period(own, count):
+                return [
+                    *found,
+                    f"intra_period is {own}, and the list has {asked} for {row['name']}",
+                ]
         return found
 
 
 CLIPS = ClipMedium()
+
+
+def _stated(clip: Clip) -> Row:
+    return {key: getattr(clip.form, key) for key in _STATED.values()}
+
+
+def _as_listed(clip: Clip, entry: Entry) -> Clip:
+    """Check a clip against its entry in a list, and cut it to that many frames."""
+    length, facts = entry.frames or clip.length, entry.model_dump(exclude_none=True)
+    size = entry.width or clip.width, entry.height or clip.height
+    if size != (clip.width, clip.height) or length > clip.length:
+        raise InputError(
+            f"{clip.path} has {clip.length} frames of {clip.width}x{clip.height}, and its list "
+            f"says {length} of {size[0]}x{size[1]}. Correct the list, or get a whole copy."
+        )
+    if length == clip.length:
+        return replace(clip, listed={key: facts[key] for key in facts if key != "frames"})
+    digest = hashlib.sha256(f"{clip.digest} {length}".encode()).hexdigest()[:16]
+    return replace(clip, length=length, digest=digest, listed=facts)
 
 
 def _shares(trip: RoundTrip, count: int) -> list[Row]:
@@ -234,7 +286,8 @@ def _quality(
     peak, source_rgb = colour.form.peak, colour.to_rgb(source)
     original, decoded = colour.rounded(source_rgb), colour.rounded(rgb)
     found: Row = {"psnr-rgb": psnr(original, decoded, colour.rgb_peak)}
-    for key, ours, theirs in zip(exact.PLANES, source, planes, strict=True):
+    found |= dict.fromkeys(exact.PLANES)  # a monochrome clip has only the first
+    for key, ours, theirs in zip(exact.PLANES, source, planes, strict=False):
         found[key] = psnr(ours, theirs, peak)
     found |= exact.yuv_psnrs(found)
     if "ms-ssim-rgb" in metrics:

@@ -27,7 +27,7 @@ class FolderClip(Clip):
     files: tuple[tuple[str, str], ...]
 
     def frames(self, start: int = 0, stop: int | None = None) -> Iterator[Planes]:
-        for name, digest in self.files[start:stop]:
+        for name, digest in self.files[: self.length][start:stop]:
             if (frame := read_image(self.path / name)).digest != digest:
                 raise InputError(f"{self.path / name} has changed. Run the command again.")
             yield tuple(frame.pixels)

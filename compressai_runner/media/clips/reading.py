@@ -4,9 +4,9 @@ import contextlib
 import hashlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -34,6 +34,8 @@ class Clip(Item):
     digest: str
     conversions: tuple[str, ...]
     stamp: tuple[int, int]
+    #: What a list of sequences says of it. `frames` is there only if its file has more.
+    listed: dict[str, Any] = field(default_factory=dict, kw_only=True, compare=False)
 
     @property
     def width(self) -> int:
@@ -45,6 +47,7 @@ class Clip(Item):
 
     def frames(self, start: int = 0, stop: int | None = None) -> Iterator[Planes]:
         """Yield the frames from `start` up to `stop`. Raise InputError if the file has changed."""
+        start, stop, _ = slice(start, stop).indices(self.length)
         with reading(self.path), self.path.open("rb") as file:
             self.check_unchanged()
             if is_y4m(self.path):
@@ -69,8 +72,11 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {error}.") from None
 
 
-def open_clip(path: Path, name: str) -> Clip:
-    """Check and describe a clip. It reads the whole file, to find any fault before the work."""
+def open_clip(path: Path, name: str, size: tuple[int, int] | None = None) -> Clip:
+    """Check and describe a clip. It reads the whole file, to find any fault before the work.
+
+    `size` is the width and height of a `.yuv`, if they are known from elsewhere than its name.
+    """
     with reading(path):
         stamp = stamp_of(path)
         with path.open("rb") as file:
@@ -80,7 +86,7 @@ def open_clip(path: Path, name: str) -> Clip:
             elif file.peek().startswith(b"YUV4MPEG2 "):
                 raise InputError("it has a YUV4MPEG2 header. Call it .y4m")
             else:
-                form, notes = form_in_name(path.stem)
+                form, notes = form_in_name(path.stem, size)
             content, length = hashlib.sha256(f"{form} {form.rate}".encode()), 0
             for length, _ in enumerate(_frame_starts(file, path, form), 1):
                 data = file.read(form.frame_bytes)

@@ -1,5 +1,6 @@
 """The settings with which clips are coded and scored."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
@@ -11,23 +12,26 @@ from compressai_runner.media.clips.formats import ClipFormat, ColourRange
 
 def _spelling(value: Any) -> str:
     """Normalise a colour matrix's name, so that `BT.709` and 709 are `bt709`."""
-    return "bt" + str(value).strip().lower().removeprefix("bt").lstrip(".-_ ")
+    word = str(value).strip().lower()
+    return word if word == "auto" else "bt" + word.removeprefix("bt").lstrip(".-_ ")
 
 
 Matrix = Annotated[Literal["bt709", "bt601", "bt2020"], BeforeValidator(_spelling)]
+#: `auto` is the matrix that each clip states, or else `bt709`.
+MatrixSetting = Annotated[Literal["auto", "bt709", "bt601", "bt2020"], BeforeValidator(_spelling)]
 #: `auto` is the range that each clip states, or else `full`.
 RangeSetting = Annotated[Literal["auto", "full", "limited"], Word]
 Chroma = Annotated[Literal["bicubic", "nearest"], Word]
 
 
 class VideoSettings(ConfigSection):
-    """How clips are coded and scored. The defaults are CompressAI's, but for a stated range."""
+    """How clips are coded and scored. The defaults are CompressAI's, but for what clips state."""
 
     #: Frames from one intra frame to the next. With 0, only the first is one.
     intra_period: Whole = 0
     #: The most frames to take of each clip. None means all.
     frames: Count | None = None
-    matrix: Matrix = "bt709"
+    matrix: MatrixSetting = "auto"
     colour_range: RangeSetting = "auto"
     #: The inter frames after which a learned codec's state is made anew. 0 means never.
     reset_period: Whole = 0
@@ -44,8 +48,18 @@ class VideoSettings(ConfigSection):
             return form.stated_range or "full"
         return self.colour_range
 
+    def matrix_of(self, form: ClipFormat) -> str:
+        """Return the matrix with which clips of this format are converted."""
+        if self.matrix == "auto":
+            return form.stated_matrix or "bt709"
+        return self.matrix
+
     def colour(self, form: ClipFormat) -> Colour:
         """Return the converter between YUV and RGB for clips of this format."""
-        return Colour(
-            form, form.stated_matrix or self.matrix, self.range_of(form) == "limited", self.chroma
-        )
+        return Colour(form, self.matrix_of(form), self.range_of(form) == "limited", self.chroma)
+
+    def written(self, form: ClipFormat) -> ClipFormat:
+        """Return the format that a clip's decoded file states. Planes of RGB say how they came."""
+        if not form.is_from_rgb:
+            return form
+        return replace(form, stated_range=self.range_of(form), stated_matrix=self.matrix_of(form))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from compressai_runner.media.clips.formats import OUR_TAG, ClipFormat, form_in_name, header_of
 from compressai_runner.media.clips.reading import Planes, bytes_of, is_y4m
-from compressai_runner.media.folders import CLIP_SUFFIXES
+from compressai_runner.media.folders import is_raw_clip
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.outputs import Output
 
@@ -16,7 +16,7 @@ _FFMPEG_LINE = 128  # it refuses a longer header
 
 def check_clip_name(path: Path, form: ClipFormat) -> None:
     """Raise InputError unless the name suits a clip of this format, and would not mislead."""
-    if path.suffix.lower() not in CLIP_SUFFIXES:
+    if not is_raw_clip(path.name):
         raise InputError(f"{path} is to hold video. End its name in .y4m or .yuv.")
     try:
         named = form if is_y4m(path) else form_in_name(path.stem)[0]

@@ -106,7 +106,7 @@ class ImageMedium(Medium):
             )
         return list_images(path, "infer", arrays=self.samples != RGB8)
 
-    def open(self, path: Path, name: str) -> ImageFile:
+    def open(self, path: Path, name: str, listed: Row | None = None) -> ImageFile:
         with for_scoring():
             found = read_image(path, samples=self.samples)
         facts = found.width, found.height, found.digest, found.conversions

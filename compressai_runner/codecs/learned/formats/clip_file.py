@@ -23,8 +23,8 @@ from compressai_runner.media.clips.formats import (
 )
 from compressai_runner.media.clips.reading import MAX_LINE
 from compressai_runner.media.clips.schedule import Group, Schedule
-from compressai_runner.media.clips.settings import Matrix, VideoSettings
 from compressai_runner.support.errors import InputError
+from compressai_runner.support.ycbcr import MATRICES
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Header:
     """What turns decoded frames back into the clip's planes."""
 
     form: ClipFormat
-    matrix: Matrix
+    matrix: str
     colour_range: ColourRange
     #: What `container.padding_note` gave for the frames.
     padding: tuple[int, int, int] | None
@@ -40,7 +40,7 @@ class Header:
 
     @property
     def colour(self) -> Colour:
-        return VideoSettings(matrix=self.matrix, colour_range=self.colour_range).colour(self.form)
+        return Colour(self.form, self.matrix, self.colour_range == "limited")
 
 
 @contextlib.contextmanager
@@ -48,7 +48,7 @@ def writing(file: IO[bytes], header: Header) -> Iterator[Callable[[bytes], None]
     """Give a function that adds a packet to a new file. The checksum is filled in at the end."""
     form = header.form
     rate = form.rate and form.rate.as_integer_ratio()
-    clip = form.width, form.height, form.chroma, form.depth, rate
+    clip = form.width, form.height, "rgb" if form.is_from_rgb else form.chroma, form.depth, rate
     line = header_of(_stating(form, header.colour_range))
     crc = zlib.crc32(container.CLIP_BYTE)
 
@@ -78,13 +78,17 @@ def read(file: IO[bytes]) -> tuple[Header, Iterator[tuple[bytes, Group]]]:
         fields = msgpack.unpackb(next(records, b""), use_list=False)
         width, height, chroma, depth, rate, matrix, colour_range, padding, *later = fields
         whole = all(type(n) is int and n > 0 for n in (width, height, depth, count, *(rate or ())))
-        if not whole or chroma not in CHROMA_STEPS or colour_range not in ("full", "limited"):
+        is_from_rgb, chroma = chroma == "rgb", "444" if chroma == "rgb" else chroma
+        known = (
+            chroma in CHROMA_STEPS and matrix in MATRICES and colour_range in ("full", "limited")
+        )
+        if not (whole and known):
             raise ValueError
         form = ClipFormat(width, height, chroma, depth, Fraction(*rate) if rate else None)
         # Version 3 has neither a header line nor a schedule.
         form = _with_tags(form, later[0]) if later else _stating(form, colour_range)
         schedule = _schedule(later[1], count) if later[1:] else Schedule(count)
-        matrix = VideoSettings(matrix=matrix).matrix
+        form = replace(form, is_from_rgb=is_from_rgb)
     except (ValueError, TypeError, InputError, msgpack.UnpackException):
         raise UndecodableError(container.INVALID) from None
     packets = zip(records, schedule, strict=True) if later[1:] else _frames_of_ssf(records)
@@ -115,7 +119,7 @@ def _stating(form: ClipFormat, used: ColourRange) -> ClipFormat:
 def _with_tags(form: ClipFormat, line: bytes) -> ClipFormat:
     """Return the format in a stored `.y4m` header, or raise ValueError if it is another clip's."""
     tagged = form_in_header(line[:MAX_LINE] + b"\n")
-    if replace(tagged, stated_range=None) != form:
+    if replace(tagged, stated_range=None, stated_matrix=None) != form:
         raise ValueError
     return tagged
 
