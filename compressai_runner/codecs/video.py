@@ -17,9 +17,9 @@ from compressai_runner.support.errors import InputError
 
 @dataclass(frozen=True)
 class Packet(Encoded):
-    """Holds the bytes of a group of frames, and whether it is an intra frame."""
+    """Holds the bytes of a group of frames, and whether it is an intra frame, if that is known."""
 
-    intra: bool = False
+    intra: bool | None = False
 
 
 class Encoder(Protocol):
@@ -42,6 +42,8 @@ class VideoCodec(Codec):
     medium: ClipMedium = CLIPS
     #: The inter frames that share a packet.
     frames_per_call = 1
+    #: Whether a packet is a whole clip, whose frames must not all be in memory at once.
+    codes_whole_clips = False
 
     def schedule(self, length: int) -> Schedule:
         """Return the groups in which it codes a clip of so many frames."""

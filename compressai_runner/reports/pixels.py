@@ -81,6 +81,7 @@ class Pixels:
         """Return an item as a point's codec decodes it, which must give the PSNR in its row."""
         from compressai_runner.codecs.learned.search.settings import searching
         from compressai_runner.codecs.sources import open_source
+        from compressai_runner.codecs.standard.outside_video import for_clips
         from compressai_runner.scoring.scorer import Scorer
 
         recorded = medium.shown_scores(row).get("psnr-rgb", np.nan)
@@ -88,6 +89,8 @@ class Pixels:
             codecs = open_source(str(point.source), **self._options(point))
         if search := point.settings.get("search"):
             codecs = searching(codecs, **search)
+        if medium.noun == "clip":
+            codecs = for_clips(codecs)
         for codec in codecs:
             scorer = Scorer([codec], ["psnr-rgb"], **medium.options)
             medium.check_size(codec, item)

@@ -14,6 +14,7 @@ from compressai_runner.codecs.learned.opening.loading import EDITED
 from compressai_runner.codecs.learned.search.settings import searching
 from compressai_runner.codecs.source_keys import SourceKeys, opening_arguments, refuse_unknown
 from compressai_runner.codecs.sources import files_of, open_source
+from compressai_runner.codecs.standard.outside_video import for_clips
 from compressai_runner.curves.of_runs.choice import Run
 from compressai_runner.curves.result.extending import loss
 from compressai_runner.curves.result.remarks import remarks
@@ -21,7 +22,7 @@ from compressai_runner.curves.result.result import RatePoint
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.workers import cores, progress
 from compressai_runner.media.clips.settings import VideoSettings
-from compressai_runner.media.folders import check_data
+from compressai_runner.media.folders import check_data, holds_clips
 from compressai_runner.media.medium import tally
 from compressai_runner.scoring.jobs import score_files
 from compressai_runner.scoring.journal import Journal
@@ -142,6 +143,10 @@ def evaluate(
     codecs = searching(codecs, search, lmbda, distortion)
     name = _with_search(name or _name(codecs, out), codecs)
     options: dict[str, Any] = {key: keys.get(key) for key in _OF_THE_MEDIUM}
+    if holds_clips(str(data)) or any(
+        options[key] is not None for key in VideoSettings.model_fields
+    ):
+        codecs = for_clips(codecs)
     listed = codecs[0].medium.listed(str(data))
     if options["intra_period"] is None:
         options["intra_period"] = _listed_period(listed, data)

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 
 from compressai_runner.codecs.codec import Codec
+from compressai_runner.codecs.standard.outside_video import for_clips
 from compressai_runner.codecs.standard.registry import Source, standard_codecs
 from compressai_runner.curves.result.result import Result
 from compressai_runner.curves.result.tuning import source_of
@@ -28,7 +29,8 @@ def reference_codecs(source: str, medium: Medium = IMAGES) -> list[Codec]:
     usual = _FOR_PHOTOS if medium.samples == RGB8 else _FOR_IMAGERY
     if not parts.numbers and (settings := usual.get(parts.word.lower())):
         source = str(parts._replace(numbers=settings))
-    return standard_codecs(source)
+    codecs = standard_codecs(source)
+    return for_clips(codecs) if medium.noun == "clip" else codecs
 
 
 def identity_of(codec: Codec) -> str | None:

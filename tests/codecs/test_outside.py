@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import av
@@ -11,18 +12,21 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from clips import moving, write
 from coding import photo, save
 from compressai.transforms.functional import rgb2ycbcr
 
-from compressai_runner import InputError, RunError, evaluate
+from compressai_runner import InputError, RunError, evaluate, report
 from compressai_runner.cli import main
 from compressai_runner.codecs.sources import open_source
 from compressai_runner.codecs.standard.registry import runs_programs
 from compressai_runner.curves.result.result_file import read_result
+from compressai_runner.media.clips import reading
 from compressai_runner.reports.measuring import NotAtHand, measured
 from compressai_runner.scoring.matching import matched
 
 AOM = Path(__file__).parents[2] / "examples/aom.yaml"
+AOM_VIDEO = AOM.with_name("aom-video.yaml")
 PSNR = {"metrics": ["psnr-rgb"], "workers": 1}
 needs_aom = pytest.mark.skipif(not shutil.which("aomenc"), reason="needs Debian's aom-tools")
 
@@ -215,6 +219,85 @@ def test_vtm_is_found_by_the_environment(vtm, monkeypatch, variable, place):
     (vtm / "cfg/encoder_intra_vtm.cfg").unlink()
     with pytest.raises(InputError, match="Add the option config=FILE"):
         open_source("vtm:32")
+
+
+@needs_aom
+@pytest.mark.parametrize(("tag", "period"), [("420", 0), ("444p10", 3)])
+def test_the_example_for_clips_scores_aomencs_own_stream_in_low_delay(tag, period):
+    frames, source = (
+        moving(5, chroma=tag[:3], depth=int(tag[4:] or 8)),
+        f"command:30:template={AOM_VIDEO}",
+    )
+    clip = write("a.y4m", frames, f"W80 H64 F25:1 C{tag}")
+    (row,) = evaluate(source, clip, keep="kept", intra_period=period, **PSNR)["images"]
+    (file,) = Path("kept").rglob("*.obu")
+    assert row["bytes"] == file.stat().st_size
+    with av.open(file) as stream:  # dav1d, which is another decoder
+        decoded = list(stream.decode())
+    assert [n for n, frame in enumerate(decoded) if frame.key_frame] == [*range(0, 5, period or 5)]
+    for (y, *_), frame, scores in zip(frames, decoded, row["frames"], strict=True):
+        luma = np.frombuffer(frame.planes[0], y.dtype).reshape(64, -1)[:, :80]
+        error = np.mean((luma.astype(float) - y) ** 2)
+        assert scores["psnr-y"] == pytest.approx(
+            10 * np.log10((2 ** row["bit_depth"] - 1) ** 2 / error)
+        )
+    evaluate(source, clip, keep="short", intra_period=period, frames=2, **PSNR)
+    assert file.read_bytes().startswith(next(Path("short").rglob("*.obu")).read_bytes())
+
+
+@needs_aom
+@pytest.mark.slow
+def test_a_report_measures_an_outside_anchor_on_clips_and_shows_its_crops():
+    evaluate("x264:24,36", write("a.y4m", moving(5), "W80 H64 F25:1"), "ours.json", **PSNR)
+    anchor = f"command:20,50:template={AOM_VIDEO}"
+    page = report("ours.json", anchor, "out", run_code=True).read_text()
+    assert "AV1 aomenc (measured)" in page and "pixels from (" in page and "no crop" not in page
+
+
+def test_an_outside_encoders_clip_is_never_all_in_memory(monkeypatch):
+    read, held, most = reading._planes, [], []
+
+    def watched(*arguments):
+        planes = read(*arguments)
+        held.append(weakref.ref(planes[0]))
+        most.append(sum(each() is not None for each in held))
+        return planes
+
+    monkeypatch.setattr(reading, "_planes", watched)
+    result = evaluate(template(format="y4m"), write("a.y4m", moving(20), "W80 H64"), **PSNR)
+    assert result["images"][0]["left_out"]["psnr-y"] == 20 and max(most) <= 6
+
+
+@pytest.mark.parametrize(
+    ("keys", "period", "message"),
+    [
+        ({"format": "png"}, 0, "Clips need `format: y4m`"),
+        ({"format": "yuv"}, 0, "is set to the subsampling 444. Set that to 420"),
+        ({"depth": 10}, 0, "is set to the depth 10"),
+        ({}, 2, "does not use {intra_period}"),
+        ({"decode": ["dd", "bs=7750", "count=1", "if={bitstream}", "of={output}"]}, 0, "2 frames"),
+    ],
+)
+def test_a_template_that_does_not_fit_a_clip_is_refused(keys, period, message):
+    clip = write("a.y4m", moving(2), "W80 H64")
+    with pytest.raises((InputError, RunError), match=message):
+        evaluate(template(**{"format": "y4m"} | keys), clip, intra_period=period, **PSNR)
+
+
+@pytest.mark.parametrize(("period", "given"), [(0, -1), (32, 32)])
+def test_vtm_codes_a_clips_own_planes_with_its_config_for_low_delay(vtm, period, given):
+    (vtm / "cfg/encoder_lowdelay_vtm.cfg").touch()
+    clip = write("a_80x64_50fps_420_10bit.yuv", moving(3, depth=10))
+    evaluate(f"vtm:32:path={vtm}", clip, keep="kept", intra_period=period, frames=2, **PSNR)
+    assert next(Path("kept").rglob("*.bin")).read_bytes() == clip.read_bytes()[: 2 * 80 * 64 * 3]
+    encoder, decoder = map(" ".join, map(json.loads, Path("calls").read_text().splitlines()))
+    assert encoder.startswith(f"-c {vtm}/cfg/encoder_lowdelay_vtm.cfg") and decoder[-5:] == "-d 10"
+    assert (
+        "-wdt 80 -hgt 64 -fr 50 -f 2 --InputChromaFormat=420 --InputBitDepth=10 "
+        f"--IntraPeriod={given} --Level=6.2 --DecodingRefreshType=2"
+    ) in encoder
+    with pytest.raises(InputError, match=r"not 12\. For another, add config"):
+        evaluate(f"vtm:32:path={vtm}", clip, intra_period=12)
 
 
 def test_sources_that_run_programs_are_known_without_opening_them(monkeypatch):

@@ -1,14 +1,15 @@
-"""Any outside encoder of images, from a YAML template with its two commands."""
+"""Any outside encoder of images or clips, from a YAML template with its two commands."""
 
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from compressai_runner.codecs.codec import Codec
-from compressai_runner.codecs.standard.outside import PLACEHOLDER, OutsideCodec, RawFormat
+from compressai_runner.codecs.standard.outside import OutsideCodec, RawFormat, placeholders_in
 from compressai_runner.codecs.standard.planes import Depth, Subsampling
 from compressai_runner.codecs.standard.registry import CODECS
 from compressai_runner.config.reading import read_file
@@ -20,7 +21,8 @@ from compressai_runner.support.files import typed_path
 
 # The decoder gets neither the original nor the setting, since the rate would not count them.
 _REQUIRED = {"encode": ("input", "bitstream", "setting"), "decode": ("bitstream", "output")}
-_OPTIONAL = ("width", "height", "folder")
+_OPTIONAL = ("width", "height", "subsampling", "depth", "folder")
+_OF_A_CLIP = ("frames", "intra_period", "fps")
 _OF_PLANES = {"subsampling", "depth", "matrix", "colour_range"}
 
 
@@ -47,23 +49,28 @@ def _command(setting: float, *, template: Path) -> Codec:
     if not (ending := keys.suffix.removeprefix(".")).isalnum():
         raise InputError("expected a file's ending, such as .obu.", "suffix")
     with blaming(key="encode"):
-        encoding = _arguments(keys.encode, _REQUIRED["encode"], template.parent)
+        encoding = _arguments(keys.encode, _REQUIRED["encode"], _OF_A_CLIP, template.parent)
     with blaming(key="decode"):
-        decoding = _arguments(keys.decode, _REQUIRED["decode"], template.parent)
+        decoding = _arguments(keys.decode, _REQUIRED["decode"], (), template.parent)
     title = keys.name or template.stem
-    return OutsideCodec(title, setting, (encoding, decoding), raw, f".{ending}")
+    # A `.yuv` does not tell the encoder its planes, so the command is written for one kind.
+    untold = {"subsampling", "depth"} - placeholders_in(encoding)
+    fixed = untold if raw.format == "yuv" else untold & keys.model_fields_set
+    return OutsideCodec(title, setting, (encoding, decoding), raw, f".{ending}", sorted(fixed))
 
 
-def _arguments(listed: Any, required: tuple[str, ...], folder: Path) -> list[str]:
+def _arguments(
+    listed: Any, required: Sequence[str], further: Sequence[str], folder: Path
+) -> list[str]:
     """Check a template's command, and return it with its program found and `{folder}` filled in."""
     if not (isinstance(listed, list) and listed):
         raise InputError('expected a list of arguments, such as [aomdec, -o, "{output}", ...].')
     for word in listed:
         if type(word) not in (str, int):  # YAML read it as another type, and lost its spelling
             raise InputError(f'put quotes around argument {listed.index(word)}, as in "{{input}}".')
-    used = [name for word in listed for name in PLACEHOLDER.findall(str(word))]
+    used = sorted(placeholders_in([*map(str, listed)]))
     for name in used:
-        if name not in (known := (*required, *_OPTIONAL)):
+        if name not in (known := (*required, *further, *_OPTIONAL)):
             raise InputError(f"this command has no placeholder {{{name}}}. {suggest(name, known)}")
     for name in required:
         if name not in used:

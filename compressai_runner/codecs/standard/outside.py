@@ -1,14 +1,16 @@
 """Codes images with outside programs, which read and write files in a temporary folder."""
 
+import contextlib
 import hashlib
+import math
 import os
 import re
 import shlex
 import struct
 import subprocess
 import tempfile
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,7 @@ from compressai_runner.codecs.codec import Encoded
 from compressai_runner.codecs.standard.base import StandardCodec
 from compressai_runner.codecs.standard.planes import StillColour
 from compressai_runner.media.clips.formats import ClipFormat
-from compressai_runner.media.clips.reading import open_clip
+from compressai_runner.media.clips.reading import Clip, open_clip
 from compressai_runner.media.clips.writing import clip_writer
 from compressai_runner.media.images.reading import read_image
 from compressai_runner.media.images.writing import write_image
@@ -31,6 +33,7 @@ PLACEHOLDER = re.compile(r"\{(\w+)\}")
 # The width and height, put before a bitstream whose decoded file would not state them.
 _HEADER = struct.Struct(">HH")
 _LAST_CHARACTERS = 600
+_OF_AN_IMAGE = {"frames": 1, "intra_period": 1, "fps": 1}
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,10 @@ class RawFormat:
         planes = f"{':'.join(self.subsampling)}, {self.depth} bit"
         return self.format if self.is_rgb else f"{self.format}, {planes}"
 
-    def file(self, stem: str, width: int, height: int) -> str:
+    def file(self, stem: str, width: int, height: int, subsampling: str, depth: int) -> str:
         """Return a name for such a file. That of a `.yuv` states its format, for our reader."""
         if self.format == "yuv":
-            return f"{stem}_{width}x{height}_{self.subsampling}_{self.depth}bit.yuv"
+            return f"{stem}_{width}x{height}_{subsampling}_{depth}bit.yuv"
         return f"{stem}.{self.format}"
 
     def write(self, path: Path, pixels: Tensor) -> None:
@@ -72,15 +75,9 @@ class RawFormat:
         """Read a decoded file, and raise InputError unless it is one image in this format."""
         if self.is_rgb:
             return read_image(path).pixels
-        if self.format == "yuv":
-            size, wanted = path.stat().st_size, self.colour(width, height).form.frame_bytes
-            if size != wanted:
-                raise InputError(f"it has {size:,} bytes, and {width}x{height} takes {wanted:,}")
-        clip = open_clip(path, path.name)
-        colour = self.colour(clip.width, clip.height)
-        if clip.length != 1 or str(clip.form) != str(colour.form):
-            raise InputError(f"it has {clip.length} frames of {clip.form}")
-        return colour.pixels_of(next(clip.frames()))
+        form = self.colour(width or 1, height or 1).form  # a `.y4m` tells its own size
+        clip = read_raw(path, form, 1, any_size=not width)
+        return self.colour(clip.width, clip.height).pixels_of(next(clip.frames()))
 
     def colour(self, width: int, height: int) -> StillColour:
         """Return the converter for images of this size. Raise InputError if that is too large."""
@@ -99,6 +96,7 @@ class OutsideCodec(StandardCodec):
         commands: The encoder's and the decoder's. Each starts with its program's full path.
         raw: The format of `{input}` and `{output}`.
         suffix: The ending of `{bitstream}`, by which some programs choose a format.
+        fixed: Those of `subsampling` and `depth` that a clip must have as `raw` does.
     """
 
     max_side = 2**16 - 1
@@ -111,13 +109,14 @@ class OutsideCodec(StandardCodec):
         commands: tuple[Sequence[str], Sequence[str]],
         raw: RawFormat,
         suffix: str = ".bin",
+        fixed: Collection[str] = (),
     ) -> None:
         self.name = self.found_title = title
         self.setting = setting
         self.encoding, self.decoding = commands
-        self.raw = raw
+        self.raw, self.suffix, self.fixed = raw, suffix, fixed
         self._bitstream = f"bitstream{suffix}"
-        asked = {name for word in self.decoding for name in PLACEHOLDER.findall(word)}
+        asked = placeholders_in(self.decoding)
         self._has_header = raw.format == "yuv" or bool(asked & {"width", "height"})
         self.bitstream_suffix = ".bin" if self._has_header else suffix
         self._digest = _digest([*self.encoding, *self.decoding, repr(raw), suffix])
@@ -125,11 +124,11 @@ class OutsideCodec(StandardCodec):
     def encode(self, pixels: Tensor) -> Encoded:
         _, height, width = pixels.shape
         with tempfile.TemporaryDirectory() as folder:
-            image = Path(folder, self.raw.file("input", width, height))
+            image = Path(folder, self.raw.file("input", **self._sizes(width, height)))
             self.raw.write(image, pixels)
             coded = Path(folder, self._bitstream)
-            files = {"input": image, "bitstream": coded}
-            _run(self.encoding, coded, setting=self.setting, width=width, height=height, **files)
+            values = _OF_AN_IMAGE | self._sizes(width, height) | {"setting": self.setting}
+            run(self.encoding, coded, input=image, bitstream=coded, **values)
             data = coded.read_bytes()
         header = _HEADER.pack(width, height) if self._has_header else b""
         return Encoded(header + data, len(data))
@@ -139,16 +138,53 @@ class OutsideCodec(StandardCodec):
         with tempfile.TemporaryDirectory() as folder:
             coded = Path(folder, self._bitstream)
             coded.write_bytes(data[_HEADER.size :] if self._has_header else data)
-            image = Path(folder, self.raw.file("output", width, height))
-            _run(self.decoding, image, bitstream=coded, output=image, width=width, height=height)
-            try:
+            image = Path(folder, self.raw.file("output", **self._sizes(width, height)))
+            run(self.decoding, image, bitstream=coded, output=image, **self._sizes(width, height))
+            with self.reading(image, f"one image as {self.raw}"):
                 return self.raw.read(image, width, height)
-            except InputError as error:
-                cause = str(error).replace(f"{folder}/", "").partition(". ")[0].rstrip(".")
-                raise RunError(
-                    f"{self.decoding[0]} did not write one image as {self.raw}: {cause}. "
-                    "Make the decoder write the format that the encoder reads."
-                ) from None
+
+    def _sizes(self, width: int, height: int) -> dict[str, Any]:
+        planes = {"subsampling": self.raw.subsampling, "depth": self.raw.depth}
+        return {"width": width, "height": height, **planes}
+
+    @contextlib.contextmanager
+    def reading(self, output: Path, wanted: str) -> Iterator[None]:
+        """Blame the decoder if its output cannot be read as what is `wanted`."""
+        try:
+            yield
+        except InputError as error:
+            cause = str(error).replace(f"{output.parent}/", "").partition(". ")[0].rstrip(".")
+            raise RunError(
+                f"{self.decoding[0]} did not write {wanted}: {cause}. "
+                "Make the decoder write the format that the encoder reads."
+            ) from None
+
+    def for_clips(self) -> "OutsideCodec":
+        """Return the codec whose commands are those for clips."""
+        if self.raw.is_rgb:
+            raise InputError(
+                f"{self.name} reads {self.raw.format}. Clips need `format: y4m` or yuv."
+            )
+        return self
+
+    def check_clip(self, form: ClipFormat, intra_period: int) -> None:
+        """Raise InputError if the commands cannot code a clip of this format, at this period."""
+        if form.chroma == "400" and self.raw.format == "yuv":
+            raise InputError(f"it is monochrome, which {self.name} is not given as a .yuv file.")
+        for key, own in (("subsampling", form.chroma), ("depth", form.depth)):
+            if key in self.fixed and (stated := getattr(self.raw, key)) != own:
+                raise InputError(
+                    f"it is {form}, and {self.name} is set to the {key} {stated}. Set that to "
+                    f"{own}, or use {{{key}}} in a template's commands."
+                )
+        if intra_period and "intra_period" not in placeholders_in(self.encoding):
+            raise InputError(f"the encoder of {self.name} does not use {{intra_period}}. Add it.")
+
+    def values(self, form: ClipFormat, frames: int, intra_period: int) -> dict[str, Any]:
+        """Return what the encoder's placeholders stand for with a clip, other than files."""
+        # Programs disagree on the number that means never.
+        clip = {"frames": frames, "intra_period": intra_period or frames}
+        return values_for(form) | clip | {"fps": math.ceil(form.rate or 1), "setting": self.setting}
 
     def describe(self) -> dict[str, Any]:
         commands = {"encode": [*self.encoding], "decode": [*self.decoding]}
@@ -163,7 +199,33 @@ class OutsideCodec(StandardCodec):
             raise InputError(f"{self.name} takes no side over {self.max_side} pixels.")
 
 
-def _run(command: Sequence[str], result: Path, **values: Any) -> None:
+def placeholders_in(command: Sequence[str]) -> set[str]:
+    return {name for word in command for name in PLACEHOLDER.findall(word)}
+
+
+def values_for(form: ClipFormat) -> dict[str, Any]:
+    """Return what the placeholders that describe a clip's planes stand for."""
+    return {
+        "width": form.width,
+        "height": form.height,
+        "subsampling": form.chroma,
+        "depth": form.depth,
+    }
+
+
+def read_raw(path: Path, form: ClipFormat, length: int, any_size: bool = False) -> Clip:
+    """Open a decoder's `.yuv` or `.y4m`, and raise InputError unless it is such a clip."""
+    size, wanted = path.stat().st_size, length * form.frame_bytes
+    if path.suffix == ".yuv" and size != wanted:
+        raise InputError(f"it has {size:,} bytes, and {form.width}x{form.height} takes {wanted:,}")
+    clip = open_clip(path, path.name)
+    expected = replace(form, width=clip.width, height=clip.height) if any_size else form
+    if clip.length != length or str(clip.form) != str(expected):
+        raise InputError(f"it has {clip.length} frames of {clip.form}")
+    return clip
+
+
+def run(command: Sequence[str], result: Path, **values: Any) -> None:
     """Run a command in the folder of the file that it must write. Raise RunError if it fails."""
 
     def value(found: re.Match[str]) -> str:

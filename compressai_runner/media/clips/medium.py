@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from compressai_runner.media.clips.colour import Colour
 from compressai_runner.media.clips.containers import open_coded
 from compressai_runner.media.clips.numbered import list_frame_folders, open_frame_folder
 from compressai_runner.media.clips.reading import Clip, Planes, open_clip
+from compressai_runner.media.clips.schedule import Group
 from compressai_runner.media.clips.sequence_lists import Entry, read_sequences
 from compressai_runner.media.clips.settings import VideoSettings
 from compressai_runner.media.clips.writing import clip_writer
@@ -140,7 +141,7 @@ class ClipMedium(Medium):
     ) -> Scored:
         form, count, frames, payload = item.form, self.frame_count(item), [], 0
         colour = self.settings.colour(form)
-        if warm_up:
+        if warm_up and not codec.codes_whole_clips:
             list(itertools.islice(self._round_trips(codec, item), 2))
         with contextlib.ExitStack() as stack:
             if keep:
@@ -154,11 +155,11 @@ class ClipMedium(Medium):
                 if isinstance(metric, ClipMetric)
             }
             metrics = {name: metric for name, metric in metrics.items() if name not in whole}
-            for originals, trip in self._round_trips(codec, item):
+            for group, originals, trip in self._round_trips(codec, item):
                 payload += trip.payload_bytes
                 if keep:
                     save_data(trip.data)
-                shares = _shares(trip, len(originals))
+                shares = _shares(trip, group.length)
                 for original, decoded, share in zip(originals, trip.decoded, shares, strict=True):
                     planes, rgb = colour.both(decoded)
                     if keep:
@@ -193,13 +194,19 @@ class ClipMedium(Medium):
         row |= {"digest": item.digest, "conversions": [*item.conversions], "frames": frames}
         return Scored(row, RGB8.quantize(rgb))
 
-    def _round_trips(self, codec: Any, item: Clip) -> Iterator[tuple[list[Planes], RoundTrip]]:
-        """Yield each group's frames, and what became of them."""
+    def _round_trips(
+        self, codec: Any, item: Clip
+    ) -> Iterator[tuple[Group, Iterable[Planes], RoundTrip]]:
+        """Yield each group with its frames, and what became of them."""
         coders, frames = (codec.encoder(item.form), codec.decoder(item.form)), self.planes(item)
         for group in codec.schedule(self.frame_count(item)):
-            originals = list(itertools.islice(frames, group.length))
+            given: Iterable[Planes] = itertools.islice(frames, group.length)
+            if codec.codes_whole_clips:
+                originals: Iterable[Planes] = self.planes(item, stop=group.length)
+            else:  # read once, and not on the encoder's time
+                originals = given = list(given)
             encode, decode = (functools.partial(coder, group=group) for coder in coders)
-            yield originals, RoundTrip(codec, encode, decode, originals)
+            yield group, originals, RoundTrip(codec, encode, decode, given)
 
     def frame_count(self, item: Clip) -> int:
         """Return how many of a clip's frames are coded."""

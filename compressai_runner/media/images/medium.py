@@ -102,7 +102,8 @@ class ImageMedium(Medium):
     def find(self, path: str) -> Listing:
         if holds_clips(path):
             raise InputError(
-                f"{path} is video. Its sources are runs of the video task, x264 and x265."
+                f"{path} is video. Its sources are runs of the video task, x264, x265, vtm and "
+                "command."
             )
         return list_images(path, "infer", arrays=self.samples != RGB8)
 
