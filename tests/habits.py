@@ -1,7 +1,7 @@
 """Small codecs, each with one habit of papers' code."""
 
 import torch
-from compressai.models import FactorizedPrior
+from compressai.models import FactorizedPrior, MeanScaleHyperprior
 from torch import nn
 
 
@@ -98,3 +98,55 @@ class Vae(nn.Module):
 class Broken(Plain):
     def compress(self, x):
         return x.view(7)
+
+
+class SideBranch(MeanScaleHyperprior):
+    """Calls its transforms' layers one by one, and leaves a penalty to the training loop."""
+
+    def __init__(self):
+        super().__init__(4, 6)
+        self.down = nn.ModuleList([nn.Conv2d(3, 4, 4, stride=4), nn.Conv2d(4, 6, 4, stride=4)])
+        self.up = nn.ModuleList(nn.ConvTranspose2d(*n, 4, stride=4) for n in ((6, 4), (4, 3)))
+        with torch.no_grad():
+            for layer in (self.down[1], self.h_a[-1], self.h_s[-1]):
+                layer.weight *= 30
+
+    def ortho_loss(self):
+        rows = self.down[0].weight.flatten(1)
+        return (rows @ rows.T - torch.eye(4)).square().mean()
+
+    def through(self, layers, branch, x):
+        side, branch = x, iter(branch)
+        for number, layer in enumerate(layers):
+            x = layer(x)
+            if number in (2, 6):
+                side = next(branch)(side)
+                x += side
+        return x
+
+    def forward(self, x):
+        y = self.through(self.g_a, self.down, x)
+        z_hat, z_likelihoods = self.entropy_bottleneck(self.h_a(y))
+        y_hat, y_likelihoods = self.gaussian_conditional(y, *self.h_s(z_hat).chunk(2, 1))
+        x_hat = self.through(self.g_s, self.up, y_hat)
+        return {"x_hat": x_hat, "likelihoods": {"y": y_likelihoods, "z": z_likelihoods}}
+
+    def compress(self, x):
+        z = self.h_a(y := self.through(self.g_a, self.down, x))
+        of_z = self.entropy_bottleneck.compress(z)
+        indexes, means = self.prior(of_z, z.shape[2:])
+        of_y = self.gaussian_conditional.compress(y, indexes, means)
+        return {"strings": [of_y, of_z], "shape": z.shape[2:]}
+
+    def decompress(self, strings, shape):
+        indexes, means = self.prior(strings[1], shape)
+        y_hat = self.gaussian_conditional.decompress(strings[0], indexes, means=means)
+        return {"x_hat": self.through(self.g_s, self.up, y_hat).clamp_(0, 1)}
+
+    def prior(self, strings, shape):
+        scales, means = self.h_s(self.entropy_bottleneck.decompress(strings, shape)).chunk(2, 1)
+        return self.gaussian_conditional.build_indexes(scales), means
+
+    def update(self, force=False):
+        """A small table is quick to make."""
+        return super().update(torch.logspace(-0.95, 1.3, 24), force)

@@ -61,13 +61,17 @@ class CodingPath:
         loops: Sequence[Loop] = (),
         shared: Sequence[Transform] = (),
     ) -> None:
-        self.model, self.transforms, self.loops = model, transforms, loops
-        self._state, self._shared = state, shared
+        self.model, self.loops = model, loops
+        self._state, self._one_sided, self._shared = state, transforms, shared
+        layers = {layer for each in named_transforms(model) for layer in [*each.modules()][1:]}
+        in_layers = {each.is_synthesis for each in transforms if each.module in layers}
+        #: Those that tiles and a search may take for the whole way between pixels and latents.
+        self.transforms = [each for each in transforms if each.is_synthesis not in in_layers]
         #: Whether the transforms take in the work at the image's own size, on both sides.
-        self.has_both_sides = len({each.is_synthesis for each in transforms}) == 2
+        self.has_both_sides = len({each.is_synthesis for each in self.transforms}) == 2
         self._float64 = Float64(state, transforms)
         self._blocks = [
-            t for t in transforms if t.method == "forward" and layout.is_block(t.module)
+            t for t in self.transforms if t.method == "forward" and layout.is_block(t.module)
         ]
 
     @classmethod
@@ -83,13 +87,13 @@ class CodingPath:
 
     def with_exact_pictures(self) -> "CodingPath":
         """Return a path whose transforms are only the encoder's, for pictures that feed a state."""
-        analyses = [each for each in self.transforms if not each.is_synthesis]
+        analyses = [each for each in self._one_sided if not each.is_synthesis]
         return CodingPath(self.model, self._state, analyses, self.loops)
 
     def parts(self) -> Parts:
         names = {module: name for name, module in self.model.named_modules()}
         return Parts(
-            transforms={names[each.module]: each.is_synthesis for each in self.transforms},
+            transforms={names[each.module]: each.is_synthesis for each in self._one_sided},
             shared={names[each.module]: each.is_synthesis for each in self._shared},
             loops=[names[loop.module] for loop in self.loops],
         )
@@ -117,7 +121,7 @@ class CodingPath:
                 stack.enter_context(margin.on_tables(self.model))
                 stack.enter_context(self._float64.running(margin.round))
             else:
-                stack.enter_context(arithmetic.on_one_thread(but=[*self.transforms, *self._shared]))
+                stack.enter_context(arithmetic.on_one_thread(but=[*self._one_sided, *self._shared]))
             yield
 
 

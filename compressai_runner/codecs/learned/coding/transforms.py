@@ -99,10 +99,16 @@ def found_transforms(model: nn.Module, encoder: Calls, decoder: Calls) -> list[T
     """Return the transforms that a round trip has shown, whatever their names.
 
     A probability must be computed on both sides, so a module that only one side runs computes none.
+    Where a model calls the layers of `g_a` or `g_s` one by one, each of those is a transform.
     """
-    found = named_transforms(model)
+    named = named_transforms(model)
+    found = [each for each in named if each.module in encoder.ran | decoder.ran]
     covered = {part for each in found for part in each.modules()}
-    sides = (encoder.took_picture, decoder.ran, False), (decoder.gave_picture, encoder.ran, True)
+    layers = {layer for each in named for layer in each.modules()}
+    sides = (
+        (encoder.took_picture | layers & encoder.ran, decoder.ran, False),
+        (decoder.gave_picture | layers & decoder.ran, encoder.ran, True),
+    )
     for module in model.modules():  # outer ones come first
         for candidates, other_side, is_synthesis in sides:
             if module in candidates and module not in covered and module is not model:
