@@ -6,7 +6,7 @@ from typing import Any
 from compressai_runner.config.distortion import USUAL_LAMBDAS
 from compressai_runner.support.errors import InputError
 
-KEYS = ("lmbda", "lmbdas", "distortion", "loss", "own_loss", "target_bpp")
+KEYS = ("lmbda", "lmbdas", "distortion", "loss", "own_loss", "penalties", "target_bpp")
 #: The task's key that lists those of them which it has from another task, and may not take. For a
 #: user's task, that is not known until its code has been imported.
 INHERITED = "inherited_keys"

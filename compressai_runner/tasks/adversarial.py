@@ -37,6 +37,7 @@ class AdversarialTask(ImageTask):
         weight: The weight of the adversarial term, on the scale of a weight of `lpips`.
         loss: The criterion, to which the adversarial term is added, as in the image task.
         own_loss: Whether that term is added to the `loss` that the model's `forward` returns.
+        penalties: Terms to add to the training loss, as in the image task.
         target_bpp: A rate to steer lambda to, as in the image task.
         pad_multiple: The multiple to which the sides of validation and inference images are padded.
         **coding: The other keys that say how the model is given its pictures.
@@ -58,6 +59,7 @@ class AdversarialTask(ImageTask):
         weight: NonNegative = 0.1,
         loss: Any = None,
         own_loss: bool | None = None,
+        penalties: dict[str, NonNegative] | None = None,
         target_bpp: Positive | None = None,
         pad_multiple: Count = 64,
         **coding: Unpack[CodingKeys],
@@ -68,6 +70,7 @@ class AdversarialTask(ImageTask):
             distortion,
             loss,
             own_loss=own_loss,
+            penalties=penalties,
             target_bpp=target_bpp,
             pad_multiple=pad_multiple,
             **coding,

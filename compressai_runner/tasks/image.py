@@ -13,7 +13,7 @@ from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.codecs.learned.trials.range_check import check_range
 from compressai_runner.config.coding_keys import CodingKeys
 from compressai_runner.config.distortion import Distortion, checked, weights_of
-from compressai_runner.config.schema import Count, Positive
+from compressai_runner.config.schema import Count, NonNegative, Positive
 from compressai_runner.config.signatures import check_names, is_of_this_package
 from compressai_runner.curves.result.measures import MAX_DB
 from compressai_runner.data.held_out import HeldOut
@@ -34,6 +34,7 @@ from compressai_runner.tasks.checks.memory import check_memory
 from compressai_runner.tasks.checks.model import model_faults
 from compressai_runner.tasks.checks.plan import Plan
 from compressai_runner.tasks.checks.subject import Subject
+from compressai_runner.tasks.penalties import AUX, penalty_terms
 from compressai_runner.tasks.rate_target import RateTarget
 from compressai_runner.tasks.steering import SteerLambda
 from compressai_runner.tasks.task import Task
@@ -57,6 +58,8 @@ class ImageTask(Task):
             `loss`.
         own_loss: Whether to minimise the `loss` that the model's `forward` returns. It then needs
             no `x_hat` or `likelihoods`, and the other numbers that it returns are logged.
+        penalties: The weights of terms to add to the training loss, as in `{ortho_loss: 0.1}`. Each
+            names a method of the model that needs no argument, or an entry of its output.
         target_bpp: A rate in bits per pixel, to which lambda is steered from `lmbda` on. It is the
             rate of the training batches, with rounding in place of noise.
         pad_multiple: The multiple to which the sides of validation and inference images are padded.
@@ -71,6 +74,7 @@ class ImageTask(Task):
         loss: Any = None,
         *,
         own_loss: bool | None = None,
+        penalties: dict[str, NonNegative] | None = None,
         target_bpp: Positive | None = None,
         pad_multiple: Count = 64,
         **coding: Unpack[CodingKeys],
@@ -91,7 +95,7 @@ class ImageTask(Task):
         # A criterion of the user's may know other distortions.
         self.distortion = distortion = checked(distortion) if loss is None else distortion
         self._remarks: list[str] = []
-        self._own_loss = bool(own_loss)
+        self._own_loss, self._penalties = bool(own_loss), dict(penalties or {})
         self.criterion = criteria.build(loss, self._own_loss, lmbda, distortion)
         own = getattr(self.criterion, "lmbda", None)  # a `loss` may have been given another
         self._first_lmbda = own if isinstance(own, int | float) else lmbda
@@ -175,7 +179,7 @@ class ImageTask(Task):
         Returns:
             The criterion's metrics, including `loss`, with `psnr` and the rate added. The rate is
                 `bpp_noisy` in training and `bpp_estimate` otherwise, and replaces the criterion's
-                `bpp_loss`. Training also adds the model's `aux_loss`, if it has one.
+                `bpp_loss`. Training also adds the `penalties`, and any `aux_loss` of the model.
         """
         return in_float32(self._score, self._device.type, output, x, added)
 
@@ -195,6 +199,10 @@ class ImageTask(Task):
             metrics["lmbda"] = target.gain * self._first_lmbda
         elif target:  # at the first lambda, so that epochs can be compared
             metrics["loss"] = metrics["loss"] * target.penalty()
+        if self.model.training:
+            for name, term in penalty_terms(self.model, output, self._penalties).items():
+                metrics["loss"] = metrics["loss"] + self._penalties[name] * term
+                metrics.setdefault(name, term)
         if "x_hat" in output:
             error = (output["x_hat"].detach().clamp(0, 1) - x).square().flatten(1).mean(1)
             metrics["psnr"] = (-10 * error.log10()).clamp(max=MAX_DB).mean()
@@ -206,7 +214,9 @@ class ImageTask(Task):
         return self.criterion(output, x)
 
     def _aux_loss(self) -> Any:
-        return self.model.aux_loss() if hasattr(self.model, "aux_loss") else 0
+        loss = self.model.aux_loss() if hasattr(self.model, AUX) else 0
+        total = sum(loss) if isinstance(loss, list) else loss
+        return self._penalties[AUX] * total if AUX in self._penalties else total
 
     def codec(self) -> LearnedCodec:
         """Wrap the model as a `Codec` that pads images as the `pad_` arguments say.
@@ -230,14 +240,15 @@ class ImageTask(Task):
 
     def keys_of_objective(self) -> dict[str, Any]:
         target = self._rate_target
-        return {"lmbda": self._first_lmbda, "target_bpp": target and target.bpp}
+        own = {"target_bpp": target and target.bpp, "penalties": self._penalties or None}
+        return {"lmbda": self._first_lmbda, **own}
 
     def objective_id(self) -> str | None:
         # A user's loss may have weights that move, as when a term is annealed.
         has_own_aim = self._rate_target or self.minimised != Task.minimised
         if has_own_aim or not is_of_this_package(type(self).loss):
             return None
-        return str(getattr(self.criterion, "lmbda", ""))
+        return f"{getattr(self.criterion, 'lmbda', '')}{self._penalties or ''}"
 
     def trained_metrics(self) -> list[str]:
         # A user's task may mean a network of its own by the same name.
@@ -320,6 +331,7 @@ class ImageTask(Task):
             noise=self._noise,
             other_ways=self._other_ways,
             has_own_loss=self._own_loss,
+            penalties=self._penalties,
         )
 
     def _check_kind_of_model(self) -> None:

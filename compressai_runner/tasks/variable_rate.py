@@ -17,7 +17,7 @@ from compressai_runner.codecs.learned.rate_control import (
 from compressai_runner.codecs.learned.variable_rate import VariableRateCodec
 from compressai_runner.config.coding_keys import CodingKeys
 from compressai_runner.config.distortion import Distortion, checked, lambda_scale
-from compressai_runner.config.schema import Count, Whole
+from compressai_runner.config.schema import Count, NonNegative, Whole
 from compressai_runner.data.sources import image_in
 from compressai_runner.models.entropy import bottlenecks
 from compressai_runner.tasks.image import ImageTask
@@ -36,6 +36,7 @@ class VariableRateTask(ImageTask):
         levels: The levels to train, score and export, counted from 0. By default, all.
         distortion: The distortion to minimise, a name or weights, as in the image task.
         own_loss: Whether to minimise the `loss` that the model's `forward` returns.
+        penalties: Terms to add to the training loss, as in the image task.
         lmbdas: The lambda of each level, or those of the first and the last. By default, a `*-vbr`
             model's own, or CompressAI's eight for an argument such as `lmbda`.
         rate_argument: The argument of your model's `forward` that chooses the rate. By default, the
@@ -55,6 +56,7 @@ class VariableRateTask(ImageTask):
         levels: list[Whole] | None = None,
         distortion: Distortion = "mse",
         own_loss: bool | None = None,
+        penalties: dict[str, NonNegative] | None = None,
         lmbdas: Lambdas | None = None,
         rate_argument: str | None = None,
         rate_values: RateValues | None = None,
@@ -69,6 +71,7 @@ class VariableRateTask(ImageTask):
             distortion=distortion,
             loss=None if own_loss else self._loss,
             own_loss=own_loss,
+            penalties=penalties,
             pad_multiple=pad_multiple,
             **coding,
         )

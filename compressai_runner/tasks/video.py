@@ -70,6 +70,7 @@ class VideoTask(ImageTask):
         loss: The criterion, as in the image task. It is called for each frame. With levels, it
             must take `lmbda`, which then has an entry for each picture.
         own_loss: Whether to minimise the `loss` that the model's `forward_frame` returns.
+        penalties: Terms to add to the training loss, as in the image task.
         target_bpp: A rate to steer lambda to, as in the image task. It is that of the training
             sequences.
         intra: The frozen image codec for the intra frames of a model that has none: a run, a bundle
@@ -114,6 +115,7 @@ class VideoTask(ImageTask):
         distortion: Distortion = "mse",
         loss: Any = None,
         own_loss: bool | None = None,
+        penalties: dict[str, NonNegative] | None = None,
         target_bpp: Positive | None = None,
         intra: Any = None,
         gradient: Annotated[Literal["sequence", "frame"], Word] | None = None,
@@ -136,6 +138,7 @@ class VideoTask(ImageTask):
         check_names(coding, FrameKeys.__annotations__, type(self).__name__, "task")
         interface.require_methods(model, "forward")
         keys: dict[str, Any] = {"own_loss": own_loss, "target_bpp": target_bpp, **coding}
+        keys["penalties"] = penalties
         super().__init__(model, lmbda, distortion, loss, pad_multiple=pad_multiple, **keys)
         self.steps_once = gradient != "frame"
         self._checkpoints = bool(activation_checkpointing)
@@ -273,8 +276,7 @@ class VideoTask(ImageTask):
 
     def _aux_metrics(self) -> Metrics:
         loss = super()._aux_loss() if self.model.training else 0
-        total = sum(loss) if isinstance(loss, list) else loss
-        return {"aux_loss": total} if isinstance(total, Tensor) else {}
+        return {"aux_loss": loss} if isinstance(loss, Tensor) else {}
 
     def codec(self) -> LearnedVideoCodec:
         return self.codec_for(self.model, self._keys)

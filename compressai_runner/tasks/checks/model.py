@@ -4,6 +4,7 @@ It stops a run only for what would crash it later. docs/train/models.md describe
 """
 
 import contextlib
+import functools
 import re
 import warnings
 from collections.abc import Callable, Collection
@@ -26,8 +27,10 @@ from compressai_runner.models.weights.state_dicts import grouped
 from compressai_runner.support import rng
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError, is_out_of_memory, is_users_file
+from compressai_runner.support.patching import patched
 from compressai_runner.tasks.checks.plan import Plan
 from compressai_runner.tasks.checks.subject import Subject
+from compressai_runner.tasks.penalties import AUX, KEY, likely_penalties
 
 _MAX_LEVELS = 8
 
@@ -43,6 +46,7 @@ def model_faults(subject: Subject, plan: Plan) -> list[str]:
     trials: dict[str, Callable[[], list[str]]] = {}
     if plan.trains_on_loss:
         trials["gradients"] = lambda: _gradient_faults(subject, side, fast)
+        trials["penalties"] = lambda: _penalties_left_out(subject, side) + _wide_aux_loss(subject)
         trials["quantiser"] = lambda: _cut_gradient(subject, side, fast)
     trials["coding"] = lambda: _coding_faults(subject, plan.coding_loader)
     owners = [task, *(value for value in vars(task).values() if isinstance(value, nn.Module))]
@@ -132,6 +136,45 @@ def _backward_failure(
             ]
             return f"{text} The operation is at {own[-1]}." if own else text
     return None
+
+
+def _penalties_left_out(subject: Subject, side: int) -> list[str]:
+    """Return a warning for each method that looks like a penalty, and that a step does not call."""
+    model = subject.model.train()
+    uncalled = {name for name in likely_penalties(model) if name not in subject.penalties}
+
+    def note(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        uncalled.discard(name)
+        return method(*args, **kwargs)
+
+    with contextlib.ExitStack() as undo:
+        for name in uncalled:
+            noting = functools.partial(note, name, getattr(model, name))
+            undo.enter_context(patched(model, name, noting))
+        if uncalled:
+            subject.loss(side)
+    return [
+        f"nothing calls its {name}(). If its authors' training loop adds that to the loss, give "
+        f"their weight as {KEY}.{name}, and otherwise 0."
+        for name in sorted(uncalled)
+    ]
+
+
+def _wide_aux_loss(subject: Subject) -> list[str]:
+    """Return a warning if `aux_loss` holds a penalty too, which CompressAI's loop would ignore."""
+    model = subject.model.train()
+    if AUX in subject.penalties or not hasattr(model, AUX):
+        return []
+    named = {n: p for n, p in model.named_parameters() if p.requires_grad and not is_quantile(n)}
+    if not (named and getattr(loss := model.aux_loss(), "requires_grad", False)):
+        return []
+    gradients = gradients_of(loss, list(named.values()), model)
+    if not (reached := [n for n, g in zip(named, gradients, strict=True) if g is not None]):
+        return []
+    return [
+        f"its aux_loss() also trains {listed(grouped(reached, named))}, with the weight 1. Give "
+        f"its authors' weight as {KEY}.{AUX}."
+    ]
 
 
 def _cut_gradient(subject: Subject, side: int, fast: list[nn.Module]) -> list[str]:

@@ -1,6 +1,6 @@
 """What an image task hands to its checks."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ class Subject:
     #: Makes training take each of its ways through the model in turn, if it has several.
     other_ways: Callable[[], Generator[None, None, None]]
     has_own_loss: bool
+    penalties: Collection[str]
 
     @property
     def model(self) -> Any:
