@@ -25,7 +25,7 @@ try:
 except ImportError as error:
     raise ImportError(lacking("Estimator", "sklearn")) from error
 
-_QUIET = {"provenance": None, "model_summary": None}
+_QUIET = {"provenance": None, "model_summary": None, "progress": None}
 
 
 @dataclass(repr=False, eq=False)

@@ -10,13 +10,14 @@ from compressai_runner.callbacks.base import Callback, Runner
 from compressai_runner.config.schema import Positive
 from compressai_runner.loggers.console import format_metrics
 from compressai_runner.support.console import say
+from compressai_runner.support.notebook import CellBar, in_jupyter
 
 _SHOWN = ("bpp_noisy", "psnr", "loss")
 _LINE = "step {n_fmt}/{total_fmt} [{rate_noinv_fmt}, {remaining} left{postfix}]"
 
 
 class Progress(Callback):
-    """Shows a progress bar or, where the output is not a terminal, prints a line at intervals.
+    """Shows a progress bar in a terminal or a notebook, and elsewhere a line at intervals.
 
     Args:
         seconds: The time between those lines.
@@ -33,15 +34,16 @@ class Progress(Callback):
         self._shown = None
         if runner.is_train_loader:
             self._start = time.monotonic(), runner.step
-        if not (runner.engine.is_main_process and sys.stderr.isatty()):
+        if not (runner.engine.is_main_process and (in_jupyter() or sys.stderr.isatty())):
             return
+        bar = CellBar if in_jupyter() else tqdm
         if not runner.is_train_loader:
             total = -(-runner.loader_batch_len // runner.engine.num_processes) or None
-            self._scoring = tqdm(desc=runner.loader_key, total=total, leave=False, delay=1)
+            self._scoring = bar(desc=runner.loader_key, total=total, leave=False, delay=1)
         elif self._bar is None:
-            self._bar = tqdm(
-                total=_last_step(runner), initial=runner.step, leave=False, smoothing=0.05,
-                unit=" steps", mininterval=0.5, dynamic_ncols=True,
+            self._bar = bar(
+                total=_last_step(runner), initial=runner.step, leave=in_jupyter(), smoothing=0.05,
+                unit=" steps", mininterval=0.5, dynamic_ncols=not in_jupyter(),
                 bar_format="{percentage:3.0f}%|{bar}| " + _LINE,
             )  # fmt: skip
 

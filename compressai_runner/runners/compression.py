@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from compressai_runner.config import defaults
-from compressai_runner.curves.result.result import Row
+from compressai_runner.curves.result.result import Content, Row
 from compressai_runner.curves.result.result_file import read_json
 from compressai_runner.media.item import Picture
 from compressai_runner.models.weights.updating import update_tables
@@ -141,4 +141,4 @@ class CompressionRunner(BaseRunner):
             update_tables(model)  # so that it is ready to code
         for name in self.loaders.keys() - self.results.keys():
             if self.folder and self.folder.result(name).exists():
-                self.results[name] = read_json(self.folder.result(name))
+                self.results[name] = Content(read_json(self.folder.result(name)))

@@ -11,10 +11,11 @@ from compressai_runner.curves.compare.settings import check_measure, check_setti
 from compressai_runner.curves.compare.uncertainty import MIN_IMAGES, interval, margin_of_mean
 from compressai_runner.curves.result import exact
 from compressai_runner.curves.result.image_sets import check_same
-from compressai_runner.curves.result.measures import Measure, NoBdRate, axis_of
+from compressai_runner.curves.result.measures import RATE_UNITS, Measure, NoBdRate, axis_of
 from compressai_runner.curves.result.remarks import remarks
 from compressai_runner.curves.result.result import RATES, Result, measure_in
 from compressai_runner.support.console import listed
+from compressai_runner.support.notebook import plot, table
 
 _USUAL_POINTS = 4
 
@@ -47,6 +48,9 @@ class BdRate:
         rate_interval_over: What that interval accounts for: `seeds`, `images` or both, as in `seeds
             and images`.
         left_out: For each image that has no BD-rate of its own, by name, the reason.
+        curves: The rate and the quality of each point that was compared, of the anchor and of the
+            test curve.
+        rate_unit: The unit of those rates: `bpp` or `kbit/s`.
     """
 
     rate: float
@@ -67,6 +71,25 @@ class BdRate:
     rate_interval: tuple[float, float] | None = None
     rate_interval_over: str = ""
     left_out: dict[str, str] = field(default_factory=dict)
+    curves: tuple[list[tuple[float, float]], ...] = field(default=(), repr=False)
+    rate_unit: str = "bpp"
+
+    def _repr_html_(self) -> str:
+        """Show it in a notebook. The plot shades the range of quality that the figure is over."""
+        measure = Measure(self.metric, self.unit)
+        cells = {"Test": self.names[1], "Anchor": self.names[0], "BD-rate": f"{self.rate:+.2f}%"}
+        if self.rate_interval:
+            heading = f"95% interval, over {self.rate_interval_over}"
+            cells[heading] = "{:+.2f}% to {:+.2f}%".format(*self.rate_interval)
+        if self.quality is not None:
+            cells[f"BD-{measure.title}"] = f"{self.quality:+.4f} {self.unit}"
+        title = f"BD-rate in {measure.title} on {self.images}, by {self.method}"
+        curves = [
+            (name, _around(points, *self.interval))
+            for name, points in zip(self.names, self.curves, strict=False)
+        ]
+        picture = plot(curves, f"Rate ({self.rate_unit})", measure.axis_title, self.interval)
+        return table(title, [[*cells], [*cells.values()]], self.notes) + picture
 
 
 @dataclass(frozen=True)
@@ -144,8 +167,19 @@ def compare(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate |
         rate_interval=spread,
         rate_interval_over=over,
         left_out=left_out,
+        curves=(list(a), list(b)),
+        rate_unit=RATE_UNITS.get(sides[0].key, "bpp"),
         **facts,
     )
+
+
+def _around(
+    points: list[tuple[float, float]], low: float, high: float
+) -> list[tuple[float, float]]:
+    """Return the points within a range of quality, and the nearest one on each side of it."""
+    low = max((quality for _, quality in points if quality < low), default=low)
+    high = min((quality for _, quality in points if quality > high), default=high)
+    return [(rate, quality) for rate, quality in points if low <= quality <= high]
 
 
 def verdict(found: BdRate) -> str:

@@ -15,7 +15,9 @@ from typing import Any
 from compressai_runner.curves.result import measures, tuning
 from compressai_runner.curves.result.image_sets import ImageSet, fingerprint, recognise
 from compressai_runner.curves.result.measures import Measure
+from compressai_runner.support.console import plural
 from compressai_runner.support.environment import without_values
+from compressai_runner.support.notebook import plot, table
 from compressai_runner.support.secrets import redact_tree
 
 FORMAT_VERSION = 1
@@ -30,6 +32,32 @@ RATES = {
 Row = dict[str, Any]
 #: The keys of a row that are no scores.
 ROW_FACTS = ("name", "width", "height", "digest", "left_out", "listed")
+
+
+class Content(dict[str, Any]):
+    """The content of a result file, which a notebook shows as a table and a plot."""
+
+    def _repr_html_(self) -> str:
+        means = self["results"]
+        shown = [key for key in means if key == "bpp" or key.endswith("_time") or _is_shown(key)]
+        shown = [key for key in shown if any(value is not None for value in means[key])]
+        rows = [["source", *shown]]
+        for number, point in enumerate(self["points"]):
+            values = (means[key][number] for key in shown)
+            source = str(point.get("source", number))
+            rows.append([source, *("-" if each is None else f"{each:.4f}" for each in values)])
+        count = plural(self["data"]["count"], "clip" if "video" in self["protocol"] else "image")
+        title = f"{self['name']}: {count}. {self['description']}."
+        text = table(title, rows, self.get("notes", ()))
+        if metric := next(filter(_is_shown, shown), None):
+            points = [p for p in zip(means["bpp"], means[metric], strict=True) if None not in p]
+            titles = measures.RATE_TITLES["bpp"], Measure.named(metric).axis_title
+            text += plot([(self["name"], points)], *titles)
+        return text
+
+
+def _is_shown(score: str) -> bool:
+    return measures.is_quality(score) and "-db" not in score and not measures.is_of_a_band(score)
 
 
 @dataclass(frozen=True)
@@ -138,7 +166,7 @@ class Result:
     def as_json(self) -> dict[str, Any]:
         """Return the content of its result file: CompressAI's results JSON, with more keys."""
         keys = dict.fromkeys(key for point in self.points for key in point.scores)
-        return {
+        content = {
             "name": self.name,
             "description": self.description,
             "format_version": FORMAT_VERSION,
@@ -157,6 +185,7 @@ class Result:
             "protocol": self.protocol,
             "images": [{"point": n, **row} for n, p in enumerate(self.points) for row in p.rows],
         }
+        return Content(content)
 
     @property
     def description(self) -> str:
