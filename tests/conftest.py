@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import os
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -136,6 +137,23 @@ def forget(tmp_path):
 
     yield forget
     forget()
+
+
+@pytest.fixture
+def cell(tmp_path, monkeypatch, forget):
+    """Runs text as a notebook's next cell, by IPython, and returns its value."""
+    from IPython import InteractiveShell
+    from traitlets.config import Config
+
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # the shell takes it
+    shell = InteractiveShell(config=Config(HistoryManager={"enabled": False}))
+
+    def run(text):
+        (done := shell.run_cell(textwrap.dedent(text), store_history=True)).raise_error()
+        return done.result
+
+    return run
 
 
 @pytest.fixture(autouse=True)

@@ -30,6 +30,7 @@ from compressai_runner.store.checkpoint import read_checkpoint
 from compressai_runner.support import rng
 from compressai_runner.support.console import say, surviving_closed_output, warn
 from compressai_runner.support.errors import InputError, suggest
+from compressai_runner.support.notebook import in_jupyter
 from compressai_runner.tasks.declaration import medium_of_task
 from compressai_runner.training.batches import to_device
 from compressai_runner.training.checkpoints.snapshots import load_models
@@ -158,6 +159,7 @@ class BaseRunner(dl.Runner):
         engine = build_engine(arguments.pop("engine", None) or usual, cpu, fp16)
         if arguments.pop("ddp", False) and engine.num_processes == 1:
             raise InputError("start the script by torchrun instead.", "ddp")
+        arguments.setdefault("verbose", in_jupyter())
         super().train(loaders=loaders or {}, engine=engine, **arguments)
 
     @surviving_closed_output()
@@ -587,7 +589,7 @@ class BaseRunner(dl.Runner):
         torch.backends.cudnn.deterministic = self.seed is not None
         rng.seed_all(self.run_seed)
         self._build()
-        if self._logdir and self.run_components.trains and not self._from_config:
+        if self.run_components.trains and not self._from_config:
             self._session.given = Given(self, self._assembly)  # before the checks use its objects
         warnings = check_run(self.run_state, self.run_components, self.extensions)
         if self._session.begin(self._assembly.logger_builders(self.get_loggers())):

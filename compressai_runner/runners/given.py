@@ -22,13 +22,15 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compressai_runner.callbacks.ema import Ema
+from compressai_runner.codecs.learned.losses import RateDistortion
 from compressai_runner.config.components import MODELS, OPTIMIZERS, SCHEDULERS, TASKS
 from compressai_runner.config.registry import Registry
-from compressai_runner.config.schema import as_spec
-from compressai_runner.data.streams.stream import Stream
+from compressai_runner.config.schema import LoaderConfig, as_spec
+from compressai_runner.models.weights.architectures import stock_models
 from compressai_runner.runners.assembly import Assembly
 from compressai_runner.support.digests import short_digest
 from compressai_runner.support.secrets import redact_tree
+from compressai_runner.tasks.image import ImageTask
 from compressai_runner.training.resumable_loader import length
 
 _MAX_DEPTH, _MAX_ITEMS = 5, 64
@@ -57,6 +59,8 @@ class Given:
 
     def __init__(self, runner: dl.Runner, assembly: Assembly) -> None:
         self._objects: list[tuple[Any, Callable[[Any], dict[str, Any]], dict[str, Any]]] = []
+        #: The models and the task, as they were given.
+        self.models, self.task = assembly.specs["models"], assembly.task
         found = runner.settings.model_dump(exclude_defaults=True, exclude={"steps"})
         found["steps" if runner.settings.steps else "epochs"] = runner.run_state.duration
         found |= {"seed": runner.seed, "clip": assembly.clip}
@@ -67,6 +71,12 @@ class Given:
         self.settings: dict[str, Any] = redact_tree(_without_copies(found, lmbda))
         if lmbda is not None:
             self.settings["task"]["lmbda"] = lmbda
+
+    def with_arguments(self, built_from: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the settings with the model's arguments, which a resume does not compare."""
+        if "model" not in self.settings:
+            return dict(self.settings)
+        return self.settings | {"model": {**built_from.get("model", {}), **self.settings["model"]}}
 
     def note_end(self) -> None:
         """Remember what training has made of the objects' values."""
@@ -96,7 +106,7 @@ class Given:
             "loaders": {
                 name: _loader(each)
                 for name, each in runner.loaders.items()
-                if name.startswith("train") and name not in assembly.added_loaders
+                if name not in assembly.added_loaders
             },
         }
         if task := runner.run_components.task:
@@ -134,11 +144,14 @@ def _model(model: nn.Module) -> dict[str, Any]:
     layers = []
     for layer in model.modules():
         # Dropout's p and the like. Other arguments come and go with torch's releases.
-        values = [
-            vars(layer).get(name) for name in sorted(_parameters(layer)) if layer is not model
-        ]
+        names = _parameters(layer) if layer is not model else set()
+        if not type(layer).__module__.startswith(_LIBRARIES):
+            names = {name for name in vars(layer) if name[0] != "_"}
+        values = [vars(layer).get(name) for name in sorted(names)]
         layers.append((type(layer).__name__, [each for each in values if type(each) is float]))
-    return _arguments(model) | {"layers": short_digest(repr([shapes, layers]))}
+    found = _arguments(model) | {"layers": short_digest(repr([shapes, layers]))}
+    stock = (name for name, cls in stock_models().items() if cls is type(model))
+    return found | {"type": next(stock, found["type"])}
 
 
 def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
@@ -152,12 +165,17 @@ def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _task(task: Any) -> dict[str, Any]:
-    return _plain(task.keys_of_objective()) | _attributes(task)
+    found = _plain(task.keys_of_objective()) | _attributes(task)
+    if type(task) is ImageTask and type(task.criterion) is RateDistortion:  # as a config spells it
+        distortion = _plain(task.criterion.distortion)
+        return found | {"type": "image", "distortion": distortion, "criterion": None}
+    return found
 
 
 def _loader(loader: Any) -> dict[str, Any]:
-    if isinstance(loader, Stream):
-        return _plain(loader.config.model_dump(exclude={"dataset"}))
+    if isinstance(config := getattr(loader, "config", None), LoaderConfig):
+        place = {"path": config.path and str(config.path)}
+        return place | _plain(config.model_dump(exclude={"dataset"}))
     size, dataset = getattr(loader, "batch_size", None), getattr(loader, "dataset", None)
     ranks = getattr(getattr(loader, "sampler", None), "num_replicas", 1)
     found = {"batch_size": size and size * ranks, "samples": length(dataset)}

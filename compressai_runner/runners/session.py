@@ -12,6 +12,8 @@ from compressai_runner.config.references import Reference
 from compressai_runner.config.schema import InitConfig, validate
 from compressai_runner.data.streams.stream import Stream
 from compressai_runner.runners.given import Given
+from compressai_runner.runners.rebuilding import how_to_build
+from compressai_runner.store.kept_code import BUILT_FROM
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support import console, rng
 from compressai_runner.support.console import say, warn
@@ -128,6 +130,7 @@ class Session:
                 self._open_folder(self._state.folder, start)
             self.status.begin(parts.trains)
             self._announce(start)
+            self._record_given(start)
             self._open_loggers(loggers, start)
             if start.changed_files:
                 self.status.note_changes(list(start.changed_files), parts.trains)
@@ -177,7 +180,7 @@ class Session:
         facts = data_facts(parts.loaders, parts.engine, start.checkpoint if start.is_own else {})
         facts |= source_changes.facts(source_changes.parts_of(parts, self._runner), start)
         facts |= self.stage.facts(start.steps_before) | settle_padding(parts, start, state.logdir)
-        self.checkpoints.facts = facts | self._given_facts()
+        self.checkpoints.facts = facts | ({"given": self.given.settings} if self.given else {})
         if start.kind != "fresh":
             self._first = None  # a run that had lost last.pt has found an earlier checkpoint
         elif self._starts_linear:
@@ -190,8 +193,28 @@ class Session:
         elif start.kind == "init_from":
             self._first = load_first_weights(parts, start, state.settings)
 
-    def _given_facts(self) -> dict[str, Any]:
-        return {"given": self.given.settings} if self.given else {}
+    def _record_given(self, start: Start) -> None:
+        """Put the settings of a run from Python into its record, and before its loggers."""
+        settings = self.given.with_arguments(self._built_from(start)) if self.given else {}
+        if settings and self._state.folder:
+            self._state.folder.note(given=settings)
+        self._runner.superlogger.given = {k: v for k, v in settings.items() if k != "hparams"}
+
+    def _built_from(self, start: Start) -> dict[str, Any]:
+        """Record how `evaluate` builds the codec of a run from Python again, and return that."""
+        parts, folder = self._components, self._state.folder
+        is_codec = parts.task or any(hasattr(parts.main_model, n) for n in ("compress", "aux_loss"))
+        if not (self.given and folder and is_codec):
+            return {}
+        found, reason = how_to_build(parts, self.given.models, self.given.task, folder)
+        earlier = start.checkpoint.get(BUILT_FROM, {}) if start.is_own else {}
+        if reason and "model" in earlier and not start.changed_files:
+            found = earlier  # training may have changed the object, as by a counter in it
+        elif reason:
+            say(f"`evaluate` and `export` will need --model for this run: {reason.rstrip('.')}.")
+        folder.note(**{BUILT_FROM: found})
+        self.checkpoints.facts[BUILT_FROM] = found
+        return found
 
     def _open_folder(self, folder: RunFolder, start: Start) -> None:
         facts: dict[str, Any] = {"attempt": folder.record.get("attempt", 0) + 1}
@@ -202,7 +225,7 @@ class Session:
         files = sources.source_files(*self._components.models.values())
         if adapted := sources.adaptations(files.values()):
             facts["code"] = adapted
-        folder.note(**facts, **self._given_facts())
+        folder.note(**facts)
         self._open.enter_context(console.copied_to(folder.path / "train.log"))
         for line in sources.described(adapted):  # which was printed as the code was imported
             console.record(line)

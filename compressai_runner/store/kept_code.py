@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,16 +20,22 @@ from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_config
 from compressai_runner.support.console import listed
 from compressai_runner.support.digests import short_digest
+from compressai_runner.support.environment import expanded
 from compressai_runner.support.errors import InputError
-from compressai_runner.support.secrets import HIDDEN
+from compressai_runner.support.files import write_text
+from compressai_runner.support.secrets import HIDDEN, line_of_secret
 from compressai_runner.user_code import forks, identity
 from compressai_runner.user_code.identity import CodeId, Parts
+from compressai_runner.user_code.importing import search_in
+from compressai_runner.user_code.main_module import COPY, Excerpt
 from compressai_runner.user_code.reach import Name, Sources, module_of
 
 #: The key of a `CodeId` in a checkpoint, and of its digest in run.json.
 KEY = "trained_code"
 #: The parts whose code decides what given weights score.
 SCORING = ("model", "factory", "task")
+#: The key, in a checkpoint and in run.json, of the specs that build a run from Python again.
+BUILT_FROM = "built_from"
 USE_THE_FLAG = "give --edited-code to `evaluate` or `export` to take the code as it is now"
 
 _NAMES_CODE = re.compile(
@@ -69,6 +76,37 @@ def refusal(checkpoint: Mapping[str, Any], path: Path, files: list[str], cure: s
         f"the code in {listed(files)} is not the one that trained the weights in {path}. "
         f"{restore}, or {cure}."
     )
+
+
+def keep_excerpt(folder: RunFolder, excerpt: Excerpt) -> str:
+    """Write code from a notebook or a script into the run's folder, and return its module."""
+    if excerpt.missing:
+        raise InputError(f"its code uses `{excerpt.missing[0]}`, which cannot be copied to a file")
+    if line_of_secret(excerpt.text):
+        raise InputError("its code seems to hold a password, a token or a private path")
+    module = _module_of(excerpt.text.encode())
+    write_text(folder.code / f"{module}.py", excerpt.text)
+    return module
+
+
+def lost_excerpt(folder: RunFolder, kind: str) -> Path | None:
+    """Return the file of `keep_excerpt` that a `type` names, if it is gone or has been edited."""
+    file = folder.code / f"{kind.partition('.')[0]}.py"
+    is_whole = file.is_file() and _module_of(file.read_bytes()) == file.stem
+    return file if kind.startswith(COPY) and not is_whole else None
+
+
+def _module_of(text: bytes) -> str:
+    return COPY + file_digest(text)[:12]
+
+
+def search_for_code(folder: RunFolder) -> None:
+    """Let imports find the code that a run names: where it lay then, and in the run's folder."""
+    search_in(*(Path(expanded(each)) for each in folder.record.get("code_folders", [])))
+    for file in folder.code.glob(f"{COPY}*.py"):
+        search_in(folder.code)
+        if not os.path.exists(getattr(sys.modules.get(file.stem), "__file__", None) or ""):
+            sys.modules.pop(file.stem, None)  # another run had the same, and has moved
 
 
 def copy_name(path: str) -> str:

@@ -44,6 +44,7 @@ class RunFolder:
         self.previous = self.checkpoints / "previous.pt"
         self.best = self.checkpoints / "best.pt"
         self.healthy = self.checkpoints / "healthy"
+        self.code = self.path / "code"
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.record_file = self.path / "run.json"

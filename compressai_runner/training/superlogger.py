@@ -36,6 +36,8 @@ class Superlogger:
         self.loggers: dict[str, Any] = {}
         #: All the hyperparameters that have been logged, without secrets.
         self.hparams: dict[str, Any] = {}
+        #: The settings of a run from Python, which the loggers show beside its hyperparameters.
+        self.given: dict[str, Any] = {}
         #: The config's values that came from the environment, which are logged as `${env:NAME}`.
         self.references: Sequence[Reference] = ()
         #: The names under which loaders are logged, where those are not their own.
@@ -69,7 +71,7 @@ class Superlogger:
         """Add to the settings that the loggers show. Scoring a run leaves those as they are."""
         self.hparams = self.hparams | recorded(plain(hparams), self.references)
         if not self._keeps_settings:
-            self.log("log_hparams", hparams=self.hparams)
+            self.log("log_hparams", hparams=self.given | self.hparams)
 
     def rewind(self, states: Mapping[str, Any]) -> None:
         """Put the open loggers back to their states in a checkpoint, which drops later rows.

@@ -1,10 +1,8 @@
 """Says which code a run's model, task and loss consist of, so that a change to it is noticed."""
 
-import contextlib
 import functools
 import inspect
 import sys
-import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from compressai_runner.support.digests import short_digest
 from compressai_runner.support.errors import is_users_file
 from compressai_runner.support.extras import installed_version
 from compressai_runner.user_code import forks
+from compressai_runner.user_code.main_module import COPY, Excerpt, is_notebook
 from compressai_runner.user_code.reach import Name, Sources, module_of
 from compressai_runner.user_code.sources import definitions_of, modules_of, root_of, source_files
 from compressai_runner.user_code.syntax import syntax_of
@@ -53,8 +52,9 @@ class CodeId(BaseModel):
         files: set[str] = set()
         for part in self.parts.keys() & now.parts.keys() & set(parts or self.parts):
             pair = self.parts[part], now.parts[part]
-            if len({any(key.startswith(_NOTEBOOK) for key in each) for each in pair}) > 1:
-                continue  # too little of a notebook can be read to compare it with a file
+            if _homes_in(pair[0]) != _homes_in(pair[1]):  # only what stayed in place compares
+                shared = pair[0].keys() & pair[1].keys()
+                pair = {key: pair[0][key] for key in shared}, {key: pair[1][key] for key in shared}
             added, removed = (
                 {key for key in a if a[key] not in b.values() and not key.startswith(ignored)}
                 for a, b in (pair[::-1], pair)
@@ -78,6 +78,11 @@ class CodeId(BaseModel):
     def own_digests(self) -> dict[str, str]:
         found = {key: digest for part in self.parts.values() for key, digest in part.items()}
         return {k: v for k, v in found.items() if self.is_checkout or not k.startswith(INSTALLED)}
+
+
+def _homes_in(digests: Mapping[str, str]) -> list[bool]:
+    """Return whether any of the code is a notebook's, and whether any is a copy of `__main__`."""
+    return [any(key.startswith(home) for key in digests) for home in (_NOTEBOOK, COPY)]
 
 
 def path_in(key: str) -> str:
@@ -176,16 +181,15 @@ def _resolved(file: str) -> Path:
 
 
 def _typed_in(definitions: list[Any]) -> dict[str, str]:
-    """Digest what a notebook defines. It has no file, and only its functions' source is kept."""
-    found: dict[str, str] = {}
-    if hasattr(sys.modules["__main__"], "__file__"):
-        return found
-    for each in definitions:
-        if getattr(each, "__module__", "") == "__main__":
-            text = each.__name__
-            functions = vars(each).values() if isinstance(each, type) else [each]
-            for function in functions:
-                with contextlib.suppress(TypeError, OSError):
-                    text += syntax_of(textwrap.dedent(inspect.getsource(function)).encode())
-            found[f"{_NOTEBOOK}:{each.__qualname__}"] = short_digest(text)
-    return found
+    """Digest what a notebook defines. Its variables do not count, since lambda may be one."""
+    sources = Excerpt(definitions).sources if is_notebook() else {}
+    return {
+        f"{_NOTEBOOK}:{name}": short_digest(syntax_of(text.encode()) or name)
+        for name, text in sources.items()
+    }
+
+
+def notebook_texts(*objects: Any) -> dict[str, bytes]:
+    """Return what a notebook defines of these objects, as a file, if it defines any of them."""
+    excerpt = Excerpt(definitions_of(*objects) if is_notebook() else [])
+    return {"notebook.py": excerpt.text.encode()} if excerpt.sources else {}

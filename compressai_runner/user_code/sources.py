@@ -11,6 +11,7 @@ from typing import Any
 
 from compressai_runner.support.errors import is_users_file
 from compressai_runner.user_code import forks, old_names
+from compressai_runner.user_code.main_module import Excerpt, is_notebook
 from compressai_runner.user_code.statements import Import, imports_in
 
 _LIBRARIES = {"torch", "compressai", "compressai_runner", "catalyst", *sys.stdlib_module_names}
@@ -21,11 +22,15 @@ _NAMES_CUDA = re.compile(
 
 
 def definitions_of(*objects: Any) -> list[Any]:
-    """Return the functions among these objects, and the classes of the rest and of their layers."""
+    """Return the functions among these objects, and the classes of the rest and of their layers.
+
+    A notebook has no file whose imports could be read, so what its code imports is added.
+    """
     parts = [p for o in objects for p in (o.modules() if "_modules" in _vars(o) else [o])]
     parts = [part.func if isinstance(part, functools.partial) else part for part in parts]
     classes = {part if isinstance(part, type) else type(part) for part in parts}
-    return [*filter(inspect.isroutine, parts), *{base for cls in classes for base in cls.__mro__}]
+    found = [*filter(inspect.isroutine, parts), *{base for cls in classes for base in cls.__mro__}]
+    return found + Excerpt(found).imported if is_notebook() else found
 
 
 def modules_of(*objects: Any) -> dict[str, Path]:

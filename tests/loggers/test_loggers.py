@@ -73,7 +73,9 @@ def test_everything_reaches_every_logger_and_aim_can_be_rebuilt_from_the_folder(
         [],
     )
     assert live["metrics"]["loss train step"] == losses
-    assert live["hparams"] == {"n": 1, "stats": {"num_params": 58}, "where": "x", "size": 3}
+    own = {"n": 1, "stats": {"num_params": 58}, "where": "x", "size": 3}
+    assert own.items() <= live["hparams"].items()
+    assert live["hparams"]["optimizers"]["net"]["lr"] == 0.05
     assert (live["images"], live["figures"], live["distributions"]) == (
         ["../hot", "plot"],
         ["curve"],

@@ -100,7 +100,7 @@ def test_other_peoples_weights_get_zeros_until_they_are_trained_here(train, imag
 def test_an_earlier_run_from_python_keeps_zeros_however_often_it_is_extended(image):
     from_python(image, logdir="run")
     saved = torch.load("run/checkpoints/last.pt")
-    del saved["default_pad_mode"], saved["task_keys"]
+    del saved["default_pad_mode"], saved["task_keys"], saved["built_from"]
     torch.save(saved, "run/checkpoints/last.pt")
     for steps in (2, 3):
         assert mode(evaluate("run", image, model="habits.Plain")) == "zeros"

@@ -1,5 +1,4 @@
 import importlib
-import sys
 from pathlib import Path
 
 import pytest
@@ -167,20 +166,15 @@ def test_an_edit_counts_once_its_module_is_loaded_again(forget, monkeypatch):
     assert first.changed_files(again) == ["mine.py"]
 
 
-def test_a_class_that_is_typed_into_a_notebook_is_known_by_its_methods(monkeypatch):
-    monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
+def test_a_class_in_a_notebook_is_known_by_its_source_and_by_the_functions_that_it_calls(cell):
+    def typed(body, helper="x", gain=1, variable=1):
+        cell(f"VARIABLE = {variable}\ndef helper(x): return {helper}")
+        cell(f"class Net:\n    gain = {gain}\n    def forward(self, x): return {body}")
+        return identity.code_of({"model": [cell("Net()")]}).digest
 
-    def typed(number, body):
-        text, cell = f"class Net:\n    def forward(self, x):\n        {body}\n", {}
-        Path(f"cell{number}").write_text(text)  # where IPython, too, lets `inspect` find it
-        exec(
-            compile(text, str(Path(f"cell{number}").resolve()), "exec"),
-            {"__name__": "__main__"},
-            cell,
-        )
-        return identity.code_of({"model": [cell["Net"]()]}).digest
-
-    assert typed(1, "return x") == typed(2, "return x  # as it is") != typed(3, "return -x")
+    body = "helper(x) * VARIABLE"
+    assert typed(body) == typed(f"{body}  # as it is") == typed(body, variable=2)
+    assert len({typed(body), typed("-x"), typed(body, helper="-x"), typed(body, gain=2)}) == 4
 
 
 def test_compressai_counts_if_it_was_edited_but_not_if_it_was_upgraded(monkeypatch):

@@ -31,8 +31,8 @@ def parts_of(components: Components, runner: object) -> Parts:
 
 def source_texts(parts: Parts, *others: Any) -> dict[str, bytes]:
     """Return the user's files behind the run's parts and these other objects, by import path."""
-    objects = [each for part in parts.values() for each in part]
-    return identity.texts_of(identity.own_files(*objects, *others))
+    objects = [*(each for part in parts.values() for each in part), *others]
+    return identity.texts_of(identity.own_files(*objects)) | identity.notebook_texts(*objects)
 
 
 def facts(parts: Parts, start: Start) -> dict[str, Any]:

@@ -147,8 +147,9 @@ def load_codec(
     spec = {**built, **{key: spec[key] for key in built if any(references_in(spec.get(key)))}}
 
     stored: Spec = {"type": "video" if is_video_model(network) else "image"}
-    if config:
-        stored = task_in(config, stage := checkpoint.get("stage", {}).get("name"))
+    stage = checkpoint.get("stage", {}).get("name") if ours else None
+    if "task" in config:
+        stored = task_in(config, stage)
     changed = _changed(stored, task or {}, path)
     factory = MODELS.resolve(spec["type"], "model")
     parts = model_parts(network, factory)
@@ -193,16 +194,16 @@ def load_codec(
         "model": redact_tree(spec),
         "options": redact_tree({key: value for key, value in given.items() if value}) or None,
         "step": checkpoint["step"] if ours else None,
-        "config": redact_tree(config) or None,
+        "config": redact_tree(checkpoint.get("given", config) if ours else config) or None,
     }
     trained = kept_code.code_in(checkpoint, path, parts) if ours else None
     codec.origin = _with_code(origin, trained, parts, checkpoint, path, edited_code)
     if isinstance(codec, LearnedCodec):
         check_model(codec, str(path))
-        if not config:  # which says how its weights were trained
+        if "task" not in config:  # which says how its weights were trained
             check_range(codec, str(path), "Add --task '{{pixel_range: {}}}'.")
         codec.factory = factory
-        keys = {**stored, **(_given_task(path) if ours and not config else {}), **(task or {})}
+        keys = {**stored, **(_given_task(path) if "given" in checkpoint else {}), **(task or {})}
         of_levels = codec.control.lambdas if isinstance(codec, VariableRateCodec) else None
         codec.objective = objective_of(keys, of_levels, checkpoint if ours else {})
     return codec

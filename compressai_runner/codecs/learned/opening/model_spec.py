@@ -14,6 +14,7 @@ from compressai_runner.config.references import references_in, with_references
 from compressai_runner.config.schema import as_spec
 from compressai_runner.config.upgrading import upgraded
 from compressai_runner.models.weights.architectures import Spec, is_registered, stock_models
+from compressai_runner.store import kept_code
 from compressai_runner.store.checkpoint import is_ours
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_config, stored_digests
@@ -29,15 +30,17 @@ ModelName = str | Spec | None
 def config_of(path: Path, checkpoint: Any, run_code: bool) -> tuple[dict[str, Any], bool]:
     """Return a checkpoint's config, and whether that config is trusted to name code.
 
-    Only the `config.yaml` in a run's own folder is trusted, as it is for training. Its `imports`
-    are imported here.
+    Only the `config.yaml` in a run's own folder is trusted, as it is for training, or else the
+    record that a run from Python has in its place. Its `imports` are imported here.
     """
     if not is_ours(checkpoint):
         return {}, False
     folder = RunFolder(path.absolute().parent.parent)
+    if kept_code.BUILT_FROM in checkpoint:
+        return _of_python(path, checkpoint[kept_code.BUILT_FROM], folder, run_code)
     config = checkpoint.get("hparams", {})
     if not all(isinstance(config.get(k), dict) and "type" in config[k] for k in ("model", "task")):
-        return {}, False  # it was trained from Python
+        return {}, False  # it was trained from Python, by an earlier release
     if "task_keys" not in checkpoint:  # it is older than version 3 of a config
         config = upgraded(config)
     if path.absolute().parent != folder.checkpoints or not folder.config.is_file():
@@ -49,13 +52,41 @@ def config_of(path: Path, checkpoint: Any, run_code: bool) -> tuple[dict[str, An
         return config, False
     search_in(Path.cwd())
     if _names_code(own):
-        search_in(*(Path(expanded(each)) for each in folder.record.get("code_folders", [])))
+        kept_code.search_for_code(folder)
     for module in own.get("imports", []):
         try:
             import_object(expanded(module), "imports")
         except InputError as error:  # the model need not depend on it
             warn(f"{folder.config}: {error}")
     return own, True
+
+
+def _of_python(
+    path: Path, built: Any, folder: RunFolder, run_code: bool
+) -> tuple[dict[str, Any], bool]:
+    """Do as `config_of` for a run from Python, whose config has only what could be worked out."""
+    config = dict(built) if isinstance(built, dict) else {}
+    specs = [config[key] for key in ("model", "task") if key in config]
+    if not all(isinstance(each, dict) and isinstance(each.get("type"), str) for each in specs):
+        raise InputError(f"{path} has no valid '{kept_code.BUILT_FROM}'.")
+    is_in_run = path.absolute().parent == folder.checkpoints and folder.record_file.is_file()
+    if not is_in_run or folder.read_record().get(kept_code.BUILT_FROM) != built:
+        return config, False
+    config["name"] = folder.record["name"]
+    if "model" not in config:
+        return config, False
+    if _names_code({"task": {"type": "image"}} | config):
+        if not run_code:
+            raise UntrustedCode(
+                f"{folder.path} names code to load. If you trust it, add --run-code."
+            )
+        for kind in kept_code.code_named_in(config):
+            if file := kept_code.lost_excerpt(folder, kind):
+                warn(f"{file}, the run's copy of its code, is missing or has been edited")
+                return {key: config[key] for key in ("name", "task") if key in config}, False
+        search_in(Path.cwd())
+        kept_code.search_for_code(folder)
+    return config, True
 
 
 def _has_model_of(own: Spec, other: Spec) -> bool:
