@@ -31,6 +31,7 @@ go together. `python tools/reference.py` makes this page from the source; do not
 SECTIONS = {
     "task": components.TASKS,
     "task.loss": components.LOSSES,
+    "loaders.*.dataset": components.DATASETS,
     "optimizers.*": components.OPTIMIZERS,
     "schedulers.*": components.SCHEDULERS,
     "callbacks.*": components.CALLBACKS,

@@ -12,7 +12,9 @@ from compressai_runner.support.startup import TORCH_VARIABLES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", required=True, help="a YAML file, or a preset's name")
+    parser.add_argument(
+        "--config", required=True, help="a YAML file (also CompressAI-Trainer's), or a preset"
+    )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as in task.lmbda=0.025")
     add_shared(parser, "--dry-run")
     parser.add_argument(

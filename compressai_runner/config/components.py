@@ -25,8 +25,8 @@ LOSSES = Registry(
 
 The task passes `lmbda`, `distortion` and `metric` to one that takes them.
 """
-DATASETS = Registry("data set", {}, compressai="DATASETS")
-"""The data sets that a loader's `dataset` can name: CompressAI's, and those that you register."""
+DATASETS = Registry("data set", {"patches": "data.patches:Patches"}, compressai="DATASETS")
+"""The data sets that a loader's `dataset` can name, including those in CompressAI's registry."""
 OPTIMIZERS = Registry(
     "optimiser",
     {name: f"optim.optimizers:{name}" for name in ("soap", "adam", "adamw", "sgd")},

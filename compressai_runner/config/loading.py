@@ -24,6 +24,7 @@ from compressai_runner.config.reading import Layer, read_file, read_override
 from compressai_runner.config.references import Reference
 from compressai_runner.config.schema import Schema, validate
 from compressai_runner.config.task_rules import as_weights, distortion_in
+from compressai_runner.config.trainer import composing, translating
 from compressai_runner.support.environment import REFERENCE
 from compressai_runner.support.errors import InputError, blaming, from_newer_release, suggest
 from compressai_runner.support.files import typed_path
@@ -97,7 +98,8 @@ def load_config(
     """Read a config file or preset, apply overrides, fill in the defaults and check the result.
 
     Args:
-        source: The path of a YAML file, or the name of a preset.
+        source: The path of a YAML file, or the name of a preset. A config of CompressAI-Trainer is
+            translated, and takes Hydra's overrides too.
         overrides: Strings of the form `key=value`, as on the command line, such as
             `task.lmbda=0.01`.
         dry_run: Whether to shorten the run to a few steps, in a new folder under `<root>/dry-runs`.
@@ -135,11 +137,28 @@ def read_layers(
 ) -> tuple[Path, list[Layer], list[Layer]]:
     """Return the config's path, its layers (defaults, bases, the file) and the override layers."""
     file = find(str(source), Path())
-    layers = _layers_of(file, read_file(file))
+    if composing.is_config(file):
+        own, overrides = translating.layer_of(file, overrides)
+        file = Path(file.name)  # code is looked for beside a config, but not beside a foreign one
+    else:
+        own = read_file(file)
+    layers = _layers_of(file, own)
     changes = [layer for text in overrides for layer in with_bases(read_override(text), Path())]
+    layers[1:1] = _of_first_weights([*layers, *changes])
     if not any(layer.data.keys() & {"name", "root"} for layer in changes):
         layers += _where_it_lies(file, layers)
     return file, layers, changes
+
+
+def _of_first_weights(layers: list[Layer]) -> list[Layer]:
+    """Return the model and the loss of CompressAI-Trainer's run in `init_from`, as defaults."""
+    given = [layer.data["init_from"] for layer in layers if "init_from" in layer.data]
+    if not (given and composing.is_run(folder := typed_path(str(given[-1])))):
+        return []
+    task = stack(layers).data.get("task")
+    chosen = {"lmbda", "distortion", "loss", "own_loss"}
+    is_open = isinstance(task, dict) and task.get("type") == "image" and chosen.isdisjoint(task)
+    return [translating.defaults_from(folder, with_loss=is_open)]
 
 
 def _where_it_lies(file: Path, layers: list[Layer]) -> list[Layer]:

@@ -11,6 +11,7 @@ from compressai_runner.config.schema import LoaderConfig, complete_loader, loade
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.frames import FrameSource, Runs
 from compressai_runner.data.held_out import ClipSet, HeldOut
+from compressai_runner.data.patches import patches_at
 from compressai_runner.data.sources import DatasetSource, iterate, pictures_in
 from compressai_runner.data.streams.cached_stream import CachedStream
 from compressai_runner.data.streams.stream import SequentialStream, ShuffledStream, Stream
@@ -40,7 +41,9 @@ def build_loader(
     key = f"loaders.{name}.{'path' if config.path else 'dataset'}"
     dataset = None if config.path else DATASETS.build(config.dataset, key)
     with blaming(key=key):
-        if not (path := config.path):
+        if config.path and samples == RGB8:
+            dataset = patches_at(config.path, kind, config.split)
+        if dataset is not None or not (path := config.path):
             return _of_dataset(dataset, config, kind, samples)
         if kind == "infer" and (config.frames or holds_clips(path, config.split)):
             return ClipSet(path, config)

@@ -7,6 +7,7 @@ from typing import Any
 
 from compressai_runner.config.loading import Config, stages_of
 from compressai_runner.config.schema import crop_sides
+from compressai_runner.data.patches import patches_at
 from compressai_runner.media.fetched_sets import PREFIX
 from compressai_runner.media.folders import list_images
 from compressai_runner.support.errors import InputError
@@ -57,7 +58,8 @@ def _steps(data: dict[str, Any], name: str, loaders: int) -> float | None:
     loader = data["loaders"][name]
     if "path" in loader and "frames" not in loader and not loader["path"].startswith(PREFIX):
         with contextlib.suppress(InputError):
-            images = list_images(loader["path"], "train", loader.get("split")).names
+            place = loader["path"], "train", loader.get("split")
+            images = range(len(patches_at(*place) or list_images(*place).names))
             samples_in_a_step = loader["batch_size"] * data["accumulate"]
             count = len(images[: loader.get("limit")])
             return data["epochs"] * math.ceil(count / samples_in_a_step)

@@ -13,6 +13,7 @@ from compressai_runner.curves.of_runs.choice import RATES, STARTS, Run, choose, 
 from compressai_runner.curves.result.result_file import read_result
 from compressai_runner.data.file_source import FileSource
 from compressai_runner.data.overlap import trained_on
+from compressai_runner.store.trainer_run import TrainerRun, folder_at
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import typed_path
@@ -132,6 +133,8 @@ def _folder_of(codec: Codec) -> Path | None:
     """Return the run's folder in which a codec's checkpoint lies, if it does."""
     # The path is absolute, and may follow the name of an architecture.
     file = Path("/", str(codec.origin.get("source", "")).partition("/")[2])
-    if file.parent.name != "checkpoints" or not (file.parents[1] / "run.json").exists():
+    if file.parent.name != "checkpoints":
         return None
-    return file.parents[1]
+    run = folder_at(file.parents[1])
+    is_own = run.holds(file) if isinstance(run, TrainerRun) else run.record_file.exists()
+    return run.path if is_own else None

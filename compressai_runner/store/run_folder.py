@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from compressai_runner.config.trainer import composing
 from compressai_runner.store.lost_record import facts_in
 from compressai_runner.support.console import warn
 from compressai_runner.support.environment import without_values
@@ -72,6 +73,8 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Lock the folder against other processes inside the block, and read its record."""
+        if composing.is_run(self.path):
+            raise InputError(f"{self.path} is a run of CompressAI-Trainer. Use another name.")
         self.read_record()  # refuses a folder that is not a run before a lock file is put in it
         if self._lock_key() in _held:
             raise InputError(f"this process is working on {self.path} already. Use another name.")

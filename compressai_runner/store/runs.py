@@ -10,6 +10,7 @@ from compressai_runner.config.difference import distinctions, settings
 from compressai_runner.config.digests import DIGESTS
 from compressai_runner.config.reading import read_file
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.trainer_run import TrainerRun, folder_at
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.files import typed_path
@@ -51,7 +52,8 @@ def list_runs(root: str | Path = "runs") -> list[RunSummary]:
     """Return a summary of every run under `root`, in order of name.
 
     Dry runs, hidden folders and subfolders with their own Aim repo are left out. A run that cannot
-    be read gives a warning, and is listed with the status `unreadable`.
+    be read gives a warning, and is listed with the status `unreadable`. CompressAI-Trainer's runs
+    are listed too.
 
     Args:
         root: The folder to search, at any depth.
@@ -67,7 +69,7 @@ def list_runs(root: str | Path = "runs") -> list[RunSummary]:
         raise InputError(f"there is no folder {root}. Name the `root` of your runs.")
     runs = []
     configs: dict[str, dict[str, Any]] = {}
-    for folder in find_runs(root):
+    for folder in find_runs(root, also_trainers=True):
         if is_summary(folder):
             continue
         name = str(folder.path.relative_to(root)) if folder.path != root else root.resolve().name
@@ -84,8 +86,8 @@ def list_runs(root: str | Path = "runs") -> list[RunSummary]:
     return [replace(run, differences=apart.get(run.name, {})) for run in runs]
 
 
-def find_runs(root: Path) -> Iterator[RunFolder]:
-    """Yield each folder at or under `root` that holds a `run.json`, in order of name."""
+def find_runs(root: Path, also_trainers: bool = False) -> Iterator[RunFolder]:
+    """Yield our runs at or under `root` in order of name, and perhaps CompressAI-Trainer's too."""
     for folder, subfolders, files in os.walk(root):
         # A folder with an Aim repo of its own is a separate root, as `dry-runs` is.
         subfolders[:] = sorted(
@@ -96,6 +98,9 @@ def find_runs(root: Path) -> Iterator[RunFolder]:
         if "run.json" in files:
             subfolders.clear()
             yield RunFolder(folder)
+        elif also_trainers and isinstance(run := folder_at(folder), TrainerRun):
+            subfolders.clear()
+            yield run
 
 
 def is_study(folder: Path) -> bool:
@@ -118,6 +123,8 @@ def stored_config(folder: RunFolder) -> dict[str, Any]:
 
 def stored_settings(folder: RunFolder) -> dict[str, Any]:
     """Return the run's config or, for a run from Python, what it was given, in a config's keys."""
+    if isinstance(folder, TrainerRun):
+        return folder.settings
     return stored_config(folder) | stored_digests(folder) or folder.record.get("given", {})
 
 

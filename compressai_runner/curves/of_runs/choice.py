@@ -112,7 +112,7 @@ def runs_under(paths: Iterable[Path]) -> list[Run]:
 
     for path in paths:
         add_members(path)
-        for folder in find_runs(path):
+        for folder in find_runs(path, also_trainers=True):
             if not (is_named := folder.path == path):
                 add_members(folder.path.parent)
             if not is_summary(folder):

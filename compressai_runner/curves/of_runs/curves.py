@@ -22,12 +22,14 @@ from compressai_runner.curves.of_runs.choice import (
     runs_under,
     sentences,
 )
+from compressai_runner.curves.of_runs.logged import logged_results
 from compressai_runner.curves.of_runs.ruin import ruin_of
 from compressai_runner.curves.of_runs.seeds import over_seeds
 from compressai_runner.curves.result.result import Result
 from compressai_runner.curves.result.result_file import read_result
 from compressai_runner.store.kept_code import trained_code
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.trainer_run import TrainerRun
 from compressai_runner.support.console import listed
 from compressai_runner.support.errors import InputError
 
@@ -59,7 +61,8 @@ def run_curves(
     notes += sentences({run: "no results" for run in runs if run not in having})
     scored = [each for each in scored if each.result.images.loader == loader] or scored
     curves = []
-    for same_images in grouped(scored, lambda each: each.result.images.fingerprint).values():
+    by_images = grouped(scored, lambda each: each.result.images.fingerprint or each.result.images)
+    for same_images in by_images.values():
         final, left_out = _final(same_images, [run for run in runs if run in having])
         if not final:
             notes += left_out
@@ -79,6 +82,8 @@ def shared_settings(curve: Result) -> dict[str, Any]:
 def _results_of(run: Run) -> Iterator[Result]:
     """Read each loader's latest result, and then those on the images that it had before."""
     folder, size = run.folder, _size(run.folder)
+    if isinstance(folder, TrainerRun):
+        yield from logged_results(folder)
     for loader, file in folder.results():
         curve = read_result(file)
         images = replace(curve.images, loader=loader)
@@ -116,7 +121,8 @@ def _final(scored: list[_Scored], runs: list[Run]) -> tuple[list[_Scored], list[
         if not is_best and step not in (None, record.get("step", step)):
             reasons[each.run] = f"scored on {title} at step {step}, but trained to {record['step']}"
         elif not is_best and (found := ruin_of(each.run.folder)):
-            reasons[each.run] = f"last.pt is far worse than best.pt, since {found}"
+            last, best = each.run.folder.last.name, each.run.folder.best.name
+            reasons[each.run] = f"{last} is far worse than {best}, since {found}"
         else:
             final.setdefault(each.run, each)
     return [*final.values()], sentences({r: why for r, why in reasons.items() if r not in final})
@@ -175,6 +181,8 @@ def _plain(scored: list[_Scored]) -> list[Result]:
     for curve, keys in zip(curves, distinctions([*map(shared_settings, curves)]), strict=True):
         own = label({k: v for k, v in keys.items() if not (k == "seed" and curve.seeds)})
         given = " + ".join(dict.fromkeys(filter(None, map(names.get, curve.runs))))
+        if given and own and curve.kind == "logged":  # an experiment may hold several variants
+            given = own.removeprefix("runner.experiment=")
         named.append(replace(curve, name=given or own or _own_name(curve)))
     return named
 

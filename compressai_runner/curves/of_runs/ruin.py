@@ -11,6 +11,7 @@ from typing import Any
 
 from compressai_runner.curves.result.measures import Measure, comparable
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.trainer_run import TrainerRun, folder_at
 from compressai_runner.support.console import warn
 from compressai_runner.support.errors import InputError
 
@@ -78,9 +79,22 @@ def check_last(path: Path, checkpoint: Mapping[str, Any], is_named: bool) -> Non
     warn(said)
 
 
+def last_of(path: Path) -> Path:
+    """Return the weights that a run's folder stands for. `check_last` judges those of our own."""
+    folder = folder_at(path)
+    if isinstance(folder, TrainerRun) and folder.read_record() and (found := ruin_of(folder)):
+        raise InputError(
+            f"{folder.last} is far worse than the best epoch: {found}. To use that one, name "
+            f"{shlex.quote(str(folder.best))}. To use the last all the same, name it."
+        )
+    return folder.last
+
+
 def ruin_of(folder: RunFolder) -> str | None:
     """Say how a run's last scores are far worse than its best, if they are. It needs no torch."""
     best = folder.record.get("best")
+    if best and isinstance(folder, TrainerRun):
+        return _far_worse([*folder.epochs.values()], best["metric"], best["value"], best["step"])
     if not best or not folder.metrics.exists():
         return None
     epochs: dict[int, dict[str, Any]] = defaultdict(dict)

@@ -196,6 +196,8 @@ class Result:
     def label(self) -> str:
         """The name for display, which says where an anchor is from, or that it is an estimate."""
         mark = self.kind if self.is_anchor or self.kind == "published" else None
+        if self.kind == "logged":
+            mark = f"logged by {self.points[0].settings['logged_by']}"
         if self.is_anchor and self.name.endswith(")"):  # after its tuning, as in `AVIF (psnr)`
             return f"{self.name[:-1]}, {mark})"
         marks = ", ".join(filter(None, [mark, "estimate" if self.rate == "estimate" else None]))
@@ -203,9 +205,11 @@ class Result:
 
     @property
     def kind(self) -> str:
-        """Where its figures are from: `measured`, `published`, or only `stated` by some file."""
+        """How it is known: `measured`, `published`, `logged` by another tool, or only `stated`."""
         if self.points[0].rows:
             return "measured"
+        if "logged_by" in self.points[0].settings:
+            return "logged"
         return "published" if self.images.grounds == "published" else "stated"
 
     @property

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from compressai_runner.config.difference import differences
 from compressai_runner.config.loading import Config
 from compressai_runner.config.schema import Settings
-from compressai_runner.curves.of_runs.ruin import check_last
+from compressai_runner.curves.of_runs.ruin import check_last, last_of
 from compressai_runner.store.checkpoint import (
     Checkpoint,
     DamagedCheckpoint,
@@ -166,4 +166,4 @@ def _outside_start(settings: Settings, resume: str | Path | None) -> Start:
 
 def _file(source: str | Path) -> Path:
     path = typed_path(source)
-    return RunFolder(path).last if path.is_dir() else path
+    return last_of(path) if path.is_dir() else path

@@ -31,7 +31,7 @@ from compressai_runner.config.merging import merge
 from compressai_runner.config.references import references_in
 from compressai_runner.config.schema import Names
 from compressai_runner.config.signatures import convert
-from compressai_runner.curves.of_runs.ruin import check_last
+from compressai_runner.curves.of_runs.ruin import check_last, last_of
 from compressai_runner.models.video.interface import is_video_model
 from compressai_runner.models.weights.architectures import Spec, build_model, is_registered
 from compressai_runner.models.weights.choosing import Candidates
@@ -122,9 +122,10 @@ def load_codec(
     is not the one that trained the weights is refused, unless `edited_code` is set.
     """
     if is_folder := path.is_dir():
-        if not RunFolder(path).last.is_file():
-            raise InputError(f"{path} has no checkpoints/last.pt. Name a run's folder, or a file.")
-        path = RunFolder(path).last
+        if not (last := last_of(path)).is_file():
+            missing = f"checkpoints/{last.name}"
+            raise InputError(f"{path} has no {missing}. Name a run's folder, or a file.")
+        path = last
     target, checkpoint = choose_device(device), read_checkpoint(path)
     if bundle.is_bundle(checkpoint):
         codec: Codec = _from_bundle(path, checkpoint, model, target, bool(run_code), edited_code)

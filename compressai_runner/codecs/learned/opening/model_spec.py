@@ -17,7 +17,8 @@ from compressai_runner.models.weights.architectures import Spec, is_registered, 
 from compressai_runner.store import kept_code
 from compressai_runner.store.checkpoint import is_ours
 from compressai_runner.store.run_folder import RunFolder
-from compressai_runner.store.runs import stored_config, stored_digests
+from compressai_runner.store.runs import stored_config, stored_digests, stored_settings
+from compressai_runner.store.trainer_run import TrainerRun, folder_at
 from compressai_runner.support.console import warn
 from compressai_runner.support.environment import expanded
 from compressai_runner.support.errors import InputError, UntrustedCode
@@ -33,9 +34,10 @@ def config_of(path: Path, checkpoint: Any, run_code: bool) -> tuple[dict[str, An
     Only the `config.yaml` in a run's own folder is trusted, as it is for training, or else the
     record that a run from Python has in its place. Its `imports` are imported here.
     """
+    folder = folder_at(path.absolute().parent.parent)
     if not is_ours(checkpoint):
-        return {}, False
-    folder = RunFolder(path.absolute().parent.parent)
+        is_its_own = isinstance(folder, TrainerRun) and folder.holds(path)
+        return stored_settings(folder) if is_its_own else {}, False
     if kept_code.BUILT_FROM in checkpoint:
         return _of_python(path, checkpoint[kept_code.BUILT_FROM], folder, run_code)
     config = checkpoint.get("hparams", {})

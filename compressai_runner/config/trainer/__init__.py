@@ -1,0 +1,1 @@
+"""Reads CompressAI-Trainer's configs. Only `composing` knows of OmegaConf and Hydra."""
