@@ -1,5 +1,7 @@
 """Small codecs, each with one habit of papers' code."""
 
+from pathlib import Path
+
 import torch
 from compressai.models import FactorizedPrior, MeanScaleHyperprior
 from torch import nn
@@ -74,11 +76,12 @@ class WithLambda(WithQp):
 
 
 class Vae(nn.Module):
-    """Returns its loss, under its own names, and codes to one string that holds the shape."""
+    """Returns its loss under its own names, and codes to a list of strings that ends in a shape."""
 
-    def __init__(self):
+    def __init__(self, config=None):
         super().__init__()
-        self.inner = Plain()
+        self.inner = Plain(**config or {})
+        self.compressing = False
 
     def forward(self, x, return_rec=False):
         output = self.inner(x)
@@ -87,12 +90,62 @@ class Vae(nn.Module):
         stats = {"loss": loss, "bppix": rate.item()}
         return stats | ({"im_hat": output["x_hat"]} if return_rec else {})
 
-    def compress(self, x):
-        coded = self.inner.compress(x)
-        return bytes(coded["shape"]) + coded["strings"][0][0]
+    def compress_mode(self, mode=True):
+        self.inner.update(force=True)
+        self.compressing = mode
 
-    def decompress(self, data):
-        return self.inner.decompress([[data[2:]]], tuple(data[:2]))["x_hat"]
+    def compress(self, im):
+        assert self.compressing
+        coded = self.inner.compress(im)
+        return [*coded["strings"], tuple(coded["shape"])]
+
+    def decompress(self, compressed_object):
+        return self.inner.decompress(compressed_object[:-1], compressed_object[-1])["x_hat"]
+
+
+def small_vae(width=4):
+    return Vae({"N": width})
+
+
+class ToFile(Plain):
+    """Writes its string to a file, and returns what else its decoder needs."""
+
+    def compress(self, x, output_path):
+        coded = super().compress(x)
+        Path(output_path).write_bytes(coded["strings"][0][0])
+        return {"y_shape": coded["shape"], "y_size": Path(output_path).stat().st_size, "sign": 1}
+
+    def decompress(self, sign, y_shape, output_path):
+        x_hat = super().decompress([[Path(output_path).read_bytes()]], y_shape)["x_hat"]
+        return {"x_hat": sign * x_hat}
+
+
+class InTuples(Plain):
+    def forward(self, x):
+        output = FactorizedPrior.forward(self, x)
+        return output["x_hat"], *output["likelihoods"]["y"].chunk(2, 1)
+
+    def compress(self, x):
+        coded = super().compress(x)
+        return coded["strings"], coded["shape"]
+
+
+class LossAndInfo(WithQp):
+    """Takes a `qp` and a lambda for each image, and its decoder takes the image's size."""
+
+    def forward(self, x, qp, lambdas=None, get_loss_info=False):
+        gain = torch.stack([*self.gains])[qp].view(-1, 1, 1, 1)
+        y_hat, likelihoods = self.entropy_bottleneck(self.g_a(x) * gain)
+        bpp = -likelihoods.log2().sum((1, 2, 3)) / x[0, 0].numel()
+        mse = (self.g_s(y_hat / gain) - x).square().mean((1, 2, 3))
+        info = {"rate": bpp, "error": mse, "text": "for a log"} if get_loss_info else None
+        return (bpp + lambdas * mse).mean(), info
+
+    def compress(self, x, qp):
+        return {"bit_stream": super().compress(x, qp)["strings"][0][0], "x_hat": x}
+
+    def decompress(self, bit_stream, height, width, qp):
+        return super().decompress([[bit_stream]], (height // 16, width // 16), qp)
 
 
 class Broken(Plain):

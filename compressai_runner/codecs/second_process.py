@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from compressai_runner.codecs.apart import apart
-from compressai_runner.codecs.codec import UndecodableError
+from compressai_runner.codecs.codec import UndecodableError, WrongOutputError
 from compressai_runner.codecs.learned.coding.margin import MARGIN
 from compressai_runner.codecs.learned.formats.bundle import Bundle
 from compressai_runner.codecs.learned.formats.findings import Findings
@@ -89,6 +89,8 @@ def _code_here(codec: LearnedCodec, reader: LearnedCodec) -> tuple[list[bytes], 
     try:
         files = codec.encode_trial(codec.medium.samples.from_photo(pixels))
         return files, _decoded(reader, files)
+    except WrongOutputError:  # which no other image would get past
+        raise
     except (InputError, RunError) as error:
         warn(f"{_NOT_KNOWN}, since a trial fails here: {error}")
         return [], {}

@@ -48,9 +48,12 @@ class FrameKeys(PaddingKeys, total=False):
 
 
 class CodingKeys(FrameKeys, total=False):
-    """Those keys, and the format of an image's samples.
+    """Those keys, the names of an image model's outputs, and the format of its samples.
 
     Args:
+        outputs: The names of the parts, if `forward` returns a tuple, as in
+            `[x_hat, likelihoods.y, likelihoods.z]`. For a dict, other names for its keys, as in
+            `{im_hat: x_hat}`.
         channels: The number of bands, for images that are not RGB, such as 1 or 6. CompressAI's
             architectures are then built for that many.
         peak: The largest sample, for images that are not of 8 bits, such as 4095. Signed samples
@@ -58,5 +61,6 @@ class CodingKeys(FrameKeys, total=False):
             `[0.0, 1.0]`. The model sees this range as 0 to 1, and PSNR is measured against it.
     """
 
+    outputs: list[str] | dict[str, str] | None
     channels: int | None
     peak: float | Sequence[float] | None

@@ -1,10 +1,11 @@
-"""The further arguments with which a model's `forward`, `compress` and `decompress` are called."""
+"""The further arguments of a model's three methods, and the names of what `forward` returns."""
 
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from compressai_runner.config import signatures
+from compressai_runner.models import outputs
 from compressai_runner.models.pixel_range import ColourSpace, Limits, PixelRange
 from compressai_runner.models.video.interface import is_video_model, method_name, method_of
 from compressai_runner.support.errors import InputError
@@ -45,15 +46,24 @@ class Arguments:
         colour = signatures.convert(keys.get("colour") or "rgb", ColourSpace, "task.colour")
         #: The range and the colours of the pictures that the methods take and return.
         self.pixel_range = PixelRange(low, high, colour)
+        names = keys.get("outputs") or []
+        kind = dict[str, str] if isinstance(names, Mapping) else list[str]
+        self._names = signatures.convert(names, kind, outputs.KEY)
+        outputs.check_names(self._names)
 
     def of(self, method: str, training: bool = False) -> dict[str, Any]:
         """Return the keyword arguments of one of the three methods."""
         held_out = method == "forward" and not training
         return self._checked[method] | (self._checked["eval_forward"] if held_out else {})
 
+    def named(self, output: Any) -> Any:
+        """Return what `forward` gave as a dict, under the names that `task.outputs` gives."""
+        return outputs.as_dict(output, self._names or None)
+
     def task_keys(self) -> dict[str, Any]:
         """Return the keys of a task that codes with these arguments, without the empty ones."""
         keys = {**self._given, "forward": self._given["forward"] | self._given["eval_forward"]}
+        keys["outputs"] = self._names
         keys = {key: given for key, given in keys.items() if given and key != "eval_forward"}
         return keys | self.pixel_range.task_keys()
 

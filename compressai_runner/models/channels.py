@@ -1,6 +1,7 @@
 """Builds the stock image architectures for another number of channels than RGB's three."""
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from compressai_runner.config.schema import as_spec
 _RGB = 3
 #: The second axis of each of these weights is the image's channels.
 FIRST_LAYERS = ("g_a.0.weight", "g_a.0.conv1.weight", "g_a.colour_change")
+#: The class or function that a config named, for each model that was built from one.
+BUILT_BY: MutableMapping[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 def build_for_channels(spec: Any, key: str, channels: int) -> Any:
@@ -18,12 +21,15 @@ def build_for_channels(spec: Any, key: str, channels: int) -> Any:
 
     So does a subclass that keeps CompressAI's `forward`. Any other model is its author's to size.
     """
-    if channels == _RGB or not isinstance(spec, str | Mapping):
+    if not isinstance(spec, str | Mapping):
         return MODELS.build(spec, key)
     spec = as_spec(spec)
-    if MODELS.is_built_in(spec.get("type")):
+    if channels != _RGB and MODELS.is_built_in(spec.get("type")):
         return MODELS.build({"channels": channels, **spec}, key)
-    model = MODELS.build(spec, key)
+    if isinstance(model := MODELS.build(spec, key), nn.Module):
+        BUILT_BY[model] = MODELS.resolve(spec["type"], key)
+    if channels == _RGB:
+        return model
     is_stock = getattr(getattr(model, "forward", None), "__module__", "").startswith("compressai.")
     if is_stock and all(isinstance(getattr(model, n, None), nn.Sequential) for n in ("g_a", "g_s")):
         _replace_ends(model, channels)

@@ -22,11 +22,14 @@ from compressai_runner.data.streams.stream import Stream
 from compressai_runner.media.padding import Padding
 from compressai_runner.media.samples import RGB8
 from compressai_runner.models.entropy import in_float32
-from compressai_runner.models.outputs import as_dict, bits_per_pixel
+from compressai_runner.models.outputs import bits_per_pixel
+from compressai_runner.models.restoring import restored
 from compressai_runner.models.video.interface import is_video_model
+from compressai_runner.models.weights.architectures import is_stock
 from compressai_runner.models.weights.own_keys import keys_in, own_keys
 from compressai_runner.perceptual import distances
 from compressai_runner.store.checkpoint import Checkpoint
+from compressai_runner.support import rng
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks import criteria
 from compressai_runner.tasks.checks import calls
@@ -161,7 +164,7 @@ class ImageTask(Task):
     def _in_its_range(self, model: Callable[..., Any], x: Tensor, arguments: dict[str, Any]) -> Any:
         """Call the model with pixels in its own range, and return an `x_hat` from 0 to 1."""
         pixel_range = self._options.arguments.pixel_range
-        output = as_dict(model(pixel_range.to_model(x), **arguments))
+        output = self.named(model(pixel_range.to_model(x), **arguments))
         if pixel_range.is_usual or "x_hat" not in output:
             return output
         return {**output, "x_hat": pixel_range.from_model(output["x_hat"])}
@@ -233,6 +236,9 @@ class ImageTask(Task):
         if self._rate_target is None:
             return {}
         return {"_target_bpp": SteerLambda(self._rate_target, self.model, self.loss)}
+
+    def named(self, output: Any) -> Any:
+        return self._options.arguments.named(output)
 
     def keys_of_weights(self) -> dict[str, Any]:
         padding = {"pad_side": self._padding.side, "pad_mode": self._padding.mode}
@@ -310,6 +316,10 @@ class ImageTask(Task):
         return list(dict.fromkeys(self._remarks))
 
     def check_model(self, plan: Plan) -> list[str]:
+        is_usual = is_stock(self.model) and not self.pad_multiple % 64
+        if not is_usual and all(name.startswith("train") for name in plan.loaders):
+            with rng.preserved(self._device), restored([self.model], keep_new=True):
+                calls.checked_padding(self._trial_codec(), [], is_needed_now=False)
         return model_faults(self._subject(), plan)
 
     def check_weights(self, checkpoint: Checkpoint, source: str) -> None:

@@ -10,6 +10,7 @@ from compressai_runner.codecs.codec import Codec
 from compressai_runner.config.registry import accepted_arguments
 from compressai_runner.media.images.medium import IMAGES
 from compressai_runner.media.medium import Medium
+from compressai_runner.models.outputs import as_dict
 from compressai_runner.store.checkpoint import Checkpoint
 from compressai_runner.tasks.checks.plan import Plan
 
@@ -131,6 +132,10 @@ class Task:
 
     def check_weights(self, checkpoint: Checkpoint, source: str) -> None:
         """Raise `InputError` if the weights that were just loaded from there do not suit it."""
+
+    def named(self, output: Any) -> Any:
+        """Return what the model's `forward` gave, under the names by which the task reads it."""
+        return as_dict(output)
 
     def keys_of_weights(self) -> dict[str, Any]:
         """Return the keys that checkpoints record, since a run from Python has no config."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 from coding import photo, save
 from habits import Broken, Switched, Vae, WithLambda, WithQp
-from helpers import checkpoint, rows, write_files_of
+from helpers import checkpoint, rows
 
 from compressai_runner import ImageTask, InputError, evaluate, export, load_bundle
 from compressai_runner.cli import main
@@ -138,18 +138,6 @@ def test_a_model_that_returns_its_loss_needs_only_a_key(train):
     assert {"loss", "bppix"} <= rows("runs/tiny", per="step")[0].keys()
     model, x = Vae().eval(), torch.rand(2, 3, 64, 64)
     assert ImageTask(model, own_loss=True).loss(x)["loss"] == model(x)["loss"]
-
-
-@pytest.mark.slow
-def test_the_manuals_wrapper_makes_such_a_model_write_files(train, photos, forget):
-    write_files_of("train/models.md")
-    Path("vae.py").write_text("from habits import Vae")
-    infer = f"loaders.infer.path={photos}/test/1.png"
-    runner = train(*SHORT, "model.type=wrapped.py:Wrapped", "task.own_loss=true", infer)
-    valid, infer = (runner.epoch_metrics[name] for name in ("valid", "infer"))
-    assert infer["bpp"] == pytest.approx(infer["bpp_estimate"], rel=0.1)
-    assert {"bpp_estimate", "psnr"} <= valid.keys() and "bpp" not in valid
-    assert "warning: Wrapped" not in log()
 
 
 def test_a_rate_that_the_model_returns_counts_only_the_images_own_pixels():

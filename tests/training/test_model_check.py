@@ -110,9 +110,9 @@ class WrongLayer(Sound):
         return self.g_s(torch.zeros(1, 5, 4, 4))  # the line at fault
 
 
-class BareTensor(Sound):
+class OtherKey(Sound):
     def decompress(self, strings, shape):
-        return super().decompress(strings, shape)["x_hat"]
+        return {"picture": super().decompress(strings, shape)["x_hat"]}
 
 
 class SmugglesTheLatent(Sound):
@@ -163,7 +163,7 @@ FATAL = {
     SwapsMeansAndScales: "decompress() reads other symbols than compress() wrote",
     NoShape: "must return a dict with 'strings' and 'shape'. It returns ['strings', 'size']",
     WrongLayer: "(in g_s.0, a ConvTranspose2d that was given [1, 5, 4, 4])",
-    BareTensor: "decompress() must return a dict with 'x_hat'. It returns a Tensor",
+    OtherKey: "or a dict with 'x_hat'. It returns ['picture']",
     OtherScales: "decompress() reads other symbols than compress() wrote",
     SmugglesTheLatent: "compress() gives the decoder a Tensor",
     BrokenUpdate: "update() fails: AttributeError",

@@ -32,6 +32,7 @@ from compressai_runner.codecs.learned.formats.findings import Findings, is_plain
 from compressai_runner.codecs.learned.model_codec import ModelCodec
 from compressai_runner.codecs.learned.options import CodingOptions
 from compressai_runner.codecs.learned.search.encoder import Search
+from compressai_runner.codecs.learned.wrapper import compressed
 from compressai_runner.media.images.originals import read_original
 from compressai_runner.media.images.refusals import OtherSamples
 from compressai_runner.media.images.writing import check_image_name, endings_for, save_image
@@ -39,6 +40,7 @@ from compressai_runner.media.item import Picture
 from compressai_runner.media.samples import RGB8, SampleFormat
 from compressai_runner.models.complexity import Cost
 from compressai_runner.models.faults import calling
+from compressai_runner.models.outputs import as_decoded
 from compressai_runner.models.statistics import count_parameters
 from compressai_runner.models.weights.architectures import code_digest
 from compressai_runner.models.weights.state_dicts import weights_digest
@@ -108,7 +110,7 @@ class LearnedCodec(ModelCodec):
 
         def compress() -> Any:
             with calling(self.model, "compress"), wrapped(transforms, wrapper):
-                return self.model.compress(x, **self.arguments_of("compress"))
+                return compressed(self.model, x, self.arguments_of)
 
         return self._encoded(compress, size, is_packet=False)[0]
 
@@ -122,7 +124,6 @@ class LearnedCodec(ModelCodec):
         height, width = size
         padded = self.padding.size(height, width)
         output, symbols, scheme = self._with_margin(compress, padded, self.scheme)
-        _require_keys(output, "compress", "strings", "shape")
         strings, shape = output["strings"], shapes.as_stored(output["shape"])
         if not is_packet and self._shape_rule and shape == self._shape_rule.predict(*padded):
             shape = None
@@ -237,7 +238,7 @@ class LearnedCodec(ModelCodec):
         shape = self._shape_for(stream, *size)
         with self._coding(size, stream.scheme) as symbols, decoding():
             arguments = stream.extras | self.arguments_of("decompress")
-            output = self.model.decompress(stream.strings, shape, **arguments)
+            output = as_decoded(self.model.decompress(stream.strings, shape, **arguments))
         self._require_same_symbols(stream, symbols)
         unchecked = symbols.decoded_bytes() < container.payload_bytes(stream.strings) / 2
         if unchecked and self.warns_if_unchecked:
@@ -246,7 +247,11 @@ class LearnedCodec(ModelCodec):
                 f"{type(self.model).__name__} has a coder of its own, whose symbols cannot be "
                 "checked. If the file is from another kind of device, the picture may be wrong."
             )
-        _require_keys(output, "decompress", "x_hat")
+        if not (isinstance(output, Mapping) and "x_hat" in output):
+            kind = list(output) if isinstance(output, Mapping) else f"a {type(output).__name__}"
+            raise WrongOutputError(
+                f"decompress() must return the picture, or a dict with 'x_hat'. It returns {kind}."
+            )
         wanted = [1, self.medium.samples.channels, *size]
         if (found := list(getattr(output["x_hat"], "shape", ()))) != wanted:
             raise WrongOutputError(
@@ -455,13 +460,3 @@ def decoding() -> Iterator[None]:
         if isinstance(error, UndecodableError) or is_out_of_memory(error):
             raise
         raise UndecodableError(f"the model's decompress() fails: {describe(error)}") from error
-
-
-def _require_keys(output: Any, method: str, *keys: str) -> None:
-    if not isinstance(output, Mapping) or not all(key in output for key in keys):
-        found = list(output) if isinstance(output, Mapping) else f"a {type(output).__name__}"
-        wanted = " and ".join(map(repr, keys))
-        raise WrongOutputError(
-            f"{method}() must return a dict with {wanted}. It returns {found}. If the model is "
-            "somebody else's, translate that in a subclass."
-        )

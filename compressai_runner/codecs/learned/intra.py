@@ -52,7 +52,8 @@ class Intra:
                 places = (levels * self._ratio(codec, count)).round().long()
                 own = codec.level_numbers.index_select(0, places)
                 drawn = control.drawn(own, len(x))
-                outputs = [codec.model(padded, **codec.arguments.of("forward") | drawn)]
+                output = codec.model(padded, **codec.arguments.of("forward") | drawn)
+                outputs = [codec.arguments.named(output)]
             else:
                 pairs = zip(levels.tolist(), padded.chunk(len(levels)), strict=True)
                 outputs = [self.at(level, count).forward(part) for level, part in pairs]

@@ -136,7 +136,7 @@ class ModelCodec(Codec):
 
     def forward(self, x: Tensor) -> dict[str, Any]:
         """Run the model's forward pass on a padded batch."""
-        return outputs.as_dict(self.model(x, **self.arguments_of("forward", len(x))))
+        return self.arguments.named(self.model(x, **self.arguments_of("forward", len(x))))
 
     def arguments_of(self, method: str, images: int = 1) -> dict[str, Any]:
         """Return the keyword arguments of the model's `forward`, `compress` or `decompress`."""
@@ -231,8 +231,8 @@ class ModelCodec(Codec):
                 with decoding:
                     arguments = self._extras(output) | self.arguments_of("decompress")
                     decoded = self.model.decompress(output["strings"], output["shape"], **arguments)
-            pixels = self.medium.samples.in_8_bit_levels(self.pixels_of(decoded, *size))
-            return payload_bytes(output["strings"]), pixels
+            pixels = self.pixels_of(outputs.as_decoded(decoded), *size)
+            return payload_bytes(output["strings"]), self.medium.samples.in_8_bit_levels(pixels)
 
         return find_path(self.model, self._first_state, size, round_trip)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
-from compressai_runner.models.outputs import as_dict, lacks, predicted_bits
+from compressai_runner.models.outputs import lacks, predicted_bits
 
 # The input above which a rectifier is about the identity, by the name of its node in the graph.
 _KNEES = {"Relu": 0, "LeakyRelu": 0, "Prelu": 0, "Elu": 0, "Gelu": 3, "Mish": 3, "Silu": 6}
@@ -100,7 +100,7 @@ class _Graph:
 
     def _note(self, module: nn.Module, args: Any, output: Any) -> None:
         if not self._names[module]:
-            self.output = as_dict(output)
+            self.output = output
         elif args and all(getattr(each, "grad_fn", None) for each in (args[0], output)):
             if not isinstance(getattr(module, "weight", None), Tensor):
                 self.others.setdefault(output.grad_fn, module)

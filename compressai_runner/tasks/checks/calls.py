@@ -10,19 +10,24 @@ from compressai_runner.codecs.learned.trials import sizes
 from compressai_runner.media.padding import Padding
 from compressai_runner.models.arguments import further_parameters
 from compressai_runner.models.faults import explain
-from compressai_runner.models.outputs import as_dict, lacks
+from compressai_runner.models.outputs import lacks
 from compressai_runner.models.video.interface import method_of
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks.checks.subject import Subject
 
 
-def checked_padding(codec: LearnedCodec, remarks: list[str]) -> Padding:
-    """Return the codec's padding with any least size that the model needs, and remark on that."""
+def checked_padding(codec: LearnedCodec, remarks: list[str], is_needed_now: bool = True) -> Padding:
+    """Return the codec's padding with any least size that the model needs, and remark on that.
+
+    Unless it `is_needed_now`, a model that no padding suits may still train on its crops.
+    """
     if isinstance(found := sizes.fit_padding(codec), Padding):
         if found != codec.padding:
             remarks.append(sizes.least_size_found(codec.model, found))
         return found
     if found.padding is None:
+        if not is_needed_now:
+            return codec.padding
         _refuse(codec, found)
     (key, value), *others = sizes.keys_to_set(codec.padding, found).items()
     cure = f"Set it to {value}" + "".join(f", and task.{k} to {v}" for k, v in others)
@@ -47,7 +52,7 @@ def metric_names(subject: Subject, side: int, remarks: list[str]) -> list[str]:
     keys: set[str] = set()  # of the model's output
 
     def note_keys(model: nn.Module, inputs: Any, output: Any) -> None:
-        keys.update(output if isinstance(output := as_dict(output), Mapping) else ())
+        keys.update(output if isinstance(output := subject.task.named(output), Mapping) else ())
 
     name = type(subject.model).__name__
     try:

@@ -217,9 +217,10 @@ def _coding_faults(subject: Subject, loader: str | None) -> list[str]:
     faults = coding_faults(codec)
     if loader and (fatal := [fault for fault in faults if fault.fatal]):
         what = "an image" if codec.codes_in_one_call else "a clip"
+        text, gap, wrapper = fatal[0].text.partition("\n\n")
         raise InputError(
-            f"{type(subject.model).__name__} cannot code {what}: {fatal[0].text.rstrip('.')}. "
-            f"Mend that, or train without real coding: loaders.{loader}=null.",
+            f"{type(subject.model).__name__} cannot code {what}: {text.rstrip('.')}. "
+            f"Mend that, or train without real coding: loaders.{loader}=null.{gap}{wrapper}",
             "model",
         ) from fatal[0].cause
     found = [fault.text for fault in faults]

@@ -59,7 +59,8 @@ def start_transforms(state: RunState, components: Components, *, briefly: bool) 
     with rng.preserved(device), restored([task, *components.models.values()], keep_new=True):
         rng.seed_all(rng.derive(state.run_seed, KEY))
         try:
-            start = start_linear(model.train(), loss, batches, steps)
+            with model.register_forward_hook(lambda _, inputs, output: task.named(output)):
+                start = start_linear(model.train(), loss, batches, steps)
         except UnsuitedError as error:
             fault = f"{type(model).__name__} cannot start as a KLT: {error}."
             raise InputError(f"{fault} {cure}", KEY) from None

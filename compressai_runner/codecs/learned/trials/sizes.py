@@ -15,7 +15,7 @@ from compressai_runner.media.samples import RGB8
 from compressai_runner.models.arguments import further_parameters
 from compressai_runner.models.channels import channels_in
 from compressai_runner.models.faults import explain
-from compressai_runner.models.outputs import lacks
+from compressai_runner.models.outputs import KEY, guessed_names, lacks
 from compressai_runner.models.video.interface import method_name
 from compressai_runner.support.console import say
 from compressai_runner.support.errors import InputError, is_out_of_memory
@@ -158,7 +158,7 @@ def forward_failure(codec: LearnedCodec, height: int, width: int) -> Fault | Non
         with codec.exact():
             output = codec.forward(x)
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or (isinstance(error, InputError) and error.key == KEY):
             raise
         return Fault(explain(error, codec.model) + _channels_hint(codec, x), cause=error)
     return Fault(fault) if (fault := _output_fault(output, x)) else None
@@ -178,12 +178,19 @@ def _channels_hint(codec: LearnedCodec, x: Tensor) -> str:
 
 def _output_fault(output: Any, x: Tensor) -> str | None:
     wanted = "forward must return a dict with 'x_hat' and 'likelihoods'"
+    if isinstance(output, tuple | list):
+        names = f"[{','.join(guessed_names(output, x))}]"
+        return (
+            f"forward returns a {type(output).__name__}. Name its parts, among them x_hat and "
+            f"likelihoods or bpp, as in '{KEY}={names}' or --task '{{outputs: {names}}}'"
+        )
     if not isinstance(output, Mapping):
         return f"{wanted}, not a {type(output).__name__}"
     # A `bpp` that is a plain number has no gradient to train the rate with.
     usable = [key for key in output if key != "bpp" or isinstance(output[key], Tensor)]
     if (missing := lacks(usable)) and "loss" not in output:
-        return f"{wanted}. It returns {list(output)}, without '{missing}'"
+        cure = f"If it has another name, set {KEY} to {{THAT_NAME: {missing}}}"
+        return f"{wanted}. It returns {list(output)}, without '{missing}'. {cure}"
     if not isinstance(x_hat := output.get("x_hat", x), Tensor):
         return f"its x_hat is a {type(x_hat).__name__}, not a tensor"
     if x_hat.shape != x.shape:
