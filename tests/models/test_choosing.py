@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from coding import lively
+from coding import lively, photo
 from compressai.models import ScaleHyperprior
 from torch import nn
 
@@ -194,3 +194,30 @@ def test_what_a_models_own_loading_derives_from_its_weights_is_there():
 
     weights = lively().state_dict()
     assert opened(weights, "derives").model.total == weights["g_a.0.bias"].sum()
+
+
+def later_layout(key):
+    """As CompressAI's main branch names the weights of its hyperprior codec."""
+    key = key.replace("hyper.entropy_bottleneck", "z.entropy_bottleneck")
+    return key.replace("hyper.h_a", "h_a").replace("hyper.h_s", "h_s")
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "respelt"),
+    [
+        (NAME, NAME, lambda key: key.replace(".", "._orig_mod.", key[:2] in ("g_", "h_"))),
+        (NAME, NAME, lambda key: "module." + key.replace("g_a.", "g_a.module.")),
+        (NAME, "reads-its-sizes", lambda key: key.replace("g_a.", "g_a._orig_mod.")),
+        ("cheng2020-anchor-checkerboard", "cheng2020-anchor-checkerboard", later_layout),
+    ],
+)
+def test_wrapped_parts_and_the_later_layout_give_the_file_of_the_plain_weights(
+    name, model, respelt
+):
+    weights = lively(name).state_dict()
+    other = {respelt(key): value for key, value in weights.items()}
+    assert other.keys() != weights.keys()
+    torch.save(weights, "plain.pth")
+    torch.save({"state_dict": other}, "other.pth")
+    [plain], [found] = open_source("plain.pth", name), open_source("other.pth", model)
+    assert found.encode(photo(64, 64)) == plain.encode(photo(64, 64))

@@ -21,7 +21,12 @@ from compressai_runner.models.entropy import is_halved
 from compressai_runner.models.speed import layout
 from compressai_runner.models.video.interface import is_video_model
 from compressai_runner.models.weights.choosing import AmbiguousWeights, Candidates
-from compressai_runner.models.weights.state_dicts import MisfitError, grouped, load_weights
+from compressai_runner.models.weights.state_dicts import (
+    MisfitError,
+    grouped,
+    load_weights,
+    plain_key,
+)
 from compressai_runner.support.errors import InputError, describe
 from compressai_runner.user_code.sources import device_guard, modules_of
 
@@ -164,6 +169,7 @@ def _sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
     CompressAI's `from_state_dict` misses ELIC's M and groups, and its older key names.
     """
     sizes: dict[str, Any] = {}
+    weights = {plain_key(key): value for key, value in weights.items()}
     layers = {
         int(found[1]): len(value)
         for key, value in weights.items()

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from compressai_runner.models.weights.state_dicts import matching, unwrapped
+from compressai_runner.models.weights.state_dicts import matching, plain_key, unwrapped
 from compressai_runner.store.checkpoint import IN_DICT
 from compressai_runner.support.console import listed, say, warn
 from compressai_runner.support.errors import InputError
 
 _WRAPPERS = ("module", "_orig_mod")
+_STARTS = re.compile(rf"(^|[.{IN_DICT}])(?!({'|'.join(_WRAPPERS)})\.)")
 # The keys of CompressAI's script and of Catalyst. They come first, in this order.
 _USUAL = ("state_dict", "model_state_dict", "model")
 _MAX_GUESSES = 8
@@ -93,13 +94,11 @@ class Candidates:
 
     def _counts(self, wanted: Collection[str]) -> dict[str, int]:
         """Count the wanted keys under each prefix that has any."""
-        wanted, counts = set(wanted), collections.Counter[str]()
+        wanted, counts = set(map(plain_key, wanted)), collections.Counter[str]()
         for key in self.tensors:
-            starts = (
-                found.end() for found in re.finditer(rf"(^|[.{IN_DICT}])(?!_orig_mod\.)", key)
-            )
+            starts = (found.end() for found in _STARTS.finditer(key))
             # The longest match, since `0.weight` may be wanted beside `g_a.0.weight`.
-            matches = (n for n in starts if key[n:].replace("_orig_mod.", "") in wanted)
+            matches = (n for n in starts if plain_key(key[n:]) in wanted)
             counts.update(key[:n] for n in itertools.islice(matches, 1))
         return counts
 

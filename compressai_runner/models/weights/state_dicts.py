@@ -20,6 +20,7 @@ _CDF_TABLES = ("_quantized_cdf", "_offset", "_cdf_length")
 _TABLES = (*_CDF_TABLES, "scale_table")
 _OLD_SPELLING = re.compile(r"(^|\.)_(matrix|matrices\.|bias|biases\.|factor|factors\.)(\d+)$")
 _NEW_SPELLING = {"m": "matrices", "b": "biases", "f": "factors"}
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -129,18 +130,24 @@ def _resize_table(key: str, own: Tensor, given: Tensor) -> None:
 
 
 def _canonical_key(key: str) -> str:
-    """Return a key without wrapper prefixes, and in CompressAI's current spelling.
+    """Return a key without wrappers, and in one spelling for all of CompressAI's releases.
 
     A paper's own copy of CompressAI's layers may use an old spelling.
     """
-    key = re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", ""))
-    key = key.replace(".downsample.", ".skip.")
+    key = plain_key(key).replace(".downsample.", ".skip.")
+    key = key.replace(".hyper.h_", ".h_").replace(".hyper.entropy_", ".z.entropy_")
     return _OLD_SPELLING.sub(lambda m: f"{m[1]}{_NEW_SPELLING[m[2][0]]}.{m[3]}", key)
 
 
+def plain_key(key: str) -> str:
+    """Return a key without what DataParallel, DDP and `torch.compile` add to it, at any depth."""
+    return _WRAPPERS.sub("", key)
+
+
 def unwrapped(weights: Mapping[str, Tensor]) -> Weights:
-    """Strip the prefixes that DataParallel, DDP and `torch.compile` add to every key."""
-    if weights and all(key.startswith(("module.", "_orig_mod.")) for key in weights):
+    """Strip those wrappers' parts. A `module` that is not in all keys may be the model's own."""
+    weights = {key.replace("_orig_mod.", ""): value for key, value in weights.items()}
+    if weights and all(key.startswith("module.") for key in weights):
         return unwrapped({key.partition(".")[2]: value for key, value in weights.items()})
     return dict(weights)
 
