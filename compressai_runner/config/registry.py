@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from compressai_runner.config import objective, signatures
 from compressai_runner.config.schema import as_spec
 from compressai_runner.support.errors import InputError, describe, suggest
+from compressai_runner.user_code.compiled import compiled_cause
 from compressai_runner.user_code.importing import import_object
 from compressai_runner.user_code.sources import device_guard
 
@@ -145,7 +146,8 @@ class Registry:
                 raise error if error.key else InputError(str(error), key) from None
             except Exception as error:
                 shown = ", ".join(f"{n}={value!r}" for n, value in given.items())
-                raise InputError(f"{name}({shown}) failed: {describe(error)}", key) from error
+                cause = describe(error) + compiled_cause(error)
+                raise InputError(f"{name}({shown}) failed: {cause}", key) from error
 
         return construct
 

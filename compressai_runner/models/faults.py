@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from compressai_runner.models.video.interface import method_name
 from compressai_runner.support.errors import InputError, RunError, describe, is_out_of_memory
+from compressai_runner.user_code.compiled import compiled_cause
 
 
 @contextlib.contextmanager
@@ -30,4 +31,4 @@ def explain(error: BaseException, model: nn.Module) -> str:
         if id(layer) in names and isinstance(inputs, tuple):
             shapes = ", ".join(str(list(x.shape)) for x in inputs if isinstance(x, Tensor))
             place = f" (in {names[id(layer)]}, a {type(layer).__name__} that was given {shapes})"
-    return describe(error) + place
+    return describe(error) + place + compiled_cause(error)

@@ -5,12 +5,14 @@ one package of that name, and the runner needs the installed one. So the copy is
 another name, and the `import compressai` statements of that repository are sent to it.
 """
 
+import contextlib
 import functools
 import importlib
 import importlib.machinery
 import importlib.util
 import itertools
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -34,6 +36,10 @@ class Fork:
 
     def load(self, parts: list[str]) -> ModuleType:
         """Import the module that `compressai.<parts>` means inside this repository."""
+        with _own_data_pipes():
+            return self._load(parts)
+
+    def _load(self, parts: list[str]) -> ModuleType:
         if parts:
             name = ".".join([self.load([]).__name__, *parts])
             self.load(parts[:-1])
@@ -82,6 +88,21 @@ class Fork:
                 del sys.modules[loaded]
             raise
         return name
+
+
+@contextlib.contextmanager
+def _own_data_pipes() -> Iterator[None]:
+    """Keep what the block registers as data pipes apart, since torch refuses a name twice.
+
+    Every recent CompressAI registers its point-cloud transforms so, through torch_geometric.
+    """
+    from torch.utils.data import IterDataPipe  # here, since a config must not wait for torch
+
+    usual, IterDataPipe.functions = IterDataPipe.functions, {}
+    try:
+        yield
+    finally:
+        IterDataPipe.functions = usual
 
 
 def fork_for(file: Path) -> Fork | None:

@@ -13,6 +13,7 @@ from compressai_runner.support.console import say, warn
 from compressai_runner.support.errors import InputError, describe, suggest
 from compressai_runner.support.files import typed_path
 from compressai_runner.user_code import forks, sources
+from compressai_runner.user_code.compiled import compiled_cause
 from compressai_runner.user_code.interception import intercepted, loaded_files
 from compressai_runner.user_code.roots import Layout, find_layout
 from compressai_runner.user_code.statements import file_of
@@ -125,8 +126,8 @@ def _importing(name: str, key: str, homes: Mapping[str, Path]) -> Iterator[None]
         with intercepted(homes):
             yield
     except (Exception, SystemExit) as error:
-        message = f"cannot import {name}: {describe(error)}{_cure(error, homes)}"
-        raise InputError(message, key) from error
+        cure = compiled_cause(error) or _cure(error, homes)
+        raise InputError(f"cannot import {name}: {describe(error)}{cure}", key) from error
     for line in sources.described(sources.adaptations(loaded_files().keys() - before.keys())):
         say(line)
 

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import textwrap
 from pathlib import Path
 
 import compressai.ops
@@ -9,6 +10,7 @@ import pytest
 import torch
 from compressai.entropy_models import GaussianConditional
 from helpers import REPO, run, write_tree
+from torch.utils.data import IterDataPipe
 
 from compressai_runner import MODELS, InputError
 from compressai_runner.support import cuda_on_cpu
@@ -116,6 +118,53 @@ def test_a_model_inside_a_fork_gets_the_forks_modules_and_the_installed_coder(na
     assert conv == "the fork has changed it" and mine().later() is own
     assert sys.modules["compressai"] is compressai and not hasattr(compressai.layers, "Own")
     assert set(source_files(mine)) == {name.removeprefix("repo/") for name in FORK}
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_fork_may_register_a_data_pipe_that_the_installed_release_does(is_first, monkeypatch):
+    """torch_geometric's `functional_transform` is this decorator, after an import of seconds."""
+    monkeypatch.setattr(IterDataPipe, "functions", {})
+    pipe = """
+        from torch.utils.data import IterDataPipe, functional_datapipe
+        Sample = functional_datapipe("random_sample")(type("Sample", (IterDataPipe,), {}))
+    """
+    write_tree(FORK | {"repo/compressai/transforms.py": pipe})
+    write_tree({"repo/compressai/__init__.py": "from compressai import models, transforms"})
+    steps = [lambda: exec(textwrap.dedent(pipe)), lambda: load("repo/compressai/models/mine.py")]
+    for step in steps[::-1] if is_first else steps:
+        step()
+    assert sys.modules["compressai_fork"].transforms.Sample
+    assert list(IterDataPipe.functions) == ["random_sample"]
+
+
+OLD_BUILD = r"src/coder/_ext.cpython-38-x86_64-linux-gnu.so was built for another Python"
+KERNEL = """
+from torch.utils.cpp_extension import load
+try:
+    kernel = load("attention", ["attention.cpp", "attention_kernel.cu"])
+except Exception:
+    raise RuntimeError("Could not load the extension")
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("from ._ext import encode", OLD_BUILD),
+        ("from . import _ext", OLD_BUILD),
+        ("def build():\n    from coder._ext import encode\nfrom . import other", OLD_BUILD),
+        ("from . import _other", r"cannot import name '_other' [^.]*\S*$"),
+        (KERNEL, "Could not load the extension. It compiles a CUDA kernel, and .* no GPU"),
+    ],
+)
+def test_compiled_code_that_cannot_run_here_is_named_as_the_cause(source, cause, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", "built")
+    files = ["_ext.cpython-38-x86_64-linux-gnu.so", "__init__.py", "other.py"]
+    write_tree({f"src/coder/{name}": "" for name in files} | {"src/coder/net.py": source})
+    write_tree({"attention.cpp": "", "attention_kernel.cu": ""})
+    with pytest.raises(InputError, match=cause):
+        MODELS.build("src/coder/net.py:build", "model")
 
 
 def test_python_started_in_a_fork_still_finds_the_installed_compressai():
