@@ -181,22 +181,34 @@ class Registry:
         reserved = ("type", *self._slot_keys)
         return spec["type"], {n: value for n, value in spec.items() if n not in reserved}
 
+    def _compressai_table(self) -> dict[str, Any]:
+        if not self._compressai:
+            return {}
+        return getattr(importlib.import_module("compressai.registry"), self._compressai)
+
+    def in_compressai(self, name: str) -> Any:
+        theirs, lower = self._compressai_table(), name.lower()
+        if self._compressai == "MODELS" and not theirs.keys() & {name, lower}:
+            # After 1.2.8, the zoo has stand-ins for models that register only once they are used.
+            listed = pkgutil.resolve_name("compressai.zoo.image:model_architectures").get(lower)
+            try:
+                getattr(listed, "from_state_dict", None)
+            except ImportError as error:
+                raise InputError(f"CompressAI's {lower} needs {error.name}. Install it.") from None
+        return theirs.get(name, theirs.get(lower))
+
     def resolve(self, name: str, key: str) -> Callable[..., Any]:
         if name in self._registered:
             return self._registered[name]
         if name.lower() in self.builtins:
             return pkgutil.resolve_name(f"{signatures.PACKAGE}.{self.builtins[name.lower()]}")
-        theirs: dict[str, Any] = {}
-        if self._compressai:
-            theirs = getattr(importlib.import_module("compressai.registry"), self._compressai)
-        for known in (name, name.lower()):
-            if known in theirs:
-                return theirs[known]
+        if (theirs := self.in_compressai(name)) is not None:
+            return theirs
         if "." in name:
             if not callable(found := import_object(name, key)):
                 raise InputError(f"'{name}' is not a class or function. Add the class's name.", key)
             return found
-        cure = suggest(name, [*theirs, *self._registered, *self.builtins])
+        cure = suggest(name, [*self._compressai_table(), *self._registered, *self.builtins])
         raise InputError(f"unknown {self.kind} '{name}'. {cure} (Your own is module.Class.)", key)
 
 

@@ -5,18 +5,31 @@ CPU the backward pass of their strided 1x1 convolution can corrupt the heap. So 
 output back.
 """
 
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
-_STOCK_PACKAGES = ("torch.nn.modules.", "compressai.", "compressai_runner.models.")
+# Of CompressAI, only the modules of 1.2.8, on which our shortcuts are tested. What later releases
+# add, such as TCM and its attention, is tried as a user's code is.
+_STOCK_MODULES = re.compile(
+    r"(torch\.nn\.modules|compressai_runner\.models)\..*"
+    r"|compressai\.(entropy_models|latent_codecs|ops|\w+\.pointcloud)\..*"
+    r"|compressai\.layers\.(basic|gdn|layers)"
+    r"|compressai\.models\.(base|google|sensetime|vbr|video\.google|waseda)"
+)
+
+
+def is_stock_code(definition: Any) -> bool:
+    """Return whether a class or function is torch's, a built-in model's or CompressAI 1.2.8's."""
+    return bool(_STOCK_MODULES.fullmatch(getattr(definition, "__module__", None) or ""))
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Return whether the module's class is torch's, CompressAI's or a built-in model's."""
-    return type(module).__module__.startswith(_STOCK_PACKAGES)
+    """Return whether the module's class is stock code."""
+    return is_stock_code(type(module))
 
 
 def is_hooked(module: nn.Module) -> bool:

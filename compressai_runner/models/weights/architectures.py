@@ -44,9 +44,14 @@ def stock_models() -> dict[str, type]:
     return {n: cls for n, cls in theirs.items() if cls.__module__.startswith("compressai.")} | ours
 
 
+def is_tested(factory: Any) -> bool:
+    """Return whether an architecture is built in or CompressAI 1.2.8's, and so needs no trials."""
+    return factory in stock_models().values() and layout.is_stock_code(factory)
+
+
 def is_stock(model: nn.Module) -> bool:
-    """Return whether the model is built in or CompressAI's, with no custom layer, hook or coder."""
-    return type(model) in stock_models().values() and all(map(_is_unchanged, model.modules()))
+    """Return whether the model `is_tested`, and has no custom layer, hook or coder."""
+    return is_tested(type(model)) and all(map(_is_unchanged, model.modules()))
 
 
 def _is_unchanged(module: nn.Module) -> bool:
@@ -61,9 +66,7 @@ def _is_unchanged(module: nn.Module) -> bool:
 
 def is_registered(name: str) -> bool:
     """Return whether `name` is a registered model, so that building it imports no user code."""
-    from compressai.registry import MODELS as theirs
-
-    return MODELS.knows(name) or name in theirs or name.lower() in theirs
+    return MODELS.knows(name) or MODELS.in_compressai(name) is not None
 
 
 def build_model(spec: Spec, saved: Candidates) -> tuple[nn.Module, Spec]:
@@ -72,7 +75,7 @@ def build_model(spec: Spec, saved: Candidates) -> tuple[nn.Module, Spec]:
     Return the model in eval mode, and the spec with any sizes that were inferred from the weights.
     """
     factory = MODELS.resolve(spec["type"], "model")
-    if factory not in stock_models().values() or spec["type"].lower() in MODELS.builtins:
+    if not is_tested(factory) or spec["type"].lower() in MODELS.builtins:
         return _build_custom_model(factory, spec, saved)
     if not is_video_model(factory):  # a video model's weights do not show its arguments
         plain, own = saved.choose(FIRST_LAYERS).weights, inspect.signature(factory).parameters
@@ -91,7 +94,7 @@ def _built(spec: Spec, saved: Candidates) -> nn.Module:
 
 
 def _build_custom_model(factory: Any, spec: Spec, saved: Candidates) -> tuple[nn.Module, Spec]:
-    """Build and load a model that is not one of CompressAI's.
+    """Build and load a model that is not one of CompressAI 1.2.8's.
 
     If `spec` gives no arguments, try the class's own `from_state_dict`, then its defaults, then the
     sizes that the weights show, such as the N and M of `g_a`.
@@ -100,7 +103,7 @@ def _build_custom_model(factory: Any, spec: Spec, saved: Candidates) -> tuple[nn
         return _built(spec, saved), spec
     guesses, aside = saved.guesses(FIRST_LAYERS), ""
     reader = getattr(factory, "from_state_dict", None)
-    if reader and not reader.__module__.startswith("compressai."):
+    if reader and not layout.is_stock_code(reader):
         for weights in guesses:
             try:
                 return _with_weights(_read_by(factory, weights), saved), spec

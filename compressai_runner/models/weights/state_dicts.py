@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from compressai_runner.models.entropy import is_halved, is_quantile
+from compressai_runner.models.entropy import is_a, is_halved, is_quantile
+from compressai_runner.models.speed.layout import is_stock
 from compressai_runner.support.errors import InputError, suggest
 
 Weights = dict[str, Tensor]
@@ -154,15 +155,20 @@ def unwrapped(weights: Mapping[str, Tensor]) -> Weights:
 
 def weights_digest(model: nn.Module) -> bytes:
     """Return a hash of the weights and tables that ignores their device and memory layout."""
-    return _digest(unwrap(model).state_dict())
+    return _digest(unwrap(model), unwrap(model).state_dict())
 
 
 def trained_digest(model: nn.Module) -> bytes:
     """Return a hash like `weights_digest`, without what is derived: tables and quantiles."""
-    return _digest({key: value for key, value in snapshot(model).items() if not is_quantile(key)})
+    return _digest(model, {k: value for k, value in snapshot(model).items() if not is_quantile(k)})
 
 
-def _digest(state: Mapping[str, Any]) -> bytes:
+def _digest(model: nn.Module, state: Mapping[str, Any]) -> bytes:
+    """Hash a state under the keys of CompressAI 1.2.8, so that its files decode with later ones."""
+    for name, module in model.named_modules():
+        if is_a(module, "HyperpriorLatentCodec") and is_stock(module) and hasattr(module, "z"):
+            moved = re.compile(rf"^{re.escape(name)}\.(z\.|(?=h_[as]\.))")
+            state = {moved.sub(f"{name}.hyper.", key): value for key, value in state.items()}
     content = hashlib.sha256()
     for key, value in sorted(state.items()):
         if isinstance(value, Tensor) and value.numel():

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from compressai_runner.models.entropy import bottlenecks, entropy_models
 from compressai_runner.models.faults import calling
-from compressai_runner.models.weights.architectures import stock_models
+from compressai_runner.models.weights.architectures import is_tested
 from compressai_runner.models.weights.state_dicts import load_weights
 from compressai_runner.models.weights.updating import cumulative_logits, make_codable, update_tables
 from compressai_runner.support.errors import InputError
@@ -45,7 +45,7 @@ def freeze_tables(model: nn.Module, weights: Mapping[str, Tensor], source: str) 
 
     The model must already hold `weights`. Tables that were built again might differ from these.
     """
-    if type(model) not in stock_models().values():
+    if not is_tested(type(model)):
         _update(model)  # `update` may also set state that is not in the state dict
         load_weights(model, weights, source)
     # The native coder indexes with these numbers, and checks none of them.

@@ -28,7 +28,7 @@ from compressai_runner.config.schema import Word
 from compressai_runner.config.signatures import convert
 from compressai_runner.models.entropy import entropy_models
 from compressai_runner.models.speed import layout
-from compressai_runner.models.weights.architectures import stock_models
+from compressai_runner.models.weights.architectures import is_tested
 from compressai_runner.support.errors import describe, is_out_of_memory
 from compressai_runner.support.patching import patched
 
@@ -132,12 +132,12 @@ def _in_channels_last(transform: Transform, run: Callable[..., Any], x: Tensor) 
 def find_path(
     model: nn.Module, state: State, size: tuple[int, int], round_trip: Callable[..., Outcome]
 ) -> CodingPath:
-    """Find a model's transforms and serial loops, by trials unless it is CompressAI's.
+    """Find a model's transforms and serial loops, by trials unless its architecture is tested.
 
     `round_trip(encoding, decoding)` codes an image of `size`, with each side inside its context.
     """
     transforms, loops = named_transforms(model), serial_loops(model)
-    if type(model) in stock_models().values():
+    if is_tested(type(model)):
         return CodingPath(model, state, [*transforms, *hyper_analyses(model)], loops)
     methods = [(loop.module, name) for loop in loops for name in loop.replacements]
     encoder, decoder = (Calls(model, size, methods) for _ in range(2))

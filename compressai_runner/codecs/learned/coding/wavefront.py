@@ -25,12 +25,14 @@ from torch import Tensor, nn
 from compressai_runner.codecs.learned.coding.float64 import rounding_in_force, without_promoting
 from compressai_runner.models.complexity import count_skipped
 from compressai_runner.models.speed.layout import is_stock
+from compressai_runner.support.extras import installed_version
 from compressai_runner.support.patching import patched
 
 # Means feed back into the context, so two machines' errors in them grow from front to front. In
 # float64, the means of an image with more positions than this are rounded to this step, under the
 # margin, which ends that. Both numbers are part of the file format.
 _FEW_POSITIONS, _MEANS_STEP = 4096, 2**-7
+_SHAPE_LACKS_CHANNELS = installed_version("compressai") == "1.2.8"
 
 
 @dataclass(frozen=True)
@@ -248,14 +250,15 @@ def _compress_raster(codec: Any, y: Tensor, ctx_params: Tensor) -> dict[str, Any
     padded = F.pad(y, [codec.padding] * 4)
     images = zip(padded.split(1), ctx_params.split(1), strict=True)
     strings = [[_RasterScanFronts(codec, *image).encode()] for image in images]
-    return {"strings": strings, "y_hat": F.pad(padded, [-codec.padding] * 4), "shape": y.shape[2:4]}
+    shape = y.shape[2:] if _SHAPE_LACKS_CHANNELS else y.shape[1:]
+    return {"strings": strings, "y_hat": F.pad(padded, [-codec.padding] * 4), "shape": shape}
 
 
 def _decompress_raster(
     codec: Any, strings: Any, shape: Any, ctx_params: Tensor, **_: Any
 ) -> dict[str, Any]:
     (y_strings,) = strings
-    sides = [side + 2 * codec.padding for side in shape]
+    sides = [side + 2 * codec.padding for side in shape[-2:]]
     padded = ctx_params.new_zeros(len(y_strings), codec.context_prediction.in_channels, *sides)
     for string, *image in zip(y_strings, padded.split(1), ctx_params.split(1), strict=True):
         _RasterScanFronts(codec, *image).decode(string)
