@@ -11,7 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", metavar="RUN", help="a run folder (its last.pt), a checkpoint or zoo:NAME:QUALITY"
     )
-    parser.add_argument("--out", required=True, type=typed_path, metavar="BUNDLE")
+    out = "a torch file, or one without a pickle if it ends in .safetensors"
+    parser.add_argument("--out", required=True, type=typed_path, metavar="BUNDLE", help=out)
     code = "add your model's source files, which its reader runs with --run-code"
     parser.add_argument("--with-code", action="store_true", help=code)
     add_shared(parser, *SOURCE_FLAGS, "--force")

@@ -5,10 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from compressai_runner.codecs.codec import Codec
-from compressai_runner.codecs.learned.formats import bundled_code
+from compressai_runner.codecs.learned.formats import bundle_file, bundled_code
 from compressai_runner.codecs.learned.formats.bundle import Bundle, loss
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.opening.model_spec import option
@@ -46,7 +44,7 @@ def write_bundle(codec: Codec, out: Output, with_code: bool = False) -> None:
         modules, model = _readers_options(codec.factory, spec["type"], imports)
     bundle.findings = try_bundle(codec, bundle, modules, model)
     with out.writer(lost) as file:
-        torch.save(bundle.content(), file)
+        bundle_file.write(bundle.content(), file, out.path)
     if bundle.code:
         files = plural(len(bundle.code.files), "source file")
         say(f"The bundle holds {files} of {cls.__name__}. Its reader adds --run-code")

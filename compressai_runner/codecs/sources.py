@@ -29,7 +29,7 @@ from compressai_runner.support.files import typed_path
 from compressai_runner.support.outputs import planned
 
 # Other programs would take a file with such an ending for one of theirs.
-_OTHER_FORMATS = {".onnx", ".ort", ".safetensors", ".pt2", ".pte", ".torchscript", ".engine"}
+_OTHER_FORMATS = {".onnx", ".ort", ".pt2", ".pte", ".torchscript", ".engine"}
 _OTHER_FORMATS |= {".tflite", ".pb", ".h5", ".keras", ".gguf", ".mlmodel", ".npy", ".npz", ".json"}
 
 
@@ -86,7 +86,8 @@ def export(
     Args:
         source: One learned model: a run's folder (which means its `last.pt`), a checkpoint, a
             bundle, `ARCHITECTURE:FILE`, or a zoo model at one quality, as in `zoo:mbt2018:3`.
-        out: The file to write. It may hold a bundle of the same weights and settings already.
+        out: The file to write: safetensors if its name ends so, and otherwise a torch file. It may
+            hold a bundle of the same weights and settings already.
         with_code: Whether to add the source files of your own model, so that the bundle can be sent
             alone. They run only if its reader allows that.
         force: Whether to replace `out`, whatever it holds.
@@ -104,8 +105,8 @@ def export(
     out = typed_path(out)
     if out.suffix.lower() in _OTHER_FORMATS:
         raise InputError(
-            f"a bundle is a torch file, and {out} is the name of another format, which `export` "
-            f"does not write. Name it {out.with_suffix('.bundle')}."
+            f"{out} is the name of a format that `export` does not write. Name it "
+            f"{out.with_suffix('.bundle')}, or {out.with_suffix('.safetensors')}."
         )
     codec = open_one(source, "cpu", keys)
     (output,) = planned([out], force, files_of([codec]))

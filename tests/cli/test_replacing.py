@@ -57,7 +57,7 @@ def test_a_bundle_is_replaced_only_by_one_that_decodes_its_files(bundle, monkeyp
             export(f"{MODEL}:w.pth", "b", pad_multiple=128)
         with pytest.raises(InputError, match="is an input too"):
             export(f"{MODEL}:w.pth", "w.pth", force=True)
-        for name in ("c.onnx", "c.safetensors"):
+        for name in ("c.onnx", "c.tflite"):
             with pytest.raises(InputError, match=r"Name it c\.bundle"):
                 export("b", name, force=True)
     assert everything() == before

@@ -39,10 +39,15 @@ def _leaf(key: str) -> str:
     return key.rpartition(".")[2]
 
 
+def is_cdf_table(key: str) -> bool:
+    """Return whether a key is that of a table which CompressAI's `update()` can make anew."""
+    return _leaf(key) in _CDF_TABLES
+
+
 def export_weights(model: nn.Module) -> Weights:
     """Return a CPU copy of the state dict with empty CDF tables, so no stale ones are used."""
     return {
-        key: (value.new_empty(0) if _leaf(key) in _CDF_TABLES else value).to("cpu", copy=True)
+        key: (value.new_empty(0) if is_cdf_table(key) else value).to("cpu", copy=True)
         for key, value in model.state_dict().items()
     }
 

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
+from compressai_runner.codecs.learned.formats import bundle_file
 from compressai_runner.codecs.learned.formats.bundled_code import Code
 from compressai_runner.codecs.learned.formats.findings import Findings
 from compressai_runner.codecs.learned.objective import Objective
 from compressai_runner.config.reading import leaves
-from compressai_runner.store.checkpoint import read_checkpoint
 from compressai_runner.support.environment import without_values
 from compressai_runner.support.errors import InputError, from_newer_release
 from compressai_runner.support.secrets import redact_tree
@@ -103,7 +103,7 @@ def _weights(bundle: Bundle) -> dict[str, Tensor]:
 def loss(path: Path, new: Bundle) -> str | None:
     """Say what is lost if `new` replaces a file: a bundle's weights, settings or code."""
     try:
-        earlier = parse(content, path) if is_bundle(content := read_checkpoint(path)) else None
+        earlier = parse(content, path) if is_bundle(content := bundle_file.read(path)) else None
     except InputError:
         earlier = None
     if earlier is None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from compressai_runner.codecs.codec import Codec
 from compressai_runner.codecs.learned.coding.coders import coder_named
-from compressai_runner.codecs.learned.formats import bundle, bundled_code, findings
+from compressai_runner.codecs.learned.formats import bundle, bundle_file, bundled_code, findings
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.intra import Intra
 from compressai_runner.codecs.learned.objective import objective_of
@@ -38,7 +38,7 @@ from compressai_runner.models.weights.choosing import Candidates
 from compressai_runner.models.weights.own_keys import keys_in, set_own_keys
 from compressai_runner.models.weights.tables import freeze_tables, make_tables
 from compressai_runner.store import kept_code
-from compressai_runner.store.checkpoint import is_ours, read_checkpoint, weights_in
+from compressai_runner.store.checkpoint import is_ours, weights_in
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.console import warn
 from compressai_runner.support.devices import choose_device
@@ -97,7 +97,7 @@ def load_bundle(
     path, coder = typed_path(path), coder_named(coder)
     if not path.is_file():
         raise InputError(f"there is no bundle {path}. Make one with `compressai-runner export`.")
-    if not bundle.is_bundle(content := read_checkpoint(path)):
+    if not bundle.is_bundle(content := bundle_file.read(path)):
         raise InputError(f"{path} is not a bundle. Make one of it with `compressai-runner export`.")
     codec = _from_bundle(path, content, model, choose_device(device), run_code)
     codec.warns_if_unchecked = True
@@ -126,7 +126,7 @@ def load_codec(
             missing = f"checkpoints/{last.name}"
             raise InputError(f"{path} has no {missing}. Name a run's folder, or a file.")
         path = last
-    target, checkpoint = choose_device(device), read_checkpoint(path)
+    target, checkpoint = choose_device(device), bundle_file.read(path)
     if bundle.is_bundle(checkpoint):
         codec: Codec = _from_bundle(path, checkpoint, model, target, bool(run_code), edited_code)
         own = codec.describe()
