@@ -20,8 +20,8 @@ def penalty_terms(
 ) -> dict[str, Tensor]:
     """Return each term without its weight: an entry of the output, or else a method's result."""
     found = {}
-    for name in weights:
-        if name == AUX:
+    for name, weight in weights.items():
+        if name == AUX or not weight:
             continue
         if name not in output and not callable(getattr(model, name, None)):
             fault = f"{type(model).__name__} has no such method, and returns no such entry."

@@ -66,6 +66,7 @@ def test_an_entry_of_the_output_can_be_one():
     for name, message in {"comitment": "Did you mean 'commitment'", "n": "no gradient"}.items():
         with pytest.raises(InputError, match=f"task.penalties.{name}: .*{message}"):
             ImageTask(model, penalties={name: 1}).loss(X)
+    assert "n" not in ImageTask(model, penalties={"n": 0}).loss(X)
 
 
 @pytest.mark.slow
