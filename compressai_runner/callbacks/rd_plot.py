@@ -12,6 +12,7 @@ from compressai_runner.config.distortion import lambda_scale
 from compressai_runner.config.schema import Names
 from compressai_runner.curves.anchors import anchors_on
 from compressai_runner.curves.result.measures import comparable, standard_name
+from compressai_runner.curves.result.protocol import differences
 from compressai_runner.curves.result.result import Result, measure_in
 from compressai_runner.data.loaders import items_in
 from compressai_runner.media.kinds import medium_of
@@ -131,12 +132,13 @@ def _published(result: Result, metric: str, references: list[Result]) -> dict[st
     found = anchors_on(result.images)
     for name in [name for name in found if f"{name}-ms-ssim" in found]:
         del found[f"{name}-ms-ssim" if metric.startswith("psnr") else name]
-    keys = ("frames", "matrix", "colour_range")  # if these differ, so do the pictures
+    keys = ("matrix", "colour_range")  # if these differ, so do the pictures
     return {
         name: curve
         for name, curve in found.items()
         if name not in (str(each.points[0].source).partition(":")[0] for each in references)
         and all(curve.video.get(key) == result.video.get(key) for key in keys)
+        and not differences([curve, result])
         and metric in curve.metrics
         and result.has(curve.rate_key)
     }

@@ -36,6 +36,10 @@ _SHARED: dict[str, dict[str, Any]] = {
         "action": "store_true",
         "help": "leave out points that are no better than one with fewer bits",
     },
+    "--across-protocols": {
+        "action": "store_true",
+        "help": "compare video curves of other intra periods, frames, chroma or reset periods",
+    },
     "--model": {
         "metavar": "NAME",
         "help": "the architecture of a bare checkpoint, or your own module.Class or file.py:Class",

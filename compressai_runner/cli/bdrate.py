@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("anchor", metavar="ANCHOR", nargs="?", help=curve)
     parser.add_argument("test", metavar="TEST", nargs="?", help="the same")
     parser.add_argument("--metric", default="psnr-rgb", help="psnr-rgb (default), ms-ssim-rgb, ...")
-    add_shared(parser, "--method", "--columns", "--rising-part", "--import")
+    add_shared(parser, "--method", "--columns", "--rising-part", "--across-protocols", "--import")
     parser.add_argument("--list", action="store_true", help="list the published anchors")
 
 
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     from compressai_runner.curves.read.headings import Columns
     from compressai_runner.reports.comparing import compare_named
 
-    rules = Rules.checked(arguments.method, arguments.rising_part)
+    rules = Rules.checked(arguments.method, arguments.rising_part, arguments.across_protocols)
     after_imports(arguments)
     columns = Columns(arguments.columns)
     found = compare_named(arguments.anchor, arguments.test, arguments.metric, rules, columns)

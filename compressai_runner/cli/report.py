@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="FOLDER", help="new, empty, or a report")
     baseline = "the variant that the ablation table compares with (default: the first)"
     parser.add_argument("--baseline", metavar="CURVE", help=baseline)
-    add_shared(parser, "--method", "--columns", "--rising-part")
+    add_shared(parser, "--method", "--columns", "--rising-part", "--across-protocols")
     crops = "leave out the zoomed crops, for which images are coded again"
     parser.add_argument("--no-crops", dest="crops", action="store_false", help=crops)
     code = "for the crops, run the code that the runs and results name, such as your own model"

@@ -388,6 +388,10 @@ class StudyConfig(ConfigSection):
     """Selects the variant that the ablation table compares the others with, by its name, or by its
     values as in `names`. The default is the first.
     """
+    across_protocols: bool = False
+    """Allows video curves that differ in their intra period, frames, chroma filter or reset period
+    to be compared. The report and its tables then say how they differ.
+    """
     warm_start: dict[str, Any] | None = None
     """Trains one rate point in full, and fine-tunes the others from it."""
     slurm: dict[str, Any] = {}

@@ -23,6 +23,7 @@ def bd_rate(
     method: str = "pchip",
     columns: str | Sequence[str] | None = None,
     rising_part: bool = False,
+    across_protocols: bool = False,
 ) -> BdRate:
     """Compute the BD-rate of a test curve against an anchor: its mean extra rate at equal quality.
 
@@ -37,18 +38,20 @@ def bd_rate(
         columns: What a file's columns hold, where it does not say: all of them in order, as in
             `"qp,bpp,psnr"`, or some, as in `"bitrate=bpp"`. `FILE:` in front means that file only.
         rising_part: Whether to leave out the points that are no better than one with fewer bits.
+        across_protocols: Whether to compare video curves that differ in their intra period, frames,
+            chroma filter or reset period. The notes then say how they differ.
 
     Returns:
         The BD-rate, with its interval, the gain in quality, the figures for each image, and notes.
 
     Raises:
         InputError: If a curve cannot be read, the method is unknown, or the names give more than
-            one comparison. Also if the curves are of different images, units or colour conversions,
-            lack the metric, have too few points, are not monotonic or do not overlap. For a single
-            point, the message gives its gap in rate.
+            one comparison. Also if the curves are of different images, units, colour conversions
+            or protocols, lack the metric, have too few points, are not monotonic or do not overlap.
+            For a single point, the message gives its gap in rate.
         RunError: If a standard codec fails while it is measured.
     """
-    rules = Rules.checked(method, rising_part)
+    rules = Rules.checked(method, rising_part, across_protocols)
     found = compare_named(anchor, test, metric, rules, Columns(columns))
     if isinstance(found, RateGap):
         name = found.names[found.points.index(1)]

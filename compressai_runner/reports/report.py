@@ -40,6 +40,7 @@ def report(
     baseline: str | None = None,
     columns: str | Sequence[str] | None = None,
     rising_part: bool = False,
+    across_protocols: bool = False,
     rate_range: tuple[float, float] | None = None,
     quality_range: tuple[float, float] | Mapping[str, tuple[float, float]] | None = None,
     inset: tuple[float, float] | None = None,
@@ -64,6 +65,8 @@ def report(
             default, the first trained one among the anchors or, else, the results.
         columns: What a file's columns hold, where it does not say, as for `bd_rate`.
         rising_part: Whether BD-rates leave out points that are no better than one with fewer bits.
+        across_protocols: Whether to compare video curves that differ in their intra period, frames,
+            chroma filter or reset period. The page and its tables then say how they differ.
         rate_range: The lowest and the highest rate that the charts show.
         quality_range: The same for the first metric's chart, or a mapping of such ranges by metric.
         inset: A range of rates, which each PDF of the curves also shows enlarged.
@@ -80,7 +83,8 @@ def report(
     """
     if not results:
         raise InputError("name at least one result file or run.")
-    rules, view = Rules.checked(method, rising_part), View.checked(rate_range, quality_range, inset)
+    rules = Rules.checked(method, rising_part, across_protocols)
+    view = View.checked(rate_range, quality_range, inset)
     names = _listed(results), _listed(anchor or [])
     folder = Output(typed_path(out), force)
     check_folder(folder, [typed_path(split_title(name)[1]) for name in (*names[0], *names[1])])

@@ -166,7 +166,7 @@ def conclude(section: Section, rules: Rules, baseline: str | None = None) -> Non
     `baseline` is a curve's name. By default it is the first trained anchor, or a study's own
     baseline, or else the first trained result.
     """
-    _settle_curves(section)
+    _settle_curves(section, rules)
     section.comparisons = list(_compared(section, section.pairs, rules))
     trained = [curve for curve in (*section.anchors, *section.tests) if curve.is_trained]
     chosen = _baseline([curve for curve in section.anchors if curve.is_trained] or trained, None)
@@ -185,7 +185,7 @@ def _baseline(curves: list[Result], name: str | None) -> Result | None:
     return next((curve for curve in curves if curve.is_baseline), curves[0] if curves else None)
 
 
-def _settle_curves(section: Section) -> None:
+def _settle_curves(section: Section, rules: Rules) -> None:
     """Drop repeated curves, bring the rest into one unit, and give each a name of its own.
 
     A curve repeats if a file is named twice, or as both a result and an anchor.
@@ -209,7 +209,8 @@ def _settle_curves(section: Section) -> None:
     section.anchors, section.tests = curves[:count], curves[count:]
     section.notes += section.remarks
     for curve, other in itertools.combinations(curves, 2):
-        section.notes += [n for n in check_settings(curve, other) if n not in section.notes]
+        notes = check_settings(curve, other, rules.across_protocols)
+        section.notes += [note for note in notes if note not in section.notes]
     for curve in section.curves:
         if lacking := [section.measure(m).title for m in section.metrics if m not in curve.metrics]:
             section.notes.append(

@@ -9,12 +9,13 @@ from compressai_runner.config.difference import as_typed, distinctions
 from compressai_runner.curves.compare.bdrate import BdRate, RateGap, verdict
 from compressai_runner.curves.compare.settings import (
     caveats_of,
+    described_colours,
     described_samples,
-    described_settings,
 )
 from compressai_runner.curves.grouping import grouped
 from compressai_runner.curves.of_runs.curves import shared_settings
 from compressai_runner.curves.result.measures import RATE_TITLES
+from compressai_runner.curves.result.protocol import protocol_of
 from compressai_runner.curves.result.result import RATES, Result
 from compressai_runner.reports.sections import Comparison, Section
 from compressai_runner.support.console import listed
@@ -233,15 +234,17 @@ def origins(section: Section) -> Table:
 
     def row(curve: Result) -> dict[Column, Any]:
         values = own.get(id(curve), {})
-        period, frames, colour = described_settings(curve) if curve.video else (None, None, None)
+        protocol = protocol_of(curve)
         return {
             CURVE: curve.label,
             Column("Points", "d", "compact"): len(curve.points),
             Column("Seeds", "d", "compact"): len(curve.seeds) or None,
             Column("Rate counts", latex="compact"): RATES[curve.rate],
-            Column("Intra period"): period,
-            Column("Frames"): frames,
-            Column("Colour"): colour,
+            Column("Intra period"): protocol.get("intra period"),
+            Column("Reset period"): protocol.get("reset period"),
+            Column("Frames"): protocol.get("frame count"),
+            Column("Colour"): described_colours(curve) if curve.video else None,
+            Column("Chroma"): protocol.get("chroma filter"),
             **{Column(key): as_typed(values[key]) if key in values else None for key in keys},
             Column("Figures"): curve.kind,
             Column("Source"): without_values(curve.origin),

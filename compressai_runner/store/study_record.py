@@ -37,6 +37,7 @@ class StudyRecord:
     names: dict[str, str] = field(default_factory=dict)
     #: What the curves are compared with. None leaves that to each set's medium.
     anchors: list[str] | None = None
+    across_protocols: bool = False
 
     def folder_of(self, label: str) -> Path:
         return self.folder / self.folders.get(label, label)

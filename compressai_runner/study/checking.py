@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -66,12 +67,26 @@ def _check_unchanged(path: Path, parts: Parts, now: CodeId, trains: bool) -> Non
 
 
 def _check_comparable(study: Study) -> None:
-    """Refuse members that differ in colour conversion or peak, as the report would at the end."""
+    """Refuse members that differ in colours, peak or protocol, as the report would at the end."""
     options = [medium_in(member.config).options for member in study.members]
     for key in ("matrix", "colour_range", "peak"):
         if len({repr(each[key]) for each in options if key in each}) > 1:
             message = "members that differ in it cannot be compared. Set it outside `sweep`."
             raise InputError(message, f"task.{key}")
+    if study.settings.across_protocols:
+        return
+    protocols = defaultdict[str, set[Any]](set)
+    for member, own in zip(study.members, options, strict=True):
+        for key in own.keys() & {"intra_period", "chroma", "reset_period"}:
+            protocols[f"task.{key}"].add(own[key])
+        for name in member.images:
+            protocols[f"loaders.{name}.frames"].add(
+                member.config.data["loaders"][name].get("frames")
+            )
+    for key, values in sorted(protocols.items()):
+        if len(values) > 1:
+            cure = "Set it outside `sweep`, or set study.across_protocols=true."
+            raise InputError(f"members that differ in it have other protocols. {cure}", key)
 
 
 class Checker:

@@ -155,7 +155,7 @@ class Conclusion:
             for section in found:
                 loader = self._loaders.get(str(section.images.fingerprint))
                 _add_anchors(self._study, section, loader)
-                sections.conclude(section, Rules())
+                sections.conclude(section, Rules(across_protocols=self._study.across_protocols))
             self._sections[name] = found
         return self._sections[name]
 

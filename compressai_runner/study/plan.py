@@ -55,7 +55,7 @@ class Study:
         has_anchors = "anchors" in self.settings.model_fields_set
         anchors = without_values(self.settings.anchors) if has_anchors else None
         facts = self.sweep, self.settings.rate, self.baseline, lengths, folders, self.names, anchors
-        return StudyRecord(self.folder, *facts)
+        return StudyRecord(self.folder, *facts, across_protocols=self.settings.across_protocols)
 
 
 def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool = False) -> Study:

@@ -108,18 +108,68 @@ def test_finished_clips_are_reused_until_a_setting_changes(capsys):
     assert {row["frame_count"] for row in json.loads(Path("a.json").read_text())["images"]} == {2}
 
 
-def test_two_matrices_are_refused_and_other_differences_are_said(capsys):
+def test_two_colour_conversions_are_never_compared(capsys):
     write(NAME, moving(4))
-    settings = {"a": {}, "b": {"matrix": "BT.601"}, "c": {"intra_period": 2, "frames": 3}}
-    for name, each in (settings | {"d": {"colour_range": "limited"}}).items():
+    settings = {"a": {}, "b": {"matrix": "BT.601"}, "d": {"colour_range": "limited"}}
+    for name, each in settings.items():
         evaluate("x264:22,30,38", "data", f"{name}.json", name=name, workers=1, **each)
     for other in ("b.json", "d.json"):
-        assert main(["bdrate", "a.json", other]) == 2
+        assert main(["bdrate", "a.json", other, "--across-protocols"]) == 2
         assert main(["report", "a.json", other, "--out", "report"]) == 2
         assert capsys.readouterr().err.count("with the same --matrix") == 2
-    notes = " ".join(bd_rate("a.json", "c.json").notes)
-    assert "intra period differs: first frame only for a, and 2 for c" in notes
-    assert "frame count differs: all for a, and up to 3 for c" in notes
+
+
+def measured(name, **settings):
+    evaluate("x264:24,36", "data", f"{name}.json", name=name, **PSNR, **settings)
+    return f"{name}.json"
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "said"),
+    [
+        ("intra_period", 1, "the intra period is first frame only for a, and 1 for b"),
+        ("frames", 3, "the frame count is all for a, and up to 3 for b"),
+        ("chroma", "nearest", "the chroma filter is bicubic for a, and nearest for b"),
+    ],
+)
+def test_unlike_protocols_are_compared_only_on_request_and_anchors_follow(key, value, said, capsys):
+    write(NAME, moving(4))
+    pair = measured("a"), measured("b", **{key: value})
+    for command in (["bdrate", *pair], ["report", *pair, "--out", "report"]):
+        assert main(command) == 2
+        error = capsys.readouterr().err
+        assert said in error and f"the same --{key.replace('_', '-')}." in error
+    assert main(["bdrate", *pair, "--across-protocols"]) == 0
+    assert f"Compared across protocols: {said}." in capsys.readouterr().out
+    assert bd_rate("x264:24,36", "b.json").rate == pytest.approx(0, abs=1e-9)
+    with pytest.raises(InputError, match="other weights or settings"):
+        measured("a", **{key: value})
+
+
+@pytest.mark.slow
+def test_a_report_across_protocols_says_so_on_its_page_and_in_its_tables():
+    write(NAME, moving(4))
+    pair = measured("a"), measured("b", intra_period=1)
+    assert main(["report", *pair, "--out", "r", "--across-protocols", "--no-crops"]) == 0
+    files = [Path("r/index.html"), *Path("r/tables").glob("*bd*")]
+    assert len(files) > 2 and all("Compared across protocols" in f.read_text() for f in files)
+
+
+def test_settings_that_code_the_clips_alike_are_one_protocol():
+    write(NAME, moving(4))
+    others = measured("b", intra_period=4, frames=4), measured("c", frames=96, reset_period=2)
+    for other in others:
+        assert bd_rate(measured("a"), other).rate == pytest.approx(0, abs=1e-9)
+
+
+def test_the_reset_period_counts_between_two_learned_codecs():
+    write(NAME, moving(4))
+    for name, period in (("a", 0), ("b", 2)):
+        result = json.loads(Path(measured(name, reset_period=period)).read_text())
+        result["points"] = [point | {"model_digest": name} for point in result["points"]]
+        Path(f"{name}.json").write_text(json.dumps(result))
+    with pytest.raises(InputError, match="reset period is never for a, and 2 for b"):
+        bd_rate("a.json", "b.json")
 
 
 def stating(path, word, top=100):
@@ -188,9 +238,10 @@ def test_a_result_on_uvg_meets_the_published_curves_whatever_its_frame_rate(fps)
     Path("a.json").write_text(json.dumps(result | {"protocol": {"video": video}}))
     with pytest.raises(InputError, match="x264@uvg is the published curve"):
         bd_rate("x264", "a.json")
-    found = bd_rate("x264@uvg", "a.json")
+    with pytest.raises(InputError, match="intra period is 250 for x264"):
+        bd_rate("x264@uvg", "a.json")
+    found = bd_rate("x264@uvg", "a.json", across_protocols=True)
     assert found.images == "UVG" and found.rate == pytest.approx(-50, abs=0.5)
-    assert "intra period differs: 250 for x264" in " ".join(found.notes)
     assert "does not state its colour matrix" in " ".join(bd_rate("vtm", "a.json").notes)
 
 

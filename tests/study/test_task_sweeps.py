@@ -69,6 +69,9 @@ def test_a_sweep_over_video_is_reported_beside_x264_with_the_same_settings(sweep
     write("clips/a_80x64_30fps_420_8bit.yuv", moving(4))
     assert sweep(VIDEO, "sweep.task.matrix=[bt709, 601]") == 2
     assert "task.matrix: members that differ" in capsys.readouterr().err
+    for key in ("task.intra_period", "loaders.infer.frames"):
+        assert sweep(VIDEO, f"sweep.{key}=[1, 2]") == 2
+        assert f"{key}: members that differ in it have other protocols" in capsys.readouterr().err
     assert not Path("runs").exists()
 
     assert sweep(VIDEO) == 0

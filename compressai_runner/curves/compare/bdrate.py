@@ -117,7 +117,8 @@ def compare(anchor: Result, test: Result, metric: str, rules: Rules) -> BdRate |
     """Compute the BD-rate of `test` against `anchor`, or the gap if one is a single point."""
     curves = anchor, test = rates.in_one_unit([anchor, test])
     measure = measure_in(curves, axis_of(metric))
-    of_settings = check_settings(anchor, test)  # first, since another range gives other pixels
+    # First, since another range gives other pixels.
+    of_settings = check_settings(anchor, test, rules.across_protocols)
     notes = check_same([(curve.name, curve.images) for curve in curves]) + of_settings
     notes += remarks(curves)
     sides = _sides(curves, measure, rules, notes)

@@ -32,17 +32,18 @@ class Side:
 
 @dataclass(frozen=True)
 class Rules:
-    """How curves are compared: the method, and whether only their rising parts count."""
+    """How curves are compared: the method, which points count, and if protocols may differ."""
 
     method: str = "pchip"
     rising_part: bool = False
+    across_protocols: bool = False
 
     @classmethod
-    def checked(cls, method: str, rising_part: bool) -> "Rules":
+    def checked(cls, method: str, rising_part: bool, across_protocols: bool = False) -> "Rules":
         """Take the method's name in any case, or raise InputError if it is unknown."""
         if method.lower() not in METHODS:
             raise InputError(f"there is no method '{method}'. {suggest(method, METHODS)}")
-        return cls(method.lower(), rising_part)
+        return cls(method.lower(), rising_part, across_protocols)
 
 
 def usable(sides: Sequence[Side], measure: Measure, rules: Rules) -> Sequence[Side]:

@@ -5,34 +5,30 @@ from typing import Any
 
 from compressai_runner.curves.result.exact import check_same_pictures
 from compressai_runner.curves.result.measures import Measure, NoBdRate
+from compressai_runner.curves.result.protocol import KEYS, differences
 from compressai_runner.curves.result.result import Result
 from compressai_runner.curves.result.tuning import caveats, check_tuned_for_psnr
 from compressai_runner.support.errors import InputError
 
 
-def described_settings(curve: Result) -> tuple[str, str, str]:
-    """Return a curve's intra period, frame count and colour conversion, as text."""
-    video = curve.video
-    own = {key: "each clip's own" for key in video if video[key] == "auto"}
-    matrix, used = map((video | own).get, ("matrix", "colour_range"))
-    return (
-        str(video.get("intra_period") or "first frame only"),
-        f"up to {video['frames']}" if video.get("frames") else "all",
-        f"{matrix}, {used} range",
-    )
+def described_colours(curve: Result) -> str:
+    """Return a curve's colour conversion as text."""
+    own = {key: "each clip's own" for key, value in curve.video.items() if value == "auto"}
+    return "{}, {} range".format(*map((curve.video | own).get, ("matrix", "colour_range")))
 
 
-def check_settings(a: Result, b: Result) -> list[str]:
-    """Raise InputError if the curves' peaks or colour conversions differ, and note the rest.
+def check_settings(a: Result, b: Result, across_protocols: bool) -> list[str]:
+    """Raise InputError if the curves' peaks, colour conversions or protocols differ.
 
-    The peak shifts every PSNR, and the conversion changes a clip's RGB original.
+    The peak shifts every PSNR, and the conversion changes a clip's RGB original. Only protocols may
+    differ on request, which `remarks` then states. Return notes on what a curve does not state.
     """
     if a.samples != b.samples:
         return _check_samples(a, b)
     if not (a.video and b.video):
         silent = [curve.name for curve in (a, b) if not curve.video and (a.video or b.video)]
         return [f"{name} does not state its colour matrix or intra period." for name in silent]
-    *others, colours = zip(described_settings(a), described_settings(b), strict=True)
+    colours = described_colours(a), described_colours(b)
     if colours[0] != colours[1]:
         raise InputError(
             f"{a.name} was measured with the colour matrix {colours[0]}, and {b.name} with "
@@ -44,11 +40,14 @@ def check_settings(a: Result, b: Result) -> list[str]:
                 f"the clips of {a.name} stated another {key} than those of {b.name}. Evaluate "
                 f"both on the same files, or with the same --{key.replace('_', '-')}."
             )
-    return [
-        f"The {title} differs: {first} for {a.name}, and {second} for {b.name}."
-        for title, (first, second) in zip(("intra period", "frame count"), others, strict=True)
-        if first != second
-    ]
+    if not across_protocols and (unlike := differences([a, b])):
+        flags = " and ".join(f"--{KEYS[part].replace('_', '-')}" for part in unlike)
+        raise InputError(
+            f"these protocols differ: {'; '.join(unlike.values())}. Evaluate both with the same "
+            f"{flags}. To compare them as they are, add --across-protocols or, in a study, "
+            "study.across_protocols=true."
+        )
+    return []
 
 
 def check_measure(curves: Sequence[Result], measure: Measure) -> list[str]:

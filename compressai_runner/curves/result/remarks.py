@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from compressai_runner.curves.result import exact
+from compressai_runner.curves.result.protocol import differences
 from compressai_runner.curves.result.result import Result
 from compressai_runner.support.console import listed
 
@@ -11,7 +12,8 @@ from compressai_runner.support.console import listed
 def remarks(curves: Sequence[Result]) -> list[str]:
     """Return each sentence once: what is left out of these curves, and what flatters them."""
     own = (sentence for curve in curves for sentence in _of(curve))
-    return list(dict.fromkeys([*own, *_of_padding(curves)]))
+    unlike = (f"Compared across protocols: {each}." for each in differences(curves).values())
+    return list(dict.fromkeys([*unlike, *own, *_of_padding(curves)]))
 
 
 def _of_padding(curves: Sequence[Result]) -> Iterator[str]:
