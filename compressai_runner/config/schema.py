@@ -135,8 +135,8 @@ class LoaderConfig(ConfigSection):
     takes more than one pass over the data.
     """
     frames: Count | None = None
-    """Makes this a video loader, whose samples are this many consecutive frames. For inference, it
-    takes this many frames from the start of each clip.
+    """Makes this a video loader, whose samples are this many consecutive frames. A shorter clip is
+    played back and forth. For inference, it takes this many frames from the start of each clip.
     """
     metrics: Names | None = None
     """Adds `lpips`, `dists`, `fid`, `kid` or `vmaf` to an inference loader's scores. Those in

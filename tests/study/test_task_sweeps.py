@@ -79,13 +79,15 @@ def test_a_sweep_over_video_is_reported_beside_x264_with_the_same_settings(sweep
     assert [row["frame_count"] for row in curve["images"]] == [3, 3]
     assert crops() == ["Original", "tiny", "x264 (psnr, measured)"]
     assert "Decoder (kMACs/pixel)" in Path("runs/tiny/report/infer/index.html").read_text()
-    by_hand = evaluate("x264:27", "clips", frames=3, intra_period=2)
+    by_hand = evaluate("x264:27", "clips", "three.json", frames=3, intra_period=2)
     assert by_hand["results"]["bpp"][0] in json.loads(file.read_text())["results"]["bpp"]
 
-    assert sweep(VIDEO, "loaders.infer.frames=1", "study.anchors=[jpeg, x265]") == 0
+    anchors = "study.anchors=[jpeg, x265, three.json]", "study.across_protocols=true"
+    assert sweep(VIDEO, "loaders.infer.frames=1", *anchors) == 0
     assert [row["frame_count"] for row in read("infer/curve.json")["images"]] == [1, 1]
-    assert crops() == ["Original", "tiny", "x265 (psnr, measured)"]
+    assert crops()[:3] == ["Original", "tiny", "x265 (psnr, measured)"]
     assert "jpeg is left out here: jpeg does not code video" in capsys.readouterr().err
+    assert "Compared across protocols" in Path("runs/tiny/report/infer/index.html").read_text()
 
 
 def test_each_variable_rate_member_is_a_curve_whose_points_open_again(sweep):

@@ -1,13 +1,14 @@
 """The protocol by which a curve's clips were coded, and how those of several curves differ."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from compressai_runner.curves.grouping import grouped
 from compressai_runner.curves.result.result import Result
 from compressai_runner.support.console import listed
 
 #: The settings of video that a result leaves out at these defaults.
-UNSTATED = {"reset_period": 0, "chroma": "bicubic"}
+UNSTATED: dict[str, Any] = {"reset_period": 0, "chroma": "bicubic"}
 #: The setting behind each part of a protocol.
 KEYS = {
     "intra period": "intra_period",

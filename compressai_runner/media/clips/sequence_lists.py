@@ -62,7 +62,9 @@ def _parsed(file: Path) -> _List:
         if file.stat().st_size > _MAX_BYTES:
             raise InputError("it is too large for a list of sequences.")
         content = json.loads(decoded_text(file.read_bytes(), file))
-        if isinstance(content, dict) and "test_classes" not in content:
+        if not isinstance(content, dict):
+            content = {}
+        if content and all(isinstance(c, dict) and "sequences" in c for c in content.values()):
             content = {"test_classes": content}  # as the first DCVC has it
         return _List.model_validate(content)
     except OSError as error:
