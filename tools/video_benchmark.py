@@ -38,7 +38,7 @@ def quality(training: Path, test: Path, folder: Path) -> None:
     evaluate(run, test, folder / "intra.json", intra_period=1, name="intra only", **options)
     evaluate("x264:16,22,28,34,40", test, folder / "x264.json", **options)
     for name in ("intra", "x264"):
-        found = bd_rate(folder / f"{name}.json", ours, metric=METRIC, any_protocol=True)
+        found = bd_rate(folder / f"{name}.json", ours, metric=METRIC, across_protocols=True)
         print(f"against {name}: {found.rate:+.1f}% in {METRIC}")
 
 

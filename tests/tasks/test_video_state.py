@@ -264,6 +264,23 @@ def test_a_reset_forgets_the_feature_and_needs_a_state_from(data):
         VideoTask(Whole(), reset_period=32).check({})
 
 
+def test_a_model_without_a_coder_is_scored_on_its_estimate(data):
+    class Estimated(Grouped):
+        compress_frame = decompress_frame = None
+
+    real, model = Grouped().eval(), Estimated().eval()
+    model.load_state_dict(real.state_dict())
+    real.update()
+    keys = {"intra": str(data / "image"), "lmbdas": [0.01, 0.1], "reset_period": 4, **SMALL}
+    codecs = (VideoTask(each, **keys).codec() for each in (real, model))
+    coded, found = (evaluate(codec, data / "a.y4m", metrics=["psnr-rgb"]) for codec in codecs)
+    assert found["protocol"]["rate"] == "estimate" and found["images"][0]["bytes"] is None
+    assert found["results"]["psnr-y"] == pytest.approx(coded["results"]["psnr-y"], abs=1e-3)
+    for real, estimate in zip(coded["images"], found["images"], strict=True):
+        # Each of the five strings ends with the coder's state, of up to eight bytes.
+        assert 0 < real["payload_bytes"] - estimate["bpp"] * 11 * 40 * 52 / 8 < 5 * 8
+
+
 class Unfinished(Paper):
     forward_frame, compress_frame, run = Whole.forward_frame, Whole.compress_frame, Whole.run
 

@@ -1,7 +1,6 @@
 """Video as a medium. The encoder, the decoder and the metrics hold one packet's frames."""
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import statistics
@@ -20,8 +19,8 @@ from compressai_runner.curves.result.result import Row
 from compressai_runner.media.clips.colour import Colour
 from compressai_runner.media.clips.containers import open_coded
 from compressai_runner.media.clips.numbered import list_frame_folders, open_frame_folder
+from compressai_runner.media.clips.outcomes import Outcome, coding, estimating
 from compressai_runner.media.clips.reading import Clip, Planes, open_clip
-from compressai_runner.media.clips.schedule import Group
 from compressai_runner.media.clips.sequence_lists import Entry, read_sequences
 from compressai_runner.media.clips.settings import VideoSettings
 from compressai_runner.media.clips.writing import clip_writer
@@ -41,7 +40,6 @@ from compressai_runner.media.medium import (
     Kept,
     Medium,
     MetricFunctions,
-    RoundTrip,
     Scored,
     rate_columns,
     subject_of,
@@ -146,21 +144,22 @@ class ClipMedium(Medium):
         with contextlib.ExitStack() as stack:
             if keep:
                 kept = self.settings.written(form)
+                save = stack.enter_context(clip_writer(Output(keep.decoded, force=True), kept))
+            if keep and codec.writes_bytes:
                 file = stack.enter_context(Output(keep.bitstream, force=True).writer())
                 save_data = stack.enter_context(codec.file_writer(file, kept, count))
-                save = stack.enter_context(clip_writer(Output(keep.decoded, force=True), kept))
             whole = {
                 name: stack.enter_context(metric.start(form))
                 for name, metric in metrics.items()
                 if isinstance(metric, ClipMetric)
             }
             metrics = {name: metric for name, metric in metrics.items() if name not in whole}
-            for group, originals, trip in self._round_trips(codec, item):
-                payload += trip.payload_bytes
-                if keep:
-                    save_data(trip.data)
-                shares = _shares(trip, group.length)
-                for original, decoded, share in zip(originals, trip.decoded, shares, strict=True):
+            for originals, outcome in self._round_trips(codec, item):
+                payload += outcome.payload
+                if keep and codec.writes_bytes:
+                    save_data(outcome.data)
+                parts = originals, outcome.decoded, outcome.shares
+                for original, decoded, share in zip(*parts, strict=True):
                     planes, rgb = colour.both(decoded)
                     if keep:
                         save(planes)
@@ -171,7 +170,12 @@ class ClipMedium(Medium):
                         metric.add(original, planes)
             for name, metric in whole.items():
                 frames = [f | {name: v} for f, v in zip(frames, metric.finish(), strict=True)]
-        total = sum(frame["bytes"] for frame in frames)
+        pixels = form.width * form.height * count
+        if codec.writes_bytes:
+            rates = rate_columns(sum(frame["bytes"] for frame in frames), payload, pixels)
+        else:
+            rates = {"bytes": None} | dict.fromkeys(("bpp", "bpp-estimate"), 8 * payload / pixels)
+        total = rates["bytes"] or payload
         row = {
             "name": item.name,
             "width": form.width,
@@ -184,29 +188,27 @@ class ClipMedium(Medium):
             **({"listed": item.listed} if item.listed else {}),
             "frame_count": count,
             "frame_rate": form.rate and float(form.rate),
-            **rate_columns(total, payload, form.width * form.height * count),
+            **rates,
             "bitrate": form.rate and float(8 * total * form.rate / count / 1000),
         }
-        for key in (*measured, *trip.times, *whole):
+        for key in (*measured, *(key for key in share if key.endswith("_time")), *whole):
             values = [frame[key] for frame in frames if frame[key] is not None]
             row[key] = statistics.fmean(values) if values else None
         row |= exact.psnr_means(frames) | exact.tally(frames)
         row |= {"digest": item.digest, "conversions": [*item.conversions], "frames": frames}
         return Scored(row, RGB8.quantize(rgb))
 
-    def _round_trips(
-        self, codec: Any, item: Clip
-    ) -> Iterator[tuple[Group, Iterable[Planes], RoundTrip]]:
-        """Yield each group with its frames, and what became of them."""
-        coders, frames = (codec.encoder(item.form), codec.decoder(item.form)), self.planes(item)
+    def _round_trips(self, codec: Any, item: Clip) -> Iterator[tuple[Iterable[Planes], Outcome]]:
+        """Yield each group's frames, and what became of them."""
+        run = (coding if codec.writes_bytes else estimating)(codec, item.form)
+        frames = self.planes(item)
         for group in codec.schedule(self.frame_count(item)):
             given: Iterable[Planes] = itertools.islice(frames, group.length)
             if codec.codes_whole_clips:
                 originals: Iterable[Planes] = self.planes(item, stop=group.length)
             else:  # read once, and not on the encoder's time
                 originals = given = list(given)
-            encode, decode = (functools.partial(coder, group=group) for coder in coders)
-            yield group, originals, RoundTrip(codec, encode, decode, given)
+            yield originals, run(given, group)
 
     def frame_count(self, item: Clip) -> int:
         """Return how many of a clip's frames are coded."""
@@ -276,14 +278,6 @@ def _as_listed(clip: Clip, entry: Entry) -> Clip:
         return replace(clip, listed={key: facts[key] for key in facts if key != "frames"})
     digest = hashlib.sha256(f"{clip.digest} {length}".encode()).hexdigest()[:16]
     return replace(clip, length=length, digest=digest, listed=facts)
-
-
-def _shares(trip: RoundTrip, count: int) -> list[Row]:
-    """Share out a packet's bytes and times evenly among its frames."""
-    each, rest = divmod(len(trip.data), count)
-    times = {key: seconds / count for key, seconds in trip.times.items()}
-    sizes = (each + (number < rest) for number in range(count))
-    return [{"intra": trip.encoded.intra, "bytes": size, **times} for size in sizes]
 
 
 def _quality(
