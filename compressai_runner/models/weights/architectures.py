@@ -103,7 +103,8 @@ def _build_custom_model(factory: Any, spec: Spec, saved: Candidates) -> tuple[nn
         return _built(spec, saved), spec
     guesses, aside = saved.guesses(FIRST_LAYERS), ""
     reader = getattr(factory, "from_state_dict", None)
-    if reader and not layout.is_stock_code(reader):
+    is_compressais = reader and reader.__module__.startswith("compressai.")
+    if reader and not (is_compressais and layout.is_stock_code(reader)):
         for weights in guesses:
             try:
                 return _with_weights(_read_by(factory, weights), saved), spec
