@@ -6,7 +6,7 @@ python tools/video_benchmark.py TRAINING_CLIP TEST_CLIP FOLDER [step] [quality] 
 import argparse
 import copy
 import itertools
-import os
+import re
 import statistics
 import subprocess
 import sys
@@ -26,6 +26,13 @@ from conditional_codec import ConditionalCodec
 WEIGHTS = [0.52, 1.33, 0.52, 0.83]
 RECIPE = load_config("video-demo").data["task"] | {"frame_weights": WEIGHTS}
 METRIC = "psnr-yuv-611"
+# A child's `ru_maxrss` starts at its parent's, so it reports its own peak.
+MEASURED = """
+import sys
+from compressai_runner.cli import main
+assert not main(sys.argv[1:])
+print(open("/proc/self/status").read())
+"""
 
 
 def quality(training: Path, test: Path, folder: Path) -> None:
@@ -136,12 +143,9 @@ def step(training: Path, test: Path, folder: Path) -> None:
 
 def peak_mib(*arguments: object) -> float:
     """Run one of our commands, and return the most memory that its process held."""
-    command = [sys.executable, "-m", "compressai_runner", *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command} failed")
-    return usage.ru_maxrss / 1024
+    command = [sys.executable, "-c", MEASURED, *map(str, arguments)]
+    status = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[-1]) / 1024
 
 
 def memory(training: Path, test: Path, folder: Path) -> None:
@@ -153,14 +157,21 @@ def memory(training: Path, test: Path, folder: Path) -> None:
             [],
         )
         for frames in (3, 30):
+            batch = torch.rand(2, frames, 3, 256, 256)
             with Cost() as cost:
-                task.loss(torch.rand(2, frames, 3, 256, 256))["loss"].backward()
+                task.loss(batch)["loss"].backward()
             peaks.append(cost.peak_bytes / 2**20)
-        report(f"a step's tensors, checkpointing {checkpointing}", peaks)
+        report(f"tensors beside the batch, checkpointing {checkpointing}", peaks)
     export(folder / "video-demo", bundle := folder / "demo.bundle", with_code=True, force=True)
     commands = {
         "train, checkpointing": lambda n: (
-            *("train", "--config=video-demo", f"root={folder}", f"name=memory-{n}", "stages=null"),
+            *(
+                "train",
+                "--config=video-demo",
+                f"root={folder}",
+                f"name=memory-{n}-{time.time_ns()}",
+                "stages=null",
+            ),
             *("steps=2", "task.activation_checkpointing=true", f"loaders.train.path={training}"),
             *(f"loaders.train.frames={n // 2}", "loaders.train.crop=256", "loggers.aim=null"),
         ),

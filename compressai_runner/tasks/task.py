@@ -102,6 +102,10 @@ class Task:
     #: Whether `train_on` calls `update` only once.
     steps_once = True
 
+    def excerpt(self, batch: Any) -> Any:
+        """Return enough of a batch for the checks in a run, which copy it and keep it."""
+        return batch
+
     def train_on(self, batch: Any, update: Update) -> dict[str, Any]:
         """Have the built-in step train on a batch, and return its metrics."""
         return update(batch, True)

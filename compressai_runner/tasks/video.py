@@ -41,6 +41,7 @@ from compressai_runner.tasks.task import Update
 
 Metrics = dict[str, Any]
 Weights = Annotated[list[NonNegative], Field(min_length=1)]
+_CALLS_IN_A_CHECK = 7
 
 
 class Call(NamedTuple):
@@ -185,6 +186,12 @@ class VideoTask(ImageTask):
             return update(call, group.start >= late and group.length == self._frames_per_call)
 
         return self._through(frames, self._drawn(len(frames)), step)
+
+    def excerpt(self, batch: Any) -> Any:
+        count = 1 + _CALLS_IN_A_CHECK * self._frames_per_call
+        if isinstance(batch, Tensor):
+            return batch[:, :count]
+        return batch[:count] if isinstance(batch, list | tuple) else batch
 
     def _frames_in(self, batch: Any) -> Tensor:
         frames = batch if isinstance(batch, Tensor) else torch.stack(list(batch), dim=1)

@@ -60,7 +60,7 @@ class Probe:
         if self.state.get("ranks") == ranks:
             return
         self.state = {"ranks": ranks, "loader": self._run.loader_key, "place": place}
-        self._batch = None if is_stream else cloned(batch)
+        self._batch = None if is_stream else cloned(self._excerpt(batch))
         score = self._score()
         self.state |= {"first": score, "best": score, "last_good": self._run.step}
 
@@ -131,15 +131,19 @@ class Probe:
         """Draw a stream's samples or, after a resume, another loader's first batch again."""
         engine, name, seed = self._components.engine, self.state["loader"], self._run.run_seed
         if isinstance(loader := self._components.loaders[name], ShuffledStream):
-            crops = [loader.sample(seed, number) for number in range(_SAMPLES)]
-            batch = torch.stack([loader.medium.samples.to_float(crop) for crop in crops])
+            crops = (self._excerpt(loader.sample(seed, n)[None]) for n in range(_SAMPLES))
+            batch = torch.cat([loader.medium.samples.to_float(crop) for crop in crops])
         else:
             ranks = engine.process_index, engine.num_processes
             data = make_resumable(name, copy.copy(loader), seed, *ranks)
             data.load_state_dict(self.state["place"])
             with contextlib.closing(data):
-                batch = next(data.endless())
+                batch = self._excerpt(next(data.endless()))
         return to_device(batch, engine.device)
+
+    def _excerpt(self, batch: Any) -> Any:
+        task = self._components.task
+        return batch if task is None else task.excerpt(batch)
 
 
 def _are_comparable(now: Mapping[str, Any], then: Mapping[str, Any]) -> bool:

@@ -106,7 +106,7 @@ class Step:
 
     def __call__(self, batch: Any) -> Metrics:
         if self.findings is None:
-            self._check(batch)
+            self._check(self.passes.task.excerpt(batch))
         return self.passes.task.train_on(batch, self._update)
 
     def _update(self, batch: Any, is_usual: bool) -> Metrics:
