@@ -29,6 +29,7 @@ from .store.runs import RunSummary as RunSummary
 from .store.runs import list_runs as list_runs
 from .study.evaluating import evaluate_study as evaluate_study
 from .study.sweep import run_sweep as run_sweep
+from .study.tuning import run_tuning as run_tuning
 from .support.errors import InputError as InputError
 from .support.errors import RunError as RunError
 from .tasks.image import ImageTask as ImageTask

@@ -46,8 +46,13 @@ def run_config(config: Config) -> Any:
     return run_checked(config, {})
 
 
-def run_checked(config: Config, code: Mapping[str, str | None]) -> Any:
-    """As `run_config`, but refuse a stage whose code has another digest than the one in `code`."""
+def run_checked(
+    config: Config, code: Mapping[str, str | None], callbacks: Mapping[str, Any] | None = None
+) -> Any:
+    """As `run_config`, but refuse a stage whose code has another digest than the one in `code`.
+
+    `callbacks` are added to the config's own.
+    """
     for reference in config.references:  # another process may have read the config
         reference.keep_private()
     cure = (
@@ -65,7 +70,7 @@ def run_checked(config: Config, code: Mapping[str, str | None]) -> Any:
         run_stage(config, part, stage, check_only=True)
     for stage, part in _stages(config):
         runner: Any = None  # the stage before may hold most of a GPU
-        runner = run_stage(config, part, stage, code=code)
+        runner = run_stage(config, part, stage, callbacks, code=code)
     if runner.engine.is_main_process and has_other_label(config):
         update_names(config)
     return runner

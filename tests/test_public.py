@@ -22,6 +22,8 @@ SECTIONS = {
     "engine": schema.EngineConfig,
     "study": schema.StudyConfig,
     "study.warm_start": schema.WarmStartConfig,
+    "tune": schema.TuneConfig,
+    "tune.space.*": schema.RangeConfig,
 }
 
 

@@ -63,6 +63,8 @@ def keys_page() -> str:
         keys("`engine`", schema.EngineConfig, {}),
         keys("`study`", schema.StudyConfig, {}),
         keys("`study.warm_start`", schema.WarmStartConfig, {}),
+        keys("`tune`", schema.TuneConfig, {}),
+        keys("`tune.space.*`", schema.RangeConfig, {}),
         *(builtins(key, registry) for key, registry in SECTIONS.items()),
     ]
     return "\n".join([HEAD, *parts])

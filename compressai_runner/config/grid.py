@@ -21,7 +21,7 @@ LADDERS = {
 
 Values = dict[str, Any]
 
-_FIXED = ("name", "label", "root", "sweep", "study", "format_version")
+_FIXED = ("name", "label", "root", "sweep", "study", "tune", "format_version")
 _PLAIN = re.compile(r"[a-z][a-z0-9_.-]{0,39}")
 _MAX_NAME = 160
 

@@ -276,6 +276,7 @@ def _complete(raw: dict[str, Any]) -> dict[str, Any]:
             "sweep",
         )
     raw.pop("study", None)
+    raw.pop("tune", None)
     raw.pop(DIGESTS, None)
     data = validate(Schema, raw).model_dump()
     if data["steps"] and data["epochs"]:

@@ -344,6 +344,8 @@ class RunConfig(ConfigSection):
     """Makes the config a study of several runs. It maps dotted keys to lists of values."""
     study: dict[str, Any] = {}
     """Sets how the runs of a study are launched and compared."""
+    tune: dict[str, Any] = {}
+    """Sets what the command `tune` searches. Other commands pass over it."""
 
 
 class WarmStartConfig(ConfigSection):
@@ -396,6 +398,51 @@ class StudyConfig(ConfigSection):
     """Trains one rate point in full, and fine-tunes the others from it."""
     slurm: dict[str, Any] = {}
     """Passes these arguments to submitit's `SlurmExecutor`."""
+
+
+class TuneConfig(ConfigSection):
+    """The settings under `tune`. The trials are launched as `study` says."""
+
+    space: dict[str, Any] = {}
+    """Maps each dotted key to a range, or to a list of values."""
+    trials: Annotated[int, Number, Field(ge=1, le=1000)] = 20
+    """Sets how many trials there are in all, with those of earlier commands."""
+    metric: str | None = None
+    """Names the metric that ranks the trials, as in `valid.psnr`, in place of
+    `callbacks.best.monitor`. The default is that, or else the validation loss.
+    """
+    prune: bool = True
+    """Sets whether trials that fall too far behind are stopped."""
+    seed: Whole = 0
+    """Seeds the choice of values. Each trial trains with the config's own `seed`."""
+
+
+_Finite = Annotated[int | Annotated[float, Field(allow_inf_nan=False)], Number]
+
+
+class RangeConfig(ConfigSection):
+    """A range under `tune.space`."""
+
+    low: _Finite
+    """Sets the lowest value. The values are whole numbers unless `low`, `high`, `step` or the
+    config's own value is not.
+    """
+    high: _Finite
+    """Sets the highest value."""
+    log: bool = False
+    """Searches on a logarithmic scale, as suits a learning rate."""
+    step: _Finite | None = None
+    """Allows only `low` plus multiples of this."""
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> "RangeConfig":
+        if self.low >= self.high:
+            raise ValueError("`low` must be less than `high`")
+        if self.log and (self.low <= 0 or self.step):
+            raise ValueError("with `log`, `low` must be above 0, and there is no `step`")
+        if self.step is not None and not 0 < self.step <= self.high - self.low:
+            raise ValueError("`step` must be above 0, and fit between `low` and `high`")
+        return self
 
 
 class Schema(Settings, RunConfig):

@@ -19,6 +19,8 @@ from compressai_runner.support.files import typed_path
 SUMMARY = "summary"
 #: The file that makes a folder a study.
 STUDY_FILE = "study.json"
+#: The file that makes a folder a search.
+SEARCH_FILE = "tune.json"
 
 
 @dataclass(frozen=True)
@@ -109,8 +111,9 @@ def is_study(folder: Path) -> bool:
 
 
 def is_summary(folder: RunFolder) -> bool:
-    """Return whether a folder holds a study's own Aim run, and no trained one."""
-    return folder.path.name == SUMMARY and is_study(folder.path.parent)
+    """Return whether a folder holds a study's or a search's own Aim run, and no trained one."""
+    above = folder.path.parent
+    return folder.path.name == SUMMARY and (is_study(above) or (above / SEARCH_FILE).exists())
 
 
 def stored_config(folder: RunFolder) -> dict[str, Any]:

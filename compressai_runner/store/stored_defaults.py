@@ -6,7 +6,7 @@ from compressai_runner.config.loading import Config
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import stored_config
 
-_EARLIER = {"colour_range": "full", "matrix": "bt709"}
+EARLIER = {"colour_range": "full", "matrix": "bt709"}
 
 
 def with_stored_defaults(config: Config) -> Config:
@@ -15,6 +15,6 @@ def with_stored_defaults(config: Config) -> Config:
     if task["type"] != "video" or not folder.has_results:
         return config
     stored = stored_config(folder).get("task", {})
-    unset = (key for key in _EARLIER if f"task.{key}" not in config.origins)
-    kept = {key: _EARLIER[key] for key in unset if stored.get(key) == _EARLIER[key]}
+    unset = (key for key in EARLIER if f"task.{key}" not in config.origins)
+    kept = {key: EARLIER[key] for key in unset if stored.get(key) == EARLIER[key]}
     return replace(config, data=config.data | {"task": task | kept})

@@ -31,6 +31,7 @@ from compressai_runner.scoring.references import reference_codecs
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.study_record import StudyRecord
 from compressai_runner.study.plan import Study
+from compressai_runner.study.ranking import ranking_of
 from compressai_runner.study.summary import Aim, Summary, aim_of, extent_of, show_members
 from compressai_runner.study.table import as_text
 from compressai_runner.support.console import say, warn
@@ -58,6 +59,8 @@ def conclude(study: Study, loaders: dict[str, Any], failed: Sequence[str]) -> di
     conclusion = Conclusion(study.record(), present, loaders)
     conclusion.summary.note_failures(failed, len(study.members), "members")
     show_members(study)
+    if conclusion.ranking:
+        say(str(conclusion.ranking))
     try:
         results = {name: conclusion.report(name) for name in present}
     except InputError:
@@ -95,7 +98,7 @@ class Conclusion:
         self._study, self._present, self._loaders = study, present, loaders or {}
         self._sections: dict[str, list[Section]] = {}
         self._curves: dict[str, list[Result]] = {}
-        self.summary = Summary(study.folder)
+        self.summary, self.ranking = Summary(study.folder), ranking_of(study)
         members = (RunFolder(study.folder_of(label)) for label in study.lengths)
         #: The names of all sets, with the `present` ones first.
         self.sets = [*dict.fromkeys([*present, *(n for m in members for n, _ in m.results())])]
@@ -138,7 +141,9 @@ class Conclusion:
         return files
 
     def log(self, aim: Aim | None) -> None:
-        """Log the curves and BD-rates of all sets that have any."""
+        """Log the ranking, and the curves and BD-rates of all sets that have any."""
+        if self.ranking:
+            self.summary.add_ranking(self.ranking)
         for name in self.sets:
             with contextlib.suppress(InputError):
                 self.summary.add_curves(name, self._compared(name), self._study.rate)

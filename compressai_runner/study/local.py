@@ -21,7 +21,7 @@ _MOST_JOBS_ON_CPU = 8
 class LocalLauncher:
     """A `Launcher` that runs each member as a child process."""
 
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: Study, most_jobs: int | None = None) -> None:
         self._ranks = study.ranks
         self._gpus = _visible_gpus()
         for member in study.members:
@@ -32,7 +32,8 @@ class LocalLauncher:
             places = len(self._gpus) if devices & {"auto", "cuda"} else len(devices)
         else:
             places = min(cores(), _MOST_JOBS_ON_CPU * self._ranks)
-        self.jobs = min(study.settings.jobs or max(1, places // self._ranks), len(study.members))
+        jobs = study.settings.jobs or max(1, places // self._ranks)
+        self.jobs = min(jobs, most_jobs or len(study.members))
         self._threads = max(1, cores() // (self.jobs * self._ranks))
         self._running: dict[Member, tuple[int, subprocess.Popen]] = {}
         self._codes: dict[Member, int] = {}

@@ -54,8 +54,16 @@ class Member:
             return load_stored(folder.config).data
         return None
 
+    @property
+    def verdict(self) -> str | None:
+        """`pruned` or `diverged`, if a search has ended it so. It is then not started again."""
+        record = {} if self.copy_of else self.folder.read_record()
+        return None if record.get("status") == "finished" else record.get("verdict")
+
     def need(self) -> Need | None:
         """Return what is left to do: `train`, `score`, or None if the member is complete."""
+        if self.verdict:
+            return None
         data, record = self.config.data, self.folder.read_record()
         if data["phase"] != "infer" and any(name.startswith("train") for name in data["loaders"]):
             stored = self.stored() if record.get("status") == "finished" else None

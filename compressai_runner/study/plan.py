@@ -60,7 +60,13 @@ class Study:
 
 def load_study(source: str | Path, overrides: Iterable[str] = (), dry_run: bool = False) -> Study:
     """Read a config with `sweep`, and resolve and check the config of each member."""
-    file, layers, changes = loading.read_layers(source, overrides)
+    return plan_study(*loading.read_layers(source, overrides), dry_run)
+
+
+def plan_study(
+    file: Path, layers: list[Layer], changes: list[Layer], dry_run: bool = False
+) -> Study:
+    """As `load_study`, for a config that has been read as its layers and its overrides."""
     whole = loading.stack([*layers, *changes])
     sweep = whole.data.get("sweep")
     with located(whole.origins):

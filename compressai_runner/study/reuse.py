@@ -23,7 +23,7 @@ from compressai_runner.config.recording import digests_of, recorded
 from compressai_runner.experiment import check_same_run
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import find_runs, stored_digests
-from compressai_runner.store.stored_defaults import with_stored_defaults
+from compressai_runner.store.stored_defaults import EARLIER, with_stored_defaults
 from compressai_runner.store.study_record import length_of
 from compressai_runner.study.checking import Checker
 from compressai_runner.study.member import Member, changed
@@ -34,7 +34,7 @@ from compressai_runner.support.files import duplicate, typed_path
 _CURE = "Give this study another name (name=...). It will reuse the runs that fit."
 _IMAGES = "loaders.train*.path"
 # A shorter run can go on, the images are compared by their content, and the rest trains nothing.
-_FREE = ("steps", "epochs", _IMAGES, "divergence.*", "task.colour_range")
+_FREE = ("steps", "epochs", _IMAGES, "divergence.*")
 
 
 class _Stored(NamedTuple):
@@ -87,7 +87,8 @@ class StoredRuns:
         for folder in folders.values():
             with contextlib.suppress(InputError, OSError):  # a damaged run is nobody's member
                 config = load_stored(folder.config).data | stored_digests(folder)
-                if config["phase"] != "infer" and folder.last.exists():
+                has_trained = config["phase"] != "infer" and folder.last.exists()
+                if has_trained and folder.record.get("verdict") != "diverged":
                     runs.append(_Stored(folder, config, _training(config, self._exact)))
         return sorted(runs, key=lambda r: (-r.folder.record.get("step", 0), not self._is_own(r)))
 
@@ -115,8 +116,11 @@ class StoredRuns:
     def _find(self, member: Member, runs: Iterable[_Stored]) -> _Stored | None:
         usual = own_defaults(member.config)
         wanted = usual | _training(_as_stored(member), self._exact)
+        earlier = {f"task.{key}": value for key, value in EARLIER.items()}
+        unset = (earlier.keys() & wanted.keys()) - member.config.origins.keys()
         for run in runs:
             theirs = usual | run.training
+            theirs |= {key: wanted[key] for key in unset if theirs.get(key) == earlier[key]}
             if member.parent and self._starts_from(run, member.parent):
                 theirs["init_from"] = wanted["init_from"]
             is_free = run.folder.path not in self._taken
@@ -166,7 +170,7 @@ class StoredRuns:
             with source.claimed():
                 skipped = shutil.ignore_patterns(".*")
                 shutil.copytree(source.path, copy.path, ignore=skipped, copy_function=_copy_file)
-            copy.read_record()
+            copy.read_record().pop("verdict", None)  # which was that of another search
             copy.note(name=name, copy_of=self._places(member))
             copy.path.rename(self._folder / name)
             member.copy_of = None

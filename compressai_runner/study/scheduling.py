@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 
 from compressai_runner.curves.of_runs.ruin import ruin_of
 from compressai_runner.study.launcher import Launcher
@@ -16,12 +17,24 @@ _PAUSE_SECONDS = 0.5
 _MOST_WARNINGS = 30
 
 
-class Scheduler:
-    """Runs a study's members through a launcher, and keeps the table of their states up to date."""
+def has_ended(state: str) -> bool:
+    return state in ("finished", "failed", "pruned", "diverged")
 
-    def __init__(self, members: list[Member], launcher: Launcher) -> None:
-        self._launcher = launcher
-        self._states = {member: "waiting" if member.need() else "finished" for member in members}
+
+class Scheduler:
+    """Runs a study's members through a launcher, and keeps the table of their states up to date.
+
+    Whenever there is room, `more` is given their states, and returns a further member or None.
+    """
+
+    def __init__(
+        self,
+        members: list[Member],
+        launcher: Launcher,
+        more: Callable[[Mapping[Member, str]], Member | None] = lambda states: None,
+    ) -> None:
+        self._launcher, self._more = launcher, more
+        self._states = {member: _state_at_rest(member) for member in members}
         #: What each running member was started for; None for one that an earlier sweep started.
         self._running: dict[Member, Need | None] = {}
         self._log_starts: dict[Member, int] = {}
@@ -40,8 +53,10 @@ class Scheduler:
                         say("Stopping: the members are saving. A second Ctrl-C leaves at once.")
                         self._launcher.stop()
                     self._collect(stopping)
+                    self._add_members(signals)
                     self._start(signals)
                     table.show(self._states)
+                    self._add_members(signals)  # one that could not start has left room
                     if not self._running and (stopping or "waiting" not in self._states.values()):
                         break
                     time.sleep(_PAUSE_SECONDS)
@@ -64,7 +79,7 @@ class Scheduler:
                 self._fail(member, str(error))
                 continue
             if need is None:
-                self._states[member] = "finished"
+                self._states[member] = member.verdict or "finished"
             elif stopping:
                 self._states[member] = "stopped"
             elif tried is None or (tried, need) == ("train", "score"):
@@ -74,6 +89,12 @@ class Scheduler:
                 self._fail(member, f"it has no result for its inference loaders: {cause}")
             else:
                 self._fail(member, self._cause(member))
+
+    def _add_members(self, signals: Signals) -> None:
+        while sum(not has_ended(state) for state in self._states.values()) < self._launcher.jobs:
+            if signals.received or not (member := self._more(self._states)):
+                return
+            self._states[member] = _state_at_rest(member)
 
     def _start(self, signals: Signals) -> None:
         waiting = [member for member, state in self._states.items() if state == "waiting"]
@@ -120,6 +141,10 @@ class Scheduler:
         lines = tail(member.log, self._log_starts[member], size=65536)
         said = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
         return f"{said[0] if said else self._launcher.ending(member)}\n    log: {member.log}"
+
+
+def _state_at_rest(member: Member) -> str:
+    return "waiting" if member.need() else member.verdict or "finished"
 
 
 def _ruined_start(parent: Member) -> str | None:

@@ -1,5 +1,6 @@
 """Runs members as SLURM jobs. submitit submits and requeues them, and `squeue` tracks them."""
 
+import functools
 import os
 import shutil
 import time
@@ -28,16 +29,15 @@ class SlurmLauncher:
     again.
     """
 
-    def __init__(self, study: Study) -> None:
-        self.jobs = study.settings.jobs or len(study.members)
+    def __init__(self, study: Study, most_jobs: int | None = None) -> None:
+        self.jobs = study.settings.jobs or most_jobs or len(study.members)
         self._study = study
         self._folder = study.folder / "logs" / "slurm"
         with located(study.origins):
             parameters = slurm_options.parameters(study.settings)
-            self._gpus = {
-                member: slurm_options.gpus_for(parameters, study.ranks, member.config.data)
-                for member in study.members
-            }
+            self._gpus_for = functools.partial(slurm_options.gpus_for, parameters, study.ranks)
+            for member in study.members:  # to refuse too few GPUs before any job is submitted
+                self._gpus_for(member.config.data)
             self._executor = self._make_executor(parameters)
         self._ids: dict[Member, str] = {}
         self._alive: dict[Member, str] = {}
@@ -49,7 +49,7 @@ class SlurmLauncher:
         return list(self._alive)
 
     def start(self, member: Member, config: Config) -> None:
-        self._executor.update_parameters(job_name=_job_name(member), **self._gpus[member])
+        self._executor.update_parameters(job_name=_job_name(member), **self._gpus_for(config.data))
         # submitit's sbatch takes this process's environment, and no other.
         os.environ.update(worker.packed(without_aim_files(config), member.code))
         try:

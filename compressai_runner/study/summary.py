@@ -19,6 +19,7 @@ from compressai_runner.reports.sections import Comparison, Section
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import SUMMARY, find_runs, is_summary, stored_config
 from compressai_runner.study.plan import Study
+from compressai_runner.study.ranking import Ranking
 from compressai_runner.support.console import listed, say
 from compressai_runner.support.environment import expanded
 from compressai_runner.support.errors import InputError
@@ -115,6 +116,10 @@ class Summary:
         self._status = {"status": "finished", "error": None}
         if labels:
             self._status = {"status": "failed", "error": error}
+
+    def add_ranking(self, ranking: Ranking) -> None:
+        self.figures[None, "ranking"] = logged_table(ranking.title, ranking.header, ranking.rows)
+        self.headlines.insert(0, f"{ranking.title}. {ranking.verdict}")
 
     def add_curves(self, loader: str, sections: list[Section], rate_key: str) -> None:
         """Add the curves and BD-rates of one inference loader."""

@@ -43,8 +43,8 @@ def run_sweep(
     overrides = list(overrides)
     study = load_study(config, overrides)
     is_dry_run = dry_runs.is_wanted(dry_run)
-    trial = load_study(config, overrides, dry_run=True) if is_dry_run else study
-    launcher = _launcher(trial)
+    to_run = load_study(config, overrides, dry_run=True) if is_dry_run else study
+    launcher = launcher_of(to_run)
     # These import torch, so all that can be checked without it has come first.
     from compressai_runner.study.checking import Checker, check_study
     from compressai_runner.study.conclusion import check_anchors, conclude
@@ -57,7 +57,7 @@ def run_sweep(
         if not is_dry_run:
             raise
         warn(f"without --dry-run, this would be refused: {error}")
-    study = trial
+    study = to_run
     say(f"Checking every member of {study.folder}.")
     loaders = check_study(study, checker)
     check_anchors(study)
@@ -94,12 +94,13 @@ def _place_members(study: Study, checker: "Checker", in_full: bool) -> "StoredRu
     return stored
 
 
-def _launcher(study: Study) -> Launcher:
+def launcher_of(study: Study, most_jobs: int | None = None) -> Launcher:
+    """Return the study's launcher. By default it may run all the members at once."""
     if study.settings.launcher == "slurm":
         import_extra("slurm", key="study.launcher")
         from compressai_runner.study.slurm import SlurmLauncher
 
-        return SlurmLauncher(study)
+        return SlurmLauncher(study, most_jobs)
     from compressai_runner.study.local import LocalLauncher
 
-    return LocalLauncher(study)
+    return LocalLauncher(study, most_jobs)

@@ -18,6 +18,8 @@ from pathlib import Path
 from compressai_runner.config.loading import Config
 from compressai_runner.config.references import Reference
 from compressai_runner.store.run_folder import RunFolder
+from compressai_runner.store.runs import SEARCH_FILE
+from compressai_runner.study.pruning import Judge, Pruned
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.files import locked
 from compressai_runner.support.secrets import redact
@@ -81,7 +83,10 @@ def work(config: Config, code: Mapping[str, str | None]) -> int:
         if (lock := RunFolder(config.folder).lock).exists():
             with locked(lock, wait=True):  # the process of a killed sweep may still be saving
                 pass
-        run_checked(config, {} if config.data["phase"] == "infer" else code)
+        callbacks = {"_judge": Judge()} if (config.folder.parent / SEARCH_FILE).exists() else {}
+        run_checked(config, {} if config.data["phase"] == "infer" else code, callbacks)
+    except Pruned:
+        pass
     except Exception as error:
         known = isinstance(error, InputError | RunError)
         trace = "" if known else traceback.format_exc()

@@ -42,6 +42,10 @@ class RunError(RuntimeError):
     """
 
 
+class Diverged(RunError):
+    """A run has diverged, and cannot or may not go back."""
+
+
 class WriteError(RunError, OSError):
     """A file cannot be written. The text names it and the cause."""
 

@@ -23,6 +23,7 @@ EXTRAS = {
     "sklearn": ("sklearn", "scikit-learn>=1.6"),
     "slurm": ("submitit", "submitit>=1.5"),
     "trainer": ("hydra", "hydra-core>=1.3.2,<1.4"),
+    "tune": ("optuna", "optuna>=5.1,<6"),
     "video": ("av", "av>=14"),
     "wandb": ("wandb", "wandb>=0.22"),
 }

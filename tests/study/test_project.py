@@ -80,7 +80,7 @@ def read(path):
 
 
 @pytest.mark.slow
-def test_a_project_trains_no_step_twice(command, capsys):
+def test_a_project_trains_no_step_twice(command):
     settings = ["sweep.task.lmbda=[0.0003,0.03]"]
 
     def sweep(*changes):
@@ -110,6 +110,11 @@ def test_a_project_trains_no_step_twice(command, capsys):
     wanted = {"curve": "Ours", "anchor": "Baseline", "images": "cats"}
     percent = next(each["percent"] for each in logged if wanted.items() <= each.items())
     assert percent == bd_rate("runs/paper@cats@Baseline", "runs/paper@cats@Ours").rate
+
+    search = ["tune.space.optimizers.net.lr=[0.002,0.02]", "task.lmbda=0.003", "steps=6"]
+    assert command("tune", "--config", "s.yaml", "name=lr", *search) == 6  # 0.02 is in the study
+    final = ["name=final", "sweep.task.lmbda=[0.003,0.01]", "study.anchors=[]"]
+    assert command("sweep", "--config", "runs/lr/best.yaml", *final) == 6
 
     assert len(set(steps())) == len(steps())
 

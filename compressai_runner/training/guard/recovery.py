@@ -9,7 +9,7 @@ from typing import Any
 from compressai_runner.config.schema import DivergenceConfig
 from compressai_runner.store.checkpoint import Checkpoint, read_checkpoint
 from compressai_runner.support.console import plural, warn
-from compressai_runner.support.errors import InputError, RunError
+from compressai_runner.support.errors import Diverged, InputError
 from compressai_runner.support.files import duplicate
 from compressai_runner.training.components import Components
 from compressai_runner.training.guard.watchdog import Divergence
@@ -113,10 +113,10 @@ class Recovery:
     # Going back.
 
     def plan(self, found: Divergence) -> Rollback:
-        """Choose the checkpoint and the learning rate. With no checkpoint, raise `RunError`."""
+        """Choose the checkpoint and the learning rate. With no checkpoint, raise `Diverged`."""
         if (checkpoint := self._components.engine.from_main(self._read_healthy(found))) is None:
             cure = f"Start it under another name, {_ADVICE}"
-            raise RunError(f"{found.reason}. {self._why_not_back()} {cure}")
+            raise Diverged(f"{found.reason}. {self._why_not_back()} {cure}")
         back_to, tries = checkpoint["step"], self._tries + 1
         record = {"step": found.step, "back_to": back_to, "reason": found.reason}
         record["lr_factor"] = self._components.updater.lr_factor * (_LR_FACTOR if tries > 1 else 1)
@@ -125,7 +125,7 @@ class Recovery:
         return Rollback(found, checkpoint, record, own)
 
     def conclude(self, rollback: Rollback) -> None:
-        """Tell of a rollback that is done, or raise `RunError` if the tries are used up."""
+        """Tell of a rollback that is done, or raise `Diverged` if the tries are used up."""
         record, folder = rollback.record, self._state.folder
         if self._tries > self._config.tries:
             if (
@@ -133,7 +133,7 @@ class Recovery:
             ):  # so that nobody exports weights that never trained
                 folder.previous.unlink(missing_ok=True)
                 folder.last.unlink()
-            raise RunError(self._giving_up(record))
+            raise Diverged(self._giving_up(record))
         if self._components.engine.is_main_process:
             warn(f"{record['reason']}. {_described(record)}")
 
