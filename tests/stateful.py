@@ -70,6 +70,7 @@ class Grouped(Paper):
 
     def forward_frame(self, x, state, qp, lambdas):
         output = self.run(state, self.forward_one_frame, x.flatten(1, 2), qp)
+        output["bits"] = output["bpp"] * x[0, :, 0].numel()
         return output | {"loss": output["bpp"] + lambdas * 255**2 * output["mse"]}
 
     def compress_frame(self, x, state, qp):

@@ -9,12 +9,15 @@ from compressai_runner.codecs import leaks
 from compressai_runner.codecs.codec import Codec, Estimate, WrongOutputError
 from compressai_runner.codecs.learned.image import LearnedCodec
 from compressai_runner.codecs.learned.trials.causality import check_estimate
+from compressai_runner.codecs.learned.trials.clip_estimate import estimate_fault
+from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.codecs.twin import twin
 from compressai_runner.codecs.video import Decoder, VideoCodec
 from compressai_runner.config.signatures import is_of_this_package
 from compressai_runner.media.clips.formats import ClipFormat
 from compressai_runner.models.weights.architectures import is_stock
-from compressai_runner.support.errors import is_out_of_memory
+from compressai_runner.support.console import warn
+from compressai_runner.support.errors import InputError, is_out_of_memory
 
 
 class Apart:
@@ -67,6 +70,10 @@ class Apart:
         if not reader.writes_bytes:
             if isinstance(reader, LearnedCodec) and reader.codes_in_one_call:
                 check_estimate(reader)
+            elif isinstance(reader, LearnedVideoCodec) and (fault := estimate_fault(reader)):
+                if fault.fatal:
+                    raise InputError(f"{type(reader.model).__name__}: {fault.text}")
+                warn(f"{type(reader.model).__name__}: {fault.text}")
             return False
         if leaks.check(reader):
             return True

@@ -15,6 +15,7 @@ from compressai_runner.codecs.codec import Codec, LeakError, OtherSymbolsError, 
 from compressai_runner.codecs.learned.coding.wavefront import serial_loops
 from compressai_runner.codecs.learned.formats import container
 from compressai_runner.codecs.learned.image import LearnedCodec
+from compressai_runner.codecs.learned.trials.clip_estimate import estimate_fault
 from compressai_runner.codecs.learned.trials.sizes import Fault, forward_failure, with_least
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.media.clips.schedule import Group
@@ -47,8 +48,6 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
     cannot be reached raises InputError.
     """
     model = codec.model.eval()
-    if not (codec.writes_bytes or codec.codes_in_one_call):
-        return []
     if not codec.padding.least:  # a run without held-out images has not looked for it
         found = with_least(codec, codec.padding)
         codec.padding = found if isinstance(found, Padding) else codec.padding
@@ -63,6 +62,8 @@ def coding_faults(codec: LearnedCodec) -> list[Fault]:
             update_tables(model)
         except Exception as error:
             return [Fault(f"update() fails: {explain(error, model)}", True, error)]
+    elif isinstance(codec, LearnedVideoCodec):
+        return [fault] if (fault := estimate_fault(codec)) else []
     faults = _faults(codec, size)
     if any(fault.fatal for fault in faults):
         again = _faults(codec, (codec.padding.length(256),) * 2)

@@ -12,10 +12,11 @@ TORCH_VARIABLES = {"GOMP_SPINCOUNT": "10000"}
 
 
 def quieten_imports() -> None:
-    """Silence the harmless warnings that importing CompressAI and Catalyst gives."""
+    """Silence the harmless warnings that CompressAI and Catalyst give, most as they load."""
     warnings.filterwarnings("ignore", ".*torch.jit.script.*")  # from CompressAI's point-cloud code
     # Python 3.12+ gives this when no bytecode is cached, and then names the module by its path.
     warnings.filterwarnings("ignore", "invalid escape sequence", SyntaxWarning, r".*/catalyst/")
+    warnings.filterwarnings("ignore", "Inference on GPU is not recommended")
 
 
 def put_unbuilt_fork_last() -> None:

@@ -1,5 +1,6 @@
 """Video compression, for any model that passes a state from frame to frame."""
 
+import contextlib
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Mapping
@@ -31,6 +32,7 @@ from compressai_runner.models.outputs import bits_per_pixel, lacks, scalars
 from compressai_runner.models.video import interface
 from compressai_runner.models.weights.architectures import is_stock
 from compressai_runner.support.console import warn
+from compressai_runner.support.cuda_on_cpu import cuda_on_cpu
 from compressai_runner.support.errors import InputError
 from compressai_runner.tasks import frozen_intra
 from compressai_runner.tasks.checks.state import check_state
@@ -38,6 +40,7 @@ from compressai_runner.tasks.criteria import DEFAULT_LAMBDA
 from compressai_runner.tasks.image import ImageTask
 from compressai_runner.tasks.levels import Levels
 from compressai_runner.tasks.task import Update
+from compressai_runner.user_code.sources import names_cuda
 
 Metrics = dict[str, Any]
 Weights = Annotated[list[NonNegative], Field(min_length=1)]
@@ -142,7 +145,7 @@ class VideoTask(ImageTask):
         keys["penalties"] = penalties
         super().__init__(model, lmbda, distortion, loss, pad_multiple=pad_multiple, **keys)
         self.steps_once = gradient != "frame"
-        self._checkpoints = bool(activation_checkpointing)
+        self._checkpoints, self._names_cuda = bool(activation_checkpointing), names_cuda(model)
         if self._checkpoints and self.steps_once:
             self.graph_obstacle = "activation checkpointing rewinds the random generator"
         self._weights = torch.tensor(frame_weights or [], device=self._device).float()
@@ -157,7 +160,7 @@ class VideoTask(ImageTask):
         self._takes_lambda = _takes_lambda(self.criterion)
         self._levels = Levels(model, self._keys) if has_levels(self._keys) else None
         self._check_keys(lmbda, frame_weights)
-        self._keys["intra"] = frozen_intra.opened(intra, self._device)
+        self._keys["intra"] = frozen_intra.opened(self._keys | {"intra": intra}, self._device)
         codec = self.codec_for(model, self._keys)
         self._scored = codec.scored if isinstance(codec, VariableRateVideoCodec) else []
 
@@ -168,7 +171,9 @@ class VideoTask(ImageTask):
         Outside training, they are also the means over the scored levels.
         """
         if isinstance(batch, Call):
-            return self._loss_of_call(batch) | self._aux_metrics()
+            metrics = self._loss_of_call(batch)
+            metrics["loss"].requires_grad_()  # an intra frame may pass through nothing that trains
+            return metrics | self._aux_metrics()
         frames = self._frames_in(batch)
         if self.model.training or not self._levels:
             metrics = self._through(frames, self._drawn(len(frames)), self._in_sequence)
@@ -233,8 +238,12 @@ class VideoTask(ImageTask):
         if not self.steps_once:
             call = call._replace(state=tree_map_only(Tensor, Tensor.detach, call.state))
         if self._checkpoints and torch.is_grad_enabled():
-            return checkpoint(self._loss_of_call, call, use_reentrant=False)
+            return checkpoint(self._loss_of_call, call, use_reentrant=False, context_fn=self._twice)
         return self._loss_of_call(call)
+
+    def _twice(self) -> tuple[Any, Any]:
+        """Return the contexts of a call and of its repetition, for which torch drops our own."""
+        return contextlib.nullcontext(), cuda_on_cpu(self._names_cuda)
 
     def _loss_of_call(self, call: Call) -> Metrics:
         """Call the model once, and return the metrics of these frames, with the next `state`."""
@@ -249,9 +258,9 @@ class VideoTask(ImageTask):
         given = pixel_range.to_model(padded)
         output = interface.forward_frames(self.model, given, state, arguments)
         state = output.pop("state")
+        self._check_output(output)
         if self._own_loss:
             output |= scalars(output, x)  # while one value for each sample can be told
-        self._check_output(output)
         if "x_hat" in output:
             output["x_hat"] = pixel_range.from_model(output["x_hat"].flatten(0, 1))
         output = self._unpadded(output, x, padded) | {"call": call}
@@ -263,11 +272,12 @@ class VideoTask(ImageTask):
         if call is None or (call.levels is None and call.weights is None):
             return self.criterion(output, x)
         if self._takes_lambda:
-            lmbda = x.new_full(call.x.shape[:2], self._first_lmbda)
+            lmbda = getattr(self.criterion, "lmbda", self._first_lmbda)  # which a callback may move
             if self._levels:
-                lmbda = self._levels.lambdas.index_select(0, call.levels)[:, None].expand_as(lmbda)
-            weighted = lmbda if call.weights is None else lmbda * call.weights
-            return self.criterion(output, x, lmbda=weighted.flatten())
+                lmbda = self._levels.lambdas.index_select(0, call.levels)[:, None]
+            weights = x.new_ones(1) if call.weights is None else call.weights
+            each = (lmbda * weights).expand(call.x.shape[:2])
+            return self.criterion(output, x, lmbda=each.flatten())
         result = self.criterion(output, x)
         metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if call.weights is not None and "loss" in metrics:
@@ -292,7 +302,7 @@ class VideoTask(ImageTask):
     def codec_for(  # type: ignore[override]
         cls, model: Any, keys: Mapping[str, Any], *, trained_so: bool = True
     ) -> LearnedVideoCodec:
-        intra = frozen_intra.opened(keys.get("intra"), next(model.parameters()).device)
+        intra = frozen_intra.opened(keys, next(model.parameters()).device)
         return LearnedVideoCodec.from_task(model, {**keys, "intra": intra}, trained_so=trained_so)
 
     def state_dict(self) -> dict[str, Any]:
@@ -357,6 +367,8 @@ class VideoTask(ImageTask):
         if side % self.pad_multiple:
             cure = "If the model takes it, lower task.pad_multiple."
             raise InputError(f"use a multiple of {self.pad_multiple}, not {side}. {cure}", key)
+        if not is_stock(self.model):
+            super()._check_crop(side, key)
 
     def _noise(self, side: int) -> Tensor:
         """Return sequences so long that a state has passed from one inter frame to another."""

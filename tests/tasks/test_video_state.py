@@ -3,6 +3,7 @@
 import copy
 import shutil
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -279,6 +280,8 @@ def test_a_model_without_a_coder_is_scored_on_its_estimate(data):
     for real, estimate in zip(coded["images"], found["images"], strict=True):
         # Each of the five strings ends with the coder's state, of up to eight bytes.
         assert real["payload_bytes"] == pytest.approx(estimate["bpp"] * 11 * 40 * 52 / 8, abs=40)
+        bits = [frame["bits"] for frame in estimate["frames"]]
+        assert sum(bits[9:]) == pytest.approx(sum(bits[5:9]), 0.2)  # a short group pays in full
 
 
 class Unfinished(Paper):
@@ -322,6 +325,12 @@ class NeedsALevel(Whole):
         return super().forward_frame(x, state)
 
 
+class GivesItsRateInATuple(Whole):
+    def forward_frame(self, x, state):
+        output = super().forward_frame(x, state)
+        return output["x_hat"], output["bpp"], output["state"]
+
+
 class OwnForward(Small):
     def forward(self, frames):
         return super().forward(frames[::-1])
@@ -335,15 +344,171 @@ class OwnForward(Small):
         (KeepsItsFeature, r"does not round-trip.* It keeps self\.kept\."),
         (ChangesItsState, r"does not round-trip.* changes a tensor of its state in place"),
         (HidesInAnObject, r"state\['dpb'\]\[0\] is a PosixPath"),
-        (OnlyInter, r"(?s)fails on an intra frame.*task\.intra"),
+        (OnlyInter, r"(?s)NoneType.*only inter frames.*task\.intra"),
         (Forgets, r"returns None as its state"),
         (NeedsALevel, r"needs `qp`.*task\.rate_values"),
+        (GivesItsRateInATuple, r"one number as a sample's likelihoods.*`bpp`\.$"),
         (OwnForward, r"overrides forward\(\), which is not called"),
     ],
 )
 def test_a_fault_of_the_interface_is_named_before_training(model, message):
     with pytest.raises(InputError, match=message):
         VideoTask(model()).check({"infer": []})
+
+
+class CountsOneFramesPixels(Grouped):
+    """As DCVC-UF does, whose bpp is the sum over its frames."""
+
+    def forward_frame(self, x, state, qp):
+        output = super().forward_frame(x, state, qp, 0)
+        return output | {"bpp": output.pop("bits") / x[0, 0, 0].numel(), "bits": None}
+
+
+class KeepsItsPicture(Grouped):
+    def state_from(self, x_hat):
+        self.frame = x_hat
+
+
+class NeedsATensor(Grouped):
+    def context(self, qp):
+        return super().context(qp.long())
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (CountsOneFramesPixels, "pixels of one or of all. Return `bits`"),
+        (KeepsItsPicture, r"state_from\(\) returns None"),
+        (NeedsATensor, r"(?s)'int' object.*`qp` in a tensor, set its task's rate_tensor to true.$"),
+    ],
+)
+def test_a_fault_of_a_model_of_inter_frames_is_named_before_training(data, model, message):
+    with pytest.raises(InputError, match=message):
+        VideoTask(model(), intra=str(data / "image"), lmbdas=[1, 2], **SMALL).check({})
+
+
+def test_a_crop_that_the_model_cannot_take_is_named_with_its_multiple(data, fit):
+    task, loaders = {"type": "video", "pad_multiple": 4}, {"train": frames(data, 2, crop=20)}
+    with pytest.raises(InputError, match=r"crop: Whole cannot take 20x20.*multiple of"):
+        fit({"model": Whole()}, task=task, loaders=loaders)
+
+
+class Uncoded(Whole):
+    compress_frame = decompress_frame = None
+
+
+class PredictsFromOriginals(Uncoded):
+    def forward_frame(self, x, state):
+        output = super().forward_frame(x, state)
+        return output | {"state": output["state"] | {"frame": x}}
+
+
+class HasFreeIntraFrames(Uncoded):
+    """As DVC is trained."""
+
+    def forward_frame(self, x, state):
+        free = {"x_hat": x, "bpp": x.new_zeros(()), "state": {"frame": x, "feature": None}}
+        return super().forward_frame(x, state) if state else free
+
+
+class KeepsTheOriginalAside(Uncoded):
+    def forward_frame(self, x, state):
+        output = super().forward_frame(x, state)
+        return output | {"state": output["state"] | {"original": x}}
+
+
+class CountsNoise(Uncoded):
+    def train(self, mode=True):
+        super().train(mode).coder.train()
+        return self
+
+
+def estimate_of(model, data):
+    codec = VideoTask(model.eval(), **SMALL).codec()
+    return evaluate(codec, data / "a.y4m", metrics=["psnr-rgb"], frames=2)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [(PredictsFromOriginals, "frame 1 .*of x_hat"), (HasFreeIntraFrames, "frame 0 .*task.intra")],
+)
+def test_an_estimate_that_uses_originals_is_not_scored_but_may_be_trained(data, model, message):
+    with pytest.raises(InputError, match=message):
+        estimate_of(model(), data)
+    with pytest.raises(InputError, match=message):
+        VideoTask(model(), **SMALL).check_model(Plan({}, False, "infer"))
+    assert "no decoder could" in VideoTask(model(), **SMALL).check_model(Plan({}, False, None))[0]
+
+
+def test_an_estimate_has_its_costs_and_a_warning_only_if_it_is_of_noise(data, capsys):
+    costs = estimate_of(model := KeepsTheOriginalAside(), data)["points"][0]["complexity"]
+    assert costs["parameters"] == sum(each.numel() for each in model.parameters())
+    # The four convolutions of an inter frame, for each block of 8x8 pixels.
+    macs = 4 * 4 * 9 + 3 * 64 * 4 + 4 * 4 + 8 * 3 * 64
+    assert costs["kmacs_forward"] == pytest.approx(macs / 64 / 1000)
+    assert "call to call" not in capsys.readouterr().err
+    estimate_of(CountsNoise(), data)
+    assert "CountsNoise: its estimate changes from call to call" in capsys.readouterr().err
+
+
+def test_a_step_for_each_frame_passes_over_an_intra_frame_that_trains_nothing(fit):
+    model, clip = HasFreeIntraFrames(), torch.rand(1, 2, 3, 16, 16)
+    before, task = model.encoder.weight.clone(), {"type": "video", "gradient": "frame", **SMALL}
+    runner = fit({"model": model}, task=task, loaders={"train": [clip]}, steps=2)
+    assert not torch.equal(runner.model_module.encoder.weight, before)
+
+
+def test_a_models_warning_is_shown_once_and_not_for_each_frame():
+    model, x = Whole().eval(), torch.rand(1, 3, 16, 16)
+    model.encoder.register_forward_hook(lambda *_: warnings.warn("old", stacklevel=1))
+    codec = VideoTask(model, **SMALL).codec()
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        for group in Schedule(3, intra_period=1):
+            codec.estimate_group(x, group, None)
+    assert len(shown) == 1
+
+
+def test_frame_weights_follow_a_lambda_that_a_callback_moves():
+    model, clip = Whole().eval(), torch.rand(1, 2, 3, 16, 16)
+    moved, set_so = (VideoTask(model, lmbda=n, frame_weights=WEIGHTS, **SMALL) for n in (1, 2))
+    moved.criterion.lmbda = 2
+    torch.testing.assert_close(moved.loss(clip), set_so.loss(clip))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it is about machines without a GPU")
+def test_checkpointing_repeats_a_call_that_names_cuda_on_the_cpu(fit, forget):
+    Path("on_gpu.py").write_text(
+        "from stateful import Whole\nclass Net(Whole):\n"
+        "    def latent(self, x, gain): return super().latent(x.cuda(), gain)"
+    )
+    task = {"type": "video", "activation_checkpointing": True, **SMALL}
+    loaders = {"train": [torch.rand(1, 2, 3, 16, 16)]}
+    assert fit({"model": {"type": "on_gpu.py:Net"}}, task=task, loaders=loaders, steps=1).step == 1
+
+
+def test_a_papers_intra_weights_must_say_their_colours_and_give_a_picture(forget):
+    Path("own.py").write_text(
+        "import torch\nclass Net(torch.nn.Conv2d):\n"
+        "    def __init__(self): super().__init__(192, 4, 1)\n"
+        "    def forward(self, x, qp): return self.weight.index_select(0, qp).sum(), None"
+    )
+    torch.save(torch.nn.Conv2d(192, 4, 1).state_dict(), "intra.pth")
+
+    def loss(**keys):
+        intra = {"source": "intra.pth", "model": "own.py:Net", "task": keys}
+        task = VideoTask(Whole(), intra=intra, colour="ycbcr", **SMALL)
+        task.loss(torch.rand(1, 2, 3, 16, 16))
+
+    levels = {"type": "variable_rate", "rate_values": 4, "rate_tensor": True}
+    for keys, message in (
+        ({}, "(?s)needs `qp`.*without dashes"),
+        (levels | {"rate_tensor": False}, r"(?s)must be Tensor.*rate_tensor to true\.$"),
+        (levels, 'what pixels it takes.*{"colour": "ycbcr"}'),
+        (levels | {"colour": "rgb"}, r"task.intra: Net.forward\(\) returns \['loss'\]"),
+    ):
+        with pytest.raises(InputError, match=message):
+            loss(**keys)
 
 
 class Drifts(Whole):

@@ -57,6 +57,9 @@ class Intra:
             else:
                 pairs = zip(levels.tolist(), padded.chunk(len(levels)), strict=True)
                 outputs = [self.at(level, count).forward(part) for level, part in pairs]
+        if "x_hat" not in outputs[0]:
+            found = f"{type(codec.model).__name__}.forward() returns {list(outputs[0])}"
+            raise InputError(f"{found}. Name a subclass that returns x_hat and a rate.", KEY)
         x_hat = torch.cat([output["x_hat"] for output in outputs])
         return codec.arguments.pixel_range.picture(codec.padding.crop(x_hat, *x.shape[-2:]))
 

@@ -75,12 +75,11 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
     def encoder(self, form: ClipFormat) -> Encoder:
         self._require_coder()
         self.prepare()
-        colour, size, state = self.medium.settings.colour(form), (form.height, form.width), None
+        size, state = (form.height, form.width), None
 
         def encode(frames: Iterable[Planes], group: Group) -> Packet:
             nonlocal state
-            x = torch.stack([colour.to_rgb(planes) for planes in frames]).to(self.device)
-            encoded, state = self.encode_group(self.padding.pad(x), size, group, state)
+            encoded, state = self.encode_group(self._padded(frames, form), size, group, state)
             # Or the end of the encoder's work on a GPU would count as the decoder's time.
             torch.get_device_module(self.device).synchronize(self.device)
             return Packet(encoded.data, encoded.payload_bytes, group.is_intra)
@@ -99,31 +98,18 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
 
     def estimator(self, form: ClipFormat) -> Callable[[Iterable[Planes], Group], Estimate]:
         """Return a function like an encoder, for a model that has only `forward_frame`."""
-        colour, state = self.medium.settings.colour(form), None
+        state = None
 
         def estimate(frames: Iterable[Planes], group: Group) -> Estimate:
             nonlocal state
-            x = torch.stack([colour.to_rgb(planes) for planes in frames]).to(self.device)
-            with self.exact(), calling(self.model, "forward"):
-                bits, pictures, state = self._estimated(self.padding.pad(x), group, state)
-                if self._restarts_after(group):
-                    last = self.arguments.pixel_range.to_model(pictures[-1:])
-                    state = interface.state_from(self.model, last)
+            bits, pictures, state = self.estimate_group(self._padded(frames, form), group, state)
             return Estimate(bits, self.padding.crop(pictures, form.height, form.width).cpu())
 
         return estimate
 
-    def _estimated(self, x: Tensor, group: Group, state: Any) -> tuple[float, Tensor, Any]:
-        """Return the bits that padded frames would take, their pictures and the next state."""
-        codec = self._intra_codec() if group.is_intra and self.intra else self
-        given = codec.arguments.pixel_range.to_model(codec.padding.pad(x))
-        if codec is self:
-            output = self.forward_group(given[None], None if group.is_intra else state)
-        else:
-            output = codec.forward(given)
-        bits = codec.predicted_bits(output, given)
-        x_hat = codec.padding.crop(output["x_hat"].reshape(given.shape), *x.shape[2:])
-        return bits, codec.arguments.pixel_range.picture(x_hat), output.get("state")
+    def _padded(self, frames: Iterable[Planes], form: ClipFormat) -> Tensor:
+        colour = self.medium.settings.colour(form)
+        return self.padding.pad(torch.stack([*map(colour.to_rgb, frames)]).to(self.device))
 
     def check_form(self, form: ClipFormat) -> None:
         self.check_settings(codes=True)
@@ -192,6 +178,24 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
                 state = interface.state_from(self.model, last.float())  # float64 overrules that
         return pictures, state
 
+    def estimate_group(self, x: Tensor, group: Group, state: Any) -> tuple[float, Tensor, Any]:
+        """Return the bits that padded RGB frames would take, their pictures and the next state."""
+        codec = self._intra_codec() if group.is_intra and self.intra else self
+        given = codec.arguments.pixel_range.to_model(codec.padding.pad(x))
+        with codec.exact(), calling(codec.model, "forward"):
+            if codec is self:
+                output = self.forward_group(given[None], None if group.is_intra else state)
+            else:
+                output = codec.forward(given)
+        bits, state = codec.predicted_bits(output, given), output.get("state")
+        x_hat = codec.padding.crop(output["x_hat"].reshape(given.shape), *x.shape[2:])
+        pictures = codec.arguments.pixel_range.picture(x_hat)
+        if self._restarts_after(group):
+            last = self.arguments.pixel_range.to_model(pictures[-1:])
+            with self.exact(), calling(self.model, "state_from"):
+                state = interface.state_from(self.model, last)
+        return bits, pictures, state
+
     def decompressed(self, stream: CodedImage, group: Group, state: Any) -> dict[str, Any]:
         """Return what `decompress_frame` makes of a packet of this codec's level."""
         padded = self.padding.size(stream.height, stream.width)
@@ -259,16 +263,16 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
 
     def costs(self, item: Any, reader: Any) -> dict[str, Cost]:
         """Count the clip's second packet, which has inter frames unless all are intra."""
-        if not self.writes_bytes:
-            raise InputError("only coding is counted")
-        encode, decode, costs = self.encoder(item.form), reader.decoder(item.form), {}
-        frames = self.medium.planes(item)
+        run: Any = (self.encoder if self.writes_bytes else self.estimator)(item.form)
+        decode = reader.decoder(item.form)
+        frames, costs = self.medium.planes(item), {}
         for group in itertools.islice(self.schedule(item.length), 2):
             planes = list(itertools.islice(frames, group.length))
-            with Cost() as costs["encoder"]:
-                data = encode(planes, group).data
-            with Cost() as costs["decoder"]:
-                decode(data, group)
+            with Cost() as costs["encoder" if self.writes_bytes else "forward"]:
+                coded = run(planes, group)
+            if self.writes_bytes:
+                with Cost() as costs["decoder"]:
+                    decode(coded.data, group)
         for cost in costs.values():
             cost.macs //= 1 if group.is_intra else self.frames_per_call
         return costs

@@ -74,7 +74,9 @@ def frames_per_call(model: Any) -> int:
 def state_from(model: Any, x_hat: Tensor) -> Any:
     """Return the state that follows from one decoded picture. By default, it is that picture."""
     method = method_of(model, "state_from")
-    return method(x_hat) if method else x_hat
+    if (state := method(x_hat) if method else x_hat) is None:
+        raise InputError(f"{type(model).__name__}.state_from() returns None. Return the state.")
+    return state
 
 
 def forward_frames(model: Any, x: Tensor, state: Any, arguments: Mapping[str, Any]) -> Any:
@@ -82,8 +84,19 @@ def forward_frames(model: Any, x: Tensor, state: Any, arguments: Mapping[str, An
     output = _call(model, "forward", (_filled(model, x, state),), state, arguments)
     if "x_hat" in output:
         output["x_hat"] = _frames_of(model, "forward", output["x_hat"], x.shape, state)
-    if "bpp" in output and x.shape[1] < _frames_in_call(model, state):
-        output["bpp"] = output["bpp"] * (frames_per_call(model) / x.shape[1])
+    if frames_per_call(model) > 1 and "likelihoods" not in output:
+        if isinstance(bits := output.get("bits"), Tensor) and bits.numel() == len(x):
+            output["bpp"] = bits / x[0, :, 0].numel()
+        elif output.keys() & {"bpp", "bits"}:
+            raise InputError(
+                f"{type(model).__name__} codes several frames in a call, so a bpp might be over "
+                "the pixels of one or of all. Return `bits`, with each sample's total."
+            )
+    if isinstance(found := output.get("likelihoods"), Tensor) and found.numel() <= len(x):
+        raise InputError(
+            f"{type(model).__name__}.forward_frame() gives one number as a sample's likelihoods. "
+            "If that is its rate, return a dict with it as `bpp`."
+        )
     return output
 
 

@@ -8,13 +8,14 @@ from torch import Tensor
 from compressai_runner.codecs.learned.trials.sizes import unset_argument
 from compressai_runner.codecs.learned.video import LearnedVideoCodec
 from compressai_runner.models.attributes import watching
-from compressai_runner.models.faults import calling, explain
+from compressai_runner.models.faults import calling
 from compressai_runner.models.restoring import rescale_activations, restored
 from compressai_runner.models.video.interface import is_adapted
 from compressai_runner.models.video.state import differences, opaque_leaves
 from compressai_runner.support import rng
 from compressai_runner.support.console import listed
-from compressai_runner.support.errors import InputError, is_out_of_memory
+from compressai_runner.support.errors import InputError
+from compressai_runner.tasks.checks.calls import check_crop
 
 
 def check_state(codec: LearnedVideoCodec) -> None:
@@ -24,7 +25,7 @@ def check_state(codec: LearnedVideoCodec) -> None:
     side = codec.padding.length(128)
     x = codec.trial_input(side, side)
     with restored([model], keep_new=True), codec.exact():
-        _first_state(codec, x)
+        check_crop(codec, side, "task.pad_multiple")
         with calling(model, "forward"):
             fault = _round_trip_fault(codec, x)
     # New weights may round all latents to zero. A failure under our own scaling is no fault.
@@ -80,20 +81,3 @@ def _check_signature(codec: LearnedVideoCodec) -> None:
             "Override forward_keyframe() and forward_inter(), or write forward_frame().",
             "model",
         )
-
-
-def _first_state(codec: LearnedVideoCodec, x: Tensor) -> None:
-    """Try the intra frame, whose failure most often means that the model has none."""
-    try:
-        codec.first_state(x)
-    except Exception as error:
-        if isinstance(error, InputError) or is_out_of_memory(error):
-            raise
-        name, cause = type(codec.model).__name__, explain(error, codec.model)
-        if codec.intra:
-            raise InputError(f"{name}.state_from() fails: {cause}", "model") from error
-        raise InputError(
-            f"{name}.forward_frame() fails on an intra frame, whose state is None: {cause}\n"
-            "If it codes only inter frames, name an image codec's run or bundle in task.intra.",
-            "model",
-        ) from error

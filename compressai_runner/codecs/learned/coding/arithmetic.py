@@ -1,7 +1,6 @@
 """Makes a model's arithmetic repeatable, so that a decoder gets the encoder's probabilities."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,9 +20,7 @@ def exact(device: torch.device) -> Iterator[None]:
         torch.backends.cudnn.flags(
             True, benchmark=False, deterministic=True, allow_tf32=False, fp32_precision="ieee"
         ),
-        warnings.catch_warnings(),
     ):
-        warnings.filterwarnings("ignore", "Inference on GPU is not recommended")
         yield
 
 

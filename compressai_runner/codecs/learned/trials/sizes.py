@@ -67,8 +67,10 @@ def does_not_work(codec: LearnedCodec, fault: Fault) -> str:
     """Word a fault that no padding avoids."""
     if codec.codes_in_one_call:
         return f"does not work as an image model: {fault.text}"
-    cure = "If it codes only inter frames, its task needs an `intra` codec."
-    return f"does not work as a video model: {fault.text}\n{cure}"
+    text = f"does not work as a video model: {fault.text}"
+    if getattr(codec, "intra", None) or isinstance(fault.cause, InputError | None):
+        return text
+    return f"{text}\nIf it codes only inter frames, name an image codec in task.intra."
 
 
 def unset_argument(codec: LearnedCodec) -> str | None:
@@ -160,15 +162,24 @@ def forward_failure(codec: LearnedCodec, height: int, width: int) -> Fault | Non
     except Exception as error:
         if is_out_of_memory(error) or (isinstance(error, InputError) and error.key == KEY):
             raise
-        return Fault(explain(error, codec.model) + _channels_hint(codec, x), cause=error)
-    return Fault(fault) if (fault := _output_fault(output, x)) else None
+        text = str(error) if isinstance(error, InputError) else explain(error, codec.model)
+        return Fault(text + _tensor_hint(codec, error) + _channels_hint(codec, x), cause=error)
+    return Fault(fault) if (fault := _output_fault(output, x, codec.codes_in_one_call)) else None
+
+
+def _tensor_hint(codec: LearnedCodec, error: Exception) -> str:
+    control: Any = getattr(codec, "control", None)
+    if getattr(control, "as_tensor", True) or not isinstance(error, TypeError | AttributeError):
+        return ""
+    return f"\nIf it takes `{control.name}` in a tensor, set its task's rate_tensor to true."
 
 
 def _channels_hint(codec: LearnedCodec, x: Tensor) -> str:
     """Name the key to set if no convolution of the model takes the image's channels."""
     taken = [layer.in_channels for layer in codec.model.modules() if isinstance(layer, nn.Conv2d)]
     wanted = channels_in(codec.model.state_dict()) or next(iter(taken), x.shape[1])
-    if wanted == x.shape[1] or x.shape[1] in taken:
+    is_unshuffled = wanted % (16 * x.shape[1]) == 0  # as DCVC's blocks of 8x8 pixels are
+    if wanted == x.shape[1] or x.shape[1] in taken or is_unshuffled or not codec.codes_in_one_call:
         return ""
     advice = cure(wanted)
     if codec.medium.samples != RGB8:
@@ -176,7 +187,7 @@ def _channels_hint(codec: LearnedCodec, x: Tensor) -> str:
     return f"\nIts first layer takes {wanted}, and the images have {x.shape[1]} channels. {advice}."
 
 
-def _output_fault(output: Any, x: Tensor) -> str | None:
+def _output_fault(output: Any, x: Tensor, can_rename: bool) -> str | None:
     wanted = "forward must return a dict with 'x_hat' and 'likelihoods'"
     if isinstance(output, tuple | list):
         names = f"[{','.join(guessed_names(output, x))}]"
@@ -189,8 +200,9 @@ def _output_fault(output: Any, x: Tensor) -> str | None:
     # A `bpp` that is a plain number has no gradient to train the rate with.
     usable = [key for key in output if key != "bpp" or isinstance(output[key], Tensor)]
     if (missing := lacks(usable)) and "loss" not in output:
+        found = f"{wanted}. It returns {list(output)}, without '{missing}'."
         cure = f"If it has another name, set {KEY} to {{THAT_NAME: {missing}}}"
-        return f"{wanted}. It returns {list(output)}, without '{missing}'. {cure}"
+        return f"{found} {cure}" if can_rename else found
     if not isinstance(x_hat := output.get("x_hat", x), Tensor):
         return f"its x_hat is a {type(x_hat).__name__}, not a tensor"
     if x_hat.shape != x.shape:
