@@ -108,8 +108,7 @@ def searched(folder: Path, budget: int) -> tuple[float, int]:
         rows = sorted(csv.DictReader(file), key=lambda row: int(row["trial"]))
     losses, steps, count = [], 0, 0
     for row in rows:
-        # A diverged trial's step is that of its last healthy epoch.
-        steps += int(row["steps"]) + (STEPS // EPOCHS if row["state"] == "diverged" else 0)
+        steps += int(row["steps"])
         if steps <= budget:
             count += 1
             if row["state"] == "finished":

@@ -14,7 +14,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import LogFormatter, MaxNLocator
 from PIL import Image
 
 from compressai_runner.config import grid
@@ -66,6 +67,13 @@ class Trial:
         value = (self.record.get("best") or {}).get("value")
         return value if value is not None and self.state in ("finished", "pruned") else math.nan
 
+    @property
+    def steps(self) -> int:
+        """The steps that it has trained, with those that a divergence has undone."""
+        record = self.record
+        undone = sum(each["step"] - each["back_to"] for each in record.get("rollbacks", []))
+        return record.get("step", 0) + undone
+
 
 def conclude(
     study: Study, trials: Sequence[Trial], space: Mapping[str, Any], monitor: Monitor
@@ -77,7 +85,7 @@ def conclude(
     rows, exact = [], [["trial", *space, monitor.text, "state", "steps", "folder"]]
     for trial in ranked:
         first = [str(trials.index(trial) + 1), *(as_typed(trial.values[key]) for key in space)]
-        state, value, steps = trial.state, trial.value, str(trial.record.get("step", 0))
+        state, value, steps = trial.state, trial.value, str(trial.steps)
         gap = behind(value, best.value) if best and state == "finished" else ""
         shown, whole = ("", "") if math.isnan(value) else (f"{value:.5g}", str(value))
         rows.append([*first, shown, gap, state, steps])
@@ -119,7 +127,8 @@ def _plot(
     columns = min(len(space), 3)
     rows = math.ceil(len(space) / columns)
     with matplotlib.style.context(["default", {"text.parse_math": False, "font.size": 9}]):
-        figure = Figure((1.2 + 3.4 * columns, 0.5 + 3 * rows), dpi=130, layout="constrained")
+        room = ConstrainedLayoutEngine(h_pad=0.1)  # for the marks on the edge
+        figure = Figure((1.2 + 3.4 * columns, 0.5 + 3 * rows), dpi=130, layout=room)
         panels = figure.subplots(rows, columns, sharey=True, squeeze=False)
         for axes in panels.flat[len(space) :]:
             axes.remove()
@@ -151,6 +160,8 @@ def _draw(
         if axis.log or 0 < 10 * low < high:
             axes.set_xscale("log")
             _label_plainly(axes.xaxis)
+        elif isinstance(low, int) and isinstance(high, int):
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     else:
         low, high = -0.5, len(axis.values) - 0.5
         names = (grid.describe({"": value}).strip("= ") for value in axis.values)

@@ -71,6 +71,7 @@ def test_a_search_prunes_survives_divergence_and_ends_with_its_best_config(start
     assert main(["tune", "--config", "t.yaml", *overrides]) == 0
     states = {float(row[LR]): row["state"] for row in table()}
     assert states == {1e-2: "finished", 1e-9: "pruned", 1e4: "diverged"}
+    assert all(0 < int(row["steps"]) <= 6 for row in table())
     pruned = record(f"runs/t/{LR}=1e-09")
     assert pruned["status"] == "interrupted" and pruned["step"] < 6
     best = load_config("runs/t/best.yaml").data

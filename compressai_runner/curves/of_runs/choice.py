@@ -15,6 +15,7 @@ from compressai_runner.curves.grouping import grouped
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.store.runs import find_runs, is_summary, label_of, stored_settings
 from compressai_runner.store.study_record import StudyRecord, length_of, read_study
+from compressai_runner.support.console import listed
 
 #: The keys that move a run along its curve, and those that say which weights it started from.
 RATES = ("task.lmbda", "task.target_bpp")
@@ -162,7 +163,7 @@ def _of_other_length(members: list[tuple[Run, int]]) -> dict[Run, str]:
 def sentences(reasons: Mapping[Run, str]) -> list[str]:
     """Name the runs that are left out, in one sentence for each reason."""
     return [
-        f"{', '.join(str(run.folder.path) for run in runs)} {'are' if runs[1:] else 'is'} "
+        f"{listed([str(run.folder.path) for run in runs])} {'are' if runs[1:] else 'is'} "
         f"left out: {reason}."
         for reason, runs in grouped(reasons, reasons.get).items()
     ]
