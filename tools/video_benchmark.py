@@ -6,8 +6,9 @@ python tools/video_benchmark.py TRAINING_CLIP TEST_CLIP FOLDER [step] [quality] 
 import argparse
 import copy
 import itertools
+import multiprocessing
+import os
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -25,6 +26,8 @@ from conditional_codec import ConditionalCodec
 
 WEIGHTS = [0.52, 1.33, 0.52, 0.83]
 RECIPE = load_config("video-demo").data["task"] | {"frame_weights": WEIGHTS}
+GRADIENTS = ("sequence", "frame")
+TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 METRIC = "psnr-yuv-611"
 # A child's `ru_maxrss` starts at its parent's, so it reports its own peak.
 MEASURED = """
@@ -93,51 +96,55 @@ def plain_loop(model: ConditionalCodec, batches: list[torch.Tensor], by_frame: b
         yield loss.item()
 
 
-class Clock:
-    """Seeds each step, and notes its loss and its CPU time."""
+def plain_steps(pipe, *arguments) -> None:
+    """Take a step of the plain loop for each seed that arrives, and send its loss and CPU time."""
+    losses = plain_loop(*arguments)
+    while True:
+        torch.manual_seed(pipe.recv())
+        start = time.process_time()
+        pipe.send((next(losses), time.process_time() - start))
 
-    def __init__(self) -> None:
-        self.times, self.losses = [], []
 
-    def before_step(self, runner=None) -> None:
-        torch.manual_seed(len(self.times))
+class Turns:
+    """A callback that lets the plain loop take a step before each of ours, with the same seed."""
+
+    def __init__(self, pipe) -> None:
+        self.pipe, self.ours, self.theirs = pipe, [], []
+
+    def before_step(self, runner) -> None:
+        self.pipe.send(len(self.ours))
+        self.theirs.append(self.pipe.recv())
+        torch.manual_seed(len(self.ours))
         self.start = time.process_time()
 
     def after_step(self, runner) -> None:
-        self.note(float(runner.batch_metrics["loss"]))
-
-    def note(self, loss: float) -> None:
-        self.times.append(time.process_time() - self.start)
-        self.losses.append(loss)
+        self.ours.append((float(runner.batch_metrics["loss"]), time.process_time() - self.start))
 
 
 def step(training: Path, test: Path, folder: Path) -> None:
-    """Compare our step with the plain loop's. Those come first, since a run tunes the allocator."""
-    first, cases = ConditionalCodec(), []
-    for crop, steps in ((64, 40), (256, 10)):
+    """Compare our step with a plain one, in its own process, since a run tunes the allocator."""
+    first, processes = ConditionalCodec(), multiprocessing.get_context("spawn")
+    for (crop, steps), gradient in itertools.product({64: 100, 256: 30}.items(), GRADIENTS):
         spec = {"path": str(training), "frames": 5, "crop": crop, "batch_size": 4, "workers": 0}
         batches = list(itertools.islice(build_loader("train", spec).batches(seed=0), steps))
-        for gradient in ("sequence", "frame"):
-            losses, theirs = plain_loop(copy.deepcopy(first), batches, gradient == "frame"), Clock()
-            for _ in batches:
-                theirs.before_step()
-                theirs.note(next(losses))
-            cases.append((crop, gradient, batches, theirs))
-    for crop, gradient, batches, theirs in cases:
+        here, there = processes.Pipe()
+        given = there, copy.deepcopy(first), batches, gradient == "frame"
+        (plain := processes.Process(target=plain_steps, args=given, daemon=True)).start()
         CompressionRunner().train(
             model=copy.deepcopy(first),
             task=RECIPE | {"gradient": gradient},
             loaders={"train": batches},
             optimizer={"net": {"type": "adamw", "lr": 1e-4}, "aux": "adam"},
-            steps=len(batches),
-            callbacks={"clock": (ours := Clock()), "progress": None, "model_summary": None},
+            steps=steps,
+            callbacks={"turns": (turns := Turns(here)), "progress": None, "model_summary": None},
             engine={"device": "cpu"},
         )
-        own, plain = (1000 * statistics.median(each.times) for each in (ours, theirs))
-        apart = max(abs(a / b - 1) for a, b in zip(ours.losses, theirs.losses, strict=True))
+        plain.kill()
+        ours, theirs = torch.tensor([turns.ours, turns.theirs], dtype=torch.float64)
+        losses, speeds = (theirs / ours).T
         print(
-            f"crop {crop}, gradient {gradient}: {own:.0f} ms against {plain:.0f} ms, "
-            f"{plain / own:.2f}x; losses within {apart:.0e}"
+            f"crop {crop}, gradient {gradient}: {1000 * ours[:, 1].median():.0f} ms, "
+            f"{speeds.median():.2f}x as fast; losses within {(losses - 1).abs().max():.0e}"
         )
 
 
@@ -189,6 +196,9 @@ def memory(training: Path, test: Path, folder: Path) -> None:
     }
     for name, arguments in commands.items():
         report(name, [peak_mib(*arguments(frames)) for frames in (6, 60)])
+    os.environ["GLIBC_TUNABLES"] = TUNABLES
+    train = commands["train, checkpointing"]
+    report(f"train, checkpointing, {TUNABLES}", [peak_mib(*train(frames)) for frames in (6, 60)])
 
 
 def report(name: str, peaks: list[float]) -> None:

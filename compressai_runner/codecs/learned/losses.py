@@ -68,7 +68,9 @@ def _squared_errors(x_hat: Tensor, target: Tensor) -> dict[str, Tensor]:
     All follow from the mean products of the three channels' errors, since the planes are linear.
     """
     errors = (x_hat - target).flatten(2)
-    products = errors @ errors.mT / errors.shape[2]
+    # The forms are symmetric, so both factors have one gradient. The transposed one's is slow.
+    products = errors @ errors.detach().mT / errors.shape[2]
+    products = 2 * products - products.detach()
     terms = products.flatten(1) @ kept(_quadratic_forms, errors.device).to(errors.dtype)
     return dict(zip(("mse", *PLANES), terms.unbind(1), strict=True))
 
