@@ -51,7 +51,7 @@ def samples(count=8, place=(), **changes):
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_cached_samples_are_the_uncached_ones_whatever_the_files(workers, monkeypatch):
-    monkeypatch.setattr(cache, "_IMAGES_IN_A_JOB", 3)
+    monkeypatch.setattr(cache.DecodedCache, "images_in_a_job", 3)
     Path("p/cut.png").write_bytes(Path("p/all/train/0.png").read_bytes()[:5000])
     Image.new("RGB", (31, 99)).save("p/narrow.png")
     turned = Image.open("p/all/test/1.png")
