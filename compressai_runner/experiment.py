@@ -66,8 +66,12 @@ def run_checked(
     if optimizers == ["aux"] and "stages" not in config.data:
         warn("the only optimiser is `aux`, so nothing but the quantiles is trained")
     _check_one_format(config)
-    for stage, part in _stages(config)[1:]:  # find a later stage's faults before the first trains
-        run_stage(config, part, stage, check_only=True)
+    try:
+        for stage, part in _stages(config)[1:]:  # find their faults before the first trains
+            run_stage(config, part, stage, check_only=True)
+    except InputError:
+        check_config(config)  # which names the first stage, if that has a fault too
+        raise
     for stage, part in _stages(config):
         runner: Any = None  # the stage before may hold most of a GPU
         runner = run_stage(config, part, stage, callbacks, code=code)

@@ -45,8 +45,11 @@ class Levels:
         return [f"levels: {control.name} = {values}"]
 
     def each_in_turn(self) -> Generator[None, None, None]:
-        """Make `draw` give each level in turn, if they may take other ways through the model."""
+        """Make `draw` give each level in turn, if they may take other ways through the model.
+
+        The highest comes first, since a model that has too few levels fails on it.
+        """
         if isinstance(self.control, RateArgument):
-            for level in self.trained:
+            for level in sorted(self.trained, reverse=True):
                 with patched(self, "_trained", self._trained.new_tensor([level])):
                     yield

@@ -393,6 +393,14 @@ def test_a_crop_that_the_model_cannot_take_is_named_with_its_multiple(data, fit)
         fit({"model": Whole()}, task=task, loaders=loaders)
 
 
+def test_more_levels_than_the_model_has_are_named_in_the_first_stage(data):
+    task = {"type": "video", "rate_values": 65, "lmbdas": [0.01, 0.1], "intra": str(data / "image")}
+    settings = {"model": "stateful.Grouped", "task": task | SMALL}
+    settings["stages"] = {"short": {"steps": 1}, "long": {"steps": 1}}
+    with pytest.raises(InputError, match=r"stage short: .*index 64 is out of bounds"):
+        train(Path("levels.yaml"), settings | {"loaders": {"train": frames(data, 3)}})
+
+
 class Uncoded(Whole):
     compress_frame = decompress_frame = None
 

@@ -1,6 +1,7 @@
 """Tries a model as its task will call it, and words what is wrong in terms of the task's keys."""
 
 from collections.abc import Collection, Mapping
+from contextlib import closing
 from typing import Any, NoReturn
 
 from torch import nn
@@ -56,7 +57,8 @@ def metric_names(subject: Subject, side: int, remarks: list[str]) -> list[str]:
 
     name = type(subject.model).__name__
     try:
-        with subject.model.register_forward_hook(note_keys):
+        with subject.model.register_forward_hook(note_keys), closing(subject.other_ways()) as ways:
+            next(ways, None)
             metrics = subject.task.loss(subject.noise(side))
     except InputError:
         raise
