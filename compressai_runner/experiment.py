@@ -66,13 +66,14 @@ def run_checked(
     if optimizers == ["aux"] and "stages" not in config.data:
         warn("the only optimiser is `aux`, so nothing but the quantiles is trained")
     _check_one_format(config)
+    (first, first_part), *later = stages = _stages(config)
     try:
-        for stage, part in _stages(config)[1:]:  # find their faults before the first trains
+        for stage, part in later:  # find their faults before the first trains
             run_stage(config, part, stage, check_only=True)
     except InputError:
-        check_config(config)  # which names the first stage, if that has a fault too
+        run_stage(config, first_part, first, check_only=True)  # its own fault is named first
         raise
-    for stage, part in _stages(config):
+    for stage, part in stages:
         runner: Any = None  # the stage before may hold most of a GPU
         runner = run_stage(config, part, stage, callbacks, code=code)
     if runner.engine.is_main_process and has_other_label(config):

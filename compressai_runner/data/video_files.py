@@ -1,7 +1,6 @@
 """Reads the frames of video files as 8-bit RGB, which the decoded cache holds like images."""
 
 import contextlib
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from compressai_runner.media.folders import is_raw_clip
 from compressai_runner.media.images.reading import Header
 from compressai_runner.media.item import Picture
 from compressai_runner.media.medium import tally
+from compressai_runner.support.digests import short_digest
 from compressai_runner.support.errors import InputError, RunError
 from compressai_runner.support.extras import installed_version
 
@@ -59,7 +59,7 @@ class FrameCache(DecodedCache):
         path = self.root / name
         kind = TypeAdapter[Clip](Clip if is_raw_clip(name) else CodedClip)
         key = ascii((name, stamp(path), installed_version("av")))
-        known = self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.clip"
+        known = self.folder / f"{short_digest(key, 24)}.clip"
         with contextlib.suppress(OSError, ValueError):
             return replace(kind.validate_json(known.read_bytes()), path=path)
         clip = CLIPS.open(path, name)

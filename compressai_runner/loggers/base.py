@@ -16,6 +16,15 @@ class Place:
     epoch: int
     loader: str | None
 
+    def tagged(self, tag: str) -> str:
+        """Return a tag with the loader in front, if there is one."""
+        return f"{self.loader}/{tag}" if self.loader else tag
+
+
+def artifact_bytes(artifact: object) -> bytes:
+    """Return what the file of an artifact holds that was given as an object, and not as a path."""
+    return artifact if isinstance(artifact, bytes) else str(artifact).encode()
+
 
 def place_of(runner: Any) -> Place:
     """Return the runner's current step, epoch and loader."""

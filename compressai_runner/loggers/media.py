@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from compressai_runner.loggers.base import Logger, caption_of, place_of
+from compressai_runner.loggers.base import Logger, artifact_bytes, caption_of, place_of
 from compressai_runner.support.files import atomic_writer, relative_name, write_json, write_text
 
 FIGURE = ".figure.json"
@@ -89,7 +89,7 @@ class MediaLogger(Logger):
                 with source.open("rb") as content:
                     shutil.copyfileobj(content, file)
             else:
-                file.write(artifact if isinstance(artifact, bytes) else str(artifact).encode())
+                file.write(artifact_bytes(artifact))
 
     def drop_after(self, step: int) -> None:
         for folder in step_folders(self._folder):

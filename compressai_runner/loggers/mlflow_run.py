@@ -100,8 +100,7 @@ class MlflowRun(Tracker):
 
     def log_image(self, tag: str, image: np.ndarray, runner: Any, scope: str | None = None) -> None:
         place = place_of(runner)
-        key = _name(f"{place.loader}/{tag}" if place.loader else tag)
-        self._client.log_image(self._id, image, key=key, step=place.step)
+        self._client.log_image(self._id, image, key=_name(place.tagged(tag)), step=place.step)
 
     def log_figure(self, tag: str, figure: Any, runner: Any, scope: str | None = None) -> None:
         place = place_of(runner)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from compressai_runner.loggers.aim_repo import record_at
-from compressai_runner.loggers.base import Logger, Place
+from compressai_runner.loggers.base import Logger, Place, artifact_bytes
 from compressai_runner.store.run_folder import RunFolder
 from compressai_runner.support.files import relative_name
 
@@ -78,5 +78,5 @@ def as_file(tag: str, artifact: object, path: str | None) -> Iterator[Path]:
         if path:
             file.symlink_to(Path(path).resolve())
         else:
-            file.write_bytes(artifact if isinstance(artifact, bytes) else str(artifact).encode())
+            file.write_bytes(artifact_bytes(artifact))
         yield file

@@ -78,7 +78,7 @@ class WandbRun(Tracker):
 
     def _show(self, tag: str, value: Any, runner: Any) -> None:
         place = place_of(runner)
-        self._log({f"{place.loader}/{tag}" if place.loader else tag: value}, place.step)
+        self._log({place.tagged(tag): value}, place.step)
 
     def log_hparams(self, hparams: dict[str, Any], runner: Any = None) -> None:
         self.run.config.update(hparams, allow_val_change=True)

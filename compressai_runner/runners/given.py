@@ -26,7 +26,7 @@ from compressai_runner.codecs.learned.losses import RateDistortion
 from compressai_runner.config.components import MODELS, OPTIMIZERS, SCHEDULERS, TASKS
 from compressai_runner.config.registry import Registry
 from compressai_runner.config.schema import LoaderConfig, as_spec
-from compressai_runner.models.weights.architectures import stock_models
+from compressai_runner.models.weights.architectures import stock_name
 from compressai_runner.runners.assembly import Assembly
 from compressai_runner.support.digests import short_digest
 from compressai_runner.support.secrets import redact_tree
@@ -150,8 +150,7 @@ def _model(model: nn.Module) -> dict[str, Any]:
         values = [vars(layer).get(name) for name in sorted(names)]
         layers.append((type(layer).__name__, [each for each in values if type(each) is float]))
     found = _arguments(model) | {"layers": short_digest(repr([shapes, layers]))}
-    stock = (name for name, cls in stock_models().items() if cls is type(model))
-    return found | {"type": next(stock, found["type"])}
+    return found | {"type": stock_name(type(model)) or found["type"]}
 
 
 def _optimizer(optimizer: Optimizer) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from compressai_runner.config.components import MODELS, TASKS
 from compressai_runner.config.registry import Registry, is_factory
 from compressai_runner.config.schema import as_spec
 from compressai_runner.config.signatures import is_of_this_package, parameters
-from compressai_runner.models.weights.architectures import build_model, stock_models
+from compressai_runner.models.weights.architectures import build_model, stock_name
 from compressai_runner.models.weights.choosing import Candidates
 from compressai_runner.models.weights.state_dicts import export_weights
 from compressai_runner.store import kept_code
@@ -112,8 +112,8 @@ def _as_given(registry: Registry, given: Any) -> Iterator[Guess]:
 
 def _type_of(factory: Any, folder: RunFolder) -> str:
     """Return the `type` by which another process finds a class or a function."""
-    if names := [name for name, cls in stock_models().items() if cls is factory]:
-        return names[0]
+    if stock := stock_name(factory):
+        return stock
     module, name = factory.__module__, factory.__qualname__
     if "<" in name:
         raise InputError(f"{name} is not defined at the top of a file or a cell")

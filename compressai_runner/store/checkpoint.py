@@ -63,12 +63,16 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, keep_as: Path | None = 
         raise WriteError(f"{error}{left}") from error
 
 
+def is_safetensors(path: Path) -> bool:
+    return path.suffix.lower() == ".safetensors"
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
     """Load a checkpoint onto the CPU. It may be this runner's, or any dict of tensors."""
     if not path.is_file():
         raise InputError(f"there is no checkpoint {path}. Check the path.")
     try:
-        if path.suffix.lower() == ".safetensors":
+        if is_safetensors(path):
             return safetensors.torch.load_file(path)
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:  # torch does not check the sums that it writes

@@ -1,6 +1,7 @@
 """A run's folder, which holds the complete record of the run. Trackers only mirror it."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from datetime import datetime, timezone
@@ -153,6 +154,13 @@ class RunFolder:
             yield file.stem, file
         for file in sorted(self.path.glob("eval/earlier/[!.]*.json")):
             yield file.stem.rpartition("-")[0], file
+
+    def logged_rows(self) -> Iterator[dict[str, Any]]:
+        """Yield the rows of its metrics so far, without any line that a kill has cut."""
+        with contextlib.suppress(FileNotFoundError), self.metrics.open(errors="replace") as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError):
+                    yield json.loads(line)
 
     def reference(self, loader: str, codec: str) -> Path:
         return self.path / "eval" / "references" / loader / f"{slug(codec)}.json"

@@ -1,7 +1,5 @@
 """Ends a trial that cannot win, from inside its own process, and notes why a trial has ended."""
 
-import contextlib
-import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -27,14 +25,11 @@ def curve_of(folder: RunFolder, search: SearchRecord) -> Curve:
     loader, _, name = search.metric.partition(".")
     curve: Curve = {}
     best, rate = math.inf, 0.0
-    with contextlib.suppress(FileNotFoundError), folder.metrics.open(errors="replace") as lines:
-        for line in lines:
-            with contextlib.suppress(ValueError):  # a kill may have cut it
-                row = json.loads(line)
-                rate = row.get("lr") or rate
-                if (row["per"], row["loader"]) == ("epoch", loader) and row.get(name) is not None:
-                    best = min(best, -row[name] if search.mode == "max" else row[name])
-                    curve[str(row["epoch"])] = best, rate
+    for row in folder.logged_rows():
+        rate = row.get("lr") or rate
+        if (row["per"], row["loader"]) == ("epoch", loader) and row.get(name) is not None:
+            best = min(best, -row[name] if search.mode == "max" else row[name])
+            curve[str(row["epoch"])] = best, rate
     return curve
 
 

@@ -101,8 +101,7 @@ class LearnedCodec(ModelCodec):
 
     def encode_floats(self, x: Tensor) -> Encoded:
         """Encode a batch of one picture from 0 to 1, which is not rounded to pixels."""
-        padded = self.arguments.pixel_range.to_model(self.padding.pad(x))
-        return self._encode_input(padded, x.shape[2:], None)
+        return self._encode_input(self.input_of_floats(x), x.shape[2:], None)
 
     def _encode_input(self, x: Tensor, size: Sequence[int], wrapper: Any) -> Encoded:
         self._require_coder()

@@ -44,7 +44,7 @@ class Intra:
     def forward(self, x: Tensor, levels: Tensor | None, count: int) -> Tensor:
         """Return the pictures that it would decode. `levels` has one for all, or one for each."""
         codec = self.codec
-        padded = codec.arguments.pixel_range.to_model(codec.padding.pad(x))
+        padded = codec.input_of_floats(x)
         with codec.exact():
             if not isinstance(codec, VariableRateCodec) or levels is None:
                 outputs = [codec.forward(padded)]

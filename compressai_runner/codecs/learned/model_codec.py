@@ -153,6 +153,10 @@ class ModelCodec(Codec):
         x = self.medium.samples.to_float(self.padding.pad(pixels[None].to(self.device)))
         return self.arguments.pixel_range.to_model(x)
 
+    def input_of_floats(self, x: Tensor) -> Tensor:
+        """Pad a batch of pictures from 0 to 1, and convert it to the model's range and colours."""
+        return self.arguments.pixel_range.to_model(self.padding.pad(x))
+
     def pixels_of(self, output: dict[str, Any], height: int, width: int) -> Tensor:
         """Crop the output's `x_hat` to the image's size, and round it to pixels on the CPU."""
         return self._rounded(self.padding.crop(output["x_hat"][0], height, width))

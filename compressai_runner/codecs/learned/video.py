@@ -181,7 +181,7 @@ class LearnedVideoCodec(VideoCodec, LearnedCodec):
     def estimate_group(self, x: Tensor, group: Group, state: Any) -> tuple[float, Tensor, Any]:
         """Return the bits that padded RGB frames would take, their pictures and the next state."""
         codec = self._intra_codec() if group.is_intra and self.intra else self
-        given = codec.arguments.pixel_range.to_model(codec.padding.pad(x))
+        given = codec.input_of_floats(x)
         with codec.exact(), calling(codec.model, "forward"):
             if codec is self:
                 output = self.forward_group(given[None], None if group.is_intra else state)

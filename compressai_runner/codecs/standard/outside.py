@@ -115,7 +115,7 @@ class OutsideCodec(StandardCodec):
         self.setting = setting
         self.encoding, self.decoding = commands
         self.raw, self.suffix, self.fixed = raw, suffix, fixed
-        self._bitstream = f"bitstream{suffix}"
+        self.bitstream_name = f"bitstream{suffix}"
         asked = placeholders_in(self.decoding)
         self._has_header = raw.format == "yuv" or bool(asked & {"width", "height"})
         self.bitstream_suffix = ".bin" if self._has_header else suffix
@@ -126,7 +126,7 @@ class OutsideCodec(StandardCodec):
         with tempfile.TemporaryDirectory() as folder:
             image = Path(folder, self.raw.file("input", **self._sizes(width, height)))
             self.raw.write(image, pixels)
-            coded = Path(folder, self._bitstream)
+            coded = Path(folder, self.bitstream_name)
             values = _OF_AN_IMAGE | self._sizes(width, height) | {"setting": self.setting}
             run(self.encoding, coded, input=image, bitstream=coded, **values)
             data = coded.read_bytes()
@@ -136,7 +136,7 @@ class OutsideCodec(StandardCodec):
     def decode(self, data: bytes) -> Tensor:
         width, height = _HEADER.unpack_from(data) if self._has_header else (0, 0)
         with tempfile.TemporaryDirectory() as folder:
-            coded = Path(folder, self._bitstream)
+            coded = Path(folder, self.bitstream_name)
             coded.write_bytes(data[_HEADER.size :] if self._has_header else data)
             image = Path(folder, self.raw.file("output", **self._sizes(width, height)))
             run(self.decoding, image, bitstream=coded, output=image, **self._sizes(width, height))

@@ -48,7 +48,7 @@ class OutsideVideoCodec(VideoCodec):
                 with clip_writer(Output(source, force=True), plain) as write:
                     for planes in frames:
                         write(planes)
-                coded = Path(folder, f"bitstream{outside.suffix}")
+                coded = Path(folder, outside.bitstream_name)
                 values = outside.values(plain, group.length, self.medium.settings.intra_period)
                 run(outside.encoding, coded, input=source, bitstream=coded, **values)
                 return Packet(coded.read_bytes(), intra=None)
@@ -60,7 +60,7 @@ class OutsideVideoCodec(VideoCodec):
 
         def decoded(data: bytes, count: int) -> Iterator[Planes]:
             with tempfile.TemporaryDirectory() as folder:
-                coded = Path(folder, f"bitstream{outside.suffix}")
+                coded = Path(folder, outside.bitstream_name)
                 coded.write_bytes(data)
                 output = Path(folder, outside.raw.file("output", **values_for(plain)))
                 run(outside.decoding, output, bitstream=coded, output=output, **values_for(plain))

@@ -1,7 +1,6 @@
 """Tells ruined weights by their scores: in training, in a checkpoint and in a run's folder."""
 
 import contextlib
-import json
 import math
 import shlex
 from collections import defaultdict
@@ -98,11 +97,10 @@ def ruin_of(folder: RunFolder) -> str | None:
     if not best or not folder.metrics.exists():
         return None
     epochs: dict[int, dict[str, Any]] = defaultdict(dict)
-    with folder.metrics.open(errors="replace") as lines:
-        for line in lines:
-            with contextlib.suppress(ValueError, KeyError):  # a kill may have cut a line
-                if (row := json.loads(line))["per"] == "epoch":
-                    epochs[row["epoch"]][row["loader"]] = row
+    for row in folder.logged_rows():
+        with contextlib.suppress(KeyError):
+            if row["per"] == "epoch":
+                epochs[row["epoch"]][row["loader"]] = row
     return _far_worse(list(epochs.values()), best["metric"], _number(best["value"]), best["step"])
 
 

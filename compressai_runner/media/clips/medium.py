@@ -1,7 +1,6 @@
 """Video as a medium. The encoder, the decoder and the metrics hold one packet's frames."""
 
 import contextlib
-import hashlib
 import itertools
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -47,6 +46,7 @@ from compressai_runner.media.medium import (
 from compressai_runner.media.quality import blank_psnrs, ms_ssim, psnr
 from compressai_runner.media.samples import RGB8
 from compressai_runner.support.console import listed
+from compressai_runner.support.digests import short_digest
 from compressai_runner.support.errors import InputError
 from compressai_runner.support.outputs import Output
 
@@ -276,7 +276,7 @@ def _as_listed(clip: Clip, entry: Entry) -> Clip:
         )
     if length == clip.length:
         return replace(clip, listed={key: facts[key] for key in facts if key != "frames"})
-    digest = hashlib.sha256(f"{clip.digest} {length}".encode()).hexdigest()[:16]
+    digest = short_digest(f"{clip.digest} {length}", 16)
     return replace(clip, length=length, digest=digest, listed=facts)
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from compressai_runner.config.schema import ConfigSection, Count, Whole, Word
+from compressai_runner.curves.result.protocol import UNSTATED
 from compressai_runner.media.clips.colour import Colour
 from compressai_runner.media.clips.formats import ClipFormat, ColourRange
 
@@ -39,7 +40,7 @@ class VideoSettings(ConfigSection):
 
     def recorded(self) -> dict[str, Any]:
         """Return what results and bundles state. The last two are left out at their defaults."""
-        always = self.model_dump(exclude={"reset_period", "chroma"})
+        always = self.model_dump(exclude={*UNSTATED})
         return always | self.model_dump(exclude_defaults=True)
 
     def range_of(self, form: ClipFormat) -> ColourRange:

@@ -44,6 +44,11 @@ def stock_models() -> dict[str, type]:
     return {n: cls for n, cls in theirs.items() if cls.__module__.startswith("compressai.")} | ours
 
 
+def stock_name(factory: Any) -> str | None:
+    """Return the name of a built-in or CompressAI's architecture, or None for any other."""
+    return next((name for name, cls in stock_models().items() if cls is factory), None)
+
+
 def is_tested(factory: Any) -> bool:
     """Return whether an architecture is built in or CompressAI 1.2.8's, and so needs no trials."""
     return factory in stock_models().values() and layout.is_stock_code(factory)

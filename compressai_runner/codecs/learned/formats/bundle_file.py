@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from compressai_runner.models.weights.state_dicts import is_cdf_table
-from compressai_runner.store.checkpoint import read_checkpoint
+from compressai_runner.store.checkpoint import is_safetensors, read_checkpoint
 from compressai_runner.support.errors import InputError
 
 _OF_INTRA = "intra/"
@@ -26,7 +26,7 @@ _FEW_BYTES, _MAX_TABLE_BYTES = 2**16, 2**30
 
 def write(content: dict[str, Any], file: IO[bytes], name: Path) -> None:
     """Write what `Bundle.content` gave, in the format that the file's name stands for."""
-    if _is_safetensors(name):
+    if is_safetensors(name):
         file.write(_as_safetensors(content))
     else:
         _write_torch(content, file)
@@ -35,7 +35,7 @@ def write(content: dict[str, Any], file: IO[bytes], name: Path) -> None:
 def read(path: Path) -> dict[str, Any]:
     """Return a bundle's content, or whatever else a checkpoint holds."""
     content = read_checkpoint(path)
-    if not _is_safetensors(path):
+    if not is_safetensors(path):
         return content
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
@@ -45,10 +45,6 @@ def read(path: Path) -> dict[str, Any]:
         return _from_safetensors(content, metadata)
     except Exception:  # each of four formats has errors of its own
         raise InputError(f"{path} has no valid metadata. Export it again.") from None
-
-
-def _is_safetensors(path: Path) -> bool:
-    return path.suffix.lower() == ".safetensors"
 
 
 def _write_torch(content: dict[str, Any], file: IO[bytes]) -> None:
@@ -65,7 +61,9 @@ def _write_torch(content: dict[str, Any], file: IO[bytes]) -> None:
 
     torch.save(with_shared_tables(content), saved)
     with zipfile.ZipFile(saved) as plain, zipfile.ZipFile(file, "w") as small:
-        deflated = [n for n in plain.namelist() if plain.read(n) in [data for data, _ in tables]]
+        contents = {data for data, _ in tables}
+        alike = (each for each in plain.infolist() if each.file_size in map(len, contents))
+        deflated = [each.filename for each in alike if plain.read(each) in contents]
         # They come last, so that `mmap=True` fails at the file's end, and cannot misread them.
         for name in sorted(plain.namelist(), key=deflated.__contains__):
             method = zipfile.ZIP_DEFLATED if name in deflated else zipfile.ZIP_STORED
