@@ -1,9 +1,11 @@
 """Small raw clips, for the tests of video: a window that moves across a photo."""
 
+import weakref
 from pathlib import Path
 
 import av
 import numpy as np
+from PIL import Image
 
 STEPS = {"420": (2, 2), "422": (1, 2), "444": (1, 1)}
 
@@ -30,6 +32,32 @@ def write(path, frames, header=None, mark=b"FRAME\n"):
         parts = [f"YUV4MPEG2 {header}\n".encode(), *(mark + part for part in parts)]
     path.write_bytes(b"".join(parts))
     return path
+
+
+def write_frames(folder, count, height, width):
+    """As numbered PNGs, of another photo than that of `moving`."""
+    import skimage.data
+
+    folder.mkdir()
+    for n in range(count):
+        piece = skimage.data.coffee()[n : n + height, 200 + 2 * n : 200 + 2 * n + width]
+        Image.fromarray(piece).save(folder / f"{n}.png")
+
+
+def frames_held(monkeypatch):
+    """A list that gets, as each raw frame is read, how many of them are still in memory."""
+    from compressai_runner.media.clips import reading
+
+    read, held, counts = reading._planes, [], []
+
+    def watched(*arguments):
+        planes = read(*arguments)
+        held.append(weakref.ref(planes[0]))
+        counts.append(sum(each() is not None for each in held))
+        return planes
+
+    monkeypatch.setattr(reading, "_planes", watched)
+    return counts
 
 
 def coded(path, frames, codec="ffv1", layout="yuv420p", *, times=None, prepare=None, **settings):

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-import weakref
 from pathlib import Path
 
 import av
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from clips import moving, write
+from clips import frames_held, moving, write
 from coding import photo, save
 from compressai.transforms.functional import rgb2ycbcr
 
@@ -21,7 +20,6 @@ from compressai_runner.cli import main
 from compressai_runner.codecs.sources import open_source
 from compressai_runner.codecs.standard.registry import runs_programs
 from compressai_runner.curves.result.result_file import read_result
-from compressai_runner.media.clips import reading
 from compressai_runner.reports.measuring import NotAtHand, measured
 from compressai_runner.scoring.matching import matched
 
@@ -255,15 +253,7 @@ def test_a_report_measures_an_outside_anchor_on_clips_and_shows_its_crops():
 
 
 def test_an_outside_encoders_clip_is_never_all_in_memory(monkeypatch):
-    read, held, most = reading._planes, [], []
-
-    def watched(*arguments):
-        planes = read(*arguments)
-        held.append(weakref.ref(planes[0]))
-        most.append(sum(each() is not None for each in held))
-        return planes
-
-    monkeypatch.setattr(reading, "_planes", watched)
+    most = frames_held(monkeypatch)
     result = evaluate(template(format="y4m"), write("a.y4m", moving(20), "W80 H64"), **PSNR)
     assert result["images"][0]["left_out"]["psnr-y"] == 20 and max(most) <= 6
 

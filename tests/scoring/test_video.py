@@ -1,13 +1,12 @@
 import json
 import sys
-import weakref
 from pathlib import Path
 
 import av
 import numpy as np
 import pytest
 import torch
-from clips import moving, packets, write
+from clips import frames_held, moving, packets, write
 from compressai.utils.video.bench.__main__ import compute_metrics_for_frame
 from curve_files import ours
 
@@ -85,15 +84,7 @@ def test_the_psnr_of_each_plane_is_that_of_ffmpegs_filter(name, container, tag):
 
 def test_only_a_few_frames_are_held_at_a_time(monkeypatch):
     clip = clips.open_clip(write(NAME, moving(20)), "a")
-    read, held, most = clips._planes, [], []
-
-    def watched(*arguments):
-        planes = read(*arguments)
-        held.append(weakref.ref(planes[0]))
-        most.append(sum(each() is not None for each in held))
-        return planes
-
-    monkeypatch.setattr(clips, "_planes", watched)
+    most = frames_held(monkeypatch)
     row, _ = Scorer([X26xCodec("x264", 30)]).score(0, clip)
     assert row["frame_count"] == 20 and max(most) <= 2
 

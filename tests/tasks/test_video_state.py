@@ -8,16 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import skimage.color
-import skimage.data
 import torch
 import yaml
-from clips import moving, write
+from clips import moving, write, write_frames
 from compressai.models import ScaleHyperprior
 from helpers import QUIET, assert_identical, checkpoint, rows, run, write_files_of
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 from small_ssf import Small
 from stateful import Grouped, Paper, Whole
 
@@ -45,10 +42,7 @@ SMALL = {"pad_multiple": 8}
 def data(tmp_path_factory):
     """Five frames to train on, a clip of eleven, and an image codec with levels."""
     root = tmp_path_factory.mktemp("state")
-    (root / "frames").mkdir()
-    for n in range(5):
-        piece = skimage.data.coffee()[n : n + 80, 200 + 2 * n : 290 + 2 * n]
-        Image.fromarray(piece).save(root / f"frames/{n}.png")
+    write_frames(root / "frames", 5, 80, 90)
     write(root / "a.y4m", moving(11, 40, 52), "W52 H40 F25:1 C420")
     settings = {"name": "image", "root": str(root), "steps": 1, "task": "variable_rate"}
     settings["model"] = {"type": "lapped-dct-vbr", "N": 4, "M": 24}

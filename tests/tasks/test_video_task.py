@@ -6,12 +6,10 @@ import re
 from pathlib import Path
 
 import pytest
-import skimage.data
 import torch
-from clips import moving, write
+from clips import moving, write, write_frames
 from compressai.utils.video.eval_model import __main__ as theirs
 from helpers import rows
-from PIL import Image
 from small_ssf import Small
 
 from compressai_runner import load_config, run_config
@@ -30,10 +28,7 @@ CLIP = "a_96x80_30fps_420_8bit.yuv"
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("video")
-    (root / "frames").mkdir()
-    for n in range(3):
-        piece = skimage.data.coffee()[n : n + 130, 200 + 2 * n : 340 + 2 * n]
-        Image.fromarray(piece).save(root / f"frames/{n}.png")
+    write_frames(root / "frames", 3, 130, 140)
     write(root / "clips" / CLIP, moving(4, 80, 96))
     (root / "run.yaml").write_text(f"""\
 name: ssf
